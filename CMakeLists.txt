@@ -1,0 +1,61 @@
+# setup.py supplies TORCH_DIR, TORCH_VERSION and the Python and pybind11 paths. find_package(Torch)
+# is avoided because a CUDA build of torch makes it demand the CUDA toolkit.
+cmake_minimum_required(VERSION 3.22)
+project(pypto_ops LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wno-psabi)
+include_directories(csrc)
+
+# at::parallel_for is inline OpenMP code. Its symbols resolve to the runtime that torch loads,
+# so no second runtime is linked.
+add_library(libtorch INTERFACE)
+target_include_directories(libtorch SYSTEM INTERFACE
+  ${TORCH_DIR}/include ${TORCH_DIR}/include/torch/csrc/api/include)
+target_link_directories(libtorch INTERFACE ${TORCH_DIR}/lib)
+target_link_libraries(libtorch INTERFACE c10 torch_cpu)
+target_compile_options(libtorch INTERFACE -fopenmp)
+
+# Lowest first: of an inline function that several objects define, the linker keeps the first.
+set(ISAS baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  list(APPEND ISAS avx2 avx512)
+  set(avx2_FLAGS -mavx2 -mfma -mf16c -mtune=skylake)
+  set(avx512_FLAGS ${avx2_FLAGS} -mavx512f -mavx512bw -mavx512dq -mavx512vl
+    -mtune=skylake-avx512 -mprefer-vector-width=512)
+endif()
+
+file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/ops/*.cpp)
+file(GLOB LOOP_SOURCES CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+file(GLOB SIM_SOURCES CONFIGURE_DEPENDS csrc/sim/*.cpp)
+
+add_library(pypto_ops MODULE ${OP_SOURCES})
+target_link_libraries(pypto_ops PRIVATE libtorch)
+foreach(isa IN LISTS ISAS)
+  add_library(loops_${isa} OBJECT ${LOOP_SOURCES})
+  target_compile_definitions(loops_${isa} PRIVATE PYPTO_ISA=${isa})
+  target_compile_options(loops_${isa} PRIVATE
+    -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=fast ${${isa}_FLAGS})
+  target_link_libraries(pypto_ops PRIVATE loops_${isa})
+endforeach()
+install(TARGETS pypto_ops DESTINATION .)
+
+if(SIM_SOURCES)
+  add_library(pypto_sim MODULE ${SIM_SOURCES})
+  target_link_libraries(pypto_sim PRIVATE libtorch)
+  install(TARGETS pypto_sim DESTINATION .)
+endif()
+
+add_library(_build MODULE csrc/build_info.cpp)
+set_target_properties(_build PROPERTIES PREFIX "" SUFFIX ${PYTHON_MODULE_SUFFIX})
+target_include_directories(_build SYSTEM PRIVATE ${PYTHON_INCLUDE_DIR} ${PYBIND11_INCLUDE_DIR})
+list(JOIN ISAS " " ISA_NAMES)
+target_compile_definitions(_build PRIVATE
+  BUILD_TORCH="${TORCH_VERSION}" BUILD_ISAS="${ISA_NAMES}"
+  BUILD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+install(TARGETS _build DESTINATION .)

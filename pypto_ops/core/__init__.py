@@ -1,0 +1,1 @@
+"""Turns one declaration into an op that works everywhere in torch."""

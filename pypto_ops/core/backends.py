@@ -1,0 +1,106 @@
+"""The kernels below autograd that are written in Python, and the steps that they share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pypto_ops.core.op import Args, Function, Op, tensors_in
+
+
+def run_fake(op: Op, *args: Any) -> Any:
+    common_device(op, args)
+    with torch._C._DisableAutocast():
+        results = op.fake(*op.with_defaults(args))
+    return None if op.in_place else results
+
+
+def run_reference(op: Op, *args: Any) -> Any:
+    with torch._C._DisableAutocast():
+        args, expected = prepare(op, args)
+        return conform(op.reference(*args), expected, args)
+
+
+def run_resolved(op: Op, *args: Any) -> Any:
+    """Mutates through a lazy conjugate or negation. ATen's own fallback needs `-> Tensor(a!)`."""
+    plain = [a.resolve_conj().resolve_neg() if isinstance(a, Tensor) else a for a in args]
+    results = op.inner(*plain)
+    for i in op.mutated:
+        if i < len(args) and plain[i] is not args[i]:
+            args[i].copy_(plain[i])
+    return results
+
+
+def fake_from_reference(reference: Function, *args: Any) -> Any:
+    device = max((t.device for t in tensors_in(args)), key=lambda device: device.type != "cpu")
+    metas = (torch.empty_like(a, device="meta") if isinstance(a, Tensor) else a for a in args)
+    results = reference(*metas)
+    if results is None:
+        return None
+    empties = tuple(torch.empty(t.shape, dtype=t.dtype, device=device) for t in tensors_in(results))
+    return empties[0] if isinstance(results, Tensor) else empties
+
+
+def common_device(op: Op, args: Sequence[Any]) -> torch.device | None:
+    """As in ATen, a 0-dim CPU tensor that is only read may accompany those of any device."""
+    device = None
+    for i, arg in enumerate(args):
+        if not isinstance(arg, Tensor):
+            continue
+        if arg.dim() == 0 and arg.device.type == "cpu" and i not in op.mutated:
+            continue
+        if device is None:
+            device, first = arg.device, op.argument_names[i]
+        elif arg.device != device:
+            raise RuntimeError(
+                f"{op.argument_names[i]} is on {arg.device}, but {first} is on {device}: "
+                "all tensors must be on the same device"
+            )
+    return device
+
+
+def prepare(op: Op, args: Sequence[Any]) -> tuple[Args, Any]:
+    """Checks the arguments. Returns them ready for a kernel, and the fake's empty results."""
+    device = common_device(op, args)
+    written = [args[i] for i in op.mutated if i < len(args) and args[i] is not None]
+
+    def ready(i: int, arg: Any) -> Any:
+        if not isinstance(arg, Tensor) or i in op.mutated:
+            return arg
+        if device is not None and arg.device != device:
+            return arg.to(device)
+        return arg.clone() if any(overlaps(arg, target) for target in written) else arg
+
+    full = tuple(ready(i, arg) for i, arg in enumerate(op.with_defaults(args)))
+    expected = op.fake(*full)
+    return full, None if op.in_place else expected
+
+
+def conform(results: Any, expected: Any, args: Args) -> Any:
+    """Gives results the fake's strides and memory of their own, as compiled code assumes."""
+    if expected is None:
+        return None
+    taken = list(tensors_in(args))
+    for result, empty in zip(tensors_in(results), tensors_in(expected), strict=True):
+        if result.shape != empty.shape or result.dtype != empty.dtype:
+            raise RuntimeError(
+                f"a kernel returned {result.dtype} {list(result.shape)} where the op's fake "
+                f"promises {empty.dtype} {list(empty.shape)}"
+            )
+        fits = result.stride() == empty.stride() and result.storage_offset() == 0
+        if fits and not any(torch._C._is_alias_of(result, other) for other in taken):
+            taken.append(result)
+        else:
+            taken.append(empty.copy_(result))
+    return taken[-1] if isinstance(expected, Tensor) else tuple(taken[len(taken) - len(expected) :])
+
+
+def overlaps(a: Tensor, b: Tensor) -> bool:
+    """Whether the address ranges of two real tensors meet."""
+
+    def end(t: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
+        return t.data_ptr() + (last + 1) * t.element_size()
+
+    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)

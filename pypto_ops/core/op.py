@@ -1,0 +1,78 @@
+"""An op's declaration, and the list of all that have been made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+if TYPE_CHECKING:
+    from pypto_ops.testing.maker import Maker
+
+Args = tuple[Any, ...]
+Function = Callable[..., Any]
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """See `define_op` for the fields."""
+
+    overload: OpOverload
+    inner: OpOverload  # The op that has the kernels: `overload`, unless that is in place.
+    reference: Function
+    fake: Function
+    npu: Function | None
+    save: Function | None
+    backward: Function | None
+    samples: Callable[[Maker], Iterable[Args]] | None
+    bad_samples: Callable[[Maker], Iterable[tuple[str, Args]]] | None
+    dtypes: Sequence[torch.dtype]
+    exact: bool
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.overload(*args, **kwargs)
+
+    @cached_property
+    def name(self) -> str:
+        """Such as `axpy_` or `masked_fill.Tensor`."""
+        return self.overload.name().partition("::")[2]
+
+    @cached_property
+    def argument_names(self) -> tuple[str, ...]:
+        return tuple(argument.name for argument in self.overload._schema.arguments)
+
+    @cached_property
+    def mutated(self) -> tuple[int, ...]:
+        """Positions of the arguments that the op writes to."""
+        arguments = self.overload._schema.arguments
+        return tuple(i for i, argument in enumerate(arguments) if argument.alias_info)
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the op writes to its first argument and returns it."""
+        return self.inner is not self.overload
+
+    @cached_property
+    def _defaults(self) -> Args:
+        return tuple(argument.default_value for argument in self.overload._schema.arguments)
+
+    def with_defaults(self, args: Sequence[Any]) -> Args:
+        """The dispatcher leaves out trailing arguments that have their default value."""
+        return (*args, *self._defaults[len(args) :])
+
+
+def tensors_in(values: Any) -> tuple[Tensor, ...]:
+    """The tensors among an op's arguments or results."""
+    values = values if isinstance(values, tuple | list) else (values,)
+    return tuple(value for value in values if isinstance(value, Tensor))
+
+
+# Every declared op by its public overload, users' included.
+OPS: dict[OpOverload, Op] = {}

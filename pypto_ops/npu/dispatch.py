@@ -1,0 +1,45 @@
+"""The PrivateUse1 kernel of every op."""
+
+import importlib
+from functools import cache
+from typing import Any
+
+import torch
+
+from pypto_ops._extras import require
+from pypto_ops.core.backends import conform, prepare
+from pypto_ops.core.op import Function, Op, tensors_in
+from pypto_ops.npu.records import Unsupported, note
+
+
+def run_on_npu(op: Op, *args: Any) -> Any:
+    with torch._C._DisableAutocast():
+        args, expected = prepare(op, args)
+        if tensors_in(args)[0].device.type != "npu":  # PrivateUse1 is another vendor's here.
+            return conform(op.reference(*args), expected, args)
+        written = tensors_in([*tensors_in(expected), *(args[i] for i in op.mutated)])
+        if not any(tensor.numel() for tensor in written):
+            note(op.name, None)
+            return expected
+        fallback = "the op is composed of other ops on the NPU"
+        if op.npu is not None:
+            try:
+                results = op.npu(*args)
+            except Unsupported as reason:
+                fallback = str(reason)
+            else:
+                note(op.name, None)
+                return conform(results, expected, args)
+        note(op.name, fallback)
+        return conform(op.reference(*args), expected, args)
+
+
+def host_wrapper(module: str, name: str) -> Function:
+    """The function `name` of `kernels/<module>.py`, imported at its first call."""
+
+    @cache
+    def load() -> Function:
+        require("pypto")
+        return getattr(importlib.import_module(f"pypto_ops.kernels.{module}"), name)
+
+    return lambda *args: load()(*args)

@@ -1,0 +1,5 @@
+"""The library's ops, a file each. Importing a file declares its ops."""
+
+from pypto_ops.ops import axpy as axpy
+from pypto_ops.ops import masked_fill as masked_fill
+from pypto_ops.ops import sinkhorn as sinkhorn

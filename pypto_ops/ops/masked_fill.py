@@ -1,0 +1,155 @@
+"""ATen's `masked_fill`, and a form that compares and fills in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from pypto_ops.core.define import define_op
+from pypto_ops.core.op import FLOATS, Args
+from pypto_ops.npu.dispatch import host_wrapper
+from pypto_ops.ops._common import (
+    broadcast_with,
+    check,
+    check_broadcasts_to,
+    check_dtype,
+    check_fits,
+)
+
+if TYPE_CHECKING:
+    from pypto_ops.testing.maker import Maker
+
+_ORDERED = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _check(self: Tensor, mask: Tensor, value: Any) -> None:
+    check_dtype(mask, "mask", torch.bool)
+    if isinstance(value, Tensor):
+        shape = list(value.shape)
+        check(not shape, lambda: f"value must be a 0-dimensional tensor, got shape {shape}")
+        # Reading a device's tensor waits for the device, so only one that may not fit is read.
+        if torch.promote_types(value.dtype, self.dtype) != self.dtype and _has_data(value):
+            value = value.item()
+    check_fits(value, "value", self.dtype)
+
+
+def _has_data(tensor: Tensor) -> bool:
+    plain = type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+    return plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def _fake(self: Tensor, mask: Tensor, value: Any) -> Tensor:
+    _check(self, mask, value)
+    return self.new_empty(broadcast_with(mask, "mask", self.shape))
+
+
+def _fake_in_place(self: Tensor, mask: Tensor, value: Any) -> None:
+    _check(self, mask, value)
+    check_broadcasts_to(mask, "mask", self.shape)
+
+
+def _fake_gt(self: Tensor, threshold: Any, value: Any) -> None:
+    check(
+        self.dtype in _ORDERED,
+        lambda: f"self must have a dtype that torch can order, got {self.dtype}",
+    )
+    check(not isinstance(threshold, complex), lambda: "threshold must be real")
+    check_fits(value, "value", self.dtype)
+
+
+def _save(self: Tensor, mask: Tensor, value: Any) -> Args:
+    return mask, isinstance(value, Tensor) and value.is_complex()
+
+
+def _backward(needs: Sequence[bool], grad: Tensor, mask: Tensor, complex_value: bool) -> Args:
+    grad_self = masked_fill(grad, mask, 0) if needs[0] else None
+    if not needs[2]:
+        return (grad_self,)
+    grad_value = torch.where(mask, grad, 0).sum()
+    return grad_self, None, grad_value + 0j if complex_value else grad_value.real
+
+
+def _samples(make: Maker, *, in_place: bool, tensor_value: bool) -> Iterator[Args]:
+    rows, columns = make.size(2, 9), make.size(1, 150)
+    shapes: list[tuple[Sequence[int], Sequence[int]]] = [
+        ((rows, columns), (rows, columns)),
+        ((2, rows, columns), (columns,)),
+        ((2, 3, rows, columns), (2, 1, rows, 1)),
+        ((64, 3), (3,)),
+        ((), ()),
+        ((0, 3), (3,)),
+    ]
+    if not in_place:
+        shapes.append(((rows, 1), (2, 1, columns)))
+    for shape, mask_shape in shapes:
+        yield make(*shape), make.mask(*mask_shape), make() if tensor_value else 7
+
+
+def _bad_samples(make: Maker, *, in_place: bool, tensor_value: bool) -> Iterator[tuple[str, Args]]:
+    value = make() if tensor_value else 1
+    yield "mask", (make(2, 3), make(2, 3), value)
+    yield "mask", (make(2, 3), make.mask(2, 3).to(torch.uint8), value)
+    yield "mask", (make(2, 3), make.mask(2), value)
+    if in_place:
+        yield "mask", (make(2, 2), make.mask(1, 2, 2), value)
+    if tensor_value:
+        yield "value", (make(2, 3), make.mask(3), make(1))
+    else:
+        yield "value", (make(2, 3, dtype=torch.float16), make.mask(3), -1e9)
+        yield "value", (make(2, 3, dtype=torch.int8), make.mask(3), 128)
+        yield "value", (make(2, 3, dtype=torch.int32), make.mask(3), float("nan"))
+        yield "value", (make(2, 3), make.mask(3), 1j)
+
+
+def _define(schema: str) -> Any:
+    form = {"in_place": "(a!)" in schema, "tensor_value": "Tensor value" in schema}
+    name = "masked_fill_" if form["in_place"] else "masked_fill"
+    return define_op(
+        f"pypto::{schema}",
+        reference=getattr(Tensor, name),
+        npu=host_wrapper("masked_fill", name),
+        fake=_fake_in_place if form["in_place"] else _fake,
+        save=_save,
+        backward=_backward,
+        samples=partial(_samples, **form),
+        bad_samples=partial(_bad_samples, **form),
+        dtypes=(*_ORDERED, torch.complex64, torch.complex128),
+        exact=True,
+    )
+
+
+masked_fill = _define("masked_fill(Tensor self, Tensor mask, Scalar value) -> Tensor")
+_define("masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor")
+_define("masked_fill_(Tensor(a!) self, Tensor mask, Scalar value) -> Tensor(a!)")
+_define("masked_fill_.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> Tensor(a!)")
+
+
+def _gt_samples(make: Maker) -> Iterator[Args]:
+    yield make(make.size(2, 9), make.size(1, 150)), 0, 7
+    yield make(2, 3, make.size(1, 40)), 0.3, 0
+    yield make(), -200.5, 1
+    yield make(0, 3), 0, 1
+
+
+def _gt_bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
+    yield "self", (make(3, dtype=torch.complex64), 0, 1)
+    yield "threshold", (make(3), 1j, 1)
+    yield "value", (make(3, dtype=torch.float16), 0, -1e9)
+
+
+define_op(
+    "pypto::masked_fill_gt_(Tensor(a!) self, Scalar threshold, Scalar value) -> Tensor(a!)",
+    reference=lambda self, threshold, value: self.masked_fill_(self > threshold, value),
+    npu=host_wrapper("masked_fill", "masked_fill_gt_"),
+    fake=_fake_gt,
+    save=lambda self, threshold, value: (self > threshold,),
+    backward=lambda needs, grad, filled: masked_fill(grad, filled, 0),
+    samples=_gt_samples,
+    bad_samples=_gt_bad_samples,
+    dtypes=_ORDERED,
+    exact=True,
+)

@@ -1,0 +1,57 @@
+"""Checks under the compiler and the exporter. `opcheck` misses wrong results, so they are
+compared with eager's too."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pypto_ops.core.op import Args, Op, tensors_in
+from pypto_ops.testing.compare import expect, same_bits
+from pypto_ops.testing.gradients import gradients, with_grad
+from pypto_ops.testing.maker import copy_to, samples
+from pypto_ops.testing.values import about, effects
+
+
+class _Call(torch.nn.Module):
+    """Calls the op on its tensors; twice if it mutates, since a compiler can lose one call."""
+
+    def __init__(self, op: Op, args: Args) -> None:
+        super().__init__()
+        self.overload = op.overload
+        self.times = 2 if op.mutated else 1
+        self.is_tensor = [isinstance(arg, Tensor) for arg in args]
+        self.constants = [None if isinstance(arg, Tensor) else arg for arg in args]
+
+    def forward(self, *tensors: Tensor) -> Any:
+        given = iter(tensors)
+        pairs = zip(self.is_tensor, self.constants, strict=True)
+        args = [next(given) if is_tensor else constant for is_tensor, constant in pairs]
+        return [self.overload(*args) for _ in range(self.times)][-1]
+
+
+def check_tracing(op: Op, device: torch.device | str) -> None:
+    args = samples(op, op.dtypes[0])[0]
+    module = _Call(op, args)
+
+    def run(function: Any) -> tuple[Tensor, ...]:
+        return effects(op, lambda *all_args: function(*tensors_in(all_args)), copy_to(args, device))
+
+    def train(function: Any) -> tuple[Tensor, ...]:
+        return gradients(
+            op, lambda *all_args: function(*tensors_in(all_args)), copy_to(args, device)
+        )
+
+    with about(op, args):
+        moved = copy_to(args, device)
+        torch.library.opcheck(op.inner, moved if op.mutated else with_grad(moved))
+        eager = run(module)
+        torch.compiler.reset()
+        compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+        expect(all(map(same_bits, run(compiled), eager)), "compiled results differ from eager's")
+        if op.dtypes[0].is_floating_point:
+            torch.testing.assert_close(train(compiled), train(module))
+        program = torch.export.export(module, tensors_in(copy_to(args, device)))
+        for exported in (program, program.run_decompositions({})):
+            same = map(same_bits, run(exported.module()), eager)
+            expect(all(same), "exported results differ from eager's")
