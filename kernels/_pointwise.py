@@ -1,0 +1,187 @@
+"""Walking broadcast operands tile by tile, for kernels that treat each element alike.
+
+Every operand is seen as ``[batches, rows, columns]``, with size 1 where it is broadcast. All three
+sizes are dynamic, so a kernel is compiled once per dtype and pattern of broadcasting.
+"""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import check_size, fuse_into_one_task, shared
+from pypto_ops.npu.records import Unsupported
+
+TILE_ELEMENTS = 8192
+TILES_PER_TASK = 4
+# The width of a tile where an operand is broadcast. Without broadcasting a tile is one long row.
+BROADCAST_COLUMNS = 512
+# Narrower rows would leave most of a tile idle, so their broadcast operands are expanded instead.
+MIN_COLUMNS = 64
+
+Index = Sequence[pypto.SymbolicScalar]
+
+
+# These are not named tuples because PyPTO's parser would hand a kernel plain tuples for those.
+@dataclass(frozen=True)
+class Broadcast:
+    """The axes of a tile along which an operand has one entry."""
+
+    rows: bool = False
+    columns: bool = False
+
+
+FULL = Broadcast()
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that a kernel is compiled for, apart from dtypes."""
+
+    tile: tuple[int, int, int]
+    step: tuple[int, int, int]
+    operands: tuple[Broadcast, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    layout: Layout
+    operands: list[torch.Tensor]
+    out: torch.Tensor
+    result: torch.Tensor  # `out`, in the operands' own shape.
+
+
+# Host side
+
+
+def _merged_axes(operands: Sequence[torch.Tensor]) -> list[tuple[int, tuple[bool, ...]]]:
+    """Merge neighbouring axes that broadcast alike, into (size, whether each operand repeats)."""
+    kept = [
+        (size, tuple(operand.stride(axis) == 0 for operand in operands))
+        for axis, size in enumerate(operands[0].shape)
+        if size > 1
+    ]
+    return [
+        (math.prod(size for size, _ in group), repeats)
+        for repeats, group in itertools.groupby(kept, key=lambda axis: axis[1])
+    ]
+
+
+def _layout(flat: bool, operands: Sequence[Broadcast]) -> Layout:
+    if flat:
+        tile = (1, 1, TILE_ELEMENTS)
+        return Layout(tile, (1, 1, TILE_ELEMENTS * TILES_PER_TASK), tuple(operands))
+    rows = TILE_ELEMENTS // BROADCAST_COLUMNS
+    tile = (1, rows, BROADCAST_COLUMNS)
+    return Layout(tile, (1, rows * TILES_PER_TASK, BROADCAST_COLUMNS), tuple(operands))
+
+
+def _fold(operands: Sequence[torch.Tensor]) -> tuple[Layout, list[torch.Tensor]]:
+    """Make the output, then its operands, contiguous and 3-D; expand none if it can be helped."""
+    merged = _merged_axes(operands)
+    if not 0 < len(merged) <= 3 or (len(merged) > 1 and merged[-1][0] < MIN_COLUMNS):
+        flat = [operand.contiguous().view(1, 1, -1) for operand in operands]
+        return _layout(True, [FULL] * len(operands[1:])), flat
+
+    padded = [(1, (False,) * len(operands))] * (3 - len(merged)) + merged
+    compact, broadcasts = [], []
+    for position, operand in enumerate(operands):
+        distinct = operand[tuple(slice(None if stride else 1) for stride in operand.stride())]
+        shape = [1 if repeats[position] else size for size, repeats in padded]
+        compact.append(distinct.contiguous().view(shape))
+        broadcasts.append(Broadcast(*(repeats[position] for _, repeats in padded[1:])))
+    return _layout(len(merged) == 1, broadcasts[1:]), compact
+
+
+@contextlib.contextmanager
+def folded(*operands: torch.Tensor, in_place: bool) -> Iterator[Call]:
+    """Lay operands out for a launch inside the ``with`` block.
+
+    The result has the first operand's dtype, and is written to that operand if ``in_place``.
+    """
+    expanded = torch.broadcast_tensors(*operands)
+    target = expanded[0]
+    check_size(target)
+    if in_place and any(
+        size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True)
+    ):
+        raise Unsupported("elements of the mutated tensor share memory")
+
+    # In the first operand's memory order, a transposed tensor needs no copy.
+    order = sorted(range(target.dim()), key=lambda axis: -target.stride(axis))
+    if 0 in target.stride():
+        order.sort()
+    expanded = [operand.permute(order) for operand in expanded]
+    first = expanded[0]
+    if in_place:
+        expanded[0] = out = first.contiguous()
+    else:
+        out = first.new_empty(first.shape)
+    layout, (flat_out, *flat_operands) = _fold([out, *expanded])
+    result = out.permute([order.index(axis) for axis in range(len(order))])
+    yield Call(layout, flat_operands, flat_out, result)
+    if in_place and out is not first:
+        first.copy_(out)
+
+
+# Inside a kernel
+
+
+def axes(broadcast: Broadcast) -> list[int | pypto.StatusType]:
+    """The shape with which to annotate an operand."""
+    return [pypto.DYNAMIC, *(1 if repeats else pypto.DYNAMIC for repeats in astuple(broadcast))]
+
+
+def _grid(layout: Layout, out: pypto.Tensor) -> Index:
+    return [pypto.ceildiv(size, step) for size, step in zip(out.shape, layout.step, strict=True)]
+
+
+def step_count(layout: Layout, out: pypto.Tensor) -> pypto.SymbolicScalar:
+    batches, down, across = _grid(layout, out)
+    return batches * down * across
+
+
+@dataclass(frozen=True)
+class Step:
+    """The part of the output that one loop step computes."""
+
+    layout: Layout
+    offsets: Index
+    valid: Index
+
+    @classmethod
+    def at(cls, layout: Layout, out: pypto.Tensor, index: pypto.SymbolicScalar) -> "Step":
+        fuse_into_one_task()
+        pypto.set_vec_tile_shapes(*layout.tile)
+        _, rows, columns = out.shape
+        _, step_rows, step_columns = layout.step
+        _, down, across = _grid(layout, out)
+        row, column = index // across % down * step_rows, index % across * step_columns
+        valid = [1, (rows - row).min(step_rows), (columns - column).min(step_columns)]
+        return cls(layout, [index // (across * down), row, column], valid)
+
+    def load(self, tensor: pypto.Tensor, broadcast: Broadcast) -> pypto.Tensor:
+        """This step's part of an operand, repeated to the step's shape."""
+        shape, valid, offsets = list(self.layout.step), list(self.valid), list(self.offsets)
+        offsets[0] = offsets[0].min(tensor.shape[0] - 1)
+        for axis, repeats in enumerate(astuple(broadcast), start=1):
+            if repeats:
+                shape[axis], valid[axis], offsets[axis] = 1, 1, 0
+        return self._repeat(pypto.view(tensor, shape, offsets, valid_shape=valid))
+
+    def scalar(self, tensor: pypto.Tensor) -> pypto.Tensor:
+        """A ``[1, 1, 1]`` tensor, repeated to the step's shape."""
+        return self._repeat(shared(tensor))
+
+    def _repeat(self, part: pypto.Tensor) -> pypto.Tensor:
+        """Hardware broadcasts along one axis at a time."""
+        for axis in (2, 1):
+            shape, valid = part.shape, part.valid_shape
+            if shape[axis] != self.layout.step[axis]:
+                shape[axis], valid[axis] = self.layout.step[axis], self.valid[axis]
+                part = pypto.expand_clone(part, shape, valid_shape=valid)
+        return part

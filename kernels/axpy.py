@@ -1,0 +1,76 @@
+"""``axpy`` on the NPU: a multiply and an add, in fp32."""
+
+import functools
+
+import pypto
+import torch
+
+from pypto_ops.kernels import _pointwise
+from pypto_ops.kernels._common import cast_to, jit_options, pto_dtype, scalar_tensor
+from pypto_ops.kernels._pointwise import FULL, Layout, Step, axes
+from pypto_ops.npu.launch import Kernel, launch
+
+
+def _scaled_sum(step: Step, y: pypto.Tensor, x: pypto.Tensor, alpha: pypto.Tensor) -> pypto.Tensor:
+    y_broadcast, x_broadcast = step.layout.operands[:2]
+    scaled = cast_to(step.load(x, x_broadcast), pypto.DT_FP32) * step.scalar(alpha)
+    return cast_to(step.load(y, y_broadcast), pypto.DT_FP32) + scaled
+
+
+@functools.cache
+def _kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
+    y_broadcast, x_broadcast = layout.operands
+
+    @pypto.frontend.jit(**jit_options())
+    def axpy_kernel(
+        y: pypto.Tensor(axes(y_broadcast), dtype),
+        x: pypto.Tensor(axes(x_broadcast), dtype),
+        alpha: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
+        out: pypto.Tensor(axes(FULL), dtype),
+    ):
+        for index in pypto.loop(_pointwise.step_count(layout, out)):
+            step = Step.at(layout, out, index)
+            pypto.assemble(cast_to(_scaled_sum(step, y, x, alpha), dtype), step.offsets, out)
+
+    return axpy_kernel
+
+
+@functools.cache
+def _masked_kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
+    y_broadcast, x_broadcast, mask_broadcast = layout.operands
+
+    @pypto.frontend.jit(**jit_options())
+    def masked_axpy_kernel(
+        y: pypto.Tensor(axes(y_broadcast), dtype),
+        x: pypto.Tensor(axes(x_broadcast), dtype),
+        mask: pypto.Tensor(axes(mask_broadcast), pypto.DT_BOOL),
+        alpha: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
+        out: pypto.Tensor(axes(FULL), dtype),
+    ):
+        for index in pypto.loop(_pointwise.step_count(layout, out)):
+            step = Step.at(layout, out, index)
+            total = _scaled_sum(step, y, x, alpha)
+            zero = pypto.Element(pypto.DT_FP32, 0.0)
+            kept = pypto.where(step.load(mask, mask_broadcast), total, zero)
+            pypto.assemble(cast_to(kept, dtype), step.offsets, out)
+
+    return masked_axpy_kernel
+
+
+def _axpy(
+    y: torch.Tensor, x: torch.Tensor, alpha: float, mask: torch.Tensor | None, *, in_place: bool
+) -> torch.Tensor:
+    dtype = pto_dtype(y.dtype)
+    kernel, operands = (_kernel, (y, x)) if mask is None else (_masked_kernel, (y, x, mask))
+    scale = scalar_tensor(alpha, y, rank=3)
+    with _pointwise.folded(*operands, in_place=in_place) as call:
+        launch(kernel(dtype, call.layout), *call.operands, scale, call.out)
+    return call.result
+
+
+def axpy(y: torch.Tensor, x: torch.Tensor, alpha: float, mask: torch.Tensor | None) -> torch.Tensor:
+    return _axpy(y, x, alpha, mask, in_place=False)
+
+
+def axpy_(y: torch.Tensor, x: torch.Tensor, alpha: float, mask: torch.Tensor | None) -> None:
+    _axpy(y, x, alpha, mask, in_place=True)

@@ -1,0 +1,85 @@
+"""``masked_fill`` and ``masked_fill_gt_`` on the NPU."""
+
+import functools
+
+import pypto
+import torch
+
+from pypto_ops.kernels import _pointwise
+from pypto_ops.kernels._common import jit_options, pto_dtype, scalar_tensor
+from pypto_ops.kernels._pointwise import FULL, Layout, Step, axes
+from pypto_ops.npu.launch import Kernel, launch
+
+
+def _value_tensor(value: float | torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.to(like.device, like.dtype).view(1, 1, 1)
+    return scalar_tensor(value.real, like, like.dtype, rank=3)
+
+
+@functools.cache
+def _fill_kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
+    x_broadcast, mask_broadcast = layout.operands
+
+    @pypto.frontend.jit(**jit_options())
+    def masked_fill_kernel(
+        x: pypto.Tensor(axes(x_broadcast), dtype),
+        mask: pypto.Tensor(axes(mask_broadcast), pypto.DT_BOOL),
+        value: pypto.Tensor([1, 1, 1], dtype),
+        out: pypto.Tensor(axes(FULL), dtype),
+    ):
+        for index in pypto.loop(_pointwise.step_count(layout, out)):
+            step = Step.at(layout, out, index)
+            filled = pypto.where(
+                step.load(mask, mask_broadcast), step.scalar(value), step.load(x, x_broadcast)
+            )
+            pypto.assemble(filled, step.offsets, out)
+
+    return masked_fill_kernel
+
+
+@functools.cache
+def _fill_gt_kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
+    @pypto.frontend.jit(**jit_options())
+    def masked_fill_gt_kernel(
+        x: pypto.Tensor(axes(FULL), dtype),
+        threshold: pypto.Tensor([1, 1, 1], dtype),
+        value: pypto.Tensor([1, 1, 1], dtype),
+        out: pypto.Tensor(axes(FULL), dtype),
+    ):
+        for index in pypto.loop(_pointwise.step_count(layout, out)):
+            step = Step.at(layout, out, index)
+            part = step.load(x, FULL)
+            above = pypto.gt(part, step.scalar(threshold))
+            pypto.assemble(pypto.where(above, step.scalar(value), part), step.offsets, out)
+
+    return masked_fill_gt_kernel
+
+
+def _fill(
+    self: torch.Tensor, mask: torch.Tensor, value: float | torch.Tensor, *, in_place: bool
+) -> torch.Tensor:
+    dtype = pto_dtype(self.dtype)
+    fill = _value_tensor(value, self)
+    with _pointwise.folded(self, mask, in_place=in_place) as call:
+        launch(_fill_kernel(dtype, call.layout), *call.operands, fill, call.out)
+    return call.result
+
+
+def masked_fill(
+    self: torch.Tensor, mask: torch.Tensor, value: float | torch.Tensor
+) -> torch.Tensor:
+    return _fill(self, mask, value, in_place=False)
+
+
+def masked_fill_(self: torch.Tensor, mask: torch.Tensor, value: float | torch.Tensor) -> None:
+    _fill(self, mask, value, in_place=True)
+
+
+def masked_fill_gt_(self: torch.Tensor, threshold: float, value: float) -> None:
+    dtype = pto_dtype(self.dtype)
+    # `self > threshold` rounds the threshold to self's dtype, up to infinity if need be.
+    rounded = torch.tensor(threshold, dtype=self.dtype, device="cpu").item()
+    scalars = _value_tensor(rounded, self), _value_tensor(value, self)
+    with _pointwise.folded(self, in_place=True) as call:
+        launch(_fill_gt_kernel(dtype, call.layout), *call.operands, *scalars, call.out)

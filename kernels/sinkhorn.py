@@ -1,0 +1,173 @@
+"""Sinkhorn normalisation and its backward on the NPU.
+
+A 4 x 4 matrix would leave a vector unit nearly idle, so each block of matrices is transposed on
+chip to ``[n, n, tokens]``. Every operation then runs along the tokens.
+"""
+
+import functools
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import (
+    aligned,
+    as_rows,
+    cast_to,
+    fuse_into_one_task,
+    jit_options,
+    load_rows,
+    pto_dtype,
+    scalar_tensor,
+)
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
+
+# Matrix entries in one block. The backward keeps every round's result, so its blocks are smaller.
+BLOCK_ELEMENTS = 2816
+BACKWARD_BLOCK_ELEMENTS = 2816
+COMBINE_AXIS = True
+
+# A block of the fewest matrices, 8, and its temporaries must fit on chip.
+MAX_SIZE = 32
+# The rounds are unrolled, and compile time grows faster than their number.
+MAX_ITERS = 64
+
+# The axis that a sum over a row, or over a column, runs along.
+_ROW, _COLUMN = 1, 0
+
+
+def _block_tokens(size: int, elements: int) -> int:
+    return min(aligned(max(elements // size**2, 1), itemsize=4), 256)
+
+
+def _as_matrices(x: torch.Tensor, num_iters: int) -> torch.Tensor:
+    if x.shape[-1] > MAX_SIZE:
+        raise Unsupported(f"matrices over {MAX_SIZE} x {MAX_SIZE} do not fit a tile")
+    if num_iters > MAX_ITERS:
+        raise Unsupported(f"the kernel unrolls at most {MAX_ITERS} rounds")
+    return as_rows(x.flatten(-2))
+
+
+def to_tokens_last(rows: pypto.Tensor, size: int) -> pypto.Tensor:
+    """``[tokens, n * n]`` in any dtype to fp32 ``[n, n, tokens]``."""
+    tokens, valid_tokens = rows.shape[0], rows.valid_shape[0]
+    pypto.set_vec_tile_shapes(tokens, aligned(size * size))
+    columns = pypto.transpose(cast_to(rows, pypto.DT_FP32), 0, 1)
+    return pypto.reshape(columns, [size, size, tokens], valid_shape=[size, size, valid_tokens])
+
+
+def to_tokens_first(block: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    """fp32 ``[n, n, tokens]`` to ``[tokens, n * n]`` in ``dtype``."""
+    size, _, tokens = block.shape
+    entries = size * size
+    columns = pypto.reshape(block, [entries, tokens], valid_shape=[entries, block.valid_shape[2]])
+    pypto.set_vec_tile_shapes(aligned(entries), tokens)
+    rows = pypto.transpose(columns, 0, 1)
+    pypto.set_vec_tile_shapes(tokens, aligned(entries))
+    return cast_to(rows, dtype)
+
+
+def _softmax(logits: pypto.Tensor) -> pypto.Tensor:
+    pypto.set_vec_tile_shapes(*logits.shape)
+    weights = pypto.exp(logits - pypto.amax(logits, _ROW, keepdim=True))
+    return weights / pypto.sum(weights, _ROW, keepdim=True)
+
+
+def _rounds(
+    weights: pypto.Tensor, num_iters: int, eps: pypto.Tensor
+) -> list[tuple[int, pypto.Tensor, pypto.Tensor]]:
+    """The axis, divisor and result of each normalisation in turn."""
+    size, _, tokens = weights.shape
+    valid = weights.valid_shape[2]
+    pypto.set_vec_tile_shapes(size, size, tokens)
+    # Hardware broadcasts along one axis at a time.
+    lane = pypto.expand_clone(eps, [1, 1, tokens], valid_shape=[1, 1, valid])
+    eps_along = {
+        _ROW: pypto.expand_clone(lane, [size, 1, tokens], valid_shape=[size, 1, valid]),
+        _COLUMN: pypto.expand_clone(lane, [1, size, tokens], valid_shape=[1, size, valid]),
+    }
+    matrix = weights + eps_along[_ROW]
+    rounds = []
+    for axis in [_COLUMN] + [_ROW, _COLUMN] * (num_iters - 1):
+        divisor = pypto.sum(matrix, axis, keepdim=True) + eps_along[axis]
+        matrix = matrix / divisor
+        rounds.append((axis, divisor, matrix))
+    return rounds
+
+
+def normalise(logits: pypto.Tensor, num_iters: int, eps: pypto.Tensor) -> pypto.Tensor:
+    """Sinkhorn of fp32 ``[n, n, tokens]``. ``eps`` is fp32 ``[1, 1, 1]``."""
+    _, _, matrix = _rounds(_softmax(logits), num_iters, eps)[-1]
+    return matrix
+
+
+def normalise_backward(
+    grad: pypto.Tensor, logits: pypto.Tensor, num_iters: int, eps: pypto.Tensor
+) -> pypto.Tensor:
+    """The gradient of `normalise` with respect to ``logits``."""
+    weights = _softmax(logits)
+    for axis, divisor, matrix in reversed(_rounds(weights, num_iters, eps)):
+        grad = (grad - pypto.sum(grad * matrix, axis, keepdim=True)) / divisor
+    return weights * (grad - pypto.sum(grad * weights, _ROW, keepdim=True))
+
+
+@functools.cache
+def _forward_kernel(dtype: pypto.DataType, size: int, num_iters: int) -> Kernel:
+    tokens = _block_tokens(size, BLOCK_ELEMENTS)
+
+    @pypto.frontend.jit(**jit_options())
+    def sinkhorn_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
+        eps: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
+        out: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
+    ):
+        pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
+        for start in pypto.loop(0, x.shape[0], tokens):
+            fuse_into_one_task()
+            logits = to_tokens_last(load_rows(x, start, tokens), size)
+            matrix = normalise(logits, num_iters, eps)
+            pypto.assemble(to_tokens_first(matrix, dtype), [start, 0], out)
+
+    return sinkhorn_kernel
+
+
+@functools.cache
+def _backward_kernel(dtype: pypto.DataType, size: int, num_iters: int) -> Kernel:
+    tokens = _block_tokens(size, BACKWARD_BLOCK_ELEMENTS)
+
+    @pypto.frontend.jit(**jit_options())
+    def sinkhorn_backward_kernel(
+        grad: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
+        eps: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
+        out: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
+    ):
+        pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
+        for start in pypto.loop(0, x.shape[0], tokens):
+            fuse_into_one_task()
+            grad_block = to_tokens_last(load_rows(grad, start, tokens), size)
+            logits = to_tokens_last(load_rows(x, start, tokens), size)
+            grad_logits = normalise_backward(grad_block, logits, num_iters, eps)
+            pypto.assemble(to_tokens_first(grad_logits, dtype), [start, 0], out)
+
+    return sinkhorn_backward_kernel
+
+
+def sinkhorn(x: torch.Tensor, num_iters: int, eps: float) -> torch.Tensor:
+    dtype = pto_dtype(x.dtype)
+    rows = _as_matrices(x, num_iters)
+    out = torch.empty_like(rows)
+    kernel = _forward_kernel(dtype, x.shape[-1], num_iters)
+    launch(kernel, rows, scalar_tensor(eps, x, rank=3), out)
+    return out.view(x.shape)
+
+
+def sinkhorn_backward(
+    grad: torch.Tensor, x: torch.Tensor, num_iters: int, eps: float
+) -> torch.Tensor:
+    dtype = pto_dtype(x.dtype)
+    rows = _as_matrices(x, num_iters)
+    out = torch.empty_like(rows)
+    kernel = _backward_kernel(dtype, x.shape[-1], num_iters)
+    launch(kernel, _as_matrices(grad, num_iters), rows, scalar_tensor(eps, x, rank=3), out)
+    return out.view(x.shape)

@@ -1,0 +1,49 @@
+"""The one place where a PyPTO kernel is launched."""
+
+import threading
+from typing import Any
+
+import torch
+
+from pypto_ops._extras import require
+from pypto_ops.npu.records import Unsupported
+from pypto_ops.sim._call import Kernel, KernelCall
+from pypto_ops.sim._device import is_enabled as is_simulated
+from pypto_ops.sim._interpreter import device_queue
+
+# torch_npu's NCHW, NHWC, ND and NCDHW: the formats whose memory is laid out as the strides say.
+_PLAIN_FORMATS = (0, 1, 2, 30)
+
+# PyPTO's compiler is global, and a kernel object holds the state of the call in progress.
+_hardware_lock = threading.Lock()
+
+
+def launch(kernel: Kernel, *args: Any) -> None:
+    """Run a ``@pypto.frontend.jit`` kernel on the NPU, real or simulated, that holds its tensors.
+
+    Tensors must be contiguous, non-empty, on one device, and as the kernel's annotations say.
+    """
+    call = KernelCall.bind(kernel, args)
+    if call.device.type != "npu":
+        raise ValueError(f"{kernel.__name__}: tensors must be on an NPU, got {call.device}")
+    if not call.names_npu_mode:
+        raise ValueError(
+            f"{kernel.__name__} would compute nothing on hardware: give pypto.frontend.jit "
+            'runtime_options={"run_mode": pypto.RunMode.NPU}'
+        )
+    if is_simulated():
+        device_queue.launch(call)
+    else:
+        _launch_on_hardware(call)
+
+
+def _launch_on_hardware(call: KernelCall) -> None:
+    torch_npu = require("torch_npu")
+    for tensor in call.tensors:
+        # PyPTO would read most private formats as if they were plain.
+        if (npu_format := int(torch_npu.get_npu_format(tensor))) not in _PLAIN_FORMATS:
+            raise Unsupported(f"a tensor is in torch_npu's private format {npu_format}, not ND")
+    # PyPTO's call reads the current device's stream, which also drains torch_npu's queue of
+    # earlier ops. So the device is set first, and no torch op comes between.
+    with _hardware_lock, torch.get_device_module("npu").device(call.device):
+        call.kernel(*call.tensors, **call.constants)

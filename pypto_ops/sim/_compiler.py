@@ -1,0 +1,60 @@
+"""Driving PyPTO's compiler. All but `check_compiles` runs in a worker, on its copy of a kernel."""
+
+import contextlib
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pypto_ops._extras import require
+from pypto_ops.sim._call import Buffer, Kernel, KernelCall
+from pypto_ops.sim._worker import run_once
+
+
+@contextlib.contextmanager
+def compiled(
+    kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any], *, interpret: bool
+) -> Iterator[tuple[list[Any], Path]]:
+    """Compile in full, or only as far as the graph that the interpreter then evaluates.
+
+    Yields the arguments as PyPTO's runtime takes them, and the folder that PyPTO writes to.
+    """
+    pypto = require("pypto")
+    native = pypto.pypto_impl
+    parameters = kernel._cached_signature[0]
+    tensors = kernel._convert_tensors_with_metadata([b.tensor() for b in buffers], parameters)
+    data = pypto.runtime._pto_to_tensor_data(tensors)
+
+    stage = pypto.CompStage.TENSOR_GRAPH if interpret else pypto.CompStage.ALL_COMPLETE
+    kernel.kwargs = constants
+    kernel._host_options = {"compile_stage": stage}
+    kernel._runtime_options = {**kernel._runtime_options, "run_mode": pypto.RunMode.SIM.value}
+    kernel._debug_options = None
+    kernel._verify_options = {
+        "enable_pass_verify": interpret,
+        "pass_verify_pass_filter": [],
+        # Nobody reads the comparison with the goldens, and each mismatch would take memory.
+        "pass_verify_error_tol": [1e30, 1e30],
+    }
+    # PyPTO's own version fetches the arguments from a device. The interpreter saves the final
+    # value of each argument that has a golden, so each is given as its own.
+    kernel._setup_verify_data = lambda _: interpret and native.SetVerifyData(data, [], data)
+
+    native.Reset()
+    with pypto.options("jit_scope"):
+        kernel._set_config_option()
+        native.DeviceInit()
+        kernel.compile(tensors)
+        folder = Path(native.LogTopFolder())
+        yield data, folder
+    shutil.rmtree(folder)
+
+
+def _compile(kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any]) -> None:
+    with compiled(kernel, buffers, constants, interpret=False):
+        pass
+
+
+def check_compiles(call: KernelCall) -> None:
+    """Raise unless every pass accepts the kernel. The interpreter takes tiles that fit no chip."""
+    run_once(_compile, call)

@@ -1,0 +1,50 @@
+"""Installing the simulated ``npu`` device."""
+
+import threading
+from pathlib import Path
+
+import torch
+
+from pypto_ops._extras import require
+from pypto_ops.sim import _autocast, _torch_npu
+
+_LIBRARY = Path(__file__).parent.parent / "libpypto_sim.so"
+_lock = threading.Lock()
+
+
+def is_enabled() -> bool:
+    """Whether this process's ``npu`` device is the simulated one."""
+    return getattr(torch, "npu", None) is _torch_npu
+
+
+def enable() -> None:
+    """Give this process ``npu:0`` and ``npu:1``, in host memory, for the rest of its life.
+
+    There ``torch.ops.pypto.*`` runs its PyPTO kernels on PyPTO's graph interpreter, and ATen's
+    ops run their CPU kernels. Calling it again does nothing.
+    """
+    with _lock:
+        if is_enabled():
+            return
+        owner = torch._C._get_privateuse1_backend_name()
+        if owner != "privateuseone":
+            raise RuntimeError(
+                f"cannot simulate an NPU: this process already has the '{owner}' backend. Set "
+                "TORCH_DEVICE_BACKEND_AUTOLOAD=0 and do not import torch_npu."
+            )
+        require("pypto")
+        torch.ops.load_library(str(_LIBRARY))
+        torch.utils.rename_privateuse1_backend("npu")
+        torch._register_device_module("npu", _torch_npu)
+        torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+        _autocast.register()
+        _serve_backward()
+
+
+def _serve_backward() -> None:
+    """Autograd counts devices at a process's first backward, and has no thread for a later one."""
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.zeros((), device="npu", requires_grad=True).neg().backward()
+    except RuntimeError:
+        torch.autograd.set_multithreading_enabled(False)

@@ -1,0 +1,69 @@
+"""Turning a failure inside PyPTO into a message with its reason and the kernel's source line."""
+
+import linecache
+import re
+import sysconfig
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+from pypto_ops._extras import require
+from pypto_ops.sim._call import Kernel
+
+# The file, in a worker's folder, that receives all that PyPTO prints and logs.
+CONSOLE = "console.txt"
+
+_MAX_LINES = 8
+_NATIVE_FRAME = re.compile(r".* \[0x[0-9a-f]+\]")
+_LOGGED_ERROR = re.compile(r"^\[ERROR\].*?\[\S+:\d+\](?:\[[\w.]+\]:)*(.*)", re.MULTILINE)
+
+
+class Failure(NamedTuple):
+    reason: str
+    place: tuple[str, int] | None
+
+
+CRASH = Failure("PyPTO crashed", None)
+
+
+def _is_kernel_source(file: str) -> bool:
+    others = (require("pypto").__path__[0], Path(__file__).parent)
+    in_stdlib = Path(file).parent == Path(sysconfig.get_path("stdlib"))
+    return not in_stdlib and not any(Path(file).is_relative_to(folder) for folder in others)
+
+
+def describe(error: BaseException) -> Failure:
+    """Find the first cause: unwinding a half-recorded graph raises further, misleading errors."""
+    place = None
+    while True:
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if _is_kernel_source(frame.f_code.co_filename):
+                place = (frame.f_code.co_filename, line)
+        # The parser's errors about a statement carry it, though no frame has run it.
+        if hasattr(getattr(error, "node", None), "lineno"):
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                if hasattr(parser := frame.f_locals.get("self"), "diag"):
+                    place = (parser.diag.source.source_name, error.node.lineno)  # type: ignore[attr-defined, union-attr]
+        cause = error.__cause__ or error.__context__
+        if cause is None:
+            return Failure(f"{type(error).__name__}: {error}", place)
+        error = cause
+
+
+def message(kernel: Kernel, failure: Failure, folder: Path) -> str:
+    code = kernel._original_func.__code__
+    file, line = failure.place or (code.co_filename, code.co_firstlineno)
+    reason = [text for text in failure.reason.splitlines() if not _NATIVE_FRAME.match(text)]
+    # A pass that fails raises only "Run pass failed", and logs why.
+    console = (folder / CONSOLE).read_text(errors="replace") if folder.exists() else ""
+    logged = _LOGGED_ERROR.findall(console)
+    if failure == CRASH:
+        logged += console.splitlines()[-_MAX_LINES:]
+    details = dict.fromkeys(text.strip() for text in reason[:_MAX_LINES] + logged[:_MAX_LINES])
+    return "\n".join(
+        [
+            f"PyPTO could not run kernel '{kernel.__name__}'",
+            f"{file}:{line}: {linecache.getline(file, line).strip()}",
+            *filter(None, details),
+        ]
+    )

@@ -1,0 +1,130 @@
+"""A forked process in which PyPTO runs.
+
+PyPTO's compiler keeps global state that one failed compile ruins, prints to the process's own
+streams, writes files, and can crash. A process that is thrown away after a failure contains all
+of that. It is forked because kernels are closures, which cannot be pickled.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import shutil
+import signal
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from pypto_ops.sim import _errors
+from pypto_ops.sim._call import Buffer, Kernel, KernelCall
+
+Result = TypeVar("Result")
+# Runs in the worker, whose working directory is a scratch folder.
+Task = Callable[[Kernel, list[Buffer], dict[str, Any]], Result]
+
+
+class Worker:
+    """Serves calls to ``kernels``, as they are now, until it is closed or a call fails."""
+
+    def __init__(self, kernels: Iterable[Kernel]) -> None:
+        self.kernels = {id(kernel): kernel for kernel in kernels}
+        self._folder = Path(tempfile.mkdtemp(prefix="pypto_ops-"))
+        self._connection, theirs = Pipe()
+        self._pid = os.fork()
+        if self._pid == 0:
+            _main(theirs, self.kernels, self._folder)
+        theirs.close()
+        self.close = weakref.finalize(
+            self, _stop, os.getpid(), self._pid, self._connection, self._folder
+        )
+
+    def serves(self, kernel: Kernel) -> bool:
+        return self.close.alive and id(kernel) in self.kernels
+
+    def submit(self, task: Task[Result], call: KernelCall) -> Result:
+        request = (task, id(call.kernel), call.buffers(), call.constants)
+        try:
+            try:
+                self._connection.send(request)
+                result: Result | _errors.Failure = self._connection.recv()
+            except (EOFError, ConnectionError):
+                result = _errors.CRASH
+            if isinstance(result, _errors.Failure):
+                raise RuntimeError(_errors.message(call.kernel, result, self._folder))
+        except BaseException:  # After Ctrl-C too: the reply would be taken for the next call's.
+            self.close()
+            raise
+        return result
+
+
+def run_once(task: Task[Result], call: KernelCall) -> Result:
+    """Run ``task`` in a worker of its own, which sees the kernel's helpers as they are now."""
+    with contextlib.closing(Worker([call.kernel])) as worker:
+        return worker.submit(task, call)
+
+
+def _stop(owner: int, pid: int, connection: Connection, folder: Path) -> None:
+    connection.close()
+    if os.getpid() == owner:  # A DataLoader's fork inherits this object, but not the worker.
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _main(connection: Connection, kernels: dict[int, Kernel], folder: Path) -> NoReturn:
+    try:
+        _isolate(connection, folder)
+        # A new thread is free of the caller's autocast, dispatch modes and OpenMP pool.
+        thread = threading.Thread(target=_serve, args=(connection, kernels))
+        thread.start()
+        thread.join()
+        shutil.rmtree(folder, ignore_errors=True)  # The parent is gone, and cannot.
+    finally:
+        os._exit(0)
+
+
+def _isolate(connection: Connection, folder: Path) -> None:
+    gc.freeze()  # The finalisers of the parent's garbage are the parent's to run.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.chdir(folder)
+    # Holding the parent's pipes and locks open would keep their other ends waiting.
+    inherited = {int(name) for name in os.listdir("/proc/self/fd")}
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in inherited - {connection.fileno()}:
+        os.dup2(null, descriptor)
+    console = os.open(_errors.CONSOLE, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(console, 1)
+    os.dup2(console, 2)
+    os.putenv("TILE_FWK_OUTPUT_DIR", str(folder / "output"))
+    _log_to_console()
+
+
+def _log_to_console() -> None:
+    """PyPTO's logger chose a file under ~/ascend at import. Only its constructor can move it."""
+    os.putenv("ASCEND_SLOG_PRINT_TO_STDOUT", "1")
+    symbols = ctypes.CDLL(None)
+    instance = symbols["_ZN3npu8tile_fwk10LogManager8InstanceEv"]
+    instance.restype = ctypes.c_void_p
+    symbols["_ZN3npu8tile_fwk10LogManagerC1Ev"](ctypes.c_void_p(instance()))
+
+
+def _serve(connection: Connection, kernels: dict[int, Kernel]) -> None:
+    torch.set_num_threads(1)
+    torch.set_default_dtype(torch.float32)
+    torch.set_float32_matmul_precision("highest")
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            task, key, buffers, constants = connection.recv()
+            os.truncate(_errors.CONSOLE, 0)
+            try:
+                result = task(kernels[key], buffers, constants)
+            except Exception as error:
+                result = _errors.describe(error)
+            connection.send(result)
