@@ -48,9 +48,11 @@ def _function_for(op: Op) -> Any:
         args, saved = inputs[:-1], inputs[-1].values
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in saved))
         ctx.constants = [None if isinstance(value, Tensor) else value for value in saved]
-        results = _below_autograd(op, args)
         if not op.in_place:
-            return results
+            return _below_autograd(op, args)
+        # The compiler takes a write made with grad mode off for one that autograd must not see.
+        with torch.enable_grad():
+            _below_autograd(op, args)
         ctx.mark_dirty(args[0])
         return args[0]
 

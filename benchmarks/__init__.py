@@ -1,0 +1,1 @@
+"""Measurements, and the targets that they are held to."""

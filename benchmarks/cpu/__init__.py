@@ -1,0 +1,1 @@
+"""CPU timings. Each module but `harness` and `report` has a `cases()` that yields `Case`s."""
