@@ -44,7 +44,7 @@ def check_size(*tensors: torch.Tensor) -> None:
 def scalar_tensor(
     value: float, like: torch.Tensor, dtype: torch.dtype = torch.float32, rank: int = 2
 ) -> torch.Tensor:
-    """``value`` as one element on ``like``'s device. As a plain argument it would be compiled in."""
+    """``value`` as one element on ``like``'s device. A plain argument would be compiled in."""
     return torch.full((1,) * rank, value, dtype=dtype, device=like.device)
 
 

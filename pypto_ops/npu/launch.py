@@ -11,8 +11,8 @@ from pypto_ops.sim._call import Kernel, KernelCall
 from pypto_ops.sim._device import is_enabled as is_simulated
 from pypto_ops.sim._interpreter import device_queue
 
-# torch_npu's NCHW, NHWC, ND and NCDHW: the formats whose memory is laid out as the strides say.
-_PLAIN_FORMATS = (0, 1, 2, 30)
+# torch_npu's NCHW, NHWC, ND, NCDHW and NCL, whose memory is laid out as the strides say.
+_PLAIN_FORMATS = (0, 1, 2, 30, 47)
 
 # PyPTO's compiler is global, and a kernel object holds the state of the call in progress.
 _hardware_lock = threading.Lock()

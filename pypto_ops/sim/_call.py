@@ -21,9 +21,11 @@ class Buffer(NamedTuple):
 
     dtype: torch.dtype
     shape: tuple[int, ...]
-    data: bytearray
+    data: bytearray  # Empty where the values do not matter.
 
     def tensor(self) -> torch.Tensor:
+        if not self.data:
+            return torch.empty(self.shape, dtype=self.dtype)
         return torch.frombuffer(self.data, dtype=self.dtype).view(self.shape)
 
 
@@ -105,9 +107,13 @@ class KernelCall:
             layouts.append((tensor.dtype, *shape))
         return self.kernel, self.kernel._make_hashable(self.constants), *layouts
 
-    def buffers(self) -> list[Buffer]:
+    def buffers(self, *, values: bool) -> list[Buffer]:
+        """Without ``values``, only int32 tensors are copied: control flow can read no others."""
         if self.device.type != "cpu" and not (self.device.type == "npu" and is_enabled()):
             raise ValueError(
                 f"{self.kernel.__name__}: tensors must be on the CPU, got {self.device}"
             )
-        return [Buffer(t.dtype, tuple(t.shape), bytearray(memory_of(t))) for t in self.tensors]
+        return [
+            Buffer(t.dtype, tuple(t.shape), bytearray(memory_of(t) if values or t.dtype == torch.int32 else b""))
+            for t in self.tensors
+        ]

@@ -57,4 +57,4 @@ def _compile(kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any]) -
 
 def check_compiles(call: KernelCall) -> None:
     """Raise unless every pass accepts the kernel. The interpreter takes tiles that fit no chip."""
-    run_once(_compile, call)
+    run_once(_compile, call, values=False)

@@ -43,7 +43,7 @@ def run(kernel: Kernel, *args: Any) -> None:
     """
     call = KernelCall.bind(kernel, args)
     _calculator.load()
-    changed = run_once(_interpret, call)
+    changed = run_once(_interpret, call, values=True)
     _write(call, changed)
     torch.autograd.graph.increment_version([call.tensors[index] for index in changed])
 
@@ -65,7 +65,7 @@ class _DeviceQueue:
             self._captured.append(call)
             return
         with self._lock:
-            _write(call, self._worker_for(call.kernel).submit(_interpret, call))
+            _write(call, self._worker_for(call.kernel).submit(_interpret, call, values=True))
 
     def _worker_for(self, kernel: Kernel) -> Worker:
         if self._worker is None:

@@ -47,8 +47,8 @@ class Worker:
     def serves(self, kernel: Kernel) -> bool:
         return self.close.alive and id(kernel) in self.kernels
 
-    def submit(self, task: Task[Result], call: KernelCall) -> Result:
-        request = (task, id(call.kernel), call.buffers(), call.constants)
+    def submit(self, task: Task[Result], call: KernelCall, *, values: bool) -> Result:
+        request = (task, id(call.kernel), call.buffers(values=values), call.constants)
         try:
             try:
                 self._connection.send(request)
@@ -63,10 +63,10 @@ class Worker:
         return result
 
 
-def run_once(task: Task[Result], call: KernelCall) -> Result:
+def run_once(task: Task[Result], call: KernelCall, *, values: bool) -> Result:
     """Run ``task`` in a worker of its own, which sees the kernel's helpers as they are now."""
     with contextlib.closing(Worker([call.kernel])) as worker:
-        return worker.submit(task, call)
+        return worker.submit(task, call, values=values)
 
 
 def _stop(owner: int, pid: int, connection: Connection, folder: Path) -> None:
