@@ -22,7 +22,8 @@ def compiled(
     pypto = require("pypto")
     native = pypto.pypto_impl
     parameters = kernel._cached_signature[0]
-    tensors = kernel._convert_tensors_with_metadata([b.tensor() for b in buffers], parameters)
+    memory = [buffer.tensor() for buffer in buffers]  # PyPTO keeps only the addresses.
+    tensors = kernel._convert_tensors_with_metadata(memory, parameters)
     data = pypto.runtime._pto_to_tensor_data(tensors)
 
     stage = pypto.CompStage.TENSOR_GRAPH if interpret else pypto.CompStage.ALL_COMPLETE
