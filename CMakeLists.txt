@@ -12,6 +12,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wno-psabi)
 include_directories(csrc)
 
+option(SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+if(SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 # at::parallel_for is inline OpenMP code. Its symbols resolve to the runtime that torch loads,
 # so no second runtime is linked.
 add_library(libtorch INTERFACE)

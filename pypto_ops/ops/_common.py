@@ -92,8 +92,10 @@ def check_fits(value: Any, name: str, dtype: torch.dtype) -> None:
         fits = all(abs(v) <= largest or not math.isfinite(v) for v in (value.real, value.imag))
     else:
         info = torch.iinfo(dtype)
-        wraps = info.min == 0 and isinstance(value, int)  # -1 is all ones in an unsigned dtype.
-        fits = (-info.max if wraps else info.min) <= value.real <= info.max
+        if isinstance(value, int):  # Negative integers wrap in an unsigned dtype.
+            fits = (info.min or -info.max) <= value <= info.max
+        else:
+            fits = float(info.min) <= value.real <= float(info.max)
     check(
         fits and (dtype.is_complex or value.imag == 0),
         lambda: f"{name} cannot be converted to type {dtype} without overflow",

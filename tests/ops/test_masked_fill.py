@@ -82,7 +82,23 @@ def test_int64_is_exact(device, value):
     assert ops.masked_fill_(x, mask, torch.tensor(value, device=device)).tolist() == [value, 0]
 
 
-SCALARS = [True, -1, 127, 128, -129, 255, 256, -255, -256, 2**31, 2**63 - 1, 0.5, -0.5, 255.5, 65505]
+SCALARS = [
+    True,
+    -1,
+    127,
+    128,
+    -129,
+    255,
+    256,
+    -255,
+    -256,
+    2**31,
+    2**63 - 1,
+    0.5,
+    -0.5,
+    255.5,
+    65505,
+]
 SCALARS += [7e4, 3.4e38, 1e39, 2.0**63, math.inf, math.nan, 2 + 0j, 1j, complex(1, 1e39)]
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64, torch.float16]
 DTYPES += [torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex32]

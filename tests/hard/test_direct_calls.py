@@ -1,0 +1,80 @@
+"""Inner and backward ops can be called directly, so they trust their arguments no more than
+public ones do."""
+
+from functools import cache
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pypto_ops.core.op import OPS, tensors_in
+from pypto_ops.testing.contract import library_ops
+from pypto_ops.testing.gradients import gradients
+from pypto_ops.testing.maker import copy_to, samples
+from pypto_ops.testing.values import describe
+
+DECLARED = {op.inner: op for op in OPS.values() if op.overload.namespace == "pypto"}
+every_op = pytest.mark.parametrize("op", DECLARED.values(), ids=lambda op: op.name)
+REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
+
+
+@cache
+def good_calls():
+    """Arguments that each op really receives while the first samples run forwards and backwards."""
+    calls = {op: [] for op in DECLARED.values()}
+
+    class Capture(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if op := DECLARED.get(function):
+                calls[op].append(copy_to(op.with_defaults(args), "cpu"))
+            return function(*args, **kwargs or {})
+
+    for op in library_ops():
+        for args in samples(op, torch.float32)[:3]:
+            with Capture():
+                gradients(op, op, args)
+    return {op: found[:3] for op, found in calls.items()}
+
+
+def distortions(value):
+    if isinstance(value, torch.Tensor):
+        yield from (value.to(dtype) for dtype in (torch.int32, torch.float16, torch.float64))
+        yield from (value[None], value.new_zeros(()), value.flatten())
+        for axis, size in enumerate(value.shape):
+            for wrong in {0, 1, size + 1, 2 * size} - {size}:
+                yield value.new_zeros(*value.shape[:axis], wrong, *value.shape[axis + 1 :])
+    elif isinstance(value, str):
+        yield "nonsense"
+    elif type(value) is int:
+        yield from (-1, 2**40, 2**63 - 1)
+
+
+def outcome(op, args):
+    try:
+        return [(result.shape, result.dtype) for result in tensors_in(op.inner(*args))]
+    except REFUSALS:
+        return "refused"
+
+
+@every_op
+def test_kernel_refuses_exactly_what_the_fake_does(op):
+    assert good_calls()[op], "no sample reaches this op"
+    refused = 0
+    for args in good_calls()[op]:
+        for i, value in enumerate(args):
+            for wrong in distortions(value):
+                call = (*args[:i], wrong, *args[i + 1 :])
+                real = outcome(op, copy_to(call, "cpu"))
+                assert real == outcome(op, copy_to(call, "meta")), describe(call)
+                refused += real == "refused"
+    assert refused
+
+
+@every_op
+def test_mixed_devices_are_refused(op, npu):
+    for args in good_calls()[op]:
+        sized = [i for i, arg in enumerate(args) if torch.is_tensor(arg) and arg.dim()]
+        for i in sized if len(sized) > 1 else ():
+            for elsewhere in (npu, "meta"):
+                with pytest.raises(RuntimeError, match="same device"):
+                    op.inner(*args[:i], args[i].to(elsewhere), *args[i + 1 :])

@@ -1,0 +1,73 @@
+"""Every op against its reference, over drawn sizes, layouts, dtypes and special values."""
+
+import math
+import random
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+from pypto_ops.testing.contract import library_ops
+from pypto_ops.testing.gradients import check_backward
+from pypto_ops.testing.maker import LAYOUTS, map_tensors, samples
+from pypto_ops.testing.values import KERNEL_DTYPES, check_call
+
+every_op = pytest.mark.parametrize("op", library_ops(), ids=lambda op: op.name)
+seeds = st.integers(0, 2**32)
+
+
+def quick(examples):
+    return settings(
+        max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+
+
+def draw_call(data, op, dtypes):
+    dtype = data.draw(st.sampled_from(dtypes), "dtype")
+    every = samples(op, dtype, random.Random(data.draw(seeds, "sizes")))
+    args = every[data.draw(st.integers(0, len(every) - 1), "sample")]
+    layouts = st.sampled_from([torch.clone, *LAYOUTS])
+    return map_tensors(lambda tensor: data.draw(layouts, "layout")(tensor), args)
+
+
+def spoil(data, args):
+    """Puts a NaN or an infinity into one floating argument."""
+    floats = [a for a in args if torch.is_tensor(a) and a.is_floating_point() and a.numel()]
+    if floats:
+        tensor = floats[data.draw(st.integers(0, len(floats) - 1), "argument")]
+        index = tuple(data.draw(st.integers(0, size - 1), "index") for size in tensor.shape)
+        tensor[index] = data.draw(st.sampled_from([math.nan, math.inf, -math.inf]), "value")
+    return args
+
+
+@every_op
+@seed(1)
+@quick(20)
+@given(data=st.data())
+def test_results(op, isa, data):
+    check_call(op, draw_call(data, op, op.dtypes), "cpu")
+
+
+@every_op
+@seed(2)
+@quick(8)
+@given(data=st.data())
+def test_gradients(op, isa, data):
+    check_backward(op, draw_call(data, op, KERNEL_DTYPES), "cpu")
+
+
+@every_op
+@seed(3)
+@quick(20)
+@given(data=st.data())
+def test_nan_and_infinity(op, isa, data):
+    check_call(op, spoil(data, draw_call(data, op, KERNEL_DTYPES)), "cpu")
+
+
+@every_op
+@seed(4)
+@quick(4)
+@given(data=st.data())
+def test_results_on_the_npu(op, npu, data):
+    check_call(op, draw_call(data, op, KERNEL_DTYPES), npu)

@@ -1,0 +1,57 @@
+"""What `import pypto_ops` does, and does not do."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from pypto_ops._extras import require
+from pypto_ops._imports import after_import
+from pypto_ops.core.native import build
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+
+def test_ops_work_quietly_without_extras_or_the_compiler():
+    result = python(
+        "import sys, torch, pypto_ops\n"
+        "torch.ops.pypto.sinkhorn(torch.zeros(2, 2))\n"
+        "heavy = 'pypto torch_npu transformers sympy torch._dynamo torch._inductor'.split()\n"
+        "print([name for name in heavy if name in sys.modules])"
+    )
+    assert (result.stdout, result.stderr) == ("[]\n", "")
+
+
+def test_another_torch_version_says_to_rebuild():
+    result = python("import torch; torch.__version__ = '2.0.1'; import pypto_ops")
+    assert f"built for torch {build.torch_version}, but torch 2.0.1" in result.stderr
+    assert "Rebuild" in result.stderr
+
+
+def test_build_information():
+    assert build.torch_version == torch.__version__
+    assert build.instruction_sets[0] == "baseline"
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"), [("pypto", "sim"), ("torch_npu", "npu"), ("transformers", "models")]
+)
+def test_missing_extra_is_named(module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ModuleNotFoundError, match=f"`{extra}` extra"):
+        require(module)
+
+
+def test_callback_runs_once_the_module_is_complete(tmp_path, monkeypatch):
+    (tmp_path / "late_module.py").write_text("answer = 42")
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = []
+    for _ in range(2):
+        after_import("late_module", lambda: seen.append(sys.modules["late_module"].answer))
+    assert seen == []
+    __import__("late_module")
+    after_import("late_module", lambda: seen.append("now"))
+    assert seen == [42, 42, "now"]
