@@ -1,0 +1,64 @@
+"""The rules, each with its fix, and the findings that one run collects."""
+
+import enum
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pypto_ops.checker.source import Place
+
+_IGNORE = re.compile(r"#\s*pypto:\s*ignore\[([^\]]*)\]")
+
+
+class Rule(enum.Enum):
+    """A rule's value is its fix. docs/kernel-rules.md gives the reasons."""
+
+    ONE_LAUNCH = "launch once, and walk the data with pypto.loop inside the kernel"
+    HOST_ALLOCATION = "allocate with torch.empty, torch.zeros or torch.full"
+    ANNOTATION = "write pypto.Tensor([pypto.DYNAMIC, 128], pypto.DT_FP32), with your sizes and type"
+    POSTPONED_ANNOTATIONS = "remove 'from __future__ import annotations' and the quotes, if any"
+    PARAMETER_ORDER = "put every tensor before the other parameters"
+    NO_RETURN = "take the output as a parameter and write it with out[:] = ..."
+    SYNTAX = "use plain parameters, assignments, for and if, or move it to an undecorated helper"
+    WRITE_OUTPUT = "write it with out[:] = ..., out.move(...) or pypto.assemble(..., out)"
+    DYNAMIC_LOOP = "walk a dynamic axis with pypto.loop"
+    SINGLE_LOOP = "remove pypto.loop(1) and keep its body"
+    STATIC_SHAPE = "use a Python integer here, and put the run-time size in valid_shape"
+    LOOP_INDEX = "pass the variable of the pypto.loop itself"
+    RUNTIME_CONDITION = "wrap it in pypto.cond, or decorate with @pypto.frontend.function"
+    READ_AND_ASSEMBLE = "assemble into another tensor; in place, pass the same storage twice"
+    UNINITIALISED = "write it first, or create it with pypto.zeros or pypto.full"
+    INPLACE_OUTPUT = "reshape the output in the host wrapper, or drop inplace=True"
+    FINITE_SCALAR = "pass the value in a tensor, or select it with pypto.where"
+    INNER_UNROLL = "keep unroll_list=[1] on every loop but the innermost"
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Finding:
+    path: Path
+    line: int
+    rule: Rule
+    problem: str
+
+    def __str__(self) -> str:
+        head = f"{self.path}:{self.line}: {self.rule.label}: {self.problem}"
+        return f"{head}\n    fix: {self.rule.value}"
+
+
+class Findings:
+    def __init__(self) -> None:
+        # Keyed by place and rule, because a helper is walked once for each call to it.
+        self._found: dict[tuple[Path, int, str], Finding] = {}
+
+    def add(self, place: Place, rule: Rule, problem: str) -> None:
+        path, line = place.source.path, place.node.lineno
+        ignored = _IGNORE.search(place.source.lines[line - 1])
+        if not ignored or rule.label not in re.split(r"[\s,]+", ignored[1]):
+            self._found.setdefault((path, line, rule.label), Finding(path, line, rule, problem))
+
+    def in_order(self) -> list[Finding]:
+        return [self._found[key] for key in sorted(self._found)]

@@ -1,0 +1,19 @@
+"""``python -m pypto_ops``. Each command is a module with ``add_arguments`` and ``run``."""
+
+import argparse
+from collections.abc import Sequence
+
+from pypto_ops.cli import check
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m pypto_ops")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (check,):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    status: int = arguments.run(arguments)
+    return status
