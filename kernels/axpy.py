@@ -5,7 +5,7 @@ import functools
 import pypto
 import torch
 
-from pypto_ops.kernels import _pointwise
+from pypto_ops.kernels import _ascend950, _pointwise
 from pypto_ops.kernels._common import cast_to, jit_options, pto_dtype, scalar_tensor
 from pypto_ops.kernels._pointwise import FULL, Layout, Step, axes
 from pypto_ops.npu.launch import Kernel, launch
@@ -60,6 +60,8 @@ def _masked_kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
 def _axpy(
     y: torch.Tensor, x: torch.Tensor, alpha: float, mask: torch.Tensor | None, *, in_place: bool
 ) -> torch.Tensor:
+    if _ascend950.serves(y, alpha):
+        return _ascend950.axpy(y, x, alpha, mask, in_place)
     dtype = pto_dtype(y.dtype)
     kernel, operands = (_kernel, (y, x)) if mask is None else (_masked_kernel, (y, x, mask))
     scale = scalar_tensor(alpha, y, rank=3)

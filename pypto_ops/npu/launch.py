@@ -34,10 +34,10 @@ def launch(kernel: Kernel, *args: Any) -> None:
     if is_simulated():
         device_queue.launch(call)
     else:
-        _launch_on_hardware(call)
+        launch_on_hardware(call)
 
 
-def _launch_on_hardware(call: KernelCall) -> None:
+def launch_on_hardware(call: KernelCall) -> None:
     torch_npu = require("torch_npu")
     for tensor in call.tensors:
         # PyPTO would read most private formats as if they were plain.
