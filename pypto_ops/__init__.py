@@ -1,8 +1,13 @@
 """PyTorch ops with PyPTO kernels for Ascend NPUs and tuned CPU kernels: `torch.ops.pypto.*`."""
 
-from pypto_ops import ops as ops
-from pypto_ops import sim as sim
-from pypto_ops.core.define import define_op
-from pypto_ops.npu.records import Unsupported, record
+from pypto_ops import _imports
 
-__all__ = ["Unsupported", "define_op", "record"]
+# `check` needs no torch, and `doctor` must run when torch or the C++ library does not load.
+if not _imports.is_starting_command_line():
+    from pypto_ops import ops as ops
+    from pypto_ops import sim as sim
+    from pypto_ops.core.define import define_op
+    from pypto_ops.npu.records import Unsupported, record
+    from pypto_ops.override import override_aten
+
+__all__ = ["Unsupported", "define_op", "override_aten", "record"]

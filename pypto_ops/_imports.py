@@ -43,3 +43,10 @@ def after_import(name: str, callback: Callable[[], object]) -> None:
         callback()
     else:
         sys.meta_path.insert(0, _Watcher(name, callback))
+
+
+def is_starting_command_line() -> bool:
+    """Whether `python -m pypto_ops` is importing the package on its way to `__main__`."""
+    if sys.argv[:1] != ["-m"]:
+        return False
+    return sys.orig_argv[-len(sys.argv)] in ("pypto_ops", "-mpypto_ops")

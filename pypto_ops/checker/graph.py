@@ -116,7 +116,7 @@ class Trace:
         inputs: set[Tensor] = set()
         for tensor in tensors_in(operands):
             if tensor.declared and not tensor.written:
-                # Under a condition, an earlier turn of the loop may have taken a branch that writes.
+                # Under a condition, an earlier turn of the loop may have written it.
                 if self.branch_depth > tensor.branch_depth:
                     self._early_reads.append((tensor, place))
                 else:

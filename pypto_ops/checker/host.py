@@ -20,7 +20,9 @@ def check_host_function(
         return
     for call in calls:
         if callees.get(call) in _GRAPH_CONSTRUCTORS:
-            problem = f"{ast.unparse(call.func)} is a graph operation, and has no meaning on the host"
+            problem = (
+                f"{ast.unparse(call.func)} is a graph operation, and has no meaning on the host"
+            )
             findings.add(Place(source, call), Rule.HOST_ALLOCATION, problem)
     # A test, a benchmark or a demo that makes its own inputs may launch as often as it likes.
     compares = any(re.search("assert|allclose", ast.unparse(call.func)) for call in calls)

@@ -320,7 +320,9 @@ class Interpreter:
                 operands = [self._evaluate(left, scope), self._evaluate(right, scope)]
                 return self._operate(op, operands, Place(scope.source, node))
             case ast.UnaryOp(op, operand):
-                return self._operate(op, [self._evaluate(operand, scope)], Place(scope.source, node))
+                return self._operate(
+                    op, [self._evaluate(operand, scope)], Place(scope.source, node)
+                )
             case ast.IfExp(test, body, orelse):
                 taken = self._decide(test, scope, symbolic_allowed=False)
                 sides = [body, orelse] if taken is None else [body if taken else orelse]
@@ -503,7 +505,9 @@ class Interpreter:
                 variables[name] = self._evaluate(default, function.closure)
         variables.update(zip(names, arguments.positional, strict=False))
         if args.vararg:
-            variables[args.vararg.arg] = Items(arguments.positional[len(names) :], arguments.complete)
+            variables[args.vararg.arg] = Items(
+                arguments.positional[len(names) :], arguments.complete
+            )
         for name, value in arguments.keywords.items():
             if name in variables:
                 variables[name] = value

@@ -1,0 +1,91 @@
+"""Show versions, instruction set and devices, and name the cure for what is wrong."""
+
+import argparse
+import os
+import re
+from collections.abc import Iterator
+
+from pypto_ops.cli.machine import Machine, survey
+
+_OLDEST_CANN = (8, 5, 0)
+_SET_UP_CANN = "install CANN 8.5 or later, then: source /usr/local/Ascend/ascend-toolkit/set_env.sh"
+_INSTALL_NPU = "in the source folder of pypto_ops: pip install --no-build-isolation '.[npu]'"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Without CANN, an installed torch_npu makes `import torch` itself fail.
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    machine = survey()
+    rows = {
+        "python": f"{machine.python} on {machine.platform}",
+        **{name: version or "not installed" for name, version in machine.packages.items()},
+        "built for": machine.built_for or "not built",
+        "instruction set": machine.instruction_set or "unknown",
+        "C++ compiler": machine.compiler or "not found",
+        "CANN": f"{machine.cann_version or 'found'} in {machine.cann}" if machine.cann else "none",
+        "NPU driver": machine.driver or "none",
+        "devices": ", ".join(machine.devices) or "none",
+    }
+    for label, value in rows.items():
+        print(f"{label:<17}{value}")
+    problems = list(diagnose(machine))
+    for problem, cure in problems:
+        print(f"\nproblem: {problem}\n   cure: {cure}")
+    if not problems:
+        print("\nNo problem found.")
+    return 1 if problems else 0
+
+
+def diagnose(machine: Machine) -> Iterator[tuple[str, str]]:
+    """Each problem with its cure."""
+    if machine.torch_error:
+        yield f"torch does not import: {machine.torch_error}", "pip install --force-reinstall torch"
+    elif machine.library_error:
+        yield (
+            f"the ops do not load: {machine.library_error.partition(' Rebuild')[0]}",
+            "in the source folder: pip install --no-build-isolation --no-deps --force-reinstall .",
+        )
+    if not machine.compiler:
+        yield (
+            "there is no C++ compiler, which the simulator, torch.compile and a rebuild need",
+            "install g++ 11 or later (apt install g++), or name another in CXX",
+        )
+    if machine.packages["torch_npu"] or machine.driver:
+        yield from _diagnose_npu(machine)
+
+
+def _diagnose_npu(machine: Machine) -> Iterator[tuple[str, str]]:
+    torch, torch_npu = machine.packages["torch"], machine.packages["torch_npu"]
+    mismatched = bool(torch and torch_npu and _release(torch) != _release(torch_npu))
+    if not machine.cann and torch_npu:
+        yield (
+            "CANN is missing (see ASCEND_HOME_PATH), so torch_npu breaks `import torch`",
+            f"{_SET_UP_CANN}\n         or, with no NPU: export TORCH_DEVICE_BACKEND_AUTOLOAD=0",
+        )
+    elif not machine.cann:
+        yield "there is an NPU driver, but CANN is missing", _SET_UP_CANN
+    elif machine.cann_version and _release(machine.cann_version) < _OLDEST_CANN:
+        yield f"CANN {machine.cann_version} is too old for PyPTO", _SET_UP_CANN
+    if mismatched:
+        wanted = ".".join(map(str, _release(str(torch))))
+        yield (
+            f"torch_npu {torch_npu} does not match torch {torch}",
+            f"pip install 'torch_npu=={wanted}.*'",
+        )
+    for package in ("torch_npu", "pypto"):
+        if not machine.packages[package]:
+            yield f"the NPU kernels need {package}, which is not installed", _INSTALL_NPU
+    if torch_npu and machine.cann and not mismatched and len(machine.devices) == 1:
+        yield (
+            f"torch_npu gives no device: {machine.npu_error or 'it counts none'}",
+            "check the driver with `npu-smi info`, and that ASCEND_RT_VISIBLE_DEVICES hides none",
+        )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    """(2, 7, 1) for 2.7.1+cpu, 2.7.1rc1 and 2.7.1.post2 alike."""
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
