@@ -1,0 +1,184 @@
+"""Causal depthwise convolution with SiLU, and its form that continues from a state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pypto_ops.core.define import define_op
+from pypto_ops.core.op import Args
+from pypto_ops.ops._common import (
+    check,
+    check_dtype,
+    check_float,
+    check_shape,
+    check_writable,
+    widen,
+)
+
+if TYPE_CHECKING:
+    from pypto_ops.testing.maker import Maker
+
+MOST_TAPS = 128
+
+
+def _taps(window: Tensor, weight: Tensor) -> list[Tensor]:
+    """What each column of the weight multiplies. `window` starts with taps - 1 earlier tokens."""
+    tokens = window.shape[2] - weight.shape[1] + 1
+    return [window[..., tap : tap + tokens] for tap in range(weight.shape[1])]
+
+
+def _convolve(window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    total = window.new_zeros(()) if bias is None else bias.to(window.dtype)[:, None]
+    for tap, shifted in enumerate(_taps(window, weight)):
+        total = total + weight[:, tap, None].to(window.dtype) * shifted
+    return total
+
+
+def _after_zeros(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.cat([x.new_zeros(*x.shape[:2], weight.shape[1] - 1), x], 2)
+
+
+def reference(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+    total = _convolve(_after_zeros(widen(x), weight), weight, bias)
+    return (F.silu(total) if silu else total).to(x.dtype)
+
+
+def update_reference(
+    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
+) -> Tensor:
+    wide = widen(x)
+    history = state[..., state.shape[2] - weight.shape[1] + 1 :].to(wide.dtype)
+    total = _convolve(torch.cat([history, wide], 2), weight, bias)
+    state.copy_(torch.cat([state, x.to(state.dtype)], 2)[..., x.shape[2] :])
+    return (F.silu(total) if silu else total).to(x.dtype)
+
+
+def backward_reference(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    window, grad = _after_zeros(widen(x), weight), widen(grad)
+    if silu:
+        total = _convolve(window, weight, bias)
+        gate = total.sigmoid()
+        grad = grad * gate * (1 + total * (1 - gate))
+    dx = _convolve(_after_zeros(grad.flip(2), weight), weight, None).flip(2)
+    dweight = torch.stack([(grad * shifted).sum((0, 2)) for shifted in _taps(window, weight)], 1)
+    return dx.to(x.dtype), dweight.to(weight.dtype), grad.sum((0, 2))
+
+
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+    check_float(x, "x")
+    check(x.dim() == 3, lambda: f"x must have shape [batch, channels, tokens], got {list(x.shape)}")
+    channels, tokens = x.shape[1:]
+    check_float(weight, "weight")
+    check(
+        weight.dim() == 2,
+        lambda: f"weight must have shape [channels, taps], got {list(weight.shape)}",
+    )
+    taps = weight.shape[1]
+    check_shape(weight, "weight", (channels, taps))
+    for fits in (taps >= 1, taps <= MOST_TAPS):
+        check(fits, lambda: f"weight must have 1 to {MOST_TAPS} taps, got {taps}")
+    if bias is not None:
+        check_float(bias, "bias")
+        check_shape(bias, "bias", (channels,))
+    # Channels are innermost, because models transpose the result and split it into heads.
+    return x.new_empty_strided(x.shape, (tokens * channels, 1, channels))
+
+
+def _update_fake(
+    x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
+) -> Tensor:
+    out = _fake(x, weight, bias, silu)
+    check_float(state, "state")
+    check(
+        state.dim() == 3,
+        lambda: f"state must have shape [batch, channels, tokens], got {list(state.shape)}",
+    )
+    check_shape(state, "state", (*x.shape[:2], state.shape[2]))
+    check(
+        state.shape[2] >= weight.shape[1] - 1,
+        lambda: f"state must hold at least {weight.shape[1] - 1} tokens, got {state.shape[2]}",
+    )
+    check_writable(state, "state")
+    return out
+
+
+def _backward_fake(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    dx = _fake(x, weight, bias, silu)
+    check_dtype(grad, "grad", x.dtype)
+    check_shape(grad, "grad", x.shape)
+    dbias = x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
+    return dx, weight.new_empty(weight.shape), dbias
+
+
+def _samples(make: Maker) -> Iterator[Args]:
+    channels = make.size(2, 70)
+    yield make(2, make.size(2, 12), channels).mT, make(channels, 4), make(channels)
+    yield make(1, channels, make.size(1, 40)), make(channels, make.size(1, 6)), None, False
+    yield make(2, channels, 2), make(channels, 4, dtype=torch.float32)
+    yield make(2, 3, 0), make(3, 4)
+    yield make(2, 0, 3), make(0, 4)
+
+
+def _update_samples(make: Maker) -> Iterator[Args]:
+    channels = make.size(2, 70)
+    yield make(2, 1, channels).mT, make(2, channels, 4), make(channels, 4), make(channels)
+    yield make(1, channels, make.size(2, 9)), make(1, channels, 2), make(channels, 3), None, False
+    yield make(2, channels, 2), make(2, channels, 5), make(channels, 2, dtype=torch.float32)
+    yield make(2, 3, 1), make(2, 3, 0), make(3, 1)
+    yield make(2, 3, 0), make(2, 3, 4), make(3, 4)
+
+
+def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
+    x, weight = make(2, 3, 5), make(3, 4)
+    yield "x", (x[0], weight)
+    yield "x", (x.int(), weight)
+    yield "weight", (x, weight[:, None])
+    yield "weight", (x, weight[:2])
+    yield "weight", (x, weight[:, :0])
+    yield "weight", (x, weight.int())
+    yield "weight", (x, make(3, MOST_TAPS + 1))
+    yield "bias", (x, weight, make(1))
+    yield "bias", (x, weight, make(3).int())
+
+
+def _bad_update_samples(make: Maker) -> Iterator[tuple[str, Args]]:
+    state = make(2, 3, 4)
+    for name, (x, *rest) in _bad_samples(make):
+        yield name, (x, state, *rest)
+    for wrong in (state[0], state[:1], state[..., :2], state.int(), make(3, 4).expand(2, 3, 4)):
+        yield "state", (make(2, 3, 1), wrong, make(3, 4))
+
+
+_causal_conv1d_backward = define_op(
+    "pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, bool silu) "
+    "-> (Tensor, Tensor, Tensor)",
+    reference=backward_reference,
+    fake=_backward_fake,
+)
+
+define_op(
+    "pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor",
+    reference=reference,
+    fake=_fake,
+    backward=lambda needs, *values: _causal_conv1d_backward(*values),
+    samples=_samples,
+    bad_samples=_bad_samples,
+)
+
+define_op(
+    "pypto::causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias=None, "
+    "bool silu=True) -> Tensor",
+    reference=update_reference,
+    fake=_update_fake,
+    samples=_update_samples,
+    bad_samples=_bad_update_samples,
+)
