@@ -1,7 +1,13 @@
 """The library's ops, a file each. Importing a file declares its ops."""
 
+from pypto_ops.ops import add_rms_norm as add_rms_norm
 from pypto_ops.ops import axpy as axpy
 from pypto_ops.ops import causal_conv1d as causal_conv1d
 from pypto_ops.ops import gated_delta_rule as gated_delta_rule
+from pypto_ops.ops import gated_rms_norm as gated_rms_norm
 from pypto_ops.ops import masked_fill as masked_fill
+from pypto_ops.ops import qk_norm_rope as qk_norm_rope
+from pypto_ops.ops import rms_norm as rms_norm
+from pypto_ops.ops import rope as rope
 from pypto_ops.ops import sinkhorn as sinkhorn
+from pypto_ops.ops import swiglu as swiglu

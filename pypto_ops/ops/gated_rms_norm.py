@@ -1,0 +1,85 @@
+"""RMSNorm times a SiLU gate, which ends the gated delta rule's layer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from pypto_ops.core.define import define_op
+from pypto_ops.core.op import Args
+from pypto_ops.ops import rms_norm
+from pypto_ops.ops._common import widen
+from pypto_ops.ops._rows import check_grad, check_operand, check_rows, empty_rows
+from pypto_ops.ops.swiglu import silu_slope
+
+if TYPE_CHECKING:
+    from pypto_ops.testing.maker import Maker
+
+STYLE = "cast_first"
+
+
+def reference(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    normed = rms_norm.reference(x, weight, eps, STYLE)
+    return (normed * silu(widen(gate.expand(x.shape)))).to(x.dtype)
+
+
+def backward_reference(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    wide_grad, wide_gate = widen(grad), widen(gate.expand(x.shape))
+    grad_x, grad_weight = rms_norm.backward_reference(
+        wide_grad * silu(wide_gate), x, weight, eps, STYLE
+    )
+    grad_gate = wide_grad * rms_norm.reference(x, weight, eps, STYLE) * silu_slope(wide_gate)
+    return grad_x, grad_gate.to(gate.dtype), grad_weight
+
+
+def _fake(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    check_rows(x, "x")
+    check_operand(gate, "gate", x)
+    rms_norm.check_norm(x, weight, "weight", eps, STYLE)
+    return empty_rows(x, x.dtype)
+
+
+def _backward_fake(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    result = _fake(x, gate, weight, eps)
+    check_grad(grad, "grad", result)
+    return result, empty_rows(x, gate.dtype), rms_norm.empty_weight_grad(x, weight)
+
+
+def _samples(make: Maker) -> Iterator[Args]:
+    tokens = make.size(1, 70)
+    yield make(tokens, 40), make(tokens, 40), make(40)
+    yield make(3, 2, 7).transpose(0, 1), make(3, 7), make(7), 1e-2
+    yield make(0, 40), make(0, 40), make(40)
+
+
+def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
+    yield "x", (make(), make(), make(1))
+    yield "gate", (make(2, 8), make(2, 7), make(8))
+    yield "gate", (make(2, 8), make(2, 8, dtype=torch.int32), make(8))
+    yield "weight", (make(2, 8), make(2, 8), make(7))
+    yield "eps", (make(2, 8), make(2, 8), make(8), -1.0)
+
+
+_gated_rms_norm_backward = define_op(
+    "pypto::_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor weight, float eps)"
+    " -> (Tensor, Tensor, Tensor)",
+    reference=backward_reference,
+    fake=_backward_fake,
+)
+
+define_op(
+    "pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=1e-6) -> Tensor",
+    reference=reference,
+    fake=_fake,
+    backward=lambda needs, *values: _gated_rms_norm_backward(*values),
+    samples=_samples,
+    bad_samples=_bad_samples,
+)

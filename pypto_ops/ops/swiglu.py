@@ -1,0 +1,95 @@
+"""SwiGLU: `silu(gate) * up`, with DeepSeek-V4's optional clamp."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from pypto_ops.core.define import define_op
+from pypto_ops.core.op import Args
+from pypto_ops.ops._common import check, check_float, widen
+from pypto_ops.ops._rows import check_grad, check_operand
+
+if TYPE_CHECKING:
+    from pypto_ops.testing.maker import Maker
+
+
+def silu_slope(x: Tensor) -> Tensor:
+    share = x.sigmoid()
+    return share * (1 + x * (1 - share))
+
+
+def _clamped(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
+    gate, up = widen(gate), widen(up.expand(gate.shape))
+    return (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
+
+
+def reference(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    g, u = _clamped(gate, up, limit)
+    return (silu(g) * u).to(torch.promote_types(gate.dtype, up.dtype))
+
+
+def backward_reference(
+    grad: Tensor, gate: Tensor, up: Tensor, limit: float | None
+) -> tuple[Tensor, Tensor]:
+    g, u = _clamped(gate, up, limit)
+    grad_gate, grad_up = grad * u * silu_slope(g), grad * silu(g)
+    if limit is not None:
+        grad_gate = grad_gate.where(widen(gate) <= limit, 0)
+        grad_up = grad_up.where(widen(up).abs() <= limit, 0)
+    return grad_gate.to(gate.dtype), grad_up.to(up.dtype)
+
+
+def _fake(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    check_float(gate, "gate")
+    check_operand(up, "up", gate)
+    check(
+        limit is None or 0 <= limit <= torch.finfo(torch.float32).max,
+        lambda: f"limit must be finite and not negative, got {limit}",
+    )
+    return torch.empty_like(gate, dtype=torch.promote_types(gate.dtype, up.dtype))
+
+
+def _backward_fake(
+    grad: Tensor, gate: Tensor, up: Tensor, limit: float | None
+) -> tuple[Tensor, Tensor]:
+    check_grad(grad, "grad", _fake(gate, up, limit))
+    return torch.empty_like(gate), torch.empty_like(gate, dtype=up.dtype)
+
+
+def _samples(make: Maker) -> Iterator[Args]:
+    yield make(2, make.size(1, 20), 80).chunk(2, -1)
+    tokens = make.size(1, 20)
+    yield make(tokens, 37), make(tokens, 37), 0.75
+    yield make(5, 3).t(), make(3, 1)
+    yield make(), make()
+    yield make(0, 8), make(0, 8)
+
+
+def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
+    yield "gate", (make(2, 8, dtype=torch.int32), make(2, 8))
+    yield "up", (make(2, 8), make(2, 8, dtype=torch.int32))
+    yield "up", (make(2, 8), make(2, 7))
+    yield "limit", (make(2, 8), make(2, 8), -1.0)
+    yield "limit", (make(2, 8), make(2, 8), float("nan"))
+
+
+_swiglu_backward = define_op(
+    "pypto::_swiglu_backward(Tensor grad, Tensor gate, Tensor up, float? limit)"
+    " -> (Tensor, Tensor)",
+    reference=backward_reference,
+    fake=_backward_fake,
+)
+
+define_op(
+    "pypto::swiglu(Tensor gate, Tensor up, float? limit=None) -> Tensor",
+    reference=reference,
+    fake=_fake,
+    backward=lambda needs, *values: _swiglu_backward(*values),
+    samples=_samples,
+    bad_samples=_bad_samples,
+)
