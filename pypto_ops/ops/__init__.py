@@ -6,6 +6,8 @@ from pypto_ops.ops import causal_conv1d as causal_conv1d
 from pypto_ops.ops import gated_delta_rule as gated_delta_rule
 from pypto_ops.ops import gated_rms_norm as gated_rms_norm
 from pypto_ops.ops import masked_fill as masked_fill
+from pypto_ops.ops import mhc_post as mhc_post
+from pypto_ops.ops import mhc_pre as mhc_pre
 from pypto_ops.ops import qk_norm_rope as qk_norm_rope
 from pypto_ops.ops import rms_norm as rms_norm
 from pypto_ops.ops import rope as rope
