@@ -13,15 +13,18 @@ from dataclasses import astuple, dataclass
 import pypto
 import torch
 
-from pypto_ops.kernels._common import check_size, fuse_into_one_task, shared
+from pypto_ops.kernels._common import check_size, fuse_into_one_task
 from pypto_ops.npu.records import Unsupported
 
-TILE_ELEMENTS = 8192
+TILE_ELEMENTS = 12288
 TILES_PER_TASK = 4
+# With fewer tiles than this, each is a task of its own, so that they spread over the cores.
+MIN_TILES_TO_GROUP = 96
 # The width of a tile where an operand is broadcast. Without broadcasting a tile is one long row.
 BROADCAST_COLUMNS = 512
 # Narrower rows would leave most of a tile idle, so their broadcast operands are expanded instead.
 MIN_COLUMNS = 64
+COMBINE_AXIS = False
 
 Index = Sequence[pypto.SymbolicScalar]
 
@@ -43,7 +46,6 @@ class Layout:
     """All that a kernel is compiled for, apart from dtypes."""
 
     tile: tuple[int, int, int]
-    step: tuple[int, int, int]
     operands: tuple[Broadcast, ...]
 
 
@@ -72,12 +74,8 @@ def _merged_axes(operands: Sequence[torch.Tensor]) -> list[tuple[int, tuple[bool
 
 
 def _layout(flat: bool, operands: Sequence[Broadcast]) -> Layout:
-    if flat:
-        tile = (1, 1, TILE_ELEMENTS)
-        return Layout(tile, (1, 1, TILE_ELEMENTS * TILES_PER_TASK), tuple(operands))
-    rows = TILE_ELEMENTS // BROADCAST_COLUMNS
-    tile = (1, rows, BROADCAST_COLUMNS)
-    return Layout(tile, (1, rows * TILES_PER_TASK, BROADCAST_COLUMNS), tuple(operands))
+    columns = TILE_ELEMENTS if flat else BROADCAST_COLUMNS
+    return Layout((1, TILE_ELEMENTS // columns, columns), tuple(operands))
 
 
 def _fold(operands: Sequence[torch.Tensor]) -> tuple[Layout, list[torch.Tensor]]:
@@ -136,52 +134,49 @@ def axes(broadcast: Broadcast) -> list[int | pypto.StatusType]:
     return [pypto.DYNAMIC, *(1 if repeats else pypto.DYNAMIC for repeats in astuple(broadcast))]
 
 
-def _grid(layout: Layout, out: pypto.Tensor) -> Index:
-    return [pypto.ceildiv(size, step) for size, step in zip(out.shape, layout.step, strict=True)]
-
-
-def step_count(layout: Layout, out: pypto.Tensor) -> pypto.SymbolicScalar:
-    batches, down, across = _grid(layout, out)
-    return batches * down * across
-
-
 @dataclass(frozen=True)
-class Step:
-    """The part of the output that one loop step computes."""
+class Tile:
+    """One tile of the output."""
 
-    layout: Layout
+    shape: tuple[int, int, int]
     offsets: Index
     valid: Index
 
-    @classmethod
-    def at(cls, layout: Layout, out: pypto.Tensor, index: pypto.SymbolicScalar) -> "Step":
-        fuse_into_one_task()
-        pypto.set_vec_tile_shapes(*layout.tile)
-        _, rows, columns = out.shape
-        _, step_rows, step_columns = layout.step
-        _, down, across = _grid(layout, out)
-        row, column = index // across % down * step_rows, index % across * step_columns
-        valid = [1, (rows - row).min(step_rows), (columns - column).min(step_columns)]
-        return cls(layout, [index // (across * down), row, column], valid)
-
     def load(self, tensor: pypto.Tensor, broadcast: Broadcast) -> pypto.Tensor:
-        """This step's part of an operand, repeated to the step's shape."""
-        shape, valid, offsets = list(self.layout.step), list(self.valid), list(self.offsets)
+        """This tile's part of an operand, repeated to the tile's shape."""
+        shape, valid, offsets = list(self.shape), list(self.valid), list(self.offsets)
         offsets[0] = offsets[0].min(tensor.shape[0] - 1)
         for axis, repeats in enumerate(astuple(broadcast), start=1):
             if repeats:
                 shape[axis], valid[axis], offsets[axis] = 1, 1, 0
-        return self._repeat(pypto.view(tensor, shape, offsets, valid_shape=valid))
+        return self.repeat(pypto.view(tensor, shape, offsets, valid_shape=valid))
 
-    def scalar(self, tensor: pypto.Tensor) -> pypto.Tensor:
-        """A ``[1, 1, 1]`` tensor, repeated to the step's shape."""
-        return self._repeat(shared(tensor))
-
-    def _repeat(self, part: pypto.Tensor) -> pypto.Tensor:
-        """Hardware broadcasts along one axis at a time."""
+    def repeat(self, part: pypto.Tensor) -> pypto.Tensor:
+        """Broadcast to the tile's shape, one axis at a time as hardware must."""
         for axis in (2, 1):
             shape, valid = part.shape, part.valid_shape
-            if shape[axis] != self.layout.step[axis]:
-                shape[axis], valid[axis] = self.layout.step[axis], self.valid[axis]
+            if shape[axis] != self.shape[axis]:
+                shape[axis], valid[axis] = self.shape[axis], self.valid[axis]
                 part = pypto.expand_clone(part, shape, valid_shape=valid)
         return part
+
+
+def tasks(layout: Layout, out: pypto.Tensor) -> Iterator[list[Tile]]:
+    """Loop over ``out``, yielding the tiles of one task. A `shared` scalar must connect them."""
+    batches, rows, columns = out.shape
+    _, tile_rows, tile_columns = layout.tile
+    down, across = pypto.ceildiv(rows, tile_rows), pypto.ceildiv(columns, tile_columns)
+
+    def tile(index: pypto.SymbolicScalar) -> Tile:
+        row, column = index // across % down * tile_rows, index % across * tile_columns
+        valid = [1, (rows - row).min(tile_rows), (columns - column).min(tile_columns)]
+        return Tile(layout.tile, [index // (across * down), row, column], valid)
+
+    count = batches * down * across
+    grouped = (count - count % TILES_PER_TASK) * (count // MIN_TILES_TO_GROUP).min(1)
+    for start, stop, size in ((0, grouped, TILES_PER_TASK), (grouped, count, 1)):
+        for first in pypto.loop(start, stop, size):
+            fuse_into_one_task()
+            pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
+            pypto.set_vec_tile_shapes(*layout.tile)
+            yield [tile(first + offset) for offset in range(size)]

@@ -6,15 +6,28 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _ascend950, _pointwise
-from pypto_ops.kernels._common import cast_to, jit_options, pto_dtype, scalar_tensor
-from pypto_ops.kernels._pointwise import FULL, Layout, Step, axes
+from pypto_ops.kernels._common import cast_to, jit_options, pto_dtype, scalar_tensor, shared
+from pypto_ops.kernels._pointwise import FULL, Layout, Tile, axes
 from pypto_ops.npu.launch import Kernel, launch
 
 
-def _scaled_sum(step: Step, y: pypto.Tensor, x: pypto.Tensor, alpha: pypto.Tensor) -> pypto.Tensor:
-    y_broadcast, x_broadcast = step.layout.operands[:2]
-    scaled = cast_to(step.load(x, x_broadcast), pypto.DT_FP32) * step.scalar(alpha)
-    return cast_to(step.load(y, y_broadcast), pypto.DT_FP32) + scaled
+def _axpy_tiles(
+    layout: Layout,
+    tiles: list[Tile],
+    y: pypto.Tensor,
+    x: pypto.Tensor,
+    mask: pypto.Tensor | None,
+    alpha: pypto.Tensor,
+    out: pypto.Tensor,
+) -> None:
+    y_broadcast, x_broadcast, *mask_broadcast = layout.operands
+    for tile in tiles:
+        scaled = cast_to(tile.load(x, x_broadcast), pypto.DT_FP32) * tile.repeat(alpha)
+        total = cast_to(tile.load(y, y_broadcast), pypto.DT_FP32) + scaled
+        if mask is not None:
+            zero = pypto.Element(pypto.DT_FP32, 0.0)
+            total = pypto.where(tile.load(mask, *mask_broadcast), total, zero)
+        pypto.assemble(cast_to(total, out.dtype), tile.offsets, out)
 
 
 @functools.cache
@@ -28,9 +41,8 @@ def _kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
         alpha: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
         out: pypto.Tensor(axes(FULL), dtype),
     ):
-        for index in pypto.loop(_pointwise.step_count(layout, out)):
-            step = Step.at(layout, out, index)
-            pypto.assemble(cast_to(_scaled_sum(step, y, x, alpha), dtype), step.offsets, out)
+        for tiles in _pointwise.tasks(layout, out):
+            _axpy_tiles(layout, tiles, y, x, None, shared(alpha), out)
 
     return axpy_kernel
 
@@ -47,12 +59,8 @@ def _masked_kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
         alpha: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
         out: pypto.Tensor(axes(FULL), dtype),
     ):
-        for index in pypto.loop(_pointwise.step_count(layout, out)):
-            step = Step.at(layout, out, index)
-            total = _scaled_sum(step, y, x, alpha)
-            zero = pypto.Element(pypto.DT_FP32, 0.0)
-            kept = pypto.where(step.load(mask, mask_broadcast), total, zero)
-            pypto.assemble(cast_to(kept, dtype), step.offsets, out)
+        for tiles in _pointwise.tasks(layout, out):
+            _axpy_tiles(layout, tiles, y, x, mask, shared(alpha), out)
 
     return masked_axpy_kernel
 

@@ -6,8 +6,8 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _pointwise
-from pypto_ops.kernels._common import jit_options, pto_dtype, scalar_tensor
-from pypto_ops.kernels._pointwise import FULL, Layout, Step, axes
+from pypto_ops.kernels._common import jit_options, pto_dtype, scalar_tensor, shared
+from pypto_ops.kernels._pointwise import FULL, Layout, Tile, axes
 from pypto_ops.npu.launch import Kernel, launch
 
 
@@ -15,6 +15,35 @@ def _value_tensor(value: float | torch.Tensor, like: torch.Tensor) -> torch.Tens
     if isinstance(value, torch.Tensor):
         return value.to(like.device, like.dtype).view(1, 1, 1)
     return scalar_tensor(value.real, like, like.dtype, rank=3)
+
+
+def _fill_tiles(
+    layout: Layout,
+    tiles: list[Tile],
+    x: pypto.Tensor,
+    mask: pypto.Tensor,
+    value: pypto.Tensor,
+    out: pypto.Tensor,
+) -> None:
+    x_broadcast, mask_broadcast = layout.operands
+    for tile in tiles:
+        filled = pypto.where(
+            tile.load(mask, mask_broadcast), tile.repeat(value), tile.load(x, x_broadcast)
+        )
+        pypto.assemble(filled, tile.offsets, out)
+
+
+def _fill_gt_tiles(
+    tiles: list[Tile],
+    x: pypto.Tensor,
+    threshold: pypto.Tensor,
+    value: pypto.Tensor,
+    out: pypto.Tensor,
+) -> None:
+    for tile in tiles:
+        part = tile.load(x, FULL)
+        above = pypto.gt(part, tile.repeat(threshold))
+        pypto.assemble(pypto.where(above, tile.repeat(value), part), tile.offsets, out)
 
 
 @functools.cache
@@ -28,12 +57,8 @@ def _fill_kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
         value: pypto.Tensor([1, 1, 1], dtype),
         out: pypto.Tensor(axes(FULL), dtype),
     ):
-        for index in pypto.loop(_pointwise.step_count(layout, out)):
-            step = Step.at(layout, out, index)
-            filled = pypto.where(
-                step.load(mask, mask_broadcast), step.scalar(value), step.load(x, x_broadcast)
-            )
-            pypto.assemble(filled, step.offsets, out)
+        for tiles in _pointwise.tasks(layout, out):
+            _fill_tiles(layout, tiles, x, mask, shared(value), out)
 
     return masked_fill_kernel
 
@@ -47,11 +72,8 @@ def _fill_gt_kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
         value: pypto.Tensor([1, 1, 1], dtype),
         out: pypto.Tensor(axes(FULL), dtype),
     ):
-        for index in pypto.loop(_pointwise.step_count(layout, out)):
-            step = Step.at(layout, out, index)
-            part = step.load(x, FULL)
-            above = pypto.gt(part, step.scalar(threshold))
-            pypto.assemble(pypto.where(above, step.scalar(value), part), step.offsets, out)
+        for tiles in _pointwise.tasks(layout, out):
+            _fill_gt_tiles(tiles, x, shared(threshold), shared(value), out)
 
     return masked_fill_gt_kernel
 

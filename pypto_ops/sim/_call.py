@@ -114,6 +114,10 @@ class KernelCall:
                 f"{self.kernel.__name__}: tensors must be on the CPU, got {self.device}"
             )
         return [
-            Buffer(t.dtype, tuple(t.shape), bytearray(memory_of(t) if values or t.dtype == torch.int32 else b""))
+            Buffer(
+                t.dtype,
+                tuple(t.shape),
+                bytearray(memory_of(t) if values or t.dtype == torch.int32 else b""),
+            )
             for t in self.tensors
         ]

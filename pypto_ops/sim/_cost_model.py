@@ -67,7 +67,9 @@ def profile(
     ``timeline`` a picture (PNG, SVG or PDF) of each core's tasks.
     """
     call = KernelCall.bind(kernel, args)
-    cycles, cores, events = run_once(partial(_simulate, trace=trace is not None), call, values=False)
+    cycles, cores, events = run_once(
+        partial(_simulate, trace=trace is not None), call, values=False
+    )
     if trace is not None:
         Path(trace).write_bytes(events)
     if timeline is not None:

@@ -1,0 +1,110 @@
+"""What a case can be compared with. ``at_most`` is the target for our cycles over theirs."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from benchmarks.modelled.harness.case import Case, launches
+from benchmarks.modelled.harness.copy_kernel import copy_cycles
+from benchmarks.modelled.harness.sweep import overridden
+
+
+def _bytes(values: Iterable[Any]) -> int:
+    """Counts an expanded axis once."""
+    total = 0
+    for tensor in filter(torch.is_tensor, values):
+        sizes = [size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step]
+        total += torch.Size(sizes).numel() * tensor.itemsize
+    return total
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A copy that moves as many bytes as the kernel's inputs and outputs hold."""
+
+    at_most: float | None = 1.25
+    name: str = "copy"
+
+    def cycles(self, case: Case) -> int:
+        calls = launches(case.function, case.arguments())
+        return copy_cycles(sum(_bytes(call.tensors) for call in calls))
+
+
+class _Traffic(TorchDispatchMode):
+    """Lists the bytes that each ATen op reads and writes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.per_op: list[int] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        moves_nothing = op.is_view or any(word in op.name() for word in ("empty", "_unsafe_view"))
+        if not moves_nothing and (traffic := _bytes(tree_leaves((args, kwargs, result)))):
+            self.per_op.append(traffic)
+        return result
+
+
+@dataclass(frozen=True)
+class OpByOp:
+    """``reference`` on the case's arguments, with each ATen op that it calls as one launch.
+
+    A launch costs what a copy of its inputs and outputs does, so the baseline's arithmetic is free.
+    """
+
+    reference: Callable[..., Any]
+    at_most: float | None = 0.5
+    name: str = "op by op"
+
+    def cycles(self, case: Case) -> int:
+        arguments = tree_map_only(torch.Tensor, _on_meta, tuple(case.arguments()))
+        with _Traffic() as traffic:
+            self.reference(*arguments)
+        return sum(map(copy_cycles, traffic.per_op))
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Another host wrapper, on the case's arguments."""
+
+    name: str
+    function: Callable[..., Any]
+    at_most: float | None = None
+
+    def cycles(self, case: Case) -> int:
+        return replace(case, function=self.function).cycles()
+
+
+@dataclass(frozen=True)
+class WithConstants:
+    """The case itself with other values for a module's constants, such as ``COMBINE_AXIS``."""
+
+    name: str
+    module: ModuleType
+    constants: dict[str, Any]
+    at_most: float | None = None
+
+    def cycles(self, case: Case) -> int:
+        with overridden(self.module, self.constants):
+            return case.cycles()
+
+
+@dataclass(frozen=True)
+class Published:
+    """A count from the same model for a kernel that is not in this repository."""
+
+    name: str
+    count: int
+    at_most: float | None = None
+
+    def cycles(self, case: Case) -> int:
+        return self.count
