@@ -1,0 +1,140 @@
+#include "cpu/rms_norm.h"
+
+#include "cpu/row_access.h"
+
+namespace pypto_ops::cpu {
+namespace {
+
+// Long rows are summed in pieces, which keeps the rounding error near that of a pairwise sum.
+constexpr int64_t kPiece = 4096;
+
+template <class Row, class Real = typename Row::Real>
+PYPTO_INLINE Real sum_of_squares(Row x, int64_t width) {
+  constexpr int64_t kStep = kLanes<Real>;
+  Vec<Real> total{};
+  for (int64_t start = 0; start < width; start += kPiece) {
+    const int64_t end = std::min(start + kPiece, width);
+    Vec<Real> sums[4] = {};
+    int64_t i = start;
+    for (; i + 4 * kStep <= end; i += 4 * kStep) {
+      for (int chain = 0; chain < 4; ++chain) {
+        const auto v = x.get(i + chain * kStep, kStep);
+        sums[chain] += v * v;
+      }
+    }
+    for (; i < end; i += kStep) {
+      const auto v = x.get(i, std::min(kStep, end - i));
+      sums[0] += v * v;
+    }
+    total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+  return reduce_sum(total);
+}
+
+// Calls body(row, 1 / rms). The next row's is found first, so that the latency of its loads, root
+// and division passes behind the body.
+template <class Row, class Body, class Real = typename Row::Real>
+PYPTO_INLINE void for_each_normed_row(Extent extent, Rows x, Real eps, Body&& body) {
+  Real current = 0, next = 0;
+  for (int64_t row = 0; row <= extent.rows; ++row, current = next) {
+    if (row < extent.rows) {
+      next = 1 / std::sqrt(sum_of_squares(Row(x, row), extent.width) / extent.width + eps);
+    }
+    if (row > 0) body(row - 1, current);
+  }
+}
+
+template <class Row, bool Gated, class Real = typename Row::Real>
+void forward(const Norm norm, Extent extent, Rows xs, Rows gates, Rows outs) {
+  const Real* const scale = reinterpret_cast<const Real*>(norm.scale.data);
+  for_each_normed_row<Row>(extent, xs, Real(norm.eps), [&](int64_t row, Real inverse) {
+    const Row x(xs, row), gate(gates, row), out(outs, row);
+    for_each_vec<Real>(
+        extent.width, PYPTO_VEC_BODY(i, count) {
+          auto v = x.get(i, count) * inverse;
+          v = (norm.round_unit ? x.rounded(v) : v) * load(scale + i, count);
+          if constexpr (Gated)
+            v = (norm.round_scaled ? x.rounded(v) : v) * silu(gate.get(i, count));
+          out.set(i, count, v);
+        });
+  });
+}
+
+template <class Row, bool Gated, class Real = typename Row::Real>
+void backward(const Norm norm, Extent extent, const NormGradients rows) {
+  const Real* const scale = reinterpret_cast<const Real*>(norm.scale.data);
+  Real* const grad_scale = static_cast<Real*>(rows.grad_scale);
+  Real* const grad_unit = static_cast<Real*>(rows.scratch);
+  for_each_normed_row<Row>(extent, rows.x, Real(norm.eps), [&](int64_t row, Real inverse) {
+    const Row x(rows.x, row), grad(rows.grad, row), gate(rows.gate, row);
+    const Row grad_x(rows.grad_x, row), grad_gate(rows.grad_gate, row), addend(rows.addend, row);
+    Vec<Real> dot{};
+    for_each_vec<Real>(
+        extent.width, PYPTO_VEC_BODY(i, count) {
+          // With no eps, a row of zeros is NaN throughout, so its unused lanes can do no harm.
+          const auto unit = x.get(i, count) * inverse, weight = load(scale + i, count);
+          const auto weighted = norm.round_unit ? x.rounded(unit) : unit;
+          auto g = grad.get(i, count);
+          if constexpr (Gated) {
+            const auto z = gate.get(i, count), share = sigmoid(z), scaled = weighted * weight;
+            const auto slope = share * (1 + z * (1 - share));
+            grad_gate.set(i, count, g * (norm.round_scaled ? x.rounded(scaled) : scaled) * slope);
+            g *= z * share;
+          }
+          store(grad_scale + i, load(grad_scale + i, count) + g * weighted, count);
+          g *= weight;
+          store(grad_unit + i, g, count);
+          dot += g * unit;
+        });
+    const Real along = reduce_sum(dot) / extent.width;
+    for_each_vec<Real>(
+        extent.width, PYPTO_VEC_BODY(i, count) {
+          auto v = (load(grad_unit + i, count) - x.get(i, count) * inverse * along) * inverse;
+          if (!Gated && rows.addend.data) v += addend.get(i, count);
+          grad_x.set(i, count, v);
+        });
+  });
+}
+
+}  // namespace
+
+template <>
+void rms_norm<kIsa>(const Norm& norm, Extent extent, Rows x, Rows gate, Rows out) {
+  with_row_type({x, gate, out}, norm.scale.dtype == DType::f64, [&]<class Row>() {
+    (gate.data ? forward<Row, true> : forward<Row, false>)(norm, extent, x, gate, out);
+  });
+}
+
+template <>
+void rms_norm_backward<kIsa>(const Norm& norm, Extent extent, const NormGradients& rows) {
+  const auto operands = {rows.x, rows.grad, rows.gate, rows.addend};
+  with_row_type(operands, norm.scale.dtype == DType::f64, [&]<class Row>() {
+    (rows.gate.data ? backward<Row, true> : backward<Row, false>)(norm, extent, rows);
+  });
+}
+
+template <>
+void widen_weight<kIsa>(int64_t width, Rows weights, double shift, Rows scale) {
+  with_row_type({weights}, scale.dtype == DType::f64, [=]<class Row>() {
+    using Real = typename Row::Real;
+    const Row weight(weights, 0);
+    for_each_vec<Real>(
+        width, PYPTO_VEC_BODY(i, count) {
+          store(reinterpret_cast<Real*>(scale.data) + i, weight.get(i, count) + Real(shift), count);
+        });
+  });
+}
+
+template <>
+void add_rows<kIsa>(Extent extent, Rows as, Rows bs, Rows sums) {
+  with_row_type({as, bs}, false, [=]<class Row>() {
+    for (int64_t row = 0; row < extent.rows; ++row) {
+      const Row a(as, row), b(bs, row), sum(sums, row);
+      for_each_vec<typename Row::Real>(
+          extent.width,
+          PYPTO_VEC_BODY(i, count) { sum.set(i, count, a.get(i, count) + b.get(i, count)); });
+    }
+  });
+}
+
+}  // namespace pypto_ops::cpu

@@ -1,0 +1,19 @@
+// What the loops that work along a tensor's last axis are given.
+#pragma once
+
+#include "cpu/types.h"
+
+namespace pypto_ops::cpu {
+
+// Equally spaced rows, each contiguous. An operand that is absent has no data.
+struct Rows {
+  char* data = nullptr;
+  int64_t stride = 0;  // In bytes. Zero repeats one row.
+  DType dtype = DType::f32;
+};
+
+struct Extent {
+  int64_t rows, width;
+};
+
+}  // namespace pypto_ops::cpu

@@ -1,0 +1,60 @@
+#include "cpu/swiglu.h"
+
+#include "cpu/row_access.h"
+
+namespace pypto_ops::cpu {
+namespace {
+
+// The order of min's and max's arguments keeps NaN.
+template <Register V>
+PYPTO_INLINE V clamp(V v, V limit) {
+  return max(-limit, min(limit, v));
+}
+
+template <class Row>
+void forward(int64_t size, double limit, Row gate, Row up, Row out) {
+  using Real = typename Row::Real;
+  const bool clamps = std::isfinite(limit);
+  const auto bound = splat<Real>(limit);
+  for_each_vec<Real>(
+      size, PYPTO_VEC_BODY(i, count) {
+        auto g = gate.get(i, count), u = up.get(i, count);
+        if (clamps) g = min(bound, g), u = clamp(u, bound);
+        out.set(i, count, silu(g) * u);
+      });
+}
+
+template <class Row>
+void backward(int64_t size, double limit, Row grad, Row gate, Row up, Row grad_gate, Row grad_up) {
+  using Real = typename Row::Real;
+  using V = Vec<Real>;
+  const bool clamps = std::isfinite(limit);
+  const V bound = splat<Real>(limit);
+  for_each_vec<Real>(
+      size, PYPTO_VEC_BODY(i, count) {
+        const V raw_g = gate.get(i, count), raw_u = up.get(i, count);
+        const V g = clamps ? min(bound, raw_g) : raw_g, u = clamps ? clamp(raw_u, bound) : raw_u;
+        const V share = sigmoid(g), shared = grad.get(i, count) * share;
+        const V for_gate = shared * u * (1 + g * (1 - share)), for_up = shared * g;
+        grad_gate.set(i, count, clamps ? (g == raw_g ? for_gate : V{}) : for_gate);
+        grad_up.set(i, count, clamps ? (u == raw_u ? for_up : V{}) : for_up);
+      });
+}
+
+}  // namespace
+
+template <>
+void swiglu<kIsa>(int64_t size, double limit, Rows gate, Rows up, Rows out) {
+  with_row_type({gate, up}, false,
+                [&]<class Row>() { forward<Row>(size, limit, {gate, 0}, {up, 0}, {out, 0}); });
+}
+
+template <>
+void swiglu_backward<kIsa>(int64_t size, double limit, Rows grad, Rows gate, Rows up,
+                           Rows grad_gate, Rows grad_up) {
+  with_row_type({gate, up}, false, [&]<class Row>() {
+    backward<Row>(size, limit, {grad, 0}, {gate, 0}, {up, 0}, {grad_gate, 0}, {grad_up, 0});
+  });
+}
+
+}  // namespace pypto_ops::cpu

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "cpu/rows.h"
+
+namespace pypto_ops::cpu {
+
+// Each operand is one row of `size` elements. An infinite limit means no clamp.
+
+template <Isa>
+void swiglu(int64_t size, double limit, Rows gate, Rows up, Rows out);
+
+template <Isa>
+void swiglu_backward(int64_t size, double limit, Rows grad, Rows gate, Rows up, Rows grad_gate,
+                     Rows grad_up);
+
+}  // namespace pypto_ops::cpu

@@ -1,0 +1,36 @@
+// The parts of RMSNorm that the ops built around it share.
+#pragma once
+
+#include <string_view>
+
+#include "cpu/rms_norm.h"
+#include "ops/rows.h"
+
+namespace pypto_ops::rms_norm {
+
+// Checks the arguments, and holds the weight in the form that the loops take.
+class Norm {
+ public:
+  // `dtype` is that of the values to be normalised. An undefined weight means none.
+  Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char* weight_name,
+       double eps, std::string_view style, bool has_double_operand = false);
+
+  at::ScalarType normed_dtype() const { return normed_dtype_; }
+
+  void forward(cpu::Extent extent, cpu::Rows x, cpu::Rows gate, cpu::Rows out) const;
+
+  // Given a block of the walk and a block of working memory, names the loop's operands.
+  using Operands =
+      c10::function_ref<cpu::NormGradients(cpu::Extent, const rows::Walk::Operands&, cpu::Rows)>;
+
+  // Runs the backward loop over a walk, and returns the weight's gradient.
+  Tensor backward(const rows::Walk& walk, at::ScalarType scratch_dtype, Operands operands) const;
+
+ private:
+  Tensor weight_;
+  at::ScalarType normed_dtype_, wide_dtype_;
+  rows::Scratch scale_;
+  cpu::Norm loop_args_;
+};
+
+}  // namespace pypto_ops::rms_norm
