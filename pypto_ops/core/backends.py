@@ -104,3 +104,13 @@ def overlaps(a: Tensor, b: Tensor) -> bool:
         return t.data_ptr() + (last + 1) * t.element_size()
 
     return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
+def may_overlap_itself(tensor: Tensor) -> bool:
+    """Whether two elements of a real tensor might share an address."""
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False

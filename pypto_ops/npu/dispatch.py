@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pypto_ops._extras import require
-from pypto_ops.core.backends import conform, prepare
+from pypto_ops.core.backends import conform, may_overlap_itself, prepare
 from pypto_ops.core.op import Function, Op, tensors_in
 from pypto_ops.npu.records import Unsupported, note
 
@@ -21,17 +21,18 @@ def run_on_npu(op: Op, *args: Any) -> Any:
         if not any(tensor.numel() for tensor in written):
             note(op.name, None)
             return expected
-        fallback = "the op is composed of other ops on the NPU"
-        if op.npu is not None:
-            try:
-                results = op.npu(*args)
-            except Unsupported as reason:
-                fallback = str(reason)
-            else:
-                note(op.name, None)
-                return conform(results, expected, args)
-        note(op.name, fallback)
-        return conform(op.reference(*args), expected, args)
+        try:
+            if op.npu is None:
+                raise Unsupported("the op is composed of other ops on the NPU")
+            if op.mutated and any(map(may_overlap_itself, written)):
+                raise Unsupported("elements of the mutated tensor may share memory")
+            results = op.npu(*args)
+        except Unsupported as reason:
+            note(op.name, str(reason))
+            results = op.reference(*args)
+        else:
+            note(op.name, None)
+        return conform(results, expected, args)
 
 
 def host_wrapper(module: str, name: str) -> Function:

@@ -38,7 +38,7 @@ def good_calls():
 
 def distortions(value):
     if isinstance(value, torch.Tensor):
-        yield from (value.to(dtype) for dtype in (torch.int32, torch.float16, torch.float64))
+        yield from map(value.to, (torch.int32, torch.float16, torch.float64, torch.complex64))
         yield from (value[None], value.new_zeros(()), value.flatten())
         for axis, size in enumerate(value.shape):
             for wrong in {0, 1, size + 1, 2 * size} - {size}:
