@@ -14,7 +14,6 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import check_size, fuse_into_one_task
-from pypto_ops.npu.records import Unsupported
 
 TILE_ELEMENTS = 12288
 TILES_PER_TASK = 4
@@ -104,10 +103,6 @@ def folded(*operands: torch.Tensor, in_place: bool) -> Iterator[Call]:
     expanded = torch.broadcast_tensors(*operands)
     target = expanded[0]
     check_size(target)
-    if in_place and any(
-        size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True)
-    ):
-        raise Unsupported("elements of the mutated tensor share memory")
 
     # In the first operand's memory order, a transposed tensor needs no copy.
     order = sorted(range(target.dim()), key=lambda axis: -target.stride(axis))

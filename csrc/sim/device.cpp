@@ -93,6 +93,17 @@ at::Tensor copy_from_and_resize(const at::Tensor& source, const at::Tensor& targ
   return copy_from(source, target, false);
 }
 
+// The one in-place op of ATen that takes a tensor whose elements share memory, which a copy loses.
+template <class Value>
+at::Tensor& masked_fill(at::Tensor& self, const at::Tensor& mask, const Value& value) {
+  if constexpr (std::is_same_v<Value, at::Tensor>) {
+    host_view(self).masked_fill_(host_view(mask), host_view(value));
+  } else {
+    host_view(self).masked_fill_(host_view(mask), value);
+  }
+  return self;
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   // Otherwise an op that lacks an NPU kernel would pass its tests on its CPU kernel.
   TORCH_CHECK_NOT_IMPLEMENTED(op.operator_name().getNamespace() == "aten", op.operator_name(),
@@ -133,6 +144,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("unfold", at::native::unfold);
   m.impl("view_as_real", at::native::view_as_real);
   m.impl("view_as_complex", at::native::view_as_complex);
+  m.impl("masked_fill_.Scalar", masked_fill<at::Scalar>);
+  m.impl("masked_fill_.Tensor", masked_fill<at::Tensor>);
   m.impl("is_set_to", at::native::is_set_to);
   m.impl("set_", set_empty);
   m.impl("set_.source_Tensor", at::native::set_tensor_);
