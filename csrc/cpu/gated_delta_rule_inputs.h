@@ -1,0 +1,68 @@
+// How both directions of the gated delta rule read their inputs.
+#pragma once
+
+#include "cpu/gated_delta_rule.h"
+#include "cpu/strided_rows.h"
+
+namespace pypto_ops::cpu {
+namespace {
+
+// While it lives, this thread takes subnormal numbers for zero. A decaying state passes through
+// them, and on x86 each operation on one takes over a hundred cycles.
+class FlushSubnormals {
+ public:
+  FlushSubnormals() : before_(control()) { set_control(before_ | kFlush); }
+  ~FlushSubnormals() { set_control(before_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlush = _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;
+  static uint64_t control() { return _mm_getcsr(); }
+  static void set_control(uint64_t bits) { _mm_setcsr(bits); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlush = 1 << 24;
+  static uint64_t control() {
+    uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void set_control(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
+#else
+  static constexpr uint64_t kFlush = 0;
+  static uint64_t control() { return 0; }
+  static void set_control(uint64_t) {}
+#endif
+  const uint64_t before_;
+};
+
+// How many tokens ahead of the one being read are prefetched.
+constexpr int64_t kTokensAhead = 4;
+
+// Reads `size` elements of a token's head, from `column` on.
+template <class A>
+PYPTO_INLINE void read_head(A* to, const DeltaInputs& in, const Strided& x, int64_t batch,
+                            int64_t token, int64_t head, int64_t size, int64_t column = 0) {
+  if (token + kTokensAhead < in.tokens) {
+    prefetch_row(x.along(3, batch, token + kTokensAhead, head, column), size);
+  }
+  read_row(to, x.along(3, batch, token, head, column), size);
+}
+
+template <class A>
+PYPTO_INLINE A query_scale(const DeltaInputs& in) {
+  return 1 / std::sqrt(double(in.key_size));
+}
+
+// Reads a query or key, normalised if asked and times `scale`. Returns what it was multiplied by.
+template <class A>
+A read_direction(A* to, const DeltaInputs& in, const Strided& x, int64_t batch, int64_t token,
+                 int64_t head, A scale) {
+  read_head(to, in, x, batch, token, head, in.key_size);
+  if (in.l2norm) scale /= std::sqrt(dot(to, to, in.key_size) + A(1e-6));
+  for_each_vec<A>(in.key_size,
+                  [&](int64_t i, int64_t n) { store(to + i, scale * load(to + i), n); });
+  return scale;
+}
+
+}  // namespace
+}  // namespace pypto_ops::cpu

@@ -1,0 +1,97 @@
+// Products and transposes of matrices in scratch memory, whose sizes are multiples of kTile.
+#pragma once
+
+#include "cpu/strided_rows.h"
+
+namespace pypto_ops::cpu {
+namespace {
+
+constexpr int64_t kTile = 32;
+
+template <class A>
+struct Matrix {
+  A* data;
+  int64_t rows, columns, stride;
+
+  A* operator[](int64_t row) const { return data + row * stride; }
+  Matrix slice(int64_t first, int64_t count) const {
+    return {(*this)[first], count, columns, stride};
+  }
+};
+
+// A matrix that owns its memory, which starts as zeros.
+template <class A>
+struct OwnedMatrix : Matrix<A> {
+  OwnedMatrix(int64_t rows, int64_t columns) : memory(rows, columns) {
+    static_cast<Matrix<A>&>(*this) = {memory[0], rows, columns, memory.stride};
+  }
+  Scratch<A> memory;
+};
+
+enum class Left { plain, transposed };
+
+// out = keep * base + left @ right, where `base` may be `out` and is not read if `keep` is zero.
+template <Left kLeft = Left::plain, class A>
+void multiply_add(Matrix<A> out, Matrix<A> left, Matrix<A> right, A keep, Matrix<A> base) {
+  constexpr int kRows = kIsa == Isa::avx512 ? 8 : 4, kVectors = 2;
+  const int64_t row_step = kLeft == Left::plain ? left.stride : 1;
+  const int64_t depth_step = kLeft == Left::plain ? 1 : left.stride;
+  for (int64_t column = 0; column < out.columns; column += kVectors * kLanes<A>) {
+    for (int64_t row = 0; row < out.rows; row += kRows) {
+      Vec<A> totals[kRows][kVectors] = {};
+      const A *a = left.data + row * row_step, *b = right.data + column;
+      for (int64_t i = 0; i < right.rows; ++i, a += depth_step, b += right.stride) {
+        const Vec<A> low = load(b), high = load(b + kLanes<A>);
+#pragma GCC unroll 8
+        for (int r = 0; r < kRows; ++r) {
+          totals[r][0] += a[r * row_step] * low;
+          totals[r][1] += a[r * row_step] * high;
+        }
+      }
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        for (int v = 0; v < kVectors; ++v) {
+          const int64_t at = column + v * kLanes<A>;
+          if (keep != 0) totals[r][v] += keep * load(base[row + r] + at);
+          store(out[row + r] + at, totals[r][v]);
+        }
+      }
+    }
+  }
+}
+
+template <Left kLeft = Left::plain, class A>
+void multiply_add(Matrix<A> out, Matrix<A> left, Matrix<A> right) {
+  multiply_add<kLeft>(out, left, right, A{1}, out);
+}
+
+template <class A>
+void multiply(Matrix<A> out, Matrix<A> left, Matrix<A> right) {
+  multiply_add(out, left, right, A{0}, out);
+}
+
+template <class A>
+void transpose(Matrix<A> out, Matrix<A> in) {
+  constexpr int kSize = kLanes<A>;
+  constexpr auto low = [](int i) { return i / 2 + i % 2 * int{kLanes<A>}; };
+  constexpr auto high = [](int i) { return (i + int{kLanes<A>}) / 2 + i % 2 * int{kLanes<A>}; };
+  for (int64_t row = 0; row < in.rows; row += kSize) {
+    for (int64_t column = 0; column < in.columns; column += kSize) {
+      Vec<A> block[kSize], zipped[kSize];
+      for (int i = 0; i < kSize; ++i) block[i] = load(in[row + i] + column);
+      // Zipping the two halves together log2(kSize) times transposes the block.
+#pragma GCC unroll 4
+      for (int round = 1; round < kSize; round *= 2) {
+        for (int i = 0; i < kSize / 2; ++i) {
+          zipped[2 * i] = shuffle(block[i], block[i + kSize / 2], low);
+          zipped[2 * i + 1] = shuffle(block[i], block[i + kSize / 2], high);
+        }
+        for (int i = 0; i < kSize; ++i) block[i] = zipped[i];
+      }
+      for (int i = 0; i < kSize; ++i) store(out[column + i] + row, block[i]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace pypto_ops::cpu
