@@ -15,7 +15,7 @@ import torch
 
 from pypto_ops.kernels._common import check_size, fuse_into_one_task
 
-TILE_ELEMENTS = 12288
+TILE_ELEMENTS = 11264
 TILES_PER_TASK = 4
 # With fewer tiles than this, each is a task of its own, so that they spread over the cores.
 MIN_TILES_TO_GROUP = 96

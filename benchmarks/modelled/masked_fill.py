@@ -58,8 +58,8 @@ CASES = [
 SWEEPS = [
     Sweep(
         _pointwise,
-        {"TILE_ELEMENTS": [8192, 12288], "TILES_PER_TASK": [2, 4, 8]},
-        [fill(tokens) for tokens in (1, 512, 8192)],
+        {"TILE_ELEMENTS": [8192, 11264, 12288], "TILES_PER_TASK": [2, 4, 8]},
+        [fill(tokens) for tokens in (1, 512, 2048, 8192)],
     ),
     Sweep(
         _pointwise,

@@ -31,7 +31,7 @@ def launch(kernel: Kernel, *args: Any) -> None:
             f"{kernel.__name__} would compute nothing on hardware: give pypto.frontend.jit "
             'runtime_options={"run_mode": pypto.RunMode.NPU}'
         )
-    if is_simulated():
+    if is_simulated() or device_queue.capturing:
         device_queue.launch(call)
     else:
         launch_on_hardware(call)

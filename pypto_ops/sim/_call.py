@@ -53,6 +53,10 @@ def _check(kernel: Kernel, parameter: Any, tensor: object, first: torch.Tensor) 
     name = f"{kernel.__name__}: '{parameter.name}'"
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name} must be a tensor with memory of its own, got {type(tensor).__name__}"
+        )
     if tensor.device != first.device:
         raise ValueError(f"{name} is on {tensor.device}, but the first tensor on {first.device}")
     if tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.is_neg():
@@ -109,15 +113,13 @@ class KernelCall:
 
     def buffers(self, *, values: bool) -> list[Buffer]:
         """Without ``values``, only int32 tensors are copied: control flow can read no others."""
-        if self.device.type != "cpu" and not (self.device.type == "npu" and is_enabled()):
+        return [self._buffer(t, values or t.dtype == torch.int32) for t in self.tensors]
+
+    def _buffer(self, tensor: torch.Tensor, values: bool) -> Buffer:
+        in_host_memory = tensor.is_cpu or (self.device.type == "npu" and is_enabled())
+        if values and not in_host_memory:
             raise ValueError(
                 f"{self.kernel.__name__}: tensors must be on the CPU, got {self.device}"
             )
-        return [
-            Buffer(
-                t.dtype,
-                tuple(t.shape),
-                bytearray(memory_of(t) if values or t.dtype == torch.int32 else b""),
-            )
-            for t in self.tensors
-        ]
+        data = bytearray(memory_of(tensor) if values else b"")
+        return Buffer(tensor.dtype, tuple(tensor.shape), data)

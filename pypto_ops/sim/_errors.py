@@ -56,6 +56,8 @@ def message(kernel: Kernel, failure: Failure, folder: Path) -> str:
     reason = [text for text in failure.reason.splitlines() if not _NATIVE_FRAME.match(text)]
     # A pass that fails raises only "Run pass failed", and logs why.
     console = (folder / CONSOLE).read_text(errors="replace") if folder.exists() else ""
+    # The cost model's plotting scripts are kept from running on purpose.
+    console = re.sub(r".*python3:? .*\n", "", console)
     logged = _LOGGED_ERROR.findall(console)
     if failure == CRASH:
         logged += console.splitlines()[-_MAX_LINES:]

@@ -60,6 +60,10 @@ class _DeviceQueue:
         self._lock = threading.Lock()
         self._worker: Worker | None = None
 
+    @property
+    def capturing(self) -> bool:
+        return self._captured is not None
+
     def launch(self, call: KernelCall) -> None:
         if self._captured is not None:
             self._captured.append(call)

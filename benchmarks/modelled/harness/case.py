@@ -38,8 +38,9 @@ class Case:
 
 
 def tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """An uninitialised tensor on the simulated device. The model reads only int32 values."""
-    sim.enable()
+    """An uninitialised tensor on the NPU. The model reads only int32 values."""
+    if not hasattr(torch, "npu"):
+        sim.enable()
     return torch.empty(shape, dtype=dtype, device="npu")
 
 

@@ -1,0 +1,161 @@
+"""`sim.run`, `sim.profile` and the full compile, on kernels such as a user writes."""
+
+import json
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from pypto_ops import sim
+from pypto_ops._extras import require
+from pypto_ops.sim import _calculator
+from pypto_ops.sim._call import KernelCall
+from pypto_ops.sim._compiler import check_compiles
+from pypto_ops.sim._interpreter import device_queue
+
+pypto = require("pypto")
+WIDTH = 64
+
+
+def make_kernel(body=pypto.mul, rows=8, **options):
+    @pypto.frontend.jit(**options)
+    def scale(
+        x: pypto.Tensor([pypto.DYNAMIC, WIDTH], pypto.DT_FP32),
+        out: pypto.Tensor([pypto.DYNAMIC, WIDTH], pypto.DT_FP32),
+        factor: float = 2.0,
+    ):
+        pypto.set_vec_tile_shapes(rows, WIDTH)
+        for row in pypto.loop(0, x.shape[0], rows):
+            valid = [(x.shape[0] - row).min(rows), WIDTH]
+            part = pypto.view(x, [rows, WIDTH], [row, 0], valid_shape=valid)
+            pypto.assemble(body(part, factor), [row, 0], out)
+
+    return scale
+
+
+@pytest.fixture
+def x():
+    return torch.randn(11, WIDTH)
+
+
+@pytest.mark.parametrize("mode", [None, pypto.RunMode.NPU, pypto.RunMode.SIM])
+def test_run_writes_outputs_whatever_the_run_mode(mode, x):
+    kernel, out = make_kernel(runtime_options={"run_mode": mode}), torch.empty_like(x)
+    sim.run(kernel, x, out, 3.0)
+    assert torch.equal(out, 3 * x)
+    assert (x._version, out._version) == (0, 1)
+
+
+def test_run_in_place_at_an_offset(x):
+    expected = torch.cat([x[:2], 2 * x[2:9], x[9:]])
+    sim.run(make_kernel(), x[2:9], x[2:9])
+    assert torch.equal(x, expected)
+
+
+def test_run_takes_dtypes_and_shapes_from_its_arguments_and_ignores_autocast():
+    @pypto.frontend.jit
+    def product(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):
+        pypto.set_cube_tile_shapes([16, 16], [16, 16], [16, 16])
+        out[:] = pypto.matmul(a, b, pypto.DT_FP32)
+
+    a, b, out = torch.randn(3, 16, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        sim.run(product, a, b, out)
+    torch.testing.assert_close(out, a @ b)
+
+
+@pytest.mark.parametrize("function", [sim.run, sim.profile])
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda x: x.t().contiguous().t(), "'out' must be contiguous"),
+        (lambda x: x[:0], "'out' must have at least one axis and 1 to"),
+        (lambda x: x[0], r"'out' must have shape \[DYNAMIC, 64\], got \[64\]"),
+        (lambda x: x.view(-1, 32), "'out' must have shape"),
+        (lambda x: x.half(), "'out' must have dtype DT_FP32"),
+        (lambda x: x.to("meta"), "'out' is on meta"),
+        (lambda x: 1.0, "'out' must be a tensor"),
+        (torch._subclasses.FakeTensorMode().from_tensor, "'out' must be a tensor with memory"),
+    ],
+)
+def test_arguments_that_hardware_would_misread_are_refused(function, spoil, message, x):
+    with pytest.raises((TypeError, ValueError), match=message):
+        function(make_kernel(), x, spoil(x))
+
+
+def test_only_a_kernel_is_run(x):
+    with pytest.raises(TypeError, match="kernel must be"):
+        sim.run(torch.add, x, x)
+
+
+def mismatched(part, factor):
+    return part + pypto.view(part, [3, 5], [0, 0])
+
+
+def crashing(part, factor):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def launch_directly(kernel, *args):
+    device_queue.launch(KernelCall.bind(kernel, args))
+
+
+@pytest.mark.parametrize("run", [sim.run, launch_directly])
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (mismatched, r"(?s)test_run.py:\d+: return part \+ pypto.view.*shape not support"),
+        (crashing, "PyPTO crashed"),
+    ],
+)
+def test_a_failure_gives_its_reason_and_the_next_call_works(run, body, message, x, capfd):
+    good, out = make_kernel(), torch.zeros_like(x)
+    run(good, x, torch.empty_like(x))
+    with pytest.raises(RuntimeError, match=message):
+        run(make_kernel(body), x, out)
+    assert not out.any()
+    run(good, x, out)
+    assert torch.equal(out, 2 * x)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("run", [sim.run, launch_directly])
+def test_threads_get_their_own_results(run, x):
+    kernel, outs = make_kernel(), torch.empty(8, *x.shape)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda i: run(kernel, x, outs[i], float(i)), range(8)))
+    assert torch.equal(outs, torch.arange(8.0).view(8, 1, 1) * x)
+
+
+def test_only_the_full_compile_refuses_a_tile_that_fits_no_chip(x):
+    kernel = make_kernel(rows=2048)
+    sim.run(kernel, x, x)
+    with pytest.raises(RuntimeError, match="exceeds MEM_UB size"):
+        check_compiles(KernelCall.bind(kernel, (x, x)))
+
+
+def test_profile(tmp_path, capfd):
+    kernel, x, out = make_kernel(), torch.ones(800, WIDTH), torch.zeros(800, WIDTH)
+    trace, picture = tmp_path / "trace.json", tmp_path / "timeline.png"
+    large = sim.profile(kernel, x, out, trace=trace, timeline=picture)
+    assert large == sim.profile(kernel, x, out)
+    assert large.cycles > sim.profile(kernel, x[:8], out[:8]).cycles > 0
+    assert (large.tasks, large.cube_utilisation) == (100, 0)
+    assert 0 < large.vector_utilisation < 1
+    assert json.loads(trace.read_text())["traceEvents"]
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    assert not out.any()
+    assert capfd.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"), [("no-such-c++", "Install g"), ("false", "could not build")]
+)
+def test_a_failed_build_of_the_calculator_is_not_cached(compiler, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", compiler)
+    with pytest.raises(RuntimeError, match=message):
+        _calculator.build()
+    assert not _calculator.cached_path().exists()
