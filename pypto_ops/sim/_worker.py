@@ -103,6 +103,7 @@ def _isolate(connection: Connection, folder: Path) -> None:
     os.dup2(console, 1)
     os.dup2(console, 2)
     os.putenv("TILE_FWK_OUTPUT_DIR", str(folder / "output"))
+    os.putenv("PYPTO_HOME", str(folder))
     _log_to_console()
 
 
