@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm
 from pypto_ops.ops._rows import check_grad, check_operand, check_rows, empty_rows
 
@@ -89,6 +90,7 @@ _add_rms_norm_backward = define_op(
     "pypto::_add_rms_norm_backward(Tensor grad, Tensor grad_sum, Tensor x, Tensor residual,"
     " Tensor? weight, float eps, str style) -> (Tensor, Tensor)",
     reference=backward_reference,
+    npu=host_wrapper("rms_norm", "add_rms_norm_backward"),
     fake=_backward_fake,
 )
 
@@ -96,6 +98,7 @@ define_op(
     "pypto::add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=1e-6,"
     ' str style="cast_first") -> (Tensor, Tensor)',
     reference=reference,
+    npu=host_wrapper("rms_norm", "add_rms_norm"),
     fake=_fake,
     backward=_backward,
     samples=_samples,

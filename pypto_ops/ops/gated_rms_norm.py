@@ -11,6 +11,7 @@ from torch.nn.functional import silu
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm
 from pypto_ops.ops._common import widen
 from pypto_ops.ops._rows import check_grad, check_operand, check_rows, empty_rows
@@ -72,12 +73,14 @@ _gated_rms_norm_backward = define_op(
     "pypto::_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor weight, float eps)"
     " -> (Tensor, Tensor, Tensor)",
     reference=backward_reference,
+    npu=host_wrapper("rms_norm", "gated_rms_norm_backward"),
     fake=_backward_fake,
 )
 
 define_op(
     "pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=1e-6) -> Tensor",
     reference=reference,
+    npu=host_wrapper("rms_norm", "gated_rms_norm"),
     fake=_fake,
     backward=lambda needs, *values: _gated_rms_norm_backward(*values),
     samples=_samples,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm, rope
 from pypto_ops.ops._rows import check_grad, check_rows, empty_rows
 
@@ -106,6 +107,7 @@ _qk_norm_rope_backward = define_op(
     " Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps, str style)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     reference=backward_reference,
+    npu=host_wrapper("qk_norm_rope", "qk_norm_rope_backward"),
     fake=_backward_fake,
 )
 
@@ -113,6 +115,7 @@ define_op(
     "pypto::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos,"
     ' Tensor sin, float eps=1e-6, str style="cast_first") -> (Tensor, Tensor)',
     reference=reference,
+    npu=host_wrapper("qk_norm_rope", "qk_norm_rope"),
     fake=_fake,
     backward=_backward,
     samples=_samples,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_float, check_shape, widen
 from pypto_ops.ops._rows import check_grad, check_rows, empty_rows
 
@@ -117,6 +118,7 @@ _rms_norm_backward = define_op(
     "pypto::_rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, str style)"
     " -> (Tensor, Tensor)",
     reference=backward_reference,
+    npu=host_wrapper("rms_norm", "rms_norm_backward"),
     fake=_backward_fake,
 )
 
@@ -124,6 +126,7 @@ rms_norm = define_op(
     'pypto::rms_norm(Tensor x, Tensor? weight=None, float eps=1e-6, str style="cast_first")'
     " -> Tensor",
     reference=reference,
+    npu=host_wrapper("rms_norm", "rms_norm"),
     fake=fake,
     backward=lambda needs, *values: _rms_norm_backward(*values),
     samples=_samples,

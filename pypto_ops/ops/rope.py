@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_broadcasts_to, check_float, check_shape
 from pypto_ops.ops._rows import check_rows, empty_rows
 
@@ -26,12 +27,12 @@ def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
     return torch.stack((-b, a), axis).flatten(-2)
 
 
-def _result_dtype(x: Tensor, cos: Tensor, sin: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.promote_types(cos.dtype, sin.dtype))
+def result_dtype(dtype: torch.dtype, cos: Tensor, sin: Tensor) -> torch.dtype:
+    return torch.promote_types(dtype, torch.promote_types(cos.dtype, sin.dtype))
 
 
 def _rotated_part(x: Tensor, cos: Tensor, sin: Tensor, offset: int) -> Tensor:
-    wide = torch.promote_types(_result_dtype(x, cos, sin), torch.float32)
+    wide = torch.promote_types(result_dtype(x.dtype, cos, sin), torch.float32)
     return x.narrow(-1, offset, cos.shape[-1]).to(wide)
 
 
@@ -43,7 +44,7 @@ def _with_part(x: Tensor, part: Tensor, offset: int, dtype: torch.dtype) -> Tens
 def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int) -> Tensor:
     part = _rotated_part(x, cos, sin, offset)
     part = part * cos + _quarter_turn(part, interleaved) * sin
-    return _with_part(x, part, offset, _result_dtype(x, cos, sin))
+    return _with_part(x, part, offset, result_dtype(x.dtype, cos, sin))
 
 
 def backward_reference(
@@ -51,7 +52,7 @@ def backward_reference(
 ) -> Tensor:
     part = _rotated_part(grad, cos, sin, offset)
     part = part * cos - _quarter_turn(part * sin, interleaved)
-    return _with_part(grad, part, offset, _result_dtype(grad, cos, sin))
+    return _with_part(grad, part, offset, result_dtype(grad.dtype, cos, sin))
 
 
 def table_gradients(
@@ -83,7 +84,7 @@ def fake(
 ) -> Tensor:
     check_rows(x, name)
     check_tables(x, name, cos, sin, offset)
-    return empty_rows(x, _result_dtype(x, cos, sin))
+    return empty_rows(x, result_dtype(x.dtype, cos, sin))
 
 
 def _save(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int) -> Args:
@@ -102,7 +103,7 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(2, 3, tokens, 40), make(tokens, 36), make(tokens, 36), True, 4
     yield make(tokens, 2, 11), make(tokens, 1, 6), make(tokens, 1, 6), False, 2
     yield make(4), make(2), make(2), True
-    yield make(3, 4), make(0), make(0)
+    yield make.falls_back(make(3, 4), make(0), make(0))
     yield make(0, 16), make(16), make(16)
 
 
@@ -125,12 +126,14 @@ _rope_backward = define_op(
     "pypto::_rope_backward(Tensor grad, Tensor cos, Tensor sin, bool interleaved, int offset)"
     " -> Tensor",
     reference=backward_reference,
+    npu=host_wrapper("rope", "rope_backward"),
     fake=partial(fake, name="grad"),
 )
 
 define_op(
     "pypto::rope(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, int offset=0) -> Tensor",
     reference=reference,
+    npu=host_wrapper("rope", "rope"),
     fake=fake,
     save=_save,
     backward=_backward,

@@ -11,6 +11,7 @@ from torch.nn.functional import silu
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_float, widen
 from pypto_ops.ops._rows import check_grad, check_operand
 
@@ -82,12 +83,14 @@ _swiglu_backward = define_op(
     "pypto::_swiglu_backward(Tensor grad, Tensor gate, Tensor up, float? limit)"
     " -> (Tensor, Tensor)",
     reference=backward_reference,
+    npu=host_wrapper("swiglu", "swiglu_backward"),
     fake=_backward_fake,
 )
 
 define_op(
     "pypto::swiglu(Tensor gate, Tensor up, float? limit=None) -> Tensor",
     reference=reference,
+    npu=host_wrapper("swiglu", "swiglu"),
     fake=_fake,
     backward=lambda needs, *values: _swiglu_backward(*values),
     samples=_samples,

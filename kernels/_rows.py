@@ -1,0 +1,187 @@
+"""What the kernels that work along the last axis share: operands, tiles and the norm itself.
+
+An operand is ``[rows, ..., width]``. Only the first axis is dynamic, and a loop walks it.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import (
+    aligned,
+    cast_to,
+    fuse_into_one_task,
+    load_rows,
+    pto_dtype,
+    shared,
+)
+from pypto_ops.npu.records import Unsupported
+
+COMBINE_AXIS = True
+# With fewer groups of tiles than this, too many cores would stand idle.
+MIN_GROUPS = 24
+
+# A reduction's tile has at most 255 rows.
+MAX_TILE_ROWS = 248
+# Compile time grows with the number of tiles that one row is cut into.
+MAX_WIDTH = 65_536
+
+FP32 = pypto.DT_FP32
+
+
+@dataclass(frozen=True)
+class Block:
+    """The entries of the first axis that one task computes."""
+
+    index: pypto.SymbolicScalar
+    start: pypto.SymbolicScalar
+    count: int
+
+    def load(self, tensor: pypto.Tensor) -> pypto.Tensor:
+        """In fp32."""
+        return cast_to(load_rows(tensor, self.start, self.count), FP32)
+
+    def store(self, value: pypto.Tensor, out: pypto.Tensor, column: int = 0) -> None:
+        offsets = [self.start, *[0] * (value.dim - 2), column]
+        pypto.assemble(cast_to(value, out.dtype), offsets, out)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Many rows are shared out in groups of tiles, which saves tasks and reloads of the weight.
+
+    Few rows, and those left over, go a tile at a time, so that they spread over the cores.
+    """
+
+    tile: tuple[int, ...]
+    group: int  # Entries of the first axis in a group.
+
+    @classmethod
+    def of(cls, shape: Sequence[int], elements: int, tiles_per_task: int) -> "Tiling":
+        """Fills a tile of at most ``elements`` from the last axis, for rows of this ``shape``."""
+        if math.prod(shape) > MAX_WIDTH:
+            raise Unsupported(f"a row or a token has more than {MAX_WIDTH} elements")
+        tile = [aligned(_even_share(shape[-1], elements))]
+        for size in reversed(shape[:-1]):
+            room = min(max(elements // math.prod(tile), 1), MAX_TILE_ROWS)
+            tile.insert(0, _even_share(size, room))
+        rows = min(max(elements // math.prod(tile), 1), MAX_TILE_ROWS)
+        tiles_per_row = -(-math.prod(shape) // math.prod(tile))
+        return cls((rows, *tile), rows * max(tiles_per_task // tiles_per_row, 1))
+
+    def _groups(self, rows: Any, least: Callable[[Any, int], Any]) -> Any:
+        """For the host's integers and a kernel's symbols alike."""
+        return rows // self.group * least(rows // (self.group * MIN_GROUPS), 1)
+
+    def block_count(self, rows: int) -> int:
+        if self.group == self.tile[0]:
+            return -(-rows // self.group)
+        groups = self._groups(rows, min)
+        return groups + -(-(rows - groups * self.group) // self.tile[0])
+
+    def blocks(self, rows: pypto.SymbolicScalar) -> Iterator[Block]:
+        """The kernel's loop."""
+        single, groups = self.tile[0], 0
+        if self.group > single:
+            groups = self._groups(rows, pypto.SymbolicScalar.min)
+            for index in pypto.loop(groups):
+                self._begin_task()
+                yield Block(index, index * self.group, self.group)
+        done = groups * self.group
+        for index in pypto.loop(pypto.ceildiv(rows - done, single)):
+            self._begin_task()
+            yield Block(index + groups, index * single + done, single)
+
+    def _begin_task(self) -> None:
+        fuse_into_one_task()
+        pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
+        pypto.set_vec_tile_shapes(*self.tile)
+
+
+def _even_share(size: int, most: int) -> int:
+    """The size of each of the fewest equal parts that are no larger than ``most``."""
+    return -(-size // -(-size // most))
+
+
+# Host side
+
+
+def dtypes_of(*tensors: torch.Tensor) -> tuple[pypto.DataType, ...]:
+    return tuple(pto_dtype(tensor.dtype) for tensor in tensors)
+
+
+def empty_partial_sums(x: torch.Tensor, row_shape: Sequence[int], tiling: Tiling) -> torch.Tensor:
+    """Room for each block's share of a weight's gradient. One total would serialise them."""
+    blocks = tiling.block_count(x.numel() // math.prod(row_shape))
+    return x.new_empty(blocks, *row_shape, dtype=torch.float32)
+
+
+# Inside a kernel
+
+
+def rounded(wide: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    return cast_to(cast_to(wide, dtype), FP32)
+
+
+def _over_heads(constant: pypto.Tensor, x: pypto.Tensor) -> pypto.Tensor:
+    """Hardware broadcasts along one axis at a time, so a middle axis is filled in beforehand."""
+    shape = [1, *x.shape[1:-1], constant.shape[-1]]
+    return constant if shape == constant.shape else pypto.expand_clone(constant, shape)
+
+
+def _mean(values: pypto.Tensor) -> pypto.Tensor:
+    return pypto.sum(values, -1, keepdim=True) * (1 / values.shape[-1])
+
+
+class Normed:
+    """A block of an fp32 ``x`` under RMSNorm. ``dtype`` is the one that x was stored in.
+
+    ``weight`` and ``eps`` have x's rank. With no ``style``, the weight is not read.
+    """
+
+    def __init__(
+        self,
+        x: pypto.Tensor,
+        dtype: pypto.DataType,
+        weight: pypto.Tensor,
+        eps: pypto.Tensor,
+        style: str | None,
+    ) -> None:
+        self.dtype, self.weight_dtype, self.style = dtype, weight.dtype, style
+        self.rms = pypto.sqrt(_mean(x * x) + _over_heads(shared(eps), x))
+        self.unit = x / self.rms
+        if style:
+            # Adding -0 changes no value, but has the weight loaded once for all of the tiles.
+            shift = 1.0 if style == "one_plus" else -0.0
+            self.scale = _over_heads(cast_to(weight, FP32) + shift, x)
+            self.weighted = rounded(self.unit, dtype) if style == "cast_first" else self.unit
+
+    def result(self) -> pypto.Tensor:
+        """Not yet rounded to the result's dtype."""
+        return self.weighted * self.scale if self.style else self.unit
+
+    def grad_x(self, grad: pypto.Tensor) -> pypto.Tensor:
+        grad = grad * self.scale if self.style else grad
+        return (grad - self.unit * _mean(grad * self.unit)) / self.rms
+
+    def store_grad_weight(self, grad: pypto.Tensor, block: Block, sums: pypto.Tensor) -> None:
+        if self.style:
+            share = pypto.sum(grad * self.weighted, 0, keepdim=True)
+            pypto.assemble(share, [block.index, *[0] * (share.dim - 1)], sums)
+
+
+def silu(x: pypto.Tensor) -> pypto.Tensor:
+    return x / (pypto.exp(x * -1.0) + 1.0)
+
+
+def silu_gradients(
+    grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """The gradients of ``silu(gate) * up``."""
+    divisor = pypto.exp(gate * -1.0) + 1.0
+    shared_grad = grad / divisor
+    return shared_grad * up * (gate - gate / divisor + 1.0), shared_grad * gate

@@ -1,0 +1,182 @@
+"""The per-head norms of q and k and their rotary embedding, in one launch on the NPU."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import pypto
+import torch
+
+from pypto_ops.kernels import _heads, _rows
+from pypto_ops.kernels._common import jit_options, pto_dtype, scalar_tensor
+from pypto_ops.kernels._heads import HeadAxis
+from pypto_ops.kernels._rows import FP32, Block, Normed, Tiling, dtypes_of, rounded
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
+from pypto_ops.ops.rms_norm import normed_dtype
+from pypto_ops.ops.rope import result_dtype
+
+TILE_ELEMENTS = 8192
+TILES_PER_TASK = 2
+BACKWARD_TILE_ELEMENTS = 4096
+BACKWARD_TILES_PER_TASK = 2
+
+Tensor = torch.Tensor
+
+
+@dataclass(frozen=True)
+class Side:
+    """What a kernel is compiled for, of the queries or of the keys."""
+
+    heads: int
+    width: int
+    dtype: pypto.DataType
+    weight_dtype: pypto.DataType
+    normed_dtype: pypto.DataType
+    out_dtype: pypto.DataType
+    style: str
+
+    @property
+    def shape(self) -> list[int | pypto.StatusType]:
+        return [pypto.DYNAMIC, self.heads, self.width]
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling.of((self.heads, self.width), TILE_ELEMENTS, TILES_PER_TASK)
+
+    @property
+    def backward_tiling(self) -> Tiling:
+        return Tiling.of((self.heads, self.width), BACKWARD_TILE_ELEMENTS, BACKWARD_TILES_PER_TASK)
+
+
+def _forward_block(side: Side, block: Block, inputs: list[pypto.Tensor], out: pypto.Tensor) -> None:
+    x, weight, eps, cos, sin = inputs
+    normed = Normed(block.load(x), side.dtype, weight, eps, side.style)
+    narrow = rounded(normed.result(), side.normed_dtype)
+    block.store(_heads.turn(narrow, block.load(cos), block.load(sin)), out)
+
+
+def _backward_block(
+    side: Side, block: Block, inputs: list[pypto.Tensor], outputs: list[pypto.Tensor]
+) -> None:
+    grad, x, weight, eps, cos, sin = inputs
+    grad_x, partial_sums = outputs
+    normed = Normed(block.load(x), side.dtype, weight, eps, side.style)
+    unturned = _heads.turn(block.load(grad), block.load(cos), block.load(sin), transposed=True)
+    normed.store_grad_weight(unturned, block, partial_sums)
+    block.store(normed.grad_x(unturned), grad_x)
+
+
+@functools.cache
+def _kernel(queries: Side, keys: Side, channels: int, *table_dtypes: pypto.DataType) -> Kernel:
+    cos_dtype, sin_dtype = table_dtypes
+
+    @pypto.frontend.jit(**jit_options())
+    def qk_norm_rope_kernel(
+        q: pypto.Tensor(queries.shape, queries.dtype),
+        k: pypto.Tensor(keys.shape, keys.dtype),
+        q_weight: pypto.Tensor([1, 1, queries.width], queries.weight_dtype),
+        k_weight: pypto.Tensor([1, 1, keys.width], keys.weight_dtype),
+        cos: pypto.Tensor([pypto.DYNAMIC, 1, channels], cos_dtype),
+        sin: pypto.Tensor([pypto.DYNAMIC, 1, channels], sin_dtype),
+        eps: pypto.Tensor([1, 1, 1], FP32),
+        q_out: pypto.Tensor(queries.shape, queries.out_dtype),
+        k_out: pypto.Tensor(keys.shape, keys.out_dtype),
+    ):
+        for block in queries.tiling.blocks(q.shape[0]):
+            _forward_block(queries, block, [q, q_weight, eps, cos, sin], q_out)
+        for block in keys.tiling.blocks(k.shape[0]):
+            _forward_block(keys, block, [k, k_weight, eps, cos, sin], k_out)
+
+    return qk_norm_rope_kernel
+
+
+@functools.cache
+def _backward_kernel(
+    queries: Side, keys: Side, channels: int, *table_dtypes: pypto.DataType
+) -> Kernel:
+    cos_dtype, sin_dtype = table_dtypes
+
+    @pypto.frontend.jit(**jit_options())
+    def qk_norm_rope_backward_kernel(
+        q_out_grad: pypto.Tensor(queries.shape, queries.out_dtype),
+        k_out_grad: pypto.Tensor(keys.shape, keys.out_dtype),
+        q: pypto.Tensor(queries.shape, queries.dtype),
+        k: pypto.Tensor(keys.shape, keys.dtype),
+        q_weight: pypto.Tensor([1, 1, queries.width], queries.weight_dtype),
+        k_weight: pypto.Tensor([1, 1, keys.width], keys.weight_dtype),
+        cos: pypto.Tensor([pypto.DYNAMIC, 1, channels], cos_dtype),
+        sin: pypto.Tensor([pypto.DYNAMIC, 1, channels], sin_dtype),
+        eps: pypto.Tensor([1, 1, 1], FP32),
+        q_grad: pypto.Tensor(queries.shape, queries.dtype),
+        k_grad: pypto.Tensor(keys.shape, keys.dtype),
+        q_sums: pypto.Tensor(queries.shape, FP32),
+        k_sums: pypto.Tensor(keys.shape, FP32),
+    ):
+        for block in queries.backward_tiling.blocks(q.shape[0]):
+            q_inputs = [q_out_grad, q, q_weight, eps, cos, sin]
+            _backward_block(queries, block, q_inputs, [q_grad, q_sums])
+        for block in keys.backward_tiling.blocks(k.shape[0]):
+            k_inputs = [k_out_grad, k, k_weight, eps, cos, sin]
+            _backward_block(keys, block, k_inputs, [k_grad, k_sums])
+
+    return qk_norm_rope_backward_kernel
+
+
+class _Call:
+    """The op's arguments, laid out for either kernel."""
+
+    def __init__(self, *args: Any) -> None:
+        q, k, q_weight, k_weight, cos, sin, eps, style = args
+        self.axis = HeadAxis.of(cos, q, k)
+        self.rows = self.axis.fold(q), self.axis.fold(k)
+        tokens = [self.axis.token_shape(x) for x in (q, k)]
+        if tokens[0] != tokens[1]:
+            raise Unsupported("q and k differ in more than their heads, so they share no tables")
+        if not all(tensor.numel() for tensor in (q, k, cos)):
+            raise Unsupported("PyPTO takes no empty tensors")
+        self.sides, self.out_dtypes = [], []
+        for rows, weight in zip(self.rows, (q_weight, k_weight), strict=True):
+            normed = normed_dtype(rows.dtype, weight, style)
+            self.out_dtypes.append(result_dtype(normed, cos, sin))
+            dtypes = rows.dtype, weight.dtype, normed, self.out_dtypes[-1]
+            self.sides.append(Side(*rows.shape[1:], *map(pto_dtype, dtypes), style))
+        self.variant = *self.sides, cos.shape[-1], *dtypes_of(cos, sin)
+        self.inputs = (
+            *self.rows,
+            *(weight.contiguous().view(1, 1, -1) for weight in (q_weight, k_weight)),
+            *(self.axis.fold_table(table, q) for table in (cos, sin)),
+            scalar_tensor(eps, q, rank=3),
+        )
+
+
+def qk_norm_rope(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    call = _Call(q, k, *rest)
+    q_out, k_out = (
+        torch.empty_like(rows, dtype=dtype)
+        for rows, dtype in zip(call.rows, call.out_dtypes, strict=True)
+    )
+    launch(_kernel(*call.variant), *call.inputs, q_out, k_out)
+    return call.axis.unfold(q_out, q), call.axis.unfold(k_out, k)
+
+
+def qk_norm_rope_backward(
+    grad_q: Tensor, grad_k: Tensor, q: Tensor, k: Tensor, *rest: Any
+) -> tuple[Tensor, ...]:
+    q_weight, k_weight = rest[:2]
+    if not q.numel() and not k.numel():
+        return torch.empty_like(q), torch.empty_like(k), *map(torch.zeros_like, rest[:2])
+    call = _Call(q, k, *rest)
+    q_grad, k_grad = map(torch.empty_like, call.rows)
+    q_sums, k_sums = (
+        _rows.empty_partial_sums(rows, rows.shape[1:], side.backward_tiling)
+        for rows, side in zip(call.rows, call.sides, strict=True)
+    )
+    grads = call.axis.fold(grad_q), call.axis.fold(grad_k)
+    launch(_backward_kernel(*call.variant), *grads, *call.inputs, q_grad, k_grad, q_sums, k_sums)
+    return (
+        call.axis.unfold(q_grad, q),
+        call.axis.unfold(k_grad, k),
+        q_sums.sum((0, 1)).to(q_weight.dtype),
+        k_sums.sum((0, 1)).to(k_weight.dtype),
+    )

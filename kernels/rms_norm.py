@@ -1,0 +1,260 @@
+"""RMSNorm on the NPU: plain, after a residual add, and gated, with the backward of each."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import pypto
+import torch
+
+from pypto_ops.kernels import _rows
+from pypto_ops.kernels._common import as_rows, cast_to, jit_options, scalar_tensor
+from pypto_ops.kernels._rows import FP32, Normed, Tiling, dtypes_of, rounded
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.ops.rms_norm import normed_dtype
+
+TILE_ELEMENTS = 8192
+TILES_PER_TASK = 2
+# The backward keeps more values alive at once.
+BACKWARD_TILE_ELEMENTS = 4096
+BACKWARD_TILES_PER_TASK = 4
+
+Tensor = torch.Tensor
+
+
+def _tiling(width: int) -> Tiling:
+    return Tiling.of((width,), TILE_ELEMENTS, TILES_PER_TASK)
+
+
+def _backward_tiling(width: int) -> Tiling:
+    return Tiling.of((width,), BACKWARD_TILE_ELEMENTS, BACKWARD_TILES_PER_TASK)
+
+
+def _gated_factor(normed: Normed) -> pypto.Tensor:
+    """What the gate multiplies. Two different dtypes promote to fp32, which needs no rounding."""
+    result = normed.result()
+    return rounded(result, normed.dtype) if normed.weight_dtype == normed.dtype else result
+
+
+@functools.cache
+def _kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+    x_dtype, weight_dtype, _, out_dtype = dtypes
+    tiling = _tiling(width)
+
+    @pypto.frontend.jit(**jit_options())
+    def rms_norm_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+        weight: pypto.Tensor([1, width], weight_dtype),
+        eps: pypto.Tensor([1, 1], FP32),
+        out: pypto.Tensor([pypto.DYNAMIC, width], out_dtype),
+    ):
+        for block in tiling.blocks(x.shape[0]):
+            normed = Normed(block.load(x), x_dtype, weight, eps, style)
+            block.store(normed.result(), out)
+
+    return rms_norm_kernel
+
+
+@functools.cache
+def _backward_kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+    grad_dtype, x_dtype, weight_dtype, *_ = dtypes
+    tiling = _backward_tiling(width)
+
+    @pypto.frontend.jit(**jit_options())
+    def rms_norm_backward_kernel(
+        grad: pypto.Tensor([pypto.DYNAMIC, width], grad_dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+        weight: pypto.Tensor([1, width], weight_dtype),
+        eps: pypto.Tensor([1, 1], FP32),
+        grad_x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+        partial_sums: pypto.Tensor([pypto.DYNAMIC, width], FP32),
+    ):
+        for block in tiling.blocks(x.shape[0]):
+            normed = Normed(block.load(x), x_dtype, weight, eps, style)
+            wide_grad = block.load(grad)
+            normed.store_grad_weight(wide_grad, block, partial_sums)
+            block.store(normed.grad_x(wide_grad), grad_x)
+
+    return rms_norm_backward_kernel
+
+
+@functools.cache
+def _add_kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+    x_dtype, residual_dtype, weight_dtype, _, out_dtype, sum_dtype = dtypes
+    tiling = _tiling(width)
+
+    @pypto.frontend.jit(**jit_options())
+    def add_rms_norm_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+        residual: pypto.Tensor([pypto.DYNAMIC, width], residual_dtype),
+        weight: pypto.Tensor([1, width], weight_dtype),
+        eps: pypto.Tensor([1, 1], FP32),
+        out: pypto.Tensor([pypto.DYNAMIC, width], out_dtype),
+        total: pypto.Tensor([pypto.DYNAMIC, width], sum_dtype),
+    ):
+        for block in tiling.blocks(x.shape[0]):
+            wide = block.load(x) + block.load(residual)
+            narrow = cast_to(wide, sum_dtype)
+            block.store(narrow, total)
+            block.store(Normed(cast_to(narrow, FP32), sum_dtype, weight, eps, style).result(), out)
+
+    return add_rms_norm_kernel
+
+
+@functools.cache
+def _add_backward_kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+    grad_dtype, sum_dtype, x_dtype, residual_dtype, weight_dtype, *_ = dtypes
+    tiling = _backward_tiling(width)
+
+    @pypto.frontend.jit(**jit_options())
+    def add_rms_norm_backward_kernel(
+        grad: pypto.Tensor([pypto.DYNAMIC, width], grad_dtype),
+        grad_sum: pypto.Tensor([pypto.DYNAMIC, width], sum_dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+        residual: pypto.Tensor([pypto.DYNAMIC, width], residual_dtype),
+        weight: pypto.Tensor([1, width], weight_dtype),
+        eps: pypto.Tensor([1, 1], FP32),
+        grad_x: pypto.Tensor([pypto.DYNAMIC, width], sum_dtype),
+        partial_sums: pypto.Tensor([pypto.DYNAMIC, width], FP32),
+    ):
+        for block in tiling.blocks(x.shape[0]):
+            wide = block.load(x) + block.load(residual)
+            normed = Normed(rounded(wide, sum_dtype), sum_dtype, weight, eps, style)
+            wide_grad = block.load(grad)
+            normed.store_grad_weight(wide_grad, block, partial_sums)
+            block.store(normed.grad_x(wide_grad) + block.load(grad_sum), grad_x)
+
+    return add_rms_norm_backward_kernel
+
+
+@functools.cache
+def _gated_kernel(width: int, style: str, *dtypes: pypto.DataType) -> Kernel:
+    x_dtype, gate_dtype, weight_dtype, *_ = dtypes
+    tiling = _tiling(width)
+
+    @pypto.frontend.jit(**jit_options())
+    def gated_rms_norm_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+        gate: pypto.Tensor([pypto.DYNAMIC, width], gate_dtype),
+        weight: pypto.Tensor([1, width], weight_dtype),
+        eps: pypto.Tensor([1, 1], FP32),
+        out: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+    ):
+        for block in tiling.blocks(x.shape[0]):
+            normed = Normed(block.load(x), x_dtype, weight, eps, style)
+            block.store(_gated_factor(normed) * _rows.silu(block.load(gate)), out)
+
+    return gated_rms_norm_kernel
+
+
+@functools.cache
+def _gated_backward_kernel(width: int, style: str, *dtypes: pypto.DataType) -> Kernel:
+    _, x_dtype, gate_dtype, weight_dtype, *_ = dtypes
+    tiling = _backward_tiling(width)
+
+    @pypto.frontend.jit(**jit_options())
+    def gated_rms_norm_backward_kernel(
+        grad: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+        gate: pypto.Tensor([pypto.DYNAMIC, width], gate_dtype),
+        weight: pypto.Tensor([1, width], weight_dtype),
+        eps: pypto.Tensor([1, 1], FP32),
+        grad_x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+        grad_gate: pypto.Tensor([pypto.DYNAMIC, width], gate_dtype),
+        partial_sums: pypto.Tensor([pypto.DYNAMIC, width], FP32),
+    ):
+        for block in tiling.blocks(x.shape[0]):
+            normed = Normed(block.load(x), x_dtype, weight, eps, style)
+            for_gate, for_norm = _rows.silu_gradients(
+                block.load(grad),
+                block.load(gate),
+                _gated_factor(normed),
+            )
+            block.store(for_gate, grad_gate)
+            normed.store_grad_weight(for_norm, block, partial_sums)
+            block.store(normed.grad_x(for_norm), grad_x)
+
+    return gated_rms_norm_backward_kernel
+
+
+def _run(
+    factory: Callable[..., Kernel],
+    inputs: Sequence[Tensor],
+    weight: Tensor | None,
+    eps: float,
+    style: str,
+    result_dtypes: Sequence[torch.dtype],
+    *extra_results: Tensor,
+) -> list[Tensor]:
+    """Launches a kernel whose inputs and results have the first input's shape."""
+    shape = inputs[0].shape
+    rows = [as_rows(tensor.expand(shape)) for tensor in inputs]
+    results = [torch.empty_like(rows[0], dtype=dtype) for dtype in result_dtypes]
+    # A kernel that has no weight never reads that argument, so any row serves.
+    weights = rows[0][:1] if weight is None else as_rows(weight)
+    tensors = *rows, weights, scalar_tensor(eps, weights), *results
+    kernel = factory(shape[-1], None if weight is None else style, *dtypes_of(*tensors))
+    launch(kernel, *tensors, *extra_results)
+    return [result.view(shape) for result in results]
+
+
+def _run_backward(
+    factory: Callable[..., Kernel],
+    inputs: Sequence[Tensor],
+    weight: Tensor | None,
+    eps: float,
+    style: str,
+    result_dtypes: Sequence[torch.dtype],
+) -> tuple[Tensor, ...]:
+    """As `_run`, and also returns the weight's gradient."""
+    grad = inputs[0]
+    width = grad.shape[-1]
+    partial_sums = _rows.empty_partial_sums(grad, (width,), _backward_tiling(width))
+    if grad.numel():
+        grads = _run(factory, inputs, weight, eps, style, result_dtypes, partial_sums)
+    else:
+        grads = [torch.empty_like(grad, dtype=dtype) for dtype in result_dtypes]
+    if weight is None:
+        return *grads, grads[0].new_empty(0)
+    return *grads, partial_sums.sum(0).to(weight.dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, style: str) -> Tensor:
+    return _run(_kernel, [x], weight, eps, style, [normed_dtype(x.dtype, weight, style)])[0]
+
+
+def rms_norm_backward(
+    grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, style: str
+) -> tuple[Tensor, ...]:
+    return _run_backward(_backward_kernel, [grad, x], weight, eps, style, [x.dtype])
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, style: str
+) -> tuple[Tensor, ...]:
+    sum_dtype = torch.promote_types(x.dtype, residual.dtype)
+    dtypes = normed_dtype(sum_dtype, weight, style), sum_dtype
+    return tuple(_run(_add_kernel, [x, residual], weight, eps, style, dtypes))
+
+
+def add_rms_norm_backward(
+    grad: Tensor,
+    grad_sum: Tensor,
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    style: str,
+) -> tuple[Tensor, ...]:
+    inputs = grad, grad_sum, x, residual
+    return _run_backward(_add_backward_kernel, inputs, weight, eps, style, [grad_sum.dtype])
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _run(_gated_kernel, [x, gate], weight, eps, "cast_first", [x.dtype])[0]
+
+
+def gated_rms_norm_backward(
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, ...]:
+    inputs, dtypes = (grad, x, gate), (x.dtype, gate.dtype)
+    return _run_backward(_gated_backward_kernel, inputs, weight, eps, "cast_first", dtypes)

@@ -1,0 +1,78 @@
+"""The rotary embedding on the NPU. Its backward is the same kernel with the map transposed."""
+
+import functools
+from dataclasses import dataclass
+
+import pypto
+import torch
+
+from pypto_ops.kernels import _heads
+from pypto_ops.kernels._common import jit_options
+from pypto_ops.kernels._heads import HeadAxis
+from pypto_ops.kernels._rows import Block, Tiling, dtypes_of
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
+from pypto_ops.ops.rope import result_dtype
+
+TILE_ELEMENTS = 8192
+TILES_PER_TASK = 2
+
+Tensor = torch.Tensor
+
+
+@dataclass(frozen=True)
+class Rotation:
+    heads: int
+    width: int
+    offset: int
+    channels: int
+    interleaved: bool
+    transposed: bool
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling.of((self.heads, self.width), TILE_ELEMENTS, TILES_PER_TASK)
+
+
+def _turn_block(
+    rotation: Rotation, block: Block, inputs: list[pypto.Tensor], out: pypto.Tensor
+) -> None:
+    x, cos, sin = map(block.load, inputs)
+    pieces = _heads.turn(x, cos, sin, rotation.offset, rotation.interleaved, rotation.transposed)
+    block.store(pieces, out)
+
+
+@functools.cache
+def _kernel(rotation: Rotation, *dtypes: pypto.DataType) -> Kernel:
+    x_dtype, cos_dtype, sin_dtype, out_dtype = dtypes
+    heads, width, channels = rotation.heads, rotation.width, rotation.channels
+
+    @pypto.frontend.jit(**jit_options())
+    def rope_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, heads, width], x_dtype),
+        cos: pypto.Tensor([pypto.DYNAMIC, 1, channels], cos_dtype),
+        sin: pypto.Tensor([pypto.DYNAMIC, 1, channels], sin_dtype),
+        out: pypto.Tensor([pypto.DYNAMIC, heads, width], out_dtype),
+    ):
+        for block in rotation.tiling.blocks(x.shape[0]):
+            _turn_block(rotation, block, [x, cos, sin], out)
+
+    return rope_kernel
+
+
+def rope(
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int, transposed: bool = False
+) -> Tensor:
+    if cos.shape[-1] == 0:
+        raise Unsupported("no channel is turned, so the op is a copy")
+    axis = HeadAxis.of(cos, x)
+    folded = axis.fold(x)
+    out = torch.empty_like(folded, dtype=result_dtype(x.dtype, cos, sin))
+    tensors = folded, axis.fold_table(cos, x), axis.fold_table(sin, x), out
+    rotation = Rotation(*folded.shape[1:], offset, cos.shape[-1], interleaved, transposed)
+    launch(_kernel(rotation, *dtypes_of(*tensors)), *tensors)
+    return axis.unfold(out, x)
+
+
+def rope_backward(grad: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int) -> Tensor:
+    return rope(grad, cos, sin, interleaved, offset, transposed=True)

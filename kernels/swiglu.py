@@ -1,0 +1,166 @@
+"""SwiGLU and its backward on the NPU, in fp32."""
+
+import functools
+from dataclasses import replace
+
+import pypto
+import torch
+
+from pypto_ops.kernels import _pointwise, _rows
+from pypto_ops.kernels._common import cast_to, check_size, jit_options, scalar_tensor, shared
+from pypto_ops.kernels._pointwise import FULL, Layout, Tile, axes
+from pypto_ops.kernels._rows import FP32, dtypes_of
+from pypto_ops.npu.launch import Kernel, launch
+
+TILE_ELEMENTS = 8192
+BACKWARD_TILE_ELEMENTS = 6144
+# The width of a tile where gate and up are read from one tensor.
+HALVES_COLUMNS = 512
+
+Tensor = torch.Tensor
+
+
+def _layout(halves: bool, elements: int) -> Layout:
+    columns = HALVES_COLUMNS if halves else elements
+    return Layout((1, elements // columns, columns), ())
+
+
+def _are_halves(gate: Tensor, up: Tensor) -> bool:
+    """Whether they are what ``chunk(2, -1)`` makes of a contiguous tensor."""
+    if gate.dim() == 0 or (gate.shape, gate.dtype) != (up.shape, up.dtype):
+        return False
+    width = gate.shape[-1]
+    strides = torch.empty(*gate.shape[:-1], 2 * width, device="meta").stride()
+    return (
+        gate.stride() == up.stride() == strides
+        and gate.untyped_storage().data_ptr() == up.untyped_storage().data_ptr()
+        and up.storage_offset() == gate.storage_offset() + width
+    )
+
+
+def _operands(gate: Tensor, up: Tensor) -> tuple[bool, tuple[int, ...], list[Tensor]]:
+    """Whether each operand is a whole fused projection, the results' shape, and the operands."""
+    check_size(gate)
+    if _are_halves(gate, up):
+        width = gate.shape[-1]
+        rows = gate.numel() // width
+        whole = gate.as_strided((1, rows, 2 * width), (2 * width * rows, 2 * width, 1))
+        check_size(whole)
+        return True, (1, rows, width), [whole, whole]
+    shape = 1, 1, gate.numel()
+    return False, shape, [t.expand(gate.shape).contiguous().view(shape) for t in (gate, up)]
+
+
+def _load(tile: Tile, tensor: pypto.Tensor, out: pypto.Tensor | None = None) -> pypto.Tensor:
+    """In fp32. Given ``out``, from as many of the tensor's last columns as that has."""
+    batch, row, column = tile.offsets
+    if out is not None:
+        column = column + tensor.shape[2] - out.shape[2]
+    return cast_to(replace(tile, offsets=[batch, row, column]).load(tensor, FULL), FP32)
+
+
+def _clamp(x: pypto.Tensor, limit: pypto.Tensor) -> pypto.Tensor:
+    return pypto.maximum(pypto.minimum(x, limit), limit * -1.0)
+
+
+def _forward_tiles(
+    tiles: list[Tile], inputs: list[pypto.Tensor], clamps: bool, out: pypto.Tensor
+) -> None:
+    gates, ups, limit = inputs
+    scalar = _scalar(limit, clamps)
+    for tile in tiles:
+        gate, up, bound = _load(tile, gates), _load(tile, ups, out), tile.repeat(scalar)
+        if clamps:
+            result = _rows.silu(pypto.minimum(gate, bound)) * _clamp(up, bound)
+        else:
+            result = gate / (pypto.exp(gate * -1.0) + bound) * up
+        pypto.assemble(cast_to(result, out.dtype), tile.offsets, out)
+
+
+def _scalar(limit: pypto.Tensor, clamps: bool) -> pypto.Tensor:
+    """What connects a task's tiles: the limit, or else a 1 that is made on chip."""
+    return shared(limit) if clamps else shared(pypto.full([1, 1, 1], 1.0, FP32))
+
+
+def _backward_tiles(
+    tiles: list[Tile], inputs: list[pypto.Tensor], clamps: bool, outputs: list[pypto.Tensor]
+) -> None:
+    grads, gates, ups, limit = inputs
+    scalar = _scalar(limit, clamps)
+    for tile in tiles:
+        grad, gate, up = _load(tile, grads), _load(tile, gates), _load(tile, ups, grads)
+        bound = tile.repeat(scalar)
+        if clamps:
+            zero = pypto.Element(FP32, 0.0)
+            free = _rows.silu_gradients(grad, pypto.minimum(gate, bound), _clamp(up, bound))
+            results = (
+                pypto.where(pypto.le(gate, bound), free[0], zero),
+                pypto.where(pypto.le(pypto.abs(up), bound), free[1], zero),
+            )
+        else:
+            results = _rows.silu_gradients(grad * bound, gate, up)
+        for result, out in zip(results, outputs, strict=True):
+            pypto.assemble(cast_to(result, out.dtype), tile.offsets, out)
+
+
+@functools.cache
+def _kernel(halves: bool, clamps: bool, *dtypes: pypto.DataType) -> Kernel:
+    gate_dtype, up_dtype, out_dtype = dtypes
+    layout = _layout(halves, TILE_ELEMENTS)
+
+    @pypto.frontend.jit(**jit_options())
+    def swiglu_kernel(
+        gate: pypto.Tensor(axes(FULL), gate_dtype),
+        up: pypto.Tensor(axes(FULL), up_dtype),
+        limit: pypto.Tensor([1, 1, 1], FP32),
+        out: pypto.Tensor(axes(FULL), out_dtype),
+    ):
+        for tiles in _pointwise.tasks(layout, out):
+            _forward_tiles(tiles, [gate, up, limit], clamps, out)
+
+    return swiglu_kernel
+
+
+@functools.cache
+def _backward_kernel(halves: bool, clamps: bool, *dtypes: pypto.DataType) -> Kernel:
+    grad_dtype, gate_dtype, up_dtype = dtypes
+    layout = _layout(halves, BACKWARD_TILE_ELEMENTS)
+
+    @pypto.frontend.jit(**jit_options())
+    def swiglu_backward_kernel(
+        grad: pypto.Tensor(axes(FULL), grad_dtype),
+        gate: pypto.Tensor(axes(FULL), gate_dtype),
+        up: pypto.Tensor(axes(FULL), up_dtype),
+        limit: pypto.Tensor([1, 1, 1], FP32),
+        grad_gate: pypto.Tensor(axes(FULL), gate_dtype),
+        grad_up: pypto.Tensor(axes(FULL), up_dtype),
+    ):
+        for tiles in _pointwise.tasks(layout, grad):
+            _backward_tiles(tiles, [grad, gate, up, limit], clamps, [grad_gate, grad_up])
+
+    return swiglu_backward_kernel
+
+
+def _limit_tensor(limit: float | None, like: Tensor) -> Tensor:
+    if limit is None:  # It is never read, so no launch is spent on filling it.
+        return like.new_empty(1, 1, 1, dtype=torch.float32)
+    return scalar_tensor(limit, like, rank=3)
+
+
+def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    halves, shape, operands = _operands(gate, up)
+    out = gate.new_empty(shape, dtype=torch.promote_types(gate.dtype, up.dtype))
+    kernel = _kernel(halves, limit is not None, *dtypes_of(gate, up, out))
+    launch(kernel, *operands, _limit_tensor(limit, gate), out)
+    return out.view(gate.shape)
+
+
+def swiglu_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, limit: float | None
+) -> tuple[Tensor, Tensor]:
+    halves, shape, operands = _operands(gate, up)
+    grad_gate, grad_up = gate.new_empty(shape), up.new_empty(shape)
+    kernel = _backward_kernel(halves, limit is not None, *dtypes_of(grad, gate, up))
+    flat_grad = grad.contiguous().view(shape)
+    launch(kernel, flat_grad, *operands, _limit_tensor(limit, gate), grad_gate, grad_up)
+    return grad_gate.view(gate.shape), grad_up.view(gate.shape)
