@@ -111,6 +111,6 @@ def may_overlap_itself(tensor: Tensor) -> bool:
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:
-            return True
+            return tensor.numel() > 0
         reach += stride * (size - 1)
     return False
