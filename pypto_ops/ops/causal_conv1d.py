@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
     check,
     check_dtype,
@@ -168,6 +169,7 @@ _causal_conv1d_backward = define_op(
 define_op(
     "pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor",
     reference=reference,
+    npu=host_wrapper("causal_conv1d", "causal_conv1d"),
     fake=_fake,
     backward=lambda needs, *values: _causal_conv1d_backward(*values),
     samples=_samples,
@@ -178,6 +180,7 @@ define_op(
     "pypto::causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias=None, "
     "bool silu=True) -> Tensor",
     reference=update_reference,
+    npu=host_wrapper("causal_conv1d", "causal_conv1d_update"),
     fake=_update_fake,
     samples=_update_samples,
     bad_samples=_bad_update_samples,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, widen
 from pypto_ops.ops._delta_chunks import chunked_gradients
 
@@ -187,6 +188,7 @@ define_op(
     "pypto::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
     "Tensor? initial_state=None, bool l2norm=False) -> (Tensor, Tensor)",
     reference=reference,
+    npu=host_wrapper("gated_delta_rule", "gated_delta_rule"),
     fake=_fake,
     backward=lambda needs, *values: _gated_delta_rule_backward(*values),
     samples=_samples,

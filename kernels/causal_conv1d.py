@@ -1,0 +1,262 @@
+"""Causal depthwise convolution on the NPU: a kernel for sequences, and one for a single token.
+
+Channels are the last axis of every tile, as they are in a model's memory.
+"""
+
+import functools
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import (
+    aligned,
+    as_rows,
+    cast_to,
+    check_size,
+    fuse_into_one_task,
+    jit_options,
+    pto_dtype,
+    shared,
+)
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
+
+# A loop step takes TILES_PER_STEP tiles of the same channels, and loads their weights once.
+TILE_TOKENS = 32
+TILE_CHANNELS = 256
+TILES_PER_STEP = 8
+# Channels in a step of the single-token kernel.
+STEP_CHANNELS = 256
+
+# The taps are unrolled, and a tile holds all of a channel's state.
+MAX_TAPS = 16
+
+FP32 = pypto.DT_FP32
+
+
+def _check_fits(x: torch.Tensor, taps: int) -> None:
+    pto_dtype(x.dtype)
+    check_size(x)
+    if taps > MAX_TAPS:
+        raise Unsupported(f"the kernel takes at most {MAX_TAPS} taps or tokens of state")
+
+
+def _weight_rows(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """An fp32 row for each tap, then one for the bias if there is one."""
+    rows = weight.T if bias is None else torch.cat([weight.T, bias[None]])
+    return rows.float().contiguous()
+
+
+def _rows(tile: pypto.Tensor, first: int, count: int, *valid: pypto.SymInt) -> pypto.Tensor:
+    return pypto.view(tile, [count, tile.shape[1]], [first, 0], valid_shape=list(valid))
+
+
+def _activate(total: pypto.Tensor, silu: bool) -> pypto.Tensor:
+    return total / (pypto.exp(total * -1.0) + 1.0) if silu else total
+
+
+def _convolve_tiles(
+    source: pypto.Tensor,
+    source_row: pypto.SymInt,
+    out: pypto.Tensor,
+    out_row: pypto.SymInt,
+    remaining: pypto.SymInt,
+    channel: pypto.SymInt,
+    weights: pypto.Tensor,
+    taps: int,
+    silu: bool,
+    shape: tuple[int, int, int],
+) -> None:
+    """Writes up to ``remaining`` rows of ``out``. Each source row is loaded once per tile."""
+    tiles, rows, columns = shape
+    fuse_into_one_task()
+    pypto.set_vec_tile_shapes(rows + taps, columns)
+    width = (out.shape[1] - channel).min(columns)
+    factors = [
+        shared(pypto.view(weights, [1, columns], [tap, channel], valid_shape=[1, width]))
+        for tap in range(weights.shape[0])
+    ]
+    for first in range(0, tiles * rows, rows):
+        valid = (remaining - first).max(0).min(rows)
+        # A tile past the end loads nothing.
+        loaded = valid + valid.min(1) * (taps - 1)
+        offsets = [source_row + first, channel]
+        window = pypto.view(
+            source, [rows + taps - 1, columns], offsets, valid_shape=[loaded, width]
+        )
+        window = pypto.cast(window, FP32) if window.dtype != FP32 else window * 1.0
+        total = _rows(window, 0, rows, valid, width) * factors[0]
+        for tap in range(1, taps):
+            total = total + _rows(window, tap, rows, valid, width) * factors[tap]
+        for bias in factors[taps:]:
+            total = total + bias
+        pypto.assemble(cast_to(_activate(total, silu), out.dtype), [out_row + first, channel], out)
+
+
+@functools.cache
+def _sequence_kernel(
+    dtype: pypto.DataType, channels: int, taps: int, weight_rows: int, silu: bool
+) -> Kernel:
+    lead = max(taps - 1, 1)
+    columns = min(TILE_CHANNELS, aligned(channels))
+    lead_columns = min(aligned(TILE_TOKENS * TILE_CHANNELS // (2 * taps)), aligned(channels))
+    step = TILES_PER_STEP * TILE_TOKENS
+
+    @pypto.frontend.jit(**jit_options())
+    def causal_conv1d_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
+        starts: pypto.Tensor([pypto.DYNAMIC, channels], FP32),
+        weights: pypto.Tensor([weight_rows, channels], FP32),
+        out: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
+    ):
+        batch = starts.shape[0] // (lead + taps - 1)
+        tokens = x.shape[0] // batch
+        for b in pypto.loop(batch):
+            for token in pypto.loop(lead, tokens.max(lead), step):
+                for channel in pypto.loop(0, channels, columns):
+                    row = b * tokens + token
+                    _convolve_tiles(
+                        x,
+                        row - (taps - 1),
+                        out,
+                        row,
+                        tokens - token,
+                        channel,
+                        weights,
+                        taps,
+                        silu,
+                        (TILES_PER_STEP, TILE_TOKENS, columns),
+                    )
+            for lead_channel in pypto.loop(0, channels, lead_columns):
+                _convolve_tiles(
+                    starts,
+                    b * (lead + taps - 1),
+                    out,
+                    b * tokens,
+                    tokens,
+                    lead_channel,
+                    weights,
+                    taps,
+                    silu,
+                    (1, lead, lead_columns),
+                )
+
+    return causal_conv1d_kernel
+
+
+def _columns_as_rows(
+    x: pypto.Tensor, row: pypto.SymInt, count: int, valid: pypto.SymInt
+) -> pypto.Tensor:
+    size = x.shape[1]
+    pypto.set_vec_tile_shapes(count, aligned(size))
+    tile = pypto.view(x, [count, size], [row, 0], valid_shape=[valid, size])
+    return pypto.transpose(cast_to(tile, FP32), 0, 1)
+
+
+def _rows_as_columns(tile: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    size, count = tile.shape
+    pypto.set_vec_tile_shapes(aligned(size), count)
+    columns = pypto.transpose(tile, 0, 1)
+    pypto.set_vec_tile_shapes(count, aligned(size))
+    return cast_to(columns, dtype)
+
+
+@functools.cache
+def _step_kernel(
+    dtype: pypto.DataType,
+    state_dtype: pypto.DataType,
+    weight_dtype: pypto.DataType,
+    channels: int,
+    size: int,
+    taps: int,
+    has_bias: bool,
+    silu: bool,
+) -> Kernel:
+    columns = min(STEP_CHANNELS, aligned(channels))
+
+    @pypto.frontend.jit(**jit_options())
+    def causal_conv1d_update_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
+        state: pypto.Tensor([pypto.DYNAMIC, size], state_dtype),
+        weight: pypto.Tensor([channels, taps], weight_dtype),
+        bias: pypto.Tensor([1, channels], FP32),
+        out: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
+        next_state: pypto.Tensor([pypto.DYNAMIC, size], state_dtype),
+    ):
+        for b in pypto.loop(x.shape[0]):
+            for channel in pypto.loop(0, channels, columns):
+                fuse_into_one_task()
+                width = (channels - channel).min(columns)
+                history = _columns_as_rows(state, b * channels + channel, columns, width)
+                factors = _columns_as_rows(weight, channel, columns, width)
+                pypto.set_vec_tile_shapes(size + 1, columns)
+                token = pypto.view(x, [1, columns], [b, channel], valid_shape=[1, width])
+                window = pypto.concat([history, cast_to(token, FP32)], 0)
+                total = pypto.sum(
+                    _rows(window, size + 1 - taps, taps, taps, width) * factors, 0, keepdim=True
+                )
+                if has_bias:
+                    total = total + pypto.view(
+                        bias, [1, columns], [0, channel], valid_shape=[1, width]
+                    )
+                pypto.assemble(cast_to(_activate(total, silu), dtype), [b, channel], out)
+                shifted = _rows_as_columns(_rows(window, 1, size, size, width), state_dtype)
+                pypto.assemble(shifted, [b * channels + channel, 0], next_state)
+
+    return causal_conv1d_update_kernel
+
+
+def _convolve(
+    x: torch.Tensor,
+    history: torch.Tensor | None,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    silu: bool,
+) -> torch.Tensor:
+    batch, channels, tokens = x.shape
+    taps = weight.shape[1]
+    # The first tokens reach back before x, so they come from a small copy that has their history.
+    lead = max(taps - 1, 1)
+    starts = x.new_zeros(batch, taps - 1 + lead, channels, dtype=torch.float32)
+    starts[:, taps - 1 : taps - 1 + tokens] = x.mT[:, :lead]
+    if history is not None:
+        starts[:, : taps - 1] = history.mT
+    weights, out = _weight_rows(weight, bias), x.new_empty(batch, tokens, channels)
+    kernel = _sequence_kernel(pto_dtype(x.dtype), channels, taps, len(weights), silu)
+    launch(kernel, as_rows(x.mT), as_rows(starts), weights, as_rows(out))
+    return out.mT
+
+
+def causal_conv1d(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, silu: bool
+) -> torch.Tensor:
+    _check_fits(x, weight.shape[1])
+    return _convolve(x, None, weight, bias, silu)
+
+
+def causal_conv1d_update(
+    x: torch.Tensor,
+    state: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    silu: bool,
+) -> torch.Tensor:
+    batch, channels, tokens = x.shape
+    size, taps = state.shape[2], weight.shape[1]
+    _check_fits(x, max(size, taps))
+    if tokens == 0:
+        return torch.empty_like(x)
+    if tokens > 1 or size == 0:
+        out = _convolve(x, state[..., size - taps + 1 :], weight, bias, silu)
+        newest = x[..., max(tokens - size, 0) :].to(state.dtype)
+        state.copy_(torch.cat([state[..., tokens:], newest], 2))
+        return out
+
+    dtypes = [pto_dtype(tensor.dtype) for tensor in (x, state, weight)]
+    kernel = _step_kernel(*dtypes, channels, size, taps, bias is not None, silu)
+    rows, out = as_rows(state), x.new_empty(batch, 1, channels)
+    bias_row = x.new_empty(channels, dtype=torch.float32) if bias is None else bias.float()
+    launch(kernel, as_rows(x.mT), rows, as_rows(weight), as_rows(bias_row), as_rows(out), rows)
+    if not state.is_contiguous():
+        state.copy_(rows.view(state.shape))
+    return out.mT
