@@ -26,18 +26,32 @@ PYPTO_INLINE T* row(void* matrix, int64_t index, int64_t width) {
 // sums[r * stride + c] += a[r] * b[c], over `size` elements. Lanes are left for the caller to add.
 template <int Rows, int Columns, class A, class B>
 void add_dots(const A* const* a, const B* const* b, int64_t size, Vec<A>* sums, int64_t stride) {
-  Vec<A> tile[Rows][Columns] = {};
+  // Unrolled early, so that the tile is never given a place in memory.
+  Vec<A> tile[Rows * Columns];
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Columns; ++i) tile[i] = Vec<A>{};
   for_each_vec<A>(size, [&](int64_t k, int64_t count) __attribute__((always_inline)) {
     Vec<A> left[Rows];
+#pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) left[r] = load(a[r] + k, count);
+#pragma GCC unroll 4
     for (int c = 0; c < Columns; ++c) {
       const Vec<A> right = load(b[c] + k, count);
-      for (int r = 0; r < Rows; ++r) tile[r][c] += left[r] * right;
+#pragma GCC unroll 6
+      for (int r = 0; r < Rows; ++r) tile[r * Columns + c] += left[r] * right;
     }
   });
-  for (int r = 0; r < Rows; ++r) {
-    for (int c = 0; c < Columns; ++c) sums[r * stride + c] += tile[r][c];
-  }
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Columns; ++i) sums[i / Columns * stride + i % Columns] += tile[i];
+}
+
+// Rounds to nearest even and interleaves, in half the steps of two `round_bf16`s. A NaN must have
+// a lower half of zeros, as those that come from bf16 or from arithmetic do.
+PYPTO_INLINE U32 interleave_bf16(F32 even, F32 odd) {
+  using Halves = uint16_t __attribute__((vector_size(kBytes)));
+  const Halves kept = Halves(U32(even) >> 16 | (U32(odd) & 0xffff0000));
+  const Halves dropped = Halves((U32(even) & 0xffff) | U32(odd) << 16);
+  return U32((dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept);
 }
 
 // Width registers of consecutive elements, or one register of `count`. Two registers of bf16 hold
@@ -62,8 +76,7 @@ struct Strip {
   PYPTO_INLINE void write(T* to, int64_t count) const {
     if constexpr (kEvenOdd) {
       for (int v = 0; v < Width; v += 2) {
-        const U32 bits = round_bf16(part[v]) >> 16 | (round_bf16(part[v + 1]) & 0xffff0000);
-        write_raw(to + v * kLanes<T>, bits, kLanes<T>);
+        write_raw(to + v * kLanes<T>, interleave_bf16(part[v], part[v + 1]), kLanes<T>);
       }
     } else {
       for (int v = 0; v < Width; ++v) store(to + v * kLanes<T>, part[v], count);
@@ -104,12 +117,25 @@ PYPTO_INLINE void mix_tile(const Mix<T>& mix, int64_t first, int64_t column, int
   }
 }
 
+template <class T>
+PYPTO_INLINE bool has_nan_weight(const Mix<T>& mix) {
+  bool found = false;
+  for (int64_t i = 0; i < mix.num_inputs; ++i) {
+    for (int64_t o = 0; o < mix.num_outputs; ++o) {
+      found |= std::isnan(mix.weights[i * mix.input_step + o * mix.output_step]);
+    }
+  }
+  return found;
+}
+
 // A strip of the inputs stays in the L1 cache while every output takes its turn.
 template <class T>
 void mix_rows(const Mix<T> mix, int64_t size) {
   constexpr int kWidth = kRegisters / 8;
+  // A weight's NaN may have any bits, which `interleave_bf16` does not take.
+  const int64_t fast = Strip<kWidth, T>::kEvenOdd && has_nan_weight(mix) ? 0 : size;
   int64_t column = 0;
-  for (; column + kWidth * kLanes<T> <= size; column += kWidth * kLanes<T>) {
+  for (; column + kWidth * kLanes<T> <= fast; column += kWidth * kLanes<T>) {
     int64_t o = 0;
     for (; o + 4 <= mix.num_outputs; o += 4) mix_tile<4, kWidth>(mix, o, column, kLanes<T>);
     for (; o < mix.num_outputs; ++o) mix_tile<1, kWidth>(mix, o, column, kLanes<T>);
