@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check_dtype, check_float, check_shape, widen
 from pypto_ops.ops.mhc_pre import MOST_STREAMS, check_streams
 
@@ -88,6 +89,7 @@ _mhc_post_backward = define_op(
 define_op(
     "pypto::mhc_post(Tensor x, Tensor streams, Tensor post, Tensor comb) -> Tensor",
     reference=reference,
+    npu=host_wrapper("mhc_post", "mhc_post"),
     fake=_fake,
     backward=lambda needs, *values: _mhc_post_backward(*values),
     samples=_samples,

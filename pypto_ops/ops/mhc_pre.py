@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import sinkhorn
 from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, widen
 
@@ -192,6 +193,7 @@ define_op(
     "pypto::mhc_pre(Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters=20,"
     " float eps=1e-6, float norm_eps=1e-6) -> (Tensor, Tensor, Tensor)",
     reference=reference,
+    npu=host_wrapper("mhc_pre", "mhc_pre"),
     fake=_fake,
     backward=lambda needs, *values: _mhc_pre_backward(*values),
     samples=_samples,

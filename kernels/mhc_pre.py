@@ -1,0 +1,228 @@
+"""mhc_pre on the NPU.
+
+A block of tokens goes through four stages. Vector cores widen the streams and sum their squares;
+cube cores multiply them with the weight, a chunk of the long axis each; vector cores turn the
+products into gates, and collapse the streams. The norm is one factor per token, so it is applied
+to the products. Those have the tokens on their last axis, which is the layout that Sinkhorn wants.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pypto
+import torch
+
+from pypto_ops.kernels import _mhc, sinkhorn
+from pypto_ops.kernels._common import (
+    aligned,
+    cast_to,
+    jit_options,
+    load_rows,
+    pto_dtype,
+    scalar_tensor,
+)
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
+
+# The tokens of a loop step, and of one of its vector tasks. Tokens that are left over go in short
+# steps, spread over more cores, since they may be all that there is.
+LONG_STEP = (128, 8)
+SHORT_STEP = (16, 1)
+# Elements of a token's streams that one cube task multiplies.
+CHUNK = 4096
+SQUARES_TILE_ELEMENTS = 8192
+
+# The longest row that `pypto.matmul` takes.
+MAX_WIDTH = 65535
+
+# What the operands of one load may fill of a cube core's 512 KB, and the depth of one product.
+_CUBE_LOAD_BYTES = 400 * 1024
+_CUBE_DEPTH = 128
+
+
+@dataclass(frozen=True)
+class _Tensors:
+    flat: pypto.Tensor
+    streams: pypto.Tensor
+    weight: pypto.Tensor
+    bias: pypto.Tensor
+    scale: pypto.Tensor
+    eps: pypto.Tensor
+    norm_eps: pypto.Tensor
+    post: pypto.Tensor
+    comb: pypto.Tensor
+    collapsed: pypto.Tensor
+
+
+@contextlib.contextmanager
+def _stage(number: int) -> Iterator[None]:
+    """Connected vector operations of one stage share a task, and share it with no others."""
+    pypto.set_pass_options(sg_set_scope=number)
+    yield
+    pypto.set_pass_options(sg_set_scope=-1)
+
+
+def _rows(block: pypto.Tensor, first: int, count: int) -> pypto.Tensor:
+    shape, valid = [count, block.shape[1]], [count, block.valid_shape[1]]
+    return pypto.view(block, shape, [first, 0], valid_shape=valid)
+
+
+def _times_sigmoid(numerator: float, x: pypto.Tensor) -> pypto.Tensor:
+    """``numerator * sigmoid(x)``. `pypto.sigmoid` fails on a ragged block."""
+    above = pypto.full(x.shape, numerator, pypto.DT_FP32, valid_shape=x.valid_shape)
+    return above / (pypto.exp(x * -1.0) + 1.0)
+
+
+def _widen(flat: pypto.Tensor, task_tokens: int) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """``flat`` in fp32, and each token's sum of squares as ``[1, tokens]``."""
+    tokens, width = flat.shape
+    pypto.set_vec_tile_shapes(
+        task_tokens, min(aligned(width), SQUARES_TILE_ELEMENTS // task_tokens)
+    )
+    with _stage(1):
+        wide = cast_to(flat, pypto.DT_FP32)
+        squares = pypto.sum(wide * wide, -1, keepdim=True)
+    return wide, pypto.reshape(squares, [1, tokens], valid_shape=[1, flat.valid_shape[0]])
+
+
+def _multiply(weight: pypto.Tensor, flat: pypto.Tensor) -> list[pypto.Tensor]:
+    """The terms of ``weight @ flat.T``, each fp32 ``[rows, tokens]``."""
+    (tokens, width), rows = flat.shape, weight.shape[0]
+    side = aligned(rows)
+    load = _mhc.power_of_two(_CUBE_LOAD_BYTES // ((side + tokens) * pypto.bytes_of(flat.dtype)))
+    pypto.set_cube_tile_shapes([side, side], [_CUBE_DEPTH, load], [tokens, tokens])
+    terms = []
+    for first in range(0, width, CHUNK):
+        size = min(CHUNK, width - first)
+        left = pypto.view(weight, [side, aligned(size)], [0, first], valid_shape=[rows, size])
+        valid = [flat.valid_shape[0], size]
+        right = pypto.view(flat, [tokens, aligned(size)], [0, first], valid_shape=valid)
+        terms.append(pypto.matmul(left, right, pypto.DT_FP32, b_trans=True))
+    return terms
+
+
+def _gates(
+    io: _Tensors, terms: list[pypto.Tensor], squares: pypto.Tensor
+) -> tuple[pypto.Tensor, pypto.Tensor, pypto.Tensor]:
+    """pre and post as ``[tokens, n]``, and the logits of comb as ``[n * n, tokens]``."""
+    _, n, hidden = io.streams.shape
+    rows, tokens, valid = n * (n + 2), squares.shape[1], squares.valid_shape[1]
+
+    def each_token(column: pypto.Tensor) -> pypto.Tensor:
+        count = column.shape[0]
+        return pypto.expand_clone(column, [count, tokens], valid_shape=[count, valid])
+
+    eps = pypto.reshape(io.eps, [1, 1])
+    pypto.set_vec_tile_shapes(aligned(rows), tokens)
+    with _stage(2):
+        rms = pypto.sqrt(squares / float(n * hidden) + each_token(io.norm_eps))
+        projected = _rows(functools.reduce(operator.add, terms), 0, rows) / rms
+        scale, bias = each_token(io.scale), each_token(io.bias)
+        pre, post, comb = (
+            _rows(projected, part * n, count) * _rows(scale, part, 1) + _rows(bias, part * n, count)
+            for part, count in enumerate([n, n, n * n])
+        )
+        pre = _times_sigmoid(1.0, pre) + each_token(eps)
+        post = _times_sigmoid(2.0, post)
+        return pypto.transpose(pre, 0, 1), pypto.transpose(post, 0, 1), comb
+
+
+def _collapse(streams: pypto.Tensor, pre: pypto.Tensor, task_tokens: int) -> pypto.Tensor:
+    """The sum of the streams under fp32 gates ``[tokens, n]``, as ``[tokens, 1, hidden]``."""
+    tokens, n, hidden = streams.shape
+    tile_tokens, _, channels = _mhc.stream_tile(n, hidden)
+    pre = pypto.reshape(pre, [tokens, n, 1], valid_shape=[pre.valid_shape[0], n, 1])
+    with _stage(4):
+        gates = _mhc.split_gates(pre, tile_tokens, max(task_tokens, tile_tokens))
+        pypto.set_vec_tile_shapes(tile_tokens, n, channels)
+        rows = _mhc.split_rows(cast_to(streams, pypto.DT_FP32))
+        return cast_to(_mhc.weighted_sum(rows, gates), streams.dtype)
+
+
+def _step(
+    io: _Tensors, start: pypto.SymbolicScalar, tokens: int, task_tokens: int, num_iters: int
+) -> None:
+    n = io.streams.shape[1]
+    flat = load_rows(io.flat, start, tokens)
+    wide, squares = _widen(flat, task_tokens)
+    terms = _multiply(io.weight, flat if flat.dtype == io.weight.dtype else wide)
+    pre, post, comb = _gates(io, terms, squares)
+    pypto.assemble(post, [start, 0], io.post)
+    comb = pypto.reshape(comb, [n, n, tokens], valid_shape=[n, n, flat.valid_shape[0]])
+    with _stage(3):
+        comb = sinkhorn.normalise(comb, num_iters, io.eps)
+        pypto.assemble(sinkhorn.to_tokens_first(comb, pypto.DT_FP32), [start, 0], io.comb)
+    collapsed = _collapse(load_rows(io.streams, start, tokens), pre, task_tokens)
+    pypto.assemble(collapsed, [start, 0, 0], io.collapsed)
+
+
+@functools.cache
+def _kernel(
+    dtype: pypto.DataType, weight_dtype: pypto.DataType, n: int, hidden: int, num_iters: int
+) -> Kernel:
+    rows, (long, long_task), (short, short_task) = n * (n + 2), LONG_STEP, SHORT_STEP
+    long = min(long, _mhc.power_of_two(sinkhorn.BLOCK_ELEMENTS // n**2))
+
+    @pypto.frontend.jit(**jit_options())
+    def mhc_pre_kernel(
+        flat: pypto.Tensor([pypto.DYNAMIC, n * hidden], dtype),
+        streams: pypto.Tensor([pypto.DYNAMIC, n, hidden], dtype),
+        weight: pypto.Tensor([rows, n * hidden], weight_dtype),
+        bias: pypto.Tensor([rows, 1], pypto.DT_FP32),
+        scale: pypto.Tensor([3, 1], pypto.DT_FP32),
+        eps: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
+        norm_eps: pypto.Tensor([1, 1], pypto.DT_FP32),
+        post: pypto.Tensor([pypto.DYNAMIC, n], pypto.DT_FP32),
+        comb: pypto.Tensor([pypto.DYNAMIC, n * n], pypto.DT_FP32),
+        collapsed: pypto.Tensor([pypto.DYNAMIC, 1, hidden], dtype),
+    ):
+        pypto.experimental.set_operation_options(combine_axis=_mhc.COMBINE_AXIS)
+        io = _Tensors(flat, streams, weight, bias, scale, eps, norm_eps, post, comb, collapsed)
+        tokens = streams.shape[0]
+        for start in pypto.loop(0, tokens // long * long, long):
+            _step(io, start, long, long_task, num_iters)
+        for start in pypto.loop(tokens // long * long, tokens, short):
+            _step(io, start, short, short_task, num_iters)
+
+    return mhc_pre_kernel
+
+
+def mhc_pre(
+    streams: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    scale: torch.Tensor,
+    num_iters: int,
+    eps: float,
+    norm_eps: float,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    dtype = pto_dtype(streams.dtype)
+    if num_iters > sinkhorn.MAX_ITERS:
+        raise Unsupported(f"the kernel unrolls at most {sinkhorn.MAX_ITERS} rounds")
+    if weight.shape[1] > MAX_WIDTH:
+        raise Unsupported(f"a token's streams may hold at most {MAX_WIDTH} elements")
+    tokens = _mhc.as_tokens(streams)
+    count, n, hidden = tokens.shape
+    # Products of two 16-bit values are exact in fp32, so such a pair needs no widening.
+    weight = weight if weight.dtype == streams.dtype else weight.float()
+    post = tokens.new_empty(count, n, dtype=torch.float32)
+    comb = tokens.new_empty(count, n * n, dtype=torch.float32)
+    collapsed = tokens.new_empty(count, 1, hidden)
+    launch(
+        _kernel(dtype, pto_dtype(weight.dtype), n, hidden, num_iters),
+        tokens.view(count, -1),
+        tokens,
+        weight.contiguous(),
+        bias.float().contiguous().view(-1, 1),
+        scale.float().contiguous().view(-1, 1),
+        scalar_tensor(eps, streams, rank=3),
+        scalar_tensor(norm_eps, streams),
+        post,
+        comb,
+        collapsed,
+    )
+    leading = streams.shape[:-2]
+    return post.view(*leading, n), comb.view(*leading, n, n), collapsed.view(*leading, hidden)
