@@ -69,6 +69,11 @@ class HyperConnection(nn.Module):
         output = self.block(collapsed, *args, **kwargs)
         if not isinstance(output, Tensor):
             raise TypeError(f"block must return one tensor, got {type(output).__name__}")
+        if output.shape != collapsed.shape:
+            raise ValueError(
+                f"block must return its input's shape {list(collapsed.shape)}, "
+                f"got {list(output.shape)}"
+            )
         return torch.ops.pypto.mhc_post(output, streams, post, comb)
 
     def extra_repr(self) -> str:

@@ -70,7 +70,7 @@ def post(tokens: int, backward: bool = False) -> dict[str, Run]:
 
 
 def growth(setup: Callable[..., dict[str, Run]], backward: bool) -> dict[str, Run]:
-    """5120 tokens at once and as ten batches, all of whose results are kept, as the long run's are."""
+    """5120 tokens at once, and as ten batches whose results are all kept."""
     batches = [setup(512, backward)[OURS] for _ in range(10)]
     return {OURS: setup(5120, backward)[OURS], SHORT: lambda: [run() for run in batches]}
 
