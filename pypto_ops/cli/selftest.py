@@ -1,0 +1,111 @@
+"""Run every op against its reference on a device, and time it beside stock PyTorch."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pypto_ops
+from pypto_ops.cli.machine import survey
+
+if TYPE_CHECKING:
+    from pypto_ops.cli.trial import Result
+
+_BAR_WIDTH = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        help="cpu, npu, npu:N, or sim for the simulated NPU (default: an NPU if any, else cpu)",
+    )
+    parser.add_argument("--ops", nargs="+", metavar="NAME", help="test only these ops")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write a report to this file")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        if not hasattr(pypto_ops, "ops"):
+            importlib.reload(pypto_ops)  # The command line starts with the package left empty.
+        from pypto_ops.cli import trial
+    except (ImportError, OSError, RuntimeError) as error:
+        return _refuse(f"{error}\n`python -m pypto_ops doctor` names the cure.")
+    try:
+        ops = trial.choose_ops(arguments.ops)
+        target = trial.choose_device(arguments.device)
+        if arguments.json:
+            arguments.json.open("a").close()  # A bad path should not cost the whole run.
+    except (ValueError, ImportError, OSError, RuntimeError) as error:
+        return _refuse(str(error))
+
+    print(target.description)
+    print(f"{'op':<24}{'checks':>8}" + ("" if target.simulated else _TIMING_HEADER))
+    plans = [trial.plan(op, target) for op in ops]
+    bar = _ProgressBar(sum(map(len, plans)))
+    results: list[Result] = []
+    try:
+        for op, steps in zip(ops, plans, strict=True):
+            results.append(trial.Result(op.name))
+            for name, step in steps:
+                bar.advance(f"{op.name} {name}")
+                results[-1].run(name, step)
+            bar.clear()
+            print(_row(results[-1]), flush=True)
+    finally:  # An interrupted run still reports what it saw.
+        if arguments.json:
+            report = {
+                "machine": dataclasses.asdict(survey()),
+                "device": str(target.device),
+                "simulated": target.simulated,
+                "complete": sum(r.passed + len(r.failures) for r in results) == bar.total,
+                "ops": [dataclasses.asdict(result) for result in results],
+            }
+            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    failed = [result for result in results if result.failures]
+    for result in failed:
+        for name, trace in result.failures.items():
+            print(f"\n{result.op} {name}: {trace['error']}")
+    print(f"\n{len(results) - len(failed)} of {len(results)} ops passed")
+    return 1 if failed else 0
+
+
+_TIMING_HEADER = f"{'ours, ms':>11}{'stock, ms':>11}{'speed-up':>10}"
+
+
+def _row(result: "Result") -> str:
+    row = f"{result.op:<24}{f'{result.passed}/{result.passed + len(result.failures)}':>8}"
+    if result.failures:
+        return f"{row}  FAILED"
+    if timing := result.timing:
+        ratio = timing.stock_ms / timing.ours_ms
+        row += f"{timing.ours_ms:>11.3f}{timing.stock_ms:>11.3f}{ratio:>9.1f}x"
+        row += f"  ran ATen: {timing.fallback}" if timing.fallback else ""
+    return row
+
+
+def _refuse(message: str) -> int:
+    print(f"selftest: {message}", file=sys.stderr)
+    return 2
+
+
+class _ProgressBar:
+    """One line of a terminal. In a log, the row that each op ends with is progress enough."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self._done = 0
+
+    def advance(self, doing: str) -> None:
+        filled = "#" * (_BAR_WIDTH * self._done // self.total)
+        self._show(f"[{filled:.<{_BAR_WIDTH}}] {self._done}/{self.total} {doing:.38}")
+        self._done += 1
+
+    def clear(self) -> None:
+        self._show("")
+
+    def _show(self, text: str) -> None:
+        if sys.stderr.isatty():
+            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,123 @@
+"""What `selftest` does to one op on one device."""
+
+import re
+import statistics
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from pypto_ops import sim
+from pypto_ops.cli.workloads import stock_form, workload
+from pypto_ops.core.op import Args, Function, Op
+from pypto_ops.npu.records import record
+from pypto_ops.sim._device import is_enabled as is_simulated
+from pypto_ops.testing.contract import checks, library_ops
+from pypto_ops.testing.maker import copy_to
+from pypto_ops.testing.values import check_call, describe
+
+_ROUNDS = 5
+_SECONDS_A_ROUND = 0.02
+
+
+@dataclass(frozen=True)
+class Target:
+    device: torch.device
+    description: str
+    simulated: bool = False
+
+
+@dataclass(frozen=True)
+class Timing:
+    arguments: str
+    ours_ms: float
+    stock_ms: float
+    fallback: str | None
+
+
+Step = Callable[[], Timing | None]
+
+
+@dataclass
+class Result:
+    op: str
+    passed: int = 0
+    failures: dict[str, dict[str, str]] = field(default_factory=dict)
+    timing: Timing | None = None
+
+    def run(self, name: str, step: Step) -> None:
+        try:
+            self.timing = step() or self.timing
+        except Exception as error:  # One broken op must not hide the state of the others.
+            self.failures[name] = {"error": str(error), "traceback": traceback.format_exc()}
+        else:
+            self.passed += 1
+
+
+def choose_ops(names: list[str] | None) -> list[Op]:
+    ops = {op.name: op for op in library_ops()}
+    if unknown := [name for name in names or () if name not in ops]:
+        raise ValueError(f"--ops: there is no op {unknown[0]}; choose from {', '.join(ops)}")
+    return [ops[name] for name in dict.fromkeys(names or ops)]
+
+
+def choose_device(name: str | None) -> Target:
+    npu = getattr(torch, "npu", None)
+    count = npu.device_count() if npu and not is_simulated() else 0
+    name = name or ("npu" if count else "cpu")
+    if name == "cpu":
+        threads, isa = torch.get_num_threads(), torch.ops._pypto_ops.isa()
+        return Target(torch.device("cpu"), f"cpu: {isa}, threads: {threads}")
+    if name == "sim":
+        sim.enable()
+        description = "simulated NPU: kernels run on PyPTO's interpreter, so nothing is timed"
+        return Target(torch.device("npu", 0), description, simulated=True)
+    if not (parsed := re.fullmatch(r"npu(?::(\d+))?", name)):
+        raise ValueError(f"--device must be cpu, npu, npu:N or sim, got {name}")
+    index = int(parsed[1] or 0)
+    if npu is None or index >= count:
+        raise ValueError(
+            f"--device {name}: there are {count} NPUs. "
+            "Run `python -m pypto_ops doctor`, or use --device sim"
+        )
+    return Target(torch.device("npu", index), f"npu:{index}: {npu.get_device_name(index)}")
+
+
+def plan(op: Op, target: Target) -> list[tuple[str, Step]]:
+    """The parts of the op contract that a device can break, then a call of a model's size."""
+    steps: list[tuple[str, Step]] = [
+        (name, check)
+        for name, check in checks(op, target.device)
+        if name.startswith(("values", "gradients", "errors"))
+    ]
+    if not target.simulated:
+        steps.append(("model size", partial(_check_and_time, op, target.device)))
+    return steps
+
+
+def _check_and_time(op: Op, device: torch.device) -> Timing:
+    args = workload(op)
+    with record() as calls:
+        check_call(op, args, device)
+    ours, stock = (partial(_time, f, copy_to(args, device), device) for f in (op, stock_form(op)))
+    # The two take turns, so that a change of clock speed or load reaches both.
+    rounds = [(ours(), stock()) for _ in range(_ROUNDS)]
+    ours_ms, stock_ms = map(statistics.median, zip(*rounds, strict=True))
+    fallback = next((call.fallback for call in calls if call.fallback), None)
+    return Timing(describe(args), ours_ms, stock_ms, fallback)
+
+
+def _time(function: Function, args: Args, device: torch.device) -> float:
+    """Milliseconds a call."""
+    synchronize = partial(torch.get_device_module(device).synchronize, device)
+    function(*args)
+    synchronize()
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < _SECONDS_A_ROUND:
+        function(*args)
+        calls += 1
+    synchronize()
+    return (time.perf_counter() - start) / calls * 1e3
