@@ -4,6 +4,7 @@ from pypto_ops import _imports
 
 # `check` needs no torch, and `doctor` must run when torch or the C++ library does not load.
 if not _imports.is_starting_command_line():
+    from pypto_ops import batching as batching
     from pypto_ops import nn as nn
     from pypto_ops import ops as ops
     from pypto_ops import sim as sim
