@@ -20,6 +20,7 @@ def test_ops_work_quietly_without_extras_or_the_compiler():
         "import sys, torch, pypto_ops\n"
         "torch.ops.pypto.sinkhorn(torch.zeros(2, 2))\n"
         "heavy = 'pypto torch_npu transformers sympy torch._dynamo torch._inductor'.split()\n"
+        "heavy.append('torch.distributed.tensor')\n"
         "print([name for name in heavy if name in sys.modules])"
     )
     assert (result.stdout, result.stderr) == ("[]\n", "")

@@ -6,17 +6,19 @@ An entry describes the tensor arguments in order, then the results. Axes are ali
     b    the one batch axis of an op of fixed rank
     h    heads, of which some operands may have fewer, in even groups
     _    an axis that the op needs whole
+    *    any number of axes that the op needs whole
     ~    before the axes: the operand broadcasts, so an axis may be absent or have size 1
     +    before the axes: the operand is added once, after a sum
 
 Any other letter is an axis that may be split. A result is summed over the axes that it lacks.
+
+An entry only buys speed. An op without one has `*` everywhere: vmap batches its reference, and every
+rank computes all of it.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import pypto_ops.ops  # noqa: F401
-from pypto_ops.core.op import OPS, Op
+from pypto_ops.core.op import Op
 
 _QKV = "b h _ _, b h _ _, b h _ _"
 _DELTA = "b _ h _, b _ h _, b _ h _, b _ h, b _ h, b h _ _"
@@ -86,6 +88,8 @@ class Axes:
 
     def labels(self, rank: int) -> list[Label]:
         """One for each axis of a tensor of this rank."""
+        if self.named == ("*",):
+            return [WHOLE] * rank
         extra = rank - len(self.named)
         return [*range(-extra, 0), *self.named[max(-extra, 0) :]]
 
@@ -96,13 +100,14 @@ class Signature:
     results: tuple[Axes, ...]
 
 
-def signatures() -> Iterator[tuple[Op, Signature]]:
-    for op in OPS.values():
-        if op.overload.namespace == "pypto" and op.name in _TABLE:
-            arguments, results = (_parse(side) for side in _TABLE[op.name].split("->"))
-            formals = enumerate(op.overload._schema.arguments)
-            positions = [i for i, formal in formals if "Tensor" in str(formal.type)]
-            yield op, Signature(dict(zip(positions, arguments, strict=True)), results)
+def signature_of(op: Op) -> Signature:
+    schema = op.inner._schema
+    positions = [i for i, formal in enumerate(schema.arguments) if "Tensor" in str(formal.type)]
+    entry = _TABLE.get(op.name, f"{'*,' * len(positions)} -> {'*,' * len(schema.returns)}")
+    arguments, results = map(_parse, entry.split("->"))
+    if (len(arguments), len(results)) != (len(positions), len(schema.returns)):
+        raise ValueError(f"the axes of {op.name}, '{entry}', do not fit {schema}")
+    return Signature(dict(zip(positions, arguments, strict=True)), results)
 
 
 def _parse(side: str) -> tuple[Axes, ...]:

@@ -13,18 +13,16 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from pypto_ops.batching.axes import WHOLE, Axes, Label, Signature, signatures
+from pypto_ops.batching.axes import WHOLE, Axes, Label, Signature, signature_of
 from pypto_ops.core.backends import run_fake
+from pypto_ops.core.define import library_for
 from pypto_ops.core.op import Args, Op, tensors_in
 
-_library = torch.library.Library("pypto", "FRAGMENT")
 
-
-def register() -> None:
-    for op, signature in signatures():
-        for overload in {op.overload, op.inner}:
-            rule = partial(_dispatch, op, signature)
-            torch.library.register_torch_dispatch(overload, DTensor, rule, lib=_library)
+def register(op: Op) -> None:
+    rule, library = partial(_dispatch, op, signature_of(op)), library_for(op.overload.namespace)
+    for overload in {op.overload, op.inner}:
+        torch.library.register_torch_dispatch(overload, DTensor, rule, lib=library)
 
 
 @dataclass(frozen=True)

@@ -7,21 +7,20 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _functorch
 
-from pypto_ops.batching.axes import Signature, signatures
+from pypto_ops.batching.axes import Signature, signature_of
 from pypto_ops.core.backends import common_device, run_fake
+from pypto_ops.core.define import library_for
 from pypto_ops.core.op import Args, Op, tensors_in
 
 _BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)
 
-_library = torch.library.Library("pypto", "FRAGMENT")
 
-
-def register() -> None:
+def register(op: Op) -> None:
+    library = library_for(op.overload.namespace)
     # `torch.library.register_vmap` hides the batched tensors, which `_run_reference` needs.
-    for op, signature in signatures():
-        _library.impl(op.inner, partial(_rule, op, signature), "FuncTorchBatched")
-        if op.in_place:
-            _library.impl(op.overload, partial(_call_inner, op), "FuncTorchBatched")
+    library.impl(op.inner, partial(_rule, op, signature_of(op)), "FuncTorchBatched")
+    if op.in_place:
+        library.impl(op.overload, partial(_call_inner, op), "FuncTorchBatched")
 
 
 def _call_inner(op: Op, *args: Any) -> Any:

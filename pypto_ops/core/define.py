@@ -56,7 +56,7 @@ def define_op(
     if save and not backward:
         raise ValueError("save is of no use without backward")
     namespace = parsed.name.partition("::")[0]
-    library = _library(namespace)
+    library = library_for(namespace)
     overload = inner = _define(library, schema)
     if any(result.alias_info for result in parsed.returns):
         # Functionalisation cannot take a custom op that returns its argument, so the public op
@@ -85,7 +85,7 @@ def define_op(
 
 
 @cache
-def _library(namespace: str) -> torch.library.Library:
+def library_for(namespace: str) -> torch.library.Library:
     # A fragment, because other libraries define ops under `pypto` too.
     return torch.library.Library(namespace, "FRAGMENT")
 

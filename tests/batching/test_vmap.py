@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import pypto_ops
-from pypto_ops.batching.axes import signatures
+from pypto_ops.batching import axes, vmap
+from pypto_ops.core.op import OPS
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure
 from pypto_ops.testing.maker import Maker, copy_to, samples
@@ -49,7 +50,7 @@ def tensor_positions(args):
 
 
 def batch_positions(op, args):
-    signature = dict(signatures())[op]
+    signature = axes.signature_of(op)
     return [i for i in tensor_positions(args) if signature.arguments[i].has_batch]
 
 
@@ -123,6 +124,22 @@ def test_writes_reach_the_callers_tensor(op):
         torch.vmap(op, in_dims)(*args)
         torch.testing.assert_close(args[target].movedim(in_dims[target], 0), expected)
         assert args[target]._version > version
+
+
+def test_the_table_names_only_real_ops():
+    assert axes._TABLE.keys() <= {op.name for op in OPS.values()}
+
+
+def test_an_op_without_an_entry_batches_its_reference():
+    op = pypto_ops.define_op(
+        "unlisted::running_sum_(Tensor(a!) x, Tensor start) -> Tensor(a!)",
+        reference=lambda x, start: x.copy_(x.cumsum(0) + start),
+    )
+    vmap.register(op)
+    x = torch.ones(2, 3)
+    with no_looping():
+        torch.vmap(op)(x, torch.tensor([0.0, 10.0]))
+    assert x.tolist() == [[1, 2, 3], [11, 12, 13]]
 
 
 def test_the_written_tensor_must_be_mapped():
