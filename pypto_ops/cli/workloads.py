@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from pypto_ops.core.op import Args, Function, Op
-from pypto_ops.testing.maker import Maker
+from pypto_ops.core.op import Args, Function, Op, tensors_in
+from pypto_ops.testing.maker import Maker, samples
 
 TOKENS, HIDDEN, HEADS, HEAD = 512, 1024, 16, 128
 ROWS = (TOKENS, HIDDEN)
@@ -79,6 +79,10 @@ _STOCK: dict[str, Function] = {
 
 
 def workload(op: Op) -> Args:
+    """An op that is not listed here gets the largest of its samples."""
+    if op.name not in _WORKLOADS:
+        every = samples(op, op.dtypes[0])
+        return max(every, key=lambda args: sum(tensor.numel() for tensor in tensors_in(args)))
     return op.with_defaults(_WORKLOADS[op.name](Maker(torch.bfloat16)))
 
 
