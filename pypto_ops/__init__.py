@@ -11,5 +11,7 @@ if not _imports.is_starting_command_line():
     from pypto_ops.core.define import define_op
     from pypto_ops.npu.records import Unsupported, record
     from pypto_ops.override import override_aten
+    from pypto_ops.patching.engine import patch, unpatch
+    from pypto_ops.patching.tuning import tune
 
-__all__ = ["Unsupported", "define_op", "override_aten", "record"]
+__all__ = ["Unsupported", "define_op", "override_aten", "patch", "record", "tune", "unpatch"]

@@ -1,0 +1,90 @@
+"""`tune`: keeps the ops that make a model faster on the user's own device and inputs."""
+
+import copy
+import statistics
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from pypto_ops.patching.engine import install, patch, survey, unpatch
+from pypto_ops.patching.guards import PATCH_ATTRIBUTE
+from pypto_ops.patching.report import Report
+from pypto_ops.patching.rules import RULES
+
+_ROUNDS = 5
+
+
+def _run(model: nn.Module, inputs: dict[str, Any]) -> None:
+    if "max_new_tokens" in inputs:
+        generate: Any = model.generate
+        generate(**inputs)
+    elif model.training and "labels" in inputs:
+        # Unlike backward(), this leaves the parameters' .grad alone.
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        with torch.enable_grad():
+            torch.autograd.grad(model(**inputs)["loss"], weights, allow_unused=True)
+    else:
+        with torch.no_grad():
+            model(**inputs)
+
+
+def _timer(model: nn.Module, inputs: dict[str, Any]) -> Callable[[list[str]], float]:
+    """Return a function that patches `model` with some ops and times one run."""
+    device = next(model.parameters()).device
+    backend = torch.get_device_module(device)
+    generators = [] if device.type == "cpu" else [device]
+
+    def seconds(ops: list[str]) -> float:
+        patch(model, ops)
+        # Every run starts from the same cache and random state, and the caller keeps both.
+        fresh = {k: v if torch.is_tensor(v) else copy.deepcopy(v) for k, v in inputs.items()}
+        with torch.random.fork_rng(generators, device_type=device.type):
+            backend.synchronize(device)
+            start = perf_counter()
+            _run(model, fresh)
+            backend.synchronize(device)
+            return perf_counter() - start
+
+    return seconds
+
+
+def _speed_up(seconds: Callable[[list[str]], float], before: list[str], after: list[str]) -> float:
+    # The first run compiles kernels. Alternating the rest cancels a drift in the machine's speed.
+    seconds(after)
+    return statistics.median(seconds(before) / seconds(after) for _ in range(_ROUNDS))
+
+
+def tune(model: nn.Module, /, **inputs: Any) -> Report:
+    """Patch `model` with only those ops that make it faster on `inputs`, and report on each.
+
+    It times `model(**inputs)`; with a backward pass if the model is training and `inputs` has
+    `labels`; or `model.generate(**inputs)` if `inputs` has `max_new_tokens`.
+    """
+    candidates = survey(model, "all")
+    if not inputs:
+        raise ValueError("tune needs the inputs to time, such as tune(model, input_ids=tokens)")
+    if not candidates.patched:
+        return patch(model, "all")
+    states = {module: vars(module).get(PATCH_ATTRIBUTE) for module in model.modules()}
+    earlier = [(module, state.ops, state.any_device) for module, state in states.items() if state]
+    seconds = _timer(model, inputs)
+    usable = {entry.op for entry in candidates.patched}
+    kept: list[str] = []
+    reasons = {}
+    try:
+        for op in (op for op in RULES if op in usable):
+            ratio = _speed_up(seconds, kept, [*kept, op])
+            if ratio > 1:
+                kept.append(op)
+            else:
+                reasons[op] = f"the model ran at {ratio:.2f} times its speed without it"
+    except BaseException:
+        unpatch(model)
+        for module, ops, any_device in earlier:
+            install(module, ops, any_device)
+        raise
+    dropped = [e._replace(reason=reasons[e.op]) for e in candidates.patched if e.op in reasons]
+    return Report(patch(model, kept).patched, (*candidates.skipped, *dropped))

@@ -1,0 +1,183 @@
+"""Tiny models of every family, and ways to see what they compute and which ops they call."""
+
+import copy
+import functools
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import pypto_ops
+
+VOCABULARY = 96
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+DENSE = COMMON | {"intermediate_size": 48}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+SHARED_EXPERTS = EXPERTS | {"shared_expert_intermediate_size": 16}
+DELTA = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+DEEPSEEK = {
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "partial_rotary_factor": 0.5,
+    "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+    "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4},
+    "mlp_layer_types": ["moe", "moe"],
+    "moe_intermediate_size": 16,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "q_lora_rank": 16,
+    "o_groups": 2,
+    "o_lora_rank": 16,
+    "index_n_heads": 2,
+    "index_head_dim": 32,
+    "sliding_window": 4,
+    "hc_sinkhorn_iters": 4,
+    # Low enough that the clamps act.
+    "swiglu_limit": 0.5,
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "patch_size": 2,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 16,
+}
+FAMILIES = {
+    "llama": ("LlamaForCausalLM", DENSE),
+    "qwen2": ("Qwen2ForCausalLM", DENSE),
+    "qwen3": ("Qwen3ForCausalLM", DENSE),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", DENSE | EXPERTS | {"mlp_only_layers": [0]}),
+    "qwen3_next": ("Qwen3NextForCausalLM", DENSE | DELTA | SHARED_EXPERTS),
+    "qwen3_5": ("Qwen3_5ForCausalLM", DENSE | DELTA),
+    "qwen3_5_moe": ("Qwen3_5MoeForCausalLM", COMMON | DELTA | SHARED_EXPERTS),
+    "qwen3_5_multimodal": (
+        "Qwen3_5ForConditionalGeneration",
+        {"text_config": DENSE | DELTA, "vision_config": VISION, "image_token_id": VOCABULARY - 1},
+    ),
+    "deepseek_v4": ("DeepseekV4ForCausalLM", COMMON | DEEPSEEK),
+}
+OTHER_MODELS = {"mistral": ("MistralForCausalLM", DENSE)}
+
+
+def build(family="qwen3", modelling=transformers, **settings):
+    name, defaults = (FAMILIES | OTHER_MODELS)[family]
+    cls = getattr(modelling, name)
+    torch.manual_seed(0)
+    model = cls(cls.config_class(**copy.deepcopy(defaults | settings))).eval()
+    with torch.no_grad():
+        # Norm weights and biases start as ones or zeros, which would hide a wrong formula.
+        for weight in model.parameters():
+            if weight.dim() == 1:
+                weight.add_(0.2 * torch.randn_like(weight))
+    return model
+
+
+class Calls(TorchDispatchMode):
+    """Counts the calls of this library's ops, by name."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "pypto":
+            self.counts[func.overloadpacket.__name__.lstrip("_")] += 1
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def tiny():
+    """A function that builds a tiny model, with the same weights every time."""
+    return build
+
+
+@pytest.fixture
+def pair():
+    """A function that builds a tiny model twice: stock, and patched."""
+
+    def make(family="qwen3", ops=None, **settings):
+        stock = build(family, **settings)
+        patched = copy.deepcopy(stock)
+        pypto_ops.patch(patched, ops)
+        return stock, patched
+
+    return make
+
+
+@pytest.fixture
+def tokens():
+    return torch.randint(1, VOCABULARY - 1, (2, 9), generator=torch.Generator().manual_seed(1))
+
+
+@pytest.fixture
+def padded(tokens):
+    """A batch whose second row is padded on the left."""
+    mask = torch.ones_like(tokens)
+    mask[1, :3] = 0
+    return {"input_ids": tokens * mask, "attention_mask": mask}
+
+
+@pytest.fixture
+def logits(tokens):
+    """A function that runs a model on `tokens`."""
+    return torch.no_grad()(lambda model, **inputs: model(tokens, **inputs).logits)
+
+
+@pytest.fixture
+def calls():
+    """A function that runs another, and returns how often that called each op."""
+
+    def count(function, *args, **kwargs):
+        with Calls() as mode:
+            function(*args, **kwargs)
+        return mode.counts
+
+    return count
+
+
+@pytest.fixture
+def close():
+    """Compares fp32 results that differ only in the order of their sums."""
+    return functools.partial(torch.testing.assert_close, rtol=1e-4, atol=2e-5)
+
+
+@pytest.fixture
+def step():
+    """A function that returns the loss and every gradient of one training step."""
+
+    def run(model, input_ids, **inputs):
+        model.train().zero_grad()
+        loss = model(input_ids=input_ids, labels=input_ids, use_cache=False, **inputs).loss
+        loss.backward()
+        named = model.named_parameters()
+        return {"loss": loss} | {name: p.grad for name, p in named if p.grad is not None}
+
+    return run

@@ -1,0 +1,208 @@
+"""`patch` and `unpatch`: their arguments, their report, and what they leave alone."""
+
+import copy
+import gc
+import io
+import pickle
+import pickletools
+import weakref
+
+import pytest
+import torch
+import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from expecttest import assert_expected_inline
+from torch import nn
+
+import pypto_ops
+
+
+def attributes(model):
+    return {name: dict(vars(module)) for name, module in model.named_modules()}
+
+
+def test_only_that_instance_changes(tiny, logits, calls):
+    first = tiny()
+    second = type(first)(first.config).eval()
+    classes = {type(module) for module in first.modules()}
+    scopes = [*classes, transformers.models.qwen3.modeling_qwen3, torch.nn.functional, first.config]
+    expected = logits(second)
+    before = [dict(vars(scope)) for scope in scopes]
+    keys, description = list(first.state_dict()), repr(first)
+    pypto_ops.patch(first)
+    assert calls(logits, first)
+    assert not calls(logits, second)
+    assert torch.equal(logits(second), expected)
+    assert [dict(vars(scope)) for scope in scopes] == before
+    assert {type(module) for module in first.modules()} == classes
+    assert (list(first.state_dict()), repr(first)) == (keys, description)
+
+
+def test_twice_equals_once_and_unpatch_restores_every_bit(family, tiny, logits, calls):
+    model = tiny(family).to(torch.bfloat16)
+    expected = logits(model)
+    before = attributes(model)
+    report, counts = pypto_ops.patch(model), calls(logits, model)
+    assert pypto_ops.patch(model) == report
+    assert calls(logits, model) == counts
+    pypto_ops.unpatch(model)
+    assert attributes(model) == before
+    assert not calls(logits, model)
+    assert torch.equal(logits(model), expected)
+
+
+def test_unpatch_keeps_what_others_added(tiny, logits, calls):
+    model, expected = tiny(), tiny()
+    for each in (model, expected):
+        layer = each.model.layers[0]
+        layer.input_layernorm.register_forward_hook(lambda _, __, out: out * 2)
+        add_hook_to_module(layer.self_attn.q_proj, ModelHook())
+        if each is model:
+            pypto_ops.patch(model)
+        add_hook_to_module(layer.mlp, ModelHook())
+        inner = layer.self_attn.o_proj.forward
+        layer.self_attn.o_proj.forward = lambda x, inner=inner: inner(x) + 1
+    pypto_ops.unpatch(model)
+    assert not calls(logits, model)
+    assert torch.equal(logits(model), logits(expected))
+    assert b"pypto" not in pickle.dumps(model.model.layers[0].mlp._old_forward.__func__)
+    remove_hook_from_module(model, recurse=True)
+    assert [entry.module for entry in pypto_ops.patch(model).skipped] == [
+        "model.layers.0.self_attn.o_proj"
+    ]
+
+
+def test_a_new_choice_replaces_the_old(tiny, logits, calls):
+    model = tiny()
+    for ops, expected in [
+        (["rope", "swiglu"], {"rope": 4, "swiglu": 2}),
+        ("rms_norm", {"rms_norm": 9}),
+        (iter(["linear"]), {"linear": 15}),
+        ([], {}),
+    ]:
+        report = pypto_ops.patch(model, ops)
+        assert {entry.op for entry in report.patched} == set(expected)
+        assert calls(logits, model) == expected
+
+
+@pytest.mark.parametrize(
+    ("ops", "error", "message"),
+    [
+        ("rmsnorm", ValueError, "ops has the unknown name 'rmsnorm'; choose from linear"),
+        (["rope", ["swiglu"]], ValueError, "ops has the unknown name"),
+        (True, TypeError, "ops must be a name"),
+    ],
+)
+def test_bad_ops_change_nothing(ops, error, message, pair):
+    model = pair()[1]
+    before = attributes(model)
+    with pytest.raises(error, match=message):
+        pypto_ops.patch(model, ops)
+    assert attributes(model) == before
+
+
+@pytest.mark.parametrize("function", [pypto_ops.patch, pypto_ops.unpatch, pypto_ops.tune])
+def test_model_must_be_a_module(function):
+    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, not str"):
+        function("Qwen/Qwen3-0.6B")
+
+
+def test_strict_raises_on_a_skip_and_changes_nothing(tiny):
+    model = tiny()
+    assert pypto_ops.patch(model, "rope", strict=True).patched
+    model.lm_head.register_forward_hook(print)
+    before = attributes(model)
+    with pytest.raises(RuntimeError, match=r"linear +lm_head +1 +skipped: it has hooks"):
+        pypto_ops.patch(model, strict=True)
+    assert attributes(model) == before
+
+
+def test_report_prints_as_a_table(tiny):
+    model = tiny()
+    model.model.layers[1].mlp.act_fn = nn.GELU()
+    assert_expected_inline(
+        str(pypto_ops.patch(model, ["swiglu", "qk_norm_rope"])),
+        """\
+op            module                    count  result
+qk_norm_rope  model.layers.*.self_attn  2      patched
+swiglu        model.layers.*.mlp        1      patched
+swiglu        model.layers.*.mlp        1      skipped: its act_fn is a GELU""",
+    )
+    assert str(pypto_ops.patch(nn.ReLU())) == "no layer of this model can use the chosen ops"
+
+
+def through_pickle(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v4"])
+def test_a_copy_is_patched_and_has_its_own_weights(family, duplicate, pair, logits, calls):
+    model = pair(family)[1]
+    expected = logits(model)
+    other = duplicate(model)
+    assert torch.equal(logits(other), expected)
+    assert calls(logits, other) == calls(logits, model)
+    nn.init.zeros_(other.model.layers[0].post_attention_layernorm.weight)
+    assert not torch.equal(logits(other), expected)
+    pypto_ops.unpatch(other)
+    assert not calls(logits, other)
+    assert torch.equal(logits(model), expected)
+    assert calls(logits, model)
+
+
+def test_pickles_name_one_class(pair):
+    operations = pickletools.genops(pickle.dumps(pair("qwen3_moe")[1], protocol=2))
+    names = {name for _, name, _ in operations if isinstance(name, str) and "pypto" in name}
+    assert names == {"pypto_ops.patching.state Patch", "_pypto_patch"}
+
+
+def test_opens_the_pickles_of_the_first_release(calls):
+    # How 0.1.0 stores the `forward` of a patched layer, whose persistent id is "layer".
+    stored = (
+        b"cbuiltins\ngetattr\n(cpypto_ops.patching.state\nPatch\n"
+        b"(Player\n(Vlinear\ntI00\ntRVforward\ntR."
+    )
+    layer, x = nn.Linear(4, 3), torch.randn(1, 4)
+    unpickler = pickle.Unpickler(io.BytesIO(stored))
+    unpickler.persistent_load = lambda _: layer
+    forward = unpickler.load()
+    torch.testing.assert_close(forward(x), layer(x))
+    assert calls(forward, x) == {"linear": 1}
+
+
+def test_checkpoint_holds_no_trace_of_the_library(pair, logits, calls, tmp_path):
+    stock, patched = pair()
+    for name, model in (("stock", stock), ("patched", patched)):
+        model.save_pretrained(tmp_path / name)
+    stock_files, patched_files = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
+        for name in ("stock", "patched")
+    )
+    assert patched_files == stock_files
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "patched")
+    assert not calls(logits, loaded)
+
+
+def test_weights_may_arrive_after_patching(tiny, logits, calls, close):
+    stock = tiny()
+    model = copy.deepcopy(stock).to("meta")
+    assert not pypto_ops.patch(model).skipped
+    model.load_state_dict(stock.state_dict(), assign=True)
+    model.model.rotary_emb = stock.model.rotary_emb
+    close(logits(model), logits(stock))
+    assert calls(logits, model)["linear"] == 15
+
+
+def test_deleting_a_patched_model_frees_it_at_once(pair):
+    model = pair()[1]
+    weight = weakref.ref(model.lm_head.weight)
+    gc.disable()
+    try:
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()

@@ -1,0 +1,110 @@
+"""Patched models stay whole graphs for torch.compile and torch.export."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import pypto_ops
+
+
+def ops_in(graph):
+    targets = (str(node.target).split(".") for node in graph.nodes if node.op == "call_function")
+    return {parts[1] for parts in targets if parts[0] == "pypto"}
+
+
+class Graphs(list):
+    """A torch.compile backend that keeps the names of our ops in each graph."""
+
+    def __call__(self, module, inputs):
+        self.append(ops_in(module.graph))
+        return module
+
+
+@pytest.fixture
+def graphs():
+    torch.compiler.reset()
+    backend = Graphs()
+    yield lambda *args: backend(*args), backend
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "deepseek_v4"])
+def test_compiles_to_one_graph(family, pair, logits, calls, graphs, close):
+    backend, seen = graphs
+    stock, patched = pair(family)
+    # A fresh copy, which no eager call has prepared.
+    compiled = torch.compile(copy.deepcopy(patched), backend=backend, fullgraph=True)
+    close(logits(compiled, use_cache=False), logits(stock))
+    assert seen == [set(calls(logits, patched))]
+
+
+def test_trains_under_aot_autograd(pair, tokens, step, graphs, close):
+    stock, patched = pair(num_hidden_layers=1)
+    patched.model.compile(backend="aot_eager", fullgraph=True)
+    close(step(patched, tokens), step(stock, tokens))
+
+
+def test_decodes_with_a_static_cache(pair, tokens, graphs):
+    backend, seen = graphs
+    stock, patched = pair("qwen3_5")
+    patched.forward = torch.compile(patched.forward, backend=backend, fullgraph=True)
+    options = {"max_new_tokens": 4, "cache_implementation": "static"}
+    assert torch.equal(patched.generate(tokens, **options), stock.generate(tokens, **options))
+    assert len(seen) == 2
+    assert "causal_conv1d_update" in seen[1]
+
+
+def test_layers_share_one_compilation(pair, logits, graphs, close):
+    backend, seen = graphs
+    stock, patched = pair(num_hidden_layers=3)
+    for layer in patched.model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    close(logits(patched, use_cache=False), logits(stock))
+    assert len(seen) == 1
+
+
+def test_compiled_code_follows_patch_and_unpatch(tiny, graphs):
+    backend, seen = graphs
+    mlp, x = tiny().model.layers[0].mlp, torch.randn(1, 32)
+    compiled = torch.compile(lambda x: mlp(x), backend=backend, fullgraph=True)
+    for ops in (["swiglu", "linear"], ["swiglu"], []):
+        pypto_ops.patch(mlp, ops)
+        compiled(x)
+    assert seen == [{"swiglu", "linear"}, {"swiglu"}, set()]
+
+
+LOAD = """
+import sys, torch, pypto_ops
+tokens, expected = torch.load(sys.argv[1])
+for path in sys.argv[2:]:
+    result = torch.export.load(path).module()(tokens)
+    torch.testing.assert_close(result, expected, rtol=1e-4, atol=2e-5)
+"""
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens):
+        return self.model(tokens, use_cache=False).logits
+
+
+def test_export_saves_and_loads_in_a_new_process(pair, tokens, logits, calls, tmp_path):
+    stock, patched = pair(num_hidden_layers=1)
+    shorter = tokens[:, :5].contiguous()
+    paths = [tmp_path / name for name in ("expected.pt", "default.pt2", "strict.pt2")]
+    torch.save((shorter, stock(shorter).logits), paths[0])
+    for path, strict in zip(paths[1:], (False, True), strict=True):
+        shapes = [{1: torch.export.Dim.DYNAMIC}]
+        program = torch.export.export(
+            Logits(patched), (tokens,), dynamic_shapes=shapes, strict=strict
+        )
+        assert ops_in(program.graph) == set(calls(logits, patched))
+        assert set(program.state_dict) == set(Logits(stock).state_dict())
+        torch.export.save(program, path)
+    subprocess.run([sys.executable, "-c", LOAD, *paths], check=True)
