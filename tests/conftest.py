@@ -41,3 +41,24 @@ def isa(request):
     native.set_isa(request.param)
     yield request.param
     native.set_isa(best)
+
+
+@pytest.fixture(params=[False, True], ids=["emulated", "native"])
+def half_products(request):
+    """Takes the routes of a processor without bf16 and fp16 products, and of one with them."""
+    native.assume_half_products(request.param)
+    yield request.param
+    native.assume_half_products(None)
+
+
+@pytest.fixture
+def largest_allocation():
+    """A function that runs its argument, and returns the bytes of the largest tensor it made."""
+
+    def measure(run):
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            run()
+        events = profiler.profiler.kineto_results.events()
+        return max((event.nbytes() for event in events if event.name() == "[memory]"), default=0)
+
+    return measure

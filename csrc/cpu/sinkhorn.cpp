@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "cpu/vec.h"
+#include "cpu/transpose.h"
 
 namespace pypto_ops::cpu {
 namespace {
@@ -102,29 +102,6 @@ struct Rounds {
     each<Rows>([&](int64_t index, int64_t k) { g[index] *= scales[k]; });
   }
 };
-
-// Turns Count registers that hold whole matrices into registers of one entry each, or back.
-// Each pass rotates the bits of an element's index by one.
-template <int Count, bool ToCells, Register V>
-PYPTO_INLINE void transpose(V* v) {
-  constexpr int L = kLanes<Lane<V>>;
-#pragma GCC unroll 6
-  for (int pass = 1; pass < Count; pass *= 2) {
-    V next[Count];
-#pragma GCC unroll 8
-    for (int i = 0; i < Count / 2; ++i) {
-      if constexpr (ToCells) {
-        next[i] = shuffle(v[2 * i], v[2 * i + 1], [](int k) { return 2 * k; });
-        next[Count / 2 + i] = shuffle(v[2 * i], v[2 * i + 1], [](int k) { return 2 * k + 1; });
-      } else {
-        const V a = v[i], b = v[Count / 2 + i];
-        next[2 * i] = shuffle(a, b, [](int k) { return k / 2 + k % 2 * L; });
-        next[2 * i + 1] = shuffle(a, b, [](int k) { return (L + k) / 2 + k % 2 * L; });
-      }
-    }
-    std::copy_n(next, Count, v);
-  }
-}
 
 // Moves groups of matrices between the tensors and cells.
 template <class Cell, int N>

@@ -1,0 +1,182 @@
+// Online softmax: each row carries its largest score so far, and its sums relative to that score.
+#include "cpu/attention.h"
+
+#include "cpu/attention_head.h"
+
+namespace pypto_ops::cpu {
+namespace {
+
+// Rows whose scores exist at one time. They stay in the first-level cache.
+constexpr int64_t kChunk = 24;
+// Up to this many rows, keys and values are read where they lie. More repay a widened copy of each
+// block.
+constexpr int64_t kFewRows = 8;
+constexpr int64_t kPrefetchKeys = 8;
+
+template <class T>
+class Tile {
+  using A = Acc<T>;
+  static constexpr int64_t kLine = 64 / sizeof(T);
+
+ public:
+  Tile(const AttentionArgs& args, int64_t rows)
+      : args(args),
+        packs_keys(rows > kFewRows),
+        packs_values(packs_keys || args.value_size % kLanes<T> != 0),
+        queries(rows, args.head_size),
+        sums(rows, args.value_size),
+        totals(rows, kLanes<T>),
+        scores(std::min(rows, kChunk), kKeyBlock),
+        keys(packs_keys ? vectors_in<T>(args.head_size) * kLanes<T> : 0, kKeyBlock),
+        values(packs_values ? kKeyBlock : 0, args.value_size) {}
+
+  // Takes `count` rows from `first` through the keys from `begin` to `end`.
+  void run(const Head<T>& head, int64_t first, int64_t count, int64_t begin, int64_t end) {
+    head.read_queries(queries, first, count);
+    sums.clear(count);
+    totals.clear(count);
+    std::fill_n(tops, count, kHidden<A>);
+    for (int64_t start = begin; start < end; start += kKeyBlock) {
+      const int64_t size = head.reach(first, count, start, std::min(kKeyBlock, end - start));
+      if (size == 0) continue;
+      const Rows<const T> key = head.per_key(args.key, start).view();
+      const Rows<const T> value = head.per_key(args.value, start).view();
+      if (packs_keys) widen_transposed<T>(keys, key, size, args.head_size);
+      for (int64_t j = 0; packs_values && j < size; ++j) {
+        widen_row(values[j], value[j], args.value_size);
+      }
+      for (int64_t row = 0; row < count; row += kChunk) {
+        const int64_t rows = std::min(kChunk, count - row);
+        const int64_t seen = rows == count ? size : head.reach(first + row, rows, start, size);
+        if (seen == 0) continue;
+        score(row, rows, key, value, seen);
+        head.mask(scores, first + row, rows, start, seen);
+        weigh(row, rows, seen);
+        accumulate(row, rows, value, seen);
+      }
+    }
+  }
+
+  void write_result(int64_t row, T* to) const {
+    narrow_row(to, sums[row], args.value_size, reciprocal_or_zero(total(row)));
+  }
+
+  void write_partial(int64_t row, A* to) const {
+    to[0] = tops[row];
+    to[1] = total(row);
+    std::copy_n(sums[row], args.value_size, to + 2);
+  }
+
+ private:
+  A total(int64_t row) const { return reduce_sum(load(totals[row])); }
+
+  void score(int64_t row, int64_t rows, Rows<const T> key, Rows<const T> value, int64_t size) {
+    if (packs_keys) {
+      return multiply(scores, Write::assign, plain(queries.from(row)), keys.view(), rows,
+                      args.head_size, size);
+    }
+    for (int64_t j = 0; j < size; j += kStreams) {
+      dot_rows(scores.from(0, j), queries.from(row).view(), rows, key.from(j), size - j,
+               args.head_size, kPrefetchKeys * key.pitch);
+      // The values are read down their columns, which the hardware prefetcher does not follow.
+      for (int64_t k = j; k < j + kStreams; ++k) {
+        for (int64_t i = 0; i < args.value_size; i += kLine) __builtin_prefetch(value[k] + i, 0, 2);
+      }
+    }
+  }
+
+  // Turns scores into weights, and moves the sums to each row's new largest score.
+  void weigh(int64_t row, int64_t rows, int64_t size) {
+    A new_tops[kChunk];
+    for (int64_t i = 0; i < rows; ++i) new_tops[i] = largest_score(scores[i], size, tops[row + i]);
+    for (int64_t i = 0; i < rows; ++i, ++row) {
+      Vec<T> total = load(totals[row]);
+      if (new_tops[i] != tops[row] && tops[row] != kHidden<A>) {
+        const Vec<T> fade = exp(splat<T>(tops[row] - new_tops[i]));
+        total *= fade;
+        for (int64_t j = 0; j < args.value_size; j += kLanes<T>) {
+          store(sums[row] + j, load(sums[row] + j) * fade);
+        }
+      }
+      tops[row] = new_tops[i];
+      store(totals[row], total + exponentiate(scores[i], size, tops[row]));
+    }
+  }
+
+  void accumulate(int64_t row, int64_t rows, Rows<const T> value, int64_t size) {
+    const auto add = [&](auto from) {
+      multiply(sums.from(row), Write::add, plain<A>(scores), from, rows, size, args.value_size);
+    };
+    packs_values ? add(values.view()) : add(value);
+  }
+
+  const AttentionArgs& args;
+  const bool packs_keys, packs_values;
+  const Scratch<A> queries, sums, totals, scores, keys, values;
+  A tops[kAttentionRows];
+};
+
+// Where split 0 of a head's row leaves its top, total and sums. The other splits follow.
+template <class A>
+Rows<A> partials_of(const AttentionArgs& args, const AttentionOutput& output, int64_t head,
+                    int64_t row) {
+  const Rows<A> all{static_cast<A*>(output.partials), args.value_size + 2};
+  return all.from((head * args.queries * args.group + row) * output.splits);
+}
+
+template <class T>
+void forward(const AttentionArgs& args, const AttentionOutput& output, std::atomic<int64_t>& next) {
+  const int64_t rows = args.queries * args.group, splits = output.splits;
+  const int64_t tiles = (rows + kAttentionRows - 1) / kAttentionRows;
+  const int64_t blocks = (args.keys + kKeyBlock - 1) / kKeyBlock;
+  Tile<T> tile(args, std::min(rows, kAttentionRows));
+  for (int64_t task; (task = next++) < args.batch * args.key_heads * tiles * splits;) {
+    const int64_t index = task / splits / tiles, split = task % splits;
+    const Head<T> head(args, index);
+    // Late rows of a causal head take longest, so they start first.
+    const int64_t first = (tiles - 1 - task / splits % tiles) * kAttentionRows;
+    const int64_t count = std::min(kAttentionRows, rows - first);
+    tile.run(head, first, count, blocks * split / splits * kKeyBlock,
+             std::min(args.keys, blocks * (split + 1) / splits * kKeyBlock));
+    head.each_row(output.out, first, count, [&](int64_t i, T* out) {
+      if (splits == 1) return tile.write_result(i, out);
+      tile.write_partial(i, partials_of<Acc<T>>(args, output, index, first + i)[split]);
+    });
+  }
+}
+
+template <class T>
+void merge(const AttentionArgs& args, const AttentionOutput& output) {
+  using A = Acc<T>;
+  const Scratch<A> weights(1, output.splits);
+  for (int64_t index = 0; index < args.batch * args.key_heads; ++index) {
+    Head<T>(args, index).each_row(output.out, 0, args.queries * args.group, [&](int64_t i, T* out) {
+      const Rows<A> parts = partials_of<A>(args, output, index, i);
+      A *const weight = weights[0], total = 0;
+      std::fill_n(weight, weights.pitch, kHidden<A>);
+      for (int64_t s = 0; s < output.splits; ++s) weight[s] = parts[s][0];
+      exponentiate(weight, output.splits, largest_score(weight, output.splits, kHidden<A>));
+      for (int64_t s = 0; s < output.splits; ++s) total += weight[s] * parts[s][1];
+      for_each_vec<T>(args.value_size, [&](int64_t j, int64_t n) {
+        Vec<T> sum{};
+        for (int64_t s = 0; s < output.splits; ++s) sum += weight[s] * load(parts[s] + 2 + j, n);
+        store(out + j, sum * reciprocal_or_zero(total), n);
+      });
+    });
+  }
+}
+
+}  // namespace
+
+template <>
+void attention<kIsa>(const AttentionArgs& args, const AttentionOutput& output,
+                     std::atomic<int64_t>& next) {
+  with_float(args.dtype, [&]<class T>(T) { forward<T>(args, output, next); });
+}
+
+template <>
+void attention_merge<kIsa>(const AttentionArgs& args, const AttentionOutput& output) {
+  with_float(args.dtype, [&]<class T>(T) { merge<T>(args, output); });
+}
+
+}  // namespace pypto_ops::cpu

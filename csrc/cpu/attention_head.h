@@ -1,0 +1,139 @@
+// One key head with its group of queries: where their rows lie, and which keys they see.
+#pragma once
+
+#include "cpu/attention.h"
+#include "cpu/products.h"
+
+namespace pypto_ops::cpu {
+namespace {
+
+constexpr int64_t kKeyBlock = 128;
+
+template <class A>
+constexpr A kHidden = -std::numeric_limits<A>::infinity();
+
+template <class T>
+struct Head {
+  using A = Acc<T>;
+
+  const AttentionArgs& args;
+  int64_t batch, head;
+
+  Head(const AttentionArgs& args, int64_t index)
+      : args(args), batch(index / args.key_heads), head(index % args.key_heads) {}
+
+  // Calls body(i, data) on `count` rows of a tensor that has the queries' heads.
+  template <class E = T, class Body>
+  PYPTO_INLINE void each_row(const Heads& tensor, int64_t first, int64_t count, Body body) const {
+    E* const base = static_cast<E*>(tensor.data) + batch * tensor.batch_step +
+                    head * args.group * tensor.head_step;
+    int64_t token = first / args.group, member = first % args.group;
+    for (int64_t i = 0; i < count; ++i) {
+      body(i, base + token * tensor.token_step + member * tensor.head_step);
+      if (++member == args.group) member = 0, ++token;
+    }
+  }
+
+  // The rows, from `start` on, of a tensor that has the keys' heads.
+  Rows<T> per_key(const Heads& tensor, int64_t start) const {
+    T* const base = static_cast<T*>(tensor.data) + batch * tensor.batch_step;
+    return Rows<T>{base + head * tensor.head_step, tensor.token_step}.from(start);
+  }
+
+  void read_queries(Rows<A> to, int64_t first, int64_t count) const {
+    each_row(args.query, first, count,
+             [&](int64_t i, const T* q) { widen_row(to[i], q, args.head_size, args.scale); });
+  }
+
+  // How many of the `size` keys from `start` these rows need. They see none of the rest.
+  PYPTO_SHARED int64_t reach(int64_t first, int64_t count, int64_t start, int64_t size) const {
+    if (args.is_causal) {
+      size = std::clamp<int64_t>((first + count - 1) / args.group + 1 - start, 0, size);
+    }
+    if (!args.mask.data || args.mask_dtype != DType::u8 || args.mask_key_step != 1) return size;
+    uint8_t seen[kKeyBlock] = {};
+    each_row<uint8_t>(args.mask, first, count, [&](int64_t, const uint8_t* mask) {
+      for (int64_t j = 0; j < size; ++j) seen[j] |= mask[start + j];
+    });
+    while (size > 0 && !seen[size - 1]) --size;
+    return size;
+  }
+
+  // Applies both masks to the scores of `size` keys from `start`, and hides the rest of the last
+  // register.
+  PYPTO_SHARED void mask(Rows<A> scores, int64_t first, int64_t count, int64_t start,
+                         int64_t size) const {
+    if (args.mask.data && args.mask_dtype == DType::u8) {
+      each_mask_row<uint8_t>(first, count, start, size, [&](int64_t i, const uint8_t* keep) {
+        A* const row = scores[i];
+#pragma omp simd
+        for (int64_t j = 0; j < size; ++j) row[j] = keep[j] ? row[j] : kHidden<A>;
+      });
+    } else if (args.mask.data) {
+      const auto add = [&](int64_t i, const auto* bias) {
+        for_each_vec<T>(size, [&](int64_t j, int64_t n) {
+          store(scores[i] + j, load(scores[i] + j) + load(bias + j, n));
+        });
+      };
+      if (args.mask_dtype == args.dtype) {
+        each_mask_row<T>(first, count, start, size, add);
+      } else {
+        each_mask_row<A>(first, count, start, size, add);
+      }
+    }
+    const bool on_diagonal = args.is_causal && first / args.group + 1 < start + size;
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t seen =
+          on_diagonal ? std::clamp<int64_t>((first + i) / args.group + 1 - start, 0, size) : size;
+      for (int64_t j = seen / kLanes<T> * kLanes<T>; j < size; j += kLanes<T>) {
+        store(scores[i] + j, first_lanes(load(scores[i] + j), seen - j, kHidden<A>));
+      }
+    }
+  }
+
+ private:
+  template <class E, class Body>
+  PYPTO_INLINE void each_mask_row(int64_t first, int64_t count, int64_t start, int64_t size,
+                                  Body body) const {
+    const int64_t step = args.mask_key_step;
+    each_row<E>(args.mask, first, count, [&](int64_t i, const E* mask) {
+      E gathered[kKeyBlock];
+      body(i, step == 1 ? mask + start : gather(gathered, mask + start * step, size, step));
+    });
+  }
+
+  template <class E>
+  __attribute__((cold)) static const E* gather(E* to, const E* from, int64_t size, int64_t step) {
+    for (int64_t j = 0; j < size; ++j) to[j] = from[j * step];
+    return to;
+  }
+};
+
+// The largest of `so_far` and the masked scores. It passes over NaN, which exponentiate spreads.
+template <class A>
+PYPTO_INLINE A largest_score(const A* scores, int64_t size, A so_far) {
+  Vec<A> top = splat<A>(so_far);
+  for (int64_t j = 0; j < size; j += kLanes<A>) top = max(load(scores + j), top);
+  return reduce_max(top);
+}
+
+// Replaces masked scores by exp(score - top), and returns their sum. A hidden row becomes zeros.
+template <class A>
+PYPTO_SHARED Vec<A> exponentiate(A* scores, int64_t size, A top) {
+  const A shift = top == kHidden<A> ? 0 : top;
+  Vec<A> total{};
+  for (int64_t j = 0; j < size; j += kLanes<A>) {
+    const Vec<A> weight = exp(load(scores + j) - shift);
+    store(scores + j, weight);
+    total += weight;
+  }
+  return total;
+}
+
+template <class A>
+PYPTO_INLINE A reciprocal_or_zero(A total) {
+  return total == 0 ? 0 : 1 / total;
+}
+
+}  // namespace
+}  // namespace pypto_ops::cpu
