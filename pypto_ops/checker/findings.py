@@ -16,6 +16,7 @@ class Rule(enum.Enum):
     ONE_LAUNCH = "launch once, and walk the data with pypto.loop inside the kernel"
     HOST_ALLOCATION = "allocate with torch.empty, torch.zeros or torch.full"
     ANNOTATION = "write pypto.Tensor([pypto.DYNAMIC, 128], pypto.DT_FP32), with your sizes and type"
+    SHARED_ANNOTATION = "make the alias with square brackets: pypto.Tensor[[...], dtype]"
     POSTPONED_ANNOTATIONS = "remove 'from __future__ import annotations' and the quotes, if any"
     PARAMETER_ORDER = "put every tensor before the other parameters"
     NO_RETURN = "take the output as a parameter and write it with out[:] = ..."

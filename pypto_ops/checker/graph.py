@@ -193,8 +193,11 @@ class Trace:
 
     def _check_loops(self) -> None:
         has_real_loop = any(not loop.single for loop in self._loops)
+        # Several such loops cut the kernel into stages, which would merge without them.
+        has_stages = sum(loop.single and not loop.holds_loop for loop in self._loops) > 1
         for loop in self._loops:
-            if loop.single and has_real_loop and (loop.holds_loop or not loop.needs_own_graph):
+            has_purpose = not loop.holds_loop and (loop.needs_own_graph or has_stages)
+            if loop.single and has_real_loop and not has_purpose:
                 problem = "pypto.loop(1) stands in a kernel that has a real loop"
                 self.findings.add(loop.place, Rule.SINGLE_LOOP, problem)
             if loop.unrolled and loop.holds_loop:

@@ -24,9 +24,10 @@ def check_host_function(
                 f"{ast.unparse(call.func)} is a graph operation, and has no meaning on the host"
             )
             findings.add(Place(source, call), Rule.HOST_ALLOCATION, problem)
-    # A test, a benchmark or a demo that makes its own inputs may launch as often as it likes.
+    # A test, a benchmark, a model or a demo that makes its own inputs may launch many times.
     compares = any(re.search("assert|allclose", ast.unparse(call.func)) for call in calls)
-    if compares or function.name.startswith(("test", "bench")):
+    is_model = function.name == "forward" and "self" in (p.arg for p in parameters(function))
+    if compares or is_model or function.name.startswith(("test", "bench")):
         return
     given = _names_from_parameters(function, callees)
     on_given = {c for c in launches if any(names_in(argument) & given for argument in c.args)}

@@ -381,7 +381,9 @@ class Interpreter:
             ):
                 return items[index]
             case _, [shape, *rest] if owner in TENSOR_TYPES:
-                return self._trace.declare(shape, rest[0] if rest else None)
+                template = self._trace.declare(shape, rest[0] if rest else None)
+                template.is_template = True
+                return template
         lose_track([owner])
         return UNKNOWN
 

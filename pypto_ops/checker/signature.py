@@ -47,11 +47,15 @@ def check_parameters(entry: Function, annotations: dict[str, Value], findings: F
         problem = f"the annotations of '{node.name}' reach PyPTO as strings, so it finds no tensor"
         findings.add(Place(source, node), Rule.POSTPONED_ANNOTATIONS, problem)
     first_scalar = None
+    first_user: dict[Tensor, str] = {}
     for parameter in node.args.args:
         name, place = parameter.arg, Place(source, parameter)
         annotation = annotations.get(name)
         if isinstance(annotation, Tensor):
             _check_tensor_annotation(name, annotation, place, findings)
+            if first_user.setdefault(annotation, name) != name and not annotation.is_template:
+                problem = f"'{name}' and '{first_user[annotation]}' are one and the same tensor"
+                findings.add(place, Rule.SHARED_ANNOTATION, problem)
             if first_scalar:
                 problem = f"tensor '{name}' comes after '{first_scalar}', which is not a tensor"
                 findings.add(place, Rule.PARAMETER_ORDER, problem)

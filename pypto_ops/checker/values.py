@@ -61,6 +61,7 @@ class Tensor(Value):
     shape: Value = UNKNOWN
     missing: tuple[str, ...] = ()  # which of shape and dtype its declaration leaves out
     declared: bool = False  # by pypto.tensor(...), which gives it no contents
+    is_template: bool = False  # pypto.Tensor[...], which makes a new tensor for each parameter
     branch_depth: int = 0  # how many undecided branches enclose that declaration
     reshaped_from: Tensor | None = None  # by reshape(..., inplace=True)
     graph: int = -1  # the graph that computed it

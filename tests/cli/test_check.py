@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[2]
 HEADER = """\
 import functools, math
 import pypto, torch
-ROWS = pypto.Tensor([pypto.DYNAMIC, 64], pypto.DT_FP32)
-TILE = pypto.Tensor([16, 64], pypto.DT_FP32)
+ROWS = pypto.Tensor[[pypto.DYNAMIC, 64], pypto.DT_FP32]
+TILE = pypto.Tensor[[16, 64], pypto.DT_FP32]
 """
 COPY = """
 @pypto.frontend.jit
@@ -60,6 +60,16 @@ HOST = {
                 x, out = torch.randn(16, 64, device=device), torch.empty(16, 64, device=device)
                 copy(x, out)
     """,
+    "a model is no wrapper": """
+        class Network(torch.nn.Module):
+            def forward(self, x, hidden, out):
+                copy(x, hidden)
+                copy(hidden.relu(), out)
+        class Wrapper(torch.autograd.Function):
+            def forward(ctx, x, hidden, out):
+                copy(x, hidden)
+                copy(hidden, out)  # ! one-launch
+    """,
     "graph constructor on the host": """
         def wrapper(x):
             out = pypto.zeros([16, 64])  # ! host-allocation
@@ -89,6 +99,15 @@ KERNELS = {
             scale,
         ):
             out[:] = f * scale
+    """,
+    "one annotation object for two parameters": """
+        ONE = pypto.Tensor([16, 64], pypto.DT_FP32)
+        @pypto.frontend.jit
+        def kernel(x: ONE, out: ONE):  # ! shared-annotation
+            out[:] = x
+        @pypto.frontend.jit
+        def once(x: TILE, out: ONE):
+            out[:] = x
     """,
     "order": """
         @pypto.frontend.jit
@@ -163,6 +182,20 @@ KERNELS = {
         def alone(x: TILE, out: TILE):
             for _ in pypto.loop(1):
                 out[:] = x
+        @pypto.frontend.jit
+        def beside(x: ROWS, first: TILE, out: ROWS):
+            for _ in pypto.loop(1):  # ! single-loop
+                first[:] = x[:16]
+            for i in pypto.loop(x.shape[0]):
+                out[i : i + 1] = x[i : i + 1]
+        @pypto.frontend.jit
+        def stages(x: TILE, scratch: TILE, out: TILE):
+            for _ in pypto.loop(1):
+                scratch[:8] = x[8:]
+            for _ in pypto.loop(1):
+                scratch[8:] = x[:8]
+            for i in pypto.loop(16):
+                out[i : i + 1] = scratch[i : i + 1]
         @pypto.frontend.jit
         def for_a_reshape(x: ROWS, out: ROWS):
             for _ in pypto.loop(1):
