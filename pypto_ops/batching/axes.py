@@ -12,8 +12,8 @@ An entry describes the tensor arguments in order, then the results. Axes are ali
 
 Any other letter is an axis that may be split. A result is summed over the axes that it lacks.
 
-An entry only buys speed. An op without one has `*` everywhere: vmap batches its reference, and every
-rank computes all of it.
+An entry only buys speed. An op without one has `*` everywhere: vmap batches its reference, and
+every rank computes all of it.
 """
 
 from dataclasses import dataclass

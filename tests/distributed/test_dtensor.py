@@ -1,0 +1,188 @@
+"""On DTensors every op gives what it gives on whole tensors."""
+
+import contextlib
+import itertools
+
+import pytest
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.experimental import implicit_replication
+
+import pypto_ops
+from pypto_ops.batching import dtensor
+from pypto_ops.testing.contract import library_ops
+from pypto_ops.testing.gradients import pure, with_grad
+from pypto_ops.testing.maker import Maker, map_tensors, samples
+from pypto_ops.testing.values import about
+
+ops = torch.ops.pypto
+OPS = {op.name: op for op in library_ops()}
+
+
+def spread(tensor, mesh, *placements):
+    return distribute_tensor(tensor.detach().clone(), mesh, placements, src_data_rank=None)
+
+
+def assert_whole(actual, expected):
+    torch.testing.assert_close(actual.full_tensor(), expected)
+
+
+@contextlib.contextmanager
+def no_communication():
+    with CommDebugMode() as mode:
+        yield
+    assert mode.get_total_counts() == 0
+
+
+def layouts(sample):
+    """Each axis of each argument sharded alone, then the same axis of all arguments."""
+    ranks = {i: arg.dim() for i, arg in enumerate(sample) if isinstance(arg, torch.Tensor)}
+    yield from ({i: axis} for i, rank in ranks.items() for axis in range(rank))
+    for axis in range(max(ranks.values())):
+        yield {i: axis for i, rank in ranks.items() if axis < rank}
+
+
+def shard(sample, mesh, layout):
+    return tuple(
+        spread(arg, mesh, Shard(layout[i]) if i in layout else Replicate())
+        if isinstance(arg, torch.Tensor)
+        else arg
+        for i, arg in enumerate(sample)
+    )
+
+
+def results_and_gradients(op, args, place):
+    leaves = [arg for arg in with_grad(args) if getattr(arg, "requires_grad", False)]
+    results = pure(op, op, *args)
+    make = Maker(torch.float64)
+    seeds = [place(make(*result.shape, dtype=result.dtype)) for result in results]
+    return *results, *torch.autograd.grad(results, leaves, seeds)
+
+
+def aten_refuses_backward(name, sample, layout):
+    """These gradients are made of ATen's views, which do not redistribute."""
+    if name == "linear":
+        return 0 in layout and sample[0].shape[layout[0]] == 1
+    return name == "rope" and layout.get(0) == sample[0].dim() - 1
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_results_and_gradients_under_any_sharding(mesh, name):
+    op = OPS[name]
+    for sample in samples(op, torch.float64)[:2]:
+        expected = results_and_gradients(op, map_tensors(torch.clone, sample), lambda t: t)
+        for layout in layouts(sample):
+            args = shard(sample, mesh, layout)
+            with about(op, (*sample, layout)):
+                if aten_refuses_backward(name, sample, layout):
+                    assert_whole(op(*args), expected[0])
+                    continue
+                actual = results_and_gradients(op, args, lambda t: spread(t, mesh, Replicate()))
+                for pair in zip(actual, expected, strict=True):
+                    assert_whole(*pair)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_a_sharded_batch_stays_where_it_is(mesh, name):
+    op = OPS[name]
+    sample = samples(op, torch.float32)[0]
+    arguments = dtensor.signature_of(op).arguments
+    batched = [i for i, axes in arguments.items() if axes.has_batch and sample[i] is not None]
+    first = sample[batched[0]]
+    # Twice the batch, so that it splits whatever its size was.
+    layout = {i: 0 for i in batched if len(sample[i]) == len(first)}
+    sample = tuple(torch.cat([a, a]) if i in layout else a for i, a in enumerate(sample))
+    args = shard(sample, mesh, layout)
+    with no_communication():
+        results = pure(op, op, *args)
+    for actual, expected in zip(results, pure(op, op, *sample), strict=True):
+        assert actual.placements == (Shard(0),)
+        assert_whole(actual, expected)
+
+
+def test_column_then_row_parallel_products_add_the_bias_once(mesh):
+    x, up, down, bias = torch.randn(3, 8), torch.randn(7, 8), torch.randn(8, 7), torch.randn(8)
+
+    def block(x, up, down, bias):
+        hidden = ops.linear(x, up)
+        return ops.linear(ops.swiglu(hidden, hidden), down, bias)
+
+    args = shard((x, up, down, bias), mesh, {1: 0, 2: 1})
+    with no_communication():
+        result = block(*args)
+    assert result.placements == (Partial(),)
+    assert_whole(result, block(x, up, down, bias))
+    assert_whole(ops.rms_norm(result), ops.rms_norm(block(x, up, down, bias)))
+
+
+@pytest.mark.parametrize(("key_heads", "placement"), [(2, Shard(1)), (3, Replicate())])
+def test_heads_split_only_into_whole_groups(mesh, key_heads, placement):
+    args = torch.randn(1, 6, 3, 8), *torch.randn(2, 1, key_heads, 5, 8)
+    result = ops.attention(*shard(args, mesh, {0: 1, 1: 1, 2: 1}))
+    assert result.placements == (placement,)
+    assert_whole(result, ops.attention(*args))
+
+
+def test_a_rank_without_rows(mesh):
+    args = torch.randn(1, 8), torch.randn(8)
+    assert_whole(ops.rms_norm(*shard(args, mesh, {0: 0})), ops.rms_norm(*args))
+
+
+def test_a_mesh_of_two_dimensions(mesh):
+    args = torch.randn(3, 5, 6), torch.randn(4, 6), torch.randn(4)
+    choices = [(Shard(0), Shard(1)), (Shard(2), Shard(2)), (Replicate(), Shard(2))]
+    for shape in ((1, 2), (2, 1)):
+        grid = DeviceMesh("cpu", mesh.mesh.view(shape))
+        for placements, other in itertools.product(choices, (Replicate(), Shard(0))):
+            x = spread(args[0], grid, *placements)
+            rest = (spread(arg, grid, other, other) for arg in args[1:])
+            assert_whole(ops.linear(x, *rest), ops.linear(*args))
+
+
+def test_writes_reach_the_callers_shard(mesh):
+    y, x = shard((torch.ones(3, 4), torch.arange(12.0).view(3, 4)), mesh, {0: 0, 1: 1})
+    version = y._version
+    assert ops.axpy_(y, x, 2) is y
+    assert y._version > version
+    assert y.placements == (Shard(0),)
+    assert_whole(y, 1 + 2 * torch.arange(12.0).view(3, 4))
+
+
+def test_a_write_that_would_be_lost_is_refused(mesh):
+    y = DTensor.from_local(torch.ones(4), mesh, [Partial()])
+    with pytest.raises(RuntimeError, match="self cannot be written in place"):
+        ops.masked_fill_gt_(y, 0, 5)
+    assert y.to_local().tolist() == [1] * 4
+
+
+def test_bad_arguments_are_refused_on_every_rank(mesh):
+    x = spread(torch.ones(4, 8), mesh, Shard(0))
+    with pytest.raises(RuntimeError, match="weight must be a DTensor"):
+        ops.rms_norm(x, torch.ones(8))
+    with pytest.raises(RuntimeError, match=r"up of shape \[2, 8\]"):  # It would fit each shard.
+        ops.swiglu(x, spread(torch.ones(2, 8), mesh, Replicate()))
+    with implicit_replication():
+        assert_whole(ops.axpy(x, torch.ones(8)), torch.full((4, 8), 2.0))
+
+
+def test_an_op_without_an_entry_runs_on_whole_tensors(mesh):
+    op = pypto_ops.define_op("unlisted::total(Tensor x) -> Tensor", reference=lambda x: x.cumsum(0))
+    dtensor.register(op)
+    assert_whole(op(spread(torch.ones(4), mesh, Shard(0))), torch.arange(1.0, 5))
+
+
+def test_compiles(mesh):
+    def function(x, weight):
+        return ops.axpy_(ops.rms_norm(x, weight), x, 2)
+
+    sample = with_grad((torch.randn(4, 8), torch.randn(8)))
+    args = with_grad(shard(sample, mesh, {0: 0}))
+    actual = torch.compile(function, backend="aot_eager", fullgraph=True)(*args)
+    expected = function(*sample)
+    assert_whole(actual, expected)
+    for result in (actual, expected):
+        result.square().sum().backward()
+    for arg, whole in zip(args, sample, strict=True):
+        assert_whole(arg.grad, whole.grad)

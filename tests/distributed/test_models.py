@@ -1,0 +1,151 @@
+"""A patched model on two ranks has the results and gradients of a stock one in one process."""
+
+import functools
+import re
+import runpy
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    PrepareModuleOutput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+import pypto_ops
+
+TESTS = Path(__file__).parents[1]
+TOKENS = torch.randint(1, 90, (4, 6), generator=torch.Generator().manual_seed(1))
+QWEN3_OPS = {"rms_norm", "swiglu", "attention", "linear"}
+
+close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=2e-5)
+either_order = pytest.mark.parametrize("patch_first", [True, False], ids=["before", "after"])
+
+
+@functools.cache
+def shared():
+    """The tiny models and the call counter of the patching tests."""
+    return runpy.run_path(str(TESTS / "patching" / "conftest.py"))
+
+
+def tiny(family="qwen3"):
+    return shared()["build"](family).train()
+
+
+def patched(model, distribute, patch_first):
+    if patch_first:
+        pypto_ops.patch(model)
+    model = distribute(model)
+    if not patch_first:
+        pypto_ops.patch(model)
+    return model
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_trains_alike(model, stock, tokens, ops):
+    """Two steps, so that the second meets what the first left behind."""
+    for _ in range(2):
+        stock(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+        with shared()["Calls"]() as calls:
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        assert calls.counts.keys() >= ops
+        for ours, (name, theirs) in zip(model.parameters(), stock.named_parameters(), strict=True):
+            close({name: whole(ours.grad)}, {name: theirs.grad})
+            for weight in (ours, theirs):
+                weight.detach().sub_(weight.grad, alpha=0.01)
+                weight.grad = None
+
+
+def fsdp(model, mesh):
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+@either_order
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+@pytest.mark.parametrize(
+    ("family", "fused"), [("qwen3", "qk_norm_rope"), ("qwen3_5", "gated_delta_rule")]
+)
+def test_data_parallel(mesh, family, fused, wrapper, patch_first):
+    distribute = DistributedDataParallel if wrapper == "ddp" else functools.partial(fsdp, mesh=mesh)
+    model = patched(tiny(family), distribute, patch_first)
+    tokens = TOKENS.chunk(2)[mesh.get_local_rank()]
+    assert_trains_alike(model, tiny(family), tokens, {*QWEN3_OPS, "add_rms_norm", fused})
+
+
+def assert_generates_alike(model, stock):
+    options = {"max_new_tokens": 3, "do_sample": False}
+    with torch.no_grad():
+        close(model(TOKENS).logits, stock(TOKENS).logits)
+    assert torch.equal(model.generate(TOKENS, **options), stock.generate(TOKENS, **options))
+
+
+def test_tensor_parallel_by_transformers(mesh):
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    stock, folder = tiny(), [None]
+    with tempfile.TemporaryDirectory() as folder[0]:
+        torch.distributed.broadcast_object_list(folder)  # Only rank 0 saves.
+        stock.save_pretrained(folder[0])
+        torch.distributed.barrier()
+        config = DistributedConfig(tp_size=2)
+        model = AutoModelForCausalLM.from_pretrained(folder[0], distributed_config=config)
+        torch.distributed.barrier()
+    pypto_ops.patch(model)
+    assert model.model.layers[0].mlp.up_proj.weight.placements == (Shard(0),)
+    assert_generates_alike(model, stock)
+    assert_trains_alike(model, stock, TOKENS, {"rms_norm", "add_rms_norm", "swiglu", "attention"})
+
+
+@either_order
+def test_tensor_parallel_by_torch(mesh, patch_first):
+    # The heads stay DTensors through their norms, whose weights then get summed gradients.
+    plan = {
+        "self_attn.q_proj": ColwiseParallel(),
+        "self_attn.k_proj": ColwiseParallel(),
+        "self_attn.v_proj": ColwiseParallel(),
+        "self_attn.q_norm": SequenceParallel(sequence_dim=2, use_local_output=True),
+        "self_attn.k_norm": SequenceParallel(sequence_dim=2, use_local_output=True),
+        "self_attn.o_proj": RowwiseParallel(),
+        "mlp.gate_proj": ColwiseParallel(use_local_output=False),
+        "mlp.up_proj": ColwiseParallel(use_local_output=False),
+        "mlp.down_proj": RowwiseParallel(),
+    }
+    sequence_parallel = [
+        PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Shard(1)),
+        SequenceParallel(),
+        PrepareModuleOutput(output_layouts=Shard(1), desired_output_layouts=Replicate()),
+    ]
+
+    def distribute(model):
+        for layer in model.model.layers:
+            for style in sequence_parallel:
+                parallelize_module(layer.post_attention_layernorm, mesh, style)
+            parallelize_module(layer, mesh, plan)
+        return model
+
+    model, stock = patched(tiny(), distribute, patch_first), tiny()
+    assert_generates_alike(model, stock)
+    assert_trains_alike(model, stock, TOKENS, QWEN3_OPS)
+
+
+def test_the_manuals_examples_run(mesh):
+    page = (TESTS.parent / "docs" / "distributed.md").read_text()
+    scope = {"model": tiny(), "tokens": TOKENS}
+    for example in re.findall(r"^```python\n(.*?)^```", page, re.DOTALL | re.MULTILINE):
+        exec(example, scope)
+    assert isinstance(scope["model"].lm_head.weight.grad, DTensor)
