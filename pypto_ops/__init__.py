@@ -9,9 +9,19 @@ if not _imports.is_starting_command_line():
     from pypto_ops import ops as ops
     from pypto_ops import sim as sim
     from pypto_ops.core.define import define_op
+    from pypto_ops.npu.launch import launch
     from pypto_ops.npu.records import Unsupported, record
     from pypto_ops.override import override_aten
     from pypto_ops.patching.engine import patch, unpatch
     from pypto_ops.patching.tuning import tune
 
-__all__ = ["Unsupported", "define_op", "override_aten", "patch", "record", "tune", "unpatch"]
+__all__ = [
+    "Unsupported",
+    "define_op",
+    "launch",
+    "override_aten",
+    "patch",
+    "record",
+    "tune",
+    "unpatch",
+]
