@@ -44,7 +44,10 @@ def check_tracing(op: Op, device: torch.device | str) -> None:
 
     with about(op, args):
         moved = copy_to(args, device)
-        torch.library.opcheck(op.inner, moved if op.mutated else with_grad(moved))
+        tests = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
+        if torch.device(device).type == "cpu":  # torch refuses this one on an NPU.
+            tests.append("test_autograd_registration")
+        torch.library.opcheck(op.inner, moved if op.mutated else with_grad(moved), test_utils=tests)
         eager = run(module)
         torch.compiler.reset()
         compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
