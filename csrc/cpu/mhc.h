@@ -45,7 +45,7 @@ struct MhcPreGrads {
   void* products;  // [tokens, rows + 1]
   void* pre;       // [tokens, n]: the gates themselves
   void* streams;
-  void *weight, *bias, *scale;  // wide; weight starts as zeros
+  void *weight, *bias, *scale;  // wide
 };
 
 // Fills those rows of `products`; the call that has row 0 also writes the sum of squares.

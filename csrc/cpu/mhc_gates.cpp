@@ -70,7 +70,8 @@ void gates(const MhcPreArgs& args, const MhcPreResults& results, MhcRange tokens
       row<A>(results.post, t, n)[i] = 2 * gates[n + i];
     }
     point_at(streams, row<T>(args.streams.data, t, n * hidden), n, hidden);
-    mix_rows<T>({streams, n, gates, 1, 0, row<T>(results.collapsed, t, hidden), 1, 0}, hidden);
+    mix_few_rows<4, 1, T>({streams, n, gates, 1, 0, row<T>(results.collapsed, t, hidden), 1, 0},
+                          hidden);
   }
   sinkhorn<kIsa>(in_place<A>(args, row<A>(results.comb, tokens.begin, n * n), nullptr, tokens));
 }

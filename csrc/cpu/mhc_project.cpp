@@ -114,25 +114,37 @@ template <class T, class W>
 void project_backward(const MhcPreArgs& args, const MhcPreGrads& grads, int64_t stream,
                       MhcRange channels) {
   using A = Acc<T>;
-  constexpr int64_t kBlock = 32;
+  constexpr int64_t kBlock = 32, kGroup = 4;
   const auto [data, tokens, n, hidden, dtype] = args.streams;
   const int64_t rows = args.rows, width = n * hidden, size = channels.end - channels.begin;
   const int64_t column = stream * hidden + channels.begin;
-  Panel<A> weight(rows, size), x(kBlock, size), through_weight(kBlock, size);
+  Panel<A> weight(rows, size), grad_weight(rows, size), x(kBlock, size),
+      through_weight(kGroup, size);
   for (int64_t m = 0; m < rows; ++m) weight.fill(m, row<W>(args.weight, m, width) + column, size);
-  A* const grad_weight = static_cast<A*>(grads.weight) + column;
+  std::fill_n(grad_weight[0], rows * x.stride, A{});
 
   for (int64_t first = 0; first < tokens; first += kBlock) {
     const int64_t block = std::min(kBlock, tokens - first);
     for (int64_t t = 0; t < block; ++t) x.fill(t, row<T>(data, first + t, width) + column, size);
     const A* const factors = row<A>(grads.products, first, rows + 1);
-    mix_rows<A>({x.rows(), block, factors, rows + 1, 1, grad_weight, rows, width, true}, size);
-    mix_rows<A>({weight.rows(), rows, factors, 1, rows + 1, through_weight[0], block, x.stride},
+    mix_rows<A>({x.rows(), block, factors, rows + 1, 1, grad_weight[0], rows, x.stride, true},
                 size);
     for (int64_t t = 0; t < block; ++t) {
+      const int64_t next = first + kBlock + t;
+      if (next < tokens) prefetch(row<T>(data, next, width) + column, size);
+      if (t % kGroup == 0) {
+        const int64_t group = std::min(kGroup, block - t);
+        for (int64_t i = first + t; i < first + t + group; ++i) {
+          prefetch(row<T>(grads.collapsed, i, hidden) + channels.begin, size);
+          prefetch(row<T>(grads.streams, i, width) + column, size);
+        }
+        const A* const from = factors + t * (rows + 1);
+        mix_rows<A>({weight.rows(), rows, from, 1, rows + 1, through_weight[0], group, x.stride},
+                    size);
+      }
       const A radial = 2 * factors[t * (rows + 1) + rows];
       const A pre = row<A>(grads.pre, first + t, n)[stream];
-      const A *const own = x[t], *const projected = through_weight[t];
+      const A *const own = x[t], *const projected = through_weight[t % kGroup];
       const T* const collapsed = row<T>(grads.collapsed, first + t, hidden) + channels.begin;
       T* const out = row<T>(grads.streams, first + t, width) + column;
       for_each_vec<T>(size, [&](int64_t k, int64_t count) {
@@ -140,6 +152,9 @@ void project_backward(const MhcPreArgs& args, const MhcPreGrads& grads, int64_t 
         store(out + k, normed + pre * load(collapsed + k, count), count);
       });
     }
+  }
+  for (int64_t m = 0; m < rows; ++m) {
+    std::copy_n(grad_weight[m], size, row<A>(grads.weight, m, width) + column);
   }
 }
 

@@ -12,6 +12,8 @@ constexpr int kRegisters = 32;
 #else
 constexpr int kRegisters = 16;
 #endif
+// The registers that each output of a linear combination holds.
+constexpr int kWidth = kRegisters / 8;
 
 // Row `index` of a matrix of T that is `width` wide.
 template <class T>
@@ -48,10 +50,19 @@ void add_dots(const A* const* a, const B* const* b, int64_t size, Vec<A>* sums, 
 // Rounds to nearest even and interleaves, in half the steps of two `round_bf16`s. A NaN must have
 // a lower half of zeros, as those that come from bf16 or from arithmetic do.
 PYPTO_INLINE U32 interleave_bf16(F32 even, F32 odd) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The same, in 9 instructions where the compiler takes 13.
+  const __m256i one = _mm256_set1_epi16(1);
+  const __m256i kept = _mm256_blend_epi16(__m256i(U32(even) >> 16), __m256i(odd), 0xaa);
+  const __m256i dropped = _mm256_blend_epi16(__m256i(even), __m256i(U32(odd) << 16), 0xaa);
+  const __m256i excess = _mm256_subs_epu16(dropped | (kept & one), _mm256_set1_epi16(INT16_MIN));
+  return U32(_mm256_add_epi16(kept, _mm256_sign_epi16(one, excess)));
+#else
   using Halves = uint16_t __attribute__((vector_size(kBytes)));
   const Halves kept = Halves(U32(even) >> 16 | (U32(odd) & 0xffff0000));
   const Halves dropped = Halves((U32(even) & 0xffff) | U32(odd) << 16);
   return U32((dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept);
+#endif
 }
 
 // Width registers of consecutive elements, or one register of `count`. Two registers of bf16 hold
@@ -130,11 +141,9 @@ PYPTO_INLINE bool has_nan_weight(const Mix<T>& mix) {
 
 // A strip of the inputs stays in the L1 cache while every output takes its turn.
 template <class T>
-void mix_rows(const Mix<T> mix, int64_t size) {
-  constexpr int kWidth = kRegisters / 8;
+void mix_rows(const Mix<T> mix, int64_t size, int64_t column = 0) {
   // A weight's NaN may have any bits, which `interleave_bf16` does not take.
   const int64_t fast = Strip<kWidth, T>::kEvenOdd && has_nan_weight(mix) ? 0 : size;
-  int64_t column = 0;
   for (; column + kWidth * kLanes<T> <= fast; column += kWidth * kLanes<T>) {
     int64_t o = 0;
     for (; o + 4 <= mix.num_outputs; o += 4) mix_tile<4, kWidth>(mix, o, column, kLanes<T>);
@@ -143,6 +152,29 @@ void mix_rows(const Mix<T> mix, int64_t size) {
   for (; column < size; column += kLanes<T>) {
     for (int64_t o = 0; o < mix.num_outputs; ++o) mix_tile<1, 1>(mix, o, column, size - column);
   }
+}
+
+// `mix_rows` with its counts known to the compiler, for the four streams that models have.
+template <int Inputs, int Outputs, class T>
+void mix_few_rows(const Mix<T> mix, int64_t size) {
+  constexpr int64_t kStep = kWidth * kLanes<T>;
+  if (mix.num_inputs != Inputs || mix.num_outputs != Outputs || has_nan_weight(mix)) {
+    return mix_rows(mix, size);
+  }
+  const T* inputs[Inputs];
+  Acc<T> weights[Inputs * Outputs];
+  for (int i = 0; i < Inputs; ++i) {
+    inputs[i] = mix.inputs[i];
+    for (int o = 0; o < Outputs; ++o) {
+      weights[i * Outputs + o] = mix.weights[i * mix.input_step + o * mix.output_step];
+    }
+  }
+  const Mix<T> known{inputs, Inputs, weights, Outputs, 1, mix.out, Outputs, mix.out_stride};
+  int64_t column = 0;
+  for (; column + kStep <= size; column += kStep) {
+    mix_tile<Outputs, kWidth>(known, 0, column, kLanes<T>);
+  }
+  mix_rows(mix, size, column);
 }
 
 // dots[i] = one . others[i]

@@ -71,7 +71,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& streams, const Tensor& 
 
 // Threads share out the channels, so the weight's gradient needs no sum across them.
 void project_backward(const Inputs& in, const cpu::MhcPreGrads& grads) {
-  constexpr int64_t kChannels = 1024;
+  constexpr int64_t kChannels = 128;  // A piece of the weight stays in the L1 cache.
   const int64_t hidden = in.s.hidden, pieces = at::divup(hidden, kChannels);
   const int64_t cost = in.s.tokens * in.rows * std::min(hidden, kChannels) / 2;
   at::parallel_for(0, in.s.n * pieces, grain(cost), [&](int64_t begin, int64_t end) {
@@ -95,7 +95,7 @@ Gradients backward(const Tensor& grad_post, const Tensor& grad_comb, const Tenso
   const Tensor logits = empty({s.tokens, in.rows}, s.wide), pre = empty({s.tokens, s.n}, s.wide);
   const Tensor products = empty(in.products.sizes(), s.wide);
   const Tensor grad_streams = empty(streams.sizes(), s.dtype);
-  const Tensor grad_weight = empty(weight.sizes(), s.wide).zero_();
+  const Tensor grad_weight = empty(weight.sizes(), s.wide);
   const Tensor grad_bias = empty({in.rows}, s.wide), grad_scale = empty({3}, s.wide);
   const cpu::MhcPreGrads grads{.post = post.const_data_ptr(),
                                .comb = comb.const_data_ptr(),
