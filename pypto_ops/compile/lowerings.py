@@ -1,0 +1,186 @@
+"""Lowers the pointwise ops into Inductor's IR where they can fuse, and calls them elsewhere."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor import ir
+from torch._inductor.lowering import (
+    fallback_handler,
+    lowerings,
+    mutate_to,
+    register_lowering,
+    to_dtype,
+)
+from torch._inductor.utils import is_view
+from torch._inductor.virtualized import V
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+aten = torch.ops.aten
+
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32)
+
+# Builds an op's result as a lazy loop body, or returns None where only the kernel is exact.
+Formula = Callable[..., ir.TensorBox | None]
+
+
+def _is_constant_of(number: Any, dtype: torch.dtype) -> bool:
+    """Whether a loop over `dtype` can hold `number`: not symbolic, and no fraction to drop."""
+    if dtype.is_floating_point:
+        return isinstance(number, (int, float))
+    return isinstance(number, int) and torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    """Loops compute bf16 and fp16 in fp32, and would pass a constant on unrounded."""
+    with _disable_current_modes():
+        return torch.tensor(number, dtype=dtype).item()
+
+
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+
+
+def _graph_writes_to_a_mask() -> bool:
+    return any(
+        argument.alias_info and isinstance(arg, Node) and arg.meta["val"].dtype == torch.bool
+        for node in filter(_writes, V.graph.current_node.graph.nodes)
+        for argument, arg in zip(node.target._schema.arguments, node.args, strict=False)
+    )
+
+
+def _where(mask: ir.TensorBox, chosen: Any, other: Any) -> ir.TensorBox:
+    in_memory = mask.get_device_or_error().type == "cpu" and not _is_pending(mask)
+    # Inductor's C++ loads bools with a branch for each one, but bytes a vector at a time. Its own
+    # dtype view would still load bools, so ATen makes this one. A write to the mask would not
+    # wait for a loop that reads it under that other name.
+    if in_memory and not _is_small(mask) and not _graph_writes_to_a_mask():
+        as_bytes = fallback_handler(aten.view.dtype, add_to_fallback_set=False)(mask, torch.uint8)
+        mask = lowerings[aten.ne.Scalar](to_dtype(as_bytes, torch.float32), 0)
+    return lowerings[aten.where.self](mask, chosen, other)
+
+
+def _masked_fill(self: ir.TensorBox, mask: ir.TensorBox, value: Any) -> ir.TensorBox | None:
+    dtype = self.get_dtype()
+    if isinstance(value, ir.TensorBox):
+        # A value of another dtype may overflow, which only the kernel can report.
+        fits = (value.get_dtype(), value.get_device()) == (dtype, self.get_device())
+        return _where(mask, value, self) if fits else None
+    return _where(mask, _rounded(value, dtype), self) if _is_constant_of(value, dtype) else None
+
+
+def _is_small(tensor: ir.TensorBox) -> bool:
+    return V.graph.sizevars.statically_known_leq(tensor.get_numel(), 256)
+
+
+def _masked_fill_gt(self: ir.TensorBox, threshold: Any, value: Any) -> ir.TensorBox | None:
+    dtype = self.get_dtype()
+    if not _is_constant_of(threshold, dtype):
+        return None
+    limit = _rounded(threshold, dtype)
+    return _masked_fill(self, lowerings[aten.gt.Scalar](self, limit), value)
+
+
+def _axpy(
+    y: ir.TensorBox, x: ir.TensorBox, alpha: Any = 1, mask: ir.TensorBox | None = None
+) -> ir.TensorBox | None:
+    dtype = y.get_dtype()
+    if not _is_constant_of(alpha, dtype):
+        return None
+    total = lowerings[aten.add.Tensor](y, x, alpha=alpha)
+    return total if mask is None else _where(mask, total, 0)
+
+
+def _storage_of(tensor: ir.IRNode) -> ir.IRNode:
+    """The buffer, or the loop that has not been written out yet, behind any views."""
+    while isinstance(tensor, (ir.MutableBox, ir.BaseView)):
+        tensor = tensor.data
+    return tensor
+
+
+def _is_pending(tensor: Any) -> bool:
+    """Whether the tensor is still a formula, which a kernel call would force out to memory."""
+    return isinstance(tensor, ir.TensorBox) and isinstance(_storage_of(tensor), ir.Pointwise)
+
+
+def _is_view(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and is_view(node.target) and not _writes(node)
+
+
+def _readers(node: Node) -> list[Node]:
+    """The nodes that use the op's result."""
+    if not _writes(node):
+        return list(node.users)
+    base = node.args[0]
+    while _is_view(base):
+        base = base.args[0]
+    # A graph input that was written in place is copied to itself at the end, which costs nothing.
+    return [user for user in base.users if user > node and user.args != (base, base)]
+
+
+def _is_pointwise(node: Node) -> bool:
+    if _is_view(node):
+        return all(map(_is_pointwise, node.users))
+    if not isinstance(node.target, OpOverload) or _writes(node):
+        return False
+    ours = torch.ops.pypto.masked_fill, torch.ops.pypto.axpy
+    return torch.Tag.pointwise in node.target.tags or node.target.overloadpacket in ours
+
+
+def _fusing_wins(operands: list[Any]) -> bool:
+    """Whether a loop saves a pass over memory. Where it saves none, our kernel is faster."""
+    readers = _readers(V.graph.current_node)
+    return any(map(_is_pending, operands)) or (bool(readers) and all(map(_is_pointwise, readers)))
+
+
+def _can_lower(first: ir.TensorBox) -> bool:
+    return first.get_dtype() in _DTYPES and first.get_device_or_error().type != "npu"
+
+
+def _lower(op: OpOverload, formula: Formula, first: ir.TensorBox, *rest: Any) -> Any:
+    if _can_lower(first) and _fusing_wins([first, *rest]):
+        result = formula(first, *rest)
+        if result is not None:
+            return result
+    return fallback_handler(op, add_to_fallback_set=False)(first, *rest)
+
+
+def _write(target: ir.TensorBox, result: ir.TensorBox) -> None:
+    # Through a buffer, since an operand may overlap the target. The scheduler drops that buffer
+    # wherever each element depends on no other.
+    result.realize()
+    if isinstance(target.data, ir.StorageBox) and _is_pending(target):
+        mutate_to(target, result)
+    else:
+        ir.MutationLayoutSHOULDREMOVE.realize_into(result, target.data)
+
+
+def _lower_in_place(op: OpOverload, formula: Formula, target: ir.TensorBox, *rest: Any) -> None:
+    dense = torch._debug_has_internal_overlap(V.graph.current_node.args[0].meta["val"]) == 0
+    if dense and _can_lower(target) and _fusing_wins([target, *rest]):
+        result = formula(target, *rest)
+        if result is not None:
+            _write(target, result)
+            return
+    # A view that no strides describe is staged in a buffer of its own.
+    staged = ir.TensorBox(ir.ExternKernel.realize_input(target))
+    fallback_handler(op, add_to_fallback_set=False)(staged, *rest)
+    if _storage_of(staged) is not _storage_of(target):
+        _write(target, staged)
+
+
+def register() -> None:
+    pypto = torch.ops.pypto
+    for packet, lower, formula in (
+        (pypto.masked_fill, _lower, _masked_fill),
+        (pypto.axpy, _lower, _axpy),
+        (pypto._masked_fill_inplace, _lower_in_place, _masked_fill),
+        (pypto._masked_fill_gt_inplace, _lower_in_place, _masked_fill_gt),
+        (pypto._axpy_inplace, _lower_in_place, _axpy),
+    ):
+        for overload in packet.overloads():
+            op = getattr(packet, overload)
+            register_lowering(op, type_promotion_kind=None)(functools.partial(lower, op, formula))
