@@ -8,6 +8,7 @@ if not _imports.is_starting_command_line():
     from pypto_ops import nn as nn
     from pypto_ops import ops as ops
     from pypto_ops import sim as sim
+    from pypto_ops.compile.explain import explain
     from pypto_ops.core.define import define_op
     from pypto_ops.npu.launch import launch
     from pypto_ops.npu.records import Unsupported, record
@@ -18,6 +19,7 @@ if not _imports.is_starting_command_line():
 __all__ = [
     "Unsupported",
     "define_op",
+    "explain",
     "launch",
     "override_aten",
     "patch",

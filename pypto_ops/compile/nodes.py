@@ -1,0 +1,165 @@
+"""One spelling for each operation of a Dynamo graph.
+
+Dynamo records `a + b`, `a.add(b)` and `torch.add(a, other=b)` as they were written. `parse`
+gives them one name and one argument order.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat)
+
+
+def value_of(arg: Any) -> Any:
+    """The fake tensor or symbolic number that a node stands for; a literal stands for itself."""
+    return arg.meta.get("example_value") if isinstance(arg, Node) else arg
+
+
+def hint_of(number: Any) -> Any:
+    """A number's value in the call being traced. Reading it adds no guard."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the shapes agree for every input that the graph accepts."""
+    return a.dim() == b.dim() and all(
+        statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True)
+    )
+
+
+def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the shapes agree, and the strides of every axis that has more than one element."""
+    return same_shape(a, b) and all(
+        statically_known_true(size == 1) or statically_known_true(m == n)
+        for size, m, n in zip(a.shape, a.stride(), b.stride(), strict=True)
+    )
+
+
+def _literal(arg: Any) -> Any:
+    """A symbolic number that tracing has pinned to one value becomes that value."""
+    number = value_of(arg)
+    if isinstance(number, SYMBOLIC) and number.node.expr.is_number:
+        return hint_of(number)
+    return arg
+
+
+def _axis(x: Any, dim: Any) -> Any:
+    """A single axis, counted from the end."""
+    if isinstance(dim, (list, tuple)) and len(dim) == 1:
+        dim = _literal(dim[0])
+    tensor = value_of(x)
+    if isinstance(dim, int) and dim >= 0 and isinstance(tensor, torch.Tensor):
+        return dim - tensor.dim()
+    return dim
+
+
+def _unary(input: Any) -> tuple[Any, ...]:
+    return (input,)
+
+
+def _binary(input: Any, other: Any) -> tuple[Any, ...]:
+    return input, other
+
+
+def _reduction(input: Any, dim: Any, keepdim: Any = False) -> tuple[Any, ...]:
+    return input, _axis(input, dim), keepdim
+
+
+def _join(tensors: Any, dim: Any = 0) -> tuple[Any, ...]:
+    return *tensors, _axis(tensors[0], dim)
+
+
+def _stack(tensors: Any, dim: Any = 0) -> tuple[Any, ...]:
+    return *tensors, dim - value_of(tensors[0]).dim() - 1 if dim >= 0 else dim
+
+
+def _attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: Any = 0.0,
+    is_causal: Any = False,
+    scale: Any = None,
+    enable_gqa: Any = False,
+) -> tuple[Any, ...]:
+    return query, key, value, attn_mask, dropout_p, is_causal, scale
+
+
+# Each signature lists only the arguments that the rules understand. A call with any other
+# (`alpha=`, `out=`, `rounding_mode=`) fails to bind, and so matches nothing.
+_SIGNATURES: dict[str, Callable[..., tuple[Any, ...]]] = {
+    **dict.fromkeys(("neg", "rsqrt", "sqrt", "square", "sigmoid"), _unary),
+    **dict.fromkeys(("add", "add_", "sub", "sub_", "mul", "div", "div_"), _binary),
+    **dict.fromkeys(("gt", "lt", "getitem"), _binary),
+    **dict.fromkeys(("sum", "mean"), _reduction),
+    **dict.fromkeys(
+        ("masked_fill", "masked_fill_"), lambda input, mask, value: (input, mask, value)
+    ),
+    "cast": lambda input, *args, **kwargs: (input,),
+    "cat": _join,
+    "chunk": lambda input, chunks, dim=0: (input, chunks, _axis(input, dim)),
+    "clamp": lambda input, min=None, max=None: (input, min, max),
+    "flatten": lambda input, start_dim=0, end_dim=-1: (
+        input,
+        _axis(input, start_dim),
+        _axis(input, end_dim),
+    ),
+    "linear": lambda input, weight, bias=None: (input, weight, bias),
+    "pow": lambda input, exponent: (input, exponent),
+    "rms_norm": lambda input, normalized_shape, weight=None, eps=None: (
+        input,
+        len(normalized_shape),
+        weight,
+        eps,
+    ),
+    "scaled_dot_product_attention": _attention,
+    "silu": lambda input, inplace=False: (input, inplace),
+    # The rule compares the result's dtype with the input's, which settles `dtype`.
+    "softmax": lambda input, dim, _stacklevel=3, dtype=None: (input, _axis(input, dim)),
+    "stack": _stack,
+}
+
+_METHODS = {name: name for name in _SIGNATURES} | dict.fromkeys(
+    ("to", "type", "type_as", "float", "double", "half", "bfloat16"), "cast"
+)
+
+_FUNCTIONS: dict[Any, str] = {
+    getattr(module, name): name
+    for module in (torch, F, operator)
+    for name in _SIGNATURES
+    if hasattr(module, name)
+} | {
+    operator.iadd: "add_",
+    operator.isub: "sub_",
+    operator.itruediv: "div_",
+    operator.truediv: "div",
+    torch.concat: "cat",
+}
+
+
+def name_of(node: Any) -> str | None:
+    """The operation's one name, if the rules know it."""
+    if not isinstance(node, Node):
+        return None
+    if node.op == "call_method":
+        return _METHODS.get(str(node.target))
+    return _FUNCTIONS.get(node.target) if node.op == "call_function" else None
+
+
+def parse(node: Any, name: str) -> tuple[Any, ...] | None:
+    """The arguments of `node`, defaults included, if it is a call of `name`."""
+    if name_of(node) != name:
+        return None
+    args = [_literal(arg) for arg in node.args]
+    kwargs = {key: _literal(arg) for key, arg in node.kwargs.items()}
+    try:
+        return _SIGNATURES[name](*args, **kwargs)
+    except TypeError:
+        return None

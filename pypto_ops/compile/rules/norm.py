@@ -1,0 +1,93 @@
+"""RMSNorm, in each model family's casting order."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+
+from pypto_ops.compile.nodes import name_of, same_shape, value_of
+from pypto_ops.compile.patterns import (
+    Call,
+    Match,
+    Rewrite,
+    anything,
+    call,
+    either,
+    maybe_cast,
+    named,
+    number,
+    tensor,
+)
+
+_X = maybe_cast(tensor("x"))
+_WIDE_X = named("wide", _X)
+_SQUARE = either(call("pow", _WIDE_X, 2), call("square", _WIDE_X), call("mul", _WIDE_X, _WIDE_X))
+_VARIANCE = call("add", call("mean", _SQUARE, -1, True), number("eps"))
+_SCALED_X = named("scaled", _X)
+_NORMED = named(
+    "normed",
+    either(
+        call("mul", _SCALED_X, call("rsqrt", _VARIANCE)),
+        call("div", _SCALED_X, call("sqrt", _VARIANCE)),
+    ),
+)
+_WEIGHT = named("factor", maybe_cast(tensor("weight")))
+
+# In each form, "narrow" is the value that has been rounded back to x's dtype.
+_FORMS = (
+    ("cast_first", call("mul", named("narrow", maybe_cast(_NORMED)), tensor("weight"))),
+    ("one_plus", named("narrow", maybe_cast(call("mul", _NORMED, call("add", _WEIGHT, 1))))),
+    ("cast_last", named("narrow", maybe_cast(call("mul", _NORMED, _WEIGHT)))),
+    ("cast_first", named("narrow", maybe_cast(_NORMED))),
+)
+_BUILT_IN = call("rms_norm", tensor("x"), 1, anything("weight"), anything("eps"))
+_SUM = call("add", tensor("x"), tensor("residual"))
+
+
+def _wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _rounds_as_the_op_does(match: Match, style: str) -> bool:
+    dtype = match.dtype("x")
+    wide = _wide_dtype(dtype)
+    if match.dtype("narrow") != dtype or match.dtype("scaled") not in (dtype, wide):
+        return False
+    if "factor" in match.names:
+        factor, weight = match.dtype("factor"), match.dtype("weight")
+        if factor != wide and (style == "one_plus" or factor != weight):
+            return False
+        if _wide_dtype(weight) not in (torch.float32, wide):
+            return False
+    return match.dtype("wide") == wide
+
+
+def rms_norm(node: Node) -> Iterator[Rewrite]:
+    op = torch.ops.pypto.rms_norm.default
+    for match in _BUILT_IN(node, Match()):
+        eps = match["eps"]
+        if eps is None:
+            eps = torch.finfo(_wide_dtype(match.dtype("x"))).eps
+        yield Rewrite(
+            Call(op, (match["x"], match["weight"], eps, "cast_last")), match.nodes, (node,)
+        )
+    if name_of(node) not in ("mul", "div", "cast"):
+        return
+    for style, form in _FORMS:
+        for match in form(node, Match()):
+            if _rounds_as_the_op_does(match, style):
+                args = (match["x"], match.get("weight"), match["eps"], style)
+                yield Rewrite(Call(op, args), match.nodes, (node,))
+
+
+def add_rms_norm(node: Node) -> Iterator[Rewrite]:
+    """`rms_norm(x + residual)`. The op returns the sum too, for its later users."""
+    if node.target is not torch.ops.pypto.rms_norm.default or node.kwargs:
+        return
+    total, *rest = node.args
+    match = next(_SUM(total, Match()), None)
+    if match is None or match.dtype("x") != match.dtype("residual"):
+        return
+    if isinstance(total, Node) and same_shape(value_of(match["x"]), value_of(match["residual"])):
+        fused = Call(torch.ops.pypto.add_rms_norm.default, (match["x"], match["residual"], *rest))
+        yield Rewrite(fused, match.nodes | {node}, (node, total))

@@ -1,0 +1,66 @@
+"""A Sinkhorn loop, which Dynamo hands over unrolled."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Node
+
+from pypto_ops.compile.nodes import value_of
+from pypto_ops.compile.patterns import (
+    Call,
+    Match,
+    Pattern,
+    Rewrite,
+    call,
+    either,
+    named,
+    number,
+    tensor,
+)
+
+_SOFTMAX = call("softmax", tensor("x"), -1)
+
+
+def _plus_eps(term: Pattern) -> Pattern:
+    # In place is as good as not: every value in the loop is its own fresh tensor.
+    return either(call("add", term, number("eps")), call("add_", term, number("eps")))
+
+
+def _normalisation(axis: int, with_eps: bool) -> Pattern:
+    total = call("sum", tensor("matrix"), axis, True)
+    divisor = _plus_eps(total) if with_eps else total
+    return either(*(call(name, tensor("matrix"), divisor) for name in ("div", "div_")))
+
+
+def _next_step(matrix: Node, pattern: Pattern, eps: dict[str, object]) -> Match | None:
+    start = Match({"matrix": matrix, **eps})
+    step = named("result", pattern)
+    return next((match for user in matrix.users for match in step(user, start)), None)
+
+
+def sinkhorn(node: Node) -> Iterator[Rewrite]:
+    """Walks forward from a softmax, for as many whole rounds as keep to the formula.
+
+    Rounds after one that differs, or after a value that is used elsewhere, stay as they are.
+    """
+    softmax = next(_SOFTMAX(node, Match()), None)
+    if softmax is None or softmax.dtype("x") != value_of(node).dtype:
+        return
+    matrix, nodes = node, softmax.nodes
+    eps: dict[str, object] = {}
+    if shifted := _next_step(node, _plus_eps(tensor("matrix")), eps):
+        matrix, nodes, eps = shifted["result"], nodes | shifted.nodes, {"eps": shifted["eps"]}
+
+    proposals: list[Rewrite] = []
+    for axis in itertools.cycle((-2, -1)):
+        step = _next_step(matrix, _normalisation(axis, with_eps=bool(eps)), eps)
+        if step is None or (proposals and not step.nodes.issuperset(matrix.users)):
+            break
+        matrix, nodes = step["result"], nodes | step.nodes
+        if axis == -2:
+            args = (softmax["x"], len(proposals) + 1, eps.get("eps", 0.0))
+            proposals.append(
+                Rewrite(Call(torch.ops.pypto.sinkhorn.default, args), nodes, (matrix,))
+            )
+    yield from reversed(proposals)
