@@ -3,8 +3,11 @@
 The chunked kernel follows the equations in ``pypto_ops/ops/_delta_chunks.py``, all in fp32.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pypto
 import torch
@@ -13,6 +16,7 @@ from pypto_ops.kernels._common import (
     aligned,
     cast_to,
     check_size,
+    fuse_into_one_task,
     jit_options,
     pto_dtype,
 )
@@ -22,11 +26,11 @@ from pypto_ops.ops.gated_delta_rule import L2NORM_EPS
 # Tokens in a chunk; a power of two.
 CHUNK = 128
 # Rows in a vector tile of the chunked kernel.
-TILE_ROWS = 64
+TILE_ROWS = 128
 # Columns of the state in a tile of the single-token kernel.
 STEP_COLUMNS = 64
 COMBINE_AXIS = True
-# Loop steps that may be in flight at once. With fewer, heads wait for each other's workspace.
+# Loop steps that may be in flight at once. Left unset, about ten are, and most cores stand idle.
 STEPS_IN_FLIGHT = 128
 
 # Its exponential is zero, like that of -inf, but it can be multiplied by a mask.
@@ -88,6 +92,13 @@ def _product(a: pypto.Tensor, b: pypto.Tensor, **transposed: bool) -> pypto.Tens
     return pypto.matmul(a, b, FP32, **transposed)
 
 
+@contextlib.contextmanager
+def _own_task() -> Iterator[None]:
+    fuse_into_one_task()
+    yield
+    pypto.set_pass_options(sg_set_scope=-1)
+
+
 def _decay_of(spans: pypto.Tensor) -> pypto.Tensor:
     return pypto.exp(pypto.sum(spans, -1, keepdim=True))
 
@@ -130,10 +141,13 @@ def _chunk(
 
     scores = _product(q, k, b_trans=True) * decay
     out = _product(q * from_start, state) + _product(scores, update)
-    return out, state * across + _product(k * to_end, update, a_trans=True)
+    written = _product(k * to_end, update, a_trans=True)
+    # Merged into the task that finds `across`, this would make the whole chunk wait for the state.
+    with _own_task():
+        return out, state * across + written
 
 
-def _options() -> dict[str, dict[str, object]]:
+def _options() -> dict[str, Any]:
     options = jit_options()
     options["runtime_options"]["stitch_function_max_num"] = STEPS_IN_FLIGHT
     return options

@@ -1,0 +1,91 @@
+"""The gated delta rule and its convolution at Qwen3.5-0.8B's shapes, against transformers' code."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
+
+import pypto_ops  # noqa: F401 (registers the ops)
+from benchmarks.cpu.harness import OURS, Case, Run
+
+HEADS, SIZE, TAPS = 16, 128, 4
+CHANNELS = 3 * HEADS * SIZE
+PEER = "transformers"
+
+Function = Callable[..., Any]
+randn = partial(torch.randn, dtype=torch.bfloat16)
+
+
+def contenders(
+    ours: Function, theirs: Function, args: Sequence[torch.Tensor], backward: bool, compiled: bool
+) -> dict[str, Run]:
+    functions = {OURS: ours, PEER: theirs}
+    if compiled:
+        functions["Inductor"] = torch.compile(theirs, dynamic=False, fullgraph=True)
+    if not backward:
+        return {name: partial(function, *args) for name, function in functions.items()}
+    leaves = [x.requires_grad_() for x in args]
+
+    def differentiate(function: Function) -> object:
+        results = function(*leaves)
+        return torch.autograd.grad(results, leaves, results)
+
+    return {name: partial(differentiate, function) for name, function in functions.items()}
+
+
+def delta_rule(tokens: int, backward: bool = False, compiled: bool = True) -> dict[str, Run]:
+    q, k, v = randn(1, tokens, 3 * HEADS, SIZE).chunk(3, 2)
+    # Stronger decay would slow the peers down with subnormal numbers.
+    g, beta = -0.1 * torch.rand(1, tokens, HEADS), randn(1, tokens, HEADS).sigmoid()
+    function = (
+        stock.torch_recurrent_gated_delta_rule
+        if tokens == 1
+        else stock.torch_chunk_gated_delta_rule
+    )
+
+    def theirs(*args: torch.Tensor) -> Any:
+        return function(
+            *args[:5], initial_state=args[5], output_final_state=True, use_qk_l2norm_in_kernel=True
+        )
+
+    ours = partial(torch.ops.pypto.gated_delta_rule, l2norm=True)
+    args = q, k, v, g, beta, torch.randn(1, HEADS, SIZE, SIZE)
+    return contenders(ours, theirs, args, backward, compiled)
+
+
+def convolution(tokens: int, backward: bool = False) -> dict[str, Run]:
+    args = randn(1, tokens, CHANNELS).mT, randn(CHANNELS, TAPS)
+    theirs = partial(stock.causal_conv1d_fn, activation="silu")
+    return contenders(torch.ops.pypto.causal_conv1d, theirs, args, backward, compiled=True)
+
+
+def update() -> dict[str, Run]:
+    args = randn(1, 1, CHANNELS).mT, randn(1, CHANNELS, TAPS), randn(CHANNELS, TAPS)
+    theirs = partial(stock.causal_conv1d_update, activation="silu")
+    return contenders(torch.ops.pypto.causal_conv1d_update, theirs, args, False, compiled=True)
+
+
+def growth(backward: bool) -> dict[str, Run]:
+    short, long = (delta_rule(tokens, backward, compiled=False)[OURS] for tokens in (512, 5120))
+
+    def ten_calls() -> None:
+        for _ in range(10):
+            short()
+
+    return {OURS: long, "ten calls of 512": ten_calls}
+
+
+def cases() -> Iterator[Case]:
+    name = "`gated_delta_rule` bf16, 16 heads of 128"
+    yield Case(f"{name}, 512 tokens", partial(delta_rule, 512), {PEER: 3.5}, headline=True)
+    yield Case(f"{name}, 512 tokens, with backward", partial(delta_rule, 512, True), {PEER: 2.5}, 5)
+    yield Case(f"{name}, 1 token", partial(delta_rule, 1), {PEER: None})
+    linear = {"ten calls of 512": 1 / 1.25}
+    yield Case(f"{name}, 5120 tokens", partial(growth, False), linear, 5)
+    yield Case(f"{name}, 5120 tokens, with backward", partial(growth, True), linear, 5)
+    name = "`causal_conv1d` bf16, 6144 channels, 512 tokens"
+    yield Case(name, partial(convolution, 512), {PEER: None}, 5)
+    yield Case(f"{name}, with backward", partial(convolution, 512, True), {PEER: None}, 5)
+    yield Case("`causal_conv1d_update` bf16, 6144 channels, 1 token", update, {PEER: None})

@@ -1,0 +1,118 @@
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
+
+import pypto_ops
+from benchmarks.modelled.harness.sweep import overridden
+from pypto_ops.core.op import OPS
+from pypto_ops.kernels import causal_conv1d as kernels
+from pypto_ops.sim._compiler import check_compiles
+from pypto_ops.sim._interpreter import device_queue
+from pypto_ops.testing.gradients import check_backward
+from pypto_ops.testing.values import check_call
+
+conv, update = torch.ops.pypto.causal_conv1d, torch.ops.pypto.causal_conv1d_update
+CONV, UPDATE = OPS[conv.default], OPS[update.default]
+
+
+def inputs(batch, channels, tokens, taps=4, **options):
+    """x is laid out as in a model."""
+    x = torch.randn(batch, tokens, channels, **options).mT
+    return x, torch.randn(channels, taps, **options), torch.randn(channels, **options)
+
+
+def test_the_last_tap_multiplies_the_newest_token(device):
+    x = torch.tensor([[[1.0, 2, 3, 4]]], device=device)
+    weight = torch.tensor([[100.0, 10, 1]], device=device)
+    assert conv(x, weight, None, False).tolist() == [[[1, 12, 123, 234]]]
+    state = x.clone()
+    assert update(x[..., :1] + 4, state, weight, None, False).tolist() == [[[345]]]
+    assert state.tolist() == [[[2, 3, 4, 5]]]
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_equals_transformers(activation):
+    x, weight, bias = inputs(2, 20, 9)
+    silu = activation is not None
+    assert_close(conv(x, weight, bias, silu), stock.causal_conv1d_fn(x, weight, bias, activation))
+    ours = torch.randn(2, 20, 4)
+    theirs = ours.clone()
+    for piece in x.split([1, 2, 6], 2):
+        expected = stock.causal_conv1d_update(piece, theirs, weight, bias, activation)
+        assert_close(update(piece, ours, weight, bias, silu), expected)
+        assert torch.equal(ours, theirs)
+
+
+def test_updates_from_zeros_equal_one_call(device):
+    x, weight, bias = inputs(2, 20, 9, device=device)
+    state = x.new_zeros(2, 20, 3)
+    outs = [update(piece, state, weight, bias) for piece in x.split([2, 1, 0, 5, 1], 2)]
+    assert_close(torch.cat(outs, 2), conv(x, weight, bias))
+    assert torch.equal(state, x[..., -3:])
+
+
+def test_nan_reaches_only_as_far_as_the_taps(device):
+    x, weight, bias = inputs(2, 3, 9)
+    x[0, 1, 2] = x[0, 2, 8] = math.nan
+    expected = torch.zeros(2, 3, 9, dtype=torch.bool)
+    expected[0, 1, 2:6] = expected[0, 2, 8] = True
+    assert torch.equal(conv(*(t.to(device) for t in (x, weight, bias))).isnan().cpu(), expected)
+
+
+def test_silu_of_large_values(device):
+    x = torch.tensor([[[-1e30, -200, 0, 200, 1e30]]])
+    assert_close(conv(x.to(device), torch.ones(1, 1, device=device)).cpu(), x.relu())
+
+
+def test_x_may_be_a_view_of_the_state(device):
+    state, weight, _ = inputs(1, 20, 4, device=device)
+    expected_state = state.clone()
+    expected = update(state[..., :1].clone(), expected_state, weight)
+    assert_close((update(state[..., :1], state, weight), state), (expected, expected_state))
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("state_dtype", [torch.float32, torch.float16])
+def test_state_of_another_dtype(tokens, state_dtype, device):
+    x, weight, bias = inputs(1, 20, tokens, dtype=torch.bfloat16)
+    check_call(UPDATE, (x, torch.randn(1, 20, 4, dtype=state_dtype), weight, bias, True), device)
+
+
+@pytest.mark.parametrize(("channels", "tokens", "taps"), [(1100, 5, 4), (9, 600, 4), (9, 40, 128)])
+def test_cpu_tiles_cover_the_tensor(channels, tokens, taps, isa):
+    x, weight, bias = inputs(2, channels, tokens, taps)
+    check_call(CONV, (x, weight, bias, True), "cpu")
+    check_backward(CONV, (x, weight, bias, True), "cpu")
+    for piece in (x[..., :1], x):
+        check_call(UPDATE, (piece, torch.randn(2, channels, taps), weight, bias, True), "cpu")
+
+
+def test_npu_tiles_cover_the_tensor(npu):
+    x, weight, bias = inputs(2, 40, 20)
+    small = {"TILE_TOKENS": 4, "TILE_CHANNELS": 32, "TILES_PER_STEP": 3, "STEP_CHANNELS": 32}
+    with overridden(kernels, small):
+        check_call(CONV, (x, weight, bias, True), npu)
+        check_call(UPDATE, (x[..., :1], torch.randn(2, 40, 4), weight, bias, True), npu)
+
+
+@pytest.mark.parametrize("taps", [4, kernels.MAX_TAPS])
+def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu):
+    with pypto_ops.record() as records, device_queue.capture() as calls:
+        for batch, tokens in [(1, 2), (3, 70)]:
+            x, weight, _ = inputs(batch, 6144, tokens, taps, dtype=torch.bfloat16, device=npu)
+            conv(x, weight)
+            update(x, x.new_zeros(batch, 6144, taps), weight)
+            update(x[..., :1], x.new_zeros(batch, 6144, taps), weight)
+    assert [record.fallback for record in records] == [None] * 6
+    prefill, decoding = {call.variant: call for call in calls}.values()
+    check_compiles(prefill)
+    check_compiles(decoding)
+
+
+def test_npu_falls_back_beyond_its_taps(npu):
+    with pypto_ops.record() as calls:
+        check_call(CONV, (*inputs(1, 3, 20, kernels.MAX_TAPS + 1), True), npu)
+    assert "taps" in calls[0].fallback
