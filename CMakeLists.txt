@@ -1,4 +1,4 @@
-# setup.py supplies TORCH_DIR, TORCH_VERSION and the Python and pybind11 paths. find_package(Torch)
+# setup.py supplies TORCH_VERSION and the paths of torch, Python and pybind11. find_package(Torch)
 # is avoided because a CUDA build of torch makes it demand the CUDA toolkit.
 cmake_minimum_required(VERSION 3.22)
 project(pypto_ops LANGUAGES CXX)
@@ -21,9 +21,8 @@ endif()
 # at::parallel_for is inline OpenMP code. Its symbols resolve to the runtime that torch loads,
 # so no second runtime is linked.
 add_library(libtorch INTERFACE)
-target_include_directories(libtorch SYSTEM INTERFACE
-  ${TORCH_DIR}/include ${TORCH_DIR}/include/torch/csrc/api/include)
-target_link_directories(libtorch INTERFACE ${TORCH_DIR}/lib)
+target_include_directories(libtorch SYSTEM INTERFACE ${TORCH_INCLUDE_DIRS})
+target_link_directories(libtorch INTERFACE ${TORCH_LIBRARY_DIRS})
 target_link_libraries(libtorch INTERFACE c10 torch_cpu)
 target_compile_options(libtorch INTERFACE -fopenmp)
 
@@ -51,11 +50,9 @@ foreach(isa IN LISTS ISAS)
 endforeach()
 install(TARGETS pypto_ops DESTINATION .)
 
-if(SIM_SOURCES)
-  add_library(pypto_sim MODULE ${SIM_SOURCES})
-  target_link_libraries(pypto_sim PRIVATE libtorch)
-  install(TARGETS pypto_sim DESTINATION .)
-endif()
+add_library(pypto_sim MODULE ${SIM_SOURCES})
+target_link_libraries(pypto_sim PRIVATE libtorch)
+install(TARGETS pypto_sim DESTINATION .)
 
 add_library(_build MODULE csrc/build_info.cpp)
 set_target_properties(_build PROPERTIES PREFIX "" SUFFIX ${PYTHON_MODULE_SUFFIX})

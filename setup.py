@@ -11,6 +11,7 @@ import pybind11
 import torch
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from torch.utils.cpp_extension import include_paths, library_paths
 
 
 class CMakeBuild(build_ext):
@@ -24,7 +25,8 @@ class CMakeBuild(build_ext):
         build = source / "build" / f"{sys.implementation.cache_tag}-torch{torch.__version__}"
         options = {
             "CMAKE_BUILD_TYPE": "Release",
-            "TORCH_DIR": Path(torch.__file__).parent,
+            "TORCH_INCLUDE_DIRS": ";".join(include_paths()),
+            "TORCH_LIBRARY_DIRS": ";".join(library_paths()),
             "TORCH_VERSION": torch.__version__,
             "PYTHON_INCLUDE_DIR": sysconfig.get_path("include"),
             "PYTHON_MODULE_SUFFIX": sysconfig.get_config_var("EXT_SUFFIX"),

@@ -22,6 +22,8 @@ def cached_path() -> Path:
 
 
 def _compile(target: Path) -> None:
+    from torch.utils.cpp_extension import include_paths, library_paths
+
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
         raise RuntimeError(
@@ -29,16 +31,15 @@ def _compile(target: Path) -> None:
             "Install g++, or name another in CXX."
         )
     pypto_lib = Path(require("pypto").__path__[0]) / "lib"
-    torch_root = Path(torch.__file__).parent
     command = [
         *compiler,
         *("-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-D__DEVICE__"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-I{pypto_lib}/calculator/include",
-        f"-I{torch_root}/include",
-        f"-I{torch_root}/include/torch/csrc/api/include",
+        *(f"-I{path}" for path in include_paths()),
         *map(str, sorted(pypto_lib.glob("calculator/src/*.cpp"))),
-        *(f"-L{pypto_lib}", f"-L{torch_root}/lib", "-lc_sec", "-ltorch_cpu", "-lc10"),
+        *(f"-L{path}" for path in (pypto_lib, *library_paths())),
+        *("-lc_sec", "-ltorch_cpu", "-lc10"),
         *("-o", str(target)),
     ]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
