@@ -6,6 +6,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+import pypto_ops  # noqa: F401
 from benchmarks.cpu.harness import OURS, Case, Run
 
 SHAPE = 3072, 1024

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
     check,
     check_broadcasts_to,
@@ -155,7 +156,7 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield *inputs(2, 1, keys), make(2, 1, 1, keys, dtype=torch.bool)
     yield *inputs(1, queries, 3, 5, 7), make(4, queries, 3), False, 0.3
     yield *inputs(1, 3, 4), make(3, 4, dtype=torch.bool), True
-    yield inputs(1, 2, 0)
+    yield make.falls_back(*inputs(1, 2, 0))
     yield inputs(1, 0, 2)
 
 
@@ -187,6 +188,7 @@ define_op(
     "pypto::attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, "
     "bool is_causal=False, float? scale=None) -> Tensor",
     reference=reference,
+    npu=host_wrapper("attention", "attention"),
     fake=_fake,
     backward=_backward,
     samples=_samples,

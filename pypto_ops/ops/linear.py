@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_dtype, check_float, check_shape
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(5), make(3, 5), make(3)
     yield make(make.size(65, 80), 9), make(5, 9), make(5)
     yield make(0, 4), make(3, 4)
-    yield make(2, 0), make(3, 0), make(3)
+    yield make.falls_back(make(2, 0), make(3, 0), make(3))
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
@@ -78,6 +79,7 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
 define_op(
     "pypto::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
     reference=F.linear,
+    npu=host_wrapper("linear", "linear"),
     fake=_fake,
     save=_save,
     backward=_backward,

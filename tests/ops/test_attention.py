@@ -1,0 +1,238 @@
+import math
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import pypto_ops
+from pypto_ops.sim._compiler import check_compiles
+from pypto_ops.sim._interpreter import device_queue
+from pypto_ops.testing.compare import assert_accurate
+from pypto_ops.testing.maker import to_fp64
+
+attention = torch.ops.pypto.attention
+
+
+def inputs(
+    queries, keys, heads=4, key_heads=2, size=16, value_size=None, batch=1, dtype=torch.float32
+):
+    shapes = (heads, queries, size), (key_heads, keys, size), (key_heads, keys, value_size or size)
+    return [torch.randn(batch, *shape).to(dtype) for shape in shapes]
+
+
+def sdpa(query, key, value, mask=None, is_causal=False, scale=None):
+    if is_causal and mask is not None:
+        past = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
+        mask = mask & past if mask.dtype == torch.bool else mask.where(past, -math.inf)
+        is_causal = False
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=is_causal, scale=scale, enable_gqa=True
+        )
+
+
+def result_and_gradients(function, args, grad):
+    leaves = [arg.detach().requires_grad_() for arg in args[:3]]
+    out = function(*leaves, *args[3:])
+    return out, *torch.autograd.grad(out, leaves, grad.to(out))
+
+
+def assert_as_sdpa(*args, device="cpu"):
+    """In the result and in all three gradients."""
+    grad = torch.randn(*args[0].shape[:3], args[2].shape[3]).to(args[0].dtype)
+    moved = [arg.to(device) if torch.is_tensor(arg) else arg for arg in args]
+    with pypto_ops.record() as calls:
+        ours = result_and_gradients(attention, moved, grad)
+    assert not any(call.fallback for call in calls if call.op == "attention")
+    assert ours[0].transpose(1, 2).is_contiguous()
+    eager, truth = (result_and_gradients(sdpa, each, grad) for each in (args, to_fp64(args)))
+    for name, *tensors in zip(["out", "dq", "dk", "dv"], ours, eager, truth, strict=True):
+        assert_accurate(*tensors, name)
+
+
+def window(queries, keys, width):
+    distance = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    return (distance >= 0) & (distance < width)
+
+
+def test_a_fully_masked_row_is_zero_with_finite_gradients(device):
+    visible = torch.tensor([[False, False], [True, True]], device=device)
+    for mask in visible, visible.float().log():
+        ones = [torch.ones(1, 1, 2, 2, device=device)] * 3
+        out, *grads = result_and_gradients(attention, [*ones, mask], ones[0])
+        assert out[0, 0].tolist() == [[0, 0], [1, 1]]
+        assert [grad.unique().tolist() for grad in (g.cpu() for g in grads)] == [[0], [0], [0.5]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "key_heads"),
+    [
+        (1, 129, 7, 1),
+        (2, 1100, 4, 2),
+        (5, 1600, 3, 1),
+        (97, 257, 2, 1),
+        (200, 130, 2, 2),
+        (131, 131, 6, 2),
+    ],
+)
+def test_lengths_across_blocks_tiles_and_splits(
+    isa, dtype, is_causal, queries, keys, heads, key_heads
+):
+    assert_as_sdpa(*inputs(queries, keys, heads, key_heads, dtype=dtype), None, is_causal)
+
+
+@pytest.mark.parametrize(
+    ("size", "value_size"), [(1, 1), (17, 80), (96, 3), (256, 256), (576, 512)]
+)
+@pytest.mark.parametrize("queries", [1, 9])
+def test_head_sizes(isa, queries, size, value_size):
+    assert_as_sdpa(*inputs(queries, 21, size=size, value_size=value_size, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize(
+    "shape", [(), (140,), (20, 1), (2, 1, 1, 140), (4, 20, 140), (2, 4, 20, 140)]
+)
+def test_masks_broadcast(half_products, shape, additive, is_causal):
+    mask = torch.rand(shape) < 0.7
+    mask = torch.randn(shape).where(mask, -math.inf) if additive else mask
+    assert_as_sdpa(*inputs(20, 140, batch=2, dtype=torch.bfloat16), mask, is_causal, 0.2)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1300), (3, 1300), (150, 400)])
+def test_a_sliding_window_hides_whole_blocks(isa, queries, keys):
+    mask = window(queries, keys, 70).repeat(2, 1, 1, 1)
+    mask[1] = False
+    assert_as_sdpa(*inputs(queries, keys, batch=2), mask)
+
+
+def test_left_padding_as_transformers_eager_mask_has_it(device, half_products):
+    """A row of nothing but the lowest number attends evenly, in its gradient too."""
+    hidden = ~window(18, 18, 18)
+    hidden[:, :3] = True
+    mask = hidden.to(torch.bfloat16) * torch.finfo(torch.bfloat16).min
+    assert_as_sdpa(*inputs(18, 18, dtype=torch.bfloat16), mask, device=device)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1100), (20, 300)])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_scores_far_outside_the_range_of_exp(queries, keys, direction):
+    query, key, value = inputs(queries, keys)
+    key = (torch.arange(keys) * direction)[:, None].expand_as(key).float()
+    out = attention(torch.ones_like(query), key, value, scale=100.0)
+    best = value[:, :, -1 if direction == 1 else 0, None].repeat_interleave(2, 1)
+    assert torch.equal(out, best.expand_as(out))
+
+
+@pytest.mark.parametrize("queries", [1, 9])
+@pytest.mark.parametrize("special", [math.nan, math.inf])
+def test_a_special_value_reaches_only_its_own_channel(isa, queries, special):
+    query, key, value = inputs(queries, 140)
+    value[0, 1, 133, 5] = special
+    torch.testing.assert_close(
+        attention(query, key, value), sdpa(query, key, value), equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("queries", [1, 9])
+def test_a_slice_of_a_cache_ignores_the_rest(device, queries):
+    query, key, value = inputs(queries, 30, batch=2)
+    key[:, :, 21:], value[:, :, 21:] = math.nan, math.nan
+    for used in slice(0, 21), slice(4, 21):
+        out = attention(query.to(device), key.to(device)[:, :, used], value.to(device)[:, :, used])
+        torch.testing.assert_close(out.cpu(), sdpa(query, key[:, :, used], value[:, :, used]))
+
+
+def test_nothing_of_the_size_of_the_cache_or_the_scores_is_allocated(largest_allocation):
+    query, key, value = inputs(1, 2000, size=64)
+    key, value = key.transpose(1, 2).contiguous().transpose(1, 2)[:, :, :1500], value[:, :, :1500]
+    assert largest_allocation(lambda: attention(query, key, value)) < key.nbytes / 50
+    args = [*inputs(512, 512), window(512, 512, 512)]
+    assert (
+        largest_allocation(lambda: result_and_gradients(attention, args, args[0])) <= args[0].nbytes
+    )
+
+
+def test_the_result_does_not_depend_on_the_threads():
+    args, threads, results = inputs(1, 3000), torch.get_num_threads(), []
+    try:
+        for count in 1, 3:
+            torch.set_num_threads(count)
+            results.append(attention(*args))
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
+def test_autocast_is_that_of_sdpa(device, low):
+    query, key, value = (tensor.to(device) for tensor in inputs(3, 5, key_heads=4))
+    args = query, key, value.to(low), torch.randn(3, 5).to(device)
+    with torch.autocast(device, low):
+        out = attention(*args)
+        assert out.dtype == F.scaled_dot_product_attention(*args).dtype == low
+    assert torch.equal(out, attention(*(arg.to(low) for arg in args)))
+
+
+def test_agrees_with_transformers():
+    from transformers.models.qwen3.modeling_qwen3 import eager_attention_forward
+
+    args = *inputs(7, 12, batch=2), window(7, 12, 5).float().log()[None, None]
+    layer = SimpleNamespace(num_key_value_groups=2, training=False)
+    expected, _ = eager_attention_forward(layer, *args, scaling=0.3)
+    torch.testing.assert_close(attention(*args, scale=0.3).transpose(1, 2), expected)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "mask_shape", "is_causal"),
+    [
+        (1, 1100, (2, 1, 1, 1100), False),
+        (1, 9, (4, 1, 9), False),
+        (1, 9, (2, 1, 1, 9), True),
+        (130, 1100, (2, 1, 130, 1100), False),
+        (5, 9, (4, 1, 9), False),
+        (530, 520, None, True),
+        (660, 20, None, True),
+    ],
+)
+def test_npu_crosses_its_blocks(npu, queries, keys, mask_shape, is_causal):
+    mask = mask_shape and torch.rand(mask_shape) < 0.7
+    if keys == 1100:
+        mask[0, ..., :600] = False
+    heads = (4, 2) if queries < 100 else (2, 1)
+    assert_as_sdpa(*inputs(queries, keys, *heads, batch=2), mask, is_causal, device=npu)
+
+
+@pytest.mark.parametrize("decoding", [False, True])
+def test_npu_compiles_once_for_all_lengths_batches_and_scales(npu, decoding):
+    with device_queue.capture() as calls:
+        for batch, queries, keys, scale in (1, 2, 3, None), (3, 200, 700, 0.5):
+            args = inputs(1 if decoding else queries, keys, batch=batch)
+            mask = torch.ones(batch, 1, args[0].shape[2], keys, dtype=torch.bool)
+            attention(*(arg.to(npu) for arg in (*args, mask)), True, scale)
+    assert len(calls) == 2
+    assert calls[0].variant == calls[1].variant
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "size", "value_size"),
+    [(torch.float32, 2, 1024, 1024), (torch.float32, 1, 1024, 1024), (torch.bfloat16, 2, 192, 80)],
+)
+def test_npu_tiles_fit_large_and_odd_heads(npu, dtype, queries, size, value_size):
+    args = inputs(queries, 3, size=size, value_size=value_size, dtype=dtype)
+    with device_queue.capture() as calls:
+        attention(*(arg.to(npu) for arg in (*args, torch.zeros(queries, 3))), True)
+    check_compiles(*calls)
+
+
+@pytest.mark.parametrize(("heads", "size", "reason"), [(2, 1025, "1024"), (64, 1024, "65535")])
+def test_npu_leaves_huge_heads_to_aten(npu, heads, size, reason):
+    args = inputs(2, 2, heads, size=size, value_size=4)
+    with pypto_ops.record() as calls:
+        out = attention(*(arg.to(npu) for arg in args))
+    assert reason in calls[0].fallback
+    torch.testing.assert_close(out.cpu(), sdpa(*args), rtol=1e-4, atol=1e-4)

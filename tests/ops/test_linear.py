@@ -1,0 +1,125 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import pypto_ops
+from pypto_ops.sim._interpreter import device_queue
+from pypto_ops.testing.compare import assert_accurate
+
+linear = torch.ops.pypto.linear
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def whole_numbers(*shape, dtype=torch.float32):
+    """Their products are exact in any order of summation."""
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+def exact(x, weight, bias=None):
+    return F.linear(x.double(), weight.double(), None if bias is None else bias.double()).to(
+        x.dtype
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_row_tile_and_ragged_edge(isa, dtype):
+    for rows in range(1, 14):
+        for size, features in (1, 1), (15, 2), (33, 5), (64, 67), (1000, 263):
+            args = [
+                whole_numbers(*s, dtype=dtype) for s in [(rows, size), (features, size), [features]]
+            ]
+            assert torch.equal(linear(*args), exact(*args)), (rows, size, features)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "size", "features"),
+    [(5, 40, 9), (9, 30000, 3), (1030, 8, 1027), (1025, 1025, 3), (130, 1025, 1025)],
+)
+def test_many_rows_and_several_blocks(half_products, dtype, rows, size, features):
+    x, weight = whole_numbers(rows, size, dtype=dtype), whole_numbers(features, size, dtype=dtype)
+    bias = whole_numbers(features, dtype=dtype)
+    truth = F.linear(x.double(), weight.double(), bias.double())
+    assert_accurate(linear(x, weight, bias), truth.to(dtype), truth)
+    assert_accurate(linear(x, weight.t().contiguous().t(), bias), truth.to(dtype), truth)
+
+
+def test_a_row_does_not_depend_on_its_batch():
+    x, weight = torch.randn(4, 300), torch.randn(70, 300)
+    assert torch.equal(linear(x, weight), torch.stack([linear(row, weight) for row in x]))
+
+
+def test_memory_beside_a_row_is_not_read(isa):
+    fused = torch.full((6, 40), torch.nan)
+    weight = fused[1:5, 3:24].copy_(whole_numbers(4, 21))
+    x = whole_numbers(2, 21)
+    assert torch.equal(linear(x, weight), exact(x, weight))
+
+
+@pytest.mark.parametrize(("rows", "most"), [(1, 0.01), (200, 0.7)])
+def test_the_weight_is_never_copied_whole(largest_allocation, rows, most):
+    weight = torch.ones(6144, 1024, dtype=torch.bfloat16)
+    x = torch.ones(rows, 1024, dtype=torch.bfloat16)
+    assert largest_allocation(lambda: linear(x, weight)) < most * weight.nbytes
+
+
+def test_a_frozen_weight_keeps_no_activation():
+    x, weight, saved = torch.randn(3, 4, requires_grad=True), torch.randn(5, 4), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(t.shape) or t, lambda t: t
+    ):
+        out = linear(x, weight)
+    assert saved == [weight.shape]
+    out.mul_(2).sum().backward()
+    torch.testing.assert_close(x.grad, 2 * weight.sum(0).expand(3, 4))
+
+
+@pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_autocast_is_that_of_f_linear(device, low, dtype):
+    wide = torch.promote_types(dtype, torch.float32)
+    args = (
+        whole_numbers(3, 16, dtype=dtype),
+        whole_numbers(5, 16, dtype=wide),
+        whole_numbers(5, dtype=wide),
+    )
+    args = [arg.to(device).requires_grad_() for arg in args]
+    with torch.autocast(device, low):
+        ours, theirs = linear(*args), F.linear(*args)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    grads = [torch.autograd.grad(out.sum(), args) for out in (ours, theirs)]
+    torch.testing.assert_close(*grads, rtol=0, atol=0)
+
+
+def test_autocast_when_compiled():
+    x, weight = whole_numbers(3, 16), whole_numbers(5, 16).requires_grad_()
+    with torch.autocast("cpu"):
+        out = torch.compile(lambda a, b: linear(a, b), backend="aot_eager", fullgraph=True)(
+            x, weight
+        )
+        torch.testing.assert_close(out, F.linear(x, weight), rtol=0, atol=0)
+
+
+def test_npu_crosses_its_tiles(npu):
+    args = [whole_numbers(*s, dtype=torch.bfloat16) for s in [(70, 600), (300, 600), (300,)]]
+    with pypto_ops.record() as calls:
+        out = linear(*(arg.to(npu) for arg in args))
+    assert [call.fallback for call in calls] == [None]
+    assert torch.equal(out.cpu(), exact(*args))
+
+
+@pytest.mark.parametrize(("rows", "size", "reason"), [(257, 4, "256 rows"), (1, 65536, "65535")])
+def test_npu_leaves_large_products_to_aten(npu, rows, size, reason):
+    x, weight = whole_numbers(rows, size), whole_numbers(2, size)
+    with pypto_ops.record() as calls:
+        out = linear(x.to(npu), weight.to(npu))
+    assert reason in calls[0].fallback
+    assert torch.equal(out.cpu(), exact(x, weight))
+
+
+def test_npu_compiles_once_for_all_rows_and_out_features(npu):
+    with device_queue.capture() as calls:
+        for rows, features in (1, 3), (200, 500):
+            linear(torch.zeros(rows, 64, device=npu), torch.zeros(features, 64, device=npu))
+    assert len(calls) == 2
+    assert calls[0].variant == calls[1].variant
