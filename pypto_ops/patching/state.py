@@ -1,7 +1,7 @@
 """The one object that patching leaves on a module.
 
-Pickles of patched models name this module, `Patch`, its constructor's arguments and its methods
-`forward` and `_apply_gate`. Every later release must open them, so none of these may change.
+Pickles of patched models name this module, `Patch`, its constructor's arguments, the ops, and the
+methods `forward` and `_apply_gate`. Later releases must open them, so none of these may change.
 """
 
 import weakref
@@ -33,7 +33,12 @@ class Patch:
         # No code is stored: a copy checks the formulas of the transformers that loads it.
         return Patch, (self.module(), self.ops, self.any_device)
 
-    def _method(self, module: nn.Module, name: str) -> Callable[..., Any]:
+    def _method(self, module: nn.Module | None, name: str) -> Callable[..., Any]:
+        if module is None:
+            raise ReferenceError(
+                f"this {name} belongs to a patched module that was deleted; keep that module, "
+                "or copy it with copy.deepcopy and not copy.copy"
+            )
         current: Callable[..., Any] = getattr(type(module), name)
         if guards.kernelized(module):
             return current

@@ -2,9 +2,7 @@
 
 import copy
 import gc
-import io
 import pickle
-import pickletools
 import weakref
 
 import pytest
@@ -131,62 +129,6 @@ swiglu        model.layers.*.mlp        1      skipped: its act_fn is a GELU""",
     assert str(pypto_ops.patch(nn.ReLU())) == "no layer of this model can use the chosen ops"
 
 
-def through_pickle(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    file.seek(0)
-    return torch.load(file, weights_only=False)
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
-@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v4"])
-def test_a_copy_is_patched_and_has_its_own_weights(family, duplicate, pair, logits, calls):
-    model = pair(family)[1]
-    expected = logits(model)
-    other = duplicate(model)
-    assert torch.equal(logits(other), expected)
-    assert calls(logits, other) == calls(logits, model)
-    nn.init.zeros_(other.model.layers[0].post_attention_layernorm.weight)
-    assert not torch.equal(logits(other), expected)
-    pypto_ops.unpatch(other)
-    assert not calls(logits, other)
-    assert torch.equal(logits(model), expected)
-    assert calls(logits, model)
-
-
-def test_pickles_name_one_class(pair):
-    operations = pickletools.genops(pickle.dumps(pair("qwen3_moe")[1], protocol=2))
-    names = {name for _, name, _ in operations if isinstance(name, str) and "pypto" in name}
-    assert names == {"pypto_ops.patching.state Patch", "_pypto_patch"}
-
-
-def test_opens_the_pickles_of_the_first_release(calls):
-    # How 0.1.0 stores the `forward` of a patched layer, whose persistent id is "layer".
-    stored = (
-        b"cbuiltins\ngetattr\n(cpypto_ops.patching.state\nPatch\n"
-        b"(Player\n(Vlinear\ntI00\ntRVforward\ntR."
-    )
-    layer, x = nn.Linear(4, 3), torch.randn(1, 4)
-    unpickler = pickle.Unpickler(io.BytesIO(stored))
-    unpickler.persistent_load = lambda _: layer
-    forward = unpickler.load()
-    torch.testing.assert_close(forward(x), layer(x))
-    assert calls(forward, x) == {"linear": 1}
-
-
-def test_checkpoint_holds_no_trace_of_the_library(pair, logits, calls, tmp_path):
-    stock, patched = pair()
-    for name, model in (("stock", stock), ("patched", patched)):
-        model.save_pretrained(tmp_path / name)
-    stock_files, patched_files = (
-        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
-        for name in ("stock", "patched")
-    )
-    assert patched_files == stock_files
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "patched")
-    assert not calls(logits, loaded)
-
-
 def test_weights_may_arrive_after_patching(tiny, logits, calls, close):
     stock = tiny()
     model = copy.deepcopy(stock).to("meta")
@@ -206,3 +148,12 @@ def test_deleting_a_patched_model_frees_it_at_once(pair):
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_forward_that_outlives_its_module_says_so():
+    layer = nn.Linear(4, 3)
+    pypto_ops.patch(layer)
+    forward = layer.forward
+    del layer
+    with pytest.raises(ReferenceError, match="belongs to a patched module that was deleted"):
+        forward(torch.ones(4))

@@ -1,6 +1,7 @@
 """A patched model of each family uses the ops it should, and gives the stock model's answers."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -97,6 +98,20 @@ def test_training_with_autocast_and_checkpointing(family, pair, tokens, step):
         model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
         errors.append(relative_error(gradients(model), exact))
     assert errors[1] < 2 * errors[0]
+
+
+def peak_bytes(function, *args):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function(*args)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_5", "deepseek_v4"])
+def test_training_takes_no_more_memory(family, dtype, pair, tokens, step):
+    stock, patched = (peak_bytes(step, m.to(dtype), tokens.repeat(2, 14)) for m in pair(family))
+    assert 0 < patched <= stock
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

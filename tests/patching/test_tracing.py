@@ -41,6 +41,11 @@ def test_compiles_to_one_graph(family, pair, logits, calls, graphs, close):
     assert seen == [set(calls(logits, patched))]
 
 
+def test_compiles_with_inductor(pair, logits, graphs, close):
+    stock, patched = pair(num_hidden_layers=1)
+    close(logits(torch.compile(patched, fullgraph=True), use_cache=False), logits(stock))
+
+
 def test_trains_under_aot_autograd(pair, tokens, step, graphs, close):
     stock, patched = pair(num_hidden_layers=1)
     patched.model.compile(backend="aot_eager", fullgraph=True)
@@ -77,9 +82,9 @@ def test_compiled_code_follows_patch_and_unpatch(tiny, graphs):
 
 
 LOAD = """
-import sys, torch, pypto_ops
-tokens, expected = torch.load(sys.argv[1])
-for path in sys.argv[2:]:
+import pathlib, sys, torch, pypto_ops
+for path in sys.argv[1:]:
+    tokens, expected = torch.load(pathlib.Path(path).with_suffix(".pt"))
     result = torch.export.load(path).module()(tokens)
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=2e-5)
 """
@@ -95,16 +100,22 @@ class Logits(torch.nn.Module):
 
 
 def test_export_saves_and_loads_in_a_new_process(pair, tokens, logits, calls, tmp_path):
-    stock, patched = pair(num_hidden_layers=1)
-    shorter = tokens[:, :5].contiguous()
-    paths = [tmp_path / name for name in ("expected.pt", "default.pt2", "strict.pt2")]
-    torch.save((shorter, stock(shorter).logits), paths[0])
-    for path, strict in zip(paths[1:], (False, True), strict=True):
-        shapes = [{1: torch.export.Dim.DYNAMIC}]
-        program = torch.export.export(
-            Logits(patched), (tokens,), dynamic_shapes=shapes, strict=strict
-        )
+    any_length, shorter = [{1: torch.export.Dim.DYNAMIC}], tokens[:, :5].contiguous()
+    one_layer = {"num_hidden_layers": 1}
+    # The default form of the experts calls an op of transformers' own, which LOAD does not import.
+    batched = {"experts_implementation": "batched_mm"}
+    paths = []
+    for family, settings, options, inputs in [
+        ("qwen3", one_layer, {"dynamic_shapes": any_length}, shorter),
+        ("llama", one_layer, {"dynamic_shapes": any_length, "strict": True}, shorter),
+        ("qwen3_5", {}, {"dynamic_shapes": any_length}, shorter),
+        ("deepseek_v4", batched, {}, tokens.flip(1)),
+    ]:
+        stock, patched = pair(family, **settings)
+        program = torch.export.export(Logits(patched), (tokens,), **options)
         assert ops_in(program.graph) == set(calls(logits, patched))
         assert set(program.state_dict) == set(Logits(stock).state_dict())
-        torch.export.save(program, path)
+        paths.append(tmp_path / f"{family}.pt2")
+        torch.export.save(program, paths[-1])
+        torch.save((inputs, stock(inputs).logits), paths[-1].with_suffix(".pt"))
     subprocess.run([sys.executable, "-c", LOAD, *paths], check=True)

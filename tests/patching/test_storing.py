@@ -1,0 +1,103 @@
+"""Copies, pickles and checkpoints of patched models."""
+
+import copy
+import io
+import pickle
+import pickletools
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import pypto_ops
+
+
+def through_pickle(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v4"])
+def test_a_copy_is_patched_and_has_its_own_weights(family, duplicate, pair, logits, calls):
+    model = pair(family)[1]
+    expected = logits(model)
+    other = duplicate(model)
+    assert torch.equal(logits(other), expected)
+    assert calls(logits, other) == calls(logits, model)
+    nn.init.zeros_(other.model.layers[0].post_attention_layernorm.weight)
+    assert not torch.equal(logits(other), expected)
+    pypto_ops.unpatch(other)
+    assert not calls(logits, other)
+    assert torch.equal(logits(model), expected)
+    assert calls(logits, model)
+
+
+def test_pickles_name_one_class(pair):
+    operations = pickletools.genops(pickle.dumps(pair("qwen3_moe")[1], protocol=2))
+    names = {name for _, name, _ in operations if isinstance(name, str) and "pypto" in name}
+    assert names == {"pypto_ops.patching.state Patch", "_pypto_patch"}
+
+
+# The attributes that 0.1.0 stores for a patched layer, whose persistent id is "layer". Users keep
+# such pickles, so these bytes never change.
+FIRST_RELEASE = (
+    b"(dV_pypto_patch\ncpypto_ops.patching.state\nPatch\n(Player\n(V%b\ntI00\ntRp0\ns"
+    b"V%b\ncbuiltins\ngetattr\n(g0\nV%b\ntRs."
+)
+
+
+@pytest.mark.parametrize(
+    ("op", "family", "path", "method"),
+    [
+        ("linear", "llama", "mlp.up_proj", "forward"),
+        ("attention", "llama", "self_attn", "forward"),
+        ("rope", "llama", "self_attn", "forward"),
+        ("rms_norm", "llama", "input_layernorm", "forward"),
+        ("add_rms_norm", "llama", "", "forward"),
+        ("qk_norm_rope", "qwen3", "self_attn", "forward"),
+        ("gated_delta_rule", "qwen3_5", "linear_attn", "forward"),
+        ("causal_conv1d", "qwen3_5", "linear_attn", "forward"),
+        ("gated_rms_norm", "qwen3_5", "linear_attn.norm", "forward"),
+        ("swiglu", "deepseek_v4", "mlp.experts", "_apply_gate"),
+        ("mhc_pre", "deepseek_v4", "attn_hc", "forward"),
+        ("mhc_post", "deepseek_v4", "", "forward"),
+        ("an_op_of_a_later_release", "llama", "mlp", "forward"),
+    ],
+)
+def test_opens_the_pickles_of_the_first_release(
+    op, family, path, method, tiny, logits, calls, close
+):
+    model = tiny(family)
+    layer, expected = model.model.layers[0].get_submodule(path), logits(model)
+    before = dict(vars(layer))
+    stored = FIRST_RELEASE % (op.encode(), method.encode(), method.encode())
+    unpickler = pickle.Unpickler(io.BytesIO(stored))
+    unpickler.persistent_load = lambda _: layer
+    vars(layer).update(unpickler.load())
+    close(logits(model), expected)
+    assert set(calls(logits, model)) == {op} - {"an_op_of_a_later_release"}
+    pypto_ops.unpatch(model)
+    assert vars(layer) == before
+
+
+def test_a_pickle_made_after_unpatch_needs_no_library(pair):
+    model = pair("qwen3_moe")[1]
+    pypto_ops.unpatch(model)
+    assert b"pypto" not in pickle.dumps(model)
+
+
+def test_checkpoint_holds_no_trace_of_the_library(pair, logits, calls, tmp_path):
+    stock, patched = pair()
+    for name, model in (("stock", stock), ("patched", patched)):
+        model.save_pretrained(tmp_path / name)
+    stock_files, patched_files = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()}
+        for name in ("stock", "patched")
+    )
+    assert patched_files == stock_files
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "patched")
+    assert not calls(logits, loaded)
