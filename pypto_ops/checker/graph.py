@@ -66,6 +66,9 @@ class Trace:
         match name:
             case "Tensor" | "tensor":
                 return self.declare(arguments.get(0, "shape"), arguments.get(1, "dtype"))
+            case "function":  # The older way to open a kernel, whose arguments these are.
+                lose_track(arguments.all())
+                return UNKNOWN
             case "frontend.dynamic":
                 return Symbolic()
             case "loop" | "loop_unroll":

@@ -324,6 +324,14 @@ KERNELS = {
                 @pto.frontend.jit
                 def f(x: TILE): pass  # ! write-output
     """,
+    "arguments of pypto.function": """
+        def build():
+            x, out = pypto.tensor([16, 64], pypto.DT_FP32), pypto.tensor([16, 64], pypto.DT_FP32)
+            scratch = pypto.tensor([16, 64], pypto.DT_FP32)
+            with pypto.function("main", x, out):
+                y = x * 2
+                out[:] = y + scratch  # ! uninitialised
+    """,
     "another library's jit": """
         import numba
         from triton import jit
