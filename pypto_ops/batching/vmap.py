@@ -30,7 +30,7 @@ def _call_inner(op: Op, *args: Any) -> Any:
 
 def _rule(op: Op, signature: Signature, *given: Any) -> Any:
     args, level = op.with_defaults(given), _functorch.current_level()
-    stacks = {
+    stacks: dict[int, tuple[Tensor, Any]] = {
         i: _functorch._unwrap_batched(args[i], level)
         for i in signature.arguments
         if args[i] is not None and _functorch.maybe_get_level(args[i]) == level
@@ -52,7 +52,7 @@ def _rule(op: Op, signature: Signature, *given: Any) -> Any:
         mapped = {i: stack.movedim(dim, 0) for i, (stack, dim) in stacks.items()}
         size = next(iter(mapped.values())).shape[0]
         operands = {
-            i: mapped.get(i, args[i]).to(device).expand(size, *sample[i].shape)
+            i: (mapped[i] if i in mapped else args[i]).to(device).expand(size, *sample[i].shape)
             for i, axes in signature.arguments.items()
             if axes.has_batch and args[i] is not None
         }
