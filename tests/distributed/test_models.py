@@ -108,7 +108,7 @@ def test_tensor_parallel_by_transformers(mesh):
     pypto_ops.patch(model)
     assert model.model.layers[0].mlp.up_proj.weight.placements == (Shard(0),)
     assert_generates_alike(model, stock)
-    assert_trains_alike(model, stock, TOKENS, {"rms_norm", "add_rms_norm", "swiglu", "attention"})
+    assert_trains_alike(model, stock, TOKENS, {*QWEN3_OPS, "rope", "add_rms_norm"} - {"linear"})
 
 
 @either_order
@@ -140,7 +140,7 @@ def test_tensor_parallel_by_torch(mesh, patch_first):
 
     model, stock = patched(tiny(), distribute, patch_first), tiny()
     assert_generates_alike(model, stock)
-    assert_trains_alike(model, stock, TOKENS, QWEN3_OPS)
+    assert_trains_alike(model, stock, TOKENS, {*QWEN3_OPS, "rope"})
 
 
 def test_the_manuals_examples_run(mesh):
