@@ -1,6 +1,8 @@
 #include "cpu/swiglu.h"
 
+#include "cpu/mhc_rows.h"
 #include "cpu/row_access.h"
+#include "cpu/sigmoid.h"
 
 namespace pypto_ops::cpu {
 namespace {
@@ -16,11 +18,23 @@ void forward(int64_t size, double limit, Row gate, Row up, Row out) {
   using Real = typename Row::Real;
   const bool clamps = std::isfinite(limit);
   const auto bound = splat<Real>(limit);
+  const auto result = [&](Vec<Real> g, Vec<Real> u) __attribute__((always_inline)) {
+    return clamps ? silu(min(bound, g)) * clamp(u, bound) : silu(g) * u;
+  };
+  int64_t done = 0;
+  if constexpr (requires { typename Row::Stored; }) {
+    // Two registers at once overlap their long chains, and share bf16's rounding.
+    for (; done + 2 * kLanes<Real> <= size; done += 2 * kLanes<Real>) {
+      Strip<2, typename Row::Stored> g, u;
+      g.read(gate.data + done, kLanes<Real>);
+      u.read(up.data + done, kLanes<Real>);
+      g = {{result(g.part[0], u.part[0]), result(g.part[1], u.part[1])}};
+      g.write(out.data + done, kLanes<Real>);
+    }
+  }
   for_each_vec<Real>(
-      size, PYPTO_VEC_BODY(i, count) {
-        auto g = gate.get(i, count), u = up.get(i, count);
-        if (clamps) g = min(bound, g), u = clamp(u, bound);
-        out.set(i, count, silu(g) * u);
+      size - done, PYPTO_VEC_BODY(i, count) {
+        out.set(done + i, count, result(gate.get(done + i, count), up.get(done + i, count)));
       });
 }
 

@@ -29,6 +29,13 @@ Tensor running_with(const Tensor& result, const Tensor& operand) {
 
 Tensor forward(const Tensor& gate, const Tensor& up, std::optional<double> limit) {
   Tensor out = rows::empty_like(gate, check(gate, up, limit));
+  // For one token, laying out a walk would be a good part of the call.
+  if (gate.numel() <= grain(kCost) && up.numel() == gate.numel() && gate.is_contiguous() &&
+      up.is_contiguous() && gate.numel() > 0) {
+    PYPTO_LOOP(swiglu)(gate.numel(), limit.value_or(INFINITY), rows::first_row(gate),
+                       rows::first_row(up), rows::first_row(out));
+    return out;
+  }
   const Walk walk({out, running_with(out, gate), running_with(out, up)}, /*elementwise=*/true);
   walk.visit_in_parallel(kCost, [&](cpu::Extent run, const Walk::Operands& at) {
     PYPTO_LOOP(swiglu)(run.rows, limit.value_or(INFINITY), at[1], at[2], at[0]);
