@@ -17,13 +17,14 @@ from pypto_ops.kernels._common import (
     fuse_into_one_task,
     load_rows,
     pto_dtype,
-    shared,
 )
 from pypto_ops.npu.records import Unsupported
 
 COMBINE_AXIS = True
 # With fewer groups of tiles than this, too many cores would stand idle.
 MIN_GROUPS = 24
+# Groups multiply compile time, which rows narrower than any real model's do not repay.
+MIN_GROUPED_WIDTH = 128
 
 # A reduction's tile has at most 255 rows.
 MAX_TILE_ROWS = 248
@@ -45,20 +46,27 @@ class Block:
         """In fp32."""
         return cast_to(load_rows(tensor, self.start, self.count), FP32)
 
-    def store(self, value: pypto.Tensor, out: pypto.Tensor, column: int = 0) -> None:
-        offsets = [self.start, *[0] * (value.dim - 2), column]
-        pypto.assemble(cast_to(value, out.dtype), offsets, out)
+    def load_table(self, table: pypto.Tensor) -> pypto.Tensor:
+        """As `load`, for ``[tokens, 1, channels]``. One load serves, and connects, many tiles."""
+        tokens, heads, width = pypto.get_vec_tile_shapes()
+        pypto.set_vec_tile_shapes(tokens * max(heads // 2, 1), 1, width)
+        wide = self.load(table) * 1.0 if table.dtype == FP32 else self.load(table)
+        pypto.set_vec_tile_shapes(tokens, heads, width)
+        return wide
+
+    def store(self, value: pypto.Tensor, out: pypto.Tensor) -> None:
+        pypto.assemble(cast_to(value, out.dtype), [self.start, *[0] * (value.dim - 1)], out)
 
 
 @dataclass(frozen=True)
 class Tiling:
     """Many rows are shared out in groups of tiles, which saves tasks and reloads of the weight.
 
-    Few rows, and those left over, go a tile at a time, so that they spread over the cores.
+    Fewer rows, and those left over, go in pairs of tiles or singly, to spread over the cores.
     """
 
     tile: tuple[int, ...]
-    group: int  # Entries of the first axis in a group.
+    groups: tuple[int, ...]  # Entries of the first axis in each size of group, largest first.
 
     @classmethod
     def of(cls, shape: Sequence[int], elements: int, tiles_per_task: int) -> "Tiling":
@@ -71,30 +79,30 @@ class Tiling:
             tile.insert(0, _even_share(size, room))
         rows = min(max(elements // math.prod(tile), 1), MAX_TILE_ROWS)
         tiles_per_row = -(-math.prod(shape) // math.prod(tile))
-        return cls((rows, *tile), rows * max(tiles_per_task // tiles_per_row, 1))
+        groups = {rows * (tiles // tiles_per_row) for tiles in (2, tiles_per_task)} - {0, rows}
+        if math.prod(shape) < MIN_GROUPED_WIDTH:
+            groups = set()
+        return cls((rows, *tile), tuple(sorted(groups, reverse=True)))
 
-    def _groups(self, rows: Any, least: Callable[[Any, int], Any]) -> Any:
-        """For the host's integers and a kernel's symbols alike."""
-        return rows // self.group * least(rows // (self.group * MIN_GROUPS), 1)
+    def _runs(self, rows: Any, least: Callable[[Any, int], Any]) -> Iterator[tuple[Any, int]]:
+        """The count and size of each run of blocks, for integers and a kernel's symbols alike."""
+        for size in self.groups:
+            count = rows // size * least(rows // (size * MIN_GROUPS), 1)
+            yield count, size
+            rows = rows - count * size
+        yield (rows + self.tile[0] - 1) // self.tile[0], self.tile[0]
 
     def block_count(self, rows: int) -> int:
-        if self.group == self.tile[0]:
-            return -(-rows // self.group)
-        groups = self._groups(rows, min)
-        return groups + -(-(rows - groups * self.group) // self.tile[0])
+        return sum(count for count, _ in self._runs(rows, min))
 
     def blocks(self, rows: pypto.SymbolicScalar) -> Iterator[Block]:
-        """The kernel's loop."""
-        single, groups = self.tile[0], 0
-        if self.group > single:
-            groups = self._groups(rows, pypto.SymbolicScalar.min)
-            for index in pypto.loop(groups):
+        """The kernel's loops."""
+        first, start = 0, 0
+        for count, size in self._runs(rows, pypto.SymbolicScalar.min):
+            for index in pypto.loop(count):
                 self._begin_task()
-                yield Block(index, index * self.group, self.group)
-        done = groups * self.group
-        for index in pypto.loop(pypto.ceildiv(rows - done, single)):
-            self._begin_task()
-            yield Block(index + groups, index * single + done, single)
+                yield Block(index + first, index * size + start, size)
+            first, start = count + first, count * size + start
 
     def _begin_task(self) -> None:
         fuse_into_one_task()
@@ -140,7 +148,8 @@ def _mean(values: pypto.Tensor) -> pypto.Tensor:
 class Normed:
     """A block of an fp32 ``x`` under RMSNorm. ``dtype`` is the one that x was stored in.
 
-    ``weight`` and ``eps`` have x's rank. With no ``style``, the weight is not read.
+    ``weight`` has x's rank, and with no ``style`` is not read. ``eps`` is compiled in: a model has
+    one value, and a tensor would cost every call a launch to fill it and every task a load.
     """
 
     def __init__(
@@ -148,11 +157,11 @@ class Normed:
         x: pypto.Tensor,
         dtype: pypto.DataType,
         weight: pypto.Tensor,
-        eps: pypto.Tensor,
+        eps: float,
         style: str | None,
     ) -> None:
         self.dtype, self.weight_dtype, self.style = dtype, weight.dtype, style
-        self.rms = pypto.sqrt(_mean(x * x) + _over_heads(shared(eps), x))
+        self.rms = pypto.sqrt(_mean(x * x) + eps)
         self.unit = x / self.rms
         if style:
             # Adding -0 changes no value, but has the weight loaded once for all of the tiles.

@@ -8,7 +8,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _heads, _rows
-from pypto_ops.kernels._common import jit_options, pto_dtype, scalar_tensor
+from pypto_ops.kernels._common import jit_options, pto_dtype
 from pypto_ops.kernels._heads import HeadAxis
 from pypto_ops.kernels._rows import FP32, Block, Normed, Tiling, dtypes_of, rounded
 from pypto_ops.npu.launch import Kernel, launch
@@ -17,8 +17,8 @@ from pypto_ops.ops.rms_norm import normed_dtype
 from pypto_ops.ops.rope import result_dtype
 
 TILE_ELEMENTS = 8192
-TILES_PER_TASK = 2
-BACKWARD_TILE_ELEMENTS = 4096
+TILES_PER_TASK = 8
+BACKWARD_TILE_ELEMENTS = 8192
 BACKWARD_TILES_PER_TASK = 2
 
 Tensor = torch.Tensor
@@ -34,6 +34,7 @@ class Side:
     weight_dtype: pypto.DataType
     normed_dtype: pypto.DataType
     out_dtype: pypto.DataType
+    eps: float
     style: str
 
     @property
@@ -50,19 +51,20 @@ class Side:
 
 
 def _forward_block(side: Side, block: Block, inputs: list[pypto.Tensor], out: pypto.Tensor) -> None:
-    x, weight, eps, cos, sin = inputs
-    normed = Normed(block.load(x), side.dtype, weight, eps, side.style)
+    x, weight, cos, sin = inputs
+    normed = Normed(block.load(x), side.dtype, weight, side.eps, side.style)
     narrow = rounded(normed.result(), side.normed_dtype)
-    block.store(_heads.turn(narrow, block.load(cos), block.load(sin)), out)
+    block.store(_heads.turn(narrow, block.load_table(cos), block.load_table(sin)), out)
 
 
 def _backward_block(
     side: Side, block: Block, inputs: list[pypto.Tensor], outputs: list[pypto.Tensor]
 ) -> None:
-    grad, x, weight, eps, cos, sin = inputs
+    grad, x, weight, cos, sin = inputs
     grad_x, partial_sums = outputs
-    normed = Normed(block.load(x), side.dtype, weight, eps, side.style)
-    unturned = _heads.turn(block.load(grad), block.load(cos), block.load(sin), transposed=True)
+    normed = Normed(block.load(x), side.dtype, weight, side.eps, side.style)
+    tables = block.load_table(cos), block.load_table(sin)
+    unturned = _heads.turn(block.load(grad), *tables, transposed=True)
     normed.store_grad_weight(unturned, block, partial_sums)
     block.store(normed.grad_x(unturned), grad_x)
 
@@ -70,6 +72,7 @@ def _backward_block(
 @functools.cache
 def _kernel(queries: Side, keys: Side, channels: int, *table_dtypes: pypto.DataType) -> Kernel:
     cos_dtype, sin_dtype = table_dtypes
+    q_tiling, k_tiling = queries.tiling, keys.tiling
 
     @pypto.frontend.jit(**jit_options())
     def qk_norm_rope_kernel(
@@ -79,14 +82,13 @@ def _kernel(queries: Side, keys: Side, channels: int, *table_dtypes: pypto.DataT
         k_weight: pypto.Tensor([1, 1, keys.width], keys.weight_dtype),
         cos: pypto.Tensor([pypto.DYNAMIC, 1, channels], cos_dtype),
         sin: pypto.Tensor([pypto.DYNAMIC, 1, channels], sin_dtype),
-        eps: pypto.Tensor([1, 1, 1], FP32),
         q_out: pypto.Tensor(queries.shape, queries.out_dtype),
         k_out: pypto.Tensor(keys.shape, keys.out_dtype),
     ):
-        for block in queries.tiling.blocks(q.shape[0]):
-            _forward_block(queries, block, [q, q_weight, eps, cos, sin], q_out)
-        for block in keys.tiling.blocks(k.shape[0]):
-            _forward_block(keys, block, [k, k_weight, eps, cos, sin], k_out)
+        for block in q_tiling.blocks(q.shape[0]):
+            _forward_block(queries, block, [q, q_weight, cos, sin], q_out)
+        for block in k_tiling.blocks(k.shape[0]):
+            _forward_block(keys, block, [k, k_weight, cos, sin], k_out)
 
     return qk_norm_rope_kernel
 
@@ -96,6 +98,7 @@ def _backward_kernel(
     queries: Side, keys: Side, channels: int, *table_dtypes: pypto.DataType
 ) -> Kernel:
     cos_dtype, sin_dtype = table_dtypes
+    q_tiling, k_tiling = queries.backward_tiling, keys.backward_tiling
 
     @pypto.frontend.jit(**jit_options())
     def qk_norm_rope_backward_kernel(
@@ -107,17 +110,16 @@ def _backward_kernel(
         k_weight: pypto.Tensor([1, 1, keys.width], keys.weight_dtype),
         cos: pypto.Tensor([pypto.DYNAMIC, 1, channels], cos_dtype),
         sin: pypto.Tensor([pypto.DYNAMIC, 1, channels], sin_dtype),
-        eps: pypto.Tensor([1, 1, 1], FP32),
         q_grad: pypto.Tensor(queries.shape, queries.dtype),
         k_grad: pypto.Tensor(keys.shape, keys.dtype),
         q_sums: pypto.Tensor(queries.shape, FP32),
         k_sums: pypto.Tensor(keys.shape, FP32),
     ):
-        for block in queries.backward_tiling.blocks(q.shape[0]):
-            q_inputs = [q_out_grad, q, q_weight, eps, cos, sin]
+        for block in q_tiling.blocks(q.shape[0]):
+            q_inputs = [q_out_grad, q, q_weight, cos, sin]
             _backward_block(queries, block, q_inputs, [q_grad, q_sums])
-        for block in keys.backward_tiling.blocks(k.shape[0]):
-            k_inputs = [k_out_grad, k, k_weight, eps, cos, sin]
+        for block in k_tiling.blocks(k.shape[0]):
+            k_inputs = [k_out_grad, k, k_weight, cos, sin]
             _backward_block(keys, block, k_inputs, [k_grad, k_sums])
 
     return qk_norm_rope_backward_kernel
@@ -140,13 +142,12 @@ class _Call:
             normed = normed_dtype(rows.dtype, weight, style)
             self.out_dtypes.append(result_dtype(normed, cos, sin))
             dtypes = rows.dtype, weight.dtype, normed, self.out_dtypes[-1]
-            self.sides.append(Side(*rows.shape[1:], *map(pto_dtype, dtypes), style))
+            self.sides.append(Side(*rows.shape[1:], *map(pto_dtype, dtypes), eps, style))
         self.variant = *self.sides, cos.shape[-1], *dtypes_of(cos, sin)
         self.inputs = (
             *self.rows,
             *(weight.contiguous().view(1, 1, -1) for weight in (q_weight, k_weight)),
             *(self.axis.fold_table(table, q) for table in (cos, sin)),
-            scalar_tensor(eps, q, rank=3),
         )
 
 

@@ -7,15 +7,15 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _rows
-from pypto_ops.kernels._common import as_rows, cast_to, jit_options, scalar_tensor
+from pypto_ops.kernels._common import as_rows, cast_to, jit_options
 from pypto_ops.kernels._rows import FP32, Normed, Tiling, dtypes_of, rounded
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops.rms_norm import normed_dtype
 
-TILE_ELEMENTS = 8192
-TILES_PER_TASK = 2
+TILE_ELEMENTS = 11264
+TILES_PER_TASK = 8
 # The backward keeps more values alive at once.
-BACKWARD_TILE_ELEMENTS = 4096
+BACKWARD_TILE_ELEMENTS = 8192
 BACKWARD_TILES_PER_TASK = 4
 
 Tensor = torch.Tensor
@@ -36,15 +36,14 @@ def _gated_factor(normed: Normed) -> pypto.Tensor:
 
 
 @functools.cache
-def _kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kernel:
-    x_dtype, weight_dtype, _, out_dtype = dtypes
+def _kernel(width: int, eps: float, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+    x_dtype, weight_dtype, out_dtype = dtypes
     tiling = _tiling(width)
 
     @pypto.frontend.jit(**jit_options())
     def rms_norm_kernel(
         x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
         weight: pypto.Tensor([1, width], weight_dtype),
-        eps: pypto.Tensor([1, 1], FP32),
         out: pypto.Tensor([pypto.DYNAMIC, width], out_dtype),
     ):
         for block in tiling.blocks(x.shape[0]):
@@ -55,7 +54,7 @@ def _kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kernel:
 
 
 @functools.cache
-def _backward_kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+def _backward_kernel(width: int, eps: float, style: str | None, *dtypes: pypto.DataType) -> Kernel:
     grad_dtype, x_dtype, weight_dtype, *_ = dtypes
     tiling = _backward_tiling(width)
 
@@ -64,7 +63,6 @@ def _backward_kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> 
         grad: pypto.Tensor([pypto.DYNAMIC, width], grad_dtype),
         x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
         weight: pypto.Tensor([1, width], weight_dtype),
-        eps: pypto.Tensor([1, 1], FP32),
         grad_x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
         partial_sums: pypto.Tensor([pypto.DYNAMIC, width], FP32),
     ):
@@ -78,8 +76,8 @@ def _backward_kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> 
 
 
 @functools.cache
-def _add_kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kernel:
-    x_dtype, residual_dtype, weight_dtype, _, out_dtype, sum_dtype = dtypes
+def _add_kernel(width: int, eps: float, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+    x_dtype, residual_dtype, weight_dtype, out_dtype, sum_dtype = dtypes
     tiling = _tiling(width)
 
     @pypto.frontend.jit(**jit_options())
@@ -87,7 +85,6 @@ def _add_kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kerne
         x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
         residual: pypto.Tensor([pypto.DYNAMIC, width], residual_dtype),
         weight: pypto.Tensor([1, width], weight_dtype),
-        eps: pypto.Tensor([1, 1], FP32),
         out: pypto.Tensor([pypto.DYNAMIC, width], out_dtype),
         total: pypto.Tensor([pypto.DYNAMIC, width], sum_dtype),
     ):
@@ -101,7 +98,9 @@ def _add_kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kerne
 
 
 @functools.cache
-def _add_backward_kernel(width: int, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+def _add_backward_kernel(
+    width: int, eps: float, style: str | None, *dtypes: pypto.DataType
+) -> Kernel:
     grad_dtype, sum_dtype, x_dtype, residual_dtype, weight_dtype, *_ = dtypes
     tiling = _backward_tiling(width)
 
@@ -112,7 +111,6 @@ def _add_backward_kernel(width: int, style: str | None, *dtypes: pypto.DataType)
         x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
         residual: pypto.Tensor([pypto.DYNAMIC, width], residual_dtype),
         weight: pypto.Tensor([1, width], weight_dtype),
-        eps: pypto.Tensor([1, 1], FP32),
         grad_x: pypto.Tensor([pypto.DYNAMIC, width], sum_dtype),
         partial_sums: pypto.Tensor([pypto.DYNAMIC, width], FP32),
     ):
@@ -127,7 +125,7 @@ def _add_backward_kernel(width: int, style: str | None, *dtypes: pypto.DataType)
 
 
 @functools.cache
-def _gated_kernel(width: int, style: str, *dtypes: pypto.DataType) -> Kernel:
+def _gated_kernel(width: int, eps: float, style: str, *dtypes: pypto.DataType) -> Kernel:
     x_dtype, gate_dtype, weight_dtype, *_ = dtypes
     tiling = _tiling(width)
 
@@ -136,7 +134,6 @@ def _gated_kernel(width: int, style: str, *dtypes: pypto.DataType) -> Kernel:
         x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
         gate: pypto.Tensor([pypto.DYNAMIC, width], gate_dtype),
         weight: pypto.Tensor([1, width], weight_dtype),
-        eps: pypto.Tensor([1, 1], FP32),
         out: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
     ):
         for block in tiling.blocks(x.shape[0]):
@@ -147,7 +144,7 @@ def _gated_kernel(width: int, style: str, *dtypes: pypto.DataType) -> Kernel:
 
 
 @functools.cache
-def _gated_backward_kernel(width: int, style: str, *dtypes: pypto.DataType) -> Kernel:
+def _gated_backward_kernel(width: int, eps: float, style: str, *dtypes: pypto.DataType) -> Kernel:
     _, x_dtype, gate_dtype, weight_dtype, *_ = dtypes
     tiling = _backward_tiling(width)
 
@@ -157,7 +154,6 @@ def _gated_backward_kernel(width: int, style: str, *dtypes: pypto.DataType) -> K
         x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
         gate: pypto.Tensor([pypto.DYNAMIC, width], gate_dtype),
         weight: pypto.Tensor([1, width], weight_dtype),
-        eps: pypto.Tensor([1, 1], FP32),
         grad_x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
         grad_gate: pypto.Tensor([pypto.DYNAMIC, width], gate_dtype),
         partial_sums: pypto.Tensor([pypto.DYNAMIC, width], FP32),
@@ -191,8 +187,8 @@ def _run(
     results = [torch.empty_like(rows[0], dtype=dtype) for dtype in result_dtypes]
     # A kernel that has no weight never reads that argument, so any row serves.
     weights = rows[0][:1] if weight is None else as_rows(weight)
-    tensors = *rows, weights, scalar_tensor(eps, weights), *results
-    kernel = factory(shape[-1], None if weight is None else style, *dtypes_of(*tensors))
+    tensors = *rows, weights, *results
+    kernel = factory(shape[-1], eps, None if weight is None else style, *dtypes_of(*tensors))
     launch(kernel, *tensors, *extra_results)
     return [result.view(shape) for result in results]
 

@@ -14,8 +14,8 @@ from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.rope import result_dtype
 
-TILE_ELEMENTS = 8192
-TILES_PER_TASK = 2
+TILE_ELEMENTS = 12288
+TILES_PER_TASK = 8
 
 Tensor = torch.Tensor
 
@@ -29,23 +29,20 @@ class Rotation:
     interleaved: bool
     transposed: bool
 
-    @property
-    def tiling(self) -> Tiling:
-        return Tiling.of((self.heads, self.width), TILE_ELEMENTS, TILES_PER_TASK)
-
 
 def _turn_block(
     rotation: Rotation, block: Block, inputs: list[pypto.Tensor], out: pypto.Tensor
 ) -> None:
-    x, cos, sin = map(block.load, inputs)
-    pieces = _heads.turn(x, cos, sin, rotation.offset, rotation.interleaved, rotation.transposed)
-    block.store(pieces, out)
+    x, (cos, sin) = block.load(inputs[0]), map(block.load_table, inputs[1:])
+    turned = _heads.turn(x, cos, sin, rotation.offset, rotation.interleaved, rotation.transposed)
+    block.store(turned, out)
 
 
 @functools.cache
 def _kernel(rotation: Rotation, *dtypes: pypto.DataType) -> Kernel:
     x_dtype, cos_dtype, sin_dtype, out_dtype = dtypes
     heads, width, channels = rotation.heads, rotation.width, rotation.channels
+    tiling = Tiling.of((heads, width), TILE_ELEMENTS, TILES_PER_TASK)
 
     @pypto.frontend.jit(**jit_options())
     def rope_kernel(
@@ -54,7 +51,7 @@ def _kernel(rotation: Rotation, *dtypes: pypto.DataType) -> Kernel:
         sin: pypto.Tensor([pypto.DYNAMIC, 1, channels], sin_dtype),
         out: pypto.Tensor([pypto.DYNAMIC, heads, width], out_dtype),
     ):
-        for block in rotation.tiling.blocks(x.shape[0]):
+        for block in tiling.blocks(x.shape[0]):
             _turn_block(rotation, block, [x, cos, sin], out)
 
     return rope_kernel

@@ -12,8 +12,8 @@ from pypto_ops.kernels._pointwise import FULL, Layout, Tile, axes
 from pypto_ops.kernels._rows import FP32, dtypes_of
 from pypto_ops.npu.launch import Kernel, launch
 
-TILE_ELEMENTS = 8192
-BACKWARD_TILE_ELEMENTS = 6144
+TILE_ELEMENTS = 11264
+BACKWARD_TILE_ELEMENTS = 8192
 # The width of a tile where gate and up are read from one tensor.
 HALVES_COLUMNS = 512
 

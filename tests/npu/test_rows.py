@@ -1,0 +1,115 @@
+"""The norms, RoPE and SwiGLU on the NPU: across tiles, at models' sizes, and at their limits."""
+
+import pytest
+import torch
+
+import pypto_ops
+from benchmarks.modelled.harness.sweep import overridden
+from pypto_ops.core.op import OPS, tensors_in
+from pypto_ops.kernels import _rows, qk_norm_rope, rms_norm, rope, swiglu
+from pypto_ops.sim._compiler import check_compiles
+from pypto_ops.sim._interpreter import device_queue
+from pypto_ops.testing.gradients import check_backward
+from pypto_ops.testing.values import check_call
+
+ops = torch.ops.pypto
+NORMS = ["rms_norm", "add_rms_norm", "gated_rms_norm"]
+NAMES = [*NORMS, "rope", "interleaved rope", "qk_norm_rope", "swiglu", "clamped swiglu"]
+
+
+def call_of(name, make, batch, tokens, heads, width, channels, limit=0.5):
+    """The op, and its arguments as a model lays them out."""
+    x, other = make(batch, tokens, heads * width), make(batch, tokens, heads * width)
+    q, k = (make(batch, tokens, count, width).transpose(1, 2) for count in (heads, heads // 2))
+    weight, tables = make(heads * width), make(2, batch, 1, tokens, channels)
+    args = {
+        "rms_norm": (x, weight),
+        "add_rms_norm": (x, other, weight),
+        "gated_rms_norm": (x, other, weight),
+        "rope": (q, *tables),
+        "interleaved rope": (q, *tables, True, width - channels),
+        "qk_norm_rope": (q, k, *make(2, width), *tables),
+        "swiglu": (x, other),
+        "clamped swiglu": (*make(batch, tokens, 2 * heads * width).chunk(2, -1), limit),
+    }[name]
+    op = OPS[getattr(ops, name.split()[-1]).default]
+    return op, op.with_defaults(args)
+
+
+def launches(name, device, *sizes, dtype=torch.bfloat16):
+    """The arguments, and the forward and backward launches. Neither is run."""
+    op, args = call_of(name, lambda *shape: torch.empty(shape, dtype=dtype, device=device), *sizes)
+    with device_queue.capture() as calls, pypto_ops.record() as records:
+        results = tensors_in(op(args[0].requires_grad_(), *args[1:]))
+        torch.autograd.grad(results, args[0], list(map(torch.empty_like, results)))
+    assert [record.fallback for record in records] == [None, None]
+    return args, calls
+
+
+@pytest.fixture
+def small_tiles():
+    """The interpreter's time grows with the square of a tensor's size."""
+    tiles = {"TILE_ELEMENTS": 128, "BACKWARD_TILE_ELEMENTS": 128}
+    with (
+        overridden(_rows, {"MIN_GROUPS": 1, "MIN_GROUPED_WIDTH": 0}),
+        overridden(rms_norm, tiles),
+        overridden(rope, {"TILE_ELEMENTS": 128}),
+        overridden(qk_norm_rope, tiles),
+        overridden(swiglu, tiles | {"HALVES_COLUMNS": 32}),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "sizes", [(1, 21, 2, 24, 16), (3, 1, 6, 40, 40)], ids=["groups and a rest", "split rows"]
+)
+def test_tiles_cover_the_tensor(name, sizes, npu, small_tiles):
+    op, args = call_of(name, torch.randn, *sizes)
+    with pypto_ops.record() as calls:
+        check_call(op, args, npu)
+        check_backward(op, args, npu)
+    assert {call.fallback for call in calls} == {None}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_new_sizes_and_limits_need_no_new_compile(name, npu):
+    variants = {
+        call.variant
+        for batch, tokens, limit in [(1, 1, 7.0), (1, 7, 7.0), (5, 1, 10.0), (3, 200, 1.0)]
+        for call in launches(name, npu, batch, tokens, 4, 32, 32, limit)[1]
+    }
+    assert len(variants) == 2
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_projections_are_read_where_they_lie(name, npu):
+    args, (forward, _) = launches(name, npu, 2, 5, 4, 32, 32)
+    assert forward.tensors[0].data_ptr() == args[0].data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "width", "channels"),
+    [
+        *((name, 56, 128, 128) for name in NORMS),
+        ("gated_rms_norm", 2, 64, 64),
+        ("rope", 28, 128, 128),
+        ("interleaved rope", 64, 512, 64),
+        ("qk_norm_rope", 64, 128, 128),
+        ("qk_norm_rope", 8, 256, 64),
+    ],
+)
+def test_model_sizes_fit_on_chip(name, heads, width, channels, npu):
+    for call in launches(name, npu, 1, 2, heads, width, channels)[1]:
+        check_compiles(call)
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "rope", "qk_norm_rope"])
+def test_tokens_beyond_the_limit_fall_back(name, npu):
+    op, args = call_of(name, torch.randn, 1, 1, 2, _rows.MAX_WIDTH // 2 + 1, 2)
+    with pypto_ops.record() as calls:
+        check_call(op, args, npu)
+        check_backward(op, args, npu)
+    reasons = [call.fallback for call in calls if name in call.op]
+    assert len(reasons) == 3
+    assert all(f"more than {_rows.MAX_WIDTH}" in reason for reason in reasons)
