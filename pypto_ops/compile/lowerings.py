@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import (
@@ -19,9 +20,14 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
+from pypto_ops.compile.policy import SMALLEST_FILL
+
 aten = torch.ops.aten
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32)
+
+# Up to this many elements, passes over cached memory cost less than slow loads of a mask.
+_LARGEST_IN_CACHE = 2**21
 
 # Builds an op's result as a lazy loop body, or returns None where only the kernel is exact.
 Formula = Callable[..., ir.TensorBox | None]
@@ -40,27 +46,25 @@ def _rounded(number: float, dtype: torch.dtype) -> float:
         return torch.tensor(number, dtype=dtype).item()
 
 
-def _writes(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+def _is_slow_to_load(operand: Any) -> bool:
+    """Inductor's C++ loads a row of bools with a branch for each one."""
+    if not isinstance(operand, ir.TensorBox) or _is_pending(operand):
+        return False
+    if operand.get_dtype() != torch.bool or operand.get_device_or_error().type != "cpu":
+        return False
+    return not all(V.graph.sizevars.statically_known_equals(n, 1) for n in operand.get_size()[-1:])
 
 
-def _graph_writes_to_a_mask() -> bool:
-    return any(
-        argument.alias_info and isinstance(arg, Node) and arg.meta["val"].dtype == torch.bool
-        for node in filter(_writes, V.graph.current_node.graph.nodes)
-        for argument, arg in zip(node.target._schema.arguments, node.args, strict=False)
-    )
-
-
-def _where(mask: ir.TensorBox, chosen: Any, other: Any) -> ir.TensorBox:
-    in_memory = mask.get_device_or_error().type == "cpu" and not _is_pending(mask)
-    # Inductor's C++ loads bools with a branch for each one, but bytes a vector at a time. Its own
-    # dtype view would still load bools, so ATen makes this one. A write to the mask would not
-    # wait for a loop that reads it under that other name.
-    if in_memory and not _is_small(mask) and not _graph_writes_to_a_mask():
-        as_bytes = fallback_handler(aten.view.dtype, add_to_fallback_set=False)(mask, torch.uint8)
-        mask = lowerings[aten.ne.Scalar](to_dtype(as_bytes, torch.float32), 0)
-    return lowerings[aten.where.self](mask, chosen, other)
+def _quick_mask(mask: ir.TensorBox, data: ir.TensorBox) -> ir.TensorBox:
+    """Widens, once, a mask that a large loop over `data` would load many times."""
+    least = sympy.Max(4 * mask.get_numel(), SMALLEST_FILL)
+    if not (
+        _is_slow_to_load(mask) and V.graph.sizevars.statically_known_geq(data.get_numel(), least)
+    ):
+        return mask
+    lanes = to_dtype(mask, torch.float32)
+    lanes.realize()
+    return lowerings[aten.ne.Scalar](lanes, 0)
 
 
 def _masked_fill(self: ir.TensorBox, mask: ir.TensorBox, value: Any) -> ir.TensorBox | None:
@@ -68,12 +72,9 @@ def _masked_fill(self: ir.TensorBox, mask: ir.TensorBox, value: Any) -> ir.Tenso
     if isinstance(value, ir.TensorBox):
         # A value of another dtype may overflow, which only the kernel can report.
         fits = (value.get_dtype(), value.get_device()) == (dtype, self.get_device())
-        return _where(mask, value, self) if fits else None
-    return _where(mask, _rounded(value, dtype), self) if _is_constant_of(value, dtype) else None
-
-
-def _is_small(tensor: ir.TensorBox) -> bool:
-    return V.graph.sizevars.statically_known_leq(tensor.get_numel(), 256)
+    elif fits := _is_constant_of(value, dtype):
+        value = _rounded(value, dtype)
+    return lowerings[aten.where.self](_quick_mask(mask, self), value, self) if fits else None
 
 
 def _masked_fill_gt(self: ir.TensorBox, threshold: Any, value: Any) -> ir.TensorBox | None:
@@ -91,7 +92,7 @@ def _axpy(
     if not _is_constant_of(alpha, dtype):
         return None
     total = lowerings[aten.add.Tensor](y, x, alpha=alpha)
-    return total if mask is None else _where(mask, total, 0)
+    return total if mask is None else lowerings[aten.where.self](_quick_mask(mask, y), total, 0)
 
 
 def _storage_of(tensor: ir.IRNode) -> ir.IRNode:
@@ -104,6 +105,10 @@ def _storage_of(tensor: ir.IRNode) -> ir.IRNode:
 def _is_pending(tensor: Any) -> bool:
     """Whether the tensor is still a formula, which a kernel call would force out to memory."""
     return isinstance(tensor, ir.TensorBox) and isinstance(_storage_of(tensor), ir.Pointwise)
+
+
+def _writes(node: Node) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
 def _is_view(node: Node) -> bool:
@@ -132,6 +137,13 @@ def _is_pointwise(node: Node) -> bool:
 
 def _fusing_wins(operands: list[Any]) -> bool:
     """Whether a loop saves a pass over memory. Where it saves none, our kernel is faster."""
+    count, sizes = operands[0].get_numel(), V.graph.sizevars
+    if (
+        any(map(_is_slow_to_load, operands))
+        and sizes.statically_known_geq(count, SMALLEST_FILL)
+        and sizes.statically_known_leq(count, _LARGEST_IN_CACHE)
+    ):
+        return False
     readers = _readers(V.graph.current_node)
     return any(map(_is_pending, operands)) or (bool(readers) and all(map(_is_pointwise, readers)))
 

@@ -72,10 +72,32 @@ def rules_on(device, rows, width, dtype=torch.float32):
         (1, 64, torch.float32, {"sinkhorn", "attention"}),
         (1, 512, torch.float32, {"sinkhorn", "attention", "linear"}),
         (256, 512, torch.float32, {"sinkhorn", "masked_fill"}),
+        (256, 512, torch.bfloat16, {"sinkhorn", "masked_fill", "linear"}),
     ],
 )
 def test_cpu_policy(rows, width, dtype, expected):
     assert rules_on("cpu", rows, width, dtype) == expected
+
+
+WEIGHT = torch.zeros(512, 512)
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda x: F.linear(swiglu(F.linear(x, WEIGHT), x), WEIGHT), ["swiglu"]),
+        (lambda x: rope(x.view(512, 4, 128).transpose(0, 1), x[0, :128], x[1, :128]), ["rope"]),
+        (lambda x: rms_norm(x, x[0]).t(), ["rms_norm"]),
+        (lambda x: rms_norm((x * 2).t(), x[0]), []),
+        (lambda x: swiglu(x, x).t() * 2, []),
+        (lambda x: swiglu(x[:8], x[:8]), []),
+        (lambda x: sinkhorn(x.view(-1, 16, 16)), []),
+        (lambda x: x.masked_fill(x[:, :1] > 0, 1), []),
+    ],
+)
+def test_cpu_policy_leaves_what_inductor_does_better(fn, expected):
+    found = pypto_ops.explain(fn, torch.zeros(512, 512))
+    assert [finding.rule for finding in found.rewritten] == expected
 
 
 def test_device_without_kernels_gets_no_rewrite():

@@ -65,6 +65,17 @@ def test_alone_it_stays_a_call():
     assert (sorted(kernel_calls(code)), loops(code)) == (["axpy", "masked_fill"], 0)
 
 
+@pytest.mark.parametrize(("batch", "calls"), [(4, ["masked_fill"]), (600, [])])
+def test_mask_in_memory_goes_to_the_kernel_while_the_data_fits_the_cache(batch, calls):
+    def fn(y, mask):
+        result = ops.masked_fill(y * 2, mask, 1) + 1
+        mask.zero_()
+        return result
+
+    code = compile_and_compare(fn, torch.randn(batch, 64, 64), torch.randn(64, 64) > 0)
+    assert kernel_calls(code) == calls
+
+
 def test_in_place_calls_copy_nothing():
     def fn(y, x, mask):
         ops.axpy_(ops.axpy_(y, x), x)
