@@ -14,7 +14,7 @@ BACKENDS = {OURS: "pypto", "Inductor": "inductor"}
 
 
 def decode() -> dict[str, Run]:
-    stock = build(NAME, torch.bfloat16)
+    stock = build(NAME, torch.bfloat16, None)
     return {
         label: decoder(torch.compile(twin(stock), backend=backend, dynamic=False), stock)
         for label, backend in BACKENDS.items()
@@ -22,7 +22,7 @@ def decode() -> dict[str, Run]:
 
 
 def compile_time() -> dict[str, Run]:
-    stock = build(NAME, torch.bfloat16, num_hidden_layers=2, vocab_size=1024)
+    stock = build(NAME, torch.bfloat16, 2)
 
     def first_call(backend: str) -> None:
         torch.compiler.reset()
