@@ -1,6 +1,7 @@
 """mhc_post on the NPU. The block's output is one more stream, and post one more row of comb."""
 
 import functools
+import math
 
 import pypto
 import torch
@@ -15,8 +16,10 @@ from pypto_ops.kernels._common import (
 )
 from pypto_ops.npu.launch import Kernel, launch
 
-# Tiles of tokens in one task. The tokens that are left over go a tile to a task.
-TILES_PER_TASK = 4
+# The tokens that are left over go one tile's worth to a task.
+TILES_PER_TASK = 12
+# The entries of comb that a task may hold. Each fills 32 bytes on chip.
+MAX_TASK_GATES = 1024
 
 
 def _mix(
@@ -42,8 +45,9 @@ def _mix(
 
 @functools.cache
 def _kernel(dtype: pypto.DataType, n: int, hidden: int) -> Kernel:
-    short = _mhc.stream_tile(n, hidden)[0]
-    long = short * TILES_PER_TASK
+    short, _, channels = _mhc.stream_tile(n, hidden)
+    groups = min(TILES_PER_TASK // math.ceil(hidden / channels), MAX_TASK_GATES // (short * n * n))
+    long = short * max(groups, 1)
 
     @pypto.frontend.jit(**jit_options())
     def mhc_post_kernel(

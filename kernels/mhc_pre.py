@@ -22,15 +22,19 @@ from pypto_ops.kernels._common import (
     jit_options,
     load_rows,
     pto_dtype,
-    scalar_tensor,
 )
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 
-# The tokens of a loop step, and of one of its vector tasks. Tokens that are left over go in short
-# steps, spread over more cores, since they may be all that there is.
-LONG_STEP = (128, 8)
-SHORT_STEP = (16, 1)
+# The tokens of a loop step. Those that are left over go in short steps, since they may be all.
+LONG_STEP = 128
+SHORT_STEP = 16
+# PyPTO keeps workspace for 10 steps at a time, too few to occupy the cores with narrow streams.
+# Each step in flight holds an fp32 copy of its streams, so their elements are limited.
+ELEMENTS_IN_FLIGHT = 2**25
+MOST_STEPS_IN_FLIGHT = 128
+# A step's tokens are shared out over one vector task for this many elements of a token's streams.
+WIDTH_PER_TASK = 1024
 # Elements of a token's streams that one cube task multiplies.
 CHUNK = 4096
 SQUARES_TILE_ELEMENTS = 8192
@@ -50,11 +54,16 @@ class _Tensors:
     weight: pypto.Tensor
     bias: pypto.Tensor
     scale: pypto.Tensor
-    eps: pypto.Tensor
-    norm_eps: pypto.Tensor
     post: pypto.Tensor
     comb: pypto.Tensor
     collapsed: pypto.Tensor
+
+
+@dataclass(frozen=True)
+class _Constants:
+    num_iters: int
+    eps: float
+    norm_eps: float
 
 
 @contextlib.contextmanager
@@ -105,7 +114,7 @@ def _multiply(weight: pypto.Tensor, flat: pypto.Tensor) -> list[pypto.Tensor]:
 
 
 def _gates(
-    io: _Tensors, terms: list[pypto.Tensor], squares: pypto.Tensor
+    io: _Tensors, terms: list[pypto.Tensor], squares: pypto.Tensor, constants: _Constants
 ) -> tuple[pypto.Tensor, pypto.Tensor, pypto.Tensor]:
     """pre and post as ``[tokens, n]``, and the logits of comb as ``[n * n, tokens]``."""
     _, n, hidden = io.streams.shape
@@ -115,17 +124,16 @@ def _gates(
         count = column.shape[0]
         return pypto.expand_clone(column, [count, tokens], valid_shape=[count, valid])
 
-    eps = pypto.reshape(io.eps, [1, 1])
     pypto.set_vec_tile_shapes(aligned(rows), tokens)
     with _stage(2):
-        rms = pypto.sqrt(squares / float(n * hidden) + each_token(io.norm_eps))
+        rms = pypto.sqrt(squares / float(n * hidden) + constants.norm_eps)
         projected = _rows(functools.reduce(operator.add, terms), 0, rows) / rms
         scale, bias = each_token(io.scale), each_token(io.bias)
         pre, post, comb = (
             _rows(projected, part * n, count) * _rows(scale, part, 1) + _rows(bias, part * n, count)
             for part, count in enumerate([n, n, n * n])
         )
-        pre = _times_sigmoid(1.0, pre) + each_token(eps)
+        pre = _times_sigmoid(1.0, pre) + constants.eps
         post = _times_sigmoid(2.0, post)
         return pypto.transpose(pre, 0, 1), pypto.transpose(post, 0, 1), comb
 
@@ -142,18 +150,17 @@ def _collapse(streams: pypto.Tensor, pre: pypto.Tensor, task_tokens: int) -> pyp
         return cast_to(_mhc.weighted_sum(rows, gates), streams.dtype)
 
 
-def _step(
-    io: _Tensors, start: pypto.SymbolicScalar, tokens: int, task_tokens: int, num_iters: int
-) -> None:
-    n = io.streams.shape[1]
+def _step(io: _Tensors, start: pypto.SymbolicScalar, tokens: int, constants: _Constants) -> None:
+    _, n, hidden = io.streams.shape
+    task_tokens = _mhc.power_of_two(max(1, min(tokens, tokens * WIDTH_PER_TASK // (n * hidden))))
     flat = load_rows(io.flat, start, tokens)
     wide, squares = _widen(flat, task_tokens)
     terms = _multiply(io.weight, flat if flat.dtype == io.weight.dtype else wide)
-    pre, post, comb = _gates(io, terms, squares)
+    pre, post, comb = _gates(io, terms, squares, constants)
     pypto.assemble(post, [start, 0], io.post)
     comb = pypto.reshape(comb, [n, n, tokens], valid_shape=[n, n, flat.valid_shape[0]])
     with _stage(3):
-        comb = sinkhorn.normalise(comb, num_iters, io.eps)
+        comb = sinkhorn.normalise(comb, constants.num_iters, constants.eps)
         pypto.assemble(sinkhorn.to_tokens_first(comb, pypto.DT_FP32), [start, 0], io.comb)
     collapsed = _collapse(load_rows(io.streams, start, tokens), pre, task_tokens)
     pypto.assemble(collapsed, [start, 0, 0], io.collapsed)
@@ -161,31 +168,32 @@ def _step(
 
 @functools.cache
 def _kernel(
-    dtype: pypto.DataType, weight_dtype: pypto.DataType, n: int, hidden: int, num_iters: int
+    dtype: pypto.DataType, weight_dtype: pypto.DataType, n: int, hidden: int, constants: _Constants
 ) -> Kernel:
-    rows, (long, long_task), (short, short_task) = n * (n + 2), LONG_STEP, SHORT_STEP
-    long = min(long, _mhc.power_of_two(sinkhorn.BLOCK_ELEMENTS // n**2))
+    rows, short = n * (n + 2), SHORT_STEP
+    long = min(LONG_STEP, _mhc.power_of_two(sinkhorn.BLOCK_ELEMENTS // n**2))
+    options = jit_options()
+    steps = min(ELEMENTS_IN_FLIGHT // (long * n * hidden), MOST_STEPS_IN_FLIGHT)
+    options["runtime_options"]["stitch_function_max_num"] = steps
 
-    @pypto.frontend.jit(**jit_options())
+    @pypto.frontend.jit(**options)
     def mhc_pre_kernel(
         flat: pypto.Tensor([pypto.DYNAMIC, n * hidden], dtype),
         streams: pypto.Tensor([pypto.DYNAMIC, n, hidden], dtype),
         weight: pypto.Tensor([rows, n * hidden], weight_dtype),
         bias: pypto.Tensor([rows, 1], pypto.DT_FP32),
         scale: pypto.Tensor([3, 1], pypto.DT_FP32),
-        eps: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
-        norm_eps: pypto.Tensor([1, 1], pypto.DT_FP32),
         post: pypto.Tensor([pypto.DYNAMIC, n], pypto.DT_FP32),
         comb: pypto.Tensor([pypto.DYNAMIC, n * n], pypto.DT_FP32),
         collapsed: pypto.Tensor([pypto.DYNAMIC, 1, hidden], dtype),
     ):
         pypto.experimental.set_operation_options(combine_axis=_mhc.COMBINE_AXIS)
-        io = _Tensors(flat, streams, weight, bias, scale, eps, norm_eps, post, comb, collapsed)
+        io = _Tensors(flat, streams, weight, bias, scale, post, comb, collapsed)
         tokens = streams.shape[0]
         for start in pypto.loop(0, tokens // long * long, long):
-            _step(io, start, long, long_task, num_iters)
+            _step(io, start, long, constants)
         for start in pypto.loop(tokens // long * long, tokens, short):
-            _step(io, start, short, short_task, num_iters)
+            _step(io, start, short, constants)
 
     return mhc_pre_kernel
 
@@ -212,14 +220,12 @@ def mhc_pre(
     comb = tokens.new_empty(count, n * n, dtype=torch.float32)
     collapsed = tokens.new_empty(count, 1, hidden)
     launch(
-        _kernel(dtype, pto_dtype(weight.dtype), n, hidden, num_iters),
+        _kernel(dtype, pto_dtype(weight.dtype), n, hidden, _Constants(num_iters, eps, norm_eps)),
         tokens.view(count, -1),
         tokens,
         weight.contiguous(),
         bias.float().contiguous().view(-1, 1),
         scale.float().contiguous().view(-1, 1),
-        scalar_tensor(eps, streams, rank=3),
-        scalar_tensor(norm_eps, streams),
         post,
         comb,
         collapsed,

@@ -17,7 +17,6 @@ from pypto_ops.kernels._common import (
     jit_options,
     load_rows,
     pto_dtype,
-    scalar_tensor,
 )
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
@@ -74,35 +73,26 @@ def _softmax(logits: pypto.Tensor) -> pypto.Tensor:
 
 
 def _rounds(
-    weights: pypto.Tensor, num_iters: int, eps: pypto.Tensor
+    weights: pypto.Tensor, num_iters: int, eps: float
 ) -> list[tuple[int, pypto.Tensor, pypto.Tensor]]:
     """The axis, divisor and result of each normalisation in turn."""
-    size, _, tokens = weights.shape
-    valid = weights.valid_shape[2]
-    pypto.set_vec_tile_shapes(size, size, tokens)
-    # Hardware broadcasts along one axis at a time.
-    lane = pypto.expand_clone(eps, [1, 1, tokens], valid_shape=[1, 1, valid])
-    eps_along = {
-        _ROW: pypto.expand_clone(lane, [size, 1, tokens], valid_shape=[size, 1, valid]),
-        _COLUMN: pypto.expand_clone(lane, [1, size, tokens], valid_shape=[1, size, valid]),
-    }
-    matrix = weights + eps_along[_ROW]
+    matrix = weights + eps
     rounds = []
     for axis in [_COLUMN] + [_ROW, _COLUMN] * (num_iters - 1):
-        divisor = pypto.sum(matrix, axis, keepdim=True) + eps_along[axis]
+        divisor = pypto.sum(matrix, axis, keepdim=True) + eps
         matrix = matrix / divisor
         rounds.append((axis, divisor, matrix))
     return rounds
 
 
-def normalise(logits: pypto.Tensor, num_iters: int, eps: pypto.Tensor) -> pypto.Tensor:
-    """Sinkhorn of fp32 ``[n, n, tokens]``. ``eps`` is fp32 ``[1, 1, 1]``."""
+def normalise(logits: pypto.Tensor, num_iters: int, eps: float) -> pypto.Tensor:
+    """Sinkhorn of fp32 ``[n, n, tokens]``."""
     _, _, matrix = _rounds(_softmax(logits), num_iters, eps)[-1]
     return matrix
 
 
 def normalise_backward(
-    grad: pypto.Tensor, logits: pypto.Tensor, num_iters: int, eps: pypto.Tensor
+    grad: pypto.Tensor, logits: pypto.Tensor, num_iters: int, eps: float
 ) -> pypto.Tensor:
     """The gradient of `normalise` with respect to ``logits``."""
     weights = _softmax(logits)
@@ -112,13 +102,12 @@ def normalise_backward(
 
 
 @functools.cache
-def _forward_kernel(dtype: pypto.DataType, size: int, num_iters: int) -> Kernel:
+def _forward_kernel(dtype: pypto.DataType, size: int, num_iters: int, eps: float) -> Kernel:
     tokens = _block_tokens(size, BLOCK_ELEMENTS)
 
     @pypto.frontend.jit(**jit_options())
     def sinkhorn_kernel(
         x: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
-        eps: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
         out: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
     ):
         pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
@@ -132,14 +121,13 @@ def _forward_kernel(dtype: pypto.DataType, size: int, num_iters: int) -> Kernel:
 
 
 @functools.cache
-def _backward_kernel(dtype: pypto.DataType, size: int, num_iters: int) -> Kernel:
+def _backward_kernel(dtype: pypto.DataType, size: int, num_iters: int, eps: float) -> Kernel:
     tokens = _block_tokens(size, BACKWARD_BLOCK_ELEMENTS)
 
     @pypto.frontend.jit(**jit_options())
     def sinkhorn_backward_kernel(
         grad: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
         x: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
-        eps: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
         out: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
     ):
         pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
@@ -157,8 +145,8 @@ def sinkhorn(x: torch.Tensor, num_iters: int, eps: float) -> torch.Tensor:
     dtype = pto_dtype(x.dtype)
     rows = _as_matrices(x, num_iters)
     out = torch.empty_like(rows)
-    kernel = _forward_kernel(dtype, x.shape[-1], num_iters)
-    launch(kernel, rows, scalar_tensor(eps, x, rank=3), out)
+    kernel = _forward_kernel(dtype, x.shape[-1], num_iters, eps)
+    launch(kernel, rows, out)
     return out.view(x.shape)
 
 
@@ -168,6 +156,6 @@ def sinkhorn_backward(
     dtype = pto_dtype(x.dtype)
     rows = _as_matrices(x, num_iters)
     out = torch.empty_like(rows)
-    kernel = _backward_kernel(dtype, x.shape[-1], num_iters)
-    launch(kernel, _as_matrices(grad, num_iters), rows, scalar_tensor(eps, x, rank=3), out)
+    kernel = _backward_kernel(dtype, x.shape[-1], num_iters, eps)
+    launch(kernel, _as_matrices(grad, num_iters), rows, out)
     return out.view(x.shape)

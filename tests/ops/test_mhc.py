@@ -159,10 +159,10 @@ def test_wide_and_many_streams_fit_on_chip(n, hidden, dtype, npu):
         check_compiles(call)
 
 
-def test_new_lengths_and_eps_need_no_new_compile(npu):
+def test_new_lengths_need_no_new_compile(npu):
     with device_queue.capture() as calls:
-        for tokens, eps in (1, 1e-6), (7, 1e-3), (900, 0.0):
-            mhc_pre(*on(npu, pre_args(tokens, 4, 40)[:5]), eps, eps)
+        for tokens in 1, 7, 900:
+            mhc_pre(*on(npu, pre_args(tokens, 4, 40)))
             mhc_post(*on(npu, post_args(tokens, 4, 40)))
     assert len(calls) == 6
     assert len({call.variant for call in calls}) == 2

@@ -60,3 +60,10 @@ def test_backward_saves_only_x(device):
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: x):
         sinkhorn(x)
     assert [t.data_ptr() for t in saved] == [x.data_ptr()]
+
+
+@pytest.mark.parametrize("eps", [0, 1e-30, 0.25])
+def test_each_eps_is_used(eps, device):
+    args = (torch.randn(3, 4, 4), 2, eps)
+    check_call(OP, args, device)
+    check_backward(OP, args, device)
