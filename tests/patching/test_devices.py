@@ -1,0 +1,73 @@
+"""Patched models on the NPU, and moved between devices."""
+
+import pytest
+import torch
+
+import pypto_ops
+
+
+def recorded(function, *args, **kwargs):
+    """Returns the function's result, the ops that ran on the NPU, and their fallbacks."""
+    with pypto_ops.record() as calls:
+        result = function(*args, **kwargs)
+    return result, {call.op for call in calls}, [call for call in calls if call.fallback]
+
+
+def test_qwen3_runs_on_pypto_kernels(npu, pair, padded, step, close):
+    stock, patched = pair(ops="all", num_hidden_layers=1)
+    inputs = {name: value.to(npu) for name, value in padded.items()}
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+
+    result, ops, fallbacks = recorded(patched.to(npu).generate, **inputs, **options)
+    expected = stock.generate(**padded, **options)
+    close(
+        (result.sequences, result.logits), (expected.sequences, expected.logits), check_device=False
+    )
+    assert ops == {"linear", "attention", "rms_norm", "add_rms_norm", "qk_norm_rope", "swiglu"}
+    assert not fallbacks
+
+    gradients, _, fallbacks = recorded(step, patched, **inputs)
+    close(gradients, step(stock, **padded), check_device=False)
+    # Attention's backward is ATen's ops by design, and is recorded as such.
+    assert {call.op for call in fallbacks} == {"_attention_backward"}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "large_ops"),
+    [
+        (
+            "qwen3_5",
+            {},
+            {"gated_delta_rule", "causal_conv1d", "causal_conv1d_update", "gated_rms_norm"},
+        ),
+        # Off the CPU, the default form of the experts needs an integer `histc`, which the
+        # simulated device lacks.
+        (
+            "deepseek_v4",
+            {"experts_implementation": "batched_mm"},
+            {"mhc_pre", "mhc_post", "rope", "swiglu"},
+        ),
+    ],
+)
+@torch.no_grad()
+def test_large_fusions_run_on_pypto_kernels(family, settings, large_ops, npu, pair, tokens, close):
+    def prefill_and_decode(model, tokens):
+        first = model(tokens[:1, :-1], use_cache=True)
+        return first.logits, model(tokens[:1, -1:], past_key_values=first.past_key_values).logits
+
+    stock, patched = pair(family, **settings)
+    result, ops, fallbacks = recorded(prefill_and_decode, patched.to(npu), tokens.to(npu))
+    close(result, prefill_and_decode(stock, tokens), check_device=False)
+    assert large_ops <= ops
+    # The model was patched on the CPU, and the default has followed it.
+    assert not {"linear", "attention"} & ops
+    assert not fallbacks
+
+
+def test_linear_and_attention_are_opt_in_on_the_npu(npu, tiny):
+    model = tiny().to(npu)
+    default, everything = (
+        {entry.op for entry in pypto_ops.patch(model, ops, strict=True).patched}
+        for ops in (None, "all")
+    )
+    assert everything - default == {"linear", "attention"}
