@@ -22,13 +22,13 @@ from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 
 # A loop step takes TILES_PER_STEP tiles of the same channels, and loads their weights once.
-TILE_TOKENS = 32
-TILE_CHANNELS = 256
+TILE_TOKENS = 64
+TILE_CHANNELS = 128
 TILES_PER_STEP = 8
 # Channels in a step of the single-token kernel.
 STEP_CHANNELS = 256
 
-# The taps are unrolled, and a tile holds all of a channel's state.
+# The taps are unrolled, reach back at most one tile, and a tile holds all of a channel's state.
 MAX_TAPS = 16
 
 FP32 = pypto.DT_FP32
@@ -47,60 +47,70 @@ def _weight_rows(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tenso
     return rows.float().contiguous()
 
 
+def _load(
+    x: pypto.Tensor, row: pypto.SymInt, column: pypto.SymInt, shape: list[int], *valid: pypto.SymInt
+) -> pypto.Tensor:
+    return pypto.view(x, shape, [row, column], valid_shape=list(valid))
+
+
 def _rows(tile: pypto.Tensor, first: int, count: int, *valid: pypto.SymInt) -> pypto.Tensor:
-    return pypto.view(tile, [count, tile.shape[1]], [first, 0], valid_shape=list(valid))
+    return _load(tile, first, 0, [count, tile.shape[1]], *valid)
 
 
 def _activate(total: pypto.Tensor, silu: bool) -> pypto.Tensor:
     return total / (pypto.exp(total * -1.0) + 1.0) if silu else total
 
 
-def _convolve_tiles(
-    source: pypto.Tensor,
-    source_row: pypto.SymInt,
-    out: pypto.Tensor,
-    out_row: pypto.SymInt,
-    remaining: pypto.SymInt,
-    channel: pypto.SymInt,
+def _convolve_tile(
+    window: pypto.Tensor,
     weights: pypto.Tensor,
     taps: int,
     silu: bool,
-    shape: tuple[int, int, int],
-) -> None:
-    """Writes up to ``remaining`` rows of ``out``. Each source row is loaded once per tile."""
-    tiles, rows, columns = shape
-    fuse_into_one_task()
-    pypto.set_vec_tile_shapes(rows + taps, columns)
-    width = (out.shape[1] - channel).min(columns)
-    factors = [
-        shared(pypto.view(weights, [1, columns], [tap, channel], valid_shape=[1, width]))
-        for tap in range(weights.shape[0])
-    ]
-    for first in range(0, tiles * rows, rows):
-        valid = (remaining - first).max(0).min(rows)
-        # A tile past the end loads nothing.
-        loaded = valid + valid.min(1) * (taps - 1)
-        offsets = [source_row + first, channel]
-        window = pypto.view(
-            source, [rows + taps - 1, columns], offsets, valid_shape=[loaded, width]
-        )
-        window = pypto.cast(window, FP32) if window.dtype != FP32 else window * 1.0
-        total = _rows(window, 0, rows, valid, width) * factors[0]
-        for tap in range(1, taps):
-            total = total + _rows(window, tap, rows, valid, width) * factors[tap]
-        for bias in factors[taps:]:
-            total = total + bias
-        pypto.assemble(cast_to(_activate(total, silu), out.dtype), [out_row + first, channel], out)
+    valid: pypto.SymInt,
+    width: pypto.SymInt,
+) -> pypto.Tensor:
+    """``window`` is a tile of tokens, after the ``taps - 1`` that come before it."""
+    total = _rows(window, 0, TILE_TOKENS, valid, width) * _rows(weights, 0, 1, 1, width)
+    for tap in range(1, taps):
+        shifted = _rows(window, tap, TILE_TOKENS, valid, width)
+        total = total + shifted * _rows(weights, tap, 1, 1, width)
+    if weights.shape[0] > taps:
+        total = total + _rows(weights, taps, 1, 1, width)
+    return _activate(total, silu)
 
 
 @functools.cache
 def _sequence_kernel(
     dtype: pypto.DataType, channels: int, taps: int, weight_rows: int, silu: bool
 ) -> Kernel:
-    lead = max(taps - 1, 1)
     columns = min(TILE_CHANNELS, aligned(channels))
-    lead_columns = min(aligned(TILE_TOKENS * TILE_CHANNELS // (2 * taps)), aligned(channels))
-    step = TILES_PER_STEP * TILE_TOKENS
+    step, window_rows = TILES_PER_STEP * TILE_TOKENS, TILE_TOKENS + taps - 1
+
+    def convolve_step(
+        first_window: tuple[pypto.Tensor, pypto.SymInt],
+        x: pypto.Tensor,
+        weights: pypto.Tensor,
+        out: pypto.Tensor,
+        row: pypto.SymInt,
+        remaining: pypto.SymInt,
+        channel: pypto.SymInt,
+    ) -> None:
+        """Writes up to ``remaining`` rows. ``first_window`` is a tensor and a row of it."""
+        fuse_into_one_task()
+        pypto.set_vec_tile_shapes(window_rows + 1, columns)
+        width = (channels - channel).min(columns)
+        weights = shared(_load(weights, 0, channel, [weight_rows, columns], weight_rows, width))
+        for first in range(0, step, TILE_TOKENS):
+            # A tile past the end moves nothing, but its offsets must still lie inside the tensors.
+            valid = (remaining - first).max(0).min(TILE_TOKENS)
+            loaded = valid + valid.min(1) * (taps - 1)
+            start = (row + first).min(x.shape[0] - 1)
+            source = (x, (start - (taps - 1)).max(0)) if first else first_window
+            window = _load(*source, channel, [window_rows, columns], loaded, width)
+            # Without an operation between, each tap's view would be a load of its own.
+            window = window * 1.0 if window.dtype == FP32 else pypto.cast(window, FP32)
+            result = _convolve_tile(window, weights, taps, silu, valid, width)
+            pypto.assemble(cast_to(result, dtype), [start, channel], out)
 
     @pypto.frontend.jit(**jit_options())
     def causal_conv1d_kernel(
@@ -109,37 +119,18 @@ def _sequence_kernel(
         weights: pypto.Tensor([weight_rows, channels], FP32),
         out: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
     ):
-        batch = starts.shape[0] // (lead + taps - 1)
+        batch = starts.shape[0] // window_rows
         tokens = x.shape[0] // batch
         for b in pypto.loop(batch):
-            for token in pypto.loop(lead, tokens.max(lead), step):
-                for channel in pypto.loop(0, channels, columns):
-                    row = b * tokens + token
-                    _convolve_tiles(
-                        x,
-                        row - (taps - 1),
-                        out,
-                        row,
-                        tokens - token,
-                        channel,
-                        weights,
-                        taps,
-                        silu,
-                        (TILES_PER_STEP, TILE_TOKENS, columns),
-                    )
-            for lead_channel in pypto.loop(0, channels, lead_columns):
-                _convolve_tiles(
-                    starts,
-                    b * (lead + taps - 1),
-                    out,
-                    b * tokens,
-                    tokens,
-                    lead_channel,
-                    weights,
-                    taps,
-                    silu,
-                    (1, lead, lead_columns),
-                )
+            for channel in pypto.loop(0, channels, columns):
+                for token in pypto.loop(0, tokens, step):
+                    row, left = b * tokens + token, tokens - token
+                    if pypto.is_loop_begin(token):
+                        convolve_step(
+                            (starts, b * window_rows), x, weights, out, row, left, channel
+                        )
+                    else:
+                        convolve_step((x, row - (taps - 1)), x, weights, out, row, left, channel)
 
     return causal_conv1d_kernel
 
@@ -215,10 +206,9 @@ def _convolve(
 ) -> torch.Tensor:
     batch, channels, tokens = x.shape
     taps = weight.shape[1]
-    # The first tokens reach back before x, so they come from a small copy that has their history.
-    lead = max(taps - 1, 1)
-    starts = x.new_zeros(batch, taps - 1 + lead, channels, dtype=torch.float32)
-    starts[:, taps - 1 : taps - 1 + tokens] = x.mT[:, :lead]
+    # The first tile reaches back before x, so it comes from a small copy that has its history.
+    starts = x.new_zeros(batch, taps - 1 + TILE_TOKENS, channels, dtype=torch.float32)
+    starts[:, taps - 1 : taps - 1 + tokens] = x.mT[:, :TILE_TOKENS]
     if history is not None:
         starts[:, : taps - 1] = history.mT
     weights, out = _weight_rows(weight, bias), x.new_empty(batch, tokens, channels)

@@ -81,9 +81,11 @@ def _head(
     return cast_to(pypto.view(x, [rows, size], [row, head * size]), FP32)
 
 
-def _directions(q: pypto.Tensor, k: pypto.Tensor, heads: _Heads) -> tuple[pypto.Tensor, ...]:
+def _directions(
+    q: pypto.Tensor, k: pypto.Tensor, heads: _Heads, axis: int = 1
+) -> tuple[pypto.Tensor, ...]:
     if heads.l2norm:
-        q, k = (x / pypto.sqrt(pypto.sum(x * x, -1, keepdim=True) + L2NORM_EPS) for x in (q, k))
+        q, k = (x / pypto.sqrt(pypto.sum(x * x, axis, keepdim=True) + L2NORM_EPS) for x in (q, k))
     return q * heads.query_scale, k
 
 
@@ -219,10 +221,8 @@ def _step(
     beta: pypto.Tensor,
     state: pypto.Tensor,
 ) -> tuple[pypto.Tensor, pypto.Tensor]:
-    """The result and the next state, from one row of each input."""
+    """The result and the next state, from a column of q and k and a row of the rest."""
     key_size, value_size = state.shape
-    q, k = (pypto.reshape(x, [key_size, 1]) for x in (q, k))
-    pypto.set_vec_tile_shapes(128, STEP_COLUMNS)
     # Hardware broadcasts along one axis at a time.
     state = state * pypto.exp(pypto.expand_clone(g, [1, value_size]))
     update = (v - pypto.sum(state * k, 0, keepdim=True)) * beta
@@ -237,8 +237,8 @@ def _step_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
 
     @pypto.frontend.jit(**_options())
     def gated_delta_rule_step_kernel(
-        q: pypto.Tensor([pypto.DYNAMIC, key_size], dtype),
-        k: pypto.Tensor([pypto.DYNAMIC, key_size], dtype),
+        q: pypto.Tensor([pypto.DYNAMIC, 1], dtype),
+        k: pypto.Tensor([pypto.DYNAMIC, 1], dtype),
         v: pypto.Tensor([pypto.DYNAMIC, value_size], dtype),
         g: pypto.Tensor([pypto.DYNAMIC, 1], FP32),
         beta: pypto.Tensor([pypto.DYNAMIC, 1], FP32),
@@ -248,15 +248,17 @@ def _step_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
     ):
         pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
         for head in pypto.loop(v.shape[0]):
-            pypto.set_vec_tile_shapes(1, max(key_size, value_size))
-            q_row, k_row = _directions(
-                _head(q, 1, key_size, head // group, 0),
-                _head(k, 1, key_size, head // group, 0),
+            fuse_into_one_task()
+            pypto.set_vec_tile_shapes(128, STEP_COLUMNS)
+            q_column, k_column = _directions(
+                _head(q, key_size, 1, head // group * key_size, 0),
+                _head(k, key_size, 1, head // group * key_size, 0),
                 heads,
+                axis=0,
             )
             result, state = _step(
-                q_row,
-                k_row,
+                q_column,
+                k_column,
                 _head(v, 1, value_size, head, 0),
                 _head(g, 1, 1, head, 0),
                 _head(beta, 1, 1, head, 0),
@@ -300,14 +302,14 @@ def gated_delta_rule(
     g, beta = (_padded(x.mT, batch, count, length, dtype=torch.float32) for x in (g, beta))
     out, final = v.new_empty(batch, tokens, count, heads.value_size), torch.empty_like(initial)
 
-    # A row is one head for the single-token kernel, and one token for the chunked one.
+    rest = g.view(-1, length), beta.view(-1, 1), initial.flatten(0, 2)
     if tokens == 1:
-        kernel, masks, last_row_axis = _step_kernel(dtype, heads), [], 2
+        sequences = q.view(-1, 1), k.view(-1, 1), v.flatten(0, 2)
+        launch(
+            _step_kernel(dtype, heads), *sequences, *rest, out.flatten(0, 2), final.flatten(0, 2)
+        )
     else:
-        kernel, masks, last_row_axis = _chunked_kernel(dtype, heads), [_masks(v.device)], 1
-    q, k, v, out_rows = (
-        x.flatten(last_row_axis + 1).flatten(0, last_row_axis) for x in (q, k, v, out)
-    )
-    gates = g.view(-1, length), beta.view(-1, 1)
-    launch(kernel, q, k, v, *gates, initial.flatten(0, 2), *masks, out_rows, final.flatten(0, 2))
+        q, k, v, out_rows = (x.flatten(2).flatten(0, 1) for x in (q, k, v, out))
+        kernel, masks = _chunked_kernel(dtype, heads), _masks(v.device)
+        launch(kernel, q, k, v, *rest, masks, out_rows, final.flatten(0, 2))
     return out[..., :value_size], final[..., :key_size, :value_size]
