@@ -8,6 +8,10 @@ import torch
 
 from pypto_ops.kernels._common import aligned, check_size
 
+# The largest tile that is transposed, which needs as much again for working space.
+TRANSPOSE_ELEMENTS = 8192
+TRANSPOSE_COLUMNS = 512
+
 # Host side
 
 
@@ -88,13 +92,14 @@ def _turn_neighbours(block: pypto.Tensor) -> pypto.Tensor:
     tile = pypto.get_vec_tile_shapes()
     tokens, heads, channels = block.shape
     rows, valid = tokens * heads, block.valid_shape[0] * heads
-    pairs, lanes = channels // 2, aligned(rows, itemsize=4)
+    pairs, columns = channels // 2, min(aligned(channels), TRANSPOSE_COLUMNS)
+    lanes = aligned(min(rows, TRANSPOSE_ELEMENTS // columns), itemsize=4)
     flat = pypto.reshape(block, [rows, channels], valid_shape=[valid, channels])
-    pypto.set_vec_tile_shapes(rows, aligned(channels))
+    pypto.set_vec_tile_shapes(lanes, columns)
     paired = pypto.reshape(
         pypto.transpose(flat, 0, 1), [pairs, 2, rows], valid_shape=[pairs, 2, valid]
     )
-    pypto.set_vec_tile_shapes(pairs, 2, lanes)
+    pypto.set_vec_tile_shapes(columns // 2, 2, lanes)
     a, b = (
         pypto.view(paired, [pairs, 1, rows], [0, side, 0], valid_shape=[pairs, 1, valid])
         for side in (0, 1)
@@ -102,7 +107,7 @@ def _turn_neighbours(block: pypto.Tensor) -> pypto.Tensor:
     turned = pypto.reshape(
         pypto.concat([b * -1.0, a * 1.0], 1), [channels, rows], valid_shape=[channels, valid]
     )
-    pypto.set_vec_tile_shapes(channels, lanes)
+    pypto.set_vec_tile_shapes(columns, lanes)
     flat = pypto.transpose(turned, 0, 1)
     pypto.set_vec_tile_shapes(*tile)
     return pypto.reshape(flat, block.shape, valid_shape=block.valid_shape)
@@ -126,4 +131,5 @@ def turn(
         part = part * cos + quarter_turn(part) * sin
     before = [_columns(x, 0, offset) * 1.0] if offset else []
     after = [_columns(x, end, width) * 1.0] if end < width else []
-    return _joined([*before, part, *after])
+    # PyPTO would store a mere view in one piece, however large. A product is cut into tiles.
+    return _joined([*before, part, *after]) * 1.0 if before or after else part

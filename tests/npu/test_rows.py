@@ -6,7 +6,7 @@ import torch
 import pypto_ops
 from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.core.op import OPS, tensors_in
-from pypto_ops.kernels import _rows, qk_norm_rope, rms_norm, rope, swiglu
+from pypto_ops.kernels import _heads, _rows, qk_norm_rope, rms_norm, rope, swiglu
 from pypto_ops.sim._compiler import check_compiles
 from pypto_ops.sim._interpreter import device_queue
 from pypto_ops.testing.gradients import check_backward
@@ -36,9 +36,9 @@ def call_of(name, make, batch, tokens, heads, width, channels, limit=0.5):
     return op, op.with_defaults(args)
 
 
-def launches(name, device, *sizes, dtype=torch.bfloat16):
+def launches(name, device, *sizes):
     """The arguments, and the forward and backward launches. Neither is run."""
-    op, args = call_of(name, lambda *shape: torch.empty(shape, dtype=dtype, device=device), *sizes)
+    op, args = call_of(name, lambda *shape: torch.empty(shape, device=device), *sizes)
     with device_queue.capture() as calls, pypto_ops.record() as records:
         results = tensors_in(op(args[0].requires_grad_(), *args[1:]))
         torch.autograd.grad(results, args[0], list(map(torch.empty_like, results)))
@@ -52,6 +52,7 @@ def small_tiles():
     tiles = {"TILE_ELEMENTS": 128, "BACKWARD_TILE_ELEMENTS": 128}
     with (
         overridden(_rows, {"MIN_GROUPS": 1, "MIN_GROUPED_WIDTH": 0}),
+        overridden(_heads, {"TRANSPOSE_ELEMENTS": 256, "TRANSPOSE_COLUMNS": 32}),
         overridden(rms_norm, tiles),
         overridden(rope, {"TILE_ELEMENTS": 128}),
         overridden(qk_norm_rope, tiles),
@@ -92,16 +93,17 @@ def test_projections_are_read_where_they_lie(name, npu):
     ("name", "heads", "width", "channels"),
     [
         *((name, 56, 128, 128) for name in NORMS),
-        ("gated_rms_norm", 2, 64, 64),
-        ("rope", 28, 128, 128),
+        ("rope", 28, 256, 64),
         ("interleaved rope", 64, 512, 64),
-        ("qk_norm_rope", 64, 128, 128),
+        ("interleaved rope", 16, 128, 128),
         ("qk_norm_rope", 8, 256, 64),
     ],
 )
 def test_model_sizes_fit_on_chip(name, heads, width, channels, npu):
-    for call in launches(name, npu, 1, 2, heads, width, channels)[1]:
-        check_compiles(call)
+    """In fp32. The tests of cycles compile the same kernels in bf16."""
+    forward, backward = launches(name, npu, 1, 2, heads, width, channels)[1]
+    check_compiles(forward)
+    check_compiles(backward)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "rope", "qk_norm_rope"])
