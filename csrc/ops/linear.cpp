@@ -38,24 +38,41 @@ int64_t block_size(int64_t size) {
   return at::divup(size, at::divup(size, kLargest));
 }
 
+// The start of `buffer` as a matrix of `block`'s shape, transposed if `block` is.
+Tensor laid_out_as(const Tensor& block, const Tensor& buffer) {
+  const int64_t rows = block.size(0), columns = block.size(1);
+  return block.stride(0) < block.stride(1) ? buffer.as_strided({rows, columns}, {1, rows})
+                                           : buffer.as_strided({rows, columns}, {columns, 1});
+}
+
+Tensor widened(const Tensor& block, const Tensor& buffer) {
+  return laid_out_as(block, buffer).copy_(block);
+}
+
 // ATen's fp32 product, on blocks small enough that no wide copy of the weight ever exists.
 void multiply_widened(const Tensor& out, const Tensor& x, const Tensor& weight,
                       const Tensor& bias) {
   const int64_t rows = block_size(x.size(0)), features = block_size(weight.size(0)),
                 depth = block_size(x.size(1));
+  // Reused, since fresh memory would be faulted in page by page.
+  const Tensor lefts = empty({rows * depth}, at::kFloat),
+               sums = empty({rows * features}, at::kFloat),
+               rights = empty({features * depth}, at::kFloat);
   for (int64_t m = 0; m < x.size(0); m += rows) {
     Tensor left;
     for (int64_t n = 0; n < weight.size(0); n += features) {
-      Tensor sum;
+      const Tensor result = out.slice(0, m, m + rows).slice(1, n, n + features);
+      const Tensor sum = laid_out_as(result, sums);
       for (int64_t k = 0; k < x.size(1); k += depth) {
         if (n == 0 || depth < x.size(1)) {
-          left = x.slice(0, m, m + rows).slice(1, k, k + depth).to(at::kFloat);
+          left = widened(x.slice(0, m, m + rows).slice(1, k, k + depth), lefts);
         }
-        const Tensor right = weight.slice(0, n, n + features).slice(1, k, k + depth).to(at::kFloat);
-        sum = k == 0 ? at::mm(left, right.t()) : sum.addmm_(left, right.t());
+        const Tensor right =
+            widened(weight.slice(0, n, n + features).slice(1, k, k + depth), rights);
+        sum.addmm_(left, right.t(), /*beta=*/k == 0 ? 0 : 1);
       }
       if (bias.defined()) sum.add_(bias.slice(0, n, n + features));
-      out.slice(0, m, m + rows).slice(1, n, n + features).copy_(sum);
+      result.copy_(sum);
     }
   }
 }
