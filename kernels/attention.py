@@ -6,7 +6,7 @@ decoding, each key head is a batch entry of one head, whose rows are the queries
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pypto
 import torch
@@ -17,12 +17,24 @@ from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.attention import scale_or_default
 
-# Query rows and keys in a loop step. The keys are a multiple of the rows, so that the causal
-# diagonal always lies in a step's last block.
-PREFILL_BLOCK = (128, 512)
-DECODE_BLOCK = (16, 512)
+
+@dataclass(frozen=True)
+class Block:
+    """What a loop step takes. Only a few steps run at once, so each must have work for many cores.
+
+    The keys are a multiple of the rows, so that the causal diagonal lies in the last step.
+    """
+
+    heads: int
+    rows: int
+    keys: int
+    tiles_per_task: int
+
+
+PREFILL_BLOCK = Block(heads=2, rows=256, keys=512, tiles_per_task=4)
+DECODE_BLOCK = Block(heads=8, rows=8, keys=1024, tiles_per_task=2)
 # fp32 elements in a vector tile.
-TILE_ELEMENTS = 8192
+TILE_ELEMENTS = 16384
 # The most bytes of an operand that a cube core loads at once.
 LOAD_BYTES = 128 << 10
 COMBINE_AXIS = True
@@ -42,7 +54,7 @@ class _Variant:
     """What is compiled in."""
 
     dtype: torch.dtype
-    block: tuple[int, int]
+    block: Block
     heads: int
     group: int
     size: int
@@ -89,7 +101,7 @@ def _past(query: torch.Tensor) -> torch.Tensor:
 
     PyPTO's own `tril` is unknown to its cost model, so the kernel could not be tuned with it.
     """
-    rows, keys = PREFILL_BLOCK
+    rows, keys = PREFILL_BLOCK.rows, PREFILL_BLOCK.keys
     return query.new_ones(rows, 2 * keys, dtype=torch.bool).tril(keys)
 
 
@@ -97,11 +109,6 @@ def _window(
     matrix: pypto.Tensor, corner: list[Index], shape: list[int], valid: list[Index]
 ) -> pypto.Tensor:
     return pypto.view(matrix, shape, corner, valid_shape=valid)
-
-
-def _carried(state: pypto.Tensor, rows: Index, columns: int) -> pypto.Tensor:
-    """What the last step left. A `pypto.tensor` does not remember how much of it is valid."""
-    return _window(state, [0, 0], state.shape, [rows, columns])
 
 
 def _tile_for(block: pypto.Tensor) -> None:
@@ -132,108 +139,152 @@ def _masked(scores: pypto.Tensor, mask: pypto.Tensor) -> pypto.Tensor:
     return scores + cast_to(mask, _FP32)
 
 
-def _weights(scores: pypto.Tensor, top: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
-    """Each key's weight relative to its row's score ``top``, and each row's total."""
-    weights = pypto.exp(scores - top)
-    return weights, pypto.sum(weights, -1, keepdim=True)
-
-
 def _shares(parts: pypto.Tensor, total: pypto.Tensor) -> pypto.Tensor:
     # The top score weighs 1, so only a row that sees nothing has less.
     return parts / pypto.maximum(total, pypto.Element(_FP32, 1.0))
+
+
+@dataclass(frozen=True)
+class _Tensors:
+    query: pypto.Tensor
+    key: pypto.Tensor
+    value: pypto.Tensor
+    mask: pypto.Tensor
+    past: pypto.Tensor
+    scales: pypto.Tensor
+    out: pypto.Tensor
+    batch: Index
+    mask_shape: list[Index]
+
+
+class _Rows:
+    """A block of one head's queries, and what it carries from one block of keys to the next."""
+
+    def __init__(self, variant: _Variant, tensors: _Tensors, index: Index, row: Index) -> None:
+        self.variant, self.tensors, self.index, self.row = variant, tensors, index, row
+        self.entry, self.head = index // variant.heads, index % variant.heads
+        all_rows, block_rows = tensors.query.shape[0] // tensors.batch, variant.block.rows
+        self.first_row = self.entry * all_rows + row
+        self.rows = (all_rows - row).min(block_rows)
+        self.top = pypto.tensor([block_rows, 1], _FP32)
+        self.total = pypto.tensor([block_rows, 1], _FP32)
+        self.sums = pypto.tensor([block_rows, aligned(variant.value_size)], _FP32)
+
+    def _cached(self, cache: pypto.Tensor, start: Index, keys: Index) -> pypto.Tensor:
+        variant, size = self.variant, cache.shape[1]
+        capacity = cache.shape[0] // (self.tensors.batch * (variant.heads // variant.group))
+        corner = [self.index // variant.group * capacity + start, 0]
+        return _window(cache, corner, [variant.block.keys, aligned(size)], [keys, size])
+
+    def _scores(self, start: Index, keys: Index, is_last: bool) -> pypto.Tensor:
+        variant, tensors, block = self.variant, self.tensors, self.variant.block
+        corner, shape = (
+            [self.first_row, self.head * variant.size],
+            [block.rows, aligned(variant.size)],
+        )
+        queries = _window(tensors.query, corner, shape, [self.rows, variant.size])
+        scores = _product(queries, self._cached(tensors.key, start, keys), _FP32, transposed=True)
+        _tile_for(scores)
+        scores = scores * _window(tensors.scales, [0, start], [1, block.keys], [1, keys])
+        if variant.mask_dtype is not None:
+            entries, heads, rows, _ = tensors.mask_shape
+            plane = (
+                self.entry * entries // tensors.batch * heads + self.head * heads // variant.heads
+            )
+            if variant.mask_has_rows:
+                corner = [plane * rows + self.row, start]
+                seen = _window(tensors.mask, corner, scores.shape, [self.rows, keys])
+            else:
+                seen = _window(tensors.mask, [plane, start], [1, block.keys], [1, keys])
+            scores = _masked(scores, seen)
+        if variant.is_causal and is_last:
+            corner = [0, (block.keys + start - self.row).max(0)]
+            scores = _masked(scores, _window(tensors.past, corner, scores.shape, [self.rows, keys]))
+        return scores
+
+    def _carried(self, state: pypto.Tensor, columns: int = 1) -> pypto.Tensor:
+        """What the last step left. A `pypto.tensor` does not remember how much of it is valid."""
+        return _window(state, [0, 0], state.shape, [self.rows, columns])
+
+    def _write(self, result: pypto.Tensor) -> None:
+        corner = [self.first_row, self.head * self.variant.value_size]
+        pypto.assemble(result, corner, self.tensors.out)
+
+    def attend(self, start: Index, keys: Index, is_first: bool, is_last: bool) -> None:
+        scores = self._scores(start, keys, is_last)
+        values = self._cached(self.tensors.value, start, keys)
+        # A finite floor gives a row that sees nothing weights of 0, not NaN.
+        old_top = _FLOOR if is_first else self._carried(self.top)
+        top = pypto.maximum(pypto.amax(scores, -1, keepdim=True), old_top)
+        weights = pypto.exp(scores - top)
+        total = pypto.sum(weights, -1, keepdim=True)
+        if is_first and is_last:  # Dividing early lets the cube write the result.
+            shares = cast_to(_shares(weights, total), values.dtype)
+            self._write(_product(shares, values, values.dtype))
+            return
+        sums = _product(cast_to(weights, values.dtype), values, _FP32)
+        if not is_first:
+            fade = pypto.exp(old_top - top)
+            total = total + self._carried(self.total) * fade
+            _tile_for(sums)
+            sums = sums + self._carried(self.sums, self.variant.value_size) * fade
+        if is_last:
+            self._write(cast_to(_shares(sums, total), values.dtype))
+        else:
+            self.top[:], self.total[:], self.sums[:] = top, total, sums
+
+
+def _heads_from(variant: _Variant, tensors: _Tensors, index: Index, row: Index) -> list[_Rows]:
+    return [_Rows(variant, tensors, index + i, row) for i in range(variant.block.heads)]
+
+
+def _attend(heads: list[_Rows], start: Index, keys: Index, is_first: bool, is_last: bool) -> None:
+    for rows in heads:
+        rows.attend(start, keys, is_first, is_last)
 
 
 @functools.cache
 def _kernel(variant: _Variant) -> Kernel:
     dtype, mask_dtype = pto_dtype(variant.dtype), variant.mask_dtype or variant.dtype
     mask_type = pypto.DT_BOOL if mask_dtype == torch.bool else pto_dtype(mask_dtype)
-    heads, group, size, value_size = variant.heads, variant.group, variant.size, variant.value_size
-    block_rows, block_keys = variant.block
-    width, value_width = aligned(size), aligned(value_size)
-    has_mask, mask_has_rows = variant.mask_dtype is not None, variant.mask_has_rows
-    is_causal = variant.is_causal
-    past_type = pypto.DT_BOOL if is_causal else _FP32
-    dynamic = pypto.DYNAMIC
+    past_type = pypto.DT_BOOL if variant.is_causal else _FP32
+    heads, size, value_size = variant.heads, variant.size, variant.value_size
+    block, dynamic = variant.block, pypto.DYNAMIC
 
     @pypto.frontend.jit(**jit_options())
     def attention_kernel(
-        q: pypto.Tensor([dynamic, heads * size], dtype),
-        k: pypto.Tensor([dynamic, size], dtype),
-        v: pypto.Tensor([dynamic, value_size], dtype),
-        m: pypto.Tensor([dynamic, dynamic], mask_type),
-        # The same memory as q and m, for their sizes alone. A reshape here would be a task.
-        query: pypto.Tensor([dynamic, dynamic, heads * size], dtype),
-        mask: pypto.Tensor([dynamic, dynamic, dynamic, dynamic], mask_type),
+        query: pypto.Tensor([dynamic, heads * size], dtype),
+        key: pypto.Tensor([dynamic, size], dtype),
+        value: pypto.Tensor([dynamic, value_size], dtype),
+        mask: pypto.Tensor([dynamic, dynamic], mask_type),
+        # Query and mask again, for their sizes alone. A reshape in the kernel would be a task.
+        query_3d: pypto.Tensor([dynamic, dynamic, heads * size], dtype),
+        mask_4d: pypto.Tensor([dynamic, dynamic, dynamic, dynamic], mask_type),
         past: pypto.Tensor([dynamic, dynamic], past_type),
         scales: pypto.Tensor([1, dynamic], _FP32),  # One for each key in use.
         out: pypto.Tensor([dynamic, heads * value_size], dtype),
     ):
         pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
-        batch, all_rows, all_keys = query.shape[0], query.shape[1], scales.shape[1]
-        caches = batch * (heads // group)
-        for index in pypto.loop(batch * heads):
-            for row in pypto.loop(0, all_rows, block_rows):
-                entry, head = index // heads, index % heads
-                rows = (all_rows - row).min(block_rows)
-                reach = all_keys.min(row + rows) if is_causal else all_keys
-                top = pypto.tensor([block_rows, 1], _FP32)
-                total = pypto.tensor([block_rows, 1], _FP32)
-                sums = pypto.tensor([block_rows, value_width], _FP32)
-                for step in pypto.loop((reach + block_keys - 1) // block_keys):
-                    start = step * block_keys
-                    keys = (reach - start).min(block_keys)
-                    corner = [entry * all_rows + row, head * size]
-                    queries = _window(q, corner, [block_rows, width], [rows, size])
-                    corner = [index // group * (k.shape[0] // caches) + start, 0]
-                    key_block = _window(k, corner, [block_keys, width], [keys, size])
-                    corner = [index // group * (v.shape[0] // caches) + start, 0]
-                    values = _window(v, corner, [block_keys, value_width], [keys, value_size])
-
-                    scores = _product(queries, key_block, _FP32, True)
-                    _tile_for(scores)
-                    scores = scores * _window(scales, [0, start], [1, block_keys], [1, keys])
-                    if has_mask:
-                        plane = entry * mask.shape[0] // batch * mask.shape[1]
-                        first = (plane + head * mask.shape[1] // heads) * mask.shape[2]
-                        if mask_has_rows:
-                            seen = _window(m, [first + row, start], scores.shape, [rows, keys])
-                        else:
-                            seen = _window(m, [first, start], [1, block_keys], [1, keys])
-                        scores = _masked(scores, seen)
-                    if is_causal:  # noqa: SIM102 - The inner test is made on the device.
-                        if pypto.is_loop_end(step):
-                            corner = [0, (block_keys + start - row).max(0)]
-                            seen = _window(past, corner, scores.shape, [rows, keys])
-                            scores = _masked(scores, seen)
-
-                    # A finite floor gives a row that sees nothing weights of 0, not NaN.
-                    new_top = pypto.maximum(pypto.amax(scores, -1, keepdim=True), _FLOOR)
-                    corner = [entry * all_rows + row, head * value_size]
+        merged = {-1: block.tiles_per_task}
+        pypto.set_pass_options(vec_nbuffer_setting=merged, cube_l1_reuse_setting=merged)
+        batch, all_rows, all_keys = query_3d.shape[0], query_3d.shape[1], scales.shape[1]
+        tensors = _Tensors(query, key, value, mask, past, scales, out, batch, mask_4d.shape)
+        for index in pypto.loop(0, batch * heads, block.heads):
+            for row in pypto.loop(0, all_rows, block.rows):
+                reach = all_keys.min(row + block.rows) if variant.is_causal else all_keys
+                group = _heads_from(variant, tensors, index, row)
+                for step in pypto.loop((reach + block.keys - 1) // block.keys):
+                    start = step * block.keys
+                    keys = (reach - start).min(block.keys)
                     if pypto.is_loop_begin(step):
-                        weights, new_total = _weights(scores, new_top)
-                        if pypto.is_loop_end(step):  # The only block: the cube writes the result.
-                            weights = cast_to(_shares(weights, new_total), dtype)
-                            pypto.assemble(_product(weights, values, dtype), corner, out)
-                        else:
-                            top[:] = new_top
-                            total[:] = new_total
-                            sums[:] = _product(cast_to(weights, dtype), values, _FP32)
-                    else:
-                        old_top = _carried(top, rows, 1)
-                        new_top = pypto.maximum(new_top, old_top)
-                        fade = pypto.exp(old_top - new_top)
-                        weights, new_total = _weights(scores, new_top)
-                        new_total = new_total + _carried(total, rows, 1) * fade
-                        new_sums = _product(cast_to(weights, dtype), values, _FP32)
-                        _tile_for(new_sums)
-                        new_sums = new_sums + _carried(sums, rows, value_size) * fade
                         if pypto.is_loop_end(step):
-                            result = cast_to(_shares(new_sums, new_total), dtype)
-                            pypto.assemble(result, corner, out)
+                            _attend(group, start, keys, is_first=True, is_last=True)
                         else:
-                            top[:] = new_top
-                            total[:] = new_total
-                            sums[:] = new_sums
+                            _attend(group, start, keys, is_first=True, is_last=False)
+                    elif pypto.is_loop_end(step):
+                        _attend(group, start, keys, is_first=False, is_last=True)
+                    else:
+                        _attend(group, start, keys, is_first=False, is_last=False)
 
     return attention_kernel
 
@@ -267,9 +318,10 @@ def attention(
         mask = _as_blocks(mask, batch, keys, key_heads if decoding else None)
     caches = _as_cache(key), _as_cache(value)
     check_size(*caches)
+    block = DECODE_BLOCK if decoding else PREFILL_BLOCK
     variant = _Variant(
         dtype=query.dtype,
-        block=DECODE_BLOCK if decoding else PREFILL_BLOCK,
+        block=replace(block, heads=math.gcd(block.heads, key_heads if decoding else heads)),
         heads=1 if decoding else heads,
         group=1 if decoding else group,
         size=size,

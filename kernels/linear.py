@@ -16,12 +16,13 @@ from pypto_ops.kernels._common import (
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 
-# A loop step multiplies ROWS rows of x by FEATURES rows of the weight.
-ROWS = 64
-FEATURES = 128
-# The bytes of each row that a cube core multiplies at once, and that it loads at once.
-DEPTH_BYTES = 256
-LOAD_BYTES = 1024
+# A loop step multiplies ROWS rows of x by about WEIGHT_BYTES of the weight, in 32 to 128 rows.
+ROWS = 32
+WEIGHT_BYTES = 256 << 10
+# The bytes of each row that a cube core multiplies at once.
+DEPTH_BYTES = 512
+# The most of both operands that it loads at once, since each load has a fixed cost.
+LOAD_BYTES = 480 << 10
 
 MAX_ROWS = 256
 # The longest inner axis that `pypto.matmul` takes.
@@ -31,7 +32,9 @@ MAX_MATMUL_ROW = 65535
 @functools.cache
 def _kernel(torch_dtype: torch.dtype, size: int, has_bias: bool) -> Kernel:
     dtype, padded = pto_dtype(torch_dtype), aligned(size)
-    depth = [DEPTH_BYTES // torch_dtype.itemsize, LOAD_BYTES // torch_dtype.itemsize]
+    step = min(max(aligned(WEIGHT_BYTES // (size * torch_dtype.itemsize)), 32), 128)
+    depth = DEPTH_BYTES // torch_dtype.itemsize
+    loaded = depth * (LOAD_BYTES // ((ROWS + step) * DEPTH_BYTES))
 
     @pypto.frontend.jit(**jit_options())
     def linear_kernel(
@@ -40,19 +43,19 @@ def _kernel(torch_dtype: torch.dtype, size: int, has_bias: bool) -> Kernel:
         bias: pypto.Tensor([1, pypto.DYNAMIC], dtype),
         out: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], dtype),
     ):
-        pypto.set_cube_tile_shapes([ROWS, ROWS], depth, [FEATURES, FEATURES])
-        pypto.set_vec_tile_shapes(ROWS, FEATURES)
+        pypto.set_cube_tile_shapes([ROWS, ROWS], [depth, loaded], [step, step])
+        pypto.set_vec_tile_shapes(ROWS, step)
         for row in pypto.loop(0, x.shape[0], ROWS):
-            for feature in pypto.loop(0, weight.shape[0], FEATURES):
+            for feature in pypto.loop(0, weight.shape[0], step):
                 rows = (x.shape[0] - row).min(ROWS)
-                features = (weight.shape[0] - feature).min(FEATURES)
+                features = (weight.shape[0] - feature).min(step)
                 left = pypto.view(x, [ROWS, padded], [row, 0], valid_shape=[rows, size])
                 right = pypto.view(
-                    weight, [FEATURES, padded], [feature, 0], valid_shape=[features, size]
+                    weight, [step, padded], [feature, 0], valid_shape=[features, size]
                 )
                 # The cube's own bias input is not documented for bf16.
                 if has_bias:
-                    shift = pypto.view(bias, [1, FEATURES], [0, feature], valid_shape=[1, features])
+                    shift = pypto.view(bias, [1, step], [0, feature], valid_shape=[1, features])
                     product = pypto.matmul(left, right, pypto.DT_FP32, b_trans=True)
                     result = cast_to(product + cast_to(shift, pypto.DT_FP32), dtype)
                 else:

@@ -190,19 +190,19 @@ def test_agrees_with_transformers():
 @pytest.mark.parametrize(
     ("queries", "keys", "mask_shape", "is_causal"),
     [
-        (1, 1100, (2, 1, 1, 1100), False),
+        (1, 2100, (2, 1, 1, 2100), False),
         (1, 9, (4, 1, 9), False),
         (1, 9, (2, 1, 1, 9), True),
-        (130, 1100, (2, 1, 130, 1100), False),
+        (260, 1100, (2, 1, 260, 1100), False),
         (5, 9, (4, 1, 9), False),
         (530, 520, None, True),
-        (660, 20, None, True),
+        (780, 20, None, True),
     ],
 )
 def test_npu_crosses_its_blocks(npu, queries, keys, mask_shape, is_causal):
     mask = mask_shape and torch.rand(mask_shape) < 0.7
-    if keys == 1100:
-        mask[0, ..., :600] = False
+    if keys > 1000:
+        mask[0, ..., : keys // 2] = False
     heads = (4, 2) if queries < 100 else (2, 1)
     assert_as_sdpa(*inputs(queries, keys, *heads, batch=2), mask, is_causal, device=npu)
 
