@@ -6,6 +6,7 @@ below 1 there is time that the policy gives away.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +23,7 @@ def contenders(
     function: Callable[..., object], *args: Tensor, forced: list[str] | None = None
 ) -> dict[str, Run]:
     def backend(rewrites: list[str] | None) -> Run:
-        options = {"rewrites": rewrites}
+        options: dict[str, Any] = {"rewrites": rewrites}
         compiled = torch.compile(
             function, backend="pypto", dynamic=False, fullgraph=True, options=options
         )

@@ -119,7 +119,7 @@ def _readers(node: Node) -> list[Node]:
     """The nodes that use the op's result."""
     if not _writes(node):
         return list(node.users)
-    base = node.args[0]
+    base: Any = node.args[0]
     while _is_view(base):
         base = base.args[0]
     # A graph input that was written in place is copied to itself at the end, which costs nothing.
@@ -171,7 +171,8 @@ def _write(target: ir.TensorBox, result: ir.TensorBox) -> None:
 
 
 def _lower_in_place(op: OpOverload, formula: Formula, target: ir.TensorBox, *rest: Any) -> None:
-    dense = torch._debug_has_internal_overlap(V.graph.current_node.args[0].meta["val"]) == 0
+    example = V.graph.current_node.all_input_nodes[0].meta["val"]
+    dense = torch._debug_has_internal_overlap(example) == 0
     if dense and _can_lower(target) and _fusing_wins([target, *rest]):
         result = formula(target, *rest)
         if result is not None:

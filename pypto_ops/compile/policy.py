@@ -65,7 +65,7 @@ def _masked_fill(proposal: Rewrite) -> str | None:
 def _is_view(node: Node) -> bool:
     pair = [value_of(each) for each in (node, *node.all_input_nodes[:1])]
     tensors = [value for value in pair if isinstance(value, torch.Tensor)]
-    return len(tensors) == 2 and torch._C._is_alias_of(*tensors)
+    return len(tensors) == 2 and torch._C._is_alias_of(*tensors)  # type: ignore[attr-defined]
 
 
 def _ends_fusion(node: Node, neighbours: Callable[[Node], Any]) -> bool:

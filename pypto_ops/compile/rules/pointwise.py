@@ -64,7 +64,7 @@ _AXPY_FORMS = tuple(
 def _is_symmetric(match: Match) -> bool:
     lower, limit = value_of(match["lower"]), value_of(match["limit"])
     if isinstance(lower, torch.SymFloat) and isinstance(limit, torch.SymFloat):
-        return bool(lower.node.expr == (-limit).node.expr)
+        return bool(lower.node.expr == -limit.node.expr)
     return isinstance(lower, (int, float)) and isinstance(limit, (int, float)) and lower == -limit
 
 
