@@ -4,6 +4,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/Version.h>
+#include <sys/mman.h>
 
 #include <array>
 #include <atomic>
@@ -80,7 +81,17 @@ at::DimVector broadcast_with(const Tensor& tensor, const char* name, at::IntArra
 }
 
 Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) {
-  return at::detail::empty_cpu(shape, dtype);
+  Tensor tensor = at::detail::empty_cpu(shape, dtype);
+  // malloc maps a block this large afresh each time, and faulting it in by small pages takes longer
+  // than a kernel takes to fill it. The advice is only a hint, so a refusal is harmless.
+  constexpr uintptr_t kFreshlyMapped = 32 << 20, kHugePage = 2 << 20;
+  if (tensor.nbytes() >= kFreshlyMapped) {
+    const auto data = reinterpret_cast<uintptr_t>(tensor.mutable_data_ptr());
+    const uintptr_t begin = (data + kHugePage - 1) & -kHugePage;
+    madvise(reinterpret_cast<void*>(begin), (data + tensor.nbytes() - begin) & -kHugePage,
+            MADV_HUGEPAGE);
+  }
+  return tensor;
 }
 
 Tensor copy_if_overlapping(const Tensor& input, const Tensor& written) {
