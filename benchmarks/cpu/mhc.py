@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import DeepseekV4Config
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
-from benchmarks.cpu.harness import OURS, Case, Run
+from benchmarks.cpu.harness import OURS, Case, Run, inductor
 
 STREAMS, HIDDEN = 4, 4096
 STOCK, COPY, SHORT = "transformers", "copying the streams", "ours, 10 times on a tenth"
@@ -38,10 +38,6 @@ def contender(
     return run
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False, fullgraph=True)
-
-
 def pre(tokens: int, backward: bool = False) -> dict[str, Run]:
     streams = torch.randn(1, tokens, STREAMS, HIDDEN, dtype=torch.bfloat16, requires_grad=backward)
     stock = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=HIDDEN, hc_mult=STREAMS))
@@ -49,11 +45,11 @@ def pre(tokens: int, backward: bool = False) -> dict[str, Run]:
     for parameter in parameters:
         torch.nn.init.normal_(parameter, std=0.1)
     leaves = [streams, *parameters] if backward else []
-    return {
+    contenders = {
         OURS: contender(torch.ops.pypto.mhc_pre, [streams, *parameters], leaves),
         STOCK: contender(stock, [streams], leaves),
-        "Inductor": contender(compiled(stock), [streams], leaves),
     }
+    return contenders if backward else contenders | {"Inductor": inductor(stock, streams)}
 
 
 def post(tokens: int, backward: bool = False) -> dict[str, Run]:
@@ -64,9 +60,10 @@ def post(tokens: int, backward: bool = False) -> dict[str, Run]:
     contenders = {
         OURS: contender(torch.ops.pypto.mhc_post, args, leaves),
         STOCK: contender(stock_post, args, leaves),
-        "Inductor": contender(compiled(stock_post), args, leaves),
     }
-    return contenders if backward else contenders | {COPY: streams.clone}
+    if backward:
+        return contenders
+    return contenders | {"Inductor": inductor(stock_post, *args), COPY: streams.clone}
 
 
 def growth(setup: Callable[..., dict[str, Run]], backward: bool) -> dict[str, Run]:
