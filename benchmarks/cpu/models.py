@@ -117,7 +117,7 @@ def decode(
     if inductor:
         models["Inductor"] = torch.compile(twin(models["stock"]), dynamic=False)
     runs = {label: decoder(model, models["stock"]) for label, model in models.items()}
-    if dtype == torch.bfloat16:
+    if (name, dtype) == ("Qwen3-0.6B", torch.bfloat16):
         runs[NO_MKLDNN] = partial(without_mkldnn, runs["stock"])
     return runs
 
@@ -159,7 +159,9 @@ def cases() -> Iterator[Case]:
     yield Case(f"{name} fp32 training step, 2 layers", partial(train, name, 2), {"stock": 1}, 5)
 
     name = "Qwen3.5-0.8B"
-    yield Case(f"{name} bf16 decode", partial(decode, name, bf16), {"stock": 1.9}, 9, headline=True)
-    yield Case(f"{name} bf16 decode, 4 layers", partial(decode, name, bf16, 4, inductor=True))
+    yield Case(f"{name} bf16 decode", partial(decode, name, bf16), {"stock": 1.9}, 5, headline=True)
+    yield Case(f"{name} fp32 decode", partial(decode, name, fp32), {"stock": None}, 5)
+    setup = partial(decode, name, bf16, 4, inductor=True)
+    yield Case(f"{name} bf16 decode, 4 layers", setup, {"stock": None}, 5)
     setup = partial(prefill, name, 4, inductor=True)
     yield Case(f"{name} bf16 prefill, 4 layers", setup, {"stock": 1.4}, 3)

@@ -4,7 +4,7 @@ A digest is `source.digest` of code that was read and found to compute what the 
 Comments name the transformers releases of a digest that only some have.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from pypto_ops.patching import fused, source
@@ -55,7 +55,7 @@ ROPES = HALF_SPLIT_ROPES | {
     "cf4651b1c2bfc04e": fused.rope_interleaved,
     "cdf8c67372e55951": fused.rope_interleaved_by_pair,  # to 5.24
 }
-CONVOLUTIONS = {
+CONVOLUTIONS: dict[str, Callable[..., Any]] = {
     "b9b958c39f3a8383": fused.causal_conv1d_update,
     "4791814eab808f65": fused.causal_conv1d,
     "e884c7c89e0330dd": fused.causal_conv1d,  # to 5.24

@@ -38,7 +38,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 def _read(filename: str) -> _File:
     tree = ast.parse("".join(linecache.getlines(filename)))
     nodes = {
-        (node.name, (node.decorator_list or [node])[0].lineno): node
+        (node.name, min([node.lineno] + [line.lineno for line in node.decorator_list])): node
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef)
     }

@@ -47,7 +47,9 @@ def test_uses_its_ops_and_reports_the_rest(family, tiny, tokens, calls):
 def test_logits_and_gradients(family, pair, logits, padded, step, close):
     stock, patched = pair(family)
     close(logits(patched), logits(stock))
-    close(step(patched, **padded), step(stock, **padded))
+    # Stock's own fp32 gradients can be further from the truth than the tolerance allows.
+    stock.double().set_experts_implementation("eager")
+    close(step(patched, **padded), step(stock, **padded), check_dtype=False)
 
 
 def test_generation_from_a_padded_batch(family, pair, padded, close):
