@@ -26,7 +26,7 @@ TILE_TOKENS = 64
 TILE_CHANNELS = 128
 TILES_PER_STEP = 8
 # Channels in a step of the single-token kernel.
-STEP_CHANNELS = 256
+STEP_CHANNELS = 512
 
 # The taps are unrolled, reach back at most one tile, and a tile holds all of a channel's state.
 MAX_TAPS = 16
