@@ -32,6 +32,8 @@ def good_calls():
     for op in library_ops():
         for args in samples(op, torch.float32)[:3]:
             with Capture():
+                if op.backward is None:  # Its gradients come from the reference.
+                    op(*copy_to(args, "cpu"))
                 gradients(op, op, args)
     return {op: found[:3] for op, found in calls.items()}
 
