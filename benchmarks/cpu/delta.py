@@ -1,5 +1,10 @@
-"""The gated delta rule and its convolution at Qwen3.5-0.8B's shapes, against transformers' code."""
+"""The gated delta rule and its convolution at Qwen3.5-0.8B's shapes, against transformers' code.
 
+Inductor unrolls the loop over chunks, so it joins the case with backward only if
+COMPILE_BACKWARD=1 is in the environment.
+"""
+
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -80,7 +85,8 @@ def growth(backward: bool) -> dict[str, Run]:
 def cases() -> Iterator[Case]:
     name = "`gated_delta_rule` bf16, 16 heads of 128"
     yield Case(f"{name}, 512 tokens", partial(delta_rule, 512), {PEER: 3.5}, headline=True)
-    yield Case(f"{name}, 512 tokens, with backward", partial(delta_rule, 512, True), {PEER: 2.5}, 5)
+    training = partial(delta_rule, 512, True, compiled=os.environ.get("COMPILE_BACKWARD") == "1")
+    yield Case(f"{name}, 512 tokens, with backward", training, {PEER: 2.5}, 5)
     yield Case(f"{name}, 1 token", partial(delta_rule, 1), {PEER: None})
     linear = {"ten calls of 512": 1 / 1.25}
     yield Case(f"{name}, 5120 tokens", partial(growth, False), linear, 5)
