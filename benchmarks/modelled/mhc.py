@@ -1,0 +1,50 @@
+"""mhc_pre and mhc_post on 4 bf16 streams, against the same maths op by op."""
+
+import torch
+
+from benchmarks.modelled.harness import Case, Copy, OpByOp, Sweep, WithConstants, tensor
+from pypto_ops import ops
+from pypto_ops.kernels import _mhc, mhc_post, mhc_pre
+
+COMBINE_AXIS_OFF = [WithConstants("`combine_axis` off", _mhc, {"COMBINE_AXIS": False})]
+
+
+def pre(tokens: int, hidden: int = 4096, tested: bool = False) -> Case:
+    def arguments() -> tuple[object, ...]:
+        streams = tensor(tokens, 4, hidden, dtype=torch.bfloat16)
+        return streams, tensor(24, 4 * hidden), tensor(24), tensor(3), 20, 1e-6, 1e-6
+
+    return Case(
+        f"mhc_pre bf16 [{tokens}, 4, {hidden}]",
+        mhc_pre.mhc_pre,
+        arguments,
+        against=[OpByOp(ops.mhc_pre.reference, at_most=1 / 3), *COMBINE_AXIS_OFF * (tokens == 512)],
+        tested=tested,
+    )
+
+
+def post(tokens: int, hidden: int = 4096, tested: bool = False) -> Case:
+    def arguments() -> tuple[object, ...]:
+        x = tensor(tokens, hidden, dtype=torch.bfloat16)
+        streams = tensor(tokens, 4, hidden, dtype=torch.bfloat16)
+        return x, streams, tensor(tokens, 4), tensor(tokens, 4, 4)
+
+    return Case(
+        f"mhc_post bf16 [{tokens}, 4, {hidden}]",
+        mhc_post.mhc_post,
+        arguments,
+        against=[OpByOp(ops.mhc_post.reference), Copy(), *COMBINE_AXIS_OFF * (tokens == 512)],
+        tested=tested,
+    )
+
+
+PRE = [pre(1, tested=True), pre(512), pre(8192, hidden=256)]
+POST = [post(1, tested=True), post(512), post(8192, hidden=256)]
+CASES = PRE + POST
+
+SWEEPS = [
+    Sweep(mhc_pre, {"LONG_STEP": [64, 128]}, PRE),
+    Sweep(mhc_pre, {"WIDTH_PER_TASK": [512, 1024, 2048]}, PRE),
+    Sweep(mhc_pre, {"CHUNK": [2048, 4096, 8192]}, PRE),
+    Sweep(mhc_post, {"TILES_PER_TASK": [4, 8, 12]}, POST),
+]
