@@ -176,7 +176,7 @@ class _Rows:
         corner = [self.index // variant.group * capacity + start, 0]
         return _window(cache, corner, [variant.block.keys, aligned(size)], [keys, size])
 
-    def _scores(self, start: Index, keys: Index, is_last: bool) -> pypto.Tensor:
+    def _scores(self, start: pypto.SymbolicScalar, keys: Index, is_last: bool) -> pypto.Tensor:
         variant, tensors, block = self.variant, self.tensors, self.variant.block
         corner, shape = (
             [self.first_row, self.head * variant.size],
