@@ -30,12 +30,12 @@ class Side:
 
     heads: int
     width: int
+    eps: float
+    style: str
     dtype: pypto.DataType
     weight_dtype: pypto.DataType
     normed_dtype: pypto.DataType
     out_dtype: pypto.DataType
-    eps: float
-    style: str
 
     @property
     def shape(self) -> list[int | pypto.StatusType]:
@@ -142,7 +142,8 @@ class _Call:
             normed = normed_dtype(rows.dtype, weight, style)
             self.out_dtypes.append(result_dtype(normed, cos, sin))
             dtypes = rows.dtype, weight.dtype, normed, self.out_dtypes[-1]
-            self.sides.append(Side(*rows.shape[1:], *map(pto_dtype, dtypes), eps, style))
+            _, heads, width = rows.shape
+            self.sides.append(Side(heads, width, eps, style, *map(pto_dtype, dtypes)))
         self.variant = *self.sides, cos.shape[-1], *dtypes_of(cos, sin)
         self.inputs = (
             *self.rows,

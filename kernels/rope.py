@@ -66,7 +66,8 @@ def rope(
     folded = axis.fold(x)
     out = torch.empty_like(folded, dtype=result_dtype(x.dtype, cos, sin))
     tensors = folded, axis.fold_table(cos, x), axis.fold_table(sin, x), out
-    rotation = Rotation(*folded.shape[1:], offset, cos.shape[-1], interleaved, transposed)
+    _, heads, width = folded.shape
+    rotation = Rotation(heads, width, offset, cos.shape[-1], interleaved, transposed)
     launch(_kernel(rotation, *dtypes_of(*tensors)), *tensors)
     return axis.unfold(out, x)
 

@@ -3,7 +3,7 @@
 Op by op means transformers' formula for a forward, and our reference for a backward.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -73,15 +73,17 @@ def _at_each_length(formula: Formula) -> list[Case]:
     return [forward(formula, tokens) for tokens in TOKENS]
 
 
-_GROUPS = {"TILES_PER_TASK": [4, 8]}
-_BACKWARD_TILES = {"BACKWARD_TILE_ELEMENTS": [4096, 8192, 11264]}
+_GROUPS: dict[str, Sequence[int]] = {"TILES_PER_TASK": [4, 8]}
+_BACKWARD_TILES: dict[str, Sequence[int]] = {"BACKWARD_TILE_ELEMENTS": [4096, 8192, 11264]}
 SWEEPS = [
-    Sweep(rms_norm, {"TILE_ELEMENTS": [8192, 11264]} | _GROUPS, _at_each_length(formulas.rms_norm)),
-    Sweep(rope, {"TILE_ELEMENTS": [8192, 12288]} | _GROUPS, _at_each_length(formulas.rope)),
+    Sweep(
+        rms_norm, {"TILE_ELEMENTS": [8192, 11264], **_GROUPS}, _at_each_length(formulas.rms_norm)
+    ),
+    Sweep(rope, {"TILE_ELEMENTS": [8192, 12288], **_GROUPS}, _at_each_length(formulas.rope)),
     Sweep(swiglu, {"TILE_ELEMENTS": [8192, 11264]}, _at_each_length(formulas.swiglu)),
     Sweep(
         qk_norm_rope,
-        {"TILE_ELEMENTS": [8192, 12288]} | _GROUPS,
+        {"TILE_ELEMENTS": [8192, 12288], **_GROUPS},
         _at_each_length(formulas.qk_norm_rope),
     ),
     Sweep(rms_norm, _BACKWARD_TILES, list(map(backward, BACKWARD[:3]))),
