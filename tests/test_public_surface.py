@@ -1,0 +1,133 @@
+"""What programs and exported graphs are written against. A line here may be added, never changed,
+except to append an argument with a default."""
+# ruff: noqa: E501
+
+import inspect
+import os
+import re
+from pathlib import Path
+
+from expecttest import assert_expected_inline
+
+import pypto_ops
+import pypto_ops.testing
+from pypto_ops.core.op import OPS
+from pypto_ops.testing.contract import library_ops
+
+DOCS = Path(__file__).parents[1] / "docs"
+MODULES = (pypto_ops, pypto_ops.nn, pypto_ops.sim, pypto_ops.testing)
+
+
+def schemas(private):
+    overloads = {overload for op in OPS.values() for overload in (op.overload, op.inner)}
+    lines = sorted(str(overload._schema) for overload in overloads if overload.namespace == "pypto")
+    return "\n".join(line for line in lines if line.startswith("pypto::_") == private)
+
+
+def test_public_schemas():
+    assert_expected_inline(
+        schemas(private=False),
+        """\
+pypto::add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, str style="cast_first") -> (Tensor, Tensor)
+pypto::attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, bool is_causal=False, float? scale=None) -> Tensor
+pypto::axpy(Tensor y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor
+pypto::axpy_(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor(a!)
+pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor
+pypto::causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor
+pypto::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, bool l2norm=False) -> (Tensor, Tensor)
+pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=9.9999999999999995e-07) -> Tensor
+pypto::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor
+pypto::masked_fill(Tensor self, Tensor mask, Scalar value) -> Tensor
+pypto::masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor
+pypto::masked_fill_(Tensor(a!) self, Tensor mask, Scalar value) -> Tensor(a!)
+pypto::masked_fill_.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> Tensor(a!)
+pypto::masked_fill_gt_(Tensor(a!) self, Scalar threshold, Scalar value) -> Tensor(a!)
+pypto::mhc_post(Tensor x, Tensor streams, Tensor post, Tensor comb) -> Tensor
+pypto::mhc_pre(Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters=20, float eps=9.9999999999999995e-07, float norm_eps=9.9999999999999995e-07) -> (Tensor, Tensor, Tensor)
+pypto::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps=9.9999999999999995e-07, str style="cast_first") -> (Tensor, Tensor)
+pypto::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, str style="cast_first") -> Tensor
+pypto::rope(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, int offset=0) -> Tensor
+pypto::sinkhorn(Tensor x, int num_iters=20, float eps=9.9999999999999995e-07) -> Tensor
+pypto::swiglu(Tensor gate, Tensor up, float? limit=None) -> Tensor""",
+    )
+
+
+def test_schemas_that_exported_programs_name():
+    assert_expected_inline(
+        schemas(private=True),
+        """\
+pypto::_add_rms_norm_backward(Tensor grad, Tensor grad_sum, Tensor x, Tensor residual, Tensor? weight, float eps, str style) -> (Tensor, Tensor)
+pypto::_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale) -> (Tensor, Tensor, Tensor)
+pypto::_axpy_inplace(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> ()
+pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, bool silu) -> (Tensor, Tensor, Tensor)
+pypto::_gated_delta_rule_backward(Tensor grad_out, Tensor grad_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
+pypto::_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor weight, float eps) -> (Tensor, Tensor, Tensor)
+pypto::_masked_fill_gt_inplace(Tensor(a!) self, Scalar threshold, Scalar value) -> ()
+pypto::_masked_fill_inplace(Tensor(a!) self, Tensor mask, Scalar value) -> ()
+pypto::_masked_fill_inplace.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> ()
+pypto::_mhc_post_backward(Tensor grad, Tensor x, Tensor streams, Tensor post, Tensor comb) -> (Tensor, Tensor, Tensor, Tensor)
+pypto::_mhc_pre_backward(Tensor grad_post, Tensor grad_comb, Tensor grad_collapsed, Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters, float eps, float norm_eps) -> (Tensor, Tensor, Tensor, Tensor)
+pypto::_qk_norm_rope_backward(Tensor grad_q, Tensor grad_k, Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps, str style) -> (Tensor, Tensor, Tensor, Tensor)
+pypto::_rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, str style) -> (Tensor, Tensor)
+pypto::_rope_backward(Tensor grad, Tensor cos, Tensor sin, bool interleaved, int offset) -> Tensor
+pypto::_sinkhorn_backward(Tensor grad, Tensor x, int num_iters, float eps) -> Tensor
+pypto::_swiglu_backward(Tensor grad, Tensor gate, Tensor up, float? limit) -> (Tensor, Tensor)""",
+    )
+
+
+def signature(value):
+    if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
+        return ""
+    parameters = inspect.signature(value).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def test_functions():
+    lines = [
+        f"{module.__name__}.{name}{signature(getattr(module, name))}"
+        for module in MODULES
+        for name in module.__all__
+    ]
+    assert_expected_inline(
+        re.sub(r"\(torch\.[^)]*\)", "...", "\n".join(lines)),
+        """\
+pypto_ops.Unsupported
+pypto_ops.define_op(schema, *, reference, npu=None, fake=None, save=None, backward=None, samples=None, bad_samples=None, dtypes=..., exact=False)
+pypto_ops.explain(fn, /, *args, **kwargs)
+pypto_ops.launch(kernel, *args)
+pypto_ops.override_aten()
+pypto_ops.patch(model, ops=None, strict=False)
+pypto_ops.record()
+pypto_ops.tune(model, /, **inputs)
+pypto_ops.unpatch(model)
+pypto_ops.nn.HyperConnection(block, hidden_size, num_streams=4, *, num_iters=20, eps=1e-06, norm_eps=1e-06, device=None, dtype=None)
+pypto_ops.sim.Profile(cycles, tasks, cube_utilisation, vector_utilisation)
+pypto_ops.sim.enable()
+pypto_ops.sim.profile(kernel, *args, trace=None, timeline=None)
+pypto_ops.sim.run(kernel, *args)
+pypto_ops.testing.check_op(op, device='cpu')""",
+    )
+
+
+def test_the_manual_names_every_public_function():
+    manual = "".join(page.read_text() for page in DOCS.rglob("*.md"))
+    for module in MODULES:
+        for name in module.__all__:
+            assert re.search(rf"[`.]{name}\b", manual), name
+
+
+def test_the_op_table_is_current():
+    """Each op links to the page that gives its schema."""
+    pages = {page.name: page.read_text() for page in sorted((DOCS / "ops").glob("*.md"))}
+    rows = {}
+    for name in dict.fromkeys(op.name.partition(".")[0] for op in library_ops()):
+        (page,) = (p for p, text in pages.items() if re.search(rf"^{name}\(Tensor", text, re.M))
+        rows.setdefault(page, []).append(f"`{name}`")
+    table = "| Ops | Page |\n|---|---|\n" + "".join(
+        f"| {', '.join(names)} | [{pages[page].splitlines()[0][2:]}]({page}) |\n"
+        for page, names in sorted(rows.items())
+    )
+    current = re.sub(r"(?<=<!-- ops -->\n).*(?=<!-- /ops)", table, pages["README.md"], flags=re.S)
+    if os.environ.get("EXPECTTEST_ACCEPT"):
+        (DOCS / "ops" / "README.md").write_text(current)
+    assert (DOCS / "ops" / "README.md").read_text() == current
