@@ -98,7 +98,7 @@ def cases() -> Iterator[Case]:
     name = "Sinkhorn loop, fp32 [8192, 4, 4]"
     yield Case(name, partial(sinkhorn_loop, 8192, 4, 20), {"Inductor": 6}, headline=True)
     rows: dict[str, Callable[[], dict[str, Run]]] = {
-        "Sinkhorn loop, fp32 [1024, 8, 8], 2 rounds": partial(sinkhorn_loop, 1024, 8, 2),
+        "Sinkhorn loop, fp32 [1024, 8, 8], 5 rounds": partial(sinkhorn_loop, 1024, 8, 5),
         "Sinkhorn loop, fp32 [512, 16, 16], 3 rounds": partial(sinkhorn_loop, 512, 16, 3, True),
         "`F.linear` bf16, 1 row of 1024": partial(linear, 1, 1024, BF16),
         "`F.linear` bf16, 128 rows of 1024": partial(linear, 128, 1024, BF16),

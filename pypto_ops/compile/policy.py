@@ -34,7 +34,9 @@ def _operands(proposal: Rewrite) -> list[Any]:
 
 def _sinkhorn(proposal: Rewrite) -> str | None:
     x, rounds, _ = _operands(proposal)
-    return _FUSES if hint_of(x.shape[-1]) > _LARGEST_MATRIX or rounds == 1 else None
+    size = hint_of(x.shape[-1])
+    # The kernel first transposes the matrices into lanes, which few rounds do not repay.
+    return _FUSES if size > _LARGEST_MATRIX or 2 * rounds <= size else None
 
 
 def _linear(proposal: Rewrite) -> str | None:

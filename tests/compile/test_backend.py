@@ -91,7 +91,9 @@ WEIGHT = torch.zeros(512, 512)
         (lambda x: rms_norm((x * 2).t(), x[0]), []),
         (lambda x: swiglu(x, x).t() * 2, []),
         (lambda x: swiglu(x[:8], x[:8]), []),
-        (lambda x: sinkhorn(x.view(-1, 16, 16)), []),
+        (lambda x: sinkhorn(x.view(-1, 16, 16), 9), []),
+        (lambda x: sinkhorn(x.view(-1, 8, 8), 4), []),
+        (lambda x: sinkhorn(x.view(-1, 8, 8), 5), ["sinkhorn"]),
         (lambda x: x.masked_fill(x[:, :1] > 0, 1), []),
     ],
 )
