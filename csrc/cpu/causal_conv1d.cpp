@@ -1,7 +1,6 @@
 // Registers run across channels, which is how models lay x out, and a ring holds the last tokens.
 #include "cpu/causal_conv1d.h"
 
-#include "cpu/sigmoid.h"
 #include "cpu/strided_rows.h"
 
 namespace pypto_ops::cpu {

@@ -11,12 +11,6 @@
 namespace pypto_ops::cpu {
 namespace {
 
-#if defined(__AVX512F__) || defined(__aarch64__)
-constexpr int kRegisters = 32;
-#else
-constexpr int kRegisters = 16;
-#endif
-
 // Contiguous rows, `pitch` elements apart.
 template <class T>
 struct Rows {

@@ -1,7 +1,6 @@
 #include "cpu/rms_norm.h"
 
 #include "cpu/row_access.h"
-#include "cpu/sigmoid.h"
 
 namespace pypto_ops::cpu {
 namespace {

@@ -1,8 +1,7 @@
 #include "cpu/swiglu.h"
 
-#include "cpu/mhc_rows.h"
 #include "cpu/row_access.h"
-#include "cpu/sigmoid.h"
+#include "cpu/strip.h"
 
 namespace pypto_ops::cpu {
 namespace {
