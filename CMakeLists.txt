@@ -41,6 +41,8 @@ file(GLOB SIM_SOURCES CONFIGURE_DEPENDS csrc/sim/*.cpp)
 
 add_library(pypto_ops MODULE ${OP_SOURCES})
 target_link_libraries(pypto_ops PRIVATE libtorch)
+# Most of a file's compile time goes to torch's headers, so several files share one pass over them.
+set_target_properties(pypto_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
 foreach(isa IN LISTS ISAS)
   add_library(loops_${isa} OBJECT ${LOOP_SOURCES})
   target_compile_definitions(loops_${isa} PRIVATE PYPTO_ISA=${isa})
