@@ -89,7 +89,8 @@ def conform(results: Any, expected: Any, args: Args) -> Any:
                 f"promises {empty.dtype} {list(empty.shape)}"
             )
         fits = result.stride() == empty.stride() and result.storage_offset() == 0
-        if fits and not any(torch._C._is_alias_of(result, other) for other in taken):
+        shared = any(torch._C._is_alias_of(result, t) for t in taken)  # type: ignore[attr-defined]
+        if fits and not shared:
             taken.append(result)
         else:
             taken.append(empty.copy_(result))

@@ -106,17 +106,17 @@ def _bad_samples(make: Maker, *, in_place: bool, tensor_value: bool) -> Iterator
 
 
 def _define(schema: str) -> Any:
-    form = {"in_place": "(a!)" in schema, "tensor_value": "Tensor value" in schema}
-    name = "masked_fill_" if form["in_place"] else "masked_fill"
+    in_place, tensor_value = "(a!)" in schema, "Tensor value" in schema
+    name = "masked_fill_" if in_place else "masked_fill"
     return define_op(
         f"pypto::{schema}",
         reference=getattr(Tensor, name),
         npu=host_wrapper("masked_fill", name),
-        fake=_fake_in_place if form["in_place"] else _fake,
+        fake=_fake_in_place if in_place else _fake,
         save=_save,
         backward=_backward,
-        samples=partial(_samples, **form),
-        bad_samples=partial(_bad_samples, **form),
+        samples=partial(_samples, in_place=in_place, tensor_value=tensor_value),
+        bad_samples=partial(_bad_samples, in_place=in_place, tensor_value=tensor_value),
         dtypes=(*_ORDERED, torch.complex64, torch.complex128),
         exact=True,
     )

@@ -22,7 +22,7 @@ def _call_cast(op: Callable[..., Any], low_precision: bool, *args: Any, **kwargs
         eligible = (torch.float32, torch.float16, torch.bfloat16)
         return value.to(dtype) if torch.is_tensor(value) and value.dtype in eligible else value
 
-    autocast = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+    autocast = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
     with torch._C._ExcludeDispatchKeyGuard(autocast):
         return op(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
 

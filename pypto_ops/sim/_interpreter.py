@@ -83,8 +83,8 @@ class _DeviceQueue:
     @contextlib.contextmanager
     def capture(self) -> Iterator[list[KernelCall]]:
         """Collect every thread's launches instead of running them: outputs stay unwritten."""
-        outer = self._captured
-        self._captured = calls = []
+        calls: list[KernelCall] = []
+        outer, self._captured = self._captured, calls
         try:
             yield calls
         finally:
