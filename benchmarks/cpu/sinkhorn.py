@@ -34,4 +34,7 @@ def cases() -> Iterator[Case]:
         "`sinkhorn` bf16 [8192, 4, 4]", partial(setup, 8192, 4, torch.bfloat16), {PEER: None}
     )
     yield Case("`sinkhorn` fp32 [81920, 4, 4]", partial(setup, 81920, 4, fp32), {PEER: None}, 5)
-    yield Case("`sinkhorn` fp32 [8192, 8, 8]", partial(setup, 8192, 8, fp32), {PEER: None})
+    for count, n in ((8192, 8), (512, 32)):
+        yield Case(
+            f"`sinkhorn` fp32 [{count}, {n}, {n}]", partial(setup, count, n, fp32), {PEER: None}
+        )

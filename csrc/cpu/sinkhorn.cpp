@@ -1,5 +1,5 @@
 // A "cell" holds one entry of the matrix. For small matrices it is a register, with a matrix in
-// each lane, so that no sum crosses lanes. For large ones it is a double, and the compiler
+// each lane, so that no sum crosses lanes. For large ones it is a scalar, and the compiler
 // vectorises along rows. N is the matrix size where it is known at compile time, and otherwise 0.
 #include "cpu/sinkhorn.h"
 
@@ -35,7 +35,7 @@ struct Rounds {
     const int64_t n = size();
     if constexpr (Rows && !Register<Cell>) {
       for (int64_t i = 0; i < n; ++i) {
-        double total = 0;
+        Cell total = 0;
 #pragma omp simd reduction(+ : total)
         for (int64_t j = 0; j < n; ++j) total += term(i * n + j);
         sums[i] = total + start;
@@ -58,12 +58,20 @@ struct Rounds {
 
   PYPTO_INLINE void softmax(Cell* __restrict c, Cell* __restrict line) const {
     const int64_t n = size();
-    for (int64_t i = 0; i < n; ++i) line[i] = c[i * n];
-    each<true>([&](int64_t index, int64_t i) { line[i] = max(line[i], c[index]); });
-    each<true>([&](int64_t index, int64_t i) {
-      using std::exp, cpu::exp;
-      c[index] = exp(c[index] - line[i]);
-    });
+    if constexpr (Register<Cell>) {
+      for (int64_t i = 0; i < n; ++i) line[i] = c[i * n];
+      each<true>([&](int64_t index, int64_t i) { line[i] = max(line[i], c[index]); });
+      each<true>([&](int64_t index, int64_t i) { c[index] = exp(c[index] - line[i]); });
+    } else {
+      for (Cell* row = c; row < c + n * n; row += n) {
+        Cell largest = row[0];
+#pragma omp simd reduction(max : largest)
+        for (int64_t j = 0; j < n; ++j) largest = max(largest, row[j]);
+        for (int64_t j = 0; j < n; ++j) row[j] -= largest;
+      }
+      for_each_vec<Cell>(
+          n * n, [&](int64_t i, int64_t count) { store(c + i, exp(load(c + i, count)), count); });
+    }
     sum<true>(line, Cell{}, [&](int64_t index) { return c[index]; });
     each<true>([&](int64_t index, int64_t i) { c[index] /= line[i]; });
   }
@@ -103,6 +111,15 @@ struct Rounds {
   }
 };
 
+// Where the next element of a group lies among its cells.
+struct Cursor {
+  int64_t area, cell = 0, lane = 0;
+
+  PYPTO_INLINE void advance() {
+    if (++cell == area) cell = 0, ++lane;
+  }
+};
+
 // Moves groups of matrices between the tensors and cells.
 template <class Cell, int N>
 struct Groups {
@@ -115,7 +132,7 @@ struct Groups {
   PYPTO_INLINE void walk(int64_t first, Body body) const {
     const int64_t size = std::min(kSize, args.count - first) * area;
     with_float(args.dtype, [&]<class T>(T type) {
-      if constexpr (!Register<Cell> || !std::is_same_v<T, double>) {
+      if constexpr (std::is_same_v<Cell, double> == std::is_same_v<T, double>) {
         for_each_vec<T>(size, [&](int64_t i, int64_t count) { body(type, i, count); });
       }
     });
@@ -123,14 +140,16 @@ struct Groups {
 
   void read(const void* from, int64_t first, Cell* cells) const {
     if (args.count - first < kSize) std::fill_n(cells, area, Cell{});
+    Cursor cursor{area};
     walk(first, [&]<class T>(T, int64_t i, int64_t count) {
       const Vec<T> v = load(static_cast<const T*>(from) + first * area + i, count);
       if constexpr (N) {
         cells[i / kSize] = v;
       } else if constexpr (Register<Cell>) {
-        for (uint32_t k = 0; k < count; ++k) cells[(i + k) % area][(i + k) / area] = v[k];
+        for (int64_t k = 0; k < count; ++k, cursor.advance())
+          cells[cursor.cell][cursor.lane] = v[k];
       } else {
-        for (int64_t k = 0; k < count; ++k) cells[i + k] = v[k];
+        store(cells + i, v, count);
       }
     });
     if constexpr (N) transpose<N * N, true>(cells);
@@ -138,14 +157,16 @@ struct Groups {
 
   void write(int64_t first, Cell* cells) const {
     if constexpr (N) transpose<N * N, false>(cells);
+    Cursor cursor{area};
     walk(first, [&]<class T>(T, int64_t i, int64_t count) {
       Vec<T> v{};
       if constexpr (N) {
         v = cells[i / kSize];
       } else if constexpr (Register<Cell>) {
-        for (uint32_t k = 0; k < count; ++k) v[k] = cells[(i + k) % area][(i + k) / area];
+        for (int64_t k = 0; k < count; ++k, cursor.advance())
+          v[k] = cells[cursor.cell][cursor.lane];
       } else {
-        for (int64_t k = 0; k < count; ++k) v[k] = cells[i + k];
+        v = load(cells + i, count);
       }
       store(static_cast<T*>(args.out) + first * area + i, v, count);
     });
@@ -157,7 +178,7 @@ Rounds<Cell, N> rounds_of(const SinkhornArgs& args) {
   if constexpr (Register<Cell>) {
     return {splat<float>(args.eps), args.n};
   } else {
-    return {args.eps, args.n};
+    return {Cell(args.eps), args.n};
   }
 }
 
@@ -231,9 +252,8 @@ void backward(const SinkhornArgs& args) {
 
 template <class Body>
 void with_layout(const SinkhornArgs& args, Body body) {
-  if (args.dtype == DType::f64 || args.n > kSinkhornLargestGrouped) {
-    return body.template operator()<double, 0>();
-  }
+  if (args.dtype == DType::f64) return body.template operator()<double, 0>();
+  if (args.n > kSinkhornLargestGrouped) return body.template operator()<float, 0>();
   if (args.n == 2) return body.template operator()<F32, 2>();
   if (args.n == 4) return body.template operator()<F32, 4>();
   if (args.n == 8) return body.template operator()<F32, 8>();
