@@ -14,6 +14,8 @@ namespace pypto_ops::attention {
 constexpr int64_t kLargestHead = 8192;
 // From this many rows a key head, products outweigh memory and bf16 or fp16 instructions pay.
 constexpr int64_t kManyRows = 32;
+// With fewer keys than fill a register, ATen's kernel turns a row of NaN into zeros.
+constexpr int64_t kFewestAtenKeys = 16;
 // Decoding has few tasks, so their keys are split. The splits do not depend on the number of
 // threads, and so neither does the result.
 constexpr int64_t kEnoughTasks = 64, kKeysPerSplit = 512;
@@ -98,9 +100,11 @@ struct Problem {
     return {args.batch, query.size(1), args.queries, args.value_size};
   }
 
+  // ATen's kernel scales after its causal mask, whose -inf only a positive scale preserves.
   bool suits_aten() const {
     return has_half_products(query.scalar_type()) && rows() >= kManyRows &&
-           args.head_size == args.value_size;
+           args.keys >= kFewestAtenKeys && args.head_size == args.value_size &&
+           float(args.scale) > 0;
   }
 
   // ATen's kernel takes an additive mask of four axes, with its keys side by side.

@@ -138,6 +138,20 @@ def test_a_special_value_reaches_only_its_own_channel(isa, queries, special):
     )
 
 
+@pytest.mark.parametrize("keys", [3, 15, 16, 17])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_nan_query_gives_a_nan_row(half_products, keys, is_causal):
+    query, key, value = inputs(20, keys, dtype=torch.bfloat16)
+    query[0, 1, 7, 0] = math.nan
+    out = attention(query, key, value, None, is_causal)
+    assert torch.equal(out.isnan(), query[..., :1].isnan().expand_as(out))
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-60, -0.2])
+def test_any_scale_keeps_the_future_hidden(half_products, scale):
+    assert_as_sdpa(*inputs(20, 20, dtype=torch.bfloat16), None, True, scale)
+
+
 @pytest.mark.parametrize("queries", [1, 9])
 def test_a_slice_of_a_cache_ignores_the_rest(device, queries):
     query, key, value = inputs(queries, 30, batch=2)
