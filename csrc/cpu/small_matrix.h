@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/strided_rows.h"
+#include "cpu/transpose.h"
 
 namespace pypto_ops::cpu {
 namespace {
@@ -73,21 +74,11 @@ void multiply(Matrix<A> out, Matrix<A> left, Matrix<A> right) {
 template <class A>
 void transpose(Matrix<A> out, Matrix<A> in) {
   constexpr int kSize = kLanes<A>;
-  constexpr auto low = [](int i) { return i / 2 + i % 2 * int{kLanes<A>}; };
-  constexpr auto high = [](int i) { return (i + int{kLanes<A>}) / 2 + i % 2 * int{kLanes<A>}; };
   for (int64_t row = 0; row < in.rows; row += kSize) {
     for (int64_t column = 0; column < in.columns; column += kSize) {
-      Vec<A> block[kSize], zipped[kSize];
+      Vec<A> block[kSize];
       for (int i = 0; i < kSize; ++i) block[i] = load(in[row + i] + column);
-      // Zipping the two halves together log2(kSize) times transposes the block.
-#pragma GCC unroll 4
-      for (int round = 1; round < kSize; round *= 2) {
-        for (int i = 0; i < kSize / 2; ++i) {
-          zipped[2 * i] = shuffle(block[i], block[i + kSize / 2], low);
-          zipped[2 * i + 1] = shuffle(block[i], block[i + kSize / 2], high);
-        }
-        for (int i = 0; i < kSize; ++i) block[i] = zipped[i];
-      }
+      transpose<kSize, false>(block);
       for (int i = 0; i < kSize; ++i) store(out[column + i] + row, block[i]);
     }
   }

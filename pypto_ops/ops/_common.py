@@ -15,6 +15,11 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def silu_slope(x: Tensor) -> Tensor:
+    share = x.sigmoid()
+    return share * (1 + x * (1 - share))
+
+
 def check(condition: Any, message: Callable[[], str]) -> None:
     """`torch._check`, which is slow and imports sympy, only where the condition is symbolic."""
     if not isinstance(condition, bool):
@@ -41,6 +46,18 @@ def check_shape(tensor: Tensor, name: str, shape: Sequence[int]) -> None:
     check(tensor.dim() == len(shape), message)
     for size, wanted in zip(tensor.shape, shape, strict=True):
         check(size == wanted, message)
+
+
+def check_grad(grad: Tensor, name: str, result: Tensor) -> None:
+    check_dtype(grad, name, result.dtype)
+    check_shape(grad, name, result.shape)
+
+
+def check_not_negative(value: float, name: str) -> None:
+    check(
+        0 <= value <= torch.finfo(torch.float32).max,
+        lambda: f"{name} must be finite and not negative, got {value}",
+    )
 
 
 def _is_one(size: Any) -> bool:

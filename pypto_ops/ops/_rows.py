@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pypto_ops.ops._common import check, check_broadcasts_to, check_dtype, check_float, check_shape
+from pypto_ops.ops._common import check, check_broadcasts_to, check_float
 
 
 def check_rows(x: Tensor, name: str) -> None:
@@ -14,11 +14,6 @@ def check_rows(x: Tensor, name: str) -> None:
 def check_operand(operand: Tensor, name: str, x: Tensor) -> None:
     check_float(operand, name)
     check_broadcasts_to(operand, name, x.shape)
-
-
-def check_grad(grad: Tensor, name: str, result: Tensor) -> None:
-    check_dtype(grad, name, result.dtype)
-    check_shape(grad, name, result.shape)
 
 
 def empty_rows(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,6 +17,7 @@ from pypto_ops.ops._common import (
     check_broadcasts_to,
     check_dtype,
     check_float,
+    check_grad,
     check_shape,
     widen,
 )
@@ -138,8 +139,7 @@ def _fake(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *optio
 
 def _backward_fake(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
     out = _fake(*args)
-    check_dtype(grad, "grad", out.dtype)
-    check_shape(grad, "grad", out.shape)
+    check_grad(grad, "grad", out)
     return tuple(_empty_by_token(grad, tensor.shape) for tensor in args[:3])
 
 

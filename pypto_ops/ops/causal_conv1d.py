@@ -14,10 +14,11 @@ from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
     check,
-    check_dtype,
     check_float,
+    check_grad,
     check_shape,
     check_writable,
+    silu_slope,
     widen,
 )
 
@@ -64,9 +65,7 @@ def backward_reference(
 ) -> tuple[Tensor, Tensor, Tensor]:
     window, grad = _after_zeros(widen(x), weight), widen(grad)
     if silu:
-        total = _convolve(window, weight, bias)
-        gate = total.sigmoid()
-        grad = grad * gate * (1 + total * (1 - gate))
+        grad = grad * silu_slope(_convolve(window, weight, bias))
     dx = _convolve(_after_zeros(grad.flip(2), weight), weight, None).flip(2)
     dweight = torch.stack([(grad * shifted).sum((0, 2)) for shifted in _taps(window, weight)], 1)
     return dx.to(x.dtype), dweight.to(weight.dtype), grad.sum((0, 2))
@@ -114,8 +113,7 @@ def _backward_fake(
     grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     dx = _fake(x, weight, bias, silu)
-    check_dtype(grad, "grad", x.dtype)
-    check_shape(grad, "grad", x.shape)
+    check_grad(grad, "grad", x)
     dbias = x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
     return dx, weight.new_empty(weight.shape), dbias
 

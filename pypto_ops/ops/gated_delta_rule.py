@@ -11,7 +11,7 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
-from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, widen
+from pypto_ops.ops._common import check, check_dtype, check_float, check_grad, check_shape, widen
 from pypto_ops.ops._delta_chunks import chunked_gradients
 
 if TYPE_CHECKING:
@@ -135,8 +135,7 @@ def _fake(
 def _backward_fake(grad_out: Tensor, grad_state: Tensor, *args: Any) -> tuple[Tensor, ...]:
     out, state = _fake(*args)
     for name, grad, result in (("grad_out", grad_out, out), ("grad_state", grad_state, state)):
-        check_dtype(grad, name, result.dtype)
-        check_shape(grad, name, result.shape)
+        check_grad(grad, name, result)
     return (*(x.new_empty(x.shape) for x in args[:5]), state)
 
 

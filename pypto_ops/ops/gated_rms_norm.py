@@ -13,9 +13,8 @@ from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm
-from pypto_ops.ops._common import widen
-from pypto_ops.ops._rows import check_grad, check_operand, check_rows, empty_rows
-from pypto_ops.ops.swiglu import silu_slope
+from pypto_ops.ops._common import check_grad, silu_slope, widen
+from pypto_ops.ops._rows import check_operand, check_rows, empty_rows
 
 if TYPE_CHECKING:
     from pypto_ops.testing.maker import Maker

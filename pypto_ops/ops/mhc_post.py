@@ -11,7 +11,7 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
-from pypto_ops.ops._common import check_dtype, check_float, check_shape, widen
+from pypto_ops.ops._common import check_float, check_grad, check_shape, widen
 from pypto_ops.ops.mhc_pre import MOST_STREAMS, check_streams
 
 if TYPE_CHECKING:
@@ -49,8 +49,7 @@ def _backward_fake(
     grad: Tensor, x: Tensor, streams: Tensor, post: Tensor, comb: Tensor
 ) -> tuple[Tensor, ...]:
     _fake(x, streams, post, comb)
-    check_dtype(grad, "grad", streams.dtype)
-    check_shape(grad, "grad", streams.shape)
+    check_grad(grad, "grad", streams)
     return tuple(tensor.new_empty(tensor.shape) for tensor in (x, streams, post, comb))
 
 

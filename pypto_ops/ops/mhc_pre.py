@@ -12,7 +12,14 @@ from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import sinkhorn
-from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, widen
+from pypto_ops.ops._common import (
+    check,
+    check_float,
+    check_grad,
+    check_not_negative,
+    check_shape,
+    widen,
+)
 
 if TYPE_CHECKING:
     from pypto_ops.testing.maker import Maker
@@ -127,10 +134,7 @@ def _fake(
         check_float(tensor, name)
         check_shape(tensor, name, shape)
     sinkhorn.check_rounds(n, "streams", num_iters, eps)
-    check(
-        0 <= norm_eps <= torch.finfo(torch.float32).max,
-        lambda: f"norm_eps must be finite and not negative, got {norm_eps}",
-    )
+    check_not_negative(norm_eps, "norm_eps")
     wide = torch.promote_types(streams.dtype, torch.float32)
     return (
         streams.new_empty([*tokens, n], dtype=wide),
@@ -143,8 +147,7 @@ def _backward_fake(*args: Any) -> tuple[Tensor, ...]:
     grads, inputs = args[:3], args[3:]
     names = "grad_post", "grad_comb", "grad_collapsed"
     for grad, name, result in zip(grads, names, _fake(*inputs), strict=True):
-        check_dtype(grad, name, result.dtype)
-        check_shape(grad, name, result.shape)
+        check_grad(grad, name, result)
     return tuple(tensor.new_empty(tensor.shape) for tensor in inputs[:4])
 
 

@@ -11,7 +11,8 @@ from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm, rope
-from pypto_ops.ops._rows import check_grad, check_rows, empty_rows
+from pypto_ops.ops._common import check_grad
+from pypto_ops.ops._rows import check_rows, empty_rows
 
 if TYPE_CHECKING:
     from pypto_ops.testing.maker import Maker

@@ -11,8 +11,15 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
-from pypto_ops.ops._common import check, check_float, check_shape, widen
-from pypto_ops.ops._rows import check_grad, check_rows, empty_rows
+from pypto_ops.ops._common import (
+    check,
+    check_float,
+    check_grad,
+    check_not_negative,
+    check_shape,
+    widen,
+)
+from pypto_ops.ops._rows import check_rows, empty_rows
 
 if TYPE_CHECKING:
     from pypto_ops.testing.maker import Maker
@@ -61,10 +68,7 @@ def check_norm(x: Tensor, weight: Tensor | None, weight_name: str, eps: float, s
     if weight is not None:
         check_float(weight, weight_name)
         check_shape(weight, weight_name, x.shape[-1:])
-    check(
-        0 <= eps <= torch.finfo(torch.float32).max,
-        lambda: f"eps must be finite and not negative, got {eps}",
-    )
+    check_not_negative(eps, "eps")
     check(
         style in STYLES,
         lambda: f"style must be cast_first, cast_last or one_plus, got {style}",

@@ -11,7 +11,13 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
-from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, widen
+from pypto_ops.ops._common import (
+    check,
+    check_float,
+    check_grad,
+    check_not_negative,
+    widen,
+)
 
 if TYPE_CHECKING:
     from pypto_ops.testing.maker import Maker
@@ -53,10 +59,7 @@ def check_rounds(n: int, name: str, num_iters: int, eps: float) -> None:
         1 <= num_iters <= MOST_ITERS,
         lambda: f"num_iters must be between 1 and {MOST_ITERS}, got {num_iters}",
     )
-    check(
-        0 <= eps <= torch.finfo(torch.float32).max,
-        lambda: f"eps must be finite and not negative, got {eps}",
-    )
+    check_not_negative(eps, "eps")
 
 
 def _fake(x: Tensor, num_iters: int, eps: float) -> Tensor:
@@ -71,8 +74,7 @@ def _fake(x: Tensor, num_iters: int, eps: float) -> Tensor:
 
 def _backward_fake(grad: Tensor, x: Tensor, num_iters: int, eps: float) -> Tensor:
     result = _fake(x, num_iters, eps)
-    check_dtype(grad, "grad", x.dtype)
-    check_shape(grad, "grad", x.shape)
+    check_grad(grad, "grad", x)
     return result
 
 

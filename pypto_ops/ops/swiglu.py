@@ -12,16 +12,17 @@ from torch.nn.functional import silu
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
-from pypto_ops.ops._common import check, check_float, widen
-from pypto_ops.ops._rows import check_grad, check_operand
+from pypto_ops.ops._common import (
+    check_float,
+    check_grad,
+    check_not_negative,
+    silu_slope,
+    widen,
+)
+from pypto_ops.ops._rows import check_operand
 
 if TYPE_CHECKING:
     from pypto_ops.testing.maker import Maker
-
-
-def silu_slope(x: Tensor) -> Tensor:
-    share = x.sigmoid()
-    return share * (1 + x * (1 - share))
 
 
 def _clamped(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
@@ -48,10 +49,8 @@ def backward_reference(
 def _fake(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
     check_float(gate, "gate")
     check_operand(up, "up", gate)
-    check(
-        limit is None or 0 <= limit <= torch.finfo(torch.float32).max,
-        lambda: f"limit must be finite and not negative, got {limit}",
-    )
+    if limit is not None:
+        check_not_negative(limit, "limit")
     return torch.empty_like(gate, dtype=torch.promote_types(gate.dtype, up.dtype))
 
 
