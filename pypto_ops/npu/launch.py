@@ -1,6 +1,8 @@
 """The one place where a PyPTO kernel is launched."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -45,5 +47,24 @@ def launch_on_hardware(call: KernelCall) -> None:
             raise Unsupported(f"a tensor is in torch_npu's private format {npu_format}, not ND")
     # PyPTO's call reads the current device's stream, which also drains torch_npu's queue of
     # earlier ops. So the device is set first, and no torch op comes between.
-    with _hardware_lock, torch.get_device_module("npu").device(call.device):
+    with _hardware_lock, torch.get_device_module("npu").device(call.device), _workspace_held(call):
         call.kernel(*call.tensors, **call.constants)
+
+
+@contextlib.contextmanager
+def _workspace_held(call: KernelCall) -> Iterator[None]:
+    """PyPTO frees its workspace before it launches, when another thread's op could still take it.
+
+    Once the kernel is on the stream, any op that reuses the memory comes after it.
+    """
+    held: list[torch.Tensor] = []
+
+    def allocate(size: int) -> int:
+        held.append(torch.empty(size, dtype=torch.int8, device=call.device))
+        return held[-1].data_ptr()
+
+    call.kernel.alloc = allocate
+    try:
+        yield
+    finally:
+        del call.kernel.alloc

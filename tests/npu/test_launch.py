@@ -61,6 +61,9 @@ class StandIn:
     def native_launch(self, kernel, stream, tensors, parameters):
         assert stream == 100 + tensors[0].device.index, "launched on another device's stream"
         assert NZ not in map(self.get_npu_format, tensors)
+        workspace = kernel.alloc(4096)
+        others = [torch.empty(4096, dtype=torch.int8, device="npu") for _ in range(64)]
+        assert workspace not in map(torch.Tensor.data_ptr, others), "the workspace was freed"
         device_queue.launch(KernelCall(kernel, tensors, kernel.kwargs))
 
 
