@@ -1,5 +1,7 @@
-"""What every kernel file needs: dtypes, jit options, scalars in tensors and rows."""
+"""What every kernel file needs: dtypes, jit options, limits, tasks and small sub-kernels."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import pypto
@@ -10,9 +12,13 @@ from pypto_ops.sim._call import MAX_ELEMENTS
 
 # The last axis of a tile must be a multiple of this.
 ALIGNMENT_BYTES = 32
+# `pypto.matmul` reads tensors with rows of up to 65,535 elements, and views are padded to 16.
+MAX_MATMUL_ROW = 65520
+
+FP32 = pypto.DT_FP32
 
 _DTYPES = {
-    torch.float32: pypto.DT_FP32,
+    torch.float32: FP32,
     torch.float16: pypto.DT_FP16,
     torch.bfloat16: pypto.DT_BF16,
 }
@@ -28,10 +34,20 @@ def pto_dtype(dtype: torch.dtype) -> pypto.DataType:
     return _DTYPES[dtype]
 
 
-def jit_options() -> dict[str, Any]:
-    """Keywords for ``pypto.frontend.jit``."""
+def dtypes_of(*tensors: torch.Tensor) -> tuple[pypto.DataType, ...]:
+    return tuple(pto_dtype(tensor.dtype) for tensor in tensors)
+
+
+def jit_options(steps_in_flight: int | None = None) -> dict[str, Any]:
+    """Keywords for ``pypto.frontend.jit``.
+
+    By default PyPTO keeps workspace for about ten loop steps at once, which can leave cores idle.
+    """
     # A kernel that names no run mode silently computes nothing where CANN is not set up.
-    return {"runtime_options": {"run_mode": pypto.RunMode.NPU}}
+    options = {"run_mode": pypto.RunMode.NPU}
+    if steps_in_flight is not None:
+        options["stitch_function_max_num"] = steps_in_flight
+    return {"runtime_options": options}
 
 
 def check_size(*tensors: torch.Tensor) -> None:
@@ -39,6 +55,13 @@ def check_size(*tensors: torch.Tensor) -> None:
     for tensor in tensors:
         if tensor.numel() > MAX_ELEMENTS:
             raise Unsupported(f"PyPTO takes at most {MAX_ELEMENTS} elements, got {tensor.numel()}")
+
+
+def check_matmul_row(elements: int) -> None:
+    if not 0 < elements <= MAX_MATMUL_ROW:
+        raise Unsupported(
+            f"PyPTO's matmul takes 1 to {MAX_MATMUL_ROW} elements a token, not {elements}"
+        )
 
 
 def scalar_tensor(
@@ -73,6 +96,14 @@ def fuse_into_one_task() -> None:
     pypto.set_pass_options(sg_set_scope=1)
 
 
+@contextlib.contextmanager
+def own_task(stage: int = 1) -> Iterator[None]:
+    """As `fuse_into_one_task`, for part of a step. Different stages never share a task."""
+    pypto.set_pass_options(sg_set_scope=stage)
+    yield
+    pypto.set_pass_options(sg_set_scope=-1)
+
+
 def shared(scalar: pypto.Tensor) -> pypto.Tensor:
     """``scalar``, loaded once for all the tiles of a step, which it thereby connects."""
     return pypto.maximum(scalar, scalar)
@@ -89,6 +120,37 @@ def load_rows(tensor: pypto.Tensor, start: pypto.SymbolicScalar, count: int) -> 
     )
 
 
+def rows_of(block: pypto.Tensor, first: int, count: int, *valid: pypto.SymInt) -> pypto.Tensor:
+    """``count`` rows of a matrix. Without ``valid``, each has the matrix's valid columns."""
+    valid_shape = list(valid) or [count, block.valid_shape[1]]
+    return pypto.view(block, [count, block.shape[1]], [first, 0], valid_shape=valid_shape)
+
+
 def cast_to(tile: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     """``pypto.cast``, but for the tile's own dtype, whose result PyPTO does not guarantee."""
     return tile if tile.dtype == dtype else pypto.cast(tile, dtype)
+
+
+def to_columns(rows: pypto.Tensor) -> pypto.Tensor:
+    """Many short rows, transposed into fp32, so that they lie side by side in the vector lanes."""
+    count, size = rows.shape
+    pypto.set_vec_tile_shapes(count, aligned(size))
+    return pypto.transpose(cast_to(rows, FP32), 0, 1)
+
+
+def from_columns(columns: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    """The inverse of `to_columns`."""
+    size, count = columns.shape
+    pypto.set_vec_tile_shapes(aligned(size), count)
+    rows = pypto.transpose(columns, 0, 1)
+    pypto.set_vec_tile_shapes(count, aligned(size))
+    return cast_to(rows, dtype)
+
+
+def sigmoid_divisor(x: pypto.Tensor) -> pypto.Tensor:
+    """``1 / sigmoid(x)``. `pypto.sigmoid` fails on a ragged block."""
+    return pypto.exp(x * -1.0) + 1.0
+
+
+def silu(x: pypto.Tensor) -> pypto.Tensor:
+    return x / sigmoid_divisor(x)

@@ -12,11 +12,12 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import (
+    FP32,
     aligned,
     cast_to,
     fuse_into_one_task,
     load_rows,
-    pto_dtype,
+    sigmoid_divisor,
 )
 from pypto_ops.npu.records import Unsupported
 
@@ -30,8 +31,6 @@ MIN_GROUPED_WIDTH = 128
 MAX_TILE_ROWS = 248
 # Compile time grows with the number of tiles that one row is cut into.
 MAX_WIDTH = 65_536
-
-FP32 = pypto.DT_FP32
 
 
 @dataclass(frozen=True)
@@ -118,10 +117,6 @@ def _even_share(size: int, most: int) -> int:
 # Host side
 
 
-def dtypes_of(*tensors: torch.Tensor) -> tuple[pypto.DataType, ...]:
-    return tuple(pto_dtype(tensor.dtype) for tensor in tensors)
-
-
 def empty_partial_sums(x: torch.Tensor, row_shape: Sequence[int], tiling: Tiling) -> torch.Tensor:
     """Room for each block's share of a weight's gradient. One total would serialise them."""
     blocks = tiling.block_count(x.numel() // math.prod(row_shape))
@@ -183,14 +178,10 @@ class Normed:
             pypto.assemble(share, [block.index, *[0] * (share.dim - 1)], sums)
 
 
-def silu(x: pypto.Tensor) -> pypto.Tensor:
-    return x / (pypto.exp(x * -1.0) + 1.0)
-
-
 def silu_gradients(
     grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor
 ) -> tuple[pypto.Tensor, pypto.Tensor]:
     """The gradients of ``silu(gate) * up``."""
-    divisor = pypto.exp(gate * -1.0) + 1.0
+    divisor = sigmoid_divisor(gate)
     shared_grad = grad / divisor
     return shared_grad * up * (gate - gate / divisor + 1.0), shared_grad * gate

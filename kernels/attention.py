@@ -11,8 +11,15 @@ from dataclasses import dataclass, replace
 import pypto
 import torch
 
-from pypto_ops.kernels._common import aligned, cast_to, check_size, jit_options, pto_dtype
-from pypto_ops.kernels.linear import MAX_MATMUL_ROW
+from pypto_ops.kernels._common import (
+    FP32,
+    aligned,
+    cast_to,
+    check_matmul_row,
+    check_size,
+    jit_options,
+    pto_dtype,
+)
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.attention import scale_or_default
@@ -43,8 +50,7 @@ MAX_HEAD_SIZE = 1024
 
 # A cube core's buffers for one operand and for the fp32 result.
 _OPERAND_BYTES, _RESULT_BYTES = 64 << 10, 128 << 10
-_FP32 = pypto.DT_FP32
-_FLOOR = pypto.Element(_FP32, torch.finfo(torch.float32).min)
+_FLOOR = pypto.Element(FP32, torch.finfo(torch.float32).min)
 
 Index = pypto.SymbolicScalar | int
 
@@ -124,7 +130,7 @@ def _product(
     """In the largest tiles that a cube core holds, since each load has a fixed cost."""
     rows, depth = left.shape
     columns = right.shape[0 if transposed else 1]
-    itemsize = 4 if left.dtype == _FP32 else 2
+    itemsize = 4 if left.dtype == FP32 else 2
     m = min(rows, 128)
     n = min(columns, _RESULT_BYTES // (4 * m), 512)
     k = min(depth, _OPERAND_BYTES // (max(m, n) * itemsize) // 16 * 16)
@@ -135,13 +141,13 @@ def _product(
 
 def _masked(scores: pypto.Tensor, mask: pypto.Tensor) -> pypto.Tensor:
     if mask.dtype == pypto.DT_BOOL:
-        return pypto.where(mask, scores, pypto.Element(_FP32, -math.inf))
-    return scores + cast_to(mask, _FP32)
+        return pypto.where(mask, scores, pypto.Element(FP32, -math.inf))
+    return scores + cast_to(mask, FP32)
 
 
 def _shares(parts: pypto.Tensor, total: pypto.Tensor) -> pypto.Tensor:
     # The top score weighs 1, so only a row that sees nothing has less.
-    return parts / pypto.maximum(total, pypto.Element(_FP32, 1.0))
+    return parts / pypto.maximum(total, pypto.Element(FP32, 1.0))
 
 
 @dataclass(frozen=True)
@@ -166,9 +172,9 @@ class _Rows:
         all_rows, block_rows = tensors.query.shape[0] // tensors.batch, variant.block.rows
         self.first_row = self.entry * all_rows + row
         self.rows = (all_rows - row).min(block_rows)
-        self.top = pypto.tensor([block_rows, 1], _FP32)
-        self.total = pypto.tensor([block_rows, 1], _FP32)
-        self.sums = pypto.tensor([block_rows, aligned(variant.value_size)], _FP32)
+        self.top = pypto.tensor([block_rows, 1], FP32)
+        self.total = pypto.tensor([block_rows, 1], FP32)
+        self.sums = pypto.tensor([block_rows, aligned(variant.value_size)], FP32)
 
     def _cached(self, cache: pypto.Tensor, start: Index, keys: Index) -> pypto.Tensor:
         variant, size = self.variant, cache.shape[1]
@@ -183,7 +189,7 @@ class _Rows:
             [block.rows, aligned(variant.size)],
         )
         queries = _window(tensors.query, corner, shape, [self.rows, variant.size])
-        scores = _product(queries, self._cached(tensors.key, start, keys), _FP32, transposed=True)
+        scores = _product(queries, self._cached(tensors.key, start, keys), FP32, transposed=True)
         _tile_for(scores)
         scores = scores * _window(tensors.scales, [0, start], [1, block.keys], [1, keys])
         if variant.mask_dtype is not None:
@@ -222,7 +228,7 @@ class _Rows:
             shares = cast_to(_shares(weights, total), values.dtype)
             self._write(_product(shares, values, values.dtype))
             return
-        sums = _product(cast_to(weights, values.dtype), values, _FP32)
+        sums = _product(cast_to(weights, values.dtype), values, FP32)
         if not is_first:
             fade = pypto.exp(old_top - top)
             total = total + self._carried(self.total) * fade
@@ -247,7 +253,7 @@ def _attend(heads: list[_Rows], start: Index, keys: Index, is_first: bool, is_la
 def _kernel(variant: _Variant) -> Kernel:
     dtype, mask_dtype = pto_dtype(variant.dtype), variant.mask_dtype or variant.dtype
     mask_type = pypto.DT_BOOL if mask_dtype == torch.bool else pto_dtype(mask_dtype)
-    past_type = pypto.DT_BOOL if variant.is_causal else _FP32
+    past_type = pypto.DT_BOOL if variant.is_causal else FP32
     heads, size, value_size = variant.heads, variant.size, variant.value_size
     block, dynamic = variant.block, pypto.DYNAMIC
 
@@ -261,7 +267,7 @@ def _kernel(variant: _Variant) -> Kernel:
         query_3d: pypto.Tensor([dynamic, dynamic, heads * size], dtype),
         mask_4d: pypto.Tensor([dynamic, dynamic, dynamic, dynamic], mask_type),
         past: pypto.Tensor([dynamic, dynamic], past_type),
-        scales: pypto.Tensor([1, dynamic], _FP32),  # One for each key in use.
+        scales: pypto.Tensor([1, dynamic], FP32),  # One for each key in use.
         out: pypto.Tensor([dynamic, heads * value_size], dtype),
     ):
         pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
@@ -304,8 +310,8 @@ def attention(
         raise Unsupported("PyPTO takes no empty tensors")
     if max(size, value_size) > MAX_HEAD_SIZE:
         raise Unsupported(f"heads of more than {MAX_HEAD_SIZE} elements do not fit a tile")
-    if tokens > 1 and heads * size > MAX_MATMUL_ROW:
-        raise Unsupported(f"PyPTO's matmul takes at most {MAX_MATMUL_ROW} elements a token")
+    if tokens > 1:
+        check_matmul_row(heads * size)
     check_size(query, key, value, query[..., :1].expand(-1, -1, -1, value_size))
     keys = min(keys, tokens) if is_causal else keys
     group, decoding = heads // key_heads, tokens == 1

@@ -6,7 +6,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _ascend950, _pointwise
-from pypto_ops.kernels._common import cast_to, jit_options, pto_dtype, scalar_tensor, shared
+from pypto_ops.kernels._common import FP32, cast_to, jit_options, pto_dtype, scalar_tensor, shared
 from pypto_ops.kernels._pointwise import FULL, Layout, Tile, axes
 from pypto_ops.npu.launch import Kernel, launch
 
@@ -22,10 +22,10 @@ def _axpy_tiles(
 ) -> None:
     y_broadcast, x_broadcast, *mask_broadcast = layout.operands
     for tile in tiles:
-        scaled = cast_to(tile.load(x, x_broadcast), pypto.DT_FP32) * tile.repeat(alpha)
-        total = cast_to(tile.load(y, y_broadcast), pypto.DT_FP32) + scaled
+        scaled = cast_to(tile.load(x, x_broadcast), FP32) * tile.repeat(alpha)
+        total = cast_to(tile.load(y, y_broadcast), FP32) + scaled
         if mask is not None:
-            zero = pypto.Element(pypto.DT_FP32, 0.0)
+            zero = pypto.Element(FP32, 0.0)
             total = pypto.where(tile.load(mask, *mask_broadcast), total, zero)
         pypto.assemble(cast_to(total, out.dtype), tile.offsets, out)
 
@@ -38,7 +38,7 @@ def _kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
     def axpy_kernel(
         y: pypto.Tensor(axes(y_broadcast), dtype),
         x: pypto.Tensor(axes(x_broadcast), dtype),
-        alpha: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
+        alpha: pypto.Tensor([1, 1, 1], FP32),
         out: pypto.Tensor(axes(FULL), dtype),
     ):
         for tiles in _pointwise.tasks(layout, out):
@@ -56,7 +56,7 @@ def _masked_kernel(dtype: pypto.DataType, layout: Layout) -> Kernel:
         y: pypto.Tensor(axes(y_broadcast), dtype),
         x: pypto.Tensor(axes(x_broadcast), dtype),
         mask: pypto.Tensor(axes(mask_broadcast), pypto.DT_BOOL),
-        alpha: pypto.Tensor([1, 1, 1], pypto.DT_FP32),
+        alpha: pypto.Tensor([1, 1, 1], FP32),
         out: pypto.Tensor(axes(FULL), dtype),
     ):
         for tiles in _pointwise.tasks(layout, out):

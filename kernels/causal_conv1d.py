@@ -9,14 +9,20 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import (
+    FP32,
     aligned,
     as_rows,
     cast_to,
     check_size,
+    dtypes_of,
+    from_columns,
     fuse_into_one_task,
     jit_options,
     pto_dtype,
+    rows_of,
     shared,
+    silu,
+    to_columns,
 )
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
@@ -30,8 +36,6 @@ STEP_CHANNELS = 512
 
 # The taps are unrolled, reach back at most one tile, and a tile holds all of a channel's state.
 MAX_TAPS = 16
-
-FP32 = pypto.DT_FP32
 
 
 def _check_fits(x: torch.Tensor, taps: int) -> None:
@@ -53,35 +57,27 @@ def _load(
     return pypto.view(x, shape, [row, column], valid_shape=list(valid))
 
 
-def _rows(tile: pypto.Tensor, first: int, count: int, *valid: pypto.SymInt) -> pypto.Tensor:
-    return _load(tile, first, 0, [count, tile.shape[1]], *valid)
-
-
-def _activate(total: pypto.Tensor, silu: bool) -> pypto.Tensor:
-    return total / (pypto.exp(total * -1.0) + 1.0) if silu else total
-
-
 def _convolve_tile(
     window: pypto.Tensor,
     weights: pypto.Tensor,
     taps: int,
-    silu: bool,
+    activate: bool,
     valid: pypto.SymInt,
     width: pypto.SymInt,
 ) -> pypto.Tensor:
     """``window`` is a tile of tokens, after the ``taps - 1`` that come before it."""
-    total = _rows(window, 0, TILE_TOKENS, valid, width) * _rows(weights, 0, 1, 1, width)
+    total = rows_of(window, 0, TILE_TOKENS, valid, width) * rows_of(weights, 0, 1, 1, width)
     for tap in range(1, taps):
-        shifted = _rows(window, tap, TILE_TOKENS, valid, width)
-        total = total + shifted * _rows(weights, tap, 1, 1, width)
+        shifted = rows_of(window, tap, TILE_TOKENS, valid, width)
+        total = total + shifted * rows_of(weights, tap, 1, 1, width)
     if weights.shape[0] > taps:
-        total = total + _rows(weights, taps, 1, 1, width)
-    return _activate(total, silu)
+        total = total + rows_of(weights, taps, 1, 1, width)
+    return silu(total) if activate else total
 
 
 @functools.cache
 def _sequence_kernel(
-    dtype: pypto.DataType, channels: int, taps: int, weight_rows: int, silu: bool
+    dtype: pypto.DataType, channels: int, taps: int, weight_rows: int, activate: bool
 ) -> Kernel:
     columns = min(TILE_CHANNELS, aligned(channels))
     step, window_rows = TILES_PER_STEP * TILE_TOKENS, TILE_TOKENS + taps - 1
@@ -109,7 +105,7 @@ def _sequence_kernel(
             window = _load(*source, channel, [window_rows, columns], loaded, width)
             # Without an operation between, each tap's view would be a load of its own.
             window = window * 1.0 if window.dtype == FP32 else pypto.cast(window, FP32)
-            result = _convolve_tile(window, weights, taps, silu, valid, width)
+            result = _convolve_tile(window, weights, taps, activate, valid, width)
             pypto.assemble(cast_to(result, dtype), [start, channel], out)
 
     @pypto.frontend.jit(**jit_options())
@@ -135,21 +131,11 @@ def _sequence_kernel(
     return causal_conv1d_kernel
 
 
-def _columns_as_rows(
+def _load_columns(
     x: pypto.Tensor, row: pypto.SymInt, count: int, valid: pypto.SymInt
 ) -> pypto.Tensor:
     size = x.shape[1]
-    pypto.set_vec_tile_shapes(count, aligned(size))
-    tile = pypto.view(x, [count, size], [row, 0], valid_shape=[valid, size])
-    return pypto.transpose(cast_to(tile, FP32), 0, 1)
-
-
-def _rows_as_columns(tile: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
-    size, count = tile.shape
-    pypto.set_vec_tile_shapes(aligned(size), count)
-    columns = pypto.transpose(tile, 0, 1)
-    pypto.set_vec_tile_shapes(count, aligned(size))
-    return cast_to(columns, dtype)
+    return to_columns(pypto.view(x, [count, size], [row, 0], valid_shape=[valid, size]))
 
 
 @functools.cache
@@ -161,7 +147,7 @@ def _step_kernel(
     size: int,
     taps: int,
     has_bias: bool,
-    silu: bool,
+    activate: bool,
 ) -> Kernel:
     columns = min(STEP_CHANNELS, aligned(channels))
 
@@ -178,20 +164,22 @@ def _step_kernel(
             for channel in pypto.loop(0, channels, columns):
                 fuse_into_one_task()
                 width = (channels - channel).min(columns)
-                history = _columns_as_rows(state, b * channels + channel, columns, width)
-                factors = _columns_as_rows(weight, channel, columns, width)
+                history = _load_columns(state, b * channels + channel, columns, width)
+                factors = _load_columns(weight, channel, columns, width)
                 pypto.set_vec_tile_shapes(size + 1, columns)
                 token = pypto.view(x, [1, columns], [b, channel], valid_shape=[1, width])
                 window = pypto.concat([history, cast_to(token, FP32)], 0)
                 total = pypto.sum(
-                    _rows(window, size + 1 - taps, taps, taps, width) * factors, 0, keepdim=True
+                    rows_of(window, size + 1 - taps, taps, taps, width) * factors, 0, keepdim=True
                 )
                 if has_bias:
                     total = total + pypto.view(
                         bias, [1, columns], [0, channel], valid_shape=[1, width]
                     )
-                pypto.assemble(cast_to(_activate(total, silu), dtype), [b, channel], out)
-                shifted = _rows_as_columns(_rows(window, 1, size, size, width), state_dtype)
+                pypto.assemble(
+                    cast_to(silu(total) if activate else total, dtype), [b, channel], out
+                )
+                shifted = from_columns(rows_of(window, 1, size, size, width), state_dtype)
                 pypto.assemble(shifted, [b * channels + channel, 0], next_state)
 
     return causal_conv1d_update_kernel
@@ -202,7 +190,7 @@ def _convolve(
     history: torch.Tensor | None,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    silu: bool,
+    activate: bool,
 ) -> torch.Tensor:
     batch, channels, tokens = x.shape
     taps = weight.shape[1]
@@ -212,16 +200,16 @@ def _convolve(
     if history is not None:
         starts[:, : taps - 1] = history.mT
     weights, out = _weight_rows(weight, bias), x.new_empty(batch, tokens, channels)
-    kernel = _sequence_kernel(pto_dtype(x.dtype), channels, taps, len(weights), silu)
+    kernel = _sequence_kernel(pto_dtype(x.dtype), channels, taps, len(weights), activate)
     launch(kernel, as_rows(x.mT), as_rows(starts), weights, as_rows(out))
     return out.mT
 
 
 def causal_conv1d(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, silu: bool
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activate: bool
 ) -> torch.Tensor:
     _check_fits(x, weight.shape[1])
-    return _convolve(x, None, weight, bias, silu)
+    return _convolve(x, None, weight, bias, activate)
 
 
 def causal_conv1d_update(
@@ -229,7 +217,7 @@ def causal_conv1d_update(
     state: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    silu: bool,
+    activate: bool,
 ) -> torch.Tensor:
     batch, channels, tokens = x.shape
     size, taps = state.shape[2], weight.shape[1]
@@ -237,13 +225,13 @@ def causal_conv1d_update(
     if tokens == 0:
         return torch.empty_like(x)
     if tokens > 1 or size == 0:
-        out = _convolve(x, state[..., size - taps + 1 :], weight, bias, silu)
+        out = _convolve(x, state[..., size - taps + 1 :], weight, bias, activate)
         newest = x[..., max(tokens - size, 0) :].to(state.dtype)
         state.copy_(torch.cat([state[..., tokens:], newest], 2))
         return out
 
-    dtypes = [pto_dtype(tensor.dtype) for tensor in (x, state, weight)]
-    kernel = _step_kernel(*dtypes, channels, size, taps, bias is not None, silu)
+    dtypes = dtypes_of(x, state, weight)
+    kernel = _step_kernel(*dtypes, channels, size, taps, bias is not None, activate)
     rows, out = as_rows(state), x.new_empty(batch, 1, channels)
     bias_row = x.new_empty(channels, dtype=torch.float32) if bias is None else bias.float()
     launch(kernel, as_rows(x.mT), rows, as_rows(weight), as_rows(bias_row), as_rows(out), rows)

@@ -3,21 +3,21 @@
 The chunked kernel follows the equations in ``pypto_ops/ops/_delta_chunks.py``, all in fp32.
 """
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import pypto
 import torch
 
 from pypto_ops.kernels._common import (
+    FP32,
     aligned,
     cast_to,
+    check_matmul_row,
     check_size,
     fuse_into_one_task,
     jit_options,
+    own_task,
     pto_dtype,
 )
 from pypto_ops.npu.launch import Kernel, launch
@@ -25,12 +25,12 @@ from pypto_ops.ops.gated_delta_rule import L2NORM_EPS
 
 # Tokens in a chunk; a power of two.
 CHUNK = 128
-# Rows in a vector tile of the chunked kernel.
+# A vector tile of the chunked kernel.
 TILE_ROWS = 128
+TILE_COLUMNS = 128
 # Columns of the state in a tile of the single-token kernel.
 STEP_COLUMNS = 64
 COMBINE_AXIS = True
-# Loop steps that may be in flight at once. Left unset, about ten are, and most cores stand idle.
 STEPS_IN_FLIGHT = 128
 
 # Its exponential is zero, like that of -inf, but it can be multiplied by a mask.
@@ -38,8 +38,6 @@ _LEAST_G = -1000.0
 
 # The masks, in the order in which they are stacked. The rest join blocks of 1, 2, 4... tokens.
 _UP_TO, _BEFORE, _AFTER, _SAME, _FIRST_JOIN = range(5)
-
-FP32 = pypto.DT_FP32
 
 
 @dataclass(frozen=True)
@@ -94,13 +92,6 @@ def _product(a: pypto.Tensor, b: pypto.Tensor, **transposed: bool) -> pypto.Tens
     return pypto.matmul(a, b, FP32, **transposed)
 
 
-@contextlib.contextmanager
-def _own_task() -> Iterator[None]:
-    fuse_into_one_task()
-    yield
-    pypto.set_pass_options(sg_set_scope=-1)
-
-
 def _decay_of(spans: pypto.Tensor) -> pypto.Tensor:
     return pypto.exp(pypto.sum(spans, -1, keepdim=True))
 
@@ -145,14 +136,23 @@ def _chunk(
     out = _product(q * from_start, state) + _product(scores, update)
     written = _product(k * to_end, update, a_trans=True)
     # Merged into the task that finds `across`, this would make the whole chunk wait for the state.
-    with _own_task():
+    with own_task():
         return out, state * across + written
 
 
-def _options() -> dict[str, Any]:
-    options = jit_options()
-    options["runtime_options"]["stitch_function_max_num"] = STEPS_IN_FLIGHT
-    return options
+def _store(
+    result: pypto.Tensor,
+    tokens: pypto.SymInt,
+    row: pypto.SymInt,
+    column: pypto.SymInt,
+    out: pypto.Tensor,
+) -> None:
+    """Writes the first ``tokens`` rows. PyPTO moves a view in one piece, so each is one tile."""
+    narrow, size = cast_to(result, out.dtype), result.shape[1]
+    for first in range(0, size, TILE_COLUMNS):
+        width = min(size - first, TILE_COLUMNS)
+        part = pypto.view(narrow, [CHUNK, width], [0, first], valid_shape=[tokens, width])
+        pypto.assemble(part, [row, column + first], out)
 
 
 @functools.cache
@@ -161,7 +161,7 @@ def _chunked_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
     count, group = heads.values, heads.values // heads.keys
     mask_rows = (_FIRST_JOIN + CHUNK.bit_length() - 1) * CHUNK
 
-    @pypto.frontend.jit(**_options())
+    @pypto.frontend.jit(**jit_options(STEPS_IN_FLIGHT))
     def gated_delta_rule_kernel(
         q: pypto.Tensor([pypto.DYNAMIC, heads.keys * key_size], dtype),
         k: pypto.Tensor([pypto.DYNAMIC, heads.keys * key_size], dtype),
@@ -174,7 +174,7 @@ def _chunked_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
         final: pypto.Tensor([pypto.DYNAMIC, value_size], FP32),
     ):
         pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
-        pypto.set_vec_tile_shapes(TILE_ROWS, 128)
+        pypto.set_vec_tile_shapes(TILE_ROWS, TILE_COLUMNS)
         batch = g.shape[0] // count
         padded_tokens = g.shape[1]
         tokens = out.shape[0] // batch
@@ -201,11 +201,8 @@ def _chunked_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
                         pypto.view(states, [key_size, value_size], [head * key_size, 0]),
                         masks,
                     )
-                    valid = [(tokens - token).min(CHUNK), value_size]
-                    kept = pypto.view(
-                        cast_to(result, dtype), result.shape, [0, 0], valid_shape=valid
-                    )
-                    pypto.assemble(kept, [b * tokens + token, head * value_size], out)
+                    kept = (tokens - token).min(CHUNK)
+                    _store(result, kept, b * tokens + token, head * value_size, out)
                     pypto.assemble(state, [head * key_size, 0], next_states)
                 states[:] = pypto.clone(next_states)
             pypto.assemble(states, [b * count * key_size, 0], final)
@@ -235,7 +232,7 @@ def _step_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
     key_size, value_size = heads.key_size, heads.value_size
     group = heads.values // heads.keys
 
-    @pypto.frontend.jit(**_options())
+    @pypto.frontend.jit(**jit_options(STEPS_IN_FLIGHT))
     def gated_delta_rule_step_kernel(
         q: pypto.Tensor([pypto.DYNAMIC, 1], dtype),
         k: pypto.Tensor([pypto.DYNAMIC, 1], dtype),
@@ -283,6 +280,8 @@ def gated_delta_rule(
     batch, tokens, key_heads, key_size = k.shape
     count, value_size = v.shape[2:]
     heads = _Heads(key_heads, count, aligned(key_size), aligned(value_size), key_size**-0.5, l2norm)
+    if tokens > 1 and dtype == FP32 and not l2norm:  # Only then does a product read k in place.
+        check_matmul_row(key_heads * heads.key_size)
     # A padded token neither decays the state nor writes to it.
     length = 1 if tokens == 1 else -(-tokens // CHUNK) * CHUNK
     key_shape = batch, length, key_heads, heads.key_size

@@ -6,9 +6,11 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import (
+    FP32,
     aligned,
     as_rows,
     cast_to,
+    check_matmul_row,
     check_size,
     jit_options,
     pto_dtype,
@@ -25,8 +27,6 @@ DEPTH_BYTES = 512
 LOAD_BYTES = 480 << 10
 
 MAX_ROWS = 256
-# The longest inner axis that `pypto.matmul` takes.
-MAX_MATMUL_ROW = 65535
 
 
 @functools.cache
@@ -56,8 +56,8 @@ def _kernel(torch_dtype: torch.dtype, size: int, has_bias: bool) -> Kernel:
                 # The cube's own bias input is not documented for bf16.
                 if has_bias:
                     shift = pypto.view(bias, [1, step], [0, feature], valid_shape=[1, features])
-                    product = pypto.matmul(left, right, pypto.DT_FP32, b_trans=True)
-                    result = cast_to(product + cast_to(shift, pypto.DT_FP32), dtype)
+                    product = pypto.matmul(left, right, FP32, b_trans=True)
+                    result = cast_to(product + cast_to(shift, FP32), dtype)
                 else:
                     result = pypto.matmul(left, right, dtype, b_trans=True)
                 pypto.assemble(result, [row, feature], out)
@@ -67,8 +67,7 @@ def _kernel(torch_dtype: torch.dtype, size: int, has_bias: bool) -> Kernel:
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     features, size = weight.shape
-    if not 0 < size <= MAX_MATMUL_ROW:
-        raise Unsupported(f"PyPTO's matmul takes 1 to {MAX_MATMUL_ROW} input features, not {size}")
+    check_matmul_row(size)
     if x.numel() > MAX_ROWS * size:
         raise Unsupported(f"the kernel is for decoding, up to {MAX_ROWS} rows")
     kernel = _kernel(x.dtype, size, bias is not None)

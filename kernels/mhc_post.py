@@ -8,6 +8,7 @@ import torch
 
 from pypto_ops.kernels import _mhc
 from pypto_ops.kernels._common import (
+    FP32,
     cast_to,
     fuse_into_one_task,
     jit_options,
@@ -37,8 +38,8 @@ def _mix(
     gates = _mhc.split_gates(load_rows(comb, start, count), tile[0], count)
     gates += _mhc.split_gates(load_rows(post, start, count), tile[0], count)
     pypto.set_vec_tile_shapes(*tile)
-    rows = _mhc.split_rows(cast_to(load_rows(streams, start, count), pypto.DT_FP32))
-    rows.append(cast_to(load_rows(x, start, count), pypto.DT_FP32))
+    rows = _mhc.split_rows(cast_to(load_rows(streams, start, count), FP32))
+    rows.append(cast_to(load_rows(x, start, count), FP32))
     for j in range(n):
         pypto.assemble(cast_to(_mhc.weighted_sum(rows, gates[j::n]), out.dtype), [start, j, 0], out)
 
@@ -53,8 +54,8 @@ def _kernel(dtype: pypto.DataType, n: int, hidden: int) -> Kernel:
     def mhc_post_kernel(
         x: pypto.Tensor([pypto.DYNAMIC, 1, hidden], dtype),
         streams: pypto.Tensor([pypto.DYNAMIC, n, hidden], dtype),
-        post: pypto.Tensor([pypto.DYNAMIC, n, 1], pypto.DT_FP32),
-        comb: pypto.Tensor([pypto.DYNAMIC, n * n, 1], pypto.DT_FP32),
+        post: pypto.Tensor([pypto.DYNAMIC, n, 1], FP32),
+        comb: pypto.Tensor([pypto.DYNAMIC, n * n, 1], FP32),
         out: pypto.Tensor([pypto.DYNAMIC, n, hidden], dtype),
     ):
         pypto.experimental.set_operation_options(combine_axis=_mhc.COMBINE_AXIS)

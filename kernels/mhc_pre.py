@@ -6,10 +6,8 @@ products into gates, and collapse the streams. The norm is one factor per token,
 to the products. Those have the tokens on their last axis, which is the layout that Sinkhorn wants.
 """
 
-import contextlib
 import functools
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pypto
@@ -17,19 +15,23 @@ import torch
 
 from pypto_ops.kernels import _mhc, sinkhorn
 from pypto_ops.kernels._common import (
+    FP32,
     aligned,
     cast_to,
+    check_matmul_row,
     jit_options,
     load_rows,
+    own_task,
     pto_dtype,
+    rows_of,
+    sigmoid_divisor,
 )
 from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.npu.records import Unsupported
 
 # The tokens of a loop step. Those that are left over go in short steps, since they may be all.
 LONG_STEP = 128
 SHORT_STEP = 16
-# PyPTO keeps workspace for 10 steps at a time, too few to occupy the cores with narrow streams.
+# Narrow streams need many steps in flight to occupy the cores.
 # Each step in flight holds an fp32 copy of its streams, so their elements are limited.
 ELEMENTS_IN_FLIGHT = 2**25
 MOST_STEPS_IN_FLIGHT = 128
@@ -38,9 +40,6 @@ WIDTH_PER_TASK = 1024
 # Elements of a token's streams that one cube task multiplies.
 CHUNK = 4096
 SQUARES_TILE_ELEMENTS = 8192
-
-# The longest row that `pypto.matmul` takes.
-MAX_WIDTH = 65535
 
 # What the operands of one load may fill of a cube core's 512 KB, and the depth of one product.
 _CUBE_LOAD_BYTES = 400 * 1024
@@ -66,23 +65,10 @@ class _Constants:
     norm_eps: float
 
 
-@contextlib.contextmanager
-def _stage(number: int) -> Iterator[None]:
-    """Connected vector operations of one stage share a task, and share it with no others."""
-    pypto.set_pass_options(sg_set_scope=number)
-    yield
-    pypto.set_pass_options(sg_set_scope=-1)
-
-
-def _rows(block: pypto.Tensor, first: int, count: int) -> pypto.Tensor:
-    shape, valid = [count, block.shape[1]], [count, block.valid_shape[1]]
-    return pypto.view(block, shape, [first, 0], valid_shape=valid)
-
-
 def _times_sigmoid(numerator: float, x: pypto.Tensor) -> pypto.Tensor:
-    """``numerator * sigmoid(x)``. `pypto.sigmoid` fails on a ragged block."""
-    above = pypto.full(x.shape, numerator, pypto.DT_FP32, valid_shape=x.valid_shape)
-    return above / (pypto.exp(x * -1.0) + 1.0)
+    """``numerator * sigmoid(x)``."""
+    above = pypto.full(x.shape, numerator, FP32, valid_shape=x.valid_shape)
+    return above / sigmoid_divisor(x)
 
 
 def _widen(flat: pypto.Tensor, task_tokens: int) -> tuple[pypto.Tensor, pypto.Tensor]:
@@ -91,8 +77,8 @@ def _widen(flat: pypto.Tensor, task_tokens: int) -> tuple[pypto.Tensor, pypto.Te
     pypto.set_vec_tile_shapes(
         task_tokens, min(aligned(width), SQUARES_TILE_ELEMENTS // task_tokens)
     )
-    with _stage(1):
-        wide = cast_to(flat, pypto.DT_FP32)
+    with own_task(1):
+        wide = cast_to(flat, FP32)
         squares = pypto.sum(wide * wide, -1, keepdim=True)
     return wide, pypto.reshape(squares, [1, tokens], valid_shape=[1, flat.valid_shape[0]])
 
@@ -109,7 +95,7 @@ def _multiply(weight: pypto.Tensor, flat: pypto.Tensor) -> list[pypto.Tensor]:
         left = pypto.view(weight, [side, aligned(size)], [0, first], valid_shape=[rows, size])
         valid = [flat.valid_shape[0], size]
         right = pypto.view(flat, [tokens, aligned(size)], [0, first], valid_shape=valid)
-        terms.append(pypto.matmul(left, right, pypto.DT_FP32, b_trans=True))
+        terms.append(pypto.matmul(left, right, FP32, b_trans=True))
     return terms
 
 
@@ -125,12 +111,13 @@ def _gates(
         return pypto.expand_clone(column, [count, tokens], valid_shape=[count, valid])
 
     pypto.set_vec_tile_shapes(aligned(rows), tokens)
-    with _stage(2):
+    with own_task(2):
         rms = pypto.sqrt(squares / float(n * hidden) + constants.norm_eps)
-        projected = _rows(functools.reduce(operator.add, terms), 0, rows) / rms
+        projected = rows_of(functools.reduce(operator.add, terms), 0, rows) / rms
         scale, bias = each_token(io.scale), each_token(io.bias)
         pre, post, comb = (
-            _rows(projected, part * n, count) * _rows(scale, part, 1) + _rows(bias, part * n, count)
+            rows_of(projected, part * n, count) * rows_of(scale, part, 1)
+            + rows_of(bias, part * n, count)
             for part, count in enumerate([n, n, n * n])
         )
         pre = _times_sigmoid(1.0, pre) + constants.eps
@@ -143,10 +130,10 @@ def _collapse(streams: pypto.Tensor, pre: pypto.Tensor, task_tokens: int) -> pyp
     tokens, n, hidden = streams.shape
     tile_tokens, _, channels = _mhc.stream_tile(n, hidden)
     pre = pypto.reshape(pre, [tokens, n, 1], valid_shape=[pre.valid_shape[0], n, 1])
-    with _stage(4):
+    with own_task(4):
         gates = _mhc.split_gates(pre, tile_tokens, max(task_tokens, tile_tokens))
         pypto.set_vec_tile_shapes(tile_tokens, n, channels)
-        rows = _mhc.split_rows(cast_to(streams, pypto.DT_FP32))
+        rows = _mhc.split_rows(cast_to(streams, FP32))
         return cast_to(_mhc.weighted_sum(rows, gates), streams.dtype)
 
 
@@ -159,9 +146,9 @@ def _step(io: _Tensors, start: pypto.SymbolicScalar, tokens: int, constants: _Co
     pre, post, comb = _gates(io, terms, squares, constants)
     pypto.assemble(post, [start, 0], io.post)
     comb = pypto.reshape(comb, [n, n, tokens], valid_shape=[n, n, flat.valid_shape[0]])
-    with _stage(3):
+    with own_task(3):
         comb = sinkhorn.normalise(comb, constants.num_iters, constants.eps)
-        pypto.assemble(sinkhorn.to_tokens_first(comb, pypto.DT_FP32), [start, 0], io.comb)
+        pypto.assemble(sinkhorn.to_tokens_first(comb, FP32), [start, 0], io.comb)
     collapsed = _collapse(load_rows(io.streams, start, tokens), pre, task_tokens)
     pypto.assemble(collapsed, [start, 0, 0], io.collapsed)
 
@@ -172,19 +159,17 @@ def _kernel(
 ) -> Kernel:
     rows, short = n * (n + 2), SHORT_STEP
     long = min(LONG_STEP, _mhc.power_of_two(sinkhorn.BLOCK_ELEMENTS // n**2))
-    options = jit_options()
     steps = min(ELEMENTS_IN_FLIGHT // (long * n * hidden), MOST_STEPS_IN_FLIGHT)
-    options["runtime_options"]["stitch_function_max_num"] = steps
 
-    @pypto.frontend.jit(**options)
+    @pypto.frontend.jit(**jit_options(steps))
     def mhc_pre_kernel(
         flat: pypto.Tensor([pypto.DYNAMIC, n * hidden], dtype),
         streams: pypto.Tensor([pypto.DYNAMIC, n, hidden], dtype),
         weight: pypto.Tensor([rows, n * hidden], weight_dtype),
-        bias: pypto.Tensor([rows, 1], pypto.DT_FP32),
-        scale: pypto.Tensor([3, 1], pypto.DT_FP32),
-        post: pypto.Tensor([pypto.DYNAMIC, n], pypto.DT_FP32),
-        comb: pypto.Tensor([pypto.DYNAMIC, n * n], pypto.DT_FP32),
+        bias: pypto.Tensor([rows, 1], FP32),
+        scale: pypto.Tensor([3, 1], FP32),
+        post: pypto.Tensor([pypto.DYNAMIC, n], FP32),
+        comb: pypto.Tensor([pypto.DYNAMIC, n * n], FP32),
         collapsed: pypto.Tensor([pypto.DYNAMIC, 1, hidden], dtype),
     ):
         pypto.experimental.set_operation_options(combine_axis=_mhc.COMBINE_AXIS)
@@ -208,10 +193,8 @@ def mhc_pre(
     norm_eps: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     dtype = pto_dtype(streams.dtype)
-    if num_iters > sinkhorn.MAX_ITERS:
-        raise Unsupported(f"the kernel unrolls at most {sinkhorn.MAX_ITERS} rounds")
-    if weight.shape[1] > MAX_WIDTH:
-        raise Unsupported(f"a token's streams may hold at most {MAX_WIDTH} elements")
+    sinkhorn.check_rounds(num_iters)
+    check_matmul_row(weight.shape[1])
     tokens = _mhc.as_tokens(streams)
     count, n, hidden = tokens.shape
     # Products of two 16-bit values are exact in fp32, so such a pair needs no widening.

@@ -8,9 +8,9 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _heads, _rows
-from pypto_ops.kernels._common import jit_options, pto_dtype
+from pypto_ops.kernels._common import FP32, dtypes_of, jit_options, pto_dtype
 from pypto_ops.kernels._heads import HeadAxis
-from pypto_ops.kernels._rows import FP32, Block, Normed, Tiling, dtypes_of, rounded
+from pypto_ops.kernels._rows import Block, Normed, Tiling, rounded
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.rms_norm import normed_dtype

@@ -7,8 +7,8 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _rows
-from pypto_ops.kernels._common import as_rows, cast_to, jit_options
-from pypto_ops.kernels._rows import FP32, Normed, Tiling, dtypes_of, rounded
+from pypto_ops.kernels._common import FP32, as_rows, cast_to, dtypes_of, jit_options, silu
+from pypto_ops.kernels._rows import Normed, Tiling, rounded
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops.rms_norm import normed_dtype
 
@@ -138,7 +138,7 @@ def _gated_kernel(width: int, eps: float, style: str, *dtypes: pypto.DataType) -
     ):
         for block in tiling.blocks(x.shape[0]):
             normed = Normed(block.load(x), x_dtype, weight, eps, style)
-            block.store(_gated_factor(normed) * _rows.silu(block.load(gate)), out)
+            block.store(_gated_factor(normed) * silu(block.load(gate)), out)
 
     return gated_rms_norm_kernel
 

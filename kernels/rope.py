@@ -7,9 +7,9 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _heads
-from pypto_ops.kernels._common import jit_options
+from pypto_ops.kernels._common import dtypes_of, jit_options
 from pypto_ops.kernels._heads import HeadAxis
-from pypto_ops.kernels._rows import Block, Tiling, dtypes_of
+from pypto_ops.kernels._rows import Block, Tiling
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.rope import result_dtype

@@ -12,11 +12,12 @@ import torch
 from pypto_ops.kernels._common import (
     aligned,
     as_rows,
-    cast_to,
+    from_columns,
     fuse_into_one_task,
     jit_options,
     load_rows,
     pto_dtype,
+    to_columns,
 )
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
@@ -39,19 +40,22 @@ def _block_tokens(size: int, elements: int) -> int:
     return min(aligned(max(elements // size**2, 1), itemsize=4), 256)
 
 
+def check_rounds(num_iters: int) -> None:
+    if num_iters > MAX_ITERS:
+        raise Unsupported(f"the kernel unrolls at most {MAX_ITERS} rounds")
+
+
 def _as_matrices(x: torch.Tensor, num_iters: int) -> torch.Tensor:
     if x.shape[-1] > MAX_SIZE:
         raise Unsupported(f"matrices over {MAX_SIZE} x {MAX_SIZE} do not fit a tile")
-    if num_iters > MAX_ITERS:
-        raise Unsupported(f"the kernel unrolls at most {MAX_ITERS} rounds")
+    check_rounds(num_iters)
     return as_rows(x.flatten(-2))
 
 
 def to_tokens_last(rows: pypto.Tensor, size: int) -> pypto.Tensor:
     """``[tokens, n * n]`` in any dtype to fp32 ``[n, n, tokens]``."""
     tokens, valid_tokens = rows.shape[0], rows.valid_shape[0]
-    pypto.set_vec_tile_shapes(tokens, aligned(size * size))
-    columns = pypto.transpose(cast_to(rows, pypto.DT_FP32), 0, 1)
+    columns = to_columns(rows)
     return pypto.reshape(columns, [size, size, tokens], valid_shape=[size, size, valid_tokens])
 
 
@@ -60,10 +64,7 @@ def to_tokens_first(block: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     size, _, tokens = block.shape
     entries = size * size
     columns = pypto.reshape(block, [entries, tokens], valid_shape=[entries, block.valid_shape[2]])
-    pypto.set_vec_tile_shapes(aligned(entries), tokens)
-    rows = pypto.transpose(columns, 0, 1)
-    pypto.set_vec_tile_shapes(tokens, aligned(entries))
-    return cast_to(rows, dtype)
+    return from_columns(columns, dtype)
 
 
 def _softmax(logits: pypto.Tensor) -> pypto.Tensor:

@@ -7,9 +7,17 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _pointwise, _rows
-from pypto_ops.kernels._common import cast_to, check_size, jit_options, scalar_tensor, shared
+from pypto_ops.kernels._common import (
+    FP32,
+    cast_to,
+    check_size,
+    dtypes_of,
+    jit_options,
+    scalar_tensor,
+    shared,
+    silu,
+)
 from pypto_ops.kernels._pointwise import FULL, Layout, Tile, axes
-from pypto_ops.kernels._rows import FP32, dtypes_of
 from pypto_ops.npu.launch import Kernel, launch
 
 TILE_ELEMENTS = 11264
@@ -71,7 +79,7 @@ def _forward_tiles(
     for tile in tiles:
         gate, up, bound = _load(tile, gates), _load(tile, ups, out), tile.repeat(scalar)
         if clamps:
-            result = _rows.silu(pypto.minimum(gate, bound)) * _clamp(up, bound)
+            result = silu(pypto.minimum(gate, bound)) * _clamp(up, bound)
         else:
             result = gate / (pypto.exp(gate * -1.0) + bound) * up
         pypto.assemble(cast_to(result, out.dtype), tile.offsets, out)

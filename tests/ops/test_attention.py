@@ -243,7 +243,7 @@ def test_npu_tiles_fit_large_and_odd_heads(npu, dtype, queries, size, value_size
     check_compiles(*calls)
 
 
-@pytest.mark.parametrize(("heads", "size", "reason"), [(2, 1025, "1024"), (64, 1024, "65535")])
+@pytest.mark.parametrize(("heads", "size", "reason"), [(2, 1025, "1024"), (64, 1024, "65520")])
 def test_npu_leaves_huge_heads_to_aten(npu, heads, size, reason):
     args = inputs(2, 2, heads, size=size, value_size=4)
     with pypto_ops.record() as calls:

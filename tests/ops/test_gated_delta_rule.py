@@ -82,6 +82,19 @@ def test_heads_wider_than_a_tile(tokens, device):
     check_call(OP, inputs(tokens, sizes=(144, 160)), device)
 
 
+def test_the_widest_values_fit_on_chip(npu):
+    with device_queue.capture() as calls:
+        delta_rule(*copy_to(inputs(2, sizes=(16, 1024)), npu))
+    check_compiles(*calls)
+
+
+def test_keys_too_long_for_a_product_fall_back(npu):
+    *args, _ = inputs(2, heads=(64, 64), sizes=(1024, 1))
+    with device_queue.capture(), pypto_ops.record() as calls:
+        delta_rule(*copy_to(args, npu))
+    assert "65520 elements" in calls[0].fallback
+
+
 def test_nan_stays_in_its_head_and_row(device):
     args = inputs(5, batch=2, heads=(2, 2))
     args[1][0, 2, 1, 0] = math.nan

@@ -108,7 +108,7 @@ def test_npu_crosses_its_tiles(npu):
     assert torch.equal(out.cpu(), exact(*args))
 
 
-@pytest.mark.parametrize(("rows", "size", "reason"), [(257, 4, "256 rows"), (1, 65536, "65535")])
+@pytest.mark.parametrize(("rows", "size", "reason"), [(257, 4, "256 rows"), (1, 65521, "65520")])
 def test_npu_leaves_large_products_to_aten(npu, rows, size, reason):
     x, weight = whole_numbers(rows, size), whole_numbers(2, size)
     with pypto_ops.record() as calls:

@@ -172,4 +172,4 @@ def test_npu_falls_back_beyond_its_limits(npu):
     assert "8 streams" in fallback_of(POST, post_args(2, 9, 8), npu)
     assert "8 streams" in fallback_of(PRE, pre_args(2, 9, 8), npu)
     assert "64 rounds" in fallback_of(PRE, pre_args(2, 2, 8, num_iters=65), npu)
-    assert "65535 elements" in fallback_of(PRE, pre_args(1, 1, 65536), npu)
+    assert "65520 elements" in fallback_of(PRE, pre_args(1, 1, 65536), npu)
