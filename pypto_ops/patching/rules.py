@@ -164,12 +164,23 @@ def _swiglu(layer: Layer) -> Rule:
     return _bypassing(("act_fn",), known, clamped_mlp, clamped_experts, plain)
 
 
+def _built_in(name: str) -> Any:
+    """Return torch's own `F.<name>`, which other libraries replace to change every model."""
+    function = getattr(torch._C._nn, name)
+    if getattr(nn.functional, name) is not function:
+        raise UnknownFormula(f"torch.nn.functional.{name} was replaced")
+    return function
+
+
 def _attention(layer: Layer) -> Rule:
     # transformers' wrapper around SDPA still decides on causality, position biases and the like.
     stock = require("transformers.integrations.sdpa_attention").sdpa_attention_forward
-    takes = f"fused.takes_attention(query, dropout) and {layer.on_chosen_device('query')}"
-    call = _edit("torch.nn.functional.scaled_dot_product_attention", "fused.attention", takes)
-    keep_groups = _edit("use_gqa_in_sdpa", "fused.takes_any_groups", takes)
+    name = "torch.nn.functional.scaled_dot_product_attention"
+    sdpa = _built_in("scaled_dot_product_attention")
+    on_device = layer.on_chosen_device("query")
+    takes = f"{name} is sdpa and fused.takes_attention(query, dropout) and {on_device}"
+    call = _edit(name, "fused.attention", takes, sdpa=sdpa)
+    keep_groups = _edit("use_gqa_in_sdpa", "fused.takes_any_groups", takes, sdpa=sdpa)
     ours, applied = rewrite(stock, (call, keep_groups))
     if call not in applied:
         raise UnknownFormula("sdpa_attention_forward has an unknown formula")
@@ -181,7 +192,7 @@ def _linear(layer: Layer) -> Rule:
         find="F.linear(input, self.weight, self.bias)",
         use="fused.linear(input, self.weight, self.bias)",
         when=f"F.linear is stock and {layer.on_chosen_device('input')}",
-        stock=torch._C._nn.linear,
+        stock=_built_in("linear"),
     )
     return Rule((edit,))
 

@@ -220,6 +220,8 @@ def scaled(function):
         (modeling_qwen3.Qwen3MLP, "forward", "swiglu"),
         (modeling_qwen3, "apply_rotary_pos_emb", "qk_norm_rope"),
         (nn.Linear, "forward", "linear"),
+        (nn.functional, "linear", "linear"),
+        (nn.functional, "scaled_dot_product_attention", "attention"),
     ],
 )
 def test_another_library_replaces_a_global(owner, name, op, pair, logits, close, monkeypatch):
