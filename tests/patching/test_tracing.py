@@ -46,10 +46,15 @@ def test_compiles_with_inductor(pair, logits, graphs, close):
     close(logits(torch.compile(patched, fullgraph=True), use_cache=False), logits(stock))
 
 
-def test_trains_under_aot_autograd(pair, tokens, step, graphs, close):
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_trains_under_aot_autograd(checkpointing, pair, tokens, step, graphs, close):
     stock, patched = pair(num_hidden_layers=1)
+    if checkpointing:
+        patched.gradient_checkpointing_enable()
     patched.model.compile(backend="aot_eager", fullgraph=True)
-    close(step(patched, tokens), step(stock, tokens))
+    # The stock model needs this too: the kernels package sets a global in each attention layer.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=checkpointing):
+        close(step(patched, tokens), step(stock, tokens))
 
 
 def test_decodes_with_a_static_cache(pair, tokens, graphs):
