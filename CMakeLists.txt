@@ -13,7 +13,9 @@ add_compile_options(-Wall -Wno-psabi)
 include_directories(csrc)
 
 option(SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(LOOP_OPTIMISATION -O3)
 if(SANITIZE)
+  set(LOOP_OPTIMISATION -O1) # Unrolling instrumented loops takes many minutes.
   add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=address,undefined)
 endif()
@@ -46,8 +48,8 @@ set_target_properties(pypto_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE
 foreach(isa IN LISTS ISAS)
   add_library(loops_${isa} OBJECT ${LOOP_SOURCES})
   target_compile_definitions(loops_${isa} PRIVATE PYPTO_ISA=${isa})
-  target_compile_options(loops_${isa} PRIVATE
-    -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=fast ${${isa}_FLAGS})
+  target_compile_options(loops_${isa} PRIVATE ${LOOP_OPTIMISATION}
+    -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=fast ${${isa}_FLAGS})
   target_link_libraries(pypto_ops PRIVATE loops_${isa})
 endforeach()
 install(TARGETS pypto_ops DESTINATION .)
