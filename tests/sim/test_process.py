@@ -43,7 +43,8 @@ def test_a_session_prints_nothing_and_leaves_no_files(tmp_path):
         text=True,
     )
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
-    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+    (file,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    assert file.match(".pypto/run/*/rundata.json")  # `import pypto` itself writes it, in HOME.
     assert not list(tmp_path.glob("pypto_ops-*"))
 
 
