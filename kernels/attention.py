@@ -6,7 +6,7 @@ decoding, each key head is a batch entry of one head, whose rows are the queries
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pypto
 import torch
@@ -27,19 +27,19 @@ from pypto_ops.ops.attention import scale_or_default
 
 @dataclass(frozen=True)
 class Block:
-    """What a loop step takes. Only a few steps run at once, so each must have work for many cores.
+    """What a loop step takes of one head.
 
     The keys are a multiple of the rows, so that the causal diagonal lies in the last step.
     """
 
-    heads: int
     rows: int
     keys: int
     tiles_per_task: int
 
 
-PREFILL_BLOCK = Block(heads=2, rows=256, keys=512, tiles_per_task=4)
-DECODE_BLOCK = Block(heads=8, rows=8, keys=1024, tiles_per_task=2)
+PREFILL_BLOCK = Block(rows=128, keys=512, tiles_per_task=4)
+DECODE_BLOCK = Block(rows=8, keys=1024, tiles_per_task=1)
+STEPS_IN_FLIGHT = 128
 # fp32 elements in a vector tile.
 TILE_ELEMENTS = 16384
 # The most bytes of an operand that a cube core loads at once.
@@ -240,15 +240,6 @@ class _Rows:
             self.top[:], self.total[:], self.sums[:] = top, total, sums
 
 
-def _heads_from(variant: _Variant, tensors: _Tensors, index: Index, row: Index) -> list[_Rows]:
-    return [_Rows(variant, tensors, index + i, row) for i in range(variant.block.heads)]
-
-
-def _attend(heads: list[_Rows], start: Index, keys: Index, is_first: bool, is_last: bool) -> None:
-    for rows in heads:
-        rows.attend(start, keys, is_first, is_last)
-
-
 @functools.cache
 def _kernel(variant: _Variant) -> Kernel:
     dtype, mask_dtype = pto_dtype(variant.dtype), variant.mask_dtype or variant.dtype
@@ -257,7 +248,7 @@ def _kernel(variant: _Variant) -> Kernel:
     heads, size, value_size = variant.heads, variant.size, variant.value_size
     block, dynamic = variant.block, pypto.DYNAMIC
 
-    @pypto.frontend.jit(**jit_options())
+    @pypto.frontend.jit(**jit_options(STEPS_IN_FLIGHT))
     def attention_kernel(
         query: pypto.Tensor([dynamic, heads * size], dtype),
         key: pypto.Tensor([dynamic, size], dtype),
@@ -275,22 +266,22 @@ def _kernel(variant: _Variant) -> Kernel:
         pypto.set_pass_options(vec_nbuffer_setting=merged, cube_l1_reuse_setting=merged)
         batch, all_rows, all_keys = query_3d.shape[0], query_3d.shape[1], scales.shape[1]
         tensors = _Tensors(query, key, value, mask, past, scales, out, batch, mask_4d.shape)
-        for index in pypto.loop(0, batch * heads, block.heads):
+        for index in pypto.loop(batch * heads):
             for row in pypto.loop(0, all_rows, block.rows):
                 reach = all_keys.min(row + block.rows) if variant.is_causal else all_keys
-                group = _heads_from(variant, tensors, index, row)
+                queries = _Rows(variant, tensors, index, row)
                 for step in pypto.loop((reach + block.keys - 1) // block.keys):
                     start = step * block.keys
                     keys = (reach - start).min(block.keys)
                     if pypto.is_loop_begin(step):
                         if pypto.is_loop_end(step):
-                            _attend(group, start, keys, is_first=True, is_last=True)
+                            queries.attend(start, keys, is_first=True, is_last=True)
                         else:
-                            _attend(group, start, keys, is_first=True, is_last=False)
+                            queries.attend(start, keys, is_first=True, is_last=False)
                     elif pypto.is_loop_end(step):
-                        _attend(group, start, keys, is_first=False, is_last=True)
+                        queries.attend(start, keys, is_first=False, is_last=True)
                     else:
-                        _attend(group, start, keys, is_first=False, is_last=False)
+                        queries.attend(start, keys, is_first=False, is_last=False)
 
     return attention_kernel
 
@@ -324,10 +315,9 @@ def attention(
         mask = _as_blocks(mask, batch, keys, key_heads if decoding else None)
     caches = _as_cache(key), _as_cache(value)
     check_size(*caches)
-    block = DECODE_BLOCK if decoding else PREFILL_BLOCK
     variant = _Variant(
         dtype=query.dtype,
-        block=replace(block, heads=math.gcd(block.heads, key_heads if decoding else heads)),
+        block=DECODE_BLOCK if decoding else PREFILL_BLOCK,
         heads=1 if decoding else heads,
         group=1 if decoding else group,
         size=size,

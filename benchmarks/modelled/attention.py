@@ -48,8 +48,8 @@ DECODE = [case(1, 512, UNCOMBINED), case(1, 8192)]
 PREFILL = [case(512, 512)]  # Longer prompts take minutes to model.
 CASES = [case(1, 512, heads=2, tested=True), *DECODE, *PREFILL]
 
-DECODE_BLOCKS = [Block(4, 8, 1024, 2), Block(8, 8, 1024, 1), Block(8, 8, 1024, 2)]
-PREFILL_BLOCKS = [Block(1, 256, 512, 4), Block(1, 512, 512, 4), Block(2, 256, 512, 4)]
+DECODE_BLOCKS = [Block(8, 512, 1), Block(8, 1024, 1)]
+PREFILL_BLOCKS = [Block(128, 512, 4), Block(256, 256, 4), Block(256, 512, 2), Block(256, 512, 4)]
 SWEEPS = [
     Sweep(attention, {"DECODE_BLOCK": DECODE_BLOCKS}, DECODE),
     Sweep(attention, {"PREFILL_BLOCK": PREFILL_BLOCKS}, PREFILL),
