@@ -132,7 +132,7 @@ def _local_part(operand: _Operand, splits: list[Label | None]) -> Tensor:
                 f"{operand.name} cannot be written in place while it is {tensor.placements}; "
                 f"redistribute it to {placements} first"
             )
-        tensor = tensor.redistribute(mesh, placements)
+        tensor = tensor.detach().redistribute(mesh, placements)
     part = tensor.to_local()
     if operand.axes.added_once:
         summed = [d for d, label in enumerate(splits) if _is_summed(label, operand.axes)]

@@ -111,6 +111,8 @@ def check_fits(value: Any, name: str, dtype: torch.dtype) -> None:
         info = torch.iinfo(dtype)
         if isinstance(value, int):  # Negative integers wrap in an unsigned dtype.
             fits = (info.min or -info.max) <= value <= info.max
+        elif torch.__version__ >= "2.14":
+            fits = info.min <= value.real < info.max + 1
         else:
             fits = float(info.min) <= value.real <= float(info.max)
     check(

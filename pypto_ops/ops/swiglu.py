@@ -27,7 +27,13 @@ if TYPE_CHECKING:
 
 def _clamped(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
     gate, up = widen(gate), widen(up.expand(gate.shape))
-    return (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
+    if limit is None:
+        return gate, up
+    # `clamp` alone would do, but its gradient exactly at the limit depends on the torch release.
+    return (
+        gate.where(gate <= limit, gate.detach().clamp(max=limit)),
+        up.where(up.abs() <= limit, up.detach().clamp(-limit, limit)),
+    )
 
 
 def reference(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:

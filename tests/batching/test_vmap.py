@@ -157,10 +157,17 @@ def test_shapes_are_checked_for_one_sample():
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
-def test_a_mapped_fill_value_that_overflows_is_refused():
-    x, mask = torch.ones(2, 3, dtype=torch.float16), torch.ones(3) > 0
-    with pytest.raises(RuntimeError, match="overflow"):
-        torch.vmap(ops.masked_fill, (0, None, 0))(x, mask, torch.tensor([1.0, -1e9]))
+def test_a_mapped_fill_value_overflows_as_in_aten():
+    """torch 2.13 refuses it, and 2.14 does not."""
+    args = torch.ones(2, 3, dtype=torch.float16), torch.ones(3) > 0, torch.tensor([1.0, -1e9])
+    ours, aten = (torch.vmap(f, (0, None, 0)) for f in (ops.masked_fill, torch.masked_fill))
+    try:
+        expected = aten(*args)
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match="overflow"):
+            ours(*args)
+    else:
+        assert torch.equal(ours(*args), expected)
 
 
 def test_compiles():

@@ -71,3 +71,14 @@ def test_nan_and_infinity(op, isa, data):
 @given(data=st.data())
 def test_results_on_the_npu(op, npu, data):
     check_call(op, draw_call(data, op, KERNEL_DTYPES), npu)
+
+
+# The chunked delta rule spreads a NaN to the start of its chunk, which its own tests pin down.
+@pytest.mark.parametrize(
+    "op", [op for op in library_ops() if op.name != "gated_delta_rule"], ids=lambda op: op.name
+)
+@seed(5)
+@quick(3)
+@given(data=st.data())
+def test_nan_and_infinity_on_the_npu(op, npu, data):
+    check_call(op, spoil(data, draw_call(data, op, KERNEL_DTYPES)), npu)
