@@ -8,6 +8,7 @@ import pkgutil
 import torch
 
 import benchmarks.cpu
+import pypto_ops  # noqa: F401
 from benchmarks.cpu import report
 from benchmarks.cpu.harness import measure
 
