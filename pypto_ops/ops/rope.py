@@ -24,7 +24,8 @@ def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
     half = x.shape[-1] // 2
     axis, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))
     a, b = x.unflatten(-1, pairs).unbind(axis)
-    return torch.stack((-b, a), axis).flatten(-2)
+    # torch 2.10's DTensor misplaces the shards of a stack along a negative axis.
+    return torch.stack((-b, a), axis % (a.dim() + 1)).flatten(-2)
 
 
 def result_dtype(dtype: torch.dtype, cos: Tensor, sin: Tensor) -> torch.dtype:
