@@ -23,6 +23,9 @@ bench: build
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.modelled
 
+# ninja chooses its own number of jobs, and complains of make's jobserver.
+unexport MAKEFLAGS
+
 build: .venv/installed
 	$(BIN)/python setup.py -q build_ext --inplace
 

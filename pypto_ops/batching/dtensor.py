@@ -6,7 +6,7 @@ writes to, and so lose the write; and it cannot require heads to split into whol
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -132,7 +132,8 @@ def _local_part(operand: _Operand, splits: list[Label | None]) -> Tensor:
                 f"{operand.name} cannot be written in place while it is {tensor.placements}; "
                 f"redistribute it to {placements} first"
             )
-        tensor = tensor.detach().redistribute(mesh, placements)
+        # torch 2.10 fails here on a tensor that requires grad.
+        tensor = cast(DTensor, tensor.detach()).redistribute(mesh, placements)
     part = tensor.to_local()
     if operand.axes.added_once:
         summed = [d for d, label in enumerate(splits) if _is_summed(label, operand.axes)]
