@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv. The machine needs Python 3.10+, make and g++.
+# Every target sets up what it needs in .venv. The machine needs Python 3.11 or 3.12, make and g++.
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
