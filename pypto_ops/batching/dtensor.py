@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from pypto_ops.batching.axes import WHOLE, Axes, Label, Signature, signature_of
-from pypto_ops.core.backends import run_fake
+from pypto_ops.core.backends import as_meta, run_fake
 from pypto_ops.core.define import library_for
 from pypto_ops.core.op import Args, Op, tensors_in
 
@@ -56,7 +56,7 @@ def _dispatch(
     op: Op, signature: Signature, cls: type, overload: Any, types: Any, args: Args, kwargs: Any
 ) -> Any:
     args = op.with_defaults(args)
-    expected = tensors_in(run_fake(op, *map(_as_meta, args)))
+    expected = tensors_in(run_fake(op, *map(as_meta, args)))
     mesh = next(arg.device_mesh for arg in args if isinstance(arg, DTensor))
     with torch.no_grad():
         operands = {
@@ -76,12 +76,6 @@ def _dispatch(
     if op.in_place:
         return None if overload is op.inner else args[0]
     return results[0] if len(results) == 1 else results
-
-
-def _as_meta(arg: Any) -> Any:
-    if not isinstance(arg, Tensor):
-        return arg
-    return torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="meta")
 
 
 def _on_mesh(op: Op, position: int, tensor: Tensor, mesh: DeviceMesh) -> DTensor:

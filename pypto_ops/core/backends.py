@@ -32,6 +32,13 @@ def run_resolved(op: Op, *args: Any) -> Any:
     return results
 
 
+def as_meta(arg: Any) -> Any:
+    """A meta tensor of the same shape, strides and dtype. Other arguments are left as they are."""
+    if not isinstance(arg, Tensor):
+        return arg
+    return torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="meta")
+
+
 def fake_from_reference(reference: Function, *args: Any) -> Any:
     device = max((t.device for t in tensors_in(args)), key=lambda device: device.type != "cpu")
     metas = (torch.empty_like(a, device="meta") if isinstance(a, Tensor) else a for a in args)

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.modelled.harness.case import Case, launches
 from benchmarks.modelled.harness.copy_kernel import copy_cycles
 from benchmarks.modelled.harness.sweep import overridden
+from pypto_ops.core.backends import as_meta
 
 
 def _bytes(values: Iterable[Any]) -> int:
@@ -62,14 +63,10 @@ class OpByOp:
     name: str = "op by op"
 
     def cycles(self, case: Case) -> int:
-        arguments = tree_map_only(torch.Tensor, _on_meta, tuple(case.arguments()))
+        arguments = tuple(map(as_meta, case.arguments()))
         with _Traffic() as traffic:
             self.reference(*arguments)
         return sum(map(copy_cycles, traffic.per_op))
-
-
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 @dataclass(frozen=True)
