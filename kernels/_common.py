@@ -7,8 +7,8 @@ from typing import Any
 import pypto
 import torch
 
+from pypto_ops.npu.call import MAX_ELEMENTS
 from pypto_ops.npu.records import Unsupported
-from pypto_ops.sim._call import MAX_ELEMENTS
 
 # The last axis of a tile must be a multiple of this.
 ALIGNMENT_BYTES = 32

@@ -16,8 +16,8 @@ from pypto_pro.language import Vf as vf
 from pypto_pro.runtime.platform import get_platform_info
 
 from pypto_ops.kernels._common import check_size
+from pypto_ops.npu.call import KernelCall
 from pypto_ops.npu.launch import Kernel, launch_on_hardware
-from pypto_ops.sim._call import KernelCall
 
 REGISTER_BYTES = 256
 # Three tiles, each double-buffered, take 96 KB of the vector buffer.

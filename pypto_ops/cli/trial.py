@@ -13,8 +13,8 @@ import torch
 from pypto_ops import sim
 from pypto_ops.cli.workloads import stock_form, workload
 from pypto_ops.core.op import Args, Function, Op
+from pypto_ops.npu.launch import is_simulated
 from pypto_ops.npu.records import record
-from pypto_ops.sim._device import is_enabled as is_simulated
 from pypto_ops.testing.contract import checks, library_ops
 from pypto_ops.testing.maker import copy_to
 from pypto_ops.testing.values import check_call, describe

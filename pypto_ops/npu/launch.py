@@ -2,22 +2,45 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from pypto_ops._extras import require
+from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.npu.records import Unsupported
-from pypto_ops.sim._call import Kernel, KernelCall
-from pypto_ops.sim._device import is_enabled as is_simulated
-from pypto_ops.sim._interpreter import device_queue
 
 # torch_npu's NCHW, NHWC, ND, NCDHW and NCL, whose memory is laid out as the strides say.
 _PLAIN_FORMATS = (0, 1, 2, 30, 47)
 
 # PyPTO's compiler is global, and a kernel object holds the state of the call in progress.
 _hardware_lock = threading.Lock()
+
+_simulator: Callable[[KernelCall], None] | None = None
+_captured: list[KernelCall] | None = None
+
+
+def simulate_with(simulator: Callable[[KernelCall], None]) -> None:
+    """From now on the ``npu`` device is in host memory, and ``simulator`` runs its launches."""
+    global _simulator
+    _simulator = simulator
+
+
+def is_simulated() -> bool:
+    return _simulator is not None
+
+
+@contextlib.contextmanager
+def capture() -> Iterator[list[KernelCall]]:
+    """Collect every thread's launches instead of running them: outputs stay unwritten."""
+    global _captured
+    calls: list[KernelCall] = []
+    outer, _captured = _captured, calls
+    try:
+        yield calls
+    finally:
+        _captured = outer
 
 
 def launch(kernel: Kernel, *args: Any) -> None:
@@ -33,10 +56,10 @@ def launch(kernel: Kernel, *args: Any) -> None:
             f"{kernel.__name__} would compute nothing on hardware: give pypto.frontend.jit "
             'runtime_options={"run_mode": pypto.RunMode.NPU}'
         )
-    if is_simulated() or device_queue.capturing:
-        device_queue.launch(call)
+    if _captured is not None:
+        _captured.append(call)
     else:
-        launch_on_hardware(call)
+        (_simulator or launch_on_hardware)(call)
 
 
 def launch_on_hardware(call: KernelCall) -> None:

@@ -1,19 +1,12 @@
-"""A kernel with its arguments, checked against the kernel's annotations."""
+"""A call's tensors, in a form that can be sent to another process."""
 
 import ctypes
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from pypto_ops._extras import require
-from pypto_ops.sim._device import is_enabled
-
-# What `@pypto.frontend.jit` returns. PyPTO is optional, so its class cannot be named here.
-Kernel = Any
-
-MAX_ELEMENTS = 2**31 - 1
+from pypto_ops.npu.call import KernelCall
+from pypto_ops.npu.launch import is_simulated
 
 
 class Buffer(NamedTuple):
@@ -34,92 +27,14 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
-def _is_dynamic(size: object) -> bool:
-    pypto = require("pypto")
-    return isinstance(size, pypto.SymbolicScalar) or size in (pypto.DYN, pypto.DYNAMIC)
+def buffers_of(call: KernelCall, *, values: bool) -> list[Buffer]:
+    """Without ``values``, only int32 tensors are copied: control flow can read no others."""
+    return [_buffer(call, t, values or t.dtype == torch.int32) for t in call.tensors]
 
 
-def _fits(shape: Sequence[int], declared: list[Any]) -> bool:
-    if not declared or declared[-1] is ...:
-        declared = declared[:-1]
-        shape = shape[: len(declared)]
-    return len(shape) == len(declared) and all(
-        size == wanted for size, wanted in zip(shape, declared, strict=True) if type(wanted) is int
-    )
-
-
-def _check(kernel: Kernel, parameter: Any, tensor: object, first: torch.Tensor) -> None:
-    """On hardware PyPTO checks little of this: it reads the memory as the annotation says."""
-    name = f"{kernel.__name__}: '{parameter.name}'"
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"{name} must be a tensor with memory of its own, got {type(tensor).__name__}"
-        )
-    if tensor.device != first.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the first tensor on {first.device}")
-    if tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.is_neg():
-        raise ValueError(f"{name} must be contiguous")
-    if tensor.dim() == 0 or not 0 < tensor.numel() <= MAX_ELEMENTS:
-        raise ValueError(
-            f"{name} must have at least one axis and 1 to {MAX_ELEMENTS} elements, "
-            f"got shape {list(tensor.shape)}"
-        )
-    if not _fits(tensor.shape, parameter.shape):
-        declared = ", ".join(str(getattr(size, "name", size)) for size in parameter.shape)
-        raise ValueError(f"{name} must have shape [{declared}], got {list(tensor.shape)}")
-    dtypes = [
-        table.get(str(tensor.dtype)) for table in (kernel._dtype_dict, kernel._special_dtype_dict)
-    ]
-    if parameter.status_dtype is not None and parameter.dtype not in dtypes:
-        raise TypeError(f"{name} must have dtype {parameter.dtype.name}, got {tensor.dtype}")
-
-
-@dataclass(frozen=True, eq=False)
-class KernelCall:
-    kernel: Kernel
-    tensors: list[torch.Tensor]
-    constants: dict[str, Any]
-
-    @classmethod
-    def bind(cls, kernel: Kernel, args: tuple[Any, ...]) -> "KernelCall":
-        if not isinstance(kernel, require("pypto").frontend.parser.entry.JitCallableWrapper):
-            raise TypeError(f"kernel must be a @pypto.frontend.jit function, got {kernel!r}")
-        tensors, constants, parameters = kernel._parse_call_args(args, {})
-        if not tensors:
-            raise TypeError(f"{kernel.__name__} has no parameter annotated as a pypto.Tensor")
-        for parameter, tensor in zip(parameters, tensors, strict=True):
-            _check(kernel, parameter, tensor, tensors[0])
-        return cls(kernel, tensors, constants)
-
-    @property
-    def device(self) -> torch.device:
-        return self.tensors[0].device
-
-    @property
-    def names_npu_mode(self) -> bool:
-        return bool(self.kernel._runtime_options["run_mode"] == require("pypto").RunMode.NPU)
-
-    @property
-    def variant(self) -> Hashable:
-        """Equal for two calls exactly when PyPTO serves both from one compile on hardware."""
-        layouts = []
-        for parameter, tensor in zip(self.kernel._cached_signature[0], self.tensors, strict=True):
-            dynamic = {axis for axis, size in enumerate(parameter.shape) if _is_dynamic(size)}
-            shape = [-1 if axis in dynamic else size for axis, size in enumerate(tensor.shape)]
-            layouts.append((tensor.dtype, *shape))
-        return self.kernel, self.kernel._make_hashable(self.constants), *layouts
-
-    def buffers(self, *, values: bool) -> list[Buffer]:
-        """Without ``values``, only int32 tensors are copied: control flow can read no others."""
-        return [self._buffer(t, values or t.dtype == torch.int32) for t in self.tensors]
-
-    def _buffer(self, tensor: torch.Tensor, values: bool) -> Buffer:
-        in_host_memory = tensor.is_cpu or (self.device.type == "npu" and is_enabled())
-        if values and not in_host_memory:
-            raise ValueError(
-                f"{self.kernel.__name__}: tensors must be on the CPU, got {self.device}"
-            )
-        data = bytearray(memory_of(tensor) if values else b"")
-        return Buffer(tensor.dtype, tuple(tensor.shape), data)
+def _buffer(call: KernelCall, tensor: torch.Tensor, values: bool) -> Buffer:
+    in_host_memory = tensor.is_cpu or (call.device.type == "npu" and is_simulated())
+    if values and not in_host_memory:
+        raise ValueError(f"{call.kernel.__name__}: tensors must be on the CPU, got {call.device}")
+    data = bytearray(memory_of(tensor) if values else b"")
+    return Buffer(tensor.dtype, tuple(tensor.shape), data)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from pypto_ops._extras import require
-from pypto_ops.sim._call import Buffer, Kernel, KernelCall
+from pypto_ops.npu.call import Kernel, KernelCall
+from pypto_ops.sim._call import Buffer
 from pypto_ops.sim._worker import run_once
 
 

@@ -6,15 +6,12 @@ from pathlib import Path
 import torch
 
 from pypto_ops._extras import require
+from pypto_ops.npu.launch import is_simulated, simulate_with
 from pypto_ops.sim import _autocast, _torch_npu
+from pypto_ops.sim._interpreter import device_queue
 
 _LIBRARY = Path(__file__).parent.parent / "libpypto_sim.so"
 _lock = threading.Lock()
-
-
-def is_enabled() -> bool:
-    """Whether this process's ``npu`` device is the simulated one."""
-    return getattr(torch, "npu", None) is _torch_npu
 
 
 def enable() -> None:
@@ -24,7 +21,7 @@ def enable() -> None:
     ops run their CPU kernels. Calling it again does nothing.
     """
     with _lock:
-        if is_enabled():
+        if is_simulated():
             return
         owner = torch._C._get_privateuse1_backend_name()
         if owner != "privateuseone":
@@ -38,6 +35,7 @@ def enable() -> None:
         torch._register_device_module("npu", _torch_npu)
         torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
         _autocast.register()
+        simulate_with(device_queue.launch)
         _serve_backward()
 
 

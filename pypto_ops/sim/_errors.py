@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pypto_ops._extras import require
-from pypto_ops.sim._call import Kernel
+from pypto_ops.npu.call import Kernel
 
 # The file, in a worker's folder, that receives all that PyPTO prints and logs.
 CONSOLE = "console.txt"

@@ -1,15 +1,14 @@
 """Computing a kernel's values with PyPTO's graph interpreter."""
 
-import contextlib
 import os
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.sim import _calculator
-from pypto_ops.sim._call import Buffer, Kernel, KernelCall, memory_of
+from pypto_ops.sim._call import Buffer, memory_of
 from pypto_ops.sim._compiler import compiled
 from pypto_ops.sim._worker import Worker, run_once
 
@@ -52,7 +51,6 @@ class _DeviceQueue:
     """Runs the simulated device's launches one at a time, in a worker that is kept between them."""
 
     def __init__(self) -> None:
-        self._captured: list[KernelCall] | None = None
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -60,14 +58,7 @@ class _DeviceQueue:
         self._lock = threading.Lock()
         self._worker: Worker | None = None
 
-    @property
-    def capturing(self) -> bool:
-        return self._captured is not None
-
     def launch(self, call: KernelCall) -> None:
-        if self._captured is not None:
-            self._captured.append(call)
-            return
         with self._lock:
             _write(call, self._worker_for(call.kernel).submit(_interpret, call, values=True))
 
@@ -79,16 +70,6 @@ class _DeviceQueue:
             self._worker.close()
             self._worker = Worker([kernel, *self._worker.kernels.values()])
         return self._worker
-
-    @contextlib.contextmanager
-    def capture(self) -> Iterator[list[KernelCall]]:
-        """Collect every thread's launches instead of running them: outputs stay unwritten."""
-        calls: list[KernelCall] = []
-        outer, self._captured = self._captured, calls
-        try:
-            yield calls
-        finally:
-            self._captured = outer
 
 
 device_queue = _DeviceQueue()

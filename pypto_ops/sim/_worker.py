@@ -21,8 +21,9 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.sim import _errors
-from pypto_ops.sim._call import Buffer, Kernel, KernelCall
+from pypto_ops.sim._call import Buffer, buffers_of
 
 Result = TypeVar("Result")
 # Runs in the worker, whose working directory is a scratch folder.
@@ -48,7 +49,7 @@ class Worker:
         return self.close.alive and id(kernel) in self.kernels
 
     def submit(self, task: Task[Result], call: KernelCall, *, values: bool) -> Result:
-        request = (task, id(call.kernel), call.buffers(values=values), call.constants)
+        request = (task, id(call.kernel), buffers_of(call, values=values), call.constants)
         try:
             try:
                 self._connection.send(request)

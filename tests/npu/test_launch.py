@@ -11,7 +11,7 @@ import torch
 import pypto_ops
 from pypto_ops._extras import require
 from pypto_ops.npu import launch as launcher
-from pypto_ops.sim._call import KernelCall
+from pypto_ops.npu.call import KernelCall
 from pypto_ops.sim._interpreter import device_queue
 
 pypto = require("pypto")
@@ -72,7 +72,7 @@ def backend(request, npu, monkeypatch):
     if request.param == "hardware" or not launcher.is_simulated():
         return Hardware()
     stand_in = StandIn()
-    monkeypatch.setattr(launcher, "is_simulated", lambda: False)
+    monkeypatch.setattr(launcher, "_simulator", None)
     monkeypatch.setitem(
         sys.modules, "torch_npu", SimpleNamespace(get_npu_format=stand_in.get_npu_format)
     )

@@ -7,8 +7,8 @@ import pypto_ops
 from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.core.op import OPS, tensors_in
 from pypto_ops.kernels import _heads, _rows, qk_norm_rope, rms_norm, rope, swiglu
+from pypto_ops.npu.launch import capture
 from pypto_ops.sim._compiler import check_compiles
-from pypto_ops.sim._interpreter import device_queue
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
@@ -39,7 +39,7 @@ def call_of(name, make, batch, tokens, heads, width, channels, limit=0.5):
 def launches(name, device, *sizes):
     """The arguments, and the forward and backward launches. Neither is run."""
     op, args = call_of(name, lambda *shape: torch.empty(shape, device=device), *sizes)
-    with device_queue.capture() as calls, pypto_ops.record() as records:
+    with capture() as calls, pypto_ops.record() as records:
         results = tensors_in(op(args[0].requires_grad_(), *args[1:]))
         torch.autograd.grad(results, args[0], list(map(torch.empty_like, results)))
     assert [record.fallback for record in records] == [None, None]

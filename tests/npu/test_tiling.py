@@ -8,9 +8,9 @@ import pypto_ops
 from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.kernels import _pointwise, sinkhorn
 from pypto_ops.kernels.axpy import axpy
+from pypto_ops.npu.launch import capture
 from pypto_ops.ops.sinkhorn import backward_reference, reference
 from pypto_ops.sim._compiler import check_compiles
-from pypto_ops.sim._interpreter import device_queue
 
 ops = torch.ops.pypto
 
@@ -49,7 +49,7 @@ def test_pointwise_tiles_cover_the_tensor(shape, other, npu, small_tiles):
 
 def test_a_broadcast_mask_and_a_transposed_tensor_are_not_copied(npu):
     x, mask = torch.empty(4, 80, 90, device=npu), torch.ones(80, 90, dtype=torch.bool, device=npu)
-    with device_queue.capture() as calls:
+    with capture() as calls:
         ops.masked_fill_(x.mT, mask.mT, 0)
     source, kernel_mask, _, target = (tensor.data_ptr() for tensor in calls[0].tensors)
     assert (source, kernel_mask, target) == (x.data_ptr(), mask.data_ptr(), x.data_ptr())
@@ -80,7 +80,7 @@ def test_sinkhorn_blocks_cover_the_batch(shape, npu):
 @pytest.mark.parametrize("size", [1, 5, sinkhorn.MAX_SIZE - 1, sinkhorn.MAX_SIZE])
 def test_sinkhorn_fits_on_chip_up_to_its_limit(size, npu):
     x = torch.empty(size, size, dtype=torch.bfloat16, device=npu)
-    with device_queue.capture() as calls:
+    with capture() as calls:
         ops._sinkhorn_backward(x, x, 2, 1e-6)
     check_compiles(*calls)
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pypto_ops.core.op import tensors_in
+from pypto_ops.npu.launch import capture
 from pypto_ops.sim._compiler import check_compiles
-from pypto_ops.sim._interpreter import device_queue
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure, with_grad
 from pypto_ops.testing.maker import LAYOUTS, copy_to, map_tensors, samples
@@ -32,7 +32,7 @@ def launch_samples(op, dtype, device):
 @pytest.fixture(scope="module")
 def variants(npu):
     """One call of each variant that the ops' samples launch, forward or backward. None is run."""
-    with device_queue.capture() as calls:
+    with capture() as calls:
         for op in library_ops():
             for dtype in KERNEL_DTYPES:
                 if dtype in op.dtypes:
@@ -76,7 +76,7 @@ def test_every_variant_compiles(file, variants):
     ],
 )
 def test_new_sizes_and_scalars_need_no_new_compile(call, npu):
-    with device_queue.capture() as calls:
+    with capture() as calls:
         for shape, value in [((2, 64), 1.0), ((7, 64), 1.0), ((900, 4000), 1.0), ((2, 64), 0.25)]:
             call(torch.zeros(shape, device=npu), value)
     assert len(calls) == 4
@@ -84,7 +84,7 @@ def test_new_sizes_and_scalars_need_no_new_compile(call, npu):
 
 
 def test_a_new_dtype_or_matrix_size_is_a_new_variant(npu):
-    with device_queue.capture() as calls:
+    with capture() as calls:
         for size, dtype in [(4, torch.float32), (4, torch.float16), (2, torch.float32)]:
             ops.sinkhorn(torch.zeros(3, size, size, dtype=dtype, device=npu))
     assert len({call.variant for call in calls}) == 3

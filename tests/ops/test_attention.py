@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import pypto_ops
+from pypto_ops.npu.launch import capture
 from pypto_ops.sim._compiler import check_compiles
-from pypto_ops.sim._interpreter import device_queue
 from pypto_ops.testing.compare import assert_accurate
 from pypto_ops.testing.maker import to_fp64
 
@@ -223,7 +223,7 @@ def test_npu_crosses_its_blocks(npu, queries, keys, mask_shape, is_causal):
 
 @pytest.mark.parametrize("decoding", [False, True])
 def test_npu_compiles_once_for_all_lengths_batches_and_scales(npu, decoding):
-    with device_queue.capture() as calls:
+    with capture() as calls:
         for batch, queries, keys, scale in (1, 2, 3, None), (3, 200, 700, 0.5):
             args = inputs(1 if decoding else queries, keys, batch=batch)
             mask = torch.ones(batch, 1, args[0].shape[2], keys, dtype=torch.bool)
@@ -238,7 +238,7 @@ def test_npu_compiles_once_for_all_lengths_batches_and_scales(npu, decoding):
 )
 def test_npu_tiles_fit_large_and_odd_heads(npu, dtype, queries, size, value_size):
     args = inputs(queries, 3, size=size, value_size=value_size, dtype=dtype)
-    with device_queue.capture() as calls:
+    with capture() as calls:
         attention(*(arg.to(npu) for arg in (*args, torch.zeros(queries, 3))), True)
     check_compiles(*calls)
 

@@ -9,8 +9,8 @@ import pypto_ops
 from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.core.op import OPS
 from pypto_ops.kernels import causal_conv1d as kernels
+from pypto_ops.npu.launch import capture
 from pypto_ops.sim._compiler import check_compiles
-from pypto_ops.sim._interpreter import device_queue
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
@@ -100,7 +100,7 @@ def test_npu_tiles_cover_the_tensor(npu):
 
 @pytest.mark.parametrize("taps", [4, kernels.MAX_TAPS])
 def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu):
-    with pypto_ops.record() as records, device_queue.capture() as calls:
+    with pypto_ops.record() as records, capture() as calls:
         for batch, tokens in [(1, 2), (3, 70)]:
             x, weight, _ = inputs(batch, 6144, tokens, taps, dtype=torch.bfloat16, device=npu)
             conv(x, weight)

@@ -8,8 +8,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
 import pypto_ops
 from pypto_ops.core.op import OPS
+from pypto_ops.npu.launch import capture
 from pypto_ops.sim._compiler import check_compiles
-from pypto_ops.sim._interpreter import device_queue
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.maker import copy_to
 from pypto_ops.testing.values import check_call
@@ -83,14 +83,14 @@ def test_heads_wider_than_a_tile(tokens, device):
 
 
 def test_the_widest_values_fit_on_chip(npu):
-    with device_queue.capture() as calls:
+    with capture() as calls:
         delta_rule(*copy_to(inputs(2, sizes=(16, 1024)), npu))
     check_compiles(*calls)
 
 
 def test_keys_too_long_for_a_product_fall_back(npu):
     *args, _ = inputs(2, heads=(64, 64), sizes=(1024, 1))
-    with device_queue.capture(), pypto_ops.record() as calls:
+    with capture(), pypto_ops.record() as calls:
         delta_rule(*copy_to(args, npu))
     assert "65520 elements" in calls[0].fallback
 
@@ -159,7 +159,7 @@ def test_backward_saves_only_the_inputs(device):
 
 
 def launches(shapes, npu, **options):
-    with pypto_ops.record() as records, device_queue.capture() as calls:
+    with pypto_ops.record() as records, capture() as calls:
         for batch, tokens in shapes:
             delta_rule(*copy_to(inputs(tokens, batch, dtype=torch.bfloat16, **options), npu))
     assert [record.fallback for record in records] == [None] * len(shapes)

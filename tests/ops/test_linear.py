@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import pypto_ops
-from pypto_ops.sim._interpreter import device_queue
+from pypto_ops.npu.launch import capture
 from pypto_ops.testing.compare import assert_accurate
 
 linear = torch.ops.pypto.linear
@@ -118,7 +118,7 @@ def test_npu_leaves_large_products_to_aten(npu, rows, size, reason):
 
 
 def test_npu_compiles_once_for_all_rows_and_out_features(npu):
-    with device_queue.capture() as calls:
+    with capture() as calls:
         for rows, features in (1, 3), (200, 500):
             linear(torch.zeros(rows, 64, device=npu), torch.zeros(features, 64, device=npu))
     assert len(calls) == 2

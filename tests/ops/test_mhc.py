@@ -9,8 +9,8 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Hyper
 import pypto_ops
 from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.core.op import OPS
+from pypto_ops.npu.launch import capture
 from pypto_ops.sim._compiler import check_compiles
-from pypto_ops.sim._interpreter import device_queue
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
@@ -151,7 +151,7 @@ def test_npu_takes_a_decoding_step_of_deepseek_v4(npu):
 
 @pytest.mark.parametrize(("n", "hidden", "dtype"), [(4, 7168, BF16), (8, 1000, FP32)])
 def test_wide_and_many_streams_fit_on_chip(n, hidden, dtype, npu):
-    with device_queue.capture() as calls:
+    with capture() as calls:
         mhc_pre(*on(npu, pre_args(1, n, hidden, dtype, num_iters=1)))
         mhc_post(*on(npu, post_args(1, n, hidden, dtype)))
     assert len(calls) == 2
@@ -160,7 +160,7 @@ def test_wide_and_many_streams_fit_on_chip(n, hidden, dtype, npu):
 
 
 def test_new_lengths_need_no_new_compile(npu):
-    with device_queue.capture() as calls:
+    with capture() as calls:
         for tokens in 1, 7, 900:
             mhc_pre(*on(npu, pre_args(tokens, 4, 40)))
             mhc_post(*on(npu, post_args(tokens, 4, 40)))

@@ -10,8 +10,8 @@ import torch
 
 from pypto_ops import sim
 from pypto_ops._extras import require
+from pypto_ops.npu.call import KernelCall
 from pypto_ops.sim import _calculator
-from pypto_ops.sim._call import KernelCall
 from pypto_ops.sim._compiler import check_compiles
 from pypto_ops.sim._interpreter import device_queue
 

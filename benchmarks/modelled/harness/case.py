@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 
 from pypto_ops import sim
-from pypto_ops.sim._call import KernelCall
-from pypto_ops.sim._interpreter import device_queue
+from pypto_ops.npu.call import KernelCall
+from pypto_ops.npu.launch import capture
 
 
 class Baseline(Protocol):
@@ -45,7 +45,7 @@ def tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
 
 
 def launches(function: Callable[..., Any], arguments: Sequence[Any]) -> list[KernelCall]:
-    with device_queue.capture() as calls:
+    with capture() as calls:
         function(*arguments)
     if not calls:
         raise ValueError(f"{function} launched no PyPTO kernel")

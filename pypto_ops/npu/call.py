@@ -1,0 +1,92 @@
+"""A kernel with its arguments, checked against the kernel's annotations."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pypto_ops._extras import require
+
+# What `@pypto.frontend.jit` returns. PyPTO is optional, so its class cannot be named here.
+Kernel = Any
+
+MAX_ELEMENTS = 2**31 - 1
+
+
+def _is_dynamic(size: object) -> bool:
+    pypto = require("pypto")
+    return isinstance(size, pypto.SymbolicScalar) or size in (pypto.DYN, pypto.DYNAMIC)
+
+
+def _fits(shape: Sequence[int], declared: list[Any]) -> bool:
+    if not declared or declared[-1] is ...:
+        declared = declared[:-1]
+        shape = shape[: len(declared)]
+    return len(shape) == len(declared) and all(
+        size == wanted for size, wanted in zip(shape, declared, strict=True) if type(wanted) is int
+    )
+
+
+def _check(kernel: Kernel, parameter: Any, tensor: object, first: torch.Tensor) -> None:
+    """On hardware PyPTO checks little of this: it reads the memory as the annotation says."""
+    name = f"{kernel.__name__}: '{parameter.name}'"
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(
+            f"{name} must be a tensor with memory of its own, got {type(tensor).__name__}"
+        )
+    if tensor.device != first.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the first tensor on {first.device}")
+    if tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.is_neg():
+        raise ValueError(f"{name} must be contiguous")
+    if tensor.dim() == 0 or not 0 < tensor.numel() <= MAX_ELEMENTS:
+        raise ValueError(
+            f"{name} must have at least one axis and 1 to {MAX_ELEMENTS} elements, "
+            f"got shape {list(tensor.shape)}"
+        )
+    if not _fits(tensor.shape, parameter.shape):
+        declared = ", ".join(str(getattr(size, "name", size)) for size in parameter.shape)
+        raise ValueError(f"{name} must have shape [{declared}], got {list(tensor.shape)}")
+    dtypes = [
+        table.get(str(tensor.dtype)) for table in (kernel._dtype_dict, kernel._special_dtype_dict)
+    ]
+    if parameter.status_dtype is not None and parameter.dtype not in dtypes:
+        raise TypeError(f"{name} must have dtype {parameter.dtype.name}, got {tensor.dtype}")
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCall:
+    kernel: Kernel
+    tensors: list[torch.Tensor]
+    constants: dict[str, Any]
+
+    @classmethod
+    def bind(cls, kernel: Kernel, args: tuple[Any, ...]) -> "KernelCall":
+        if not isinstance(kernel, require("pypto").frontend.parser.entry.JitCallableWrapper):
+            raise TypeError(f"kernel must be a @pypto.frontend.jit function, got {kernel!r}")
+        tensors, constants, parameters = kernel._parse_call_args(args, {})
+        if not tensors:
+            raise TypeError(f"{kernel.__name__} has no parameter annotated as a pypto.Tensor")
+        for parameter, tensor in zip(parameters, tensors, strict=True):
+            _check(kernel, parameter, tensor, tensors[0])
+        return cls(kernel, tensors, constants)
+
+    @property
+    def device(self) -> torch.device:
+        return self.tensors[0].device
+
+    @property
+    def names_npu_mode(self) -> bool:
+        return bool(self.kernel._runtime_options["run_mode"] == require("pypto").RunMode.NPU)
+
+    @property
+    def variant(self) -> Hashable:
+        """Equal for two calls exactly when PyPTO serves both from one compile on hardware."""
+        layouts = []
+        for parameter, tensor in zip(self.kernel._cached_signature[0], self.tensors, strict=True):
+            dynamic = {axis for axis, size in enumerate(parameter.shape) if _is_dynamic(size)}
+            shape = [-1 if axis in dynamic else size for axis, size in enumerate(tensor.shape)]
+            layouts.append((tensor.dtype, *shape))
+        return self.kernel, self.kernel._make_hashable(self.constants), *layouts
