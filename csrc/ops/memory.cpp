@@ -1,0 +1,38 @@
+// Memory for results, and copies of inputs that a write would change.
+#include <ATen/EmptyTensor.h>
+#include <sys/mman.h>
+
+#include "ops/common.h"
+
+namespace pypto_ops {
+namespace {
+
+std::pair<uintptr_t, uintptr_t> byte_range(const Tensor& tensor) {
+  const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  return {begin, begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                          tensor.element_size())};
+}
+
+}  // namespace
+
+Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) {
+  Tensor tensor = at::detail::empty_cpu(shape, dtype);
+  // malloc maps a block this large afresh each time, and faulting it in by small pages takes longer
+  // than a kernel takes to fill it. The advice is only a hint, so a refusal is harmless.
+  constexpr uintptr_t kFreshlyMapped = 32 << 20, kHugePage = 2 << 20;
+  if (tensor.nbytes() >= kFreshlyMapped) {
+    const auto data = reinterpret_cast<uintptr_t>(tensor.mutable_data_ptr());
+    const uintptr_t begin = (data + kHugePage - 1) & -kHugePage;
+    madvise(reinterpret_cast<void*>(begin), (data + tensor.nbytes() - begin) & -kHugePage,
+            MADV_HUGEPAGE);
+  }
+  return tensor;
+}
+
+Tensor copy_if_overlapping(const Tensor& input, const Tensor& written) {
+  const auto [input_begin, input_end] = byte_range(input);
+  const auto [written_begin, written_end] = byte_range(written);
+  return input_begin < written_end && written_begin < input_end ? input.clone() : input;
+}
+
+}  // namespace pypto_ops
