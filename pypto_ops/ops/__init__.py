@@ -11,6 +11,7 @@ from pypto_ops.ops import masked_fill as masked_fill
 from pypto_ops.ops import mhc_post as mhc_post
 from pypto_ops.ops import mhc_pre as mhc_pre
 from pypto_ops.ops import qk_norm_rope as qk_norm_rope
+from pypto_ops.ops import quantized_linear as quantized_linear
 from pypto_ops.ops import rms_norm as rms_norm
 from pypto_ops.ops import rope as rope
 from pypto_ops.ops import sinkhorn as sinkhorn

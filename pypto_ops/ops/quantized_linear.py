@@ -1,0 +1,198 @@
+"""`F.linear` on an int8 or int4 weight, with the input left as it is or rounded to int8."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pypto_ops.core.define import define_op
+from pypto_ops.core.op import Args
+from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, widen
+from pypto_ops.ops._quantized import (
+    WORD_BITS,
+    check_takes_int8_input,
+    check_weight,
+    dequantize,
+    grouped_levels,
+    input_steps,
+    round_tokens,
+)
+from pypto_ops.ops.linear import as_rows
+
+if TYPE_CHECKING:
+    from pypto_ops.testing.maker import Maker
+
+
+def reference(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    bias: Tensor | None,
+    bits: int,
+    quantize_input: bool,
+) -> Tensor:
+    dense = dequantize(weight, scale, zero_point, bits, x.dtype)
+    return F.linear(round_tokens(x) if quantize_input else x, dense, bias)
+
+
+def backward_reference(
+    grad: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int
+) -> Tensor:
+    return grad @ dequantize(weight, scale, zero_point, bits, grad.dtype)
+
+
+def _check_rows(rows: Tensor, name: str, size: int) -> None:
+    def message() -> str:
+        return f"{name} must have shape [..., {size}] to match weight, got {list(rows.shape)}"
+
+    check_float(rows, name)
+    check(rows.dim() >= 1, message)
+    check(rows.shape[-1] == size, message)
+
+
+def _fake(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    bias: Tensor | None,
+    bits: int,
+    quantize_input: bool,
+) -> Tensor:
+    features, size = check_weight(weight, scale, zero_point, bits)
+    _check_rows(x, "x", size)
+    if bias is not None:
+        check_dtype(bias, "bias", x.dtype)
+        check_shape(bias, "bias", [features])
+    if quantize_input:
+        check_takes_int8_input(weight, scale, zero_point)
+    return x.new_empty(*x.shape[:-1], features)
+
+
+def _backward_fake(
+    grad: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int
+) -> Tensor:
+    features, size = check_weight(weight, scale, zero_point, bits)
+    _check_rows(grad, "grad", features)
+    return grad.new_empty(*grad.shape[:-1], size)
+
+
+def _save(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    bias: Tensor | None,
+    bits: int,
+    quantize_input: bool,
+) -> Args:
+    """Keeps no activation for a frozen scale."""
+    return x if scale.requires_grad else None, weight, scale, zero_point, bits, quantize_input
+
+
+def _backward(
+    needs: Sequence[bool],
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    bits: int,
+    quantize_input: bool,
+) -> Args:
+    grad_x = _input_gradient(grad, weight, scale, zero_point, bits) if needs[0] else None
+    grad_scale = None
+    if needs[2]:
+        rows = as_rows(widen(x))
+        grad_dense = as_rows(widen(grad)).t() @ (round_tokens(rows) if quantize_input else rows)
+        levels = grouped_levels(weight, scale, zero_point, bits)
+        grad_scale = (grad_dense.view(levels.shape) * levels).sum(-1).to(scale.dtype)
+    return grad_x, None, grad_scale, None, as_rows(grad).sum(0) if needs[4] else None
+
+
+def _weight(
+    make: Maker, features: int, groups: int, group_size: int, bits: int = 8, packed: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A weight whose values are about 1, with its scales and zero points."""
+    dtype, fields = (torch.int32, WORD_BITS // bits) if packed else (torch.int8, 1)
+    return (
+        make(features, groups * group_size // fields, dtype=dtype),
+        make(features, groups) / 2 ** (bits - 1),
+        make(-(-features // fields), groups, dtype=dtype),
+    )
+
+
+def _clear_of_ties(x: Tensor) -> Tensor:
+    """`x` with nothing that a division, off by a few ulps as an NPU's may be, could round to
+    another level. A negative peak would be such a tie; a positive one is clamped either way."""
+    x = torch.where(x == -x.abs().amax(-1, keepdim=True), -x, x)
+    levels = x.float() / input_steps(x)
+    margin = 4 * torch.finfo(torch.float32).eps * levels.abs()
+    return x.masked_fill(((levels % 1 - 0.5).abs() <= margin) & (levels < 127), 0)
+
+
+def _samples(make: Maker) -> Iterator[Args]:
+    features = make.size(1, 70)
+    int4 = _weight(make, features, 3, 32, bits=4, packed=True)
+    yield make(2, make.size(1, 8), 96), *int4, make(features), 4
+    weight, scale, _ = _weight(make, features, 1, 75)
+    # The rounding is a staircase, whose differences in fp64 are not the straight-through gradient.
+    if make.dtype != torch.float64:
+        x = _clear_of_ties(make(make.size(1, 40), 75))
+        yield x, weight, scale, None, make(features), 8, True
+        yield make(0, 75), weight, scale, None, None, 8, True
+    yield make(75), weight, scale.to(torch.promote_types(make.dtype, torch.float32))
+    yield make(make.size(65, 80), 40), *_weight(make, 5, 2, 20, packed=True)
+    yield make.falls_back(make(2, 0), *_weight(make, 3, 1, 0), make(3))
+
+
+def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
+    x = make(2, 16)
+    weight, scale, zero_point = _weight(make, 3, 2, 8)
+    packed, _, packed_zero_point = _weight(make, 3, 2, 8, bits=4, packed=True)
+    yield "x", (make(2, 16, dtype=torch.int32), weight, scale)
+    yield "x", (make(2, 15), weight, scale)
+    yield "x", (x, packed, scale)
+    yield "x", (make(), weight, scale)
+    yield "weight", (x, make(3, 16), scale)
+    yield "weight", (x, weight[0], scale)
+    yield "scale", (x, weight, zero_point)
+    yield "scale", (x, weight, make(3))
+    yield "scale", (x, weight, make(4, 2))
+    yield "scale", (x, weight, make(3, 0))
+    yield "scale", (x, weight, make(3, 3))
+    yield "scale", (x, packed, make(3, 4), None, None, 4)
+    yield "zero_point", (x, weight, scale, zero_point[:, :1])
+    yield "zero_point", (x, weight, scale, packed_zero_point)
+    yield "zero_point", (x, packed, scale, zero_point.int(), None, 4)
+    yield "bias", (x, weight, scale, None, make(4))
+    yield "bias", (x, weight, scale, None, make(3, dtype=torch.int32))
+    yield "bits", (x, weight, scale, None, None, 4)
+    yield "bits", (x, packed, scale, None, None, 3)
+    yield "quantize_input", (x, weight, scale, None, None, 8, True)
+    yield "quantize_input", (x, weight, scale[:, :1], zero_point[:, :1], None, 8, True)
+    yield "quantize_input", (x, packed, scale[:, :1], None, None, 4, True)
+
+
+_input_gradient = define_op(
+    "pypto::_quantized_linear_backward(Tensor grad, Tensor weight, Tensor scale,"
+    " Tensor? zero_point, int bits) -> Tensor",
+    reference=backward_reference,
+    fake=_backward_fake,
+)
+
+define_op(
+    "pypto::quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? zero_point=None,"
+    " Tensor? bias=None, int bits=8, bool quantize_input=False) -> Tensor",
+    reference=reference,
+    fake=_fake,
+    save=_save,
+    backward=_backward,
+    samples=_samples,
+    bad_samples=_bad_samples,
+)
