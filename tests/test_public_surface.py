@@ -70,6 +70,7 @@ pypto::_mhc_post_backward(Tensor grad, Tensor x, Tensor streams, Tensor post, Te
 pypto::_mhc_pre_backward(Tensor grad_post, Tensor grad_comb, Tensor grad_collapsed, Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters, float eps, float norm_eps) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_qk_norm_rope_backward(Tensor grad_q, Tensor grad_k, Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps, str style) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_quantized_linear_backward(Tensor grad, Tensor weight, Tensor scale, Tensor? zero_point, int bits) -> Tensor
+pypto::_quantized_linear_scale_backward(Tensor grad, Tensor x, Tensor weight, Tensor scale, Tensor? zero_point, int bits, bool quantize_input) -> Tensor
 pypto::_rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, str style) -> (Tensor, Tensor)
 pypto::_rope_backward(Tensor grad, Tensor cos, Tensor sin, bool interleaved, int offset) -> Tensor
 pypto::_sinkhorn_backward(Tensor grad, Tensor x, int num_iters, float eps) -> Tensor

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args
-from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, widen
+from pypto_ops.ops._common import check, check_dtype, check_float, check_grad, check_shape, widen
 from pypto_ops.ops._quantized import (
     WORD_BITS,
     check_takes_int8_input,
@@ -44,6 +44,21 @@ def backward_reference(
     grad: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int
 ) -> Tensor:
     return grad @ dequantize(weight, scale, zero_point, bits, grad.dtype)
+
+
+def _scale_reference(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    bits: int,
+    quantize_input: bool,
+) -> Tensor:
+    rows = as_rows(widen(x))
+    grad_dense = as_rows(widen(grad)).t() @ (round_tokens(rows) if quantize_input else rows)
+    levels = grouped_levels(weight, scale, zero_point, bits)
+    return (grad_dense.view(levels.shape) * levels).sum(-1).to(scale.dtype)
 
 
 def _check_rows(rows: Tensor, name: str, size: int) -> None:
@@ -82,6 +97,19 @@ def _backward_fake(
     return grad.new_empty(*grad.shape[:-1], size)
 
 
+def _scale_fake(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    bits: int,
+    quantize_input: bool,
+) -> Tensor:
+    check_grad(grad, "grad", _fake(x, weight, scale, zero_point, None, bits, quantize_input))
+    return scale.new_empty(scale.shape)
+
+
 def _save(
     x: Tensor,
     weight: Tensor,
@@ -105,14 +133,14 @@ def _backward(
     bits: int,
     quantize_input: bool,
 ) -> Args:
-    grad_x = _input_gradient(grad, weight, scale, zero_point, bits) if needs[0] else None
-    grad_scale = None
-    if needs[2]:
-        rows = as_rows(widen(x))
-        grad_dense = as_rows(widen(grad)).t() @ (round_tokens(rows) if quantize_input else rows)
-        levels = grouped_levels(weight, scale, zero_point, bits)
-        grad_scale = (grad_dense.view(levels.shape) * levels).sum(-1).to(scale.dtype)
-    return grad_x, None, grad_scale, None, as_rows(grad).sum(0) if needs[4] else None
+    stored = weight, scale, zero_point, bits
+    return (
+        _input_gradient(grad, *stored) if needs[0] else None,
+        None,
+        _scale_gradient(grad, x, *stored, quantize_input) if needs[2] else None,
+        None,
+        as_rows(grad).sum(0) if needs[4] else None,
+    )
 
 
 def _weight(
@@ -184,6 +212,13 @@ _input_gradient = define_op(
     " Tensor? zero_point, int bits) -> Tensor",
     reference=backward_reference,
     fake=_backward_fake,
+)
+
+_scale_gradient = define_op(
+    "pypto::_quantized_linear_scale_backward(Tensor grad, Tensor x, Tensor weight, Tensor scale,"
+    " Tensor? zero_point, int bits, bool quantize_input) -> Tensor",
+    reference=_scale_reference,
+    fake=_scale_fake,
 )
 
 define_op(
