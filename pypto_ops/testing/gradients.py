@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pypto_ops.core.op import Args, Function, Op, tensors_in
-from pypto_ops.testing.compare import assert_accurate, expect, same_bits
+from pypto_ops.testing.compare import assert_computes, expect, same_bits
 from pypto_ops.testing.maker import Maker, copy_to, map_tensors, reversed_axes, samples, to_fp64
 from pypto_ops.testing.values import about, effects
 
@@ -47,12 +47,10 @@ def check_backward(op: Op, args: Args, device: torch.device | str) -> None:
     with about(op, args):
         like = pure(op, op.reference, *args)
         actual = gradients(op, op, copy_to(args, device))
-        eager = gradients(op, op.reference, copy_to(args, "cpu"))
-        truth = gradients(op, op.reference, to_fp64(args), like)
         named = zip(op.argument_names, with_grad(copy_to(args, "meta")), strict=True)
         names = [name for name, arg in named if isinstance(arg, Tensor) and arg.requires_grad]
-        for name, *grads in zip(names, actual, eager, truth, strict=True):
-            assert_accurate(grads[0], grads[1], grads[2], f"the gradient of {name}")
+        labels = [f"the gradient of {name}" for name in names]
+        assert_computes(actual, lambda *at: gradients(op, op.reference, at, like), args, labels)
 
 
 def check_gradients(op: Op, device: torch.device | str, dtype: torch.dtype) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pypto_ops.core.op import Args, Function, Op, tensors_in
 from pypto_ops.npu.records import record
-from pypto_ops.testing.compare import assert_accurate, expect, same_bits
+from pypto_ops.testing.compare import assert_computes, expect, same_bits
 from pypto_ops.testing.maker import (
     LAYOUTS,
     FallsBack,
@@ -18,7 +18,6 @@ from pypto_ops.testing.maker import (
     copy_to,
     map_tensors,
     samples,
-    to_fp64,
     whole_storage,
 )
 
@@ -54,14 +53,12 @@ def effects(op: Op, function: Function, args: Args) -> tuple[Tensor, ...]:
 
 def assert_matches_reference(op: Op, args: Args, actual: tuple[Tensor, ...]) -> None:
     """`actual` holds the `effects` of a call on a copy of the CPU arguments `args`."""
+    if not op.exact:
+        assert_computes(actual, lambda *copies: effects(op, op.reference, copies), args)
+        return
     eager = effects(op, op.reference, copy_to(args, "cpu"))
     expect(len(actual) == len(eager), f"there are {len(actual)} results, not {len(eager)}")
-    if op.exact:
-        expect(all(map(same_bits, actual, eager)), "the result differs from the reference")
-        return
-    truth = effects(op, op.reference, to_fp64(args))
-    for index, results in enumerate(zip(actual, eager, truth, strict=True)):
-        assert_accurate(*results, f"result {index}")
+    expect(all(map(same_bits, actual, eager)), "the result differs from the reference")
 
 
 def check_call(op: Op, args: Args, device: torch.device | str) -> None:

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 import pypto_ops
 from pypto_ops.npu.launch import capture
 from pypto_ops.sim._compiler import check_compiles
-from pypto_ops.testing.compare import assert_accurate
-from pypto_ops.testing.maker import to_fp64
+from pypto_ops.testing.compare import assert_computes
 
 attention = torch.ops.pypto.attention
 
@@ -46,9 +45,8 @@ def assert_as_sdpa(*args, device="cpu"):
         ours = result_and_gradients(attention, moved, grad)
     assert not any(call.fallback for call in calls if call.op == "attention")
     assert ours[0].transpose(1, 2).is_contiguous()
-    eager, truth = (result_and_gradients(sdpa, each, grad) for each in (args, to_fp64(args)))
-    for name, *tensors in zip(["out", "dq", "dk", "dv"], ours, eager, truth, strict=True):
-        assert_accurate(*tensors, name)
+    names = ["out", "dq", "dk", "dv"]
+    assert_computes(ours, lambda *each: result_and_gradients(sdpa, each, grad), args, names)
 
 
 def window(queries, keys, width):

@@ -58,6 +58,15 @@ def test_one_repeated_key_without_decay(device):
     assert_close([t.cpu() for t in delta_rule(*copy_to(args, device))], list(expected))
 
 
+@pytest.mark.parametrize("beta", [0.99, 1.9])
+def test_nearly_equal_keys_with_weak_decay(beta, device):
+    """Each update nearly undoes the last, so rounding errors hardly fade."""
+    q, k, v, g, _, state, _ = inputs(260)
+    args = q, k[:, :1] + 0.01 * k, v, g / 50, torch.full_like(g, beta), state, True
+    check_call(OP, args, device)
+    check_backward(OP, args, device)
+
+
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_zero_queries_and_keys_stay_finite(tokens, device):
     args = inputs(tokens)
