@@ -9,6 +9,7 @@ if not _imports.is_starting_command_line():
     from pypto_ops import ops as ops
     from pypto_ops import sim as sim
     from pypto_ops.compile.explain import explain
+    from pypto_ops.core import flops as _flops  # noqa: F401
     from pypto_ops.core.define import define_op
     from pypto_ops.npu.launch import launch
     from pypto_ops.npu.records import Unsupported, record

@@ -95,7 +95,7 @@ def test_functions():
         re.sub(r"\(torch\.[^)]*\)", "...", "\n".join(lines)),
         """\
 pypto_ops.Unsupported
-pypto_ops.define_op(schema, *, reference, npu=None, fake=None, save=None, backward=None, samples=None, bad_samples=None, dtypes=..., exact=False)
+pypto_ops.define_op(schema, *, reference, npu=None, fake=None, save=None, backward=None, samples=None, bad_samples=None, dtypes=..., exact=False, save_results=(), axes=None, autocast=(), flops=None, workload=None)
 pypto_ops.explain(fn, /, *args, **kwargs)
 pypto_ops.launch(kernel, *args)
 pypto_ops.override_aten()

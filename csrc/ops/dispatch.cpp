@@ -1,5 +1,6 @@
 // The kernels above the device that define_op gives every op. They are in C++ so that a call that
 // needs no gradient never enters Python.
+#include <ATen/autocast_mode.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/jit/frontend/function_schema_parser.h>
@@ -66,6 +67,28 @@ struct CallInner : c10::OperatorKernel {
   OperatorHandle inner;
 };
 
+// Lowers some arguments' precision as autocast does F.linear's. `torch.library.register_autocast`
+// would fix the dtype, and cast a weight anew at every call.
+struct LowerPrecision : c10::OperatorKernel {
+  LowerPrecision(c10::DeviceType device, std::vector<int64_t> positions)
+      : device(device), positions(std::move(positions)) {}
+
+  void operator()(const OperatorHandle& op, DispatchKeySet, Stack* stack) {
+    const c10::impl::ExcludeDispatchKeyGuard guard(
+        at::autocast::get_autocast_dispatch_key_from_device_type(device));
+    const at::ScalarType dtype = at::autocast::get_autocast_dtype(device);
+    const auto args = stack->end() - op.schema().arguments().size();
+    for (const int64_t i : positions) {
+      if (args[i].isTensor())
+        args[i] = at::autocast::cached_cast(dtype, args[i].toTensor(), device);
+    }
+    op.callBoxed(stack);
+  }
+
+  c10::DeviceType device;
+  std::vector<int64_t> positions;
+};
+
 OperatorHandle find(const std::string& qualified_name) {
   const c10::OperatorName name = torch::jit::parseName(qualified_name);
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.name.c_str(),
@@ -95,8 +118,17 @@ void add_inplace_wrapper(std::string name, std::string inner) {
              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<CallInner>(find(inner))));
 }
 
+void add_autocast(std::string name, std::vector<int64_t> positions) {
+  for (const c10::DeviceType device : {c10::kCPU, c10::kPrivateUse1, c10::kCUDA}) {
+    add_kernel(name, at::autocast::get_autocast_dispatch_key_from_device_type(device),
+               torch::CppFunction::makeFromBoxedFunctor(
+                   std::make_unique<LowerPrecision>(device, positions)));
+  }
+}
+
 TORCH_LIBRARY_FRAGMENT(_pypto_ops, m) {
   m.def("add_autograd_gate", add_autograd_gate);
+  m.def("add_autocast", add_autocast);
   m.def("add_version_bump", add_version_bump);
   m.def("add_inplace_wrapper", add_inplace_wrapper);
 }

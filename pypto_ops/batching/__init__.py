@@ -1,19 +1,15 @@
-"""Rules for `torch.vmap` and DTensor. Both follow from one table of each op's independent axes."""
+"""Rules for `torch.vmap` and DTensor. Both follow from the `axes` that an op declares."""
 
 import importlib
 from functools import partial
 
-import pypto_ops.ops  # noqa: F401
 from pypto_ops._imports import after_import
-from pypto_ops.core.op import OPS
-
-_OPS = [op for op in OPS.values() if op.overload.namespace == "pypto"]
+from pypto_ops.core.op import for_each_op
 
 
 def _register(rules: str) -> None:
     module = importlib.import_module(f"{__name__}.{rules}")
-    for op in _OPS:
-        module.register(op)
+    for_each_op(lambda op: op.axes and module.register(op, op.axes))
 
 
 _register("vmap")

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from pypto_ops.batching.axes import WHOLE, Axes, Label, Signature, signature_of
+from pypto_ops.core.axes import WHOLE, Axes, Label, Signature
 from pypto_ops.core.backends import as_meta, run_fake
 from pypto_ops.core.define import library_for
 from pypto_ops.core.op import Args, Op, tensors_in
 
 
-def register(op: Op) -> None:
-    rule, library = partial(_dispatch, op, signature_of(op)), library_for(op.overload.namespace)
+def register(op: Op, signature: Signature) -> None:
+    rule, library = partial(_dispatch, op, signature), library_for(op.overload.namespace)
     for overload in {op.overload, op.inner}:
         torch.library.register_torch_dispatch(overload, DTensor, rule, lib=library)
 
@@ -75,7 +75,7 @@ def _dispatch(
         )
     if op.in_place:
         return None if overload is op.inner else args[0]
-    return results[0] if len(results) == 1 else results
+    return results[0] if len(results) == 1 else results or None
 
 
 def _on_mesh(op: Op, position: int, tensor: Tensor, mesh: DeviceMesh) -> DTensor:
@@ -85,9 +85,9 @@ def _on_mesh(op: Op, position: int, tensor: Tensor, mesh: DeviceMesh) -> DTensor
             raise RuntimeError(f"{op.name}: {name} is on {tensor.device_mesh}, not on {mesh}")
         return tensor
     # Autograd hands a backward op plain zeros for a result that nothing used.
-    is_backward = op.name.startswith("_")
+    in_backward = torch._C._current_graph_task_id() != -1
     implicit = DTensor._op_dispatcher._allow_implicit_replication
-    if position in op.mutated or not (tensor.dim() == 0 or is_backward or implicit):
+    if position in op.mutated or not (tensor.dim() == 0 or in_backward or implicit):
         raise RuntimeError(f"{op.name}: {name} must be a DTensor, because another argument is one")
     return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet, _functorch
 
-from pypto_ops.batching.axes import Signature, signature_of
+from pypto_ops.core.axes import Signature
 from pypto_ops.core.backends import common_device, run_fake
 from pypto_ops.core.define import library_for
 from pypto_ops.core.op import Args, Op, tensors_in
@@ -15,10 +15,10 @@ from pypto_ops.core.op import Args, Op, tensors_in
 _BATCHED = DispatchKeySet(DispatchKey.FuncTorchBatched)
 
 
-def register(op: Op) -> None:
+def register(op: Op, signature: Signature) -> None:
     library = library_for(op.overload.namespace)
     # `torch.library.register_vmap` hides the batched tensors, which `_run_reference` needs.
-    library.impl(op.inner, partial(_rule, op, signature_of(op)), "FuncTorchBatched")
+    library.impl(op.inner, partial(_rule, op, signature), "FuncTorchBatched")
     if op.in_place:
         library.impl(op.overload, partial(_call_inner, op), "FuncTorchBatched")
 
@@ -46,7 +46,8 @@ def _rule(op: Op, signature: Signature, *given: Any) -> Any:
     device = common_device(op, args)
     sample = tuple(map(_as_meta, args))
     expected = tensors_in(run_fake(op, *sample))
-    if not all(signature.arguments[i].has_batch for i in stacks):
+    differing = (*(signature.arguments[i] for i in stacks), *signature.results)
+    if not all(axes.has_batch for axes in differing):
         return _run_reference(op, args)
     with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
         mapped = {i: stack.movedim(dim, 0) for i, (stack, dim) in stacks.items()}
@@ -73,27 +74,22 @@ def _run_kernel(op: Op, signature: Signature, args: Args, stacks: dict[int, Tens
     depth = max(stack.dim() - len(signature.arguments[i].named) for i, stack in stacks.items())
     joined = list(args)
     for i, stack in stacks.items():
-        axes = signature.arguments[i]
         # Broadcasting aligns axes from the right, so all operands get the same rank.
-        joined[i] = stack[(slice(None), *[None] * (depth + len(axes.named) - stack.dim()))]
-        if not axes.leading:
-            joined[i] = joined[i].expand(*stacks[0].shape[:2], *joined[i].shape[2:]).flatten(0, 1)
+        missing = depth + len(signature.arguments[i].named) - stack.dim()
+        joined[i] = stack[(slice(None), *[None] * missing)]
+    fixed = [i for i in stacks if not signature.arguments[i].leading]
+    batch = next((joined[i].shape[1] for i in fixed if joined[i].shape[1] != 1), 1)
+    for i in fixed:
+        joined[i] = joined[i].expand(-1, batch, *joined[i].shape[2:]).flatten(0, 1)
     results = op.inner(*joined)
     for i in op.mutated:
-        if not signature.arguments[i].leading:  # Merging two axes may have made a copy.
+        if i in fixed:  # Merging two axes may have made a copy.
             stacks[i].copy_(joined[i].reshape(stacks[i].shape))
     return results
 
 
 def _run_reference(op: Op, args: Args) -> Any:
-    """Each sample has weights of its own, which no kernel takes. ATen's rules batch the maths."""
-    if op.name.startswith("masked_fill") and args[2].dtype == args[0].dtype:
-        # ATen would loop over the values, which only those that may overflow need.
-        self, mask, value = args
-        results = torch.where(mask, value, self)
-        if op.in_place:
-            self.copy_(results)
-    else:
-        with torch._C._DisableAutocast():
-            results = op.reference(*args)
+    """Each sample has weights or sums of its own, which no kernel gives. ATen batches the maths."""
+    with torch._C._DisableAutocast():
+        results = op.reference(*args)
     return None if op.in_place else results

@@ -11,12 +11,11 @@ from functools import partial
 import torch
 
 from pypto_ops import sim
-from pypto_ops.cli.workloads import stock_form, workload
 from pypto_ops.core.op import Args, Function, Op
 from pypto_ops.npu.launch import is_simulated
 from pypto_ops.npu.records import record
 from pypto_ops.testing.contract import checks, library_ops
-from pypto_ops.testing.maker import copy_to
+from pypto_ops.testing.maker import copy_to, workload
 from pypto_ops.testing.values import check_call, describe
 
 _ROUNDS = 5
@@ -99,10 +98,10 @@ def plan(op: Op, target: Target) -> list[tuple[str, Step]]:
 
 
 def _check_and_time(op: Op, device: torch.device) -> Timing:
-    args = workload(op)
+    args, rival = workload(op)
     with record() as calls:
         check_call(op, args, device)
-    ours, stock = (partial(_time, f, copy_to(args, device), device) for f in (op, stock_form(op)))
+    ours, stock = (partial(_time, f, copy_to(args, device), device) for f in (op, rival))
     # The two take turns, so that a change of clock speed or load reaches both.
     rounds = [(ours(), stock()) for _ in range(_ROUNDS)]
     ours_ms, stock_ms = map(statistics.median, zip(*rounds, strict=True))

@@ -46,15 +46,18 @@ def _function_for(op: Op) -> Any:
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         args, saved = inputs[:-1], inputs[-1].values
+        if op.in_place:
+            # The compiler takes a write made with grad mode off for one that autograd must not see.
+            with torch.enable_grad():
+                _below_autograd(op, args)
+            ctx.mark_dirty(args[0])
+            results = args[0]
+        else:
+            results = _below_autograd(op, args)
+        saved = (*saved, *(tensors_in(results)[i] for i in op.save_results))
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in saved))
         ctx.constants = [None if isinstance(value, Tensor) else value for value in saved]
-        if not op.in_place:
-            return _below_autograd(op, args)
-        # The compiler takes a write made with grad mode off for one that autograd must not see.
-        with torch.enable_grad():
-            _below_autograd(op, args)
-        ctx.mark_dirty(args[0])
-        return args[0]
+        return results
 
     def backward(ctx: Any, *grads: Tensor) -> Args:
         pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)

@@ -1,21 +1,18 @@
 """`define_op`: registers a declaration with the dispatcher."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 from pypto_ops.core import autograd, backends
+from pypto_ops.core.axes import parse_axes
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.native import native
-from pypto_ops.core.op import FLOATS, OPS, Args, Function, Op
+from pypto_ops.core.op import FLOATS, Args, Function, Op, add_op
 from pypto_ops.npu import dispatch
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
 
 
 def define_op(
@@ -30,6 +27,11 @@ def define_op(
     bad_samples: Callable[[Maker], Iterable[tuple[str, Args]]] | None = None,
     dtypes: Sequence[torch.dtype] = FLOATS,
     exact: bool = False,
+    save_results: Sequence[int] = (),
+    axes: str | None = None,
+    autocast: Sequence[str] = (),
+    flops: Function | None = None,
+    workload: Callable[[Maker], Args] | None = None,
 ) -> Op:
     """Defines `torch.ops.<namespace>.<name>`, and returns a callable that stands for it.
 
@@ -51,25 +53,54 @@ def define_op(
         bad_samples: yields `(name, arguments)`, each refused with an error that has that name.
         dtypes: the dtypes that `make` is tried with.
         exact: whether results must equal the reference's bit for bit.
+        save_results: positions of the results that `backward` gets too, after the saved values.
+        axes: the axes along which the work is independent, such as `"... _, _ -> ... _"`. vmap
+            and DTensor get their rules from it.
+        autocast: names of the arguments that autocast lowers, as it does those of `F.linear`.
+        flops: returns the operations in the op's matrix products, for `FlopCounterMode`.
+        workload: `workload(make)` returns arguments of a model's size, to check and time.
     """
     parsed = _parse(schema)
-    if save and not backward:
-        raise ValueError("save is of no use without backward")
+    if (save or save_results) and not backward:
+        raise ValueError(f"{'save' if save else 'save_results'} is of no use without backward")
+    if any(i not in range(len(parsed.returns)) for i in save_results):
+        raise ValueError(
+            f"save_results must be positions among {len(parsed.returns)} results, "
+            f"got {save_results}"
+        )
+    if flops and parsed.overload_name:
+        raise ValueError("flops belongs on the unnamed overload, and counts for all of them")
+    signature = None if axes is None else parse_axes(axes, parsed)
+    lowered = _autocast_positions(autocast, parsed)
     namespace = parsed.name.partition("::")[0]
     library = library_for(namespace)
     overload = inner = _define(library, schema)
     if any(result.alias_info for result in parsed.returns):
         # Functionalisation cannot take a custom op that returns its argument, so the public op
         # is a composite over one that returns nothing.
-        signature = schema[schema.index("(") : schema.rindex("->")]
+        arguments = schema[schema.index("(") : schema.rindex("->")]
         name = f"_{parsed.name.partition('::')[2].rstrip('_')}_inplace"
         suffix = f".{parsed.overload_name}" if parsed.overload_name else ""
-        inner = _define(library, f"{namespace}::{name}{suffix}{signature}-> ()")
+        inner = _define(library, f"{namespace}::{name}{suffix}{arguments}-> ()")
         native.add_inplace_wrapper(overload.name(), inner.name())
 
-    fake = fake or partial(backends.fake_from_reference, reference)
     op = Op(
-        overload, inner, reference, fake, npu, save, backward, samples, bad_samples, dtypes, exact
+        overload=overload,
+        inner=inner,
+        reference=reference,
+        fake=fake or partial(backends.fake_from_reference, reference),
+        npu=npu,
+        save=save,
+        backward=backward,
+        samples=samples,
+        bad_samples=bad_samples,
+        dtypes=dtypes,
+        exact=exact,
+        save_results=save_results,
+        axes=signature,
+        autocast=autocast,
+        flops=flops,
+        workload=workload,
     )
     torch.library.register_fake(inner, partial(backends.run_fake, op), lib=library)
     library.impl(inner, partial(backends.run_reference, op), "CompositeExplicitAutograd")
@@ -80,7 +111,9 @@ def define_op(
         native.add_version_bump(inner.name())
         for key in ("Conjugate", "Negative"):
             library.impl(inner, partial(backends.run_resolved, op), key)
-    OPS[overload] = op
+    if lowered:
+        native.add_autocast(inner.name(), lowered)
+    add_op(op)
     return op
 
 
@@ -94,6 +127,21 @@ def _define(library: torch.library.Library, schema: str) -> OpOverload:
     name = library.define(schema.partition("::")[2], tags=(torch.Tag.pt2_compliant_tag,))
     overload = torch._C.parse_schema(schema).overload_name
     return getattr(getattr(getattr(torch.ops, library.ns), name), overload or "default")
+
+
+def _autocast_positions(names: Sequence[str], schema: Any) -> list[int]:
+    """A cast copy would take the write that was meant for the caller's tensor."""
+    allowed = {
+        formal.name: i
+        for i, formal in enumerate(schema.arguments)
+        if "Tensor" in str(formal.type) and not formal.alias_info
+    }
+    if not isinstance(names, list | tuple) or not allowed.keys() >= set(names):
+        raise ValueError(
+            f"autocast must list tensors that the op only reads, among {list(allowed)}, "
+            f"got {names!r}"
+        )
+    return [allowed[name] for name in names]
 
 
 def _parse(schema: str) -> Any:

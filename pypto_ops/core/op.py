@@ -1,18 +1,16 @@
 """An op's declaration, and the list of all that have been made."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.core.axes import Signature
+from pypto_ops.core.maker import Maker
 
 Args = tuple[Any, ...]
 Function = Callable[..., Any]
@@ -35,6 +33,11 @@ class Op:
     bad_samples: Callable[[Maker], Iterable[tuple[str, Args]]] | None
     dtypes: Sequence[torch.dtype]
     exact: bool
+    save_results: Sequence[int]
+    axes: Signature | None
+    autocast: Sequence[str]
+    flops: Function | None
+    workload: Callable[[Maker], Args] | None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.overload(*args, **kwargs)
@@ -76,3 +79,17 @@ def tensors_in(values: Any) -> tuple[Tensor, ...]:
 
 # Every declared op by its public overload, users' included.
 OPS: dict[OpOverload, Op] = {}
+_listeners: list[Callable[[Op], None]] = []
+
+
+def add_op(op: Op) -> None:
+    OPS[op.overload] = op
+    for listener in list(_listeners):
+        listener(op)
+
+
+def for_each_op(listener: Callable[[Op], None]) -> None:
+    """Calls `listener` with every op that has been declared, and later with each new one."""
+    _listeners.append(listener)
+    for op in list(OPS.values()):
+        listener(op)

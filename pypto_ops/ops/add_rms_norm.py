@@ -1,22 +1,19 @@
 """A residual add and the RMSNorm of its sum, in one pass."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm
 from pypto_ops.ops._common import check_grad
 from pypto_ops.ops._rows import check_operand, check_rows, empty_rows
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HIDDEN, ROWS
 
 
 def reference(
@@ -93,6 +90,7 @@ _add_rms_norm_backward = define_op(
     reference=backward_reference,
     npu=host_wrapper("rms_norm", "add_rms_norm_backward"),
     fake=_backward_fake,
+    axes="... _, ... _, ... _, ~... _, _ -> ... _, _",
 )
 
 define_op(
@@ -104,4 +102,6 @@ define_op(
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="... _, ~... _, _ -> ... _, ... _",
+    workload=lambda make: (make(*ROWS), make(*ROWS), make(HIDDEN)),
 )

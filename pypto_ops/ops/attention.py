@@ -1,15 +1,14 @@
 """Scaled dot-product attention with grouped queries."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
@@ -21,9 +20,7 @@ from pypto_ops.ops._common import (
     check_shape,
     widen,
 )
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HEAD, HEADS, TOKENS, make_heads
 
 LARGEST_HEAD = 8192
 
@@ -177,11 +174,33 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "mask", (x, x, x, make(3, 2, dtype=torch.bool))
 
 
+def _workload(make: Maker) -> Args:
+    def stock(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+
+    return make.against(stock, make_heads(make, HEADS, 1), *make(2, 1, HEADS // 2, TOKENS, HEAD))
+
+
+def _flops(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> int:
+    """As torch counts SDPA's: masked scores too."""
+    return 2 * math.prod(query.shape[:3]) * key.shape[2] * (key.shape[3] + value.shape[3])
+
+
+def _backward_flops(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> int:
+    """The scores again, and two products for each of the forward's."""
+    return 2 * query.numel() * key.shape[2] + 2 * _flops(query, key, value)
+
+
+_QKV = "b h _ _, b h _ _, b h _ _"
+
+
 _attention_backward = define_op(
     "pypto::_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, "
     "bool is_causal, float? scale) -> (Tensor, Tensor, Tensor)",
     reference=lambda *args: _gradients(*args)[:3],
     fake=_backward_fake,
+    axes=f"b h _ _, {_QKV}, ~b h _ _ -> {_QKV}",
+    flops=_backward_flops,
 )
 
 define_op(
@@ -193,4 +212,8 @@ define_op(
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
+    axes=f"{_QKV}, ~b h _ _ -> b h _ _",
+    autocast=("query", "key", "value", "mask"),
+    flops=_flops,
+    workload=_workload,
 )

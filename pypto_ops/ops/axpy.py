@@ -1,15 +1,15 @@
 """`y + alpha * x`, and zero outside an optional mask."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
-from pypto_ops.core.op import FLOATS, Args
+from pypto_ops.core.maker import Maker
+from pypto_ops.core.op import FLOATS, Args, Function
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
     broadcast_with,
@@ -20,9 +20,7 @@ from pypto_ops.ops._common import (
     check_writable,
     widen,
 )
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import ROWS
 
 # ATen has no arithmetic on these. It wraps in the signed dtype to the same bits.
 _AS_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -118,6 +116,10 @@ def _bad_samples_in_place(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "y", (make(1).expand(3), make(3))
 
 
+def _workload(add: Function, make: Maker) -> Args:
+    return make.against(lambda y, x, alpha, _: add(y, x, alpha=alpha), *make(2, *ROWS), 0.5)
+
+
 define_op(
     "pypto::axpy(Tensor y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor",
     reference=reference,
@@ -128,6 +130,8 @@ define_op(
     samples=_growing_samples,
     bad_samples=_bad_samples,
     dtypes=_DTYPES,
+    axes="~..., ~..., ~... -> ...",
+    workload=partial(_workload, Tensor.add),
 )
 
 define_op(
@@ -140,4 +144,6 @@ define_op(
     samples=_samples,
     bad_samples=_bad_samples_in_place,
     dtypes=_DTYPES,
+    axes="..., ~..., ~... ->",
+    workload=partial(_workload, Tensor.add_),
 )

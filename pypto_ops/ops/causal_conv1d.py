@@ -1,15 +1,13 @@
 """Causal depthwise convolution with SiLU, and its form that continues from a state."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
@@ -21,9 +19,7 @@ from pypto_ops.ops._common import (
     silu_slope,
     widen,
 )
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HIDDEN, ROWS, TOKENS
 
 MOST_TAPS = 128
 
@@ -157,11 +153,24 @@ def _bad_update_samples(make: Maker) -> Iterator[tuple[str, Args]]:
         yield "state", (make(2, 3, 1), wrong, make(3, 4))
 
 
+def _workload(make: Maker) -> Args:
+    def stock(x: Tensor, weight: Tensor, *options: object) -> Tensor:
+        return F.silu(F.conv1d(x, weight[:, None], padding=3, groups=HIDDEN)[..., :TOKENS])
+
+    return make.against(stock, make(1, *ROWS).mT, make(HIDDEN, 4))
+
+
+def _flops(x: Tensor, weight: Tensor, *options: object) -> int:
+    return 2 * x.numel() * weight.shape[1]
+
+
 _causal_conv1d_backward = define_op(
     "pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, bool silu) "
     "-> (Tensor, Tensor, Tensor)",
     reference=backward_reference,
     fake=_backward_fake,
+    axes="b c _, b c _, c _, c -> b c _, c _, c",
+    flops=lambda grad, *args: 2 * _flops(*args),
 )
 
 define_op(
@@ -172,6 +181,9 @@ define_op(
     backward=lambda needs, *values: _causal_conv1d_backward(*values),
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="b c _, c _, c -> b c _",
+    flops=_flops,
+    workload=_workload,
 )
 
 define_op(
@@ -182,4 +194,7 @@ define_op(
     fake=_update_fake,
     samples=_update_samples,
     bad_samples=_bad_update_samples,
+    axes="b c _, b c _, c _, c -> b c _",
+    flops=lambda x, state, *rest: _flops(x, *rest),
+    workload=lambda make: (make(1, HIDDEN, 1), make(1, HIDDEN, 4), make(HIDDEN, 4)),
 )

@@ -1,21 +1,18 @@
 """The gated delta rule: the linear attention of Qwen3.5 and Qwen3-Next."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_dtype, check_float, check_grad, check_shape, widen
 from pypto_ops.ops._delta_chunks import chunked_gradients
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HEAD, HEADS
 
 LARGEST_HEAD = 1024
 L2NORM_EPS = 1e-6
@@ -175,12 +172,29 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
         yield name, tuple({**good, name: x}.values())
 
 
+def _workload(make: Maker) -> Args:
+    """One token: for a prompt the reference is a loop over tokens, which nobody would run."""
+    q, k, v = make(3, 1, 1, HEADS, HEAD)
+    g, beta = -make(1, 1, HEADS, dtype=torch.float32).abs(), make(1, 1, HEADS).sigmoid()
+    return q, k, v, g, beta, make(1, HEADS, HEAD, HEAD, dtype=torch.float32), True
+
+
+def _flops(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> int:
+    """The recurrence's three products with the state: recall, write and read."""
+    return 6 * v.numel() * k.shape[3]
+
+
+_INPUTS = "b _ h _, b _ h _, b _ h _, b _ h, b _ h, b h _ _"
+
+
 _gated_delta_rule_backward = define_op(
     "pypto::_gated_delta_rule_backward(Tensor grad_out, Tensor grad_state, Tensor q, Tensor k, "
     "Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm) "
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     reference=backward_reference,
     fake=_backward_fake,
+    axes=f"b _ h _, b h _ _, {_INPUTS} -> {_INPUTS}",
+    flops=lambda grad_out, grad_state, *args: 2 * _flops(*args),
 )
 
 define_op(
@@ -192,4 +206,7 @@ define_op(
     backward=lambda needs, *values: _gated_delta_rule_backward(*values),
     samples=_samples,
     bad_samples=_bad_samples,
+    axes=f"{_INPUTS} -> b _ h _, b h _ _",
+    flops=_flops,
+    workload=_workload,
 )

@@ -1,23 +1,19 @@
 """RMSNorm times a SiLU gate, which ends the gated delta rule's layer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm
 from pypto_ops.ops._common import check_grad, silu_slope, widen
 from pypto_ops.ops._rows import check_operand, check_rows, empty_rows
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HEAD, HEADS, TOKENS
 
 STYLE = "cast_first"
 
@@ -74,6 +70,7 @@ _gated_rms_norm_backward = define_op(
     reference=backward_reference,
     npu=host_wrapper("rms_norm", "gated_rms_norm_backward"),
     fake=_backward_fake,
+    axes="... _, ... _, ~... _, _ -> ... _, ... _, _",
 )
 
 define_op(
@@ -84,4 +81,6 @@ define_op(
     backward=lambda needs, *values: _gated_rms_norm_backward(*values),
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="... _, ~... _, _ -> ... _",
+    workload=lambda make: (*make(2, TOKENS * HEADS, HEAD), make(HEAD)),
 )

@@ -1,22 +1,18 @@
 """`F.linear`, at the speed of memory for the few rows of decoding."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_dtype, check_float, check_shape
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HIDDEN
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -85,4 +81,8 @@ define_op(
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="... i, o i, +o -> ... o",
+    autocast=("x", "weight", "bias"),
+    flops=lambda x, weight, bias: 2 * x.numel() * weight.shape[0],
+    workload=lambda make: (make(1, HIDDEN), make(3 * HIDDEN, HIDDEN)),
 )

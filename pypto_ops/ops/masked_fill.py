@@ -1,15 +1,14 @@
 """ATen's `masked_fill`, and a form that compares and fills in one pass."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import FLOATS, Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
@@ -19,11 +18,27 @@ from pypto_ops.ops._common import (
     check_dtype,
     check_fits,
 )
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import ROWS
 
 _ORDERED = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _is_mapped(value: Any, dtype: torch.dtype) -> bool:
+    """Under vmap ATen would loop over the values, which only those that may overflow need."""
+    is_tensor = isinstance(value, Tensor) and value.dtype == dtype
+    return is_tensor and torch._C._functorch.is_batchedtensor(value)
+
+
+def _reference(self: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if _is_mapped(value, self.dtype):
+        return torch.where(mask, value, self)
+    return self.masked_fill(mask, value)
+
+
+def _reference_in_place(self: Tensor, mask: Tensor, value: Any) -> Tensor:
+    if _is_mapped(value, self.dtype):
+        return self.copy_(torch.where(mask, value, self))
+    return self.masked_fill_(mask, value)
 
 
 def _check(self: Tensor, mask: Tensor, value: Any) -> None:
@@ -108,9 +123,10 @@ def _bad_samples(make: Maker, *, in_place: bool, tensor_value: bool) -> Iterator
 def _define(schema: str) -> Any:
     in_place, tensor_value = "(a!)" in schema, "Tensor value" in schema
     name = "masked_fill_" if in_place else "masked_fill"
+    value = ", ()" if tensor_value else ""
     return define_op(
         f"pypto::{schema}",
-        reference=getattr(Tensor, name),
+        reference=_reference_in_place if in_place else _reference,
         npu=host_wrapper("masked_fill", name),
         fake=_fake_in_place if in_place else _fake,
         save=_save,
@@ -119,6 +135,8 @@ def _define(schema: str) -> Any:
         bad_samples=partial(_bad_samples, in_place=in_place, tensor_value=tensor_value),
         dtypes=(*_ORDERED, torch.complex64, torch.complex128),
         exact=True,
+        axes=f"..., ~...{value} ->" if in_place else f"~..., ~...{value} -> ...",
+        workload=lambda make: (make(*ROWS), make.mask(*ROWS), make() if tensor_value else -1),
     )
 
 
@@ -152,4 +170,6 @@ define_op(
     bad_samples=_gt_bad_samples,
     dtypes=_ORDERED,
     exact=True,
+    axes="... ->",
+    workload=lambda make: (make(*ROWS), 0, 1),
 )

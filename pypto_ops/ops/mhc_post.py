@@ -1,21 +1,17 @@
 """The step of mHC after a block: its output and the old streams are mixed into new streams."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check_float, check_grad, check_shape, widen
+from pypto_ops.ops._workloads import HIDDEN, ROWS, TOKENS
 from pypto_ops.ops.mhc_pre import MOST_STREAMS, check_streams
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
 
 
 def reference(x: Tensor, streams: Tensor, post: Tensor, comb: Tensor) -> Tensor:
@@ -78,11 +74,25 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "comb", (x, streams, post, make(3, 16))
 
 
+def _workload(make: Maker) -> Args:
+    post, comb = make(TOKENS, 4, dtype=torch.float32), make(TOKENS, 4, 4, dtype=torch.float32)
+    return make(*ROWS), make(TOKENS, 4, HIDDEN), post, comb
+
+
+def _flops(x: Tensor, streams: Tensor, post: Tensor, comb: Tensor) -> int:
+    return 2 * streams.numel() * comb.shape[-1]
+
+
+_INPUTS = "... _, ... _ _, ... _, ... _ _"
+
+
 _mhc_post_backward = define_op(
     "pypto::_mhc_post_backward(Tensor grad, Tensor x, Tensor streams, Tensor post, Tensor comb)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     reference=_backward_reference,
     fake=_backward_fake,
+    axes=f"... _ _, {_INPUTS} -> {_INPUTS}",
+    flops=lambda grad, *args: 2 * _flops(*args),
 )
 
 define_op(
@@ -93,4 +103,7 @@ define_op(
     backward=lambda needs, *values: _mhc_post_backward(*values),
     samples=_samples,
     bad_samples=_bad_samples,
+    axes=f"{_INPUTS} -> ... _ _",
+    flops=_flops,
+    workload=_workload,
 )

@@ -1,14 +1,13 @@
 """The step of mHC before a block: gates from the streams, and the streams collapsed into one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import sinkhorn
@@ -20,9 +19,7 @@ from pypto_ops.ops._common import (
     check_shape,
     widen,
 )
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HIDDEN, TOKENS
 
 MOST_STREAMS = 32
 
@@ -184,12 +181,25 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "norm_eps", (*good, 20, 1e-6, float("nan"))
 
 
+def _workload(make: Maker) -> Args:
+    weight, bias, scale = (
+        make(*shape, dtype=torch.float32) for shape in ((24, 4 * HIDDEN), (24,), (3,))
+    )
+    return make(TOKENS, 4, HIDDEN), weight / 64, bias, scale
+
+
+def _flops(streams: Tensor, weight: Tensor, *rest: Any) -> int:
+    return 2 * streams.numel() * weight.shape[0]
+
+
 _mhc_pre_backward = define_op(
     "pypto::_mhc_pre_backward(Tensor grad_post, Tensor grad_comb, Tensor grad_collapsed,"
     " Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters, float eps,"
     " float norm_eps) -> (Tensor, Tensor, Tensor, Tensor)",
     reference=_backward_reference,
     fake=_backward_fake,
+    axes="... _, ... _ _, ... _, ... _ _, _ _, _, _ -> ... _ _, _ _, _, _",
+    flops=lambda grad_post, grad_comb, grad_collapsed, *args: 2 * _flops(*args),
 )
 
 define_op(
@@ -201,4 +211,7 @@ define_op(
     backward=lambda needs, *values: _mhc_pre_backward(*values),
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="... _ _, _ _, _, _ -> ... _, ... _ _, ... _",
+    flops=_flops,
+    workload=_workload,
 )

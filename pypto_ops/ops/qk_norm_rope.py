@@ -1,21 +1,18 @@
 """Qwen3's per-head RMSNorm of queries and keys, and their rotary embedding, in one op."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm, rope
 from pypto_ops.ops._common import check_grad
 from pypto_ops.ops._rows import check_rows, empty_rows
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HEAD, HEADS, make_heads, make_tables
 
 # rope's `interleaved` and `offset`: half-split pairs, from the first channel.
 PAIRING = False, 0
@@ -103,6 +100,11 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "style", (*good.values(), 1e-6, "qwen")
 
 
+def _workload(make: Maker) -> Args:
+    q, k = make_heads(make, HEADS), make_heads(make, HEADS // 2)
+    return q, k, make(HEAD), make(HEAD), *make_tables(make)
+
+
 _qk_norm_rope_backward = define_op(
     "pypto::_qk_norm_rope_backward(Tensor grad_q, Tensor grad_k, Tensor q, Tensor k,"
     " Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps, str style)"
@@ -110,6 +112,7 @@ _qk_norm_rope_backward = define_op(
     reference=backward_reference,
     npu=host_wrapper("qk_norm_rope", "qk_norm_rope_backward"),
     fake=_backward_fake,
+    axes="... _, ... _, ... _, ... _, _, _, ~... _, ~... _ -> ... _, ... _, _, _",
 )
 
 define_op(
@@ -121,4 +124,6 @@ define_op(
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="... _, ... _, _, _, ~... _, ~... _ -> ... _, ... _",
+    workload=_workload,
 )

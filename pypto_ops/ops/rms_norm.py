@@ -1,14 +1,12 @@
 """RMSNorm over the last axis, in the casting order of each model family."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
@@ -20,9 +18,7 @@ from pypto_ops.ops._common import (
     widen,
 )
 from pypto_ops.ops._rows import check_rows, empty_rows
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HIDDEN, ROWS
 
 STYLES = ("cast_first", "cast_last", "one_plus")
 
@@ -118,12 +114,20 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "style", (make(2, 8), None, 1e-6, "llama")
 
 
+def _workload(make: Maker) -> Args:
+    def stock(x: Tensor, weight: Tensor, eps: float, style: str) -> Tensor:
+        return torch.nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+    return make.against(stock, make(*ROWS), make(HIDDEN))
+
+
 _rms_norm_backward = define_op(
     "pypto::_rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, str style)"
     " -> (Tensor, Tensor)",
     reference=backward_reference,
     npu=host_wrapper("rms_norm", "rms_norm_backward"),
     fake=_backward_fake,
+    axes="... _, ... _, _ -> ... _, _",
 )
 
 rms_norm = define_op(
@@ -135,4 +139,6 @@ rms_norm = define_op(
     backward=lambda needs, *values: _rms_norm_backward(*values),
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="... _, _ -> ... _",
+    workload=_workload,
 )

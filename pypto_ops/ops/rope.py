@@ -1,22 +1,19 @@
 """Rotary position embedding: half-split or interleaved, on all channels or a range of them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_broadcasts_to, check_float, check_shape
 from pypto_ops.ops._rows import check_rows, empty_rows
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HEADS, make_heads, make_tables
 
 
 def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
@@ -129,6 +126,7 @@ _rope_backward = define_op(
     reference=backward_reference,
     npu=host_wrapper("rope", "rope_backward"),
     fake=partial(fake, name="grad"),
+    axes="... _, ~... _, ~... _ -> ... _",
 )
 
 define_op(
@@ -140,4 +138,6 @@ define_op(
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="... _, ~... _, ~... _ -> ... _",
+    workload=lambda make: (make_heads(make, HEADS), *make_tables(make)),
 )

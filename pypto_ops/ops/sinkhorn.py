@@ -1,14 +1,12 @@
 """Sinkhorn normalisation, which makes the mixing matrices of mHC doubly stochastic."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
@@ -18,9 +16,6 @@ from pypto_ops.ops._common import (
     check_not_negative,
     widen,
 )
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
 
 LARGEST_MATRIX = 1024
 MOST_ITERS = 10_000
@@ -103,6 +98,7 @@ _sinkhorn_backward = define_op(
     reference=backward_reference,
     npu=host_wrapper("sinkhorn", "sinkhorn_backward"),
     fake=_backward_fake,
+    axes="... _ _, ... _ _ -> ... _ _",
 )
 
 define_op(
@@ -113,4 +109,6 @@ define_op(
     backward=lambda needs, *values: _sinkhorn_backward(*values),
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="... _ _ -> ... _ _",
+    workload=lambda make: (make(8192, 4, 4, dtype=torch.float32),),
 )

@@ -1,15 +1,13 @@
 """SwiGLU: `silu(gate) * up`, with DeepSeek-V4's optional clamp."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
@@ -20,9 +18,7 @@ from pypto_ops.ops._common import (
     widen,
 )
 from pypto_ops.ops._rows import check_operand
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
+from pypto_ops.ops._workloads import HIDDEN, TOKENS
 
 
 def _clamped(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
@@ -84,12 +80,17 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "limit", (make(2, 8), make(2, 8), float("nan"))
 
 
+def _workload(make: Maker) -> Args:
+    return make.against(lambda gate, up, _: silu(gate) * up, *make(2, TOKENS, 3 * HIDDEN))
+
+
 _swiglu_backward = define_op(
     "pypto::_swiglu_backward(Tensor grad, Tensor gate, Tensor up, float? limit)"
     " -> (Tensor, Tensor)",
     reference=backward_reference,
     npu=host_wrapper("swiglu", "swiglu_backward"),
     fake=_backward_fake,
+    axes="..., ..., ~... -> ..., ...",
 )
 
 define_op(
@@ -100,4 +101,6 @@ define_op(
     backward=lambda needs, *values: _swiglu_backward(*values),
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="..., ~... -> ...",
+    workload=_workload,
 )

@@ -6,9 +6,11 @@ from functools import partial
 import torch
 
 from pypto_ops.core.op import OPS, Op
+from pypto_ops.npu.launch import is_simulated
 from pypto_ops.testing.gradients import check_derivatives, check_gradients
+from pypto_ops.testing.maker import workload
 from pypto_ops.testing.tracing import check_tracing
-from pypto_ops.testing.values import KERNEL_DTYPES, check_errors, check_values
+from pypto_ops.testing.values import KERNEL_DTYPES, check_call, check_errors, check_values
 
 
 def library_ops() -> list[Op]:
@@ -35,3 +37,5 @@ def check_op(op: Op, device: torch.device | str = "cpu") -> None:
         raise TypeError(f"op must be what define_op returned, got {type(op).__name__}")
     for _, check in checks(op, device):
         check()
+    if op.workload and (torch.device(device).type == "cpu" or not is_simulated()):
+        check_call(op, workload(op)[0], device)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args, Function, Op, tensors_in
 from pypto_ops.testing.compare import assert_computes, expect, same_bits
-from pypto_ops.testing.maker import Maker, copy_to, map_tensors, reversed_axes, samples, to_fp64
+from pypto_ops.testing.maker import copy_to, map_tensors, reversed_axes, samples, to_fp64
 from pypto_ops.testing.values import about, effects
 
 

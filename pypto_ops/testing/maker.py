@@ -7,41 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_ops.core.op import Args, Op
-
-
-class FallsBack(tuple[Any, ...]):
-    """Arguments that the op's PyPTO kernel is known not to take."""
-
-
-class Maker:
-    """The `make` that an op's `samples` function receives. Its tensors are on the CPU."""
-
-    def __init__(self, dtype: torch.dtype, rng: random.Random | None = None) -> None:
-        self.dtype = dtype
-        self.rng = rng or random.Random(0)
-        self.generator = torch.Generator().manual_seed(self.rng.randint(0, 2**31))
-
-    def __call__(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        """Standard normal floats, or integers from the dtype's whole range."""
-        dtype = dtype or self.dtype
-        if dtype.is_floating_point or dtype.is_complex:
-            wide = torch.complex128 if dtype.is_complex else torch.float64
-            return torch.randn(shape, dtype=wide, generator=self.generator).to(dtype)
-        if dtype == torch.bool:
-            return self.mask(*shape)
-        return torch.randint(-(2**63), 2**63 - 1, shape, generator=self.generator).to(dtype)
-
-    def mask(self, *shape: int) -> Tensor:
-        return torch.rand(shape, generator=self.generator) < 0.5
-
-    def size(self, low: int, high: int) -> int:
-        """A size in this closed range: always the same in `check_op`, and any in property tests."""
-        return self.rng.randint(low, high)
-
-    def falls_back(self, *args: Any) -> Args:
-        """Marks a sample for which the NPU is expected to run the reference."""
-        return FallsBack(args)
+from pypto_ops.core.maker import Against, Maker
+from pypto_ops.core.op import Args, Function, Op, tensors_in
 
 
 def samples(op: Op, dtype: torch.dtype, rng: random.Random | None = None) -> list[Args]:
@@ -49,6 +16,16 @@ def samples(op: Op, dtype: torch.dtype, rng: random.Random | None = None) -> lis
     if op.samples is None:
         raise ValueError(f"op {op.name} was declared without samples")
     return [type(args)(op.with_defaults(args)) for args in op.samples(Maker(dtype, rng))]
+
+
+def workload(op: Op) -> tuple[Args, Function]:
+    """A call of a model's size, or else the largest sample, and the function to time it against."""
+    if op.workload is None:
+        every = samples(op, op.dtypes[0])
+        largest = max(every, key=lambda args: sum(tensor.numel() for tensor in tensors_in(args)))
+        return largest, op.reference
+    args = op.workload(Maker(torch.bfloat16 if torch.bfloat16 in op.dtypes else op.dtypes[0]))
+    return op.with_defaults(args), args.stock if isinstance(args, Against) else op.reference
 
 
 def map_tensors(function: Callable[[Tensor], Any], args: Args) -> Args:

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import pypto_ops
-from pypto_ops.batching import axes, vmap
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import OPS
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure
-from pypto_ops.testing.maker import Maker, copy_to, samples
+from pypto_ops.testing.maker import copy_to, samples
 
 ops = torch.ops.pypto
 every_op = pytest.mark.parametrize("op", library_ops(), ids=lambda op: op.name)
@@ -50,8 +50,7 @@ def tensor_positions(args):
 
 
 def batch_positions(op, args):
-    signature = axes.signature_of(op)
-    return [i for i in tensor_positions(args) if signature.arguments[i].has_batch]
+    return [i for i in tensor_positions(args) if op.axes.arguments[i].has_batch]
 
 
 @every_op
@@ -126,16 +125,26 @@ def test_writes_reach_the_callers_tensor(op):
         assert args[target]._version > version
 
 
-def test_the_table_names_only_real_ops():
-    assert axes._TABLE.keys() <= {op.name for op in OPS.values()}
+def test_every_op_of_the_library_declares_its_axes():
+    assert not [op.name for op in OPS.values() if op.overload.namespace == "pypto" and not op.axes]
 
 
-def test_an_op_without_an_entry_batches_its_reference():
+def test_each_sample_keeps_its_own_gradient_of_a_weight():
+    weight, grads = torch.randn(8, requires_grad=True), torch.randn(SIZE, 2, 8)
+    out = ops.rms_norm(torch.randn(2, 8), weight)
+
+    def pull(grad):
+        return torch.autograd.grad(out, weight, grad, retain_graph=True)
+
+    torch.testing.assert_close(torch.vmap(pull)(grads), looped(pull, (grads,), (0,)))
+
+
+def test_an_op_without_free_axes_batches_its_reference():
     op = pypto_ops.define_op(
         "unlisted::running_sum_(Tensor(a!) x, Tensor start) -> Tensor(a!)",
         reference=lambda x, start: x.copy_(x.cumsum(0) + start),
+        axes="*, * ->",
     )
-    vmap.register(op)
     x = torch.ones(2, 3)
     with no_looping():
         torch.vmap(op)(x, torch.tensor([0.0, 10.0]))

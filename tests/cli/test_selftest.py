@@ -6,10 +6,10 @@ import sys
 import pytest
 import torch
 
-from pypto_ops.cli import main, trial, workloads
+from pypto_ops.cli import main, trial
 from pypto_ops.core.op import OPS
 from pypto_ops.testing.contract import library_ops
-from pypto_ops.testing.maker import copy_to
+from pypto_ops.testing.maker import copy_to, workload
 from pypto_ops.testing.values import effects
 
 AXPY = OPS[torch.ops.pypto.axpy.default]
@@ -94,17 +94,12 @@ def test_refuses_bad_arguments_before_it_starts(argv, message, tmp_path, monkeyp
 
 @pytest.mark.parametrize("op", library_ops(), ids=lambda op: op.name)
 def test_the_stock_form_computes_what_the_op_does(op):
-    args = workloads.workload(op)
-    ours, stock = (effects(op, f, copy_to(args, "cpu")) for f in (op, workloads.stock_form(op)))
+    args, rival = workload(op)
+    ours, stock = (effects(op, f, copy_to(args, "cpu")) for f in (op, rival))
     for a, b in zip(ours, stock, strict=True):
         assert (a.double() - b.double()).norm() <= 0.01 * b.double().norm()
 
 
-def test_an_op_without_a_workload_is_timed_on_a_sample(monkeypatch):
-    monkeypatch.delitem(workloads._WORKLOADS, "axpy")
-    _, step = trial.plan(AXPY, trial.choose_device("cpu"))[-1]
+def test_an_op_without_a_workload_is_timed_on_a_sample():
+    _, step = trial.plan(dataclasses.replace(AXPY, workload=None), trial.choose_device("cpu"))[-1]
     assert step().arguments.startswith("float32[")
-
-
-def test_the_tables_name_only_real_ops():
-    assert {*workloads._WORKLOADS, *workloads._STOCK} <= {op.name for op in library_ops()}

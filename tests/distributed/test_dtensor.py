@@ -11,10 +11,10 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.experimental import implicit_replication
 
 import pypto_ops
-from pypto_ops.batching import dtensor
+from pypto_ops.core.maker import Maker
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure, with_grad
-from pypto_ops.testing.maker import Maker, map_tensors, samples
+from pypto_ops.testing.maker import map_tensors, samples
 from pypto_ops.testing.values import about
 
 ops = torch.ops.pypto
@@ -88,7 +88,7 @@ def test_results_and_gradients_under_any_sharding(mesh, name):
 def test_a_sharded_batch_stays_where_it_is(mesh, name):
     op = OPS[name]
     sample = samples(op, torch.float32)[0]
-    arguments = dtensor.signature_of(op).arguments
+    arguments = op.axes.arguments
     batched = [i for i, axes in arguments.items() if axes.has_batch and sample[i] is not None]
     first = sample[batched[0]]
     # Twice the batch, so that it splits whatever its size was.
@@ -167,10 +167,14 @@ def test_bad_arguments_are_refused_on_every_rank(mesh):
         assert_whole(ops.axpy(x, torch.ones(8)), torch.full((4, 8), 2.0))
 
 
-def test_an_op_without_an_entry_runs_on_whole_tensors(mesh):
-    op = pypto_ops.define_op("unlisted::total(Tensor x) -> Tensor", reference=lambda x: x.cumsum(0))
-    dtensor.register(op)
-    assert_whole(op(spread(torch.ones(4), mesh, Shard(0))), torch.arange(1.0, 5))
+def test_a_users_op_is_split_along_its_free_axes_only(mesh):
+    op = pypto_ops.define_op(
+        "unlisted::total(Tensor x) -> Tensor", reference=lambda x: x.cumsum(0), axes="_ c -> _ c"
+    )
+    for axis, placement in (0, Replicate()), (1, Shard(1)):
+        total = op(spread(torch.ones(4, 2), mesh, Shard(axis)))
+        assert total.placements == (placement,)
+        assert_whole(total, torch.ones(4, 2).cumsum(0))
 
 
 def test_compiles(mesh):
