@@ -79,7 +79,7 @@ def tensors_in(values: Any) -> tuple[Tensor, ...]:
 
 # Every declared op by its public overload, users' included.
 OPS: dict[OpOverload, Op] = {}
-_listeners: list[Callable[[Op], None]] = []
+_listeners: list[Callable[[Op], object]] = []
 
 
 def add_op(op: Op) -> None:
@@ -88,7 +88,7 @@ def add_op(op: Op) -> None:
         listener(op)
 
 
-def for_each_op(listener: Callable[[Op], None]) -> None:
+def for_each_op(listener: Callable[[Op], object]) -> None:
     """Calls `listener` with every op that has been declared, and later with each new one."""
     _listeners.append(listener)
     for op in list(OPS.values()):
