@@ -1,15 +1,13 @@
 """`F.linear` on an int8 or int4 weight, with the input left as it is or rounded to int8."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.ops._common import check, check_dtype, check_float, check_grad, check_shape, widen
 from pypto_ops.ops._quantized import (
@@ -22,9 +20,6 @@ from pypto_ops.ops._quantized import (
     round_tokens,
 )
 from pypto_ops.ops.linear import as_rows
-
-if TYPE_CHECKING:
-    from pypto_ops.testing.maker import Maker
 
 
 def reference(
@@ -212,6 +207,10 @@ _input_gradient = define_op(
     " Tensor? zero_point, int bits) -> Tensor",
     reference=backward_reference,
     fake=_backward_fake,
+    axes="... _, _ _, _ _, _ _ -> ... _",
+    flops=lambda grad, weight, scale, zero_point, bits: (
+        2 * grad.numel() * weight.shape[1] * (weight.itemsize * 8 // bits)
+    ),
 )
 
 _scale_gradient = define_op(
@@ -219,6 +218,8 @@ _scale_gradient = define_op(
     " Tensor? zero_point, int bits, bool quantize_input) -> Tensor",
     reference=_scale_reference,
     fake=_scale_fake,
+    axes="... _, ... _, _ _, _ _, _ _ -> _ _",
+    flops=lambda grad, x, *rest: 2 * grad.numel() * x.shape[-1],
 )
 
 define_op(
@@ -230,4 +231,7 @@ define_op(
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
+    axes="... _, _ _, _ _, _ _, _ -> ... _",
+    autocast=("x", "bias"),
+    flops=lambda x, weight, *rest: 2 * x.numel() * weight.shape[0],
 )
