@@ -9,16 +9,19 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_dtype, check_float, check_grad, check_shape, widen
 from pypto_ops.ops._quantized import (
     WORD_BITS,
     check_takes_int8_input,
     check_weight,
     dequantize,
+    fields_per_element,
     grouped_levels,
     input_steps,
     round_tokens,
 )
+from pypto_ops.ops._workloads import HIDDEN, ROWS
 from pypto_ops.ops.linear import as_rows
 
 
@@ -174,6 +177,11 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make.falls_back(make(2, 0), *_weight(make, 3, 1, 0), make(3))
 
 
+def _workload(make: Maker) -> Args:
+    weight, scale, _ = _weight(make, 3 * HIDDEN, 1, HIDDEN)
+    return _clear_of_ties(make(*ROWS)), weight, scale, None, None, 8, True
+
+
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     x = make(2, 16)
     weight, scale, zero_point = _weight(make, 3, 2, 8)
@@ -206,10 +214,11 @@ _input_gradient = define_op(
     "pypto::_quantized_linear_backward(Tensor grad, Tensor weight, Tensor scale,"
     " Tensor? zero_point, int bits) -> Tensor",
     reference=backward_reference,
+    npu=host_wrapper("quantized_linear", "quantized_linear_backward"),
     fake=_backward_fake,
     axes="... _, _ _, _ _, _ _ -> ... _",
     flops=lambda grad, weight, scale, zero_point, bits: (
-        2 * grad.numel() * weight.shape[1] * (weight.itemsize * 8 // bits)
+        2 * grad.numel() * weight.shape[1] * fields_per_element(weight, bits)
     ),
 )
 
@@ -226,11 +235,13 @@ define_op(
     "pypto::quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? zero_point=None,"
     " Tensor? bias=None, int bits=8, bool quantize_input=False) -> Tensor",
     reference=reference,
+    npu=host_wrapper("quantized_linear", "quantized_linear"),
     fake=_fake,
     save=_save,
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
+    workload=_workload,
     axes="... _, _ _, _ _, _ _, _ -> ... _",
     autocast=("x", "bias"),
     flops=lambda x, weight, *rest: 2 * x.numel() * weight.shape[0],
