@@ -17,7 +17,7 @@ from pypto_pro.runtime.platform import get_platform_info
 
 from pypto_ops.kernels._common import check_size
 from pypto_ops.npu.call import KernelCall
-from pypto_ops.npu.launch import Kernel, launch_on_hardware
+from pypto_ops.npu.launch import Kernel, submit
 
 REGISTER_BYTES = 256
 # Three tiles, each double-buffered, take 96 KB of the vector buffer.
@@ -104,5 +104,5 @@ def axpy(
     tensors = [tensor.view(1, -1) for tensor in (dense[0], dense[1], dense[-1], out)]
     cores = min(get_platform_info().vector_core_num, -(-out.nbytes // TILE_BYTES))
     on_cores = _kernel(y.dtype, mask is not None)[None, cores]
-    launch_on_hardware(KernelCall(on_cores, tensors, {"alpha": float(alpha)}))
+    submit(KernelCall(on_cores, tensors, {"alpha": float(alpha)}))
     return y.copy_(out) if in_place and not y.is_contiguous() else out

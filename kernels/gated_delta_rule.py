@@ -4,6 +4,7 @@ The chunked kernel follows the equations in ``pypto_ops/ops/_delta_chunks.py``, 
 """
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import pypto
@@ -20,6 +21,7 @@ from pypto_ops.kernels._common import (
     own_task,
     pto_dtype,
 )
+from pypto_ops.npu.graphs import once_per_device
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops.gated_delta_rule import L2NORM_EPS
 
@@ -61,12 +63,14 @@ def _padded(x: torch.Tensor, *shape: int, dtype: torch.dtype | None = None) -> t
     return padded
 
 
-@functools.cache
+@once_per_device
 def _masks(device: torch.device) -> torch.Tensor:
     """Entry ``[i, j]`` of each tells how token j stands to token i."""
-    i, j = torch.arange(CHUNK, device="cpu")[:, None], torch.arange(CHUNK, device="cpu")
-    joins = [(j < i) & ((i ^ j) >> level == 1) for level in range(CHUNK.bit_length() - 1)]
-    return torch.cat([j <= i, j < i, j > i, j == i, *joins]).float().to(device)
+    j = torch.arange(CHUNK, dtype=torch.int32, device=device)
+    i = j[:, None]
+    together = [i // 2**level == j // 2**level for level in range(CHUNK.bit_length())]
+    joins = [(j < i) & ~half & whole for half, whole in itertools.pairwise(together)]
+    return torch.cat([j <= i, j < i, j > i, j == i, *joins]).float()
 
 
 def _mask(masks: pypto.Tensor, index: int) -> pypto.Tensor:

@@ -1,7 +1,8 @@
 """The kernels below autograd that are written in Python, and the steps that they share."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,20 +69,69 @@ def common_device(op: Op, args: Sequence[Any]) -> torch.device | None:
 
 
 def prepare(op: Op, args: Sequence[Any]) -> tuple[Args, Any]:
-    """Checks the arguments. Returns them ready for a kernel, and the fake's empty results."""
+    """Checks the arguments. Returns them ready for a kernel, and the fake's results on meta."""
     device = common_device(op, args)
-    written = [args[i] for i in op.mutated if i < len(args) and args[i] is not None]
+    full = op.with_defaults(args)
+    expected = _expected(op, *map(_signature, full))
+    written = [full[i] for i in op.mutated if full[i] is not None]
 
     def ready(i: int, arg: Any) -> Any:
         if not isinstance(arg, Tensor) or i in op.mutated:
             return arg
         if device is not None and arg.device != device:
-            return arg.to(device)
+            # A fill, unlike a copy from the host, does not wait, and a graph can capture it.
+            return torch.full((), arg.item(), dtype=arg.dtype, device=device)
         return arg.clone() if any(overlaps(arg, target) for target in written) else arg
 
-    full = tuple(ready(i, arg) for i, arg in enumerate(op.with_defaults(args)))
-    expected = op.fake(*full)
-    return full, None if op.in_place else expected
+    return tuple(ready(i, arg) for i, arg in enumerate(full)), expected
+
+
+class _Layout(NamedTuple):
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+
+
+class _HostScalar(NamedTuple):
+    value: Any
+    dtype: torch.dtype
+
+
+def _signature(arg: Any) -> Any:
+    """All that a fake can see of an argument, in a form that can be hashed."""
+    if not isinstance(arg, Tensor):
+        return tuple(map(_signature, arg)) if isinstance(arg, list | tuple) else arg
+    if arg.is_cpu and arg.dim() == 0:
+        return _HostScalar(arg.item(), arg.dtype)
+    return _Layout(arg.shape, arg.stride(), arg.dtype)
+
+
+def _example(signature: Any) -> Any:
+    match signature:
+        case _Layout(shape, strides, dtype):
+            return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        case _HostScalar(value, dtype):
+            return torch.tensor(value, dtype=dtype, device="cpu")
+        case tuple():
+            return list(map(_example, signature))
+    return signature
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _expected(op: Op, *signatures: Any) -> Any:
+    """On real tensors the fake would allocate every result, and a model repeats its calls."""
+    results = op.fake(*map(_example, signatures))
+    if op.in_place or results is None:
+        return None
+    return as_meta(results) if isinstance(results, Tensor) else tuple(map(as_meta, results))
+
+
+def allocate(expected: Any, device: torch.device) -> Any:
+    """Uninitialised tensors with the layouts of the fake's results."""
+    if isinstance(expected, Tensor):
+        shape, strides = expected.shape, expected.stride()
+        return torch.empty_strided(shape, strides, dtype=expected.dtype, device=device)
+    return None if expected is None else tuple(allocate(each, device) for each in expected)
 
 
 def conform(results: Any, expected: Any, args: Args) -> Any:
@@ -89,19 +139,28 @@ def conform(results: Any, expected: Any, args: Args) -> Any:
     if expected is None:
         return None
     taken = list(tensors_in(args))
-    for result, empty in zip(tensors_in(results), tensors_in(expected), strict=True):
-        if result.shape != empty.shape or result.dtype != empty.dtype:
+    for result, fake in zip(tensors_in(results), tensors_in(expected), strict=True):
+        if result.shape != fake.shape or result.dtype != fake.dtype:
             raise RuntimeError(
                 f"a kernel returned {result.dtype} {list(result.shape)} where the op's fake "
-                f"promises {empty.dtype} {list(empty.shape)}"
+                f"promises {fake.dtype} {list(fake.shape)}"
             )
-        fits = result.stride() == empty.stride() and result.storage_offset() == 0
         shared = any(torch._C._is_alias_of(result, t) for t in taken)  # type: ignore[attr-defined]
-        if fits and not shared:
-            taken.append(result)
-        else:
-            taken.append(empty.copy_(result))
+        if shared or result.storage_offset() != 0 or not _same_order(result, fake):
+            result = allocate(fake, result.device).copy_(result)
+        elif result.stride() != fake.stride():
+            result = result.as_strided(fake.shape, fake.stride())
+        taken.append(result)
     return taken[-1] if isinstance(expected, Tensor) else tuple(taken[len(taken) - len(expected) :])
+
+
+def _same_order(a: Tensor, b: Tensor) -> bool:
+    """The stride of an axis of one element places nothing."""
+    if a.stride() == b.stride():
+        return True
+    return all(
+        i == j for size, i, j in zip(a.shape, a.stride(), b.stride(), strict=True) if size > 1
+    )
 
 
 def overlaps(a: Tensor, b: Tensor) -> bool:

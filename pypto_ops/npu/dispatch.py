@@ -1,26 +1,28 @@
 """The PrivateUse1 kernel of every op."""
 
 import importlib
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 
 from pypto_ops._extras import require
-from pypto_ops.core.backends import conform, may_overlap_itself, prepare
+from pypto_ops.core.backends import allocate, conform, may_overlap_itself, prepare
 from pypto_ops.core.op import Function, Op, tensors_in
-from pypto_ops.npu.records import Unsupported, note
+from pypto_ops.npu.records import Unsupported, counting_launches, is_recording, note
 
 
 def run_on_npu(op: Op, *args: Any) -> Any:
-    with torch._C._DisableAutocast():
+    with torch._C._DisableAutocast(), counting_launches() if is_recording() else nullcontext():
         args, expected = prepare(op, args)
-        if tensors_in(args)[0].device.type != "npu":  # PrivateUse1 is another vendor's here.
+        device = tensors_in(args)[0].device
+        if device.type != "npu":  # PrivateUse1 is another vendor's here.
             return conform(op.reference(*args), expected, args)
         written = tensors_in([*tensors_in(expected), *(args[i] for i in op.mutated)])
         if not any(tensor.numel() for tensor in written):
             note(op.name, None)
-            return expected
+            return allocate(expected, device)
         try:
             if op.npu is None:
                 raise Unsupported("the op is composed of other ops on the NPU")

@@ -9,19 +9,23 @@ import torch
 
 from pypto_ops._extras import require
 from pypto_ops.npu.call import Kernel, KernelCall
-from pypto_ops.npu.records import Unsupported
+from pypto_ops.npu.records import Unsupported, is_recording, one_launch
+
+Launcher = Callable[[KernelCall], None]
 
 # torch_npu's NCHW, NHWC, ND, NCDHW and NCL, whose memory is laid out as the strides say.
 _PLAIN_FORMATS = (0, 1, 2, 30, 47)
 
 # PyPTO's compiler is global, and a kernel object holds the state of the call in progress.
 _hardware_lock = threading.Lock()
+# PyPTO's runtime keeps the streams and memory that it makes on the first device that it runs on.
+_bound_device: torch.device | None = None
 
-_simulator: Callable[[KernelCall], None] | None = None
-_captured: list[KernelCall] | None = None
+_simulator: Launcher | None = None
+_interceptor: Launcher | None = None
 
 
-def simulate_with(simulator: Callable[[KernelCall], None]) -> None:
+def simulate_with(simulator: Launcher) -> None:
     """From now on the ``npu`` device is in host memory, and ``simulator`` runs its launches."""
     global _simulator
     _simulator = simulator
@@ -32,15 +36,22 @@ def is_simulated() -> bool:
 
 
 @contextlib.contextmanager
+def intercept(launcher: Launcher) -> Iterator[None]:
+    """Hand every thread's launches to ``launcher``, which may pass them on to `execute`."""
+    global _interceptor
+    outer, _interceptor = _interceptor, launcher
+    try:
+        yield
+    finally:
+        _interceptor = outer
+
+
+@contextlib.contextmanager
 def capture() -> Iterator[list[KernelCall]]:
     """Collect every thread's launches instead of running them: outputs stay unwritten."""
-    global _captured
     calls: list[KernelCall] = []
-    outer, _captured = _captured, calls
-    try:
+    with intercept(calls.append):
         yield calls
-    finally:
-        _captured = outer
 
 
 def launch(kernel: Kernel, *args: Any) -> None:
@@ -56,13 +67,20 @@ def launch(kernel: Kernel, *args: Any) -> None:
             f"{kernel.__name__} would compute nothing on hardware: give pypto.frontend.jit "
             'runtime_options={"run_mode": pypto.RunMode.NPU}'
         )
-    if _captured is not None:
-        _captured.append(call)
-    else:
-        (_simulator or launch_on_hardware)(call)
+    submit(call)
 
 
-def launch_on_hardware(call: KernelCall) -> None:
+def submit(call: KernelCall) -> None:
+    """`launch` without its checks, which know only kernels of ``pypto.frontend.jit``."""
+    with one_launch() if is_recording() else contextlib.nullcontext():
+        (_interceptor or execute)(call)
+
+
+def execute(call: KernelCall) -> None:
+    (_simulator or _launch_on_hardware)(call)
+
+
+def _launch_on_hardware(call: KernelCall) -> None:
     torch_npu = require("torch_npu")
     for tensor in call.tensors:
         # PyPTO would read most private formats as if they were plain.
@@ -70,8 +88,21 @@ def launch_on_hardware(call: KernelCall) -> None:
             raise Unsupported(f"a tensor is in torch_npu's private format {npu_format}, not ND")
     # PyPTO's call reads the current device's stream, which also drains torch_npu's queue of
     # earlier ops. So the device is set first, and no torch op comes between.
-    with _hardware_lock, torch.get_device_module("npu").device(call.device), _workspace_held(call):
-        call.kernel(*call.tensors, **call.constants)
+    with _hardware_lock:
+        _bind(call.device)
+        with torch.get_device_module("npu").device(call.device), _workspace_held(call):
+            call.kernel(*call.tensors, **call.constants)
+
+
+def _bind(device: torch.device) -> None:
+    global _bound_device
+    if _bound_device is None:
+        _bound_device = device
+    elif device != _bound_device:
+        raise Unsupported(
+            f"PyPTO's runtime is bound to {_bound_device}, the first device that this process "
+            f"used, and cannot run on {device}: use one process for each device"
+        )
 
 
 @contextlib.contextmanager

@@ -124,10 +124,16 @@ def _define(schema: str) -> Any:
     in_place, tensor_value = "(a!)" in schema, "Tensor value" in schema
     name = "masked_fill_" if in_place else "masked_fill"
     value = ", ()" if tensor_value else ""
+    wrapper = host_wrapper("masked_fill", name)
+
+    def check_value_first(*args: Any) -> Any:
+        _check(*args)  # The fake saw only the meta twin of a value that is on the device.
+        return wrapper(*args)
+
     return define_op(
         f"pypto::{schema}",
         reference=_reference_in_place if in_place else _reference,
-        npu=host_wrapper("masked_fill", name),
+        npu=check_value_first if tensor_value else wrapper,
         fake=_fake_in_place if in_place else _fake,
         save=_save,
         backward=_backward,

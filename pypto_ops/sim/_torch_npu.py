@@ -34,6 +34,10 @@ def is_initialized() -> bool:
     return True
 
 
+def is_current_stream_capturing() -> bool:
+    return False
+
+
 def _is_in_bad_fork() -> bool:
     return False
 

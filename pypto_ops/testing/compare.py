@@ -117,6 +117,6 @@ def _sizes(values: Tensor) -> tuple[float, float]:
 
 
 def _underflow(dtype: torch.dtype) -> float:
-    """The dtype's finest step, or what a kernel may flush to zero as subnormal while it computes."""
+    """The dtype's finest step, or what a kernel may flush to zero while it computes."""
     info, working = torch.finfo(dtype), torch.float64 if dtype == torch.float64 else torch.float32
     return max(info.tiny * info.eps, torch.finfo(working).tiny)

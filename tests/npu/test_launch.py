@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,74 +10,9 @@ import torch
 import pypto_ops
 from pypto_ops._extras import require
 from pypto_ops.npu import launch as launcher
-from pypto_ops.npu.call import KernelCall
-from pypto_ops.sim._interpreter import device_queue
 
 pypto = require("pypto")
 ops = torch.ops.pypto
-ND, NZ = 2, 29
-
-
-class Hardware:
-    launches = 1000
-
-    def enqueue(self, work):
-        work()
-
-    def to_nz(self, tensor):
-        torch.npu.config.allow_internal_format = True
-        return require("torch_npu").npu_format_cast(tensor, NZ)
-
-
-class StandIn:
-    """torch_npu's task queue, streams and formats, on the simulated device.
-
-    The launcher and PyPTO's Python side run as on hardware, up to PyPTO's native launch.
-    """
-
-    launches = 10  # The queue holds everything back, so a fault shows at once.
-
-    def __init__(self):
-        self.queue = []
-        self.formats = {}
-
-    def enqueue(self, work):
-        self.queue.append(work)
-
-    def to_nz(self, tensor):
-        self.formats[tensor.data_ptr()] = NZ
-        return tensor
-
-    def get_npu_format(self, tensor):
-        return self.formats.get(tensor.data_ptr(), ND)
-
-    @property
-    def npu_stream(self):
-        while self.queue:
-            self.queue.pop(0)()
-        return 100 + torch.npu.current_device()
-
-    def native_launch(self, kernel, stream, tensors, parameters):
-        assert stream == 100 + tensors[0].device.index, "launched on another device's stream"
-        assert NZ not in map(self.get_npu_format, tensors)
-        workspace = kernel.alloc(4096)
-        others = [torch.empty(4096, dtype=torch.int8, device="npu") for _ in range(64)]
-        assert workspace not in map(torch.Tensor.data_ptr, others), "the workspace was freed"
-        device_queue.launch(KernelCall(kernel, tensors, kernel.kwargs))
-
-
-@pytest.fixture(params=["stand-in", pytest.param("hardware", marks=pytest.mark.hardware)])
-def backend(request, npu, monkeypatch):
-    if request.param == "hardware" or not launcher.is_simulated():
-        return Hardware()
-    stand_in = StandIn()
-    monkeypatch.setattr(launcher, "_simulator", None)
-    monkeypatch.setitem(
-        sys.modules, "torch_npu", SimpleNamespace(get_npu_format=stand_in.get_npu_format)
-    )
-    monkeypatch.setattr(torch.npu, "current_stream", lambda: stand_in)
-    monkeypatch.setattr(pypto.pypto_impl, "LaunchKernelTorch", stand_in.native_launch)
-    return stand_in
 
 
 def test_a_launch_comes_after_queued_ops(backend):
@@ -92,13 +26,28 @@ def test_a_launch_comes_after_queued_ops(backend):
     assert seen.unique().tolist() == [2]
 
 
-def test_inputs_on_another_device(backend):
-    y = torch.ones(64, device="npu:1")
+ANOTHER_DEVICE = """
+import torch, pypto_ops
+
+for device, fallback in ("npu:1", "None"), ("npu:0", "bound to npu:1"), ("npu:1", "None"):
+    y = torch.ones(64, device=device)
     with pypto_ops.record() as calls:
-        result = ops.axpy(y, y, 2)
+        result = torch.ops.pypto.axpy(y, y, 2)
     assert (result.device, result.tolist()) == (y.device, [3] * 64)
-    assert [call.fallback for call in calls] == [None]
+    assert fallback in str(calls[0].fallback)
     assert torch.npu.current_device() == 0
+"""
+
+
+def test_the_first_device_gets_kernels_and_another_falls_back(stand_in):
+    exec(ANOTHER_DEVICE)
+
+
+@pytest.mark.hardware
+def test_the_same_in_a_fresh_process_on_two_cards():
+    if torch.npu.device_count() < 2:
+        pytest.skip("needs two NPUs")
+    subprocess.run([sys.executable, "-c", ANOTHER_DEVICE], check=True)
 
 
 def test_a_private_format_gives_the_plain_result(backend):
