@@ -1,12 +1,14 @@
 """What every kernel file needs: dtypes, jit options, limits, tasks and small sub-kernels."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import pypto
 import torch
 
+from pypto_ops._versions import SIMULATED_PYPTO, pypto_version
 from pypto_ops.npu.call import MAX_ELEMENTS
 from pypto_ops.npu.records import Unsupported
 
@@ -47,6 +49,11 @@ def jit_options(steps_in_flight: int | None = None) -> dict[str, Any]:
     options = {"run_mode": pypto.RunMode.NPU}
     if steps_in_flight is not None:
         options["stitch_function_max_num"] = steps_in_flight
+    elif pypto_version() != SIMULATED_PYPTO:
+        options["stitch_function_max_num"] = 10  # Later releases would keep workspace for 128.
+    # Master's new front end is its default. The kernels are written for the one that it also keeps.
+    if "new_ir" in inspect.signature(pypto.frontend.jit).parameters:
+        return {"runtime_options": options, "new_ir": False}
     return {"runtime_options": options}
 
 

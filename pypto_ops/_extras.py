@@ -2,7 +2,11 @@
 
 import importlib
 import logging
+import os
 import sys
+import tempfile
+from functools import cache
+from pathlib import Path
 from types import ModuleType
 
 _EXTRAS = {"pypto": "sim", "matplotlib": "sim", "torch_npu": "npu", "transformers": "models"}
@@ -11,8 +15,11 @@ _PLACEHOLDER = logging.NullHandler()
 
 def require(module: str) -> ModuleType:
     package = module.partition(".")[0]
-    # Importing pypto turns on debug logging for the whole program, unless it finds a handler.
     if package == "pypto" and package not in sys.modules:
+        if not os.environ.get("PYPTO_HOME") and not _home_takes_pypto():
+            os.environ["PYPTO_HOME"] = _spare_home().name
+            os.environ.setdefault("ASCEND_PROCESS_LOG_PATH", _spare_home().name)  # Else ~/ascend.
+        # Importing pypto turns on debug logging for the whole program, unless it finds a handler.
         logging.root.addHandler(_PLACEHOLDER)
     try:
         return importlib.import_module(module)
@@ -26,3 +33,16 @@ def require(module: str) -> ModuleType:
         ) from error
     finally:
         logging.root.removeHandler(_PLACEHOLDER)
+
+
+def _home_takes_pypto() -> bool:
+    """Importing pypto makes a folder in ``~/.pypto/run``, and aborts the process if it cannot."""
+    runs = Path(f"{os.environ.get('HOME', '')}/.pypto/run")
+    nearest = next(path for path in (runs, *runs.parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+@cache
+def _spare_home() -> tempfile.TemporaryDirectory[str]:
+    """Kept by the cache until the process ends."""
+    return tempfile.TemporaryDirectory(prefix="pypto-", ignore_cleanup_errors=True)

@@ -1,11 +1,15 @@
 """What `import pypto_ops` does, and does not do."""
 
+import ast
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import pypto_ops
 from pypto_ops._extras import require
 from pypto_ops._imports import after_import
 from pypto_ops.core.native import build
@@ -56,3 +60,24 @@ def test_callback_runs_once_the_module_is_complete(tmp_path, monkeypatch):
     __import__("late_module")
     after_import("late_module", lambda: seen.append("now"))
     assert seen == [42, 42, "now"]
+
+
+def test_pypto_imports_without_a_writable_home(tmp_path):
+    (tmp_path / "file").touch()  # Permissions would not stop root, but nobody can write below this.
+    env = {**os.environ, "HOME": str(tmp_path / "file" / "home"), "TMPDIR": str(tmp_path)}
+    env.pop("PYPTO_HOME", None)
+    code = "from pypto_ops._extras import require; require('pypto')"
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert not list(tmp_path.glob("pypto-*"))
+
+
+@pytest.mark.parametrize("package", ["npu", "kernels", "core"])
+def test_the_hardware_path_does_not_import_the_simulator(package):
+    files = list((Path(pypto_ops.__file__).parent / package).glob("*.py"))
+    assert files
+    for file in files:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+                assert "sim" not in ".".join(names).split("."), f"{file}:{node.lineno}"

@@ -5,10 +5,12 @@ import os
 import re
 from collections.abc import Iterator
 
+from pypto_ops._versions import BUNDLED_PYPTO, FIRST_BUNDLING_CANN, SIMULATED_PYPTO
 from pypto_ops.cli.machine import Machine, survey
 
 _OLDEST_CANN = (8, 5, 0)
 _SET_UP_CANN = "install CANN 8.5 or later, then: source /usr/local/Ascend/ascend-toolkit/set_env.sh"
+_FITTING = f"{SIMULATED_PYPTO} for the simulator or CANN up to 9.0; {BUNDLED_PYPTO} for CANN 9.1 on"
 _INSTALL_NPU = "in the source folder of pypto_ops: pip install --no-build-isolation '.[npu]'"
 
 
@@ -27,6 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         "instruction set": machine.instruction_set or "unknown",
         "C++ compiler": machine.compiler or "not found",
         "CANN": f"{machine.cann_version or 'found'} in {machine.cann}" if machine.cann else "none",
+        "fitting pypto": _FITTING,
         "NPU driver": machine.driver or "none",
         "devices": ", ".join(machine.devices) or "none",
     }
@@ -56,6 +59,24 @@ def diagnose(machine: Machine) -> Iterator[tuple[str, str]]:
         )
     if machine.packages["torch_npu"] or machine.driver:
         yield from _diagnose_npu(machine)
+    if pypto := machine.packages["pypto"]:
+        yield from _diagnose_pypto(pypto, machine)
+
+
+def _diagnose_pypto(pypto: str, machine: Machine) -> Iterator[tuple[str, str]]:
+    install = f"pip install pypto=={SIMULATED_PYPTO}"
+    if not machine.cann:
+        if pypto != SIMULATED_PYPTO:
+            yield f"the simulator does not run on pypto {pypto}", install
+    elif _release(pypto) not in map(_release, (SIMULATED_PYPTO, BUNDLED_PYPTO)):
+        yield f"the launcher does not know pypto {pypto}", f"use {_FITTING}"
+    elif machine.cann_version:
+        bundles = _release(machine.cann_version) >= FIRST_BUNDLING_CANN
+        if bundles != (_release(pypto) == _release(BUNDLED_PYPTO)):
+            yield (
+                f"pypto {pypto} does not fit CANN {machine.cann_version}",
+                "pip uninstall pypto, so that Python finds CANN's own" if bundles else install,
+            )
 
 
 def _diagnose_npu(machine: Machine) -> Iterator[tuple[str, str]]:

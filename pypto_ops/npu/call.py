@@ -28,6 +28,18 @@ def _fits(shape: Sequence[int], declared: list[Any]) -> bool:
     )
 
 
+def _names_dtype(parameter: Any) -> bool:
+    """PyPTO 0.2.1 renamed the attribute."""
+    name = "explicit_dtype" if hasattr(parameter, "explicit_dtype") else "status_dtype"
+    return getattr(parameter, name) is not None
+
+
+def _readings(kernel: Kernel, dtype: torch.dtype) -> list[Any]:
+    """PyPTO's dtypes for a torch one. uint8 also carries one packed dtype, or in 0.2.1 several."""
+    packed = kernel._special_dtype_dict.get(str(dtype), [])
+    return [kernel._dtype_dict.get(str(dtype)), *(packed if type(packed) is list else [packed])]
+
+
 def _check(kernel: Kernel, parameter: Any, tensor: object, first: torch.Tensor) -> None:
     """On hardware PyPTO checks little of this: it reads the memory as the annotation says."""
     name = f"{kernel.__name__}: '{parameter.name}'"
@@ -49,10 +61,7 @@ def _check(kernel: Kernel, parameter: Any, tensor: object, first: torch.Tensor) 
     if not _fits(tensor.shape, parameter.shape):
         declared = ", ".join(str(getattr(size, "name", size)) for size in parameter.shape)
         raise ValueError(f"{name} must have shape [{declared}], got {list(tensor.shape)}")
-    dtypes = [
-        table.get(str(tensor.dtype)) for table in (kernel._dtype_dict, kernel._special_dtype_dict)
-    ]
-    if parameter.status_dtype is not None and parameter.dtype not in dtypes:
+    if _names_dtype(parameter) and parameter.dtype not in _readings(kernel, tensor.dtype):
         raise TypeError(f"{name} must have dtype {parameter.dtype.name}, got {tensor.dtype}")
 
 

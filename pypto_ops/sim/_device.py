@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from pypto_ops._extras import require
+from pypto_ops._versions import check_simulated_pypto
 from pypto_ops.npu.launch import is_simulated, simulate_with
 from pypto_ops.sim import _autocast, _torch_npu
 from pypto_ops.sim._interpreter import device_queue
@@ -23,13 +24,14 @@ def enable() -> None:
     with _lock:
         if is_simulated():
             return
+        require("pypto")
+        check_simulated_pypto()
         owner = torch._C._get_privateuse1_backend_name()
         if owner != "privateuseone":
             raise RuntimeError(
                 f"cannot simulate an NPU: this process already has the '{owner}' backend. Set "
                 "TORCH_DEVICE_BACKEND_AUTOLOAD=0 and do not import torch_npu."
             )
-        require("pypto")
         torch.ops.load_library(str(_LIBRARY))
         torch.utils.rename_privateuse1_backend("npu")
         torch._register_device_module("npu", _torch_npu)

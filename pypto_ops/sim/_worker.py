@@ -21,6 +21,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from pypto_ops._versions import check_simulated_pypto
 from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.sim import _errors
 from pypto_ops.sim._call import Buffer, buffers_of
@@ -34,6 +35,7 @@ class Worker:
     """Serves calls to ``kernels``, as they are now, until it is closed or a call fails."""
 
     def __init__(self, kernels: Iterable[Kernel]) -> None:
+        check_simulated_pypto()
         self.kernels = {id(kernel): kernel for kernel in kernels}
         self._folder = Path(tempfile.mkdtemp(prefix="pypto_ops-"))
         self._connection, theirs = Pipe()
