@@ -42,7 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
         return _refuse(str(error))
 
     print(target.description)
-    print(f"{'op':<24}{'checks':>8}" + ("" if target.simulated else _TIMING_HEADER))
+    timings = _TIMING_HEADER + (_FUSED_HEADER if target.device.type == "npu" else "")
+    print(f"{'op':<24}{'checks':>8}" + ("" if target.simulated else timings))
     plans = [trial.plan(op, target) for op in ops]
     bar = _ProgressBar(sum(map(len, plans)))
     results: list[Result] = []
@@ -73,6 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 _TIMING_HEADER = f"{'ours, ms':>11}{'stock, ms':>11}{'speed-up':>10}"
+_FUSED_HEADER = f"{'fused, ms':>11}{'speed-up':>10}"
 
 
 def _row(result: "Result") -> str:
@@ -82,6 +84,11 @@ def _row(result: "Result") -> str:
     if timing := result.timing:
         ratio = timing.stock_ms / timing.ours_ms
         row += f"{timing.ours_ms:>11.3f}{timing.stock_ms:>11.3f}{ratio:>9.1f}x"
+        if timing.fused_ms is not None:
+            ratio = timing.fused_ms / timing.ours_ms
+            row += f"{timing.fused_ms:>11.3f}{ratio:>9.1f}x  {timing.fused_op}"
+        elif timing.fused_op:
+            row += f"  {timing.fused_op} not timed: {timing.fused_error}"
         row += f"  ran ATen: {timing.fallback}" if timing.fallback else ""
     return row
 

@@ -11,10 +11,12 @@ from functools import partial
 import torch
 
 from pypto_ops import sim
-from pypto_ops.core.op import Args, Function, Op
+from pypto_ops.cli.fused_ops import FUSED_OPS, FusedOp
+from pypto_ops.core.op import Op, tensors_in
 from pypto_ops.npu.launch import is_simulated
 from pypto_ops.npu.records import record
 from pypto_ops.testing.contract import checks, library_ops
+from pypto_ops.testing.guard_bands import guard_bands
 from pypto_ops.testing.maker import copy_to, workload
 from pypto_ops.testing.values import check_call, describe
 
@@ -35,6 +37,10 @@ class Timing:
     ours_ms: float
     stock_ms: float
     fallback: str | None
+    first_call_ms: float
+    fused_op: str | None = None  # torch_npu's own, on a card.
+    fused_ms: float | None = None
+    fused_error: str | None = None
 
 
 Step = Callable[[], Timing | None]
@@ -88,7 +94,7 @@ def choose_device(name: str | None) -> Target:
 def plan(op: Op, target: Target) -> list[tuple[str, Step]]:
     """The parts of the op contract that a device can break, then a call of a model's size."""
     steps: list[tuple[str, Step]] = [
-        (name, check)
+        (name, check if target.simulated else partial(_between_bands, check))
         for name, check in checks(op, target.device)
         if name.startswith(("values", "gradients", "errors"))
     ]
@@ -97,26 +103,56 @@ def plan(op: Op, target: Target) -> list[tuple[str, Step]]:
     return steps
 
 
+def _between_bands(check: Callable[[], None]) -> None:
+    with guard_bands():
+        check()
+
+
 def _check_and_time(op: Op, device: torch.device) -> Timing:
-    args, rival = workload(op)
-    with record() as calls:
+    args, stock = workload(op)
+    first_args = copy_to(args, device)
+    with record() as calls, guard_bands():
+        start = time.perf_counter()
+        result = tensors_in(op(*first_args))[0]
+        first_call_ms = (time.perf_counter() - start) * 1e3
         check_call(op, args, device)
-    ours, stock = (partial(_time, f, copy_to(args, device), device) for f in (op, rival))
-    # The two take turns, so that a change of clock speed or load reaches both.
-    rounds = [(ours(), stock()) for _ in range(_ROUNDS)]
-    ours_ms, stock_ms = map(statistics.median, zip(*rounds, strict=True))
-    fallback = next((call.fallback for call in calls if call.fallback), None)
-    return Timing(describe(args), ours_ms, stock_ms, fallback)
+    rivals: list[Callable[[], object]] = [partial(f, *copy_to(args, device)) for f in (op, stock)]
+    fused, fused_error = _fused_op(op, device), None
+    if fused:
+        try:
+            rivals.append(fused.checked_call(copy_to(args, device), result))
+        except Exception as error:  # This torch_npu or CANN lacks it, which is no fault of ours.
+            fused_error = str(error).strip().partition("\n")[0]
+    # They take turns, so that a change of clock speed or load reaches all.
+    rounds = [[_time(rival, device) for rival in rivals] for _ in range(_ROUNDS)]
+    ours_ms, stock_ms, *fused_ms = map(statistics.median, zip(*rounds, strict=True))
+    return Timing(
+        describe(args),
+        ours_ms,
+        stock_ms,
+        fallback=next((call.fallback for call in calls if call.fallback), None),
+        first_call_ms=first_call_ms,
+        fused_op=fused.name if fused else None,
+        fused_ms=fused_ms[0] if fused_ms else None,
+        fused_error=fused_error,
+    )
 
 
-def _time(function: Function, args: Args, device: torch.device) -> float:
+def _fused_op(op: Op, device: torch.device) -> FusedOp | None:
+    if device.type != "npu" or op.name not in FUSED_OPS:
+        return None
+    fused = FUSED_OPS[op.name]
+    return fused if fused.chip in torch.get_device_module(device).get_device_name(device) else None
+
+
+def _time(call: Callable[[], object], device: torch.device) -> float:
     """Milliseconds a call."""
     synchronize = partial(torch.get_device_module(device).synchronize, device)
-    function(*args)
+    call()
     synchronize()
     start, calls = time.perf_counter(), 0
     while not calls or time.perf_counter() - start < _SECONDS_A_ROUND:
-        function(*args)
+        call()
         calls += 1
     synchronize()
     return (time.perf_counter() - start) / calls * 1e3

@@ -1,0 +1,135 @@
+"""What `selftest` adds on hardware: guard bands, and torch_npu's fused ops as rivals."""
+
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from pypto_ops.cli import fused_ops, selftest, trial
+from pypto_ops.core.op import OPS, tensors_in
+from pypto_ops.testing.contract import library_ops
+from pypto_ops.testing.guard_bands import guard_bands
+from pypto_ops.testing.maker import workload
+
+ops = torch.ops.pypto
+NAMED = {op.name: op for op in library_ops()}
+
+
+def first_check(op):
+    """Of `selftest --device npu`."""
+    result = trial.Result(op.name)
+    result.run(*trial.plan(op, trial.choose_device("npu"))[0])
+    return result
+
+
+@pytest.mark.parametrize("name", ["masked_fill_gt_", "axpy"])
+@pytest.mark.parametrize("side", ["before", "past"])
+def test_a_planted_overrun_fails_though_the_values_are_right(name, side, stand_in):
+    simulator = stand_in.simulator
+
+    def overrunning(call):
+        simulator(call)
+        out = call.tensors[-1]
+        offset = out.storage_offset() + (out.numel() + 99 if side == "past" else -100)
+        out.as_strided([1], [1], offset).fill_(0.1)
+
+    stand_in.simulator = overrunning
+    (failure,) = first_check(NAMED[name]).failures.values()
+    assert f"wrote up to 400 bytes {side} its argument" in failure["error"]
+
+
+def test_a_right_kernel_passes_between_bands(stand_in):
+    result = first_check(NAMED["masked_fill_gt_"])
+    assert (result.passed, result.failures) == (1, {})
+
+
+def test_bands_keep_aliases_and_versions(backend):
+    memory = torch.arange(131.0, device="npu")
+    y, x = memory[3:67], torch.ones(64, device="npu")
+    version = x._version
+    with guard_bands():
+        ops.axpy_(y, x, 2)
+    assert memory.tolist() == [i + 2 * (3 <= i < 67) for i in range(131)]
+    assert x._version == version
+
+
+def rms_norm(x, gamma, epsilon):
+    return F.rms_norm(x, gamma.shape, gamma, epsilon), None
+
+
+def rotary_mul(x, r1, r2):
+    assert x.dim() == r1.dim() == r2.dim() == 4
+    first, second = x.chunk(2, -1)
+    return r1 * x + r2 * torch.cat([-second, first], -1)
+
+
+def infer_attention(query, key, value, *, num_heads, num_key_value_heads, input_layout, scale):
+    assert (input_layout, num_heads, num_key_value_heads) == ("BNSD", query.shape[1], key.shape[1])
+    return F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=True), None
+
+
+def delta_rule(query, key, value, state, *, beta, scale, actual_seq_lengths, ssm_state_indices, g):
+    assert (actual_seq_lengths.tolist(), ssm_state_indices.tolist()) == ([1], [0])
+    assert state.dtype == beta.dtype == torch.bfloat16
+    state = state * g.exp()[..., None, None]  # [sequences, heads, value size, key size]
+    update = beta[..., None] * (value - (state * key[:, :, None]).sum(-1))
+    state = state + update[..., None] * key[:, :, None]
+    return (state * query[:, :, None]).sum(-1) * scale
+
+
+def sinkhorn(x, *, eps, num_iters):
+    return ops.sinkhorn(x, num_iters, eps), None, None
+
+
+def mhc_post(x, h_res, h_out, h_post):
+    return h_res.mT @ x.float() + h_post[..., None] * h_out[:, None]
+
+
+class Documented:
+    """torch_npu's fused ops, as its documentation defines them."""
+
+    npu_rms_norm = staticmethod(rms_norm)
+    npu_add_rms_norm = staticmethod(lambda a, b, *rest: (*rms_norm(a + b, *rest), a + b))
+    npu_swiglu = staticmethod(lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
+    npu_rotary_mul = staticmethod(rotary_mul)
+    npu_fused_infer_attention_score = staticmethod(infer_attention)
+    npu_recurrent_gated_delta_rule = staticmethod(delta_rule)
+    npu_mhc_sinkhorn = staticmethod(sinkhorn)
+    npu_mhc_post = staticmethod(mhc_post)
+
+
+@pytest.mark.parametrize("name", fused_ops.FUSED_OPS)
+def test_each_fused_op_is_asked_for_what_ours_computes(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", Documented)
+    op = NAMED[name]
+    args, _ = workload(op)
+    assert callable(fused_ops.FUSED_OPS[name].checked_call(args, tensors_in(op(*args))[0]))
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "swiglu", "rope", "attention"])
+def test_the_common_fused_ops_are_timed(name):
+    _, step = trial.plan(NAMED[name], trial.choose_device("npu"))[-1]
+    assert step().fused_ms > 0
+
+
+@pytest.mark.parametrize(
+    ("rival", "shown"),
+    [
+        (rms_norm, "x  npu_rms_norm"),
+        (lambda x, *_: (x,), "npu_rms_norm not timed: its result differs from ours"),
+        (None, "npu_rms_norm not timed: "),
+    ],
+)
+def test_a_row_shows_the_fused_op_or_why_not(rival, shown, stand_in, monkeypatch):
+    op = OPS[ops.rms_norm.default]
+    args = torch.randn(4, 40) * 3, torch.randn(40), 1e-6, "cast_first"
+    monkeypatch.setattr(trial, "workload", lambda op: (args, op.reference))
+    monkeypatch.setattr(trial, "_ROUNDS", 1)
+    if rival:
+        sys.modules["torch_npu"].npu_rms_norm = rival
+    result = trial.Result(op.name)
+    result.run(*trial.plan(op, trial.choose_device("npu"))[-1])
+    assert shown in selftest._row(result), result
+    assert result.timing.first_call_ms > 0
