@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pypto
@@ -16,6 +16,12 @@ from pypto_ops.npu.records import Unsupported
 ALIGNMENT_BYTES = 32
 # `pypto.matmul` reads tensors with rows of up to 65,535 elements, and views are padded to 16.
 MAX_MATMUL_ROW = 65520
+
+# CANN refuses a task whose stack passes 32 KB, and each tile operation adds to it.
+TASK_OPERATIONS = 250
+# What a kernel's own estimate of its workspace may come to, which leaves room below 256 MB.
+WORKSPACE_BYTES = 192 << 20
+MOST_STEPS_IN_FLIGHT = 128
 
 FP32 = pypto.DT_FP32
 
@@ -55,6 +61,16 @@ def jit_options(steps_in_flight: int | None = None) -> dict[str, Any]:
     if "new_ir" in inspect.signature(pypto.frontend.jit).parameters:
         return {"runtime_options": options, "new_ir": False}
     return {"runtime_options": options}
+
+
+def steps_within_workspace(step_bytes: int) -> int:
+    """The steps that may be in flight, if each passes ``step_bytes`` between its tasks."""
+    return min(max(WORKSPACE_BYTES // step_bytes, 1), MOST_STEPS_IN_FLIGHT)
+
+
+def largest_divisor(number: int, most: int) -> int:
+    """At least 1. Steps of this size leave no rest, and so need no second loop body."""
+    return next(size for size in range(max(most, 1), 0, -1) if number % size == 0)
 
 
 def check_size(*tensors: torch.Tensor) -> None:
@@ -111,6 +127,14 @@ def own_task(stage: int = 1) -> Iterator[None]:
     pypto.set_pass_options(sg_set_scope=-1)
 
 
+def combine_axis(wanted: bool, *row_sizes: int) -> None:
+    """Broadcast along the last axis on the vector unit, not row by row through the scalar unit.
+
+    PyPTO then lays columns out as rows, and not consistently if the data's own rows are one wide.
+    """
+    pypto.experimental.set_operation_options(combine_axis=wanted and 1 not in row_sizes)
+
+
 def shared(scalar: pypto.Tensor) -> pypto.Tensor:
     """``scalar``, loaded once for all the tiles of a step, which it thereby connects."""
     return pypto.maximum(scalar, scalar)
@@ -127,10 +151,29 @@ def load_rows(tensor: pypto.Tensor, start: pypto.SymbolicScalar, count: int) -> 
     )
 
 
-def rows_of(block: pypto.Tensor, first: int, count: int, *valid: pypto.SymInt) -> pypto.Tensor:
-    """``count`` rows of a matrix. Without ``valid``, each has the matrix's valid columns."""
-    valid_shape = list(valid) or [count, block.valid_shape[1]]
-    return pypto.view(block, [count, block.shape[1]], [first, 0], valid_shape=valid_shape)
+def part_of(block: pypto.Tensor, axis: int, first: int, count: int) -> pypto.Tensor:
+    """``count`` entries along an axis, valid as far as ``block`` is."""
+    shape, offsets = list(block.shape), [0] * block.dim
+    if shape[axis] == count:
+        return block
+    shape[axis], offsets[axis] = count, first
+    return pypto.view(block, shape, offsets)
+
+
+def trimmed(value: pypto.Tensor, valid: Sequence[pypto.SymInt]) -> pypto.Tensor:
+    """A computed fp32 ``value``, of which only ``valid`` counts from here on.
+
+    A view's `valid_shape` is lost on chip. That of `full` is kept, and a product has its first
+    operand's. The view is for the interpreter, which wants both operands alike.
+    """
+    ones = pypto.full(value.shape, 1.0, FP32, valid_shape=list(valid))
+    origin = [0] * value.dim
+    return ones * pypto.view(value, value.shape, origin, valid_shape=list(valid))
+
+
+def excess(value: pypto.SymbolicScalar, limit: pypto.SymInt) -> pypto.SymbolicScalar:
+    """``max(value - limit, 0)`` with no negative step, since a core's `max` is unsigned."""
+    return value.max(limit) - limit
 
 
 def cast_to(tile: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:

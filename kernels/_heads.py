@@ -1,12 +1,14 @@
 """What the rotary kernels share: tensors as ``[tokens, heads, width]``, and the turn itself."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 import pypto
 import torch
 
-from pypto_ops.kernels._common import aligned, check_size
+from pypto_ops.kernels._common import aligned, check_size, part_of
+from pypto_ops.kernels._rows import Pieces
 
 # The largest tile that is transposed, which needs as much again for working space.
 TRANSPOSE_ELEMENTS = 8192
@@ -56,34 +58,28 @@ class HeadAxis:
         return moved.squeeze(-2) if self.axis is None else moved.movedim(-2, self.axis)
 
 
+@functools.cache
+def pair_mask(device: torch.device) -> torch.Tensor:
+    """Tells the first channel of a pair from the second."""
+    return torch.tensor([True, False], device="cpu").view(1, 2, 1).to(device)
+
+
 # Inside a kernel
 
 
-def _columns(block: pypto.Tensor, first: int, end: int) -> pypto.Tensor:
-    tokens, heads, width = block.shape
-    if end - first == width:
-        return block
-    valid = [block.valid_shape[0], heads, end - first]
-    return pypto.view(block, [tokens, heads, end - first], [0, 0, first], valid_shape=valid)
+def _turn_halves(
+    part: pypto.Tensor, cos: pypto.Tensor, sin: pypto.Tensor, transposed: bool
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    half = part.shape[-1] // 2
+    (a, b), (cos_a, cos_b), (sin_a, sin_b) = (
+        (part_of(whole, -1, 0, half), part_of(whole, -1, half, half)) for whole in (part, cos, sin)
+    )
+    if transposed:
+        return a * cos_a + b * sin_b, b * cos_b - a * sin_a
+    return a * cos_a - b * sin_a, b * cos_b + a * sin_b
 
 
-def _joined(pieces: list[pypto.Tensor]) -> pypto.Tensor:
-    """`concat` forgets how many tokens are valid."""
-    if len(pieces) == 1:
-        return pieces[0]
-    whole = pypto.concat(pieces, -1)
-    valid = [pieces[0].valid_shape[0], *whole.shape[1:]]
-    return pypto.view(whole, whole.shape, [0, 0, 0], valid_shape=valid)
-
-
-def _turn_halves(block: pypto.Tensor) -> pypto.Tensor:
-    """Takes the halves (a, b) to (-b, a)."""
-    channels = block.shape[-1]
-    half = channels // 2
-    return _joined([_columns(block, half, channels) * -1.0, _columns(block, 0, half) * 1.0])
-
-
-def _turn_neighbours(block: pypto.Tensor) -> pypto.Tensor:
+def _turn_neighbours(block: pypto.Tensor, is_first: pypto.Tensor) -> pypto.Tensor:
     """Takes neighbouring channels (a, b) to (-b, a).
 
     The vector unit cannot move single lanes, and `gather` is a scalar loop. Transposed, each
@@ -100,13 +96,13 @@ def _turn_neighbours(block: pypto.Tensor) -> pypto.Tensor:
         pypto.transpose(flat, 0, 1), [pairs, 2, rows], valid_shape=[pairs, 2, valid]
     )
     pypto.set_vec_tile_shapes(columns // 2, 2, lanes)
-    a, b = (
-        pypto.view(paired, [pairs, 1, rows], [0, side, 0], valid_shape=[pairs, 1, valid])
-        for side in (0, 1)
+    a, b = (part_of(paired, 1, side, 1) for side in (0, 1))
+    firsts = pypto.expand_clone(is_first, [1, 2, rows], valid_shape=[1, 2, valid])
+    choices = (
+        pypto.expand_clone(side, paired.shape, valid_shape=[pairs, 2, valid])
+        for side in (firsts, b * -1.0, a)
     )
-    turned = pypto.reshape(
-        pypto.concat([b * -1.0, a * 1.0], 1), [channels, rows], valid_shape=[channels, valid]
-    )
+    turned = pypto.reshape(pypto.where(*choices), [channels, rows], valid_shape=[channels, valid])
     pypto.set_vec_tile_shapes(columns, lanes)
     flat = pypto.transpose(turned, 0, 1)
     pypto.set_vec_tile_shapes(*tile)
@@ -118,18 +114,24 @@ def turn(
     cos: pypto.Tensor,
     sin: pypto.Tensor,
     offset: int = 0,
-    interleaved: bool = False,
+    pairs: pypto.Tensor | None = None,
     transposed: bool = False,
-) -> pypto.Tensor:
-    """The rotary embedding of an fp32 block, or the transposed map, which takes gradients back."""
-    end, width = offset + cos.shape[-1], x.shape[-1]
-    quarter_turn = _turn_neighbours if interleaved else _turn_halves
-    part = _columns(x, offset, end)
-    if transposed:
-        part = part * cos - quarter_turn(part * sin)
+) -> Pieces:
+    """The rotary embedding of an fp32 block, or the transposed map, which takes gradients back.
+
+    Given a `pair_mask`, it turns neighbouring channels, and otherwise the two halves.
+    """
+    channels, width = cos.shape[-1], x.shape[-1]
+    part, end = part_of(x, -1, offset, channels), offset + channels
+    if pairs is None:
+        a, b = _turn_halves(part, cos, sin, transposed)
+        pieces = {offset: a, offset + channels // 2: b}
+    elif transposed:
+        pieces = {offset: part * cos - _turn_neighbours(part * sin, pairs)}
     else:
-        part = part * cos + quarter_turn(part) * sin
-    before = [_columns(x, 0, offset) * 1.0] if offset else []
-    after = [_columns(x, end, width) * 1.0] if end < width else []
-    # PyPTO would store a mere view in one piece, however large. A product is cut into tiles.
-    return _joined([*before, part, *after]) * 1.0 if before or after else part
+        pieces = {offset: part * cos + _turn_neighbours(part, pairs) * sin}
+    for first, count in (0, offset), (end, width - end):
+        if count:
+            # PyPTO would store a mere view in one piece, however large. A product is cut up.
+            pieces[first] = part_of(x, -1, first, count) * 1.0
+    return pieces

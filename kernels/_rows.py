@@ -3,9 +3,11 @@
 An operand is ``[rows, ..., width]``. Only the first axis is dynamic, and a loop walks it.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pypto
@@ -15,8 +17,10 @@ from pypto_ops.kernels._common import (
     FP32,
     aligned,
     cast_to,
+    combine_axis,
     fuse_into_one_task,
     load_rows,
+    part_of,
     sigmoid_divisor,
 )
 from pypto_ops.npu.records import Unsupported
@@ -31,6 +35,11 @@ MIN_GROUPED_WIDTH = 128
 MAX_TILE_ROWS = 248
 # Compile time grows with the number of tiles that one row is cut into.
 MAX_WIDTH = 65_536
+# A row of more tiles is too much for one task, and PyPTO is left to share it out.
+MAX_FUSED_TILES = 3
+
+# Runs of a block's columns, by their first column. They are never joined: see `concat` in the rules.
+Pieces = dict[int, pypto.Tensor]
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,12 @@ class Block:
         return wide
 
     def store(self, value: pypto.Tensor, out: pypto.Tensor) -> None:
-        pypto.assemble(cast_to(value, out.dtype), [self.start, *[0] * (value.dim - 1)], out)
+        self.store_pieces({0: value}, out)
+
+    def store_pieces(self, pieces: Pieces, out: pypto.Tensor) -> None:
+        for first, piece in pieces.items():
+            corner = [self.start, *[0] * (piece.dim - 2), first]
+            pypto.assemble(cast_to(piece, out.dtype), corner, out)
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,8 @@ class Tiling:
 
     tile: tuple[int, ...]
     groups: tuple[int, ...]  # Entries of the first axis in each size of group, largest first.
+    tiles_per_row: int
+    piece_widths: tuple[int, ...]
 
     @classmethod
     def of(cls, shape: Sequence[int], elements: int, tiles_per_task: int) -> "Tiling":
@@ -81,7 +97,11 @@ class Tiling:
         groups = {rows * (tiles // tiles_per_row) for tiles in (2, tiles_per_task)} - {0, rows}
         if math.prod(shape) < MIN_GROUPED_WIDTH:
             groups = set()
-        return cls((rows, *tile), tuple(sorted(groups, reverse=True)))
+        return cls((rows, *tile), tuple(sorted(groups, reverse=True)), tiles_per_row, (shape[-1],))
+
+    def in_pieces(self, *widths: int) -> "Tiling":
+        """The same tiles, for a kernel that also works on pieces of these widths."""
+        return replace(self, piece_widths=(*self.piece_widths, *widths))
 
     def _runs(self, rows: Any, least: Callable[[Any, int], Any]) -> Iterator[tuple[Any, int]]:
         """The count and size of each run of blocks, for integers and a kernel's symbols alike."""
@@ -104,8 +124,9 @@ class Tiling:
             first, start = count + first, count * size + start
 
     def _begin_task(self) -> None:
-        fuse_into_one_task()
-        pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
+        if self.tiles_per_row <= MAX_FUSED_TILES:
+            fuse_into_one_task()
+        combine_axis(COMBINE_AXIS, *(width % self.tile[-1] for width in self.piece_widths))
         pypto.set_vec_tile_shapes(*self.tile)
 
 
@@ -136,10 +157,6 @@ def _over_heads(constant: pypto.Tensor, x: pypto.Tensor) -> pypto.Tensor:
     return constant if shape == constant.shape else pypto.expand_clone(constant, shape)
 
 
-def _mean(values: pypto.Tensor) -> pypto.Tensor:
-    return pypto.sum(values, -1, keepdim=True) * (1 / values.shape[-1])
-
-
 class Normed:
     """A block of an fp32 ``x`` under RMSNorm. ``dtype`` is the one that x was stored in.
 
@@ -156,7 +173,7 @@ class Normed:
         style: str | None,
     ) -> None:
         self.dtype, self.weight_dtype, self.style = dtype, weight.dtype, style
-        self.rms = pypto.sqrt(_mean(x * x) + eps)
+        self.rms = pypto.sqrt(pypto.sum(x * x, -1, keepdim=True) * (1 / x.shape[-1]) + eps)
         self.unit = x / self.rms
         if style:
             # Adding -0 changes no value, but has the weight loaded once for all of the tiles.
@@ -168,14 +185,21 @@ class Normed:
         """Not yet rounded to the result's dtype."""
         return self.weighted * self.scale if self.style else self.unit
 
-    def grad_x(self, grad: pypto.Tensor) -> pypto.Tensor:
-        grad = grad * self.scale if self.style else grad
-        return (grad - self.unit * _mean(grad * self.unit)) / self.rms
-
-    def store_grad_weight(self, grad: pypto.Tensor, block: Block, sums: pypto.Tensor) -> None:
-        if self.style:
-            share = pypto.sum(grad * self.weighted, 0, keepdim=True)
-            pypto.assemble(share, [block.index, *[0] * (share.dim - 1)], sums)
+    def backward(self, grad: Pieces, block: Block, sums: pypto.Tensor) -> Pieces:
+        """The gradient of x. The block's share of the weight's goes to ``sums``."""
+        scaled, units, dots = {}, {}, []
+        for first, piece in grad.items():
+            columns = -1, first, piece.shape[-1]
+            if self.style:
+                share = pypto.sum(piece * part_of(self.weighted, *columns), 0, keepdim=True)
+                pypto.assemble(share, [block.index, *[0] * (share.dim - 2), first], sums)
+            scaled[first] = piece * part_of(self.scale, *columns) if self.style else piece
+            unit = part_of(self.unit, *columns)
+            # A mere view would switch `combine_axis` off for the column that it meets.
+            units[first] = unit if unit is self.unit else unit * 1.0
+            dots.append(pypto.sum(scaled[first] * units[first], -1, keepdim=True))
+        mean = functools.reduce(operator.add, dots) * (1 / self.unit.shape[-1])
+        return {first: (scaled[first] - units[first] * mean) / self.rms for first in grad}
 
 
 def silu_gradients(

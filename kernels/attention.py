@@ -17,6 +17,7 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_matmul_row,
     check_size,
+    excess,
     jit_options,
     pto_dtype,
 )
@@ -204,7 +205,7 @@ class _Rows:
                 seen = _window(tensors.mask, [plane, start], [1, block.keys], [1, keys])
             scores = _masked(scores, seen)
         if variant.is_causal and is_last:
-            corner = [0, (block.keys + start - self.row).max(0)]
+            corner = [0, excess(start + block.keys, self.row)]
             scores = _masked(scores, _window(tensors.past, corner, scores.shape, [self.rows, keys]))
         return scores
 

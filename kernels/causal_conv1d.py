@@ -4,35 +4,43 @@ Channels are the last axis of every tile, as they are in a model's memory.
 """
 
 import functools
+import math
 
 import pypto
 import torch
 
 from pypto_ops.kernels._common import (
     FP32,
+    MOST_STEPS_IN_FLIGHT,
+    TASK_OPERATIONS,
     aligned,
     as_rows,
     cast_to,
     check_size,
     dtypes_of,
+    excess,
     from_columns,
     fuse_into_one_task,
     jit_options,
+    part_of,
     pto_dtype,
-    rows_of,
     shared,
     silu,
     to_columns,
+    trimmed,
 )
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 
-# A loop step takes TILES_PER_STEP tiles of the same channels, and loads their weights once.
+# A loop step takes up to TILES_PER_STEP tiles of the same channels, and loads their weights once.
 TILE_TOKENS = 64
 TILE_CHANNELS = 128
 TILES_PER_STEP = 8
-# Channels in a step of the single-token kernel.
-STEP_CHANNELS = 512
+# Elements of the state and the token in a step of the single-token kernel. They are so few
+# that nothing is spilled, since PyPTO reloads a half-built `concat` from the wrong place.
+STEP_ELEMENTS = 5120
+# It moves the states of this many channels as one row. One channel's would not fill 32 bytes.
+PACKED_CHANNELS = 16
 
 # The taps are unrolled, reach back at most one tile, and a tile holds all of a channel's state.
 MAX_TAPS = 16
@@ -58,20 +66,22 @@ def _load(
 
 
 def _convolve_tile(
-    window: pypto.Tensor,
-    weights: pypto.Tensor,
-    taps: int,
-    activate: bool,
-    valid: pypto.SymInt,
-    width: pypto.SymInt,
+    window: pypto.Tensor, weights: pypto.Tensor, taps: int, activate: bool, valid: pypto.SymInt
 ) -> pypto.Tensor:
     """``window`` is a tile of tokens, after the ``taps - 1`` that come before it."""
-    total = rows_of(window, 0, TILE_TOKENS, valid, width) * rows_of(weights, 0, 1, 1, width)
-    for tap in range(1, taps):
-        shifted = rows_of(window, tap, TILE_TOKENS, valid, width)
-        total = total + shifted * rows_of(weights, tap, 1, 1, width)
+
+    def term(tap: int) -> pypto.Tensor:
+        shape, extent = [TILE_TOKENS, window.shape[1]], [valid, window.valid_shape[1]]
+        tokens = pypto.view(window, shape, [tap, 0], valid_shape=extent)
+        return tokens * part_of(weights, 0, tap, 1)
+
+    # Only the interpreter heeds that valid_shape. On chip each view runs to the window's end, which
+    # is right for the last tap alone, and a sum has the valid rows of its first term.
+    total = term(taps - 1)
+    for tap in range(taps - 1):
+        total = total + term(tap)
     if weights.shape[0] > taps:
-        total = total + rows_of(weights, taps, 1, 1, width)
+        total = total + part_of(weights, 0, taps, 1)
     return silu(total) if activate else total
 
 
@@ -80,7 +90,9 @@ def _sequence_kernel(
     dtype: pypto.DataType, channels: int, taps: int, weight_rows: int, activate: bool
 ) -> Kernel:
     columns = min(TILE_CHANNELS, aligned(channels))
-    step, window_rows = TILES_PER_STEP * TILE_TOKENS, TILE_TOKENS + taps - 1
+    # A tap is a broadcast, a product and a sum.
+    tiles = min(TILES_PER_STEP, TASK_OPERATIONS // (3 * taps + 12))
+    step, window_rows = tiles * TILE_TOKENS, TILE_TOKENS + taps - 1
 
     def convolve_step(
         first_window: tuple[pypto.Tensor, pypto.SymInt],
@@ -98,14 +110,14 @@ def _sequence_kernel(
         weights = shared(_load(weights, 0, channel, [weight_rows, columns], weight_rows, width))
         for first in range(0, step, TILE_TOKENS):
             # A tile past the end moves nothing, but its offsets must still lie inside the tensors.
-            valid = (remaining - first).max(0).min(TILE_TOKENS)
+            valid = excess(remaining, first).min(TILE_TOKENS)
             loaded = valid + valid.min(1) * (taps - 1)
             start = (row + first).min(x.shape[0] - 1)
-            source = (x, (start - (taps - 1)).max(0)) if first else first_window
+            source = (x, excess(start, taps - 1)) if first else first_window
             window = _load(*source, channel, [window_rows, columns], loaded, width)
             # Without an operation between, each tap's view would be a load of its own.
             window = window * 1.0 if window.dtype == FP32 else pypto.cast(window, FP32)
-            result = _convolve_tile(window, weights, taps, activate, valid, width)
+            result = _convolve_tile(window, weights, taps, activate, valid)
             pypto.assemble(cast_to(result, dtype), [start, channel], out)
 
     @pypto.frontend.jit(**jit_options())
@@ -131,11 +143,22 @@ def _sequence_kernel(
     return causal_conv1d_kernel
 
 
-def _load_columns(
-    x: pypto.Tensor, row: pypto.SymInt, count: int, valid: pypto.SymInt
+def _load_packs(
+    x: pypto.Tensor, row: pypto.SymInt, count: int, valid: pypto.SymInt, packed: int
 ) -> pypto.Tensor:
-    size = x.shape[1]
-    return to_columns(pypto.view(x, [count, size], [row, 0], valid_shape=[valid, size]))
+    """``count`` rows of ``packed`` channels, as fp32 ``[packed, entries of a channel, count]``."""
+    width = x.shape[1]
+    columns = to_columns(_load(x, row, 0, [count, width], valid, width))
+    channel = [packed, width // packed]
+    return pypto.reshape(columns, [*channel, count], valid_shape=[*channel, valid])
+
+
+def _store_packs(
+    block: pypto.Tensor, row: pypto.SymInt, valid: pypto.SymInt, out: pypto.Tensor
+) -> None:
+    width = out.shape[1]
+    columns = pypto.reshape(block, [width, block.shape[2]], valid_shape=[width, valid])
+    pypto.assemble(from_columns(columns, out.dtype), [row, 0], out)
 
 
 @functools.cache
@@ -143,44 +166,42 @@ def _step_kernel(
     dtype: pypto.DataType,
     state_dtype: pypto.DataType,
     weight_dtype: pypto.DataType,
-    channels: int,
+    packed: int,
     size: int,
     taps: int,
     has_bias: bool,
     activate: bool,
 ) -> Kernel:
-    columns = min(STEP_CHANNELS, aligned(channels))
+    count = STEP_ELEMENTS // (PACKED_CHANNELS * (size + 1)) // 16 * 16
 
-    @pypto.frontend.jit(**jit_options())
+    @pypto.frontend.jit(**jit_options(MOST_STEPS_IN_FLIGHT))
     def causal_conv1d_update_kernel(
-        x: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
-        state: pypto.Tensor([pypto.DYNAMIC, size], state_dtype),
-        weight: pypto.Tensor([channels, taps], weight_dtype),
-        bias: pypto.Tensor([1, channels], FP32),
-        out: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
-        next_state: pypto.Tensor([pypto.DYNAMIC, size], state_dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, packed], dtype),
+        state: pypto.Tensor([pypto.DYNAMIC, packed * size], state_dtype),
+        weight: pypto.Tensor([pypto.DYNAMIC, packed * taps], weight_dtype),
+        bias: pypto.Tensor([pypto.DYNAMIC, packed], FP32),
+        out: pypto.Tensor([pypto.DYNAMIC, packed], dtype),
+        next_state: pypto.Tensor([pypto.DYNAMIC, packed * size], state_dtype),
     ):
-        for b in pypto.loop(x.shape[0]):
-            for channel in pypto.loop(0, channels, columns):
+        packs = weight.shape[0]
+        for b in pypto.loop(x.shape[0] // packs):
+            for pack in pypto.loop(0, packs, count):
                 fuse_into_one_task()
-                width = (channels - channel).min(columns)
-                history = _load_columns(state, b * channels + channel, columns, width)
-                factors = _load_columns(weight, channel, columns, width)
-                pypto.set_vec_tile_shapes(size + 1, columns)
-                token = pypto.view(x, [1, columns], [b, channel], valid_shape=[1, width])
-                window = pypto.concat([history, cast_to(token, FP32)], 0)
-                total = pypto.sum(
-                    rows_of(window, size + 1 - taps, taps, taps, width) * factors, 0, keepdim=True
-                )
+                row, valid = b * packs + pack, (packs - pack).min(count)
+                token = _load_packs(x, row, count, valid, packed)
+                history = _load_packs(state, row, count, valid, packed)
+                factors = _load_packs(weight, pack, count, valid, packed)
+                shift = _load_packs(bias, pack, count, valid, packed) if has_bias else None
+                pypto.set_vec_tile_shapes(packed, size + 1, count)
+                window = trimmed(pypto.concat([history, token], 1), [packed, size + 1, valid])
+                terms = factors * part_of(window, 1, size + 1 - taps, taps)
+                total = pypto.sum(terms, 1, keepdim=True)
                 if has_bias:
-                    total = total + pypto.view(
-                        bias, [1, columns], [0, channel], valid_shape=[1, width]
-                    )
-                pypto.assemble(
-                    cast_to(silu(total) if activate else total, dtype), [b, channel], out
-                )
-                shifted = from_columns(rows_of(window, 1, size, size, width), state_dtype)
-                pypto.assemble(shifted, [b * channels + channel, 0], next_state)
+                    total = total + shift
+                # A view cannot be reshaped where it lies.
+                kept = part_of(window, 1, 1, size) * 1.0
+                _store_packs(silu(total) if activate else total, row, valid, out)
+                _store_packs(kept, row, valid, next_state)
 
     return causal_conv1d_update_kernel
 
@@ -230,11 +251,13 @@ def causal_conv1d_update(
         state.copy_(torch.cat([state[..., tokens:], newest], 2))
         return out
 
-    dtypes = dtypes_of(x, state, weight)
-    kernel = _step_kernel(*dtypes, channels, size, taps, bias is not None, activate)
-    rows, out = as_rows(state), x.new_empty(batch, 1, channels)
-    bias_row = x.new_empty(channels, dtype=torch.float32) if bias is None else bias.float()
-    launch(kernel, as_rows(x.mT), rows, as_rows(weight), as_rows(bias_row), as_rows(out), rows)
-    if not state.is_contiguous():
-        state.copy_(rows.view(state.shape))
+    dtypes, packed = dtypes_of(x, state, weight), math.gcd(channels, PACKED_CHANNELS)
+    kernel = _step_kernel(*dtypes, packed, size, taps, bias is not None, activate)
+    check_size(state)
+    dense, out = state.contiguous(), x.new_empty(batch, 1, channels)
+    shift = x.new_empty(channels, dtype=torch.float32) if bias is None else bias.float()
+    tensors = (x, 1), (dense, size), (weight, taps), (shift, 1), (out, 1), (dense, size)
+    launch(kernel, *(tensor.contiguous().view(-1, packed * each) for tensor, each in tensors))
+    if dense is not state:
+        state.copy_(dense)
     return out.mT

@@ -18,8 +18,11 @@ from pypto_ops.kernels._common import (
     check_size,
     fuse_into_one_task,
     jit_options,
+    largest_divisor,
     own_task,
     pto_dtype,
+    steps_within_workspace,
+    trimmed,
 )
 from pypto_ops.npu.graphs import once_per_device
 from pypto_ops.npu.launch import Kernel, launch
@@ -30,10 +33,12 @@ CHUNK = 128
 # A vector tile of the chunked kernel.
 TILE_ROWS = 128
 TILE_COLUMNS = 128
-# Columns of the state in a tile of the single-token kernel.
-STEP_COLUMNS = 64
+# The most elements of state that the heads which advance through the chunks together may hold.
+STATE_ELEMENTS = 16 * 128 * 128
+# Elements of the state in a tile of the single-token kernel, and in one of its tasks.
+STEP_TILE_ELEMENTS = 8192
+STEP_TASK_ELEMENTS = 16384
 COMBINE_AXIS = True
-STEPS_IN_FLIGHT = 128
 
 # Its exponential is zero, like that of -inf, but it can be multiplied by a mask.
 _LEAST_G = -1000.0
@@ -83,11 +88,9 @@ def _head(
     return cast_to(pypto.view(x, [rows, size], [row, head * size]), FP32)
 
 
-def _directions(
-    q: pypto.Tensor, k: pypto.Tensor, heads: _Heads, axis: int = 1
-) -> tuple[pypto.Tensor, ...]:
+def _directions(q: pypto.Tensor, k: pypto.Tensor, heads: _Heads) -> tuple[pypto.Tensor, ...]:
     if heads.l2norm:
-        q, k = (x / pypto.sqrt(pypto.sum(x * x, axis, keepdim=True) + L2NORM_EPS) for x in (q, k))
+        q, k = (x / pypto.sqrt(pypto.sum(x * x, 1, keepdim=True) + L2NORM_EPS) for x in (q, k))
     return q * heads.query_scale, k
 
 
@@ -144,19 +147,11 @@ def _chunk(
         return out, state * across + written
 
 
-def _store(
-    result: pypto.Tensor,
-    tokens: pypto.SymInt,
-    row: pypto.SymInt,
-    column: pypto.SymInt,
-    out: pypto.Tensor,
-) -> None:
-    """Writes the first ``tokens`` rows. PyPTO moves a view in one piece, so each is one tile."""
-    narrow, size = cast_to(result, out.dtype), result.shape[1]
-    for first in range(0, size, TILE_COLUMNS):
-        width = min(size - first, TILE_COLUMNS)
-        part = pypto.view(narrow, [CHUNK, width], [0, first], valid_shape=[tokens, width])
-        pypto.assemble(part, [row, column + first], out)
+def _chunk_bytes(heads: _Heads, together: int) -> int:
+    """Workspace for one step in flight: what its tasks pass on, and room for the states."""
+    state = heads.key_size * heads.value_size
+    passed = CHUNK * (30 * CHUNK + 8 * (heads.key_size + heads.value_size)) + 2 * state
+    return 4 * (passed + 2 * together * state)
 
 
 @functools.cache
@@ -164,8 +159,9 @@ def _chunked_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
     key_size, value_size = heads.key_size, heads.value_size
     count, group = heads.values, heads.values // heads.keys
     mask_rows = (_FIRST_JOIN + CHUNK.bit_length() - 1) * CHUNK
+    together = largest_divisor(count, min(STATE_ELEMENTS // (key_size * value_size), count))
 
-    @pypto.frontend.jit(**jit_options(STEPS_IN_FLIGHT))
+    @pypto.frontend.jit(**jit_options(steps_within_workspace(_chunk_bytes(heads, together))))
     def gated_delta_rule_kernel(
         q: pypto.Tensor([pypto.DYNAMIC, heads.keys * key_size], dtype),
         k: pypto.Tensor([pypto.DYNAMIC, heads.keys * key_size], dtype),
@@ -179,18 +175,18 @@ def _chunked_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
     ):
         pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
         pypto.set_vec_tile_shapes(TILE_ROWS, TILE_COLUMNS)
-        batch = g.shape[0] // count
         padded_tokens = g.shape[1]
-        tokens = out.shape[0] // batch
-        for b in pypto.loop(batch):
-            states = pypto.tensor([count * key_size, value_size], FP32)
-            states[:] = pypto.view(initial, states.shape, [b * count * key_size, 0])
+        tokens = out.shape[0] // (g.shape[0] // count)
+        for first in pypto.loop(0, g.shape[0], together):
+            states = pypto.tensor([together * key_size, value_size], FP32)
+            states[:] = pypto.view(initial, states.shape, [first * key_size, 0])
             # Heads are innermost, so that the steps in flight do not wait on each other's state.
             for token in pypto.loop(0, tokens, CHUNK):
-                next_states = pypto.tensor([count * key_size, value_size], FP32)
-                for head in pypto.loop(count):
+                next_states = pypto.tensor([together * key_size, value_size], FP32)
+                for member in pypto.loop(together):
+                    gate_row = first + member
+                    b, head = gate_row // count, gate_row % count
                     row = b * padded_tokens + token
-                    gate_row = b * count + head
                     q_chunk, k_chunk = _directions(
                         _head(q, CHUNK, key_size, row, head // group),
                         _head(k, CHUNK, key_size, row, head // group),
@@ -202,16 +198,40 @@ def _chunked_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
                         _head(v, CHUNK, value_size, row, head),
                         pypto.view(g, [1, CHUNK], [gate_row, token]),
                         pypto.view(beta, [CHUNK, 1], [gate_row * padded_tokens + token, 0]),
-                        pypto.view(states, [key_size, value_size], [head * key_size, 0]),
+                        pypto.view(states, [key_size, value_size], [member * key_size, 0]),
                         masks,
                     )
-                    kept = (tokens - token).min(CHUNK)
-                    _store(result, kept, b * tokens + token, head * value_size, out)
-                    pypto.assemble(state, [head * key_size, 0], next_states)
+                    kept = trimmed(result, [(tokens - token).min(CHUNK), value_size])
+                    corner = [b * tokens + token, head * value_size]
+                    pypto.assemble(cast_to(kept, dtype), corner, out)
+                    pypto.assemble(state, [member * key_size, 0], next_states)
                 states[:] = pypto.clone(next_states)
-            pypto.assemble(states, [b * count * key_size, 0], final)
+            pypto.assemble(states, [first * key_size, 0], final)
 
     return gated_delta_rule_kernel
+
+
+def _as_column(row: pypto.Tensor) -> pypto.Tensor:
+    """Under `combine_axis` a column that is loaded, and then cast, can come out wrong."""
+    block = aligned(1, itemsize=4)
+    pypto.set_vec_tile_shapes(block, TILE_ROWS)
+    spread = pypto.transpose(pypto.expand_clone(row, [block, row.shape[1]]), 0, 1)
+    pypto.set_vec_tile_shapes(TILE_ROWS, block)
+    return pypto.amax(spread, -1, keepdim=True)
+
+
+def _recall(state: pypto.Tensor, column: pypto.Tensor) -> pypto.Tensor:
+    """``column.T @ state``.
+
+    A sum along the last axis but one would switch `combine_axis` off for all that leads to it, and
+    each row's broadcast would wait on the scalar unit.
+    """
+    (rows, columns), tile = state.shape, pypto.get_vec_tile_shapes()
+    terms = pypto.reshape(state * column, [rows, 1, columns])
+    pypto.set_vec_tile_shapes(tile[0], 1, tile[1])
+    total = pypto.sum(terms, 0, keepdim=True)
+    pypto.set_vec_tile_shapes(*tile)
+    return pypto.reshape(total, [1, columns])
 
 
 def _step(
@@ -222,24 +242,28 @@ def _step(
     beta: pypto.Tensor,
     state: pypto.Tensor,
 ) -> tuple[pypto.Tensor, pypto.Tensor]:
-    """The result and the next state, from a column of q and k and a row of the rest."""
-    key_size, value_size = state.shape
+    """The result and the next state, from a row of each of the others."""
+    key_size, columns = state.shape
+    q, k = _as_column(q), _as_column(k)
+    pypto.set_vec_tile_shapes(TILE_ROWS, aligned(STEP_TILE_ELEMENTS // key_size))
     # Hardware broadcasts along one axis at a time.
-    state = state * pypto.exp(pypto.expand_clone(g, [1, value_size]))
-    update = (v - pypto.sum(state * k, 0, keepdim=True)) * beta
-    state = state + pypto.expand_clone(update, [key_size, value_size]) * k
-    return pypto.sum(state * q, 0, keepdim=True), state
+    state = state * pypto.exp(pypto.expand_clone(g, [1, columns]))
+    update = (v - _recall(state, k)) * beta
+    state = state + pypto.expand_clone(update, [key_size, columns]) * k
+    return _recall(state, q), state
 
 
 @functools.cache
 def _step_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
     key_size, value_size = heads.key_size, heads.value_size
-    group = heads.values // heads.keys
+    group, unit = heads.values // heads.keys, aligned(1)
+    # The columns of a state do not depend on one another.
+    columns = unit * largest_divisor(value_size // unit, STEP_TASK_ELEMENTS // (key_size * unit))
 
-    @pypto.frontend.jit(**jit_options(STEPS_IN_FLIGHT))
+    @pypto.frontend.jit(**jit_options())
     def gated_delta_rule_step_kernel(
-        q: pypto.Tensor([pypto.DYNAMIC, 1], dtype),
-        k: pypto.Tensor([pypto.DYNAMIC, 1], dtype),
+        q: pypto.Tensor([pypto.DYNAMIC, key_size], dtype),
+        k: pypto.Tensor([pypto.DYNAMIC, key_size], dtype),
         v: pypto.Tensor([pypto.DYNAMIC, value_size], dtype),
         g: pypto.Tensor([pypto.DYNAMIC, 1], FP32),
         beta: pypto.Tensor([pypto.DYNAMIC, 1], FP32),
@@ -249,24 +273,25 @@ def _step_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
     ):
         pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
         for head in pypto.loop(v.shape[0]):
-            fuse_into_one_task()
-            pypto.set_vec_tile_shapes(128, STEP_COLUMNS)
-            q_column, k_column = _directions(
-                _head(q, key_size, 1, head // group * key_size, 0),
-                _head(k, key_size, 1, head // group * key_size, 0),
-                heads,
-                axis=0,
-            )
-            result, state = _step(
-                q_column,
-                k_column,
-                _head(v, 1, value_size, head, 0),
-                _head(g, 1, 1, head, 0),
-                _head(beta, 1, 1, head, 0),
-                pypto.view(initial, [key_size, value_size], [head * key_size, 0]),
-            )
-            pypto.assemble(cast_to(result, dtype), [head, 0], out)
-            pypto.assemble(state, [head * key_size, 0], final)
+            for column in pypto.loop(0, value_size, columns):
+                fuse_into_one_task()
+                pypto.set_vec_tile_shapes(1, key_size)
+                q_row, k_row = _directions(
+                    _head(q, 1, key_size, head // group, 0),
+                    _head(k, 1, key_size, head // group, 0),
+                    heads,
+                )
+                pypto.set_vec_tile_shapes(1, columns)
+                result, state = _step(
+                    q_row,
+                    k_row,
+                    cast_to(pypto.view(v, [1, columns], [head, column]), FP32),
+                    pypto.view(g, [1, 1], [head, 0]),
+                    pypto.view(beta, [1, 1], [head, 0]),
+                    pypto.view(initial, [key_size, columns], [head * key_size, column]),
+                )
+                pypto.assemble(cast_to(result, dtype), [head, column], out)
+                pypto.assemble(state, [head * key_size, column], final)
 
     return gated_delta_rule_step_kernel
 
@@ -307,7 +332,7 @@ def gated_delta_rule(
 
     rest = g.view(-1, length), beta.view(-1, 1), initial.flatten(0, 2)
     if tokens == 1:
-        sequences = q.view(-1, 1), k.view(-1, 1), v.flatten(0, 2)
+        sequences = (x.flatten(0, 2) for x in (q, k, v))
         launch(
             _step_kernel(dtype, heads), *sequences, *rest, out.flatten(0, 2), final.flatten(0, 2)
         )

@@ -19,11 +19,12 @@ from pypto_ops.kernels._common import (
     aligned,
     cast_to,
     check_matmul_row,
+    combine_axis,
     jit_options,
     load_rows,
     own_task,
+    part_of,
     pto_dtype,
-    rows_of,
     sigmoid_divisor,
 )
 from pypto_ops.npu.launch import Kernel, launch
@@ -113,11 +114,11 @@ def _gates(
     pypto.set_vec_tile_shapes(aligned(rows), tokens)
     with own_task(2):
         rms = pypto.sqrt(squares / float(n * hidden) + constants.norm_eps)
-        projected = rows_of(functools.reduce(operator.add, terms), 0, rows) / rms
+        projected = part_of(functools.reduce(operator.add, terms), 0, 0, rows) / rms
         scale, bias = each_token(io.scale), each_token(io.bias)
         pre, post, comb = (
-            rows_of(projected, part * n, count) * rows_of(scale, part, 1)
-            + rows_of(bias, part * n, count)
+            part_of(projected, 0, part * n, count) * part_of(scale, 0, part, 1)
+            + part_of(bias, 0, part * n, count)
             for part, count in enumerate([n, n, n * n])
         )
         pre = _times_sigmoid(1.0, pre) + constants.eps
@@ -172,7 +173,7 @@ def _kernel(
         comb: pypto.Tensor([pypto.DYNAMIC, n * n], FP32),
         collapsed: pypto.Tensor([pypto.DYNAMIC, 1, hidden], dtype),
     ):
-        pypto.experimental.set_operation_options(combine_axis=_mhc.COMBINE_AXIS)
+        combine_axis(_mhc.COMBINE_AXIS, n, hidden)
         io = _Tensors(flat, streams, weight, bias, scale, post, comb, collapsed)
         tokens = streams.shape[0]
         for start in pypto.loop(0, tokens // long * long, long):

@@ -17,7 +17,7 @@ from pypto_ops.ops.rms_norm import normed_dtype
 from pypto_ops.ops.rope import result_dtype
 
 TILE_ELEMENTS = 8192
-TILES_PER_TASK = 8
+TILES_PER_TASK = 6
 BACKWARD_TILE_ELEMENTS = 8192
 BACKWARD_TILES_PER_TASK = 2
 
@@ -54,7 +54,7 @@ def _forward_block(side: Side, block: Block, inputs: list[pypto.Tensor], out: py
     x, weight, cos, sin = inputs
     normed = Normed(block.load(x), side.dtype, weight, side.eps, side.style)
     narrow = rounded(normed.result(), side.normed_dtype)
-    block.store(_heads.turn(narrow, block.load_table(cos), block.load_table(sin)), out)
+    block.store_pieces(_heads.turn(narrow, block.load_table(cos), block.load_table(sin)), out)
 
 
 def _backward_block(
@@ -65,14 +65,15 @@ def _backward_block(
     normed = Normed(block.load(x), side.dtype, weight, side.eps, side.style)
     tables = block.load_table(cos), block.load_table(sin)
     unturned = _heads.turn(block.load(grad), *tables, transposed=True)
-    normed.store_grad_weight(unturned, block, partial_sums)
-    block.store(normed.grad_x(unturned), grad_x)
+    block.store_pieces(normed.backward(unturned, block, partial_sums), grad_x)
 
 
 @functools.cache
 def _kernel(queries: Side, keys: Side, channels: int, *table_dtypes: pypto.DataType) -> Kernel:
     cos_dtype, sin_dtype = table_dtypes
-    q_tiling, k_tiling = queries.tiling, keys.tiling
+    q_tiling, k_tiling = (
+        side.tiling.in_pieces(channels // 2, side.width - channels) for side in (queries, keys)
+    )
 
     @pypto.frontend.jit(**jit_options())
     def qk_norm_rope_kernel(
@@ -98,7 +99,10 @@ def _backward_kernel(
     queries: Side, keys: Side, channels: int, *table_dtypes: pypto.DataType
 ) -> Kernel:
     cos_dtype, sin_dtype = table_dtypes
-    q_tiling, k_tiling = queries.backward_tiling, keys.backward_tiling
+    q_tiling, k_tiling = (
+        side.backward_tiling.in_pieces(channels // 2, side.width - channels)
+        for side in (queries, keys)
+    )
 
     @pypto.frontend.jit(**jit_options())
     def qk_norm_rope_backward_kernel(

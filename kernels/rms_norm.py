@@ -8,7 +8,7 @@ import torch
 
 from pypto_ops.kernels import _rows
 from pypto_ops.kernels._common import FP32, as_rows, cast_to, dtypes_of, jit_options, silu
-from pypto_ops.kernels._rows import Normed, Tiling, rounded
+from pypto_ops.kernels._rows import Block, Normed, Tiling, rounded
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops.rms_norm import normed_dtype
 
@@ -27,6 +27,10 @@ def _tiling(width: int) -> Tiling:
 
 def _backward_tiling(width: int) -> Tiling:
     return Tiling.of((width,), BACKWARD_TILE_ELEMENTS, BACKWARD_TILES_PER_TASK)
+
+
+def _grad_x(normed: Normed, grad: pypto.Tensor, block: Block, sums: pypto.Tensor) -> pypto.Tensor:
+    return normed.backward({0: grad}, block, sums)[0]
 
 
 def _gated_factor(normed: Normed) -> pypto.Tensor:
@@ -68,9 +72,7 @@ def _backward_kernel(width: int, eps: float, style: str | None, *dtypes: pypto.D
     ):
         for block in tiling.blocks(x.shape[0]):
             normed = Normed(block.load(x), x_dtype, weight, eps, style)
-            wide_grad = block.load(grad)
-            normed.store_grad_weight(wide_grad, block, partial_sums)
-            block.store(normed.grad_x(wide_grad), grad_x)
+            block.store(_grad_x(normed, block.load(grad), block, partial_sums), grad_x)
 
     return rms_norm_backward_kernel
 
@@ -117,9 +119,8 @@ def _add_backward_kernel(
         for block in tiling.blocks(x.shape[0]):
             wide = block.load(x) + block.load(residual)
             normed = Normed(rounded(wide, sum_dtype), sum_dtype, weight, eps, style)
-            wide_grad = block.load(grad)
-            normed.store_grad_weight(wide_grad, block, partial_sums)
-            block.store(normed.grad_x(wide_grad) + block.load(grad_sum), grad_x)
+            through_norm = _grad_x(normed, block.load(grad), block, partial_sums)
+            block.store(through_norm + block.load(grad_sum), grad_x)
 
     return add_rms_norm_backward_kernel
 
@@ -166,8 +167,7 @@ def _gated_backward_kernel(width: int, eps: float, style: str, *dtypes: pypto.Da
                 _gated_factor(normed),
             )
             block.store(for_gate, grad_gate)
-            normed.store_grad_weight(for_norm, block, partial_sums)
-            block.store(normed.grad_x(for_norm), grad_x)
+            block.store(_grad_x(normed, for_norm, block, partial_sums), grad_x)
 
     return gated_rms_norm_backward_kernel
 

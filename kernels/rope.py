@@ -33,9 +33,9 @@ class Rotation:
 def _turn_block(
     rotation: Rotation, block: Block, inputs: list[pypto.Tensor], out: pypto.Tensor
 ) -> None:
-    x, (cos, sin) = block.load(inputs[0]), map(block.load_table, inputs[1:])
-    turned = _heads.turn(x, cos, sin, rotation.offset, rotation.interleaved, rotation.transposed)
-    block.store(turned, out)
+    x, (cos, sin) = block.load(inputs[0]), map(block.load_table, inputs[1:3])
+    pairs = inputs[3] if rotation.interleaved else None
+    block.store_pieces(_heads.turn(x, cos, sin, rotation.offset, pairs, rotation.transposed), out)
 
 
 @functools.cache
@@ -49,10 +49,11 @@ def _kernel(rotation: Rotation, *dtypes: pypto.DataType) -> Kernel:
         x: pypto.Tensor([pypto.DYNAMIC, heads, width], x_dtype),
         cos: pypto.Tensor([pypto.DYNAMIC, 1, channels], cos_dtype),
         sin: pypto.Tensor([pypto.DYNAMIC, 1, channels], sin_dtype),
+        pairs: pypto.Tensor([1, 2, 1], pypto.DT_BOOL),
         out: pypto.Tensor([pypto.DYNAMIC, heads, width], out_dtype),
     ):
         for block in tiling.blocks(x.shape[0]):
-            _turn_block(rotation, block, [x, cos, sin], out)
+            _turn_block(rotation, block, [x, cos, sin, pairs], out)
 
     return rope_kernel
 
@@ -65,10 +66,10 @@ def rope(
     axis = HeadAxis.of(cos, x)
     folded = axis.fold(x)
     out = torch.empty_like(folded, dtype=result_dtype(x.dtype, cos, sin))
-    tensors = folded, axis.fold_table(cos, x), axis.fold_table(sin, x), out
+    inputs = folded, axis.fold_table(cos, x), axis.fold_table(sin, x)
     _, heads, width = folded.shape
     rotation = Rotation(heads, width, offset, cos.shape[-1], interleaved, transposed)
-    launch(_kernel(rotation, *dtypes_of(*tensors)), *tensors)
+    launch(_kernel(rotation, *dtypes_of(*inputs, out)), *inputs, _heads.pair_mask(x.device), out)
     return axis.unfold(out, x)
 
 

@@ -48,5 +48,4 @@ SWEEPS = [
         {"TILE_TOKENS": [32, 64], "TILE_CHANNELS": [128, 256], "TILES_PER_STEP": [4, 8]},
         SEQUENCES,
     ),
-    Sweep(causal_conv1d, {"STEP_CHANNELS": [128, 256, 512]}, STEPS),
 ]

@@ -35,7 +35,7 @@ CASES = [
 ]
 
 SWEEPS = [
-    Sweep(gated_delta_rule, {"STEP_COLUMNS": [32, 64, 128]}, [case(1, 16)]),
+    Sweep(gated_delta_rule, {"STEP_TILE_ELEMENTS": [4096, 8192, 16384]}, [case(1, 16)]),
     Sweep(
         gated_delta_rule,
         {"CHUNK": [64, 128], "TILE_ROWS": [64, 128]},

@@ -92,7 +92,13 @@ def test_cpu_tiles_cover_the_tensor(channels, tokens, taps, isa):
 
 def test_npu_tiles_cover_the_tensor(npu):
     x, weight, bias = inputs(2, 40, 20)
-    small = {"TILE_TOKENS": 4, "TILE_CHANNELS": 32, "TILES_PER_STEP": 3, "STEP_CHANNELS": 32}
+    small = {
+        "TILE_TOKENS": 4,
+        "TILE_CHANNELS": 32,
+        "TILES_PER_STEP": 3,
+        "PACKED_CHANNELS": 2,
+        "STEP_ELEMENTS": 160,
+    }
     with overridden(kernels, small):
         check_call(CONV, (x, weight, bias, True), npu)
         check_call(UPDATE, (x[..., :1], torch.randn(2, 40, 4), weight, bias, True), npu)
