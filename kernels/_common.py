@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ MOST_STEPS_IN_FLIGHT = 128
 
 FP32 = pypto.DT_FP32
 
+_LIKE_A_BLOCK = ((1, 64), (2, 32), (4, 16))
 _DTYPES = {
     torch.float32: FP32,
     torch.float16: pypto.DT_FP16,
@@ -127,12 +129,17 @@ def own_task(stage: int = 1) -> Iterator[None]:
     pypto.set_pass_options(sg_set_scope=-1)
 
 
-def combine_axis(wanted: bool, *row_sizes: int) -> None:
+def combine_axis(wanted: bool, tile: Sequence[int], *shapes: Sequence[int]) -> None:
     """Broadcast along the last axis on the vector unit, not row by row through the scalar unit.
 
-    PyPTO then lays columns out as rows, and not consistently if the data's own rows are one wide.
+    It stays off if cutting any of ``shapes`` by ``tile`` gives a matrix that PyPTO gets wrong: a
+    column, or one that it mistakes by its size for the broadcast's 8 x 8 block, and overwrites.
     """
-    pypto.experimental.set_operation_options(combine_axis=wanted and 1 not in row_sizes)
+    for shape in shapes:
+        heights, widths = ({min(shape[i], tile[i]), shape[i] % tile[i]} for i in (-2, -1))
+        for height, width in itertools.product(heights, widths):
+            wanted &= width != 1 and (height, aligned(width, itemsize=4)) not in _LIKE_A_BLOCK
+    pypto.experimental.set_operation_options(combine_axis=wanted)
 
 
 def shared(scalar: pypto.Tensor) -> pypto.Tensor:

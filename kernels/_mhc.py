@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pypto
 import torch
 
-from pypto_ops.kernels._common import ALIGNMENT_BYTES, aligned, check_size
+from pypto_ops.kernels._common import ALIGNMENT_BYTES, aligned, check_size, combine_axis
 from pypto_ops.npu.records import Unsupported
 
 # A tile of the streams holds every stream of some tokens and channels.
@@ -46,6 +46,11 @@ def stream_tile(n: int, hidden: int) -> tuple[int, int, int]:
 
 
 # Inside a kernel
+
+
+def set_options(n: int, hidden: int) -> None:
+    """The gates of a single stream are a column."""
+    combine_axis(COMBINE_AXIS and n > 1, stream_tile(n, hidden), (n, hidden))
 
 
 def split_rows(block: pypto.Tensor) -> list[pypto.Tensor]:

@@ -38,7 +38,7 @@ MAX_WIDTH = 65_536
 # A row of more tiles is too much for one task, and PyPTO is left to share it out.
 MAX_FUSED_TILES = 3
 
-# Runs of a block's columns, by their first column. They are never joined: see `concat` in the rules.
+# Runs of a block's columns, by their first column. They stay apart, as `concat` is not safe.
 Pieces = dict[int, pypto.Tensor]
 
 
@@ -81,7 +81,7 @@ class Tiling:
     tile: tuple[int, ...]
     groups: tuple[int, ...]  # Entries of the first axis in each size of group, largest first.
     tiles_per_row: int
-    piece_widths: tuple[int, ...]
+    shapes: tuple[tuple[int, ...], ...]  # Of the values that are cut into these tiles.
 
     @classmethod
     def of(cls, shape: Sequence[int], elements: int, tiles_per_task: int) -> "Tiling":
@@ -97,11 +97,14 @@ class Tiling:
         groups = {rows * (tiles // tiles_per_row) for tiles in (2, tiles_per_task)} - {0, rows}
         if math.prod(shape) < MIN_GROUPED_WIDTH:
             groups = set()
-        return cls((rows, *tile), tuple(sorted(groups, reverse=True)), tiles_per_row, (shape[-1],))
+        return cls(
+            (rows, *tile), tuple(sorted(groups, reverse=True)), tiles_per_row, ((rows, *shape),)
+        )
 
     def in_pieces(self, *widths: int) -> "Tiling":
         """The same tiles, for a kernel that also works on pieces of these widths."""
-        return replace(self, piece_widths=(*self.piece_widths, *widths))
+        pieces = ((*self.shapes[0][:-1], width) for width in widths)
+        return replace(self, shapes=(*self.shapes, *pieces))
 
     def _runs(self, rows: Any, least: Callable[[Any, int], Any]) -> Iterator[tuple[Any, int]]:
         """The count and size of each run of blocks, for integers and a kernel's symbols alike."""
@@ -126,7 +129,7 @@ class Tiling:
     def _begin_task(self) -> None:
         if self.tiles_per_row <= MAX_FUSED_TILES:
             fuse_into_one_task()
-        combine_axis(COMBINE_AXIS, *(width % self.tile[-1] for width in self.piece_widths))
+        combine_axis(COMBINE_AXIS, self.tile, *self.shapes)
         pypto.set_vec_tile_shapes(*self.tile)
 
 

@@ -88,9 +88,15 @@ def _head(
     return cast_to(pypto.view(x, [rows, size], [row, head * size]), FP32)
 
 
+def _length(x: pypto.Tensor) -> pypto.Tensor:
+    length = pypto.sqrt(pypto.sum(x * x, 1, keepdim=True) + L2NORM_EPS)
+    # Under `combine_axis`, a single row's result may overwrite the broadcast that it reads.
+    return pypto.expand_clone(length, x.shape) if x.shape[0] == 1 else length
+
+
 def _directions(q: pypto.Tensor, k: pypto.Tensor, heads: _Heads) -> tuple[pypto.Tensor, ...]:
     if heads.l2norm:
-        q, k = (x / pypto.sqrt(pypto.sum(x * x, 1, keepdim=True) + L2NORM_EPS) for x in (q, k))
+        q, k = q / _length(q), k / _length(k)
     return q * heads.query_scale, k
 
 
@@ -248,7 +254,7 @@ def _step(
     pypto.set_vec_tile_shapes(TILE_ROWS, aligned(STEP_TILE_ELEMENTS // key_size))
     # Hardware broadcasts along one axis at a time.
     state = state * pypto.exp(pypto.expand_clone(g, [1, columns]))
-    update = (v - _recall(state, k)) * beta
+    update = (v - _recall(state, k)) * pypto.expand_clone(beta, [1, columns])
     state = state + pypto.expand_clone(update, [key_size, columns]) * k
     return _recall(state, q), state
 

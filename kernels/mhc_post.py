@@ -10,7 +10,6 @@ from pypto_ops.kernels import _mhc
 from pypto_ops.kernels._common import (
     FP32,
     cast_to,
-    combine_axis,
     fuse_into_one_task,
     jit_options,
     load_rows,
@@ -59,7 +58,7 @@ def _kernel(dtype: pypto.DataType, n: int, hidden: int) -> Kernel:
         comb: pypto.Tensor([pypto.DYNAMIC, n * n, 1], FP32),
         out: pypto.Tensor([pypto.DYNAMIC, n, hidden], dtype),
     ):
-        combine_axis(_mhc.COMBINE_AXIS, n, hidden)
+        _mhc.set_options(n, hidden)
         tokens = streams.shape[0]
         for start in pypto.loop(0, tokens // long * long, long):
             _mix(x, streams, post, comb, out, start, long)

@@ -19,7 +19,6 @@ from pypto_ops.kernels._common import (
     aligned,
     cast_to,
     check_matmul_row,
-    combine_axis,
     jit_options,
     load_rows,
     own_task,
@@ -173,7 +172,7 @@ def _kernel(
         comb: pypto.Tensor([pypto.DYNAMIC, n * n], FP32),
         collapsed: pypto.Tensor([pypto.DYNAMIC, 1, hidden], dtype),
     ):
-        combine_axis(_mhc.COMBINE_AXIS, n, hidden)
+        _mhc.set_options(n, hidden)
         io = _Tensors(flat, streams, weight, bias, scale, post, comb, collapsed)
         tokens = streams.shape[0]
         for start in pypto.loop(0, tokens // long * long, long):

@@ -12,7 +12,6 @@ import torch
 from pypto_ops.kernels._common import (
     aligned,
     as_rows,
-    combine_axis,
     from_columns,
     fuse_into_one_task,
     jit_options,
@@ -112,7 +111,7 @@ def _forward_kernel(dtype: pypto.DataType, size: int, num_iters: int, eps: float
         x: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
         out: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
     ):
-        combine_axis(COMBINE_AXIS, size)
+        pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS and size > 1)
         for start in pypto.loop(0, x.shape[0], tokens):
             fuse_into_one_task()
             logits = to_tokens_last(load_rows(x, start, tokens), size)
@@ -132,7 +131,7 @@ def _backward_kernel(dtype: pypto.DataType, size: int, num_iters: int, eps: floa
         x: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
         out: pypto.Tensor([pypto.DYNAMIC, size * size], dtype),
     ):
-        combine_axis(COMBINE_AXIS, size)
+        pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS and size > 1)
         for start in pypto.loop(0, x.shape[0], tokens):
             fuse_into_one_task()
             grad_block = to_tokens_last(load_rows(grad, start, tokens), size)
