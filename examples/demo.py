@@ -55,8 +55,8 @@ def on_the_cpu() -> None:
 
 
 def on_the_simulated_npu() -> None:
-    print("Simulated NPU: PyPTO's interpreter gives values, and says nothing of speed")
-    pypto_ops.sim.enable()
+    print("Simulated NPU: the kernels' generated code runs on the host, which says nothing of speed")
+    pypto_ops.sim.enable(engine="code")
     for name, plain, make in CASES:
         with pypto_ops.record() as calls:
             check(name, plain, make(20), "npu")

@@ -25,7 +25,7 @@ def _seed():
 def npu():
     """A real NPU if there is one, and otherwise the simulated one."""
     if not has_hardware():
-        pypto_ops.sim.enable()
+        pypto_ops.sim.enable(engine="code")
     return "npu"
 
 

@@ -2,6 +2,6 @@
 
 from pypto_ops.sim._cost_model import Profile, profile
 from pypto_ops.sim._device import enable
-from pypto_ops.sim._interpreter import run
+from pypto_ops.sim._engines import run
 
 __all__ = ["Profile", "enable", "profile", "run"]

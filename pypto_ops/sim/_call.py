@@ -27,14 +27,18 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
-def buffers_of(call: KernelCall, *, values: bool) -> list[Buffer]:
-    """Without ``values``, only int32 tensors are copied: control flow can read no others."""
-    return [_buffer(call, t, values or t.dtype == torch.int32) for t in call.tensors]
-
-
-def _buffer(call: KernelCall, tensor: torch.Tensor, values: bool) -> Buffer:
-    in_host_memory = tensor.is_cpu or (call.device.type == "npu" and is_simulated())
-    if values and not in_host_memory:
+def is_needed(call: KernelCall, tensor: torch.Tensor, values: bool) -> bool:
+    """Without ``values``, only int32 tensors' contents are needed: control flow reads no others."""
+    needed = values or tensor.dtype == torch.int32
+    if needed and not (tensor.is_cpu or (call.device.type == "npu" and is_simulated())):
         raise ValueError(f"{call.kernel.__name__}: tensors must be on the CPU, got {call.device}")
-    data = bytearray(memory_of(tensor) if values else b"")
-    return Buffer(tensor.dtype, tuple(tensor.shape), data)
+    return needed
+
+
+def buffers_of(call: KernelCall, *, values: bool) -> list[Buffer]:
+    return [
+        Buffer(
+            t.dtype, tuple(t.shape), bytearray(memory_of(t) if is_needed(call, t, values) else 0)
+        )
+        for t in call.tensors
+    ]

@@ -1,4 +1,4 @@
-"""Driving PyPTO's compiler. All but `check_compiles` runs in a worker, on its copy of a kernel."""
+"""Driving PyPTO's compiler. It runs in a worker, on its copy of a kernel."""
 
 import contextlib
 import shutil
@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from pypto_ops._extras import require
-from pypto_ops.npu.call import Kernel, KernelCall
+from pypto_ops.npu.call import Kernel
 from pypto_ops.sim._call import Buffer
-from pypto_ops.sim._worker import run_once
 
 
 @contextlib.contextmanager
 def compiled(
-    kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any], *, interpret: bool
+    kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any], stage: str
 ) -> Iterator[tuple[list[Any], Path]]:
-    """Compile in full, or only as far as the graph that the interpreter then evaluates.
+    """Compile up to a `pypto.CompStage`. At TENSOR_GRAPH, the interpreter evaluates the graph.
 
     Yields the arguments as PyPTO's runtime takes them, and the folder that PyPTO writes to.
     """
@@ -27,9 +26,9 @@ def compiled(
     tensors = kernel._convert_tensors_with_metadata(memory, parameters)
     data = pypto.runtime._pto_to_tensor_data(tensors)
 
-    stage = pypto.CompStage.TENSOR_GRAPH if interpret else pypto.CompStage.ALL_COMPLETE
+    interpret = stage == "TENSOR_GRAPH"
     kernel.kwargs = constants
-    kernel._host_options = {"compile_stage": stage}
+    kernel._host_options = {"compile_stage": getattr(pypto.CompStage, stage)}
     kernel._runtime_options = {**kernel._runtime_options, "run_mode": pypto.RunMode.SIM.value}
     kernel._debug_options = None
     kernel._verify_options = {
@@ -50,13 +49,3 @@ def compiled(
         folder = Path(native.LogTopFolder())
         yield data, folder
     shutil.rmtree(folder)
-
-
-def _compile(kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any]) -> None:
-    with compiled(kernel, buffers, constants, interpret=False):
-        pass
-
-
-def check_compiles(call: KernelCall) -> None:
-    """Raise unless every pass accepts the kernel. The interpreter takes tiles that fit no chip."""
-    run_once(_compile, call, values=False)

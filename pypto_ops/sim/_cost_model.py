@@ -12,6 +12,7 @@ from pypto_ops._extras import require
 from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.sim import _timeline
 from pypto_ops.sim._call import Buffer
+from pypto_ops.sim._code import demands
 from pypto_ops.sim._compiler import compiled
 from pypto_ops.sim._timeline import Core
 from pypto_ops.sim._worker import run_once
@@ -28,12 +29,18 @@ class Profile:
     #: The share of the launch, from 0 to 1, that the average core of each kind spent on tasks.
     cube_utilisation: float
     vector_utilisation: float
+    #: Tile operations in the largest task. CANN's compiler refuses a task with too many.
+    largest_task: int = 0
+    #: Bytes of device memory that PyPTO asks for, for values on their way between tasks.
+    workspace: int = 0
+    #: Loop bodies that the scheduler sets up. The model charges too little for them.
+    steps: int = 0
 
 
 def _simulate(
     kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any], *, trace: bool
 ) -> tuple[int, list[Core], bytes]:
-    with compiled(kernel, buffers, constants, interpret=False) as (data, folder):
+    with compiled(kernel, buffers, constants, "ALL_COMPLETE") as (data, folder):
         # The model ends by running plotting scripts with `python3`, which take longer than it does.
         os.putenv("PATH", str(folder))
         if refusal := require("pypto").pypto_impl.CostModelRunOnceDataFromHost(data, []):
@@ -80,4 +87,5 @@ def profile(
         tasks=sum(len(core.tasks) for core in cores),
         cube_utilisation=_utilisation(cores, "cube", cycles),
         vector_utilisation=_utilisation(cores, "vector", cycles),
+        **demands(call)._asdict(),
     )

@@ -2,26 +2,30 @@
 
 import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from pypto_ops._extras import require
 from pypto_ops._versions import check_simulated_pypto
+from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.npu.launch import is_simulated, simulate_with
 from pypto_ops.sim import _autocast, _torch_npu
-from pypto_ops.sim._interpreter import device_queue
+from pypto_ops.sim._engines import Engine, check_engine, device_queue
 
 _LIBRARY = Path(__file__).parent.parent / "libpypto_sim.so"
 _lock = threading.Lock()
 
 
-def enable() -> None:
+def enable(engine: Engine | None = None) -> None:
     """Give this process ``npu:0`` and ``npu:1``, in host memory, for the rest of its life.
 
-    There ``torch.ops.pypto.*`` runs its PyPTO kernels on PyPTO's graph interpreter, and ATen's
-    ops run their CPU kernels. Calling it again does nothing.
+    There ``torch.ops.pypto.*`` runs its PyPTO kernels on ``engine``, as `run` does, and ATen's ops
+    run their CPU kernels. A later call only changes the engine, if it names one.
     """
+    check_engine(engine)
     with _lock:
+        device_queue.engine = engine or device_queue.engine
         if is_simulated():
             return
         require("pypto")
@@ -38,7 +42,23 @@ def enable() -> None:
         torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
         _autocast.register()
         simulate_with(device_queue.launch)
+        _serve_direct_calls()
         _serve_backward()
+
+
+def _serve_direct_calls() -> None:
+    """PyPTO's own call would ask for a stream, or model the cycles and compute nothing."""
+    wrapper = require("pypto").frontend.parser.entry.JitCallableWrapper
+    stock = wrapper.__call__
+
+    def call(kernel: Kernel, *args: Any, **kwargs: Any) -> None:
+        tensors, constants, _ = kernel._parse_call_args(args, kwargs)
+        if is_simulated() and any(torch.is_tensor(t) and t.device.type == "npu" for t in tensors):
+            device_queue.launch(KernelCall.bind(kernel, (*tensors, *constants.values())))
+        else:
+            stock(kernel, *args, **kwargs)
+
+    wrapper.__call__ = call
 
 
 def _serve_backward() -> None:

@@ -18,6 +18,10 @@ _NATIVE_FRAME = re.compile(r".* \[0x[0-9a-f]+\]")
 _LOGGED_ERROR = re.compile(r"^\[ERROR\].*?\[\S+:\d+\](?:\[[\w.]+\]:)*(.*)", re.MULTILINE)
 
 
+class Refused(RuntimeError):
+    """An engine cannot take the kernel. Nothing has been written."""
+
+
 class Failure(NamedTuple):
     reason: str
     place: tuple[str, int] | None

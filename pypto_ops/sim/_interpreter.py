@@ -1,4 +1,4 @@
-"""Computing a kernel's values with PyPTO's graph interpreter."""
+"""The graph engine: PyPTO's interpreter, which computes a kernel's graph before any pass."""
 
 import os
 import threading
@@ -9,8 +9,16 @@ import torch
 from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.sim import _calculator
 from pypto_ops.sim._call import Buffer, memory_of
+from pypto_ops.sim._code import demands
 from pypto_ops.sim._compiler import compiled
+from pypto_ops.sim._errors import Refused
 from pypto_ops.sim._worker import Worker, run_once
+
+# Counting a launch's steps takes a full compile, which smaller arguments are spared.
+_SMALL_BYTES = 1 << 20
+_VECTOR_BUFFER_BYTES = 192 << 10
+# The interpreter keeps about this many copies of the arguments for each loop step.
+_COPIES_A_STEP = 2
 
 
 def _interpret(
@@ -18,7 +26,7 @@ def _interpret(
 ) -> dict[int, bytes]:
     """Return the bytes of each argument that the kernel changed, by position."""
     changed = {}
-    with compiled(kernel, buffers, constants, interpret=True) as (_, folder):
+    with compiled(kernel, buffers, constants, "TENSOR_GRAPH") as (_, folder):
         for index, buffer in enumerate(buffers):
             (file,) = folder.glob(f"verify_*/tensor_graph/tensor_graph~{index}~[0-9]*.data")
             data = file.read_bytes()
@@ -30,25 +38,40 @@ def _interpret(
     return changed
 
 
-def _write(call: KernelCall, changed: dict[int, bytes]) -> None:
+def _check_memory(call: KernelCall) -> None:
+    size = sum(tensor.nbytes for tensor in call.tensors)
+    if size <= _SMALL_BYTES:
+        return
+    try:
+        steps = demands(call).steps
+    except Refused:
+        steps = size // _VECTOR_BUFFER_BYTES
+    needed = _COPIES_A_STEP * size * (steps + 1)
+    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    if needed > limit:
+        raise Refused(
+            f"kernel '{call.kernel.__name__}': the graph interpreter would need about "
+            f"{needed / 2**30:.0f} GB for {steps} loop steps on {size / 2**20:.0f} MB of "
+            f"arguments, and may use {limit / 2**30:.0f} GB, half of this machine's memory. "
+            'Pass smaller tensors, or use engine="code".'
+        )
+
+
+def _write(call: KernelCall, changed: dict[int, bytes]) -> list[torch.Tensor]:
     for index, data in changed.items():
         memory_of(call.tensors[index])[:] = data
+    return [call.tensors[index] for index in changed]
 
 
-def run(kernel: Kernel, *args: Any) -> None:
-    """Execute a ``@pypto.frontend.jit`` kernel on CPU tensors, writing its outputs in place.
-
-    The run mode that the kernel names is ignored, and `enable` is not needed.
-    """
-    call = KernelCall.bind(kernel, args)
+def interpret(call: KernelCall) -> list[torch.Tensor]:
+    """Run the kernel with its helpers as they are now. Returns the tensors that it changed."""
+    _check_memory(call)
     _calculator.load()
-    changed = run_once(_interpret, call, values=True)
-    _write(call, changed)
-    torch.autograd.graph.increment_version([call.tensors[index] for index in changed])
+    return _write(call, run_once(_interpret, call, values=True))
 
 
-class _DeviceQueue:
-    """Runs the simulated device's launches one at a time, in a worker that is kept between them."""
+class KeptInterpreter:
+    """As `interpret`, in a worker that is kept between calls."""
 
     def __init__(self) -> None:
         self._reset()
@@ -58,9 +81,10 @@ class _DeviceQueue:
         self._lock = threading.Lock()
         self._worker: Worker | None = None
 
-    def launch(self, call: KernelCall) -> None:
+    def __call__(self, call: KernelCall) -> list[torch.Tensor]:
+        _check_memory(call)
         with self._lock:
-            _write(call, self._worker_for(call.kernel).submit(_interpret, call, values=True))
+            return _write(call, self._worker_for(call.kernel).submit(_interpret, call, values=True))
 
     def _worker_for(self, kernel: Kernel) -> Worker:
         if self._worker is None:
@@ -70,6 +94,3 @@ class _DeviceQueue:
             self._worker.close()
             self._worker = Worker([kernel, *self._worker.kernels.values()])
         return self._worker
-
-
-device_queue = _DeviceQueue()

@@ -48,7 +48,8 @@ class Worker:
         )
 
     def serves(self, kernel: Kernel) -> bool:
-        return self.close.alive and id(kernel) in self.kernels
+        # An idle worker sends nothing, so a pipe that can be read is one that has closed.
+        return self.close.alive and id(kernel) in self.kernels and not self._connection.poll()
 
     def submit(self, task: Task[Result], call: KernelCall, *, values: bool) -> Result:
         request = (task, id(call.kernel), buffers_of(call, values=values), call.constants)
@@ -59,7 +60,7 @@ class Worker:
             except (EOFError, ConnectionError):
                 result = _errors.CRASH
             if isinstance(result, _errors.Failure):
-                raise RuntimeError(_errors.message(call.kernel, result, self._folder))
+                raise _errors.Refused(_errors.message(call.kernel, result, self._folder))
         except BaseException:  # After Ctrl-C too: the reply would be taken for the next call's.
             self.close()
             raise

@@ -10,7 +10,7 @@ from pypto_ops.kernels import _pointwise, sinkhorn
 from pypto_ops.kernels.axpy import axpy
 from pypto_ops.npu.launch import capture
 from pypto_ops.ops.sinkhorn import backward_reference, reference
-from pypto_ops.sim._compiler import check_compiles
+from pypto_ops.sim._program import program_for
 
 ops = torch.ops.pypto
 
@@ -82,7 +82,7 @@ def test_sinkhorn_fits_on_chip_up_to_its_limit(size, npu):
     x = torch.empty(size, size, dtype=torch.bfloat16, device=npu)
     with capture() as calls:
         ops._sinkhorn_backward(x, x, 2, 1e-6)
-    check_compiles(*calls)
+    program_for(*calls)
 
 
 @pytest.mark.parametrize(

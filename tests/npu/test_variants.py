@@ -8,7 +8,7 @@ import torch
 
 from pypto_ops.core.op import tensors_in
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._compiler import check_compiles
+from pypto_ops.sim._program import program_for
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure, with_grad
 from pypto_ops.testing.maker import LAYOUTS, copy_to, map_tensors, samples
@@ -58,7 +58,7 @@ def test_every_variant_compiles(file, variants):
     assert not unlaunched, "no op has a sample that launches these kernels"
     for call in calls:
         try:
-            check_compiles(call)
+            program_for(call)
         except RuntimeError as error:
             pytest.fail(f"{call.variant[1:]}: {error}", pytrace=False)
 

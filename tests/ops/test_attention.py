@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import pypto_ops
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._compiler import check_compiles
+from pypto_ops.sim._program import program_for
 from pypto_ops.testing.compare import assert_computes
 
 attention = torch.ops.pypto.attention
@@ -238,7 +238,7 @@ def test_npu_tiles_fit_large_and_odd_heads(npu, dtype, queries, size, value_size
     args = inputs(queries, 3, size=size, value_size=value_size, dtype=dtype)
     with capture() as calls:
         attention(*(arg.to(npu) for arg in (*args, torch.zeros(queries, 3))), True)
-    check_compiles(*calls)
+    program_for(*calls)
 
 
 @pytest.mark.parametrize(("heads", "size", "reason"), [(2, 1025, "1024"), (64, 1024, "65520")])

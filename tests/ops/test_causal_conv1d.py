@@ -10,7 +10,7 @@ from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.core.op import OPS
 from pypto_ops.kernels import causal_conv1d as kernels
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._compiler import check_compiles
+from pypto_ops.sim._program import program_for
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
@@ -114,8 +114,8 @@ def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu):
             update(x[..., :1], x.new_zeros(batch, 6144, taps), weight)
     assert [record.fallback for record in records] == [None] * 6
     prefill, decoding = {call.variant: call for call in calls}.values()
-    check_compiles(prefill)
-    check_compiles(decoding)
+    program_for(prefill)
+    program_for(decoding)
 
 
 def test_npu_falls_back_beyond_its_taps(npu):

@@ -9,7 +9,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 import pypto_ops
 from pypto_ops.core.op import OPS
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._compiler import check_compiles
+from pypto_ops.sim._program import program_for
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.maker import copy_to
 from pypto_ops.testing.values import check_call
@@ -94,7 +94,7 @@ def test_heads_wider_than_a_tile(tokens, device):
 def test_the_widest_values_fit_on_chip(npu):
     with capture() as calls:
         delta_rule(*copy_to(inputs(2, sizes=(16, 1024)), npu))
-    check_compiles(*calls)
+    program_for(*calls)
 
 
 def test_keys_too_long_for_a_product_fall_back(npu):
@@ -179,5 +179,5 @@ def launches(shapes, npu, **options):
 def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(npu):
     shapes = [(1, 1), (3, 1), (1, 2), (2, 128), (1, 300)]
     prefill, decoding = launches(shapes, npu, heads=(16, 32), sizes=(128, 128))
-    check_compiles(prefill)
-    check_compiles(decoding)
+    program_for(prefill)
+    program_for(decoding)

@@ -10,7 +10,7 @@ import pypto_ops
 from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.core.op import OPS
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._compiler import check_compiles
+from pypto_ops.sim._program import program_for
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
@@ -156,7 +156,7 @@ def test_wide_and_many_streams_fit_on_chip(n, hidden, dtype, npu):
         mhc_post(*on(npu, post_args(1, n, hidden, dtype)))
     assert len(calls) == 2
     for call in calls:
-        check_compiles(call)
+        program_for(call)
 
 
 def test_new_lengths_need_no_new_compile(npu):

@@ -12,8 +12,8 @@ from pypto_ops import sim
 from pypto_ops._extras import require
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.sim import _calculator
-from pypto_ops.sim._compiler import check_compiles
-from pypto_ops.sim._interpreter import device_queue
+from pypto_ops.sim._engines import device_queue
+from pypto_ops.sim._program import program_for
 
 pypto = require("pypto")
 WIDTH = 64
@@ -133,7 +133,7 @@ def test_only_the_full_compile_refuses_a_tile_that_fits_no_chip(x):
     kernel = make_kernel(rows=2048)
     sim.run(kernel, x, x)
     with pytest.raises(RuntimeError, match="exceeds MEM_UB size"):
-        check_compiles(KernelCall.bind(kernel, (x, x)))
+        program_for(KernelCall.bind(kernel, (x, x)))
 
 
 def test_profile(tmp_path, capfd):

@@ -1,0 +1,19 @@
+// Ending a launch that would go wrong on a card.
+#pragma once
+
+#include <sstream>
+#include <string>
+
+namespace engine {
+
+// Sends the message as the launch's reply and ends the process, whose state is then of no use.
+[[noreturn]] void report_fault(const std::string& message);
+
+template <class... Parts>
+[[noreturn]] void fault(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  report_fault(message.str());
+}
+
+}  // namespace engine

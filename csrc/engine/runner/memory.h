@@ -1,0 +1,69 @@
+// Device memory during one launch: the arguments, the workspace, and who touched what.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace engine {
+
+struct Argument {
+  std::string name;
+  uint64_t address, bytes;
+  bool written = false;
+};
+
+enum class Use { read, write, add };
+
+// `count` runs of `bytes`, whose starts are `pitch` apart.
+struct Access {
+  Use use;
+  uint64_t address, bytes, count, pitch;
+  uint32_t task = 0;
+
+  uint64_t end() const { return address + (count - 1) * pitch + bytes; }
+};
+
+class DeviceMemory {
+ public:
+  // The workspace starts as poison.
+  explicit DeviceMemory(uint64_t workspace_bytes);
+  ~DeviceMemory();
+
+  // Maps whole pages of a file between guards. Returns the address of their end.
+  uint64_t map(int file, uint64_t offset, uint64_t bytes);
+  uint64_t workspace() const;
+
+  // A task also owns its core's part of the workspace, where it spills what fits no buffer.
+  void begin_task(uint32_t task, uint64_t spill, uint64_t spill_bytes);
+  void declare(uint64_t address, uint64_t bytes);
+  // Faults unless the running task may make this access, and logs it. An access through one of
+  // the task's `declared` tensors must stay inside it.
+  void touch(Access, bool declared = true);
+
+  // The argument at or next to an address, in quotes, or else "the workspace" or the like.
+  std::string describe(uint64_t address) const;
+
+  std::vector<Argument> arguments;
+  uint64_t workspace_bytes = 0;  // Grows where an intermediate tensor has a dynamic size.
+  std::vector<Access> log;
+
+ private:
+  struct Span {
+    uint64_t address, bytes;
+    bool holds(const Access&) const;
+  };
+
+  void grow_workspace(uint64_t bytes);
+  const Argument* nearest(uint64_t address) const;
+  [[noreturn]] void refuse(const Access&) const;
+
+  std::vector<Span> mappings_, tensors_;
+  Span spill_{};
+  uint32_t task_ = 0;
+};
+
+// That of the launch in progress.
+extern DeviceMemory* device_memory;
+
+}  // namespace engine

@@ -1,0 +1,64 @@
+"""What the simulator builds once and keeps on disk, and the C++ compiler that builds it."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+from pypto_ops._extras import require
+
+
+class CompilerError(RuntimeError):
+    pass
+
+
+def digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:32]
+
+
+def pypto_libraries() -> Path:
+    return Path(require("pypto").__path__[0]) / "lib"
+
+
+def cached(name: str, make: Callable[[Path], object]) -> Path:
+    """The cache's file or folder of this name. One process calls ``make`` to write it."""
+    from filelock import FileLock
+
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+    path = root / "pypto_ops" / f"pypto{metadata.version('pypto')}-{platform.machine()}" / name
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f"{path.name}.lock")):
+        if not path.exists():
+            # Readers take no lock, so an entry gets its name only once it is whole.
+            scratch = path.with_name(f"{path.name}.partial")
+            scratch.mkdir(exist_ok=True)
+            try:
+                make(scratch / path.name)
+                (scratch / path.name).replace(path)
+            finally:
+                shutil.rmtree(scratch)
+    return path
+
+
+def compile_cxx(what: str, *arguments: str | Path, source: str | None = None) -> None:
+    """Run the C++ compiler. It reads ``source`` where the arguments name the file ``-``."""
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(compiler[0]) is None:
+        raise RuntimeError(
+            f"The simulator needs a C++ compiler, and '{compiler[0]}' was not found. "
+            "Install g++, or name another in CXX."
+        )
+    result = subprocess.run(
+        [*compiler, *arguments], input=source, capture_output=True, text=True, check=False
+    )
+    if result.returncode:
+        lines = result.stderr.splitlines()
+        errors = [line[:400] for line in lines if "error" in line or "undefined" in line]
+        raise CompilerError("\n".join([f"could not build {what}:", *(errors or lines)[:5]]))

@@ -1,0 +1,45 @@
+"""The code engine: a kernel's generated C++, run on the host under PyPTO's own scheduler."""
+
+import os
+import threading
+from typing import NamedTuple
+
+from pypto_ops.npu.call import KernelCall
+from pypto_ops.sim._program import Program, program_for
+from pypto_ops.sim._runner import Outcome, Runner
+
+
+class _SharedRunner:
+    """The process's one runner, which is started again whenever it has ended."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._runner: Runner | None = None
+
+    def launch(self, call: KernelCall, program: Program, *, values: bool = True) -> Outcome:
+        with self._lock:
+            if self._runner is None or not self._runner.alive:
+                self._runner = Runner()
+            return self._runner.launch(call, program, values=values)
+
+
+runner = _SharedRunner()
+
+
+class Demands(NamedTuple):
+    """What a launch asks of a card, as in `Profile`."""
+
+    largest_task: int
+    workspace: int
+    steps: int
+
+
+def demands(call: KernelCall) -> Demands:
+    """Compile in full and run only the control flow. No tensor is written."""
+    program = program_for(call)
+    outcome = runner.launch(call, program, values=False)
+    return Demands(program.largest_task, outcome.workspace, outcome.steps)

@@ -1,0 +1,149 @@
+"""A name for all that decides how a kernel compiles, found without running it.
+
+It covers the kernel's code, and every function, class and value that this can reach through
+globals, closures and the attributes of modules. Installed libraries count by name.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterable
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from pypto_ops._extras import require
+from pypto_ops.npu.call import KernelCall
+from pypto_ops.sim._cache import digest
+
+_LIBRARIES = {"pypto", "torch", "numpy", *sys.stdlib_module_names}
+_LITERALS = (type(None), type(...), bool, int, float, complex, str, bytes)
+_OPTIONS = ("_codegen_options", "_pass_options", "_runtime_options")
+
+
+def fingerprint(call: KernelCall) -> str | None:
+    """Equal for calls that compile to one program. None if a value's contents cannot be read."""
+    walk = _Walk()
+    try:
+        walk.add([call.kernel, call.constants, call.variant[2:]])  # type: ignore[index]
+        walk.add_module_attributes()
+    except (TypeError, OSError, RecursionError):
+        return None
+    return digest(sys.version, repr(require("pypto").get_current_scope()), *walk.words)
+
+
+def _is_library(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in _LIBRARIES
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.words: list[str] = []
+        self._pypto = require("pypto")
+        self._seen: dict[int, tuple[int, object]] = {}  # Holding an object keeps its id its own.
+        self._modules: list[ModuleType] = []
+        self._names: set[str] = set()
+
+    def add(self, value: Any) -> None:
+        if type(value) in _LITERALS:
+            self.words.append(repr(value))
+        elif type(value) in (tuple, list):
+            self._add_all(type(value).__name__, value)
+        elif id(value) in self._seen:
+            self.words.append(f"#{self._seen[id(value)][0]}")
+        else:
+            self._seen[id(value)] = len(self._seen), value
+            self._add_all(type(value).__name__, self._parts(value))
+
+    def add_module_attributes(self) -> None:
+        """A module counts by those of its attributes that any code names."""
+        done: set[tuple[int, str]] = set()
+        while left := sorted(
+            {(i, name) for i, m in enumerate(self._modules) for name in self._names & {*vars(m)}}
+            - done
+        ):
+            done.update(left)
+            self.add([(name, vars(self._modules[i])[name]) for i, name in left])
+
+    def _add_all(self, kind: str, parts: Iterable[Any]) -> None:
+        self.words.append(f"{kind}(")
+        for part in parts:
+            self.add(part)
+        self.words.append(")")
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        pypto = self._pypto
+        match value:
+            case ModuleType():
+                self._modules.append(value)
+                return [value.__name__]
+            case FunctionType():
+                return self._function(value)
+            case CodeType():
+                variables = value.co_varnames, value.co_freevars, value.co_argcount
+                return value.co_code, value.co_consts, value.co_names, variables
+            case type() if _is_library(value.__module__):
+                return value.__module__, value.__qualname__
+            case type():
+                members = vars(value).items()
+                return value.__bases__, [m for m in members if m[0][0:2] != "__" or callable(m[1])]
+            case BuiltinFunctionType():
+                return value.__module__, value.__qualname__
+            case property():
+                return [value.fget]
+            case functools.cached_property():
+                return [value.func]
+            case set() | frozenset():
+                return sorted(value, key=repr)
+            case dict():
+                return value.items()
+            case pypto.frontend.parser.entry.JitCallableWrapper():
+                return self._parsed(value._original_func, value._captured_locals or {}), [
+                    getattr(value, options) for options in _OPTIONS
+                ]
+            case pypto.frontend.parser.parser.NestedFunctionMarker():
+                return self._parsed(value._original_func, {})
+            case pypto.Tensor():
+                return [str(size) for size in value.shape], value.status_dtype, value.format
+            case pypto.Element():
+                return value.dtype, value.value
+            case pypto.SymbolicScalar():
+                return [str(value)]
+            case torch.Tensor():
+                raise TypeError("a tensor's contents would take too long")
+            case _ if inspect.ismethoddescriptor(value) and hasattr(value, "__func__"):
+                return [value.__func__]
+            case _ if hasattr(value, "__wrapped__"):
+                return [value.__wrapped__]
+            case _:  # What pickle would save. It raises TypeError for what it cannot see into.
+                reduced = value.__reduce_ex__(4)
+                if isinstance(reduced, str):
+                    return [reduced]
+                return *reduced[:3], *(list(items or ()) for items in reduced[3:5])
+
+    def _function(self, function: FunctionType) -> Iterable[Any]:
+        closure = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
+        if _is_library(function.__globals__.get("__name__")):
+            return function.__module__, function.__qualname__, closure
+        names = _names_in(function.__code__)
+        self._names |= names
+        scope = {
+            name: function.__globals__[name] for name in sorted(names & {*function.__globals__})
+        }
+        return function.__code__, closure, function.__defaults__, function.__kwdefaults__, scope
+
+    def _parsed(self, function: FunctionType, local_scope: dict[str, Any]) -> Iterable[Any]:
+        """PyPTO runs these functions from their source, with the locals of where they were made."""
+        names = sorted(_names_in(function.__code__) & {*local_scope})
+        scope = {name: local_scope[name] for name in names}
+        return function, inspect.getsource(function), function.__annotations__, scope
+
+
+def _is_filled(cell: Any) -> bool:
+    return cell != type(cell)()
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return {*code.co_names}.union(*inner)

@@ -1,0 +1,87 @@
+"""Building the code engine, and a kernel's generated code, for the host.
+
+Both need PyPTO's headers, so neither can be built when this package is installed.
+"""
+
+import functools
+import re
+import shutil
+from pathlib import Path
+
+from pypto_ops.sim._cache import cached, compile_cxx, digest, pypto_libraries
+
+_SOURCES = Path(__file__).parent / "engine"
+
+# A task only calls instructions, so optimising it would buy nothing. PyPTO's headers are written
+# for another compiler.
+_TASK_FLAGS = ("-std=c++17", "-O0", "-w", "-fpermissive", "-fPIC", "-fno-exceptions", "-pipe")
+_RUNNER_FLAGS = (
+    *("-std=c++20", "-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", "-pthread"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-rdynamic"),
+    "-D_GLIBCXX_USE_CXX11_ABI=0",  # As PyPTO's wheel was built.
+)
+# PyPTO's libraries do not name those that they depend on.
+_RUNTIME = (
+    *("utils", "cann_host_runtime", "platform", "interface", "codegen", "compiler"),
+    *("runtime_stub", "simulation", "simulation_ca"),
+)
+
+
+@functools.cache
+def _version(folder: str) -> str:
+    files = [*_SOURCES.glob("*.h"), *(_SOURCES / folder).rglob("*.*")]
+    return digest(*_TASK_FLAGS, *_RUNNER_FLAGS, *(file.read_text() for file in sorted(files)))
+
+
+def runner() -> Path:
+    """The program that runs launches. It finds PyPTO's libraries through LD_LIBRARY_PATH."""
+
+    def make(target: Path) -> None:
+        libraries = pypto_libraries()
+        compile_cxx(
+            "the code engine",
+            *_RUNNER_FLAGS,
+            *(f"-I{path}" for path in (_SOURCES, libraries / "include")),
+            *("-x", "c++", "-", f"-L{libraries}", "-Wl,--no-as-needed,--allow-shlib-undefined"),
+            *("-lc_sec", *(f"-ltile_fwk_{name}" for name in _RUNTIME), "-ldl", "-o", target),
+            source="".join(
+                f'#include "{file}"\n' for file in sorted(_SOURCES.glob("runner/*.cpp"))
+            ),
+        )
+
+    return cached(f"runner-{_version('runner')}", make)
+
+
+def _include_flags(headers: Path) -> list[str]:
+    pypto = headers / "pypto"
+    return [f"-I{path}" for path in (headers, pypto, pypto / "tilefwk", pypto / "tileop", _SOURCES)]
+
+
+def _task_headers() -> Path:
+    """Our headers and PyPTO's, precompiled. PyPTO's lose the device compiler's function marks."""
+
+    def make(folder: Path) -> None:
+        shutil.copytree(_SOURCES / "task", folder, copy_function=shutil.copyfile)
+        theirs = pypto_libraries() / "include"
+        for header in theirs.rglob("*.h"):
+            copy = folder / "pypto" / header.relative_to(theirs)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(re.sub(rb"\[(host, *)?aicore\]", b"", header.read_bytes()))
+        flags = (*_TASK_FLAGS, *_include_flags(folder), "-x", "c++-header")
+        compile_cxx("PyPTO's headers", *flags, folder / "task.h", "-o", folder / "task.h.gch")
+
+    return cached(f"headers-{_version('task')}", make)
+
+
+def task_library(source: str) -> Path:
+    """The generated tasks in ``source``, as a library for the runner to load."""
+
+    def make(target: Path) -> None:
+        compile_cxx(
+            "its generated code for the host",
+            *(*_TASK_FLAGS, *_include_flags(_task_headers()), "-fmax-errors=3", "-shared", "-s"),
+            *("-Wl,-Bsymbolic", "-x", "c++", "-", "-o", target),
+            source=f'#include "task.h"\n{source}',
+        )
+
+    return cached(f"tasks/{digest(_version('task'), source)}.so", make)

@@ -1,0 +1,87 @@
+"""A kernel variant as PyPTO compiles it for a card: its control program, and its tasks' C++."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pypto_ops._extras import require
+from pypto_ops._versions import check_simulated_pypto
+from pypto_ops.npu.call import Kernel, KernelCall
+from pypto_ops.sim._cache import CompilerError, cached, digest
+from pypto_ops.sim._call import Buffer
+from pypto_ops.sim._compiler import compiled
+from pypto_ops.sim._errors import Refused
+from pypto_ops.sim._fingerprint import fingerprint
+from pypto_ops.sim._host_build import task_library
+from pypto_ops.sim._worker import run_once
+
+# Changes with what `_generate` writes, so that older entries of the cache are not read.
+_FORMAT = "1"
+_TASK_START = 'extern "C" void task_'
+_OPERATION = re.compile(r"^T[A-Za-z]\w*[<(:]", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Program:
+    folder: Path
+
+    @property
+    def control(self) -> Path:
+        return self.folder / "program.bin"
+
+    @property
+    def source(self) -> str:
+        return (self.folder / "tasks.cpp").read_text()
+
+    @property
+    def largest_task(self) -> int:
+        return max(len(_OPERATION.findall(task)) for task in self.source.split(_TASK_START))
+
+    @cached_property
+    def tasks(self) -> Path:
+        try:
+            return task_library(self.source)
+        except CompilerError as error:
+            raise Refused(str(error)) from None
+
+
+def program_for(call: KernelCall) -> Program:
+    """Raises `Refused` unless every pass of PyPTO's compiler accepts the kernel."""
+
+    def save(folder: Path) -> None:
+        control, source = generated or run_once(_generate, call, values=False)
+        folder.mkdir()
+        Program(folder).control.write_bytes(control)
+        (folder / "tasks.cpp").write_text(source)
+
+    check_simulated_pypto()
+    generated = None
+    if (name := fingerprint(call)) is None:
+        generated = run_once(_generate, call, values=False)
+        name = digest(generated[0].hex(), generated[1])
+    return Program(cached(f"programs/{digest(_FORMAT, name)}", save))
+
+
+def _generate(
+    kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any]
+) -> tuple[bytes, str]:
+    # PyPTO writes the tasks only where it finds CANN, and stops before it would call CANN's tools.
+    Path("cann/include/pto").mkdir(parents=True)
+    os.environ["ASCEND_HOME_PATH"] = str(Path("cann").absolute())
+    require("pypto").pypto_impl.SetPassDefaultConfig("print_program", True)
+    with compiled(kernel, buffers, constants, "CODEGEN_INSTRUCTION") as (_, folder):
+        symbols = (folder / "kernel_aicpu" / "expression_0.h").read_text()
+        positions = re.findall(r"^#define (?:ARG|INDEX|VALUE)_.*\n", symbols, re.MULTILINE)
+        tasks = dict(_for_the_host(file.read_text()) for file in folder.glob("kernel_aicore/*.cpp"))
+        source = "".join([*positions, *(tasks[name] for name in sorted(tasks))])
+        return (folder / "program.tifwkbin").read_bytes(), source
+
+
+def _for_the_host(file: str) -> tuple[str, str]:
+    """A generated file's one function, named by the hash that the scheduler knows it by."""
+    (name,) = re.findall(r"^// funcHash: (\d+)", file, re.MULTILINE)
+    (function,) = re.findall(r"\[aicore\] void \w+(\(.*\n}\n)", file, re.DOTALL)
+    return name, f"{_TASK_START}{name}{function}"

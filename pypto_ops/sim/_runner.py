@@ -1,0 +1,172 @@
+"""The process that runs generated code, so that a kernel's worst fault costs only that process.
+
+A launch's tensors reach it through a shared file. Tensors that overlap lie there as they do here,
+in one *region*, and each region ends at the end of a page, where the runner puts a guard.
+
+A request is one line: the program's two files, the count and sizes of the regions, then the count
+of tensors and for each its name, region, distance from that region's end, size, rank and shape.
+The reply is ``fault`` and a message, or ``done``, the fields of `Outcome`, and a 0 or 1 for each
+tensor that tells whether it was written.
+"""
+
+import contextlib
+import itertools
+import json
+import mmap
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from pypto_ops.npu.call import KernelCall
+from pypto_ops.sim import _host_build
+from pypto_ops.sim._cache import pypto_libraries
+from pypto_ops.sim._call import is_needed, memory_of
+from pypto_ops.sim._errors import CONSOLE, Refused
+from pypto_ops.sim._program import Program
+
+# More of the shared file than this is given back after a launch.
+_KEPT_BYTES = 64 << 20
+# Linux moves at most 2 GB in one read or write.
+_PIECE_BYTES = 1 << 30
+
+
+class Outcome(NamedTuple):
+    tasks: int
+    steps: int
+    workspace: int
+    written: list[torch.Tensor]
+
+
+@dataclass
+class _Region:
+    start: int
+    end: int
+    tensors: list[int] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return -((self.start - self.end) // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _regions(tensors: list[torch.Tensor]) -> list[_Region]:
+    regions: list[_Region] = []
+    for index, tensor in sorted(enumerate(tensors), key=lambda pair: pair[1].data_ptr()):
+        start = tensor.data_ptr()
+        if not regions or start >= regions[-1].end:
+            regions.append(_Region(start, start))
+        regions[-1].end = max(regions[-1].end, start + tensor.nbytes)
+        regions[-1].tensors.append(index)
+    return regions
+
+
+class Runner:
+    def __init__(self) -> None:
+        executable = _host_build.runner()
+        self._folder = Path(tempfile.mkdtemp(prefix="pypto_ops-"))
+        self._file = os.memfd_create("pypto_ops tensors")
+        ours, theirs = socket.socketpair()
+        settings = {
+            "LD_LIBRARY_PATH": os.pathsep.join(
+                filter(None, [str(pypto_libraries()), os.environ.get("LD_LIBRARY_PATH")])
+            ),
+            "ASCEND_SLOG_PRINT_TO_STDOUT": "1",
+            "PYPTO_HOME": str(self._folder),
+        }
+        with ours, theirs, open(self._folder / CONSOLE, "w") as console:
+            self._process = subprocess.Popen(
+                [executable, str(theirs.fileno()), str(self._file)],
+                pass_fds=(theirs.fileno(), self._file),
+                stdin=subprocess.DEVNULL,
+                stdout=console,
+                stderr=console,
+                cwd=self._folder,
+                env={**os.environ, **settings},
+            )
+            self._channel = ours.makefile("rwb", buffering=0)
+        self.close = weakref.finalize(
+            self, _stop, os.getpid(), self._process, self._channel, self._file, self._folder
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self.close.alive and self._process.poll() is None
+
+    def launch(self, call: KernelCall, program: Program, *, values: bool) -> Outcome:
+        """Without ``values``, only the control flow runs. A fault writes nothing."""
+        regions = _regions(call.tensors)
+        offsets = _file_offsets(regions, call.tensors)
+        request = _request(call, [program.control, program.tasks if values else ""], regions)
+        size = sum(region.size for region in regions)
+        try:
+            os.ftruncate(self._file, max(size, _KEPT_BYTES))
+            for index, tensor in enumerate(call.tensors):
+                if is_needed(call, tensor, values):
+                    self._copy(os.pwritev, tensor, offsets[index])
+            tasks, steps, workspace, *flags = map(int, self._ask(call, request).split())
+            written = [index for index, flag in enumerate(flags) if flag]
+            for index in written:
+                self._copy(os.preadv, call.tensors[index], offsets[index])
+            os.ftruncate(self._file, _KEPT_BYTES)
+        except BaseException:  # After Ctrl-C too: the reply would be taken for the next call's.
+            self.close()
+            raise
+        return Outcome(tasks, steps, workspace, [call.tensors[index] for index in written])
+
+    def _copy(self, move: Callable[..., int], tensor: torch.Tensor, offset: int) -> None:
+        memory = memory_of(tensor)
+        for start in range(0, len(memory), _PIECE_BYTES):
+            move(self._file, [memory[start : start + _PIECE_BYTES]], offset + start)
+
+    def _ask(self, call: KernelCall, request: str) -> str:
+        with contextlib.suppress(ConnectionError):
+            self._channel.write(request.encode())
+            kind, _, rest = self._channel.readline().decode().strip().partition(" ")
+            if kind == "done":
+                return rest
+            if kind == "fault":
+                error = Refused if rest.startswith("unsupported") else RuntimeError
+                raise error(self._message(call, rest))
+        raise RuntimeError(self._message(call, "the launch crashed"))
+
+    def _message(self, call: KernelCall, fault: str) -> str:
+        logged = (self._folder / CONSOLE).read_text(errors="replace").splitlines()[-4:]
+        return "\n".join([f"kernel '{call.kernel.__name__}': {fault}", *logged])
+
+
+def _file_offsets(regions: list[_Region], tensors: list[torch.Tensor]) -> dict[int, int]:
+    ends = itertools.accumulate(region.size for region in regions)
+    return {
+        index: end - (region.end - tensors[index].data_ptr())
+        for region, end in zip(regions, ends, strict=True)
+        for index in region.tensors
+    }
+
+
+def _request(call: KernelCall, files: list[Path | str], regions: list[_Region]) -> str:
+    words = [*map(str, files), len(regions), *(r.size for r in regions), len(call.tensors)]
+    numbers = {index: i for i, region in enumerate(regions) for index in region.tensors}
+    for index, parameter in enumerate(call.kernel._cached_signature[0]):
+        tensor, number = call.tensors[index], numbers[index]
+        words += [parameter.name, number, regions[number].end - tensor.data_ptr(), tensor.nbytes]
+        words += [tensor.dim(), *tensor.shape]
+    return " ".join(json.dumps(word, ensure_ascii=False) for word in words) + "\n"
+
+
+def _stop(
+    owner: int, process: subprocess.Popen[bytes], channel: socket.SocketIO, file: int, folder: Path
+) -> None:
+    channel.close()
+    os.close(file)
+    if os.getpid() == owner:  # A DataLoader's fork inherits this object, but not the process.
+        process.kill()
+        process.wait()
+        shutil.rmtree(folder, ignore_errors=True)
