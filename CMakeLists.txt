@@ -45,13 +45,31 @@ add_library(pypto_ops MODULE ${OP_SOURCES})
 target_link_libraries(pypto_ops PRIVATE libtorch)
 # Most of a file's compile time goes to torch's headers, so several files share one pass over them.
 set_target_properties(pypto_ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
+
+# add_loops(NAME ISA SOURCES... [FLAGS ...]) compiles inner loops for one instruction set.
+function(add_loops name isa)
+  cmake_parse_arguments(ARG "" "" FLAGS ${ARGN})
+  add_library(${name} OBJECT ${ARG_UNPARSED_ARGUMENTS})
+  target_compile_definitions(${name} PRIVATE PYPTO_ISA=${isa})
+  target_compile_options(${name} PRIVATE ${LOOP_OPTIMISATION} -fopenmp-simd -fno-math-errno
+    -fno-trapping-math -ffp-contract=fast ${${isa}_FLAGS} ${ARG_FLAGS})
+  target_link_libraries(pypto_ops PRIVATE ${name})
+endfunction()
+
+set(PRODUCTS csrc/cpu/products)
 foreach(isa IN LISTS ISAS)
-  add_library(loops_${isa} OBJECT ${LOOP_SOURCES})
-  target_compile_definitions(loops_${isa} PRIVATE PYPTO_ISA=${isa})
-  target_compile_options(loops_${isa} PRIVATE ${LOOP_OPTIMISATION}
-    -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=fast ${${isa}_FLAGS})
-  target_link_libraries(pypto_ops PRIVATE loops_${isa})
+  add_loops(loops_${isa} ${isa} ${LOOP_SOURCES} ${PRODUCTS}/choice.cpp ${PRODUCTS}/epilogue.cpp
+    ${PRODUCTS}/floats.cpp ${PRODUCTS}/integers.cpp)
 endforeach()
+# Only the matrix products are compiled for the extensions in csrc/cpu/extensions.h.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  add_loops(int8_avx2 avx2 ${PRODUCTS}/integers.cpp FLAGS -mavxvnni -DPYPTO_INT8_DOTS)
+  add_loops(int8_avx512 avx512 ${PRODUCTS}/integers.cpp FLAGS -mavx512vnni -DPYPTO_INT8_DOTS)
+  add_loops(bf16_avx512 avx512 ${PRODUCTS}/bfloat16.cpp FLAGS -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_loops(int8_neon baseline ${PRODUCTS}/integers.cpp
+    FLAGS -march=armv8.2-a+dotprod -DPYPTO_INT8_DOTS)
+endif()
 install(TARGETS pypto_ops DESTINATION .)
 
 add_library(pypto_sim MODULE ${SIM_SOURCES})

@@ -34,21 +34,54 @@ def device(request):
     return "cpu" if request.param == "cpu" else request.getfixturevalue("npu")
 
 
-@pytest.fixture(params=build.instruction_sets[: build.instruction_sets.index(native.isa()) + 1])
+INSTRUCTION_SETS = build.instruction_sets[: build.instruction_sets.index(native.isa()) + 1]
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
 def isa(request):
     """Runs the CPU kernels with each instruction set that this processor has."""
-    best = native.isa()
     native.set_isa(request.param)
     yield request.param
-    native.set_isa(best)
+    native.set_isa(INSTRUCTION_SETS[-1])
 
 
-@pytest.fixture(params=[False, True], ids=["emulated", "native"])
-def half_products(request):
-    """Takes the routes of a processor without bf16 and fp16 products, and of one with them."""
-    native.assume_half_products(request.param)
+def product_paths():
+    for name in INSTRUCTION_SETS:  # The last is the best, and stays set.
+        native.set_isa(name)
+        yield pytest.param((name, False), id=name)
+        if extensions := native.extensions():
+            yield pytest.param((name, True), id="+".join([name, *extensions]))
+
+
+@pytest.fixture(params=list(product_paths()))
+def product_path(request):
+    """Runs our own matrix products with each instruction set, with and without its extensions."""
+    native.set_isa(*request.param)
+    native.assume_matrix_units(False)
     yield request.param
-    native.assume_half_products(None)
+    native.assume_matrix_units(None)
+    native.set_isa(INSTRUCTION_SETS[-1])
+
+
+@pytest.fixture(params=[False, True], ids=["ours", "aten"])
+def matrix_units(request):
+    """Takes the routes of a processor without matrix units such as AMX, and of one with them."""
+    native.assume_matrix_units(request.param)
+    yield request.param
+    native.assume_matrix_units(None)
+
+
+@pytest.fixture
+def with_threads():
+    """A function that runs its second argument on as many threads as its first."""
+    threads = torch.get_num_threads()
+
+    def run(count, function):
+        torch.set_num_threads(count)
+        return function()
+
+    yield run
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture

@@ -2,18 +2,16 @@
 #include "cpu/attention.h"
 
 #include "cpu/attention_head.h"
+#include "cpu/products/dots.h"
 
 namespace pypto_ops::cpu {
 namespace {
 
 // Rows whose scores exist at one time. They stay in the first-level cache.
 constexpr int64_t kChunk = 24;
-// Up to this many rows, keys and values are read where they lie. More repay a widened copy of each
-// block.
-constexpr int64_t kFewRows = 8;
 constexpr int64_t kPrefetchKeys = 8;
 
-template <class T>
+template <class T, class W>
 class Tile {
   using A = Acc<T>;
   static constexpr int64_t kLine = 64 / sizeof(T);
@@ -21,14 +19,15 @@ class Tile {
  public:
   Tile(const AttentionArgs& args, int64_t rows)
       : args(args),
-        packs_keys(rows > kFewRows),
+        packs_keys(args.queries * args.group > kFewRows),
         packs_values(packs_keys || args.value_size % kLanes<T> != 0),
-        queries(rows, args.head_size),
+        queries(rows, words_in<W>(args.head_size)),
+        keys(packs_keys ? round_up(words_in<W>(args.head_size), kLanes<T>) : 0, kKeyBlock),
+        values(packs_values ? words_in<W>(kKeyBlock) : 0, args.value_size),
+        weights(std::is_same_v<W, A> ? 0 : kChunk, words_in<W>(kKeyBlock)),
         sums(rows, args.value_size),
         totals(rows, kLanes<T>),
-        scores(std::min(rows, kChunk), kKeyBlock),
-        keys(packs_keys ? vectors_in<T>(args.head_size) * kLanes<T> : 0, kKeyBlock),
-        values(packs_values ? kKeyBlock : 0, args.value_size) {}
+        scores(std::min(rows, kChunk), kKeyBlock) {}
 
   // Takes `count` rows from `first` through the keys from `begin` to `end`.
   void run(const Head<T>& head, int64_t first, int64_t count, int64_t begin, int64_t end) {
@@ -39,17 +38,19 @@ class Tile {
     for (int64_t start = begin; start < end; start += kKeyBlock) {
       const int64_t size = head.reach(first, count, start, std::min(kKeyBlock, end - start));
       if (size == 0) continue;
-      const Rows<const T> key = head.per_key(args.key, start).view();
-      const Rows<const T> value = head.per_key(args.value, start).view();
-      if (packs_keys) widen_transposed<T>(keys, key, size, args.head_size);
-      for (int64_t j = 0; packs_values && j < size; ++j) {
-        widen_row(values[j], value[j], args.value_size);
-      }
+      const View<const T> key = head.per_key(args.key, start).read_only();
+      const View<const T> value = head.per_key(args.value, start).read_only();
+      if (packs_keys) pack_transposed(keys, key, size, args.head_size);
+      if (packs_values) pack_columns(values, value, size, args.value_size);
       for (int64_t row = 0; row < count; row += kChunk) {
         const int64_t rows = std::min(kChunk, count - row);
         const int64_t seen = rows == count ? size : head.reach(first + row, rows, start, size);
         if (seen == 0) continue;
-        score(row, rows, key, value, seen);
+        if (packs_keys) {
+          head.score(scores, queries.from(row), keys, rows, seen);
+        } else if constexpr (std::is_same_v<W, A>) {
+          score_in_place(rows, key, value, seen);
+        }
         head.mask(scores, first + row, rows, start, seen);
         weigh(row, rows, seen);
         accumulate(row, rows, value, seen);
@@ -70,14 +71,12 @@ class Tile {
  private:
   A total(int64_t row) const { return reduce_sum(load(totals[row])); }
 
-  void score(int64_t row, int64_t rows, Rows<const T> key, Rows<const T> value, int64_t size) {
-    if (packs_keys) {
-      return multiply(scores, Write::assign, plain(queries.from(row)), keys.view(), rows,
-                      args.head_size, size);
-    }
+  void score_in_place(int64_t rows, View<const T> key, View<const T> value, int64_t size) {
     for (int64_t j = 0; j < size; j += kStreams) {
-      dot_rows(scores.from(0, j), queries.from(row).view(), rows, key.from(j), size - j,
-               args.head_size, kPrefetchKeys * key.pitch);
+      Stream<A, T> streams[kStreams];
+      for (int s = 0; s < kStreams; ++s) streams[s] = {key[std::min(j + s, size - 1)]};
+      dot_rows(scores.from(0, j), queries.read_only(), rows, streams, args.head_size,
+               kPrefetchKeys * key.pitch * sizeof(T));
       // The values are read down their columns, which the hardware prefetcher does not follow.
       for (int64_t k = j; k < j + kStreams; ++k) {
         for (int64_t i = 0; i < args.value_size; i += kLine) __builtin_prefetch(value[k] + i, 0, 2);
@@ -94,48 +93,51 @@ class Tile {
       if (new_tops[i] != tops[row] && tops[row] != kHidden<A>) {
         const Vec<T> fade = exp(splat<T>(tops[row] - new_tops[i]));
         total *= fade;
-        for (int64_t j = 0; j < args.value_size; j += kLanes<T>) {
-          store(sums[row] + j, load(sums[row] + j) * fade);
-        }
+        scale_row(sums[row], args.value_size, fade[0]);
       }
       tops[row] = new_tops[i];
       store(totals[row], total + exponentiate(scores[i], size, tops[row]));
     }
   }
 
-  void accumulate(int64_t row, int64_t rows, Rows<const T> value, int64_t size) {
+  void accumulate(int64_t row, int64_t rows, View<const T> value, int64_t size) {
+    const Factors<W> factors = plain(as_words<W>(scores, weights, rows, size));
     const auto add = [&](auto from) {
-      multiply(sums.from(row), Write::add, plain<A>(scores), from, rows, size, args.value_size);
+      multiply_words(sums.from(row), Write::add, factors, from, rows, words_in<W>(size),
+                     args.value_size);
     };
-    packs_values ? add(values.view()) : add(value);
+    if (packs_values) return add(values.read_only());
+    if constexpr (std::is_same_v<W, A>) add(value);
   }
 
   const AttentionArgs& args;
   const bool packs_keys, packs_values;
-  const Scratch<A> queries, sums, totals, scores, keys, values;
+  const Scratch<W> queries, keys, values, weights;
+  const Scratch<A> sums, totals, scores;
   A tops[kAttentionRows];
 };
 
 // Where split 0 of a head's row leaves its top, total and sums. The other splits follow.
 template <class A>
-Rows<A> partials_of(const AttentionArgs& args, const AttentionOutput& output, int64_t head,
+View<A> partials_of(const AttentionArgs& args, const AttentionOutput& output, int64_t head,
                     int64_t row) {
-  const Rows<A> all{static_cast<A*>(output.partials), args.value_size + 2};
+  const View<A> all{static_cast<A*>(output.partials), args.value_size + 2};
   return all.from((head * args.queries * args.group + row) * output.splits);
 }
 
-template <class T>
-void forward(const AttentionArgs& args, const AttentionOutput& output, std::atomic<int64_t>& next) {
+template <class T, class W>
+PYPTO_SHARED void forward(const AttentionArgs& args, const AttentionOutput& output,
+                          std::atomic<int64_t>& next) {
   const int64_t rows = args.queries * args.group, splits = output.splits;
-  const int64_t tiles = (rows + kAttentionRows - 1) / kAttentionRows;
-  const int64_t blocks = (args.keys + kKeyBlock - 1) / kKeyBlock;
-  Tile<T> tile(args, std::min(rows, kAttentionRows));
+  const int64_t tiles = divide_up(rows, output.tile_rows);
+  const int64_t blocks = divide_up(args.keys, kKeyBlock);
+  Tile<T, W> tile(args, std::min(rows, output.tile_rows));
   for (int64_t task; (task = next++) < args.batch * args.key_heads * tiles * splits;) {
     const int64_t index = task / splits / tiles, split = task % splits;
     const Head<T> head(args, index);
     // Late rows of a causal head take longest, so they start first.
-    const int64_t first = (tiles - 1 - task / splits % tiles) * kAttentionRows;
-    const int64_t count = std::min(kAttentionRows, rows - first);
+    const int64_t first = (tiles - 1 - task / splits % tiles) * output.tile_rows;
+    const int64_t count = std::min(output.tile_rows, rows - first);
     tile.run(head, first, count, blocks * split / splits * kKeyBlock,
              std::min(args.keys, blocks * (split + 1) / splits * kKeyBlock));
     head.each_row(output.out, first, count, [&](int64_t i, T* out) {
@@ -146,12 +148,12 @@ void forward(const AttentionArgs& args, const AttentionOutput& output, std::atom
 }
 
 template <class T>
-void merge(const AttentionArgs& args, const AttentionOutput& output) {
+PYPTO_SHARED void merge(const AttentionArgs& args, const AttentionOutput& output) {
   using A = Acc<T>;
   const Scratch<A> weights(1, output.splits);
   for (int64_t index = 0; index < args.batch * args.key_heads; ++index) {
     Head<T>(args, index).each_row(output.out, 0, args.queries * args.group, [&](int64_t i, T* out) {
-      const Rows<A> parts = partials_of<A>(args, output, index, i);
+      const View<A> parts = partials_of<A>(args, output, index, i);
       A *const weight = weights[0], total = 0;
       std::fill_n(weight, weights.pitch, kHidden<A>);
       for (int64_t s = 0; s < output.splits; ++s) weight[s] = parts[s][0];
@@ -171,11 +173,12 @@ void merge(const AttentionArgs& args, const AttentionOutput& output) {
 template <>
 void attention<kIsa>(const AttentionArgs& args, const AttentionOutput& output,
                      std::atomic<int64_t>& next) {
-  with_float(args.dtype, [&]<class T>(T) { forward<T>(args, output, next); });
+  with_types(args, [&]<class T, class W>(T, W) { forward<T, W>(args, output, next); });
 }
 
 template <>
 void attention_merge<kIsa>(const AttentionArgs& args, const AttentionOutput& output) {
+  [[maybe_unused]] const NoSubnormals guard;
   with_float(args.dtype, [&]<class T>(T) { merge<T>(args, output); });
 }
 

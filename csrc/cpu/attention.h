@@ -22,19 +22,27 @@ struct AttentionArgs {
   double scale;
 };
 
-// A task takes up to this many rows through the keys.
-constexpr int64_t kAttentionRows = 192;
+// Keys are taken in blocks of this many.
+constexpr int64_t kKeyBlock = 128;
+
+// A task takes a tile of rows through the keys. Halving the largest gives the other sizes.
+constexpr int64_t kAttentionRows = 192, kFewestAttentionRows = 24;
 
 // With several splits, each takes a share of the keys and leaves a row of value_size + 2 fp32 (or
 // fp64) numbers in `partials` for every row of the result.
 struct AttentionOutput {
   Heads out;
-  int64_t splits;
+  int64_t tile_rows, splits;
   void* partials;
 };
 
 struct AttentionGradients {
   Heads out, query, key, value;
+  int64_t strip_rows;
+  // If these are null, a task is a whole key head. Otherwise it is one strip of its rows, and the
+  // strips take turns to add to the head's sums, so that the result is the same.
+  void* sums;                   // Zeros, [heads, keys, head_size + value_size], in fp32 or fp64.
+  std::atomic<int32_t>* turns;  // Zeros, one for each block of keys of each head.
 };
 
 // Threads call these together, and draw tasks from `next`, which starts at 0.
@@ -43,7 +51,6 @@ template <Isa>
 void attention(const AttentionArgs& args, const AttentionOutput& output,
                std::atomic<int64_t>& next);
 
-// A task is one key head.
 template <Isa>
 void attention_backward(const AttentionArgs& args, const AttentionGradients& grads,
                         std::atomic<int64_t>& next);

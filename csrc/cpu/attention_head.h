@@ -2,15 +2,67 @@
 #pragma once
 
 #include "cpu/attention.h"
-#include "cpu/products.h"
+#include "cpu/extensions.h"
+#include "cpu/products/packing.h"
+#include "cpu/products/tiles.h"
 
 namespace pypto_ops::cpu {
 namespace {
 
-constexpr int64_t kKeyBlock = 128;
+// Up to this many rows, keys and values are read where they lie. More repay a packed copy of each
+// block.
+constexpr int64_t kFewRows = 8;
 
 template <class A>
 constexpr A kHidden = -std::numeric_limits<A>::infinity();
+
+// Keys that score 87 below the best have subnormal weights, on which x86 can be thirty times
+// slower. While this object lives, this thread's results in that range are zero.
+class NoSubnormals {
+#if defined(__x86_64__)
+ public:
+  NoSubnormals() { _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON); }
+  ~NoSubnormals() { _MM_SET_FLUSH_ZERO_MODE(before); }
+
+ private:
+  const unsigned before = _MM_GET_FLUSH_ZERO_MODE();
+#endif
+};
+
+// Calls body(T{}, W{}) with the storage type, and the words that its products are made of.
+template <class Body>
+void with_types(const AttentionArgs& args, Body&& body) {
+  [[maybe_unused]] const NoSubnormals guard;
+  if constexpr (kIsa == Isa::avx512) {
+    if (args.dtype == DType::bf16 && args.queries * args.group > kFewRows &&
+        uses(Extension::bf16_dots)) {
+      return body(BF16{}, BF16x2{});
+    }
+  }
+  with_float(args.dtype, [&]<class T>(T) { body(T{}, Acc<T>{}); });
+}
+
+template <class A>
+PYPTO_INLINE void scale_row(A* row, int64_t size, A factor) {
+  for (int64_t i = 0; i < size; i += kLanes<A>) store(row + i, load(row + i) * factor);
+}
+
+template <class T>
+PYPTO_SHARED void narrow_row(T* to, const Acc<T>* from, int64_t size, Acc<T> factor = 1) {
+  for_each_vec<T>(size,
+                  [=](int64_t i, int64_t n) { store(to + i, load(from + i, n) * factor, n); });
+}
+
+// Rows of weights or of their gradients as words. Unless they are already, they go into `room`.
+template <class W>
+View<W> as_words(View<Sum<W>> from, View<W> room, int64_t rows, int64_t size) {
+  if constexpr (std::is_floating_point_v<W>) {
+    return from;
+  } else {
+    round_to_bf16(room, from.read_only(), rows, size);
+    return room;
+  }
+}
 
 template <class T>
 struct Head {
@@ -35,14 +87,28 @@ struct Head {
   }
 
   // The rows, from `start` on, of a tensor that has the keys' heads.
-  Rows<T> per_key(const Heads& tensor, int64_t start) const {
+  View<T> per_key(const Heads& tensor, int64_t start) const {
     T* const base = static_cast<T*>(tensor.data) + batch * tensor.batch_step;
-    return Rows<T>{base + head * tensor.head_step, tensor.token_step}.from(start);
+    return View<T>{base + head * tensor.head_step, tensor.token_step}.from(start);
   }
 
-  void read_queries(Rows<A> to, int64_t first, int64_t count) const {
-    each_row(args.query, first, count,
-             [&](int64_t i, const T* q) { widen_row(to[i], q, args.head_size, args.scale); });
+  // Queries in floats take the scale. In bf16 that would round them, so it is left to the scores.
+  template <class W>
+  void read_queries(View<W> to, int64_t first, int64_t count) const {
+    each_row(args.query, first, count, [&](int64_t i, const T* query) {
+      pack_row(to[i], query, args.head_size);
+      if constexpr (std::is_same_v<W, A>) scale_row<A>(to[i], args.head_size, args.scale);
+    });
+  }
+
+  // The scores of those queries against `size` keys from pack_transposed.
+  template <class W>
+  void score(View<A> scores, View<W> queries, View<W> keys, int64_t count, int64_t size) const {
+    multiply_words(scores, Write::assign, plain(queries), keys.read_only(), count,
+                   words_in<W>(args.head_size), size);
+    if constexpr (!std::is_same_v<W, A>) {
+      for (int64_t i = 0; i < count; ++i) scale_row<A>(scores[i], size, args.scale);
+    }
   }
 
   // How many of the `size` keys from `start` these rows need. They see none of the rest.
@@ -61,7 +127,7 @@ struct Head {
 
   // Applies both masks to the scores of `size` keys from `start`, and hides the rest of the last
   // register.
-  PYPTO_SHARED void mask(Rows<A> scores, int64_t first, int64_t count, int64_t start,
+  PYPTO_SHARED void mask(View<A> scores, int64_t first, int64_t count, int64_t start,
                          int64_t size) const {
     if (args.mask.data && args.mask_dtype == DType::u8) {
       each_mask_row<uint8_t>(first, count, start, size, [&](int64_t i, const uint8_t* keep) {

@@ -25,7 +25,7 @@ class Ring {
   }
 
  private:
-  const Scratch<A> memory_;
+  const Zeros<A> memory_;
   const std::unique_ptr<A*[]> rows_;
   const int64_t taps_;
 };
@@ -65,7 +65,7 @@ struct Window {
 
   const ConvInputs& in;
   const int64_t channel, channels;
-  const Scratch<A> weights;  // a row per tap, then the bias
+  const Zeros<A> weights;  // a row per tap, then the bias
   Ring<A> ring;
 };
 
@@ -89,7 +89,7 @@ void forward(const ConvInputs& in, const ConvState& state, const Strided& out,
              const ConvTile& tile) {
   Window<A> window(in, tile.channel);
   const int64_t channels = window.channels;
-  const Scratch<A> result(1, channels);
+  const Zeros<A> result(1, channels);
   A* const row = result[0];
   for (int64_t token = tile.token - in.taps + 1; token < tile.token; ++token) {
     if (token >= 0) {
@@ -118,8 +118,8 @@ void backward(const ConvInputs& in, const ConvGradients& grads, int64_t channel)
   Window<A> window(in, channel);
   const int64_t channels = window.channels, taps = in.taps;
   Ring<A> d_x(taps, channels);
-  const Scratch<A> rows(2, channels), sums(taps + 1, channels);
-  const Scratch<double> totals(taps + 1, channels);
+  const Zeros<A> rows(2, channels), sums(taps + 1, channels);
+  const Zeros<double> totals(taps + 1, channels);
   A *const grad = rows[0], *const convolved = rows[1];
 
   for (int64_t batch = 0; batch < in.batch; ++batch) {

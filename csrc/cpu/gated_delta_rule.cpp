@@ -164,7 +164,7 @@ class Recurrence {
   const DeltaInputs& in_;
   const DeltaResults& results_;
   const int64_t block_;
-  const Scratch<A> q_, k_, values_, gates_, strips_;
+  const Zeros<A> q_, k_, values_, gates_, strips_;
 };
 
 template <class A>

@@ -24,9 +24,9 @@ struct Matrix {
 template <class A>
 struct OwnedMatrix : Matrix<A> {
   OwnedMatrix(int64_t rows, int64_t columns) : memory(rows, columns) {
-    static_cast<Matrix<A>&>(*this) = {memory[0], rows, columns, memory.stride};
+    static_cast<Matrix<A>&>(*this) = {memory[0], rows, columns, memory.pitch};
   }
-  Scratch<A> memory;
+  Zeros<A> memory;
 };
 
 enum class Left { plain, transposed };

@@ -1,37 +1,11 @@
 // Moves rows between strided tensors and scratch memory of A, which is float or double.
 #pragma once
 
-#include <memory>
-
+#include "cpu/scratch.h"
 #include "cpu/strided.h"
-#include "cpu/vec.h"
 
 namespace pypto_ops::cpu {
 namespace {
-
-constexpr int64_t round_up(int64_t size, int64_t multiple) {
-  return (size + multiple - 1) / multiple * multiple;
-}
-
-// Zeroed rows that start on cache lines and hold whole registers.
-template <class A>
-class Scratch {
- public:
-  Scratch(int64_t rows, int64_t columns)
-      // An odd number of lines, so that a column is spread over all of the cache's sets.
-      : stride(((columns + kLine - 1) / kLine | 1) * kLine),
-        memory_(new A[rows * stride + kLine]()),
-        first_(reinterpret_cast<A*>(round_up(reinterpret_cast<intptr_t>(memory_.get()), 64))) {}
-
-  A* operator[](int64_t row) const { return first_ + row * stride; }
-
-  const int64_t stride;
-
- private:
-  static constexpr int64_t kLine = 64 / sizeof(A);
-  std::unique_ptr<A[]> memory_;
-  A* first_;
-};
 
 // Strided rows pass through a buffer of this many elements, so that conversion is vectorised.
 constexpr int64_t kStagedElements = 256;

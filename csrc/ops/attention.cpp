@@ -1,24 +1,27 @@
 #include "cpu/attention.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/OpMathType.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
 #include "ops/common.h"
-#include "ops/half_products.h"
+#include "ops/matrix_units.h"
 
 namespace pypto_ops::attention {
 
 constexpr int64_t kLargestHead = 8192;
-// From this many rows a key head, products outweigh memory and bf16 or fp16 instructions pay.
+// From this many rows a key head, products outweigh memory and matrix units pay.
 constexpr int64_t kManyRows = 32;
 // With fewer keys than fill a register, ATen's kernel turns a row of NaN into zeros.
 constexpr int64_t kFewestAtenKeys = 16;
 // Decoding has few tasks, so their keys are split. The splits do not depend on the number of
 // threads, and so neither does the result.
 constexpr int64_t kEnoughTasks = 64, kKeysPerSplit = 512;
+// Backward sums over strips of rows, whose size does not depend on the threads either.
+constexpr int64_t kStripRows = 96;
 
 Tensor with_contiguous_rows(const Tensor& tensor) {
   return tensor.stride(3) == 1 ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
@@ -96,13 +99,15 @@ struct Problem {
 
   int64_t heads() const { return args.batch * args.key_heads; }
   int64_t rows() const { return args.queries * args.group; }
+  int64_t tasks(int64_t rows_each) const { return heads() * at::divup(rows(), rows_each); }
+  at::ScalarType sum_type() const { return at::toOpMathType(query.scalar_type()); }
   std::array<int64_t, 4> out_shape() const {
     return {args.batch, query.size(1), args.queries, args.value_size};
   }
 
   // ATen's kernel scales after its causal mask, whose -inf only a positive scale preserves.
   bool suits_aten() const {
-    return has_half_products(query.scalar_type()) && rows() >= kManyRows &&
+    return has_matrix_units(query.scalar_type()) && rows() >= kManyRows &&
            args.keys >= kFewestAtenKeys && args.head_size == args.value_size &&
            float(args.scale) > 0;
   }
@@ -143,18 +148,24 @@ Tensor forward(const Tensor& query, const Tensor& key, const Tensor& value,
   if (out.numel() == 0 || args.keys == 0) return out.zero_();
   if (problem.suits_aten()) return by_token(std::get<0>(problem.aten_forward(problem.aten_mask())));
 
-  const int64_t tiles = problem.heads() * at::divup(problem.rows(), cpu::kAttentionRows);
-  cpu::AttentionOutput output{.out = heads_of(out), .splits = 1, .partials = nullptr};
+  cpu::AttentionOutput output{
+      .out = heads_of(out), .tile_rows = cpu::kAttentionRows, .splits = 1, .partials = nullptr};
   if (problem.rows() < kManyRows && !is_causal) {
-    output.splits = std::max<int64_t>(1, std::min(kEnoughTasks / tiles, args.keys / kKeysPerSplit));
+    output.splits =
+        std::max<int64_t>(1, std::min(kEnoughTasks / problem.heads(), args.keys / kKeysPerSplit));
+  }
+  // A row's result is the same in a tile of any size.
+  while (output.tile_rows > cpu::kFewestAttentionRows &&
+         problem.tasks(output.tile_rows) * output.splits < 2 * at::get_num_threads()) {
+    output.tile_rows /= 2;
   }
   Tensor partials;
   if (output.splits > 1) {
-    partials = empty({problem.heads(), problem.rows(), output.splits, size + 2},
-                     args.dtype == cpu::DType::f64 ? at::kDouble : at::kFloat);
+    partials =
+        empty({problem.heads(), problem.rows(), output.splits, size + 2}, problem.sum_type());
     output.partials = partials.mutable_data_ptr();
   }
-  problem.share(tiles * output.splits,
+  problem.share(problem.tasks(output.tile_rows) * output.splits,
                 [&](auto& next) { PYPTO_LOOP(attention)(args, output, next); });
   if (output.splits > 1) PYPTO_LOOP(attention_merge)(args, output);
   return out;
@@ -183,8 +194,22 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& qu
   }
   const Tensor dq = empty_by_token(query), dk = empty_by_token(key), dv = empty_by_token(value);
   if (is_empty) return {dq.zero_(), dk.zero_(), dv.zero_()};
-  const cpu::AttentionGradients grads{heads_of(out_grad), heads_of(dq), heads_of(dk), heads_of(dv)};
-  problem.share(problem.heads(),
+  const int64_t strip_rows = problem.tasks(kStripRows) < kEnoughTasks ? kStripRows / 2 : kStripRows;
+  cpu::AttentionGradients grads{heads_of(out_grad), heads_of(dq), heads_of(dk), heads_of(dv),
+                                strip_rows,         nullptr,      nullptr};
+  // Whole heads keep their sums in one core's cache, so they are split only if threads would idle.
+  const int64_t threads = at::get_num_threads();
+  const bool splits = problem.heads() % threads != 0 && problem.heads() < 4 * threads;
+  Tensor sums;
+  std::vector<std::atomic<int32_t>> turns(
+      splits ? problem.heads() * at::divup(args.keys, cpu::kKeyBlock) : 0);
+  if (splits) {
+    sums =
+        empty({problem.heads(), args.keys, args.head_size + args.value_size}, problem.sum_type());
+    grads.sums = sums.zero_().mutable_data_ptr();
+    grads.turns = turns.data();
+  }
+  problem.share(splits ? problem.tasks(strip_rows) : problem.heads(),
                 [&](auto& next) { PYPTO_LOOP(attention_backward)(args, grads, next); });
   return {dq, dk, dv};
 }

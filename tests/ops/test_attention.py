@@ -1,4 +1,6 @@
 import math
+import platform
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -77,7 +79,7 @@ def test_a_fully_masked_row_is_zero_with_finite_gradients(device):
     ],
 )
 def test_lengths_across_blocks_tiles_and_splits(
-    isa, dtype, is_causal, queries, keys, heads, key_heads
+    product_path, dtype, is_causal, queries, keys, heads, key_heads
 ):
     assert_as_sdpa(*inputs(queries, keys, heads, key_heads, dtype=dtype), None, is_causal)
 
@@ -86,8 +88,9 @@ def test_lengths_across_blocks_tiles_and_splits(
     ("size", "value_size"), [(1, 1), (17, 80), (96, 3), (256, 256), (576, 512)]
 )
 @pytest.mark.parametrize("queries", [1, 9])
-def test_head_sizes(isa, queries, size, value_size):
-    assert_as_sdpa(*inputs(queries, 21, size=size, value_size=value_size, dtype=torch.float16))
+def test_head_sizes(product_path, queries, size, value_size):
+    for dtype in torch.float16, torch.bfloat16:
+        assert_as_sdpa(*inputs(queries, 21, size=size, value_size=value_size, dtype=dtype))
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -95,7 +98,7 @@ def test_head_sizes(isa, queries, size, value_size):
 @pytest.mark.parametrize(
     "shape", [(), (140,), (20, 1), (2, 1, 1, 140), (4, 20, 140), (2, 4, 20, 140)]
 )
-def test_masks_broadcast(half_products, shape, additive, is_causal):
+def test_masks_broadcast(matrix_units, shape, additive, is_causal):
     mask = torch.rand(shape) < 0.7
     mask = torch.randn(shape).where(mask, -math.inf) if additive else mask
     assert_as_sdpa(*inputs(20, 140, batch=2, dtype=torch.bfloat16), mask, is_causal, 0.2)
@@ -108,7 +111,7 @@ def test_a_sliding_window_hides_whole_blocks(isa, queries, keys):
     assert_as_sdpa(*inputs(queries, keys, batch=2), mask)
 
 
-def test_left_padding_as_transformers_eager_mask_has_it(device, half_products):
+def test_left_padding_as_transformers_eager_mask_has_it(device, matrix_units):
     """A row of nothing but the lowest number attends evenly, in its gradient too."""
     hidden = ~window(18, 18, 18)
     hidden[:, :3] = True
@@ -138,7 +141,7 @@ def test_a_special_value_reaches_only_its_own_channel(isa, queries, special):
 
 @pytest.mark.parametrize("keys", [3, 15, 16, 17])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_a_nan_query_gives_a_nan_row(half_products, keys, is_causal):
+def test_a_nan_query_gives_a_nan_row(matrix_units, keys, is_causal):
     query, key, value = inputs(20, keys, dtype=torch.bfloat16)
     query[0, 1, 7, 0] = math.nan
     out = attention(query, key, value, None, is_causal)
@@ -146,7 +149,7 @@ def test_a_nan_query_gives_a_nan_row(half_products, keys, is_causal):
 
 
 @pytest.mark.parametrize("scale", [0.0, 1e-60, -0.2])
-def test_any_scale_keeps_the_future_hidden(half_products, scale):
+def test_any_scale_keeps_the_future_hidden(matrix_units, scale):
     assert_as_sdpa(*inputs(20, 20, dtype=torch.bfloat16), None, True, scale)
 
 
@@ -169,15 +172,32 @@ def test_nothing_of_the_size_of_the_cache_or_the_scores_is_allocated(largest_all
     )
 
 
-def test_the_result_does_not_depend_on_the_threads():
-    args, threads, results = inputs(1, 3000), torch.get_num_threads(), []
-    try:
-        for count in 1, 3:
-            torch.set_num_threads(count)
-            results.append(attention(*args))
-    finally:
-        torch.set_num_threads(threads)
-    assert torch.equal(*results)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("queries", "keys", "mask", "is_causal"),
+    [(1, 3000, None, False), (301, 301, None, True), (99, 400, window(99, 400, 70), False)],
+)
+def test_no_bit_depends_on_the_threads(
+    product_path, with_threads, dtype, queries, keys, mask, is_causal
+):
+    """Three threads take turns on the gradients of two key heads, and nine have smaller tiles."""
+    args = *inputs(queries, keys, dtype=dtype), mask, is_causal
+    run = partial(result_and_gradients, attention, args, torch.randn_like(args[0]))
+    alone = with_threads(1, run)
+    for threads in 3, 9:
+        assert all(map(torch.equal, alone, with_threads(threads, run))), threads
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1100), (20, 40)])
+def test_subnormal_weights_are_dropped_on_x86(isa, queries, keys):
+    """They would stall the processor. The threads' own arithmetic must be left as it was."""
+    query, key, value = (tensor.zero_() for tensor in inputs(queries, keys))
+    bias = torch.zeros(keys)
+    bias[keys // 2 :], value[:, :, keys // 2 :] = -95, 1e30
+    out, _, _, value_grad = result_and_gradients(attention, [query, key, value, bias], query + 1)
+    dropped = not out.any() and not value_grad[:, :, keys // 2 :].any()
+    assert dropped == (platform.machine() == "x86_64")
+    assert (torch.full((1 << 17,), 1e-30) * 1e-10).all()
 
 
 @pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])

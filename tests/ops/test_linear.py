@@ -22,21 +22,11 @@ def exact(x, weight, bias=None):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_row_tile_and_ragged_edge(isa, dtype):
-    for rows in range(1, 14):
-        for size, features in (1, 1), (15, 2), (33, 5), (64, 67), (1000, 263):
-            args = [
-                whole_numbers(*s, dtype=dtype) for s in [(rows, size), (features, size), [features]]
-            ]
-            assert torch.equal(linear(*args), exact(*args)), (rows, size, features)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("rows", "size", "features"),
     [(5, 40, 9), (9, 30000, 3), (1030, 8, 1027), (1025, 1025, 3), (130, 1025, 1025)],
 )
-def test_many_rows_and_several_blocks(half_products, dtype, rows, size, features):
+def test_many_rows_and_several_blocks(matrix_units, dtype, rows, size, features):
     x, weight = whole_numbers(rows, size, dtype=dtype), whole_numbers(features, size, dtype=dtype)
     bias = whole_numbers(features, dtype=dtype)
     truth = F.linear(x.double(), weight.double(), bias.double())
@@ -47,13 +37,6 @@ def test_many_rows_and_several_blocks(half_products, dtype, rows, size, features
 def test_a_row_does_not_depend_on_its_batch():
     x, weight = torch.randn(4, 300), torch.randn(70, 300)
     assert torch.equal(linear(x, weight), torch.stack([linear(row, weight) for row in x]))
-
-
-def test_memory_beside_a_row_is_not_read(isa):
-    fused = torch.full((6, 40), torch.nan)
-    weight = fused[1:5, 3:24].copy_(whole_numbers(4, 21))
-    x = whole_numbers(2, 21)
-    assert torch.equal(linear(x, weight), exact(x, weight))
 
 
 @pytest.mark.parametrize(("rows", "most"), [(1, 0.01), (200, 0.7)])

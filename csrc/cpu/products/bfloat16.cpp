@@ -1,0 +1,31 @@
+// Products on AVX-512 BF16's dot product. Compiled only for that extension.
+#include "cpu/products/few_rows_grouped.h"
+#include "cpu/products/floating.h"
+
+namespace pypto_ops::cpu {
+
+void product_of_bf16(const Product& product, Range rows, Range features) {
+  const Weight& weight = product.weight;
+  if (!suits_few_rows_grouped(product)) return floating_product<BF16x2>(product, rows, features);
+  if (weight.format != Format::packed4) return product_of_floats<kIsa>(product, rows, features);
+  if (weight.zero_points.data)
+    return few_rows_grouped<NibblesToBF16<true>>(product, rows, features);
+  few_rows_grouped<NibblesToBF16<false>>(product, rows, features);
+}
+
+void multiply_bf16(View<float> c, Write write, Factors<BF16x2> a, View<const BF16x2> b,
+                   int64_t rows, int64_t depth, int64_t columns) {
+  Ahead nothing{reinterpret_cast<const char*>(c.data), 0};
+  multiply_tiles(c, write, a, b, rows, depth, columns, nothing);
+}
+
+void round_to_bf16(View<BF16x2> to, View<const float> from, int64_t rows, int64_t depth) {
+  for (int64_t row = 0; row < rows; ++row) {
+    BF16* const halves = reinterpret_cast<BF16*>(to[row]);
+    for_each_vec<float>(depth, [&](int64_t i, int64_t n) __attribute__((always_inline)) {
+      store_natively(halves + i, load(from[row] + i, n), kLanes<float>);
+    });
+  }
+}
+
+}  // namespace pypto_ops::cpu

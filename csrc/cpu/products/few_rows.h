@@ -1,0 +1,72 @@
+// The routine for a few rows, whose speed is that of reading the weights.
+#pragma once
+
+#include "cpu/products/dots.h"
+#include "cpu/products/formats.h"
+
+namespace pypto_ops::cpu {
+namespace {
+
+// On Zen 3, a distance of 1 KB fights the hardware prefetcher and loses a sixth of the bandwidth.
+constexpr int64_t kPrefetchBytes = 256;
+// Results are finished after this many features of each stream.
+constexpr int64_t kRun = 32;
+
+// Up to here, dot products beat the many-row routine.
+template <class W>
+bool has_few_rows(const Product& product) {
+  constexpr int64_t kCachedBytes = 256 << 10;  // x is read again for every few features.
+  const int64_t bytes = product.rows * words_in<W>(product.depth) * sizeof(W);
+  return product.rows <= 8 || (product.rows <= 24 && bytes <= kCachedBytes);
+}
+
+// The streams of weights that need no scales. Other sources have the same members.
+template <class W, class T>
+struct PlainSource {
+  Rows weights;
+
+  // Announces the features that stream `s` is about to read.
+  void start(int, Range) const {}
+  // The stream for a feature, which is number `step` of those announced.
+  Stream<W, T> stream(int, int64_t, int64_t feature) const {
+    return {reinterpret_cast<const T*>(row_of(weights, feature))};
+  }
+};
+
+// `x` holds the part's rows as the source's streams want them. Calls finish(sums, features).
+//
+// The features are cut into kStreams long stretches that advance together. Neighbouring rows would
+// share pages, where the hardware prefetcher follows only one stream.
+template <class W, class Source, class Finish>
+void few_rows(View<const W> x, int64_t rows, int64_t depth, Range features, const Source& source,
+              Finish finish) {
+  const Scratch<Sum<W>> sums(2 * rows, kRun * kStreams);
+  const View<Sum<W>> in_order = sums.from(rows);
+  const int64_t stretch = divide_up(features.size(), kStreams);
+  for (int64_t done = 0; done < stretch; done += kRun) {
+    Range runs[kStreams];
+    for (int s = 0; s < kStreams; ++s) {
+      const int64_t first = features.begin + s * stretch + done;
+      runs[s] = {first, std::min(features.end, first + std::min(kRun, stretch - done))};
+      if (runs[s].size() > 0) source.start(s, runs[s]);
+    }
+    for (int64_t step = 0; step < runs[0].size(); ++step) {
+      decltype(source.stream(0, 0, 0)) streams[kStreams];
+#pragma GCC unroll 4
+      for (int s = 0; s < kStreams; ++s) {
+        const int live = step < runs[s].size() ? s : 0;
+        streams[s] = source.stream(live, step, runs[live].begin + step);
+      }
+      dot_rows(sums.from(0, step * kStreams), x, rows, streams, depth, kPrefetchBytes);
+    }
+    for (int s = 0; s < kStreams && runs[s].size() > 0; ++s) {
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t i = 0; i < runs[s].size(); ++i) in_order[row][i] = sums[row][i * kStreams + s];
+      }
+      finish(in_order, runs[s]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace pypto_ops::cpu

@@ -1,0 +1,203 @@
+// A few rows against quantised weights, which are decoded in registers.
+//
+// A lane holds one 32-bit word of the weights, and so 4 or 8 fields of one group. Each field is
+// taken from all lanes at once, so x is reordered to match. The scale multiplies the lane's sum.
+#pragma once
+
+#include "cpu/products/few_rows.h"
+#include "cpu/products/routines.h"
+#include "cpu/transpose.h"
+
+namespace pypto_ops::cpu {
+namespace {
+
+// In the lowest bits of this float's mantissa, an integer adds its own value.
+constexpr uint32_t kTwoToThe23 = 0x4b000000;
+
+// Decoders turn a register of fields into kParts registers of words, less their zero points.
+template <int Bits>
+struct ToFloats {
+  using Word = float;
+  static constexpr int kBits = Bits, kParts = 32 / Bits;
+  static constexpr bool kReadsZeros = true;
+
+  static uint32_t zero_word(uint32_t code) { return kTwoToThe23 | code; }
+  static PYPTO_INLINE F32 x_part(const F32* by_field, int part) { return by_field[part]; }
+  static PYPTO_INLINE F32 part(U32 codes, U32 zeros, int part) {
+    return F32((codes >> part * Bits & ((1 << Bits) - 1)) | kTwoToThe23) - F32(zeros);
+  }
+};
+
+#if defined(__AVX512BF16__)
+// Looks up both halves of each lane in a table of 32 bf16, by their lowest five bits.
+template <bool HasZeroPoints>
+struct NibblesToBF16 {
+  using Word = BF16x2;
+  static constexpr int kBits = 4, kParts = 4;
+  static constexpr bool kReadsZeros = HasZeroPoints;
+
+  static uint32_t zero_word(uint32_t code) { return code * 0x01010101; }
+  static PYPTO_INLINE F32 x_part(const F32* by_field, int part) {
+    return F32(U32(by_field[part]) >> 16 | U32(by_field[part + 4]));
+  }
+  static PYPTO_INLINE F32 part(U32 codes, U32 zeros, int part) {
+    U32 index = codes >> 4 * part;
+    if constexpr (HasZeroPoints) {
+      const U32 bytes = codes >> part % 2 * 4 & 0x0f0f0f0f;
+      index = U32(_mm512_sub_epi8(__m512i(bytes), __m512i(zeros))) >> part / 2 * 8;
+    }
+    return F32(_mm512_permutexvar_epi16(__m512i(index), table(std::make_index_sequence<32>{})));
+  }
+
+ private:
+  template <size_t... I>
+  static PYPTO_INLINE __m512i table(std::index_sequence<I...>) {
+    using Halves = uint16_t __attribute__((vector_size(kBytes)));
+    constexpr auto entry = [](int i) -> uint16_t {
+      const float value = HasZeroPoints ? (i ^ 16) - 16 : i % 16 - 8;
+      return __builtin_bit_cast(uint32_t, value) >> 16;
+    };
+    return __m512i(Halves{entry(I)...});
+  }
+};
+#endif
+
+// Lane i is table[index[i]]. Each index is below the number of lanes.
+template <class T>
+PYPTO_INLINE U32 look_up(const T* table, I32 index) {
+#if defined(__AVX512F__)
+  return U32(_mm512_maskz_permutexvar_epi32(0xffff, __m512i(index), __m512i(load(table))));
+#elif defined(__AVX2__)
+  return U32(_mm256_permutevar8x32_ps(load(table), __m256i(index)));
+#elif defined(__aarch64__)
+  return U32(vqtbl1q_u8(uint8x16_t(load(table)), uint8x16_t(index * 0x04040404 + 0x03020100)));
+#else
+  U32 found;
+  for (int i = 0; i < kLanes<float>; ++i) found[i] = __builtin_bit_cast(uint32_t, table[index[i]]);
+  return found;
+#endif
+}
+
+template <class Decoder>
+struct GroupedStream {
+  using Word = typename Decoder::Word;
+  static constexpr int kFields = 32 / Decoder::kBits;
+  static constexpr int64_t kStep = kLanes<float> * kFields;
+  static constexpr int kMostRows = kRegisters == 32 ? 4 : 2;
+
+  const char* data;
+  const float* scales;
+  const uint32_t* zeros;
+  const int32_t* groups;  // The group of each word.
+  uint32_t flip;
+
+  template <int Count>
+  PYPTO_INLINE void add_to(F32 (&sums)[Count], View<const Word> x, uint64_t index,
+                           int64_t count) const {
+    const int32_t* const group = groups + index / kFields;
+    const I32 lanes = I32(load(group)) - *group;
+    U32 codes = read_bytes<U32>(address(index), count * Decoder::kBits / 8);
+    if constexpr (Decoder::kBits == 8) codes ^= flip;
+    const U32 zero = Decoder::kReadsZeros ? look_up(zeros + *group, lanes) : U32{};
+    F32 unscaled[Count] = {};
+#pragma GCC unroll 8
+    for (int part = 0; part < Decoder::kParts; ++part) {
+      const F32 w = Decoder::part(codes, zero, part);
+      const int64_t column = index / kPerWord<Word> + part * kLanes<Word>;
+#pragma GCC unroll 4
+      for (int row = 0; row < Count; ++row) {
+        unscaled[row] = add_products<Word>(unscaled[row], w, load(x[row] + column));
+      }
+    }
+    const F32 scale = F32(look_up(scales + *group, lanes));
+#pragma GCC unroll 4
+    for (int row = 0; row < Count; ++row) sums[row] += unscaled[row] * scale;
+  }
+  PYPTO_INLINE const char* address(uint64_t index) const {
+    return data + index / (8 / Decoder::kBits);
+  }
+};
+
+// Keeps the scales and zero points of each stream's run of features, ready to be looked up.
+template <class Decoder>
+class GroupedSource {
+  using S = GroupedStream<Decoder>;
+
+ public:
+  GroupedSource(const Weight& weight, int64_t depth)
+      : weight(weight),
+        count(depth / weight.group),
+        groups(1, round_up(depth, S::kStep) / S::kFields),
+        scales(kStreams, kRun * count + kLanes<float>),
+        zeros(kStreams, kRun * count + kLanes<float>) {
+    const int64_t words = divide_up(weight.group, S::kFields);
+    for (int64_t g = 0; g < count; ++g) std::fill_n(groups[0] + g * words, words, g);
+    std::fill(groups[0] + count * words, groups[1], count - 1);
+    if (Decoder::kReadsZeros && !weight.zero_points.data) {
+      std::fill_n(zeros[0], count, Decoder::zero_word(zero_code(weight, 0, 0)));
+    }
+  }
+
+  void start(int s, Range features) const {
+    const Rows& from = weight.scales;
+    const bool is_dense = from.stride == bytes_of({.rows = from}, count);
+    for (int64_t i = 0; i < (is_dense ? 1 : features.size()); ++i) {
+      read_floats(scales[s] + i * count, row_of(from, features.begin + i), from.dtype,
+                  is_dense ? features.size() * count : count);
+    }
+    for (int64_t i = 0; weight.zero_points.data && i < features.size(); ++i) {
+      for (int64_t g = 0; g < count; ++g) {
+        zeros[s][i * count + g] = Decoder::zero_word(zero_code(weight, features.begin + i, g));
+      }
+    }
+  }
+
+  S stream(int s, int64_t step, int64_t feature) const {
+    return {row_of(weight.rows, feature), scales[s] + step * count,
+            weight.zero_points.data ? zeros[s] + step * count : zeros[0], groups[0],
+            flip_of(weight.format) * 0x01010101u};
+  }
+
+ private:
+  const Weight weight;
+  const int64_t count;  // Of the groups in a row.
+  const Scratch<int32_t> groups;
+  const Scratch<float> scales;
+  const Scratch<uint32_t> zeros;
+};
+
+// Whether the weights are quantised, no word of them straddles two groups, and there are too few
+// rows to repay a decoded copy of each block.
+inline bool suits_few_rows_grouped(const Product& product) {
+  const Weight& weight = product.weight;
+  if (weight.format == Format::plain || weight.transposed) return false;
+  return product.rows <= 12 && (weight.group % 4 == 0 || weight.group == product.depth);
+}
+
+template <class Decoder>
+void few_rows_grouped(const Product& product, Range rows, Range features) {
+  using S = GroupedStream<Decoder>;
+  using W = typename Decoder::Word;
+  constexpr int L = kLanes<float>;
+  const int64_t padded = round_up(product.depth, S::kStep);
+  const Zeros<float> wide(1, padded);
+  const Scratch<W> x(rows.size(), words_in<W>(padded));
+  for (int64_t row = 0; row < rows.size(); ++row) {
+    read_floats(wide[0], row_of(product.x, rows.begin + row), product.x.dtype, product.depth);
+    for (int64_t i = 0; i < padded; i += S::kStep) {
+      F32 by_field[S::kFields];
+      for (int v = 0; v < S::kFields; ++v) by_field[v] = load(wide[0] + i + v * L);
+      transpose<S::kFields, true>(by_field);
+      for (int part = 0; part < Decoder::kParts; ++part) {
+        store(x[row] + words_in<W>(i) + part * L, Decoder::x_part(by_field, part));
+      }
+    }
+  }
+  few_rows(x.read_only(), rows.size(), product.depth, features,
+           GroupedSource<Decoder>(product.weight, product.depth), [&](View<float> sums, Range run) {
+             finish_product<kIsa>(product, untyped(sums), rows, run);
+           });
+}
+
+}  // namespace
+}  // namespace pypto_ops::cpu

@@ -1,0 +1,138 @@
+// Reads the formats of quantised weights.
+#pragma once
+
+#include "cpu/products.h"
+#include "cpu/products/words.h"
+
+namespace pypto_ops::cpu {
+namespace {
+
+constexpr int bits_of(Format format) {
+  return format == Format::packed4 ? 4 : 8;
+}
+
+// The bytes that `count` elements of a row take.
+inline int64_t bytes_of(const Weight& weight, int64_t count) {
+  if (weight.format != Format::plain) return count * bits_of(weight.format) / 8;
+  const DType dtype = weight.rows.dtype;
+  return count * (dtype == DType::f64 ? 8 : dtype == DType::f32 ? 4 : 2);
+}
+
+inline const char* row_of(Rows rows, int64_t row) {
+  return rows.data + row * rows.stride;
+}
+
+// `count` numbers of any floating dtype, as fp32. Fills whole registers.
+[[maybe_unused]] PYPTO_SHARED void read_floats(float* to, const char* from, DType dtype,
+                                               int64_t count) {
+  with_float(dtype, [&]<class T>(T) {
+    const T* const numbers = reinterpret_cast<const T*>(from);
+    if constexpr (std::is_same_v<T, double>) {
+      std::copy_n(numbers, count, to);
+      std::fill(to + count, to + round_up(count, kLanes<float>), 0);
+    } else {
+      for_each_vec<T>(count, [&](int64_t i, int64_t n) { store(to + i, load(numbers + i, n)); });
+    }
+  });
+}
+
+template <class A>
+PYPTO_INLINE A scale_of(const Weight& weight, int64_t row, int64_t group) {
+  A scale;
+  with_float(weight.scales.dtype, [&]<class T>(T) __attribute__((always_inline)) {
+    scale = load(reinterpret_cast<const T*>(row_of(weight.scales, row)) + group, 1)[0];
+  });
+  return scale;
+}
+
+// A code is q plus half of its range, so that it is never negative. This one stands for zero.
+PYPTO_INLINE int zero_code(const Weight& weight, int64_t row, int64_t group) {
+  const Rows& zeros = weight.zero_points;
+  if (!zeros.data) return 1 << (bits_of(weight.format) - 1);
+  if (weight.format == Format::int8) return static_cast<int8_t>(row_of(zeros, row)[group]) + 128;
+  if (weight.format == Format::packed8) {
+    return static_cast<uint8_t>(row_of(zeros, row / 4)[4 * group + row % 4]);
+  }
+  return row_of(zeros, row / 8)[4 * group + row % 8 / 2] >> row % 2 * 4 & 15;
+}
+
+// What turns a stored byte into codes, by an exclusive or.
+constexpr uint8_t flip_of(Format format) {
+  return format == Format::int8 ? 128 : 0;
+}
+
+// `count` stored fields from `index` on, one in each lane. For 4 bits, both are even.
+template <int Bits>
+PYPTO_INLINE I32 load_fields(const char* row, uint64_t index, int64_t count) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes bytes{};
+  if (count == kLanes<float>) {
+    uint64_t halves[2] = {};
+    std::memcpy(halves, row + index * Bits / 8, kLanes<float> * Bits / 8);
+    using Halves = uint64_t __attribute__((vector_size(16)));
+    bytes = Bytes(Halves{halves[0], halves[1]});
+  } else {
+    bytes = read_bytes<Bytes>(row + index * Bits / 8, count * Bits / 8);
+  }
+#if defined(__AVX512F__)
+  if constexpr (Bits == 8) return I32(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(bytes)));
+  const auto spread = _mm512_maskz_cvtepu8_epi64(0xff, __m128i(bytes));
+  return I32(spread | spread << 28) & 15;
+#elif defined(__AVX2__)
+  if constexpr (Bits == 8) return I32(_mm256_cvtepu8_epi32(__m128i(bytes)));
+  const auto spread = _mm256_cvtepu8_epi64(__m128i(bytes));
+  return I32(spread | spread << 28) & 15;
+#else
+  const U32 word = U32{} + U32(bytes)[0];
+  return I32(word >> U32{0, Bits, 2 * Bits, 3 * Bits} & ((1 << Bits) - 1));
+#endif
+}
+
+// As `store`, but with the instruction that rounds to bf16 if there is one.
+template <class T>
+PYPTO_INLINE void store_natively(T* to, F32 v, int64_t count) {
+#if defined(__AVX512BF16__)
+  if constexpr (std::is_same_v<T, BF16>) return write_raw(to, U16(_mm512_cvtneps_pbh(v)), count);
+#endif
+  store(to, v, count);
+}
+
+template <int Bits, class T>
+PYPTO_INLINE void decode_group(T* to, const char* row, Range columns, int flip, int zero,
+                               Acc<T> scale) {
+  if constexpr (std::is_same_v<T, double>) {
+    for (int64_t i = columns.begin; i < columns.end; ++i) {
+      const int field = row[i * Bits / 8] >> i * Bits % 8 & ((1 << Bits) - 1);
+      *to++ = ((field ^ flip) - zero) * scale;
+    }
+  } else {
+    for_each_vec<T>(columns.size(), [&](int64_t i, int64_t n) __attribute__((always_inline)) {
+      const I32 fields = load_fields<Bits>(row, columns.begin + i, n);
+      const I32 codes = Bits == 8 ? fields ^ flip : fields;
+      store_natively(to + i, __builtin_convertvector(codes - zero, F32) * scale, n);
+    });
+  }
+}
+
+// Writes the numbers that some columns of a quantised row stand for.
+template <class T>
+PYPTO_SHARED void decode_row(T* to, const Weight& given, int64_t row, Range columns) {
+  const Weight weight = given;  // Stores cannot change a copy.
+  const char* const stored = row_of(weight.rows, row);
+  int64_t begin = columns.begin;
+  for (int64_t group = begin / weight.group; begin < columns.end; ++group) {
+    const Range part{begin, std::min(columns.end, (group + 1) * weight.group)};
+    const int zero = zero_code(weight, row, group);
+    const auto scale = scale_of<Acc<T>>(weight, row, group);
+    if (weight.format == Format::packed4) {
+      decode_group<4>(to, stored, part, 0, zero, scale);
+    } else {
+      decode_group<8>(to, stored, part, flip_of(weight.format), zero, scale);
+    }
+    to += part.size();
+    begin = part.end;
+  }
+}
+
+}  // namespace
+}  // namespace pypto_ops::cpu

@@ -1,0 +1,113 @@
+// int8 weights against x rounded to int8, with exact sums. Compiled with and without the extension
+// for int8 dot products. Without it, both are widened to 16 bits: the instructions that multiply
+// bytes would saturate.
+#include "cpu/products/few_rows.h"
+#include "cpu/products/many_rows.h"
+#include "cpu/products/routines.h"
+
+namespace pypto_ops::cpu {
+namespace {
+
+#if defined(PYPTO_INT8_DOTS)
+constexpr bool kDots = true;
+#else
+constexpr bool kDots = false;
+#endif
+
+// The step between the integers that a row is rounded to, or NaN if the row is not finite.
+float step_of(const float* row, int64_t size) {
+  I32 peaks{};  // As integers, sizes keep their order, and NaN comes after infinity.
+  for (int64_t i = 0; i < size; i += kLanes<float>) {
+    peaks = max(peaks, I32(load(row + i)) & 0x7fffffff);
+  }
+  const float peak = reduce_max(F32(min(peaks, I32{} + 0x7f800000)));
+  return std::isinf(peak) ? NAN : std::max(peak / 127.5f, std::numeric_limits<float>::min());
+}
+
+class IntegerOperands {
+  using Element = std::conditional_t<kDots, int8_t, int16_t>;
+  static constexpr int64_t L = kLanes<float>;
+
+ public:
+  using Word = std::conditional_t<kDots, I8x4, I16x2>;
+
+  IntegerOperands(const Product& product, Range rows)
+      : product(product),
+        first_row(rows.begin),
+        padded(round_up(product.depth, kPerRegister<Word>)),
+        wide(1, padded),
+        roundings(new Rounding[rows.size()]) {}
+
+  void read_x(Word* to, int64_t row) const {
+    const float* const x = wide[0];
+    read_floats(wide[0], row_of(product.x, row), product.x.dtype, product.depth);
+    const float step = step_of(x, product.depth);
+    I32 totals{};
+    for (int64_t i = 0, end = padded; i < end; i += L) {
+      // A reciprocal would round ties differently, and a negative peak is always one.
+      constexpr float kRounder = 0x1.8p23f;
+      const I32 rounded = I32(U32(load(x + i) / step + kRounder) - 0x4b400000);
+      const I32 integers = max(min(rounded, I32{} + 127), I32{} - 128);
+      totals += integers;
+      typedef Element Narrow __attribute__((vector_size(L * sizeof(Element))));
+      const Narrow narrow = __builtin_convertvector(integers, Narrow);
+      std::memcpy(reinterpret_cast<Element*>(to) + i, &narrow, sizeof narrow);
+    }
+    int32_t total = 0;
+    for (int lane = 0; lane < L; ++lane) total += totals[lane];
+    roundings[row - first_row] = {step, kDots ? uint32_t(total) * kInt8Offset : 0};
+  }
+
+  void read_weight(Word* to, int64_t feature, Range depth) const {
+    pack_row(to, typed<const int8_t>(product.weight.rows)[feature] + depth.begin, depth.size());
+  }
+
+  void finish(View<int32_t> sums, Range rows, Range features) const {
+    const Rows& from = product.weight.scales;
+    float scales[std::max(kBlockFeatures, kRun)] = {};
+    if (from.stride == bytes_of({.rows = from}, 1)) {
+      read_floats(scales, row_of(from, features.begin), from.dtype, features.size());
+    } else {
+      for (int64_t i = 0; i < features.size(); ++i) {
+        scales[i] = scale_of<float>(product.weight, features.begin + i, 0);
+      }
+    }
+    const View<float> scaled{reinterpret_cast<float*>(sums.data), sums.pitch};
+    for (int64_t row = 0; row < rows.size(); ++row) {
+      const auto [step, excess] = roundings[rows.begin + row - first_row];
+      for (int64_t i = 0; i < features.size(); i += L) {
+        const I32 sum = I32(U32(load(sums[row] + i)) - excess);
+        store(scaled[row] + i, __builtin_convertvector(sum, F32) * step * load(scales + i));
+      }
+    }
+    finish_product<kIsa>(product, untyped(scaled), rows, features);
+  }
+
+ private:
+  struct Rounding {
+    float step;
+    uint32_t excess;  // What the weights' offset adds to each of the row's sums.
+  };
+
+  const Product& product;
+  const int64_t first_row, padded;
+  const Zeros<float> wide;
+  const std::unique_ptr<Rounding[]> roundings;
+};
+
+}  // namespace
+
+template <>
+void product_of_integers<kIsa, kDots>(const Product& product, Range rows, Range features) {
+  using W = IntegerOperands::Word;
+  const IntegerOperands operands(product, rows);
+  if (!has_few_rows<W>(product))
+    return ManyRows(product, operands, rows.size()).run(rows, features);
+  const Scratch<W> x(rows.size(), words_in<W>(product.depth));
+  for (int64_t row = 0; row < rows.size(); ++row) operands.read_x(x[row], rows.begin + row);
+  few_rows(x.read_only(), rows.size(), product.depth, features,
+           PlainSource<W, int8_t>{product.weight.rows},
+           [&](View<int32_t> sums, Range run) { operands.finish(sums, rows, run); });
+}
+
+}  // namespace pypto_ops::cpu

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "cpu/rows.h"
+
+namespace pypto_ops::cpu {
+
+// `Rows` whose type is known, `pitch` elements apart.
+template <class T>
+struct View {
+  T* data;
+  int64_t pitch;
+
+  T* operator[](int64_t row) const { return data + row * pitch; }
+  View from(int64_t row, int64_t column = 0) const { return {(*this)[row] + column, pitch}; }
+  View<const T> read_only() const { return {data, pitch}; }
+};
+
+template <class T>
+View<T> typed(Rows rows) {
+  return {reinterpret_cast<T*>(rows.data), rows.stride / int64_t{sizeof(T)}};
+}
+
+}  // namespace pypto_ops::cpu

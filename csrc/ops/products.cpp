@@ -1,0 +1,64 @@
+#include "ops/products.h"
+
+namespace pypto_ops {
+namespace products {
+
+// Part `index` of `size` items, cut into `parts` at multiples of `step`.
+cpu::Range part_of(int64_t size, int64_t step, int64_t parts, int64_t index) {
+  const int64_t steps = at::divup(size, step);
+  return {steps * index / parts * step, std::min(size, steps * (index + 1) / parts * step)};
+}
+
+// Into how many parts to cut the rows, so that the slowest of `threads` finishes soonest. Each
+// converts its own rows of x and its own weights, which favours square parts.
+int64_t best_row_parts(const cpu::Product& product, int64_t threads) {
+  constexpr int64_t kConversion = 32;  // It costs about as much as this many more rows or features.
+  const int64_t row_steps = at::divup(product.rows, cpu::kRowStep);
+  const int64_t feature_steps = at::divup(product.features, cpu::kFeatureStep);
+  const auto cost = [&](int64_t parts) {
+    return (std::min(product.rows, at::divup(row_steps, parts) * cpu::kRowStep) + kConversion) *
+           (at::divup(feature_steps, threads / parts) * cpu::kFeatureStep + kConversion);
+  };
+  int64_t best = 1;
+  for (int64_t parts = 2; parts <= std::min(threads, row_steps); ++parts) {
+    if (cost(parts) < cost(best)) best = parts;
+  }
+  return best;
+}
+
+}  // namespace products
+
+Tensor as_dense_rows(const Tensor& tensor) {
+  const bool is_dense = tensor.dim() == 2 && (tensor.stride(1) == 1 || tensor.size(1) == 1);
+  return is_dense ? tensor : tensor.contiguous();
+}
+
+cpu::Rows rows_of(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const int64_t pitch = tensor.dim() < 2    ? 0
+                        : tensor.dim() == 2 ? tensor.stride(0)
+                                            : tensor.size(-1);
+  // Asking for a mutable pointer would copy an input whose storage is copy-on-write.
+  return {.data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
+          .stride = pitch * tensor.element_size(),
+          .dtype = tensor.is_floating_point() ? float_dtype(tensor, "an operand") : cpu::DType::u8};
+}
+
+void run_in_parallel(const cpu::Product& product) {
+  const int64_t worth = product.rows * product.features / grain(product.depth);
+  const int64_t threads =
+      at::in_parallel_region() ? 1 : std::clamp<int64_t>(worth, 1, at::get_num_threads());
+  const int64_t row_parts = products::best_row_parts(product, threads);
+  const int64_t feature_parts = threads / row_parts;
+  at::parallel_for(0, row_parts * feature_parts, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part) {
+      const cpu::Range rows =
+          products::part_of(product.rows, cpu::kRowStep, row_parts, part / feature_parts);
+      const cpu::Range features = products::part_of(product.features, cpu::kFeatureStep,
+                                                    feature_parts, part % feature_parts);
+      PYPTO_LOOP(run_product)(product, rows, features);
+    }
+  });
+}
+
+}  // namespace pypto_ops
