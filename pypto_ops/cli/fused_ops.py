@@ -94,6 +94,18 @@ def _delta_step(npu: ModuleType, *args: Any) -> Rival:
     return lambda: npu.npu_recurrent_gated_delta_rule(*operands, **settings)
 
 
+def _w8a8(npu: ModuleType, x: Tensor, weight: Tensor, scale: Tensor, *options: Any) -> Rival:
+    columns, scales = weight.t(), scale.flatten()
+
+    def call() -> Tensor:
+        levels, steps = npu.npu_dynamic_quant(x)
+        return npu.npu_quant_matmul(
+            levels, columns, scales, pertoken_scale=steps, output_dtype=x.dtype
+        )
+
+    return call
+
+
 def _sinkhorn(npu: ModuleType, x: Tensor, num_iters: int, eps: float) -> Rival:
     return lambda: npu.npu_mhc_sinkhorn(x, eps=eps, num_iters=num_iters)[0]
 
@@ -110,6 +122,7 @@ FUSED_OPS = {
     "qk_norm_rope": FusedOp("npu_rms_norm + npu_rotary_mul", _qk_norm_rope),
     "attention": FusedOp("npu_fused_infer_attention_score", _attention),
     "gated_delta_rule": FusedOp("npu_recurrent_gated_delta_rule", _delta_step),
+    "quantized_linear": FusedOp("npu_dynamic_quant + npu_quant_matmul", _w8a8),
     "sinkhorn": FusedOp("npu_mhc_sinkhorn", _sinkhorn, chip="950"),
     "mhc_post": FusedOp("npu_mhc_post", _mhc_post, chip="950"),
 }

@@ -12,13 +12,13 @@ import torch
 
 from pypto_ops import sim
 from pypto_ops.cli.fused_ops import FUSED_OPS, FusedOp
-from pypto_ops.core.op import Op, tensors_in
+from pypto_ops.core.op import Op
 from pypto_ops.npu.launch import is_simulated
 from pypto_ops.npu.records import record
 from pypto_ops.testing.contract import checks, library_ops
 from pypto_ops.testing.guard_bands import guard_bands
 from pypto_ops.testing.maker import copy_to, workload
-from pypto_ops.testing.values import check_call, describe
+from pypto_ops.testing.values import check_call, describe, effects
 
 _ROUNDS = 5
 _SECONDS_A_ROUND = 0.02
@@ -77,8 +77,10 @@ def choose_device(name: str | None) -> Target:
         threads, isa = torch.get_num_threads(), torch.ops._pypto_ops.isa()
         return Target(torch.device("cpu"), f"cpu: {isa}, threads: {threads}")
     if name == "sim":
-        sim.enable()
-        description = "simulated NPU: kernels run on PyPTO's interpreter, so nothing is timed"
+        sim.enable(engine="code")
+        description = (
+            "simulated NPU: the kernels' generated code runs on the host, so nothing is timed"
+        )
         return Target(torch.device("npu", 0), description, simulated=True)
     if not (parsed := re.fullmatch(r"npu(?::(\d+))?", name)):
         raise ValueError(f"--device must be cpu, npu, npu:N or sim, got {name}")
@@ -113,7 +115,7 @@ def _check_and_time(op: Op, device: torch.device) -> Timing:
     first_args = copy_to(args, device)
     with record() as calls, guard_bands():
         start = time.perf_counter()
-        result = tensors_in(op(*first_args))[0]
+        result = effects(op, op, first_args)[0]
         first_call_ms = (time.perf_counter() - start) * 1e3
         check_call(op, args, device)
     rivals: list[Callable[[], object]] = [partial(f, *copy_to(args, device)) for f in (op, stock)]

@@ -48,6 +48,13 @@ def test_a_simulated_npu_is_labelled_and_not_timed(npu, report, capsys):
     assert capsys.readouterr().out.startswith("simulated NPU") == simulated
 
 
+def test_the_simulated_device_never_settles_for_the_interpreter(monkeypatch):
+    asked = []
+    monkeypatch.setattr(trial.sim, "enable", lambda engine: asked.append(engine))
+    assert trial.choose_device("sim").simulated
+    assert asked == ["code"]
+
+
 def test_a_wrong_result_fails_and_the_other_ops_still_run(report, monkeypatch, capsys):
     swiglu = OPS[torch.ops.pypto.swiglu.default]
     wrong = dataclasses.replace(swiglu, reference=lambda *args: swiglu.reference(*args) * 1.1)

@@ -78,6 +78,16 @@ def delta_rule(query, key, value, state, *, beta, scale, actual_seq_lengths, ssm
     return (state * query[:, :, None]).sum(-1) * scale
 
 
+def dynamic_quant(x):
+    steps = x.float().abs().amax(-1) / 127
+    return (x / steps[:, None]).round().to(torch.int8), steps
+
+
+def quant_matmul(x1, x2, scale, *, pertoken_scale, output_dtype):
+    assert x1.dtype == x2.dtype == torch.int8
+    return (x1.float() @ x2.float() * scale * pertoken_scale[:, None]).to(output_dtype)
+
+
 def sinkhorn(x, *, eps, num_iters):
     return ops.sinkhorn(x, num_iters, eps), None, None
 
@@ -95,6 +105,8 @@ class Documented:
     npu_rotary_mul = staticmethod(rotary_mul)
     npu_fused_infer_attention_score = staticmethod(infer_attention)
     npu_recurrent_gated_delta_rule = staticmethod(delta_rule)
+    npu_dynamic_quant = staticmethod(dynamic_quant)
+    npu_quant_matmul = staticmethod(quant_matmul)
     npu_mhc_sinkhorn = staticmethod(sinkhorn)
     npu_mhc_post = staticmethod(mhc_post)
 
