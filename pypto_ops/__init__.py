@@ -14,7 +14,7 @@ if not _imports.is_starting_command_line():
     from pypto_ops.npu.launch import launch
     from pypto_ops.npu.records import Unsupported, record
     from pypto_ops.override import override_aten
-    from pypto_ops.patching.engine import patch, unpatch
+    from pypto_ops.patching.engine import patch, report, unpatch
     from pypto_ops.patching.tuning import tune
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "override_aten",
     "patch",
     "record",
+    "report",
     "tune",
     "unpatch",
 ]

@@ -1,1 +1,1 @@
-"""Runs Hugging Face models on this library's ops; docs/patching.md describes the design."""
+"""Runs models on this library's ops; docs/patching-internals.md describes the design."""

@@ -1,63 +1,64 @@
-"""Checks that a patched layer makes on every call, since a model may change after patching.
+"""Checks that patched code makes on every call, since a model may change after patching.
 
 They run while decoding and under torch.compile, so they are few, cheap and traceable.
 """
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from torch import nn
-from torch.nn.modules import module as torch_modules
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.modules import module as everywhere
 
-# The attribute in which a patched module keeps its `Patch`. Pickles hold this name.
-PATCH_ATTRIBUTE = "_pypto_patch"
-
-# Classes, each with the forward that it had when its formula was recognised.
-Known = tuple[tuple[type, Callable[..., Any]], ...]
-
-
-def hooked(module: nn.Module) -> bool:
-    """Tell whether `module` has hooks of its own."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
+# The attribute in which a patched module keeps its plan.
+PLAN = "_pypto_patch"
+# Other subclasses, such as quantised and distributed tensors, give ATen's ops their own meaning.
+# The last two stand in for plain tensors while a model is traced.
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+FLOAT_DTYPES = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
 
-def kernelized(module: nn.Module) -> bool:
+def is_ordinary(x: Any) -> bool:
+    """Tell whether `x` is a plain, dense tensor on the CPU or an NPU."""
+    is_dense = type(x) in PLAIN_TENSORS and x.layout == torch.strided and not x.is_nested
+    return is_dense and (x.is_cpu or x.device.type == "npu")
+
+
+def takes(*tensors: Any) -> bool:
+    """Tell whether our kernels take these tensors."""
+    return all([is_ordinary(x) and x.dtype in FLOAT_DTYPES for x in tensors])
+
+
+def is_same_partial(found: Any, known: partial[Any]) -> bool:
+    return type(found) is partial and found.func is known.func and found.keywords == known.keywords
+
+
+def stock_class(module: Any) -> Any:
+    """Return the class that `module` would have if it were not patched."""
+    plan = module.__dict__.get(PLAN)
+    return plan.stock if plan is not None and type(module) is plan.subclass else type(module)
+
+
+def is_kernelized(module: Any) -> bool:
     """Tell whether the `kernels` package replaced one of the functions that `module` calls."""
-    if "_kernel_funcs" in module.__dict__:
-        for function in module.__dict__["_kernel_funcs"].values():
-            if "forward" in function.__dict__:
-                return True
-    return False
+    return any(["forward" in f.__dict__ for f in module.__dict__["_kernel_funcs"].values()])
 
 
-def is_known(module: nn.Module, known: Known) -> bool:
-    """Tell whether `module`'s class is one of `known`, and unchanged."""
-    for cls, forward in known:
-        if type(module) is cls:
-            return type(module).forward is forward
-    return False
-
-
-def overridden(module: nn.Module) -> bool:
-    """Tell whether someone else set a forward on this instance."""
-    if "forward" not in module.__dict__:
-        return False
-    owner = getattr(module.forward, "__self__", module)
-    return owner is not module.__dict__.get(PATCH_ATTRIBUTE)
-
-
-def can_bypass(module: nn.Module, known: Known) -> bool:
-    """Tell whether calling `module` would compute a known formula and do nothing else."""
-    return is_known(module, known) and not (
-        hooked(module)
-        or overridden(module)
-        or torch_modules._global_forward_hooks
-        or torch_modules._global_forward_pre_hooks
-        or torch_modules._global_backward_hooks
-        or torch_modules._global_backward_pre_hooks
-    )
+def why_call(m: Any, known: tuple[Any, Any]) -> str | None:
+    """Return what calling a module would do beside its `known` class and forward, if anything."""
+    if stock_class(m) is not known[0] or known[0].forward is not known[1]:
+        return "was replaced"
+    if m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks:
+        return "has hooks"
+    forward = everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks
+    if forward or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks:
+        return "has global hooks"
+    if (own := m.__dict__.get("forward")) is None:
+        return None
+    # The hook of a `device_map` only moves the inputs, unless it also fetches the weights.
+    if type(m.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook" and type(own) is partial:
+        if m._hf_hook.offload:
+            return "is offloaded"
+        own = m._old_forward
+    return None if getattr(own, "__func__", None) is type(m).forward else "has another forward"

@@ -1,52 +1,98 @@
-"""Turns a class and a choice of ops into rewritten methods. No instance is involved."""
+"""Works out the methods that a module gets when it is patched. Like modules share one plan."""
 
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+import functools
+import inspect
+from types import FunctionType
+from typing import Any
 
-from torch import nn
+from torch import Tensor, fx, nn
 
-from pypto_ops.patching import families, source
-from pypto_ops.patching.rewrite import rewrite
-from pypto_ops.patching.rules import RULES, Layer, Rule
+from pypto_ops.patching import guards, source
+from pypto_ops.patching.formulas import TAKEOVERS, Takeover
+from pypto_ops.patching.patterns import Options
+from pypto_ops.patching.rewrite import Copy
 
-# The batched forms of an MoE's experts reach their activation through `_apply_gate`.
-METHODS = ("forward", "_apply_gate")
-
-
-class Method(NamedTuple):
-    """A method of a class, and what runs in its place."""
-
-    stock: Callable[..., Any]
-    patched: Callable[..., Any]
+PLANS: dict[Any, "Plan"] = {}
 
 
-class Plan(NamedTuple):
-    """What patching does to one class."""
-
-    cls: type[nn.Module]
-    methods: dict[str, Method]
-    rules: dict[str, Rule]
-    # The ops that the class should take but cannot, each with the reason.
-    refused: dict[str, str]
+def is_wrapper(cls: type) -> bool:
+    return cls.__name__ in (
+        f"{kind}{cls.__bases__[-1].__name__}" for kind in ("FSDP", "Parametrized")
+    )
 
 
-def make_plan(cls: type[nn.Module], ops: Collection[str], any_device: bool) -> Plan:
-    """Plan those of `ops` that the family's table lists for `cls`."""
-    stock = {name: getattr(cls, name) for name in METHODS if hasattr(cls, name)}
-    declared = families.declared_class(cls)
-    prefix, listed = families.role_of(declared) or ("", ())
-    rules, refused = {}, {}
-    for op in (op for op in listed if op in ops):
+def declared_class(cls: Any) -> Any:
+    """Return `cls` without the subclasses that we, FSDP2 and parametrisations have put on it."""
+    is_added = "_pypto_stock" in vars(cls) or is_wrapper(cls)
+    return declared_class(cls.__bases__[-1]) if is_added else cls
+
+
+class Plan:
+    """The methods of modules like `module`, and the copies that each of them chooses from."""
+
+    def __init__(self, module: nn.Module, options: Options, takeover: Takeover | None) -> None:
+        self.stock, self.options, self.takeover = declared_class(type(module)), options, takeover
+        self.methods: dict[str, Any] = {}
+        self.copies: dict[str, list[Copy]] = {}
+        self.subclass: type | None = None
+        self.unreadable: str | None = None
+        code = getattr(inspect.unwrap(self.stock.forward), "__code__", None)
+        called = [name for name in getattr(code, "co_names", ()) if not hasattr(nn.Module, name)]
+        # The batched forms of an MoE's experts reach their activation through `_apply_gate`.
+        for name in dict.fromkeys(("forward", "_apply_gate", *called)):
+            stock = inspect.getattr_static(self.stock, name, None)
+            if isinstance(stock, FunctionType) and not isinstance(module, fx.GraphModule):
+                self._add(name, stock, module)
+
+    def _add(self, name: str, stock: FunctionType, module: nn.Module) -> None:
+        copies: list[Copy] = []
         try:
-            rule = RULES[op](Layer(declared, prefix, any_device))
-            if not any([rewrite(method, rule.edits)[1] for method in stock.values()]):
-                raise source.UnknownFormula(f"{declared.__name__}.forward has an unknown formula")
-            rules[op] = rule
-        except source.UnknownFormula as error:
-            refused[op] = str(error)
-    edits = tuple(edit for rule in rules.values() for edit in rule.edits)
-    methods = {
-        name: Method(method, rewrite(method, edits)[0] if edits else method)
-        for name, method in stock.items()
-    }
-    return Plan(cls, methods, rules, refused)
+            copies.append(Copy(stock, self.options, module))
+            # A second copy serves the calls in which a child must be called after all.
+            if copies[0].bypassed:
+                copies.append(Copy(stock, self.options, module, enters_children=False))
+        except source.Unreadable as error:
+            self.unreadable = self.unreadable or str(error)
+        self.copies[name] = [each for each in copies if each.ops]
+        whole = self.takeover.forward if self.takeover and name == "forward" else None
+        choices = tuple((each.holds, each.function) for each in self.copies[name])
+        plan, cls, has_kernels = self, self.stock, "_kernel_funcs" in vars(module)
+
+        @functools.wraps(stock)
+        def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            current = getattr(cls, name)
+            first = args[0] if args else next(iter(kwargs.values()), None)
+            is_foreign = isinstance(first, (Tensor, fx.Proxy)) and not guards.is_ordinary(first)
+            is_active = self.__dict__.get(guards.PLAN) is plan and current is stock
+            if is_active and not (is_foreign or (has_kernels and guards.is_kernelized(self))):
+                if whole and (result := whole(self, *args, **kwargs)) is not NotImplemented:
+                    return result
+                for holds, function in choices:
+                    if holds(self):
+                        return function(self, *args, **kwargs)
+            return current(self, *args, **kwargs)
+
+        if choices or whole:
+            # torch.compile counts its compilations by code object, so each class gets its own.
+            vars(method)["__signature__"] = inspect.signature(stock)
+            method.__code__ = method.__code__.replace()  # type: ignore[attr-defined]
+            self.methods[name], source.STOCK[method] = method, stock
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
+        return self
+
+
+def plan_for(module: nn.Module, options: Options) -> Plan:
+    """Return the plan for `module`. Its tests catch any difference that the key leaves out."""
+    fitting = (t for t in TAKEOVERS if t.op in options.ops and t.concerns(module))
+    takeover = next((t for t in fitting if not t.obstacle(module)), None)
+    outline = tuple(
+        (
+            declared_class(type(m)),
+            *(v for k, v in vars(m).items() if type(v) is str and k[0] != "_"),
+        )
+        for m in (module, *module.children())
+    )
+    if (key := (outline, options, takeover)) not in PLANS:
+        PLANS[key] = Plan(module, options, takeover)
+    return PLANS[key]

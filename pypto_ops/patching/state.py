@@ -1,60 +1,92 @@
-"""The one object that patching leaves on a module.
+"""Puts a plan on a module, takes it off, and carries it through copies and pickles.
 
-Pickles of patched models name this module, `Patch`, its constructor's arguments, the ops, and the
-methods `forward` and `_apply_gate`. Later releases must open them, so none of these may change.
+A patched module's class is a private subclass of its own, with the same name. The instance's
+`forward` is left to other libraries, which wrap, rebind and delete it.
+
+Pickles name this module, `restore` and `Patch`, so their arguments never change.
 """
 
-import weakref
-from collections.abc import Callable
+import functools
+from types import FunctionType, MethodType
 from typing import Any
 
-import torch
 from torch import nn
 
-from pypto_ops.patching import guards
-from pypto_ops.patching.plan import make_plan
+from pypto_ops.patching.guards import PLAN
+from pypto_ops.patching.patterns import Options
+from pypto_ops.patching.plan import Plan, declared_class, is_wrapper, plan_for
+from pypto_ops.patching.source import STOCK
+
+
+def _subclass(cls: Any, **members: Any) -> Any:
+    names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(cls)(cls.__name__, (cls,), names | members | {"_pypto_stock": cls})
+
+
+def _with_base(cls: Any, base: Any) -> Any:
+    """Return `base` under the wrappers of `cls`. Their libraries expect them to be outermost."""
+    if not is_wrapper(cls):
+        return base
+    bases = *cls.__bases__[:-1], _with_base(cls.__bases__[-1], base)
+    return type(cls)(cls.__name__, bases, dict(vars(cls)))
+
+
+def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
+    module.__class__ = _with_base(type(module), base)
+    # A wrapper, such as accelerate's, keeps the method that it wraps in an attribute.
+    methods = {getattr(plan.stock, name): getattr(base, name) for name in plan.methods}
+    for key, held in vars(module).items():
+        old = held.__func__ if isinstance(held, MethodType) and held.__self__ is module else held
+        if isinstance(old, FunctionType) and (new := methods.get(STOCK.get(old, old))):
+            vars(module)[key] = new if old is held else MethodType(new, module)
+
+
+def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+    # No code is stored: a copy is read anew, with the transformers that loads it.
+    state = dict(module.__getstate__())
+    ops, any_device, _ = state.pop(PLAN).options if PLAN in state else Options(())
+    return restore, (declared_class(type(module)), ops, any_device), state
+
+
+def install(module: nn.Module, plan: Plan) -> None:
+    """Make an unpatched `module` follow `plan`."""
+    if plan.methods:
+        plan.subclass = plan.subclass or _subclass(
+            plan.stock, **plan.methods, __reduce_ex__=_reduce
+        )
+        _change_class(module, plan.subclass, plan)
+        vars(module)[PLAN] = plan
+        if plan.takeover and plan.takeover.attach:
+            plan.takeover.attach(module, True)
+
+
+def remove(module: nn.Module) -> None:
+    """Undo `install`. Without the plan, a method that some wrapper still holds runs as stock."""
+    if plan := vars(module).pop(PLAN, None):
+        if plan.takeover and plan.takeover.attach:
+            plan.takeover.attach(module, False)
+        _change_class(module, declared_class(type(module)), plan)
+
+
+@functools.cache
+def _loading(cls: Any, options: Options) -> Any:
+    """Return a subclass whose instances patch themselves once their attributes arrive."""
+
+    def set_state(module: Any, state: dict[str, Any]) -> None:
+        module.__class__ = cls
+        module.__setstate__({k: v for k, v in state.items() if not isinstance(v, Patch)})
+        install(module, plan_for(module, options))
+
+    return _subclass(cls, __setstate__=set_state)
+
+
+def restore(cls: type, ops: tuple[str, ...], any_device: bool) -> nn.Module:
+    return object.__new__(_loading(cls, Options(ops, any_device)))
 
 
 class Patch:
-    """Runs a module's methods with `ops`; the module's attributes of those names point here."""
+    """What the pickles of release 0.1.0 hold, as a module's `_pypto_patch` and for its methods."""
 
     def __init__(self, module: nn.Module, ops: tuple[str, ...], any_device: bool) -> None:
-        # A strong reference would form a cycle, and `del model` would no longer free its weights.
-        self.module: Callable[[], Any] = weakref.ref(module)
-        self.any_device = any_device
-        self.select(ops)
-
-    def select(self, ops: tuple[str, ...]) -> None:
-        """Use `ops` from now on. While a pickle loads, only the module's class is known."""
-        self.ops = ops
-        self.plan = make_plan(type(self.module()), ops, self.any_device)
-
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        # No code is stored: a copy checks the formulas of the transformers that loads it.
-        return Patch, (self.module(), self.ops, self.any_device)
-
-    def _method(self, module: nn.Module | None, name: str) -> Callable[..., Any]:
-        if module is None:
-            raise ReferenceError(
-                f"this {name} belongs to a patched module that was deleted; keep that module, "
-                "or copy it with copy.deepcopy and not copy.copy"
-            )
-        current: Callable[..., Any] = getattr(type(module), name)
-        if guards.kernelized(module):
-            return current
-        plan = self.plan
-        if type(module) is not plan.cls or current is not plan.methods[name].stock:
-            # FSDP2 or a parametrisation swapped the class, or another library its method.
-            if torch.compiler.is_compiling():
-                return current
-            self.select(self.ops)
-        return self.plan.methods[name].patched
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Stand in for the module's `forward`."""
-        module = self.module()
-        return self._method(module, "forward")(module, *args, **kwargs)
-
-    def _apply_gate(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
-        return self._method(module, "_apply_gate")(module, *args, **kwargs)
+        self.forward = self._apply_gate = self
+        module.__class__ = _loading(type(module), Options(ops, any_device))

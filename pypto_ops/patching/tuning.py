@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from pypto_ops.patching.engine import install, patch, survey, unpatch
-from pypto_ops.patching.guards import PATCH_ATTRIBUTE
+from pypto_ops.patching.engine import patch, survey, unpatch
+from pypto_ops.patching.formulas import OPS
+from pypto_ops.patching.guards import PLAN
 from pypto_ops.patching.report import Report
-from pypto_ops.patching.rules import RULES
+from pypto_ops.patching.state import install
 
 _ROUNDS = 5
 
@@ -63,19 +64,18 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
     It times `model(**inputs)`; with a backward pass if the model is training and `inputs` has
     `labels`; or `model.generate(**inputs)` if `inputs` has `max_new_tokens`.
     """
-    candidates = survey(model, "all")
+    candidates = survey(model, "all")[0]
     if not inputs:
         raise ValueError("tune needs the inputs to time, such as tune(model, input_ids=tokens)")
     if not candidates.patched:
         return patch(model, "all")
-    states = {module: vars(module).get(PATCH_ATTRIBUTE) for module in model.modules()}
-    earlier = [(module, state.ops, state.any_device) for module, state in states.items() if state]
+    earlier = {module: vars(module)[PLAN] for module in model.modules() if PLAN in vars(module)}
     seconds = _timer(model, inputs)
     usable = {entry.op for entry in candidates.patched}
     kept: list[str] = []
     reasons = {}
     try:
-        for op in (op for op in RULES if op in usable):
+        for op in (op for op in OPS if op in usable):
             ratio = _speed_up(seconds, kept, [*kept, op])
             if ratio > 1:
                 kept.append(op)
@@ -83,8 +83,8 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
                 reasons[op] = f"the model ran at {ratio:.2f} times its speed without it"
     except BaseException:
         unpatch(model)
-        for module, ops, any_device in earlier:
-            install(module, ops, any_device)
+        for module, plan in earlier.items():
+            install(module, plan)
         raise
     dropped = [e._replace(reason=reasons[e.op]) for e in candidates.patched if e.op in reasons]
     return Report(patch(model, kept).patched, (*candidates.skipped, *dropped))

@@ -16,7 +16,7 @@ import pypto_ops
 
 
 def attributes(model):
-    return {name: dict(vars(module)) for name, module in model.named_modules()}
+    return {name: (type(module), dict(vars(module))) for name, module in model.named_modules()}
 
 
 def test_only_that_instance_changes(tiny, logits, calls):
@@ -32,7 +32,7 @@ def test_only_that_instance_changes(tiny, logits, calls):
     assert not calls(logits, second)
     assert torch.equal(logits(second), expected)
     assert [dict(vars(scope)) for scope in scopes] == before
-    assert {type(module) for module in first.modules()} == classes
+    assert all(map(isinstance, first.modules(), map(type, second.modules())))
     assert (list(first.state_dict()), repr(first)) == (keys, description)
 
 
@@ -99,7 +99,9 @@ def test_bad_ops_change_nothing(ops, error, message, pair):
     assert attributes(model) == before
 
 
-@pytest.mark.parametrize("function", [pypto_ops.patch, pypto_ops.unpatch, pypto_ops.tune])
+@pytest.mark.parametrize(
+    "function", [pypto_ops.patch, pypto_ops.unpatch, pypto_ops.tune, pypto_ops.report]
+)
 def test_model_must_be_a_module(function):
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, not str"):
         function("Qwen/Qwen3-0.6B")
@@ -108,23 +110,25 @@ def test_model_must_be_a_module(function):
 def test_strict_raises_on_a_skip_and_changes_nothing(tiny):
     model = tiny()
     assert pypto_ops.patch(model, "rope", strict=True).patched
-    model.lm_head.register_forward_hook(print)
+    model.model.layers[0].mlp.act_fn.register_forward_hook(print)
     before = attributes(model)
-    with pytest.raises(RuntimeError, match=r"linear +lm_head +1 +skipped: it has hooks"):
+    with pytest.raises(
+        RuntimeError, match=r"swiglu +model.layers.\*.mlp +1 +skipped: its act_fn has"
+    ):
         pypto_ops.patch(model, strict=True)
     assert attributes(model) == before
 
 
 def test_report_prints_as_a_table(tiny):
     model = tiny()
-    model.model.layers[1].mlp.act_fn = nn.GELU()
+    model.model.layers[1].mlp.act_fn = nn.ReLU()
     assert_expected_inline(
         str(pypto_ops.patch(model, ["swiglu", "qk_norm_rope"])),
         """\
 op            module                    count  result
 qk_norm_rope  model.layers.*.self_attn  2      patched
 swiglu        model.layers.*.mlp        1      patched
-swiglu        model.layers.*.mlp        1      skipped: its act_fn is a GELU""",
+swiglu        model.layers.*.mlp        1      skipped: its act_fn is a ReLU""",
     )
     assert str(pypto_ops.patch(nn.ReLU())) == "no layer of this model can use the chosen ops"
 
@@ -140,20 +144,11 @@ def test_weights_may_arrive_after_patching(tiny, logits, calls, close):
 
 
 def test_deleting_a_patched_model_frees_it_at_once(pair):
-    model = pair()[1]
-    weight = weakref.ref(model.lm_head.weight)
     gc.disable()
     try:
+        model = pair("qwen3_5")[1]
+        weights = list(map(weakref.ref, model.parameters()))
         del model
-        assert weight() is None
+        assert not any(weight() is not None for weight in weights)
     finally:
         gc.enable()
-
-
-def test_a_forward_that_outlives_its_module_says_so():
-    layer = nn.Linear(4, 3)
-    pypto_ops.patch(layer)
-    forward = layer.forward
-    del layer
-    with pytest.raises(ReferenceError, match="belongs to a patched module that was deleted"):
-        forward(torch.ones(4))

@@ -24,7 +24,7 @@ USED = {
     "deepseek_v4": COMMON | {"rope", "mhc_pre", "mhc_post"},
 }
 SKIPPED = {
-    "qwen3_5_multimodal": {"attn", "mlp"},  # of the vision tower
+    "qwen3_5_multimodal": {"mlp"},  # of the vision tower
     "deepseek_v4": {"self_attn", "o_a_proj"},  # attention with sinks, and a grouped projection
 }
 

@@ -69,8 +69,10 @@ def test_a_changed_module(family, path, op, change, patched_first, tiny, tokens,
     if patched_first:
         pypto_ops.patch(model)
     change(model.model.layers[1].get_submodule(path))
-    if not patched_first:
-        assert op in {entry.op for entry in pypto_ops.patch(model).skipped}
+    report = pypto_ops.report(model) if patched_first else pypto_ops.patch(model)
+    # A linear layer is still called, so its hooks run; a parametrised weight is read as it is.
+    is_harmless = change is parametrise or (op == "linear" and "hook" in change.__name__)
+    assert is_harmless or op in {entry.op for entry in report.skipped}
     close(step(model, tokens), step(stock, tokens))
 
 
@@ -106,7 +108,7 @@ def test_settings_are_read_on_every_call(pair, logits, close):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "deepseek_v4"])
 def test_another_activation(family, tiny, tokens, calls, close):
-    stock, model = tiny(family, hidden_act="gelu"), tiny(family, hidden_act="gelu")
+    stock, model = tiny(family, hidden_act="relu"), tiny(family, hidden_act="relu")
     assert "swiglu" in {entry.op for entry in pypto_ops.patch(model).skipped}
     close(model(tokens).logits, stock(tokens).logits)
     assert not {"swiglu", "causal_conv1d"} & set(calls(model, tokens))
@@ -165,9 +167,11 @@ def test_lora_with_saved_modules(patched_first, tiny, tokens, logits, step, clos
         pypto_ops.patch(model)
     model = wrap(model)
     if not patched_first:
-        report = pypto_ops.patch(model)
-        assert sum("LoRA" in entry.reason for entry in report.skipped) == 4
-        assert not any("q_proj" in entry.module for entry in report.patched)
+        pypto_ops.patch(model)
+    adapted = [
+        e.module for e in pypto_ops.report(model).patched if "0.self_attn.q_proj" in e.module
+    ]
+    assert adapted == ["base_model.model.model.layers.0.self_attn.q_proj.base_layer"]
     gradients = step(model, tokens)
     assert any("modules_to_save" in name for name in gradients)
     close(gradients, step(stock, tokens))
@@ -196,14 +200,6 @@ def test_special_weights(convert):
     assert "its weight is" in pypto_ops.patch(layer).skipped[0].reason
 
 
-def test_an_unknown_family_keeps_all_but_its_linear_layers(tiny, logits, calls):
-    model = tiny("mistral")
-    skipped = {entry.op: entry.reason for entry in pypto_ops.patch(model).skipped}
-    assert skipped["rms_norm"] == "MistralRMSNorm is not a class whose formula is known"
-    assert set(skipped) == {"rms_norm", "add_rms_norm", "swiglu", "rope", "attention"}
-    assert set(calls(logits, model)) == {"linear"}
-
-
 def scaled(function):
     @functools.wraps(function)
     def wrapper(*args, **kwargs):
@@ -228,7 +224,8 @@ def test_another_library_replaces_a_global(owner, name, op, pair, logits, close,
     stock, patched = pair()
     monkeypatch.setattr(owner, name, scaled(getattr(owner, name)))
     close(logits(patched), logits(stock))
-    assert op in {entry.op for entry in pypto_ops.patch(patched).skipped}
+    assert op in {entry.op for entry in pypto_ops.report(patched).skipped}
+    pypto_ops.patch(patched)
     close(logits(patched), logits(stock))
 
 
@@ -270,7 +267,7 @@ def release(tmp_path, monkeypatch):
     [
         ("qwen3", ".pow(2).mean(", ".pow(2).sum(", {"rms_norm", "add_rms_norm", "qk_norm_rope"}),
         ("qwen3", "torch.cat((-x2, x1)", "torch.cat((x2, -x1)", {"rope", "qk_norm_rope"}),
-        ("qwen3", "= residual + hidden_states", "= residual + hidden_states / 2", {"add_rms_norm"}),
+        ("qwen3", "= residual + hidden_states", "= residual - hidden_states", {"add_rms_norm"}),
         ("qwen3", ") * self.up_proj(x)", ") + self.up_proj(x)", {"swiglu"}),
         (
             "qwen3_5",
@@ -280,7 +277,12 @@ def release(tmp_path, monkeypatch):
         ),
         ("qwen3_5", "(x * x).sum(", "(x * x).mean(", {"gated_delta_rule"}),
         ("deepseek_v4", "post = 2 * torch", "post = 3 * torch", {"mhc_pre"}),
-        ("deepseek_v4", "comb.to(dtype).transpose(-1, -2)", "comb.to(dtype)", {"mhc_post"}),
+        (
+            "deepseek_v4",
+            "comb.to(dtype).transpose(-1, -2)",
+            "comb.to(dtype)",
+            {"mhc_post", "add_rms_norm"},
+        ),
         # Changes around the lines that an op replaces are kept, and cost nothing.
         ("qwen3", "self.o_proj(attn_output)", "self.o_proj(attn_output.tanh())", set()),
         ("qwen3", "        input_dtype =", "        # A comment.\n\n        input_dtype =", set()),

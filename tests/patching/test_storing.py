@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import pickletools
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,10 +37,10 @@ def test_a_copy_is_patched_and_has_its_own_weights(family, duplicate, pair, logi
     assert calls(logits, model)
 
 
-def test_pickles_name_one_class(pair):
+def test_pickles_name_one_function(pair):
     operations = pickletools.genops(pickle.dumps(pair("qwen3_moe")[1], protocol=2))
     names = {name for _, name, _ in operations if isinstance(name, str) and "pypto" in name}
-    assert names == {"pypto_ops.patching.state Patch", "_pypto_patch"}
+    assert names == {"pypto_ops.patching.state restore"}
 
 
 # The attributes that 0.1.0 stores for a patched layer, whose persistent id is "layer". Users keep
@@ -77,11 +78,24 @@ def test_opens_the_pickles_of_the_first_release(
     stored = FIRST_RELEASE % (op.encode(), method.encode(), method.encode())
     unpickler = pickle.Unpickler(io.BytesIO(stored))
     unpickler.persistent_load = lambda _: layer
-    vars(layer).update(unpickler.load())
+    state = unpickler.load()
+    layer.__setstate__(state)
     close(logits(model), expected)
     assert set(calls(logits, model)) == {op} - {"an_op_of_a_later_release"}
     pypto_ops.unpatch(model)
     assert vars(layer) == before
+
+
+def test_opens_a_whole_model_that_the_first_release_pickled(calls, close):
+    model = torch.load(Path(__file__).parent / "data" / "first_release.pt", weights_only=False)
+    tokens = torch.tensor([[1, 5, 2, 7]])
+    ops = {"linear", "attention", "rms_norm", "add_rms_norm", "qk_norm_rope", "swiglu"}
+    assert set(calls(model, tokens)) == ops
+    assert not any("forward" in vars(module) for module in model.modules())
+    patched = model(tokens).logits
+    pypto_ops.unpatch(model)
+    assert not calls(model, tokens)
+    close(patched, model(tokens).logits)
 
 
 def test_a_pickle_made_after_unpatch_needs_no_library(pair):

@@ -1,0 +1,181 @@
+"""Stand-ins for functions that are known by what they are declared to be, not by their graph."""
+
+import ast
+import functools
+import hashlib
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pypto_ops._extras import require
+from pypto_ops.ops.attention import LARGEST_HEAD
+from pypto_ops.patching import guards, source
+from pypto_ops.patching.formulas import TAKEOVERS, Takeover
+from pypto_ops.patching.guards import takes
+from pypto_ops.patching.patterns import Options
+
+ops, _SDPA = torch.ops.pypto, torch._C._nn.scaled_dot_product_attention
+
+
+class Interfaces:
+    """transformers' table of attention functions, with `ours` in place of the one for SDPA."""
+
+    def __init__(self, table: Any) -> None:
+        self.stock = require("transformers.integrations.sdpa_attention").sdpa_attention_forward
+        self.table, self.ours = table, self.stock
+
+    def get_interface(self, *args: Any) -> Any:
+        return self.ours if (found := self.table.get_interface(*args)) is self.stock else found
+
+    def __getitem__(self, name: str) -> Any:
+        return self.ours if self.table[name] is self.stock else self.table[name]
+
+
+def _attend(
+    options: Options, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
+    dropout_p: float = 0.0, is_causal: bool = False, scale: Any = None, enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    if takes(query, key, value) and (options.any_device or query.is_cpu) and query.dim() == 4:
+        batch, heads, _, size = query.shape
+        fits = key.shape[:-1] == value.shape[:-1] and key.dim() == 4 and key.shape[0] == batch
+        fits = fits and (enable_gqa or key.shape[1] == heads) and dropout_p == 0
+        fits = fits and (attn_mask is None or guards.is_ordinary(attn_mask))
+        if fits and size <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD:
+            out = ops.attention(query, key, value, attn_mask, is_causal, scale)
+            # SDPA orders its result's axes like the query's, and code may rely on that to view it.
+            return (
+                out if options.any_layout or query.stride(1) < query.stride(2) else out.contiguous()
+            )
+    return _SDPA(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def _is_plain(activation: Any = None, dilation: int = 1, **kwargs: Any) -> bool:
+    is_packed = kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None
+    return activation in ("silu", "swish", None) and dilation == 1 and not is_packed
+
+
+def _convolve(
+    stock: Any, x: Tensor, w: Tensor, bias: Any = None, activation: Any = None, **more: Any
+) -> Tensor:
+    if takes(x, w) and _is_plain(activation, **more):
+        return ops.causal_conv1d(x, w, bias, activation is not None)
+    return stock(x, w, bias, activation=activation, **more)
+
+
+def _update(
+    stock: Any, x: Tensor, state: Tensor, w: Tensor, bias: Any = None, activation: Any = None
+) -> Tensor:
+    if takes(x, state, w) and _is_plain(activation):
+        return ops.causal_conv1d_update(x, state, w, bias, activation is not None)
+    return stock(x, state, w, bias, activation=activation)
+
+
+def _delta(stock: Any, q: Tensor, k: Tensor, v: Tensor, g: Any, beta: Any, **more: Any) -> Any:
+    if not (takes(q, k, v) and q.dtype == k.dtype == v.dtype and _is_plain(**more)):
+        return stock(q, k, v, g=g, beta=beta, **more)
+    l2norm = more.get("use_qk_l2norm_in_kernel", False)
+    out, state = ops.gated_delta_rule(q, k, v, g, beta, more.get("initial_state"), l2norm)
+    return out, state if more.get("output_final_state") else None
+
+
+# transformers swaps each of these for the kernel of FLA or causal-conv1d, so the name fixes its
+# meaning from one release to the next. A trial confirms that, on inputs of these shapes.
+_DELTA = "gated_delta_rule", _delta, [(1, 67, 2, 4)] * 3 + [(1, 67, 2)] * 2
+_DECLARED: dict[str, tuple[str, Any, list[Any]]] = {
+    "torch_chunk_gated_delta_rule": _DELTA,
+    "torch_recurrent_gated_delta_rule": _DELTA,
+    "causal_conv1d_fn": ("causal_conv1d", _convolve, [(2, 3, 7), (3, 4), (3,)]),
+    "causal_conv1d_update": ("causal_conv1d", _update, [(2, 3, 1), (2, 3, 4), (3, 4), (3,)]),
+}
+
+
+@torch.autocast("cpu", enabled=False)
+def _trial(function: Any, shapes: list[Any], is_on: bool) -> list[Tensor]:
+    random = torch.Generator().manual_seed(0)
+    draw = functools.partial(torch.rand, generator=random, dtype=torch.float32, device="cpu")
+    inputs = [-draw(shape) / 2 for shape in shapes]
+    if len(shapes) < 5:
+        return [function(*inputs, "silu" if is_on else None), *inputs]
+    options = {"initial_state": draw(1, 2, 4, 4) if is_on else None, "output_final_state": True}
+    return function(*inputs, use_qk_l2norm_in_kernel=is_on, **options)
+
+
+def stand_in(called: Any, options: Options) -> tuple[set[str], Any] | None:
+    """Return the ops for a function, and what to call in that function's place."""
+    if called is _SDPA and "attention" in options.ops:
+        return {"attention"}, functools.partial(_attend, options)
+    if not inspect.isfunction(source.plain(called)):
+        return None
+    is_foreign = lambda f: not f.__globals__.get("__name__", "").startswith("transformers.")  # noqa: E731
+    function = inspect.unwrap(source.plain(called), stop=is_foreign)
+    op, ours, shapes = _DECLARED.get(function.__name__, ("none", None, []))
+    if function.__name__ == "use_gqa_in_sdpa" and "attention" in options.ops:
+        # `attention` never needs its keys repeated.
+        return set(), lambda *a: options.any_device or a[1].is_cpu or called(*a)
+    if op not in options.ops or is_foreign(function):
+        return None
+    ours = functools.partial(ours, called)
+    try:
+        for is_on in (False, True):
+            torch.testing.assert_close(_trial(ours, shapes, is_on), _trial(function, shapes, is_on))
+    except (AssertionError, RuntimeError, TypeError):
+        return None
+    return {op}, ours
+
+
+# A hyper-connection has a loop and no declared meaning, so it and its norm are known by `_digest`.
+_DIGESTS = {"1ea54ac6df696da8", "bd4937536045fb9b"}
+_NORMS: dict[type, Any] = {}
+
+
+def _digest(module: Any) -> str:
+    """Identify a forward by its syntax, apart from comments and the names of its variables."""
+    function = source.STOCK.get(type(module).forward, type(module).forward)
+    variables = {name: index for index, name in enumerate(function.__code__.co_varnames)}
+    nodes = (node for line in source.body(function) for node in ast.walk(line))
+    words = [
+        [
+            type(n).__name__,
+            *(
+                variables.get(w, w)
+                for w in map(vars(n).get, ("id", "attr", "arg", "value"))
+                if not isinstance(w, ast.AST)
+            ),
+        ]
+        for n in nodes
+    ]
+    return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
+
+
+def _why_not_mhc_pre(module: Any) -> str | None:
+    if {_digest(module), _digest(module.input_norm)} - _DIGESTS:
+        return "its code has an unknown formula"
+    cls = guards.stock_class(module.input_norm)
+    why = guards.why_call(module.input_norm, _NORMS.setdefault(cls, (cls, cls.forward)))
+    return why and f"its input_norm {why}"
+
+
+def _mhc_pre(self: Any, streams: Any = None, **named: Any) -> Any:
+    known = _NORMS.get(guards.stock_class(norm := self.input_norm))
+    if not (known and takes(streams, self.fn)) or guards.why_call(norm, known):
+        return NotImplemented
+    numbers = (
+        self.hc_sinkhorn_iters,
+        self.hc_eps,
+        norm.eps if hasattr(norm, "eps") else norm.variance_epsilon,
+    )
+    return ops.mhc_pre(streams, self.fn, self.base, self.scale, *numbers)
+
+
+TAKEOVERS.append(
+    Takeover(
+        "mhc_pre",
+        lambda m: hasattr(m, "hc_sinkhorn_iters") and hasattr(m, "input_norm"),
+        _why_not_mhc_pre,
+        _mhc_pre,
+    )
+)
