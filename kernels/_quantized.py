@@ -5,12 +5,24 @@ up plane `p`, and the planes of a row are left side by side: interleaving them w
 all the rest. Tokens, which are few, are put in the same order instead.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pypto
 import torch
 
-from pypto_ops.kernels._common import FP32, aligned, cast_to, check_size, own_task, pto_dtype
+from pypto_ops.kernels._common import (
+    FP32,
+    aligned,
+    cast_to,
+    check_size,
+    combine_axis,
+    own_task,
+    part_of,
+    pto_dtype,
+    shared,
+)
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._quantized import HALF_SPAN, fields_per_element
 
@@ -19,11 +31,25 @@ TILE_BYTES = 16 << 10
 # One tile of tokens, in fp32, and how many of them one task rounds.
 TOKEN_TILE = 12_288
 TOKEN_TILES_PER_TASK = 2
-# The elements of a weight that one task expands. It also takes whole words of zero points.
+# The elements of a weight that one task expands.
 TASK_ELEMENTS = 128 << 10
-LEAST_TASK_ROWS = 8
+# A column of fp32 can be cut on chip only at multiples of this.
+COLUMN_UNIT = 8
 # A longer row would give a task too many operations.
 MAX_SIZE = 32_768
+
+
+class Part(NamedTuple):
+    """Whole rows of a weight, or some groups of one row, so that its scales are adjacent."""
+
+    row: int
+    rows: int
+    group: int
+    groups: int
+
+    @property
+    def scales(self) -> int:
+        return self.rows * self.groups
 
 
 @dataclass(frozen=True)
@@ -65,7 +91,41 @@ class Format:
 
     @property
     def task_rows(self) -> int:
-        return max(power_of_two_within(TASK_ELEMENTS // self.size), LEAST_TASK_ROWS)
+        return power_of_two_within(TASK_ELEMENTS // self.size)
+
+    @property
+    def group(self) -> int:
+        """The columns that one group has in one plane."""
+        return self.width // self.groups
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        """Of a plane. It is whole groups, of one row or else of whole rows, or is in one group."""
+        elements = TILE_BYTES // (2 if self.packed else 1)
+        if self.groups == 1:
+            rows = max(power_of_two_within(elements // self.width), COLUMN_UNIT)
+            rows = min(rows, self.task_rows)
+            return rows, min(self.width, elements // rows)
+        rows = min(power_of_two_within(elements // self.width), self.task_rows)
+        return rows, min(self.width, elements // self.group * self.group or elements)
+
+    @property
+    def grouped_tile(self) -> tuple[int, int]:
+        """The same tile with each group as a row, over which its scale is broadcast."""
+        rows, columns = self.tile
+        return rows * max(columns // self.group, 1), aligned(min(self.group, columns), 1)
+
+    def parts(self, first: int, count: int) -> Iterator["Part"]:
+        """Cuts a task's rows where its tiles could not share one column of scales."""
+        rows, columns = self.tile
+        groups = max(columns // self.group, 1)
+        if groups == self.groups and rows * groups % COLUMN_UNIT == 0:
+            rows = count
+        for row in range(0, count, rows):
+            for group in range(0, self.groups, groups):
+                yield Part(
+                    first + row, min(rows, count - row), group, min(groups, self.groups - group)
+                )
 
     @property
     def zero_point_shape(self) -> list[int]:
@@ -104,7 +164,7 @@ def _from_int8(values: pypto.Tensor) -> pypto.Tensor:
 
 @dataclass(frozen=True)
 class Weight:
-    """A quantised weight inside a kernel. A ``first`` row is a multiple of `LEAST_TASK_ROWS`."""
+    """A quantised weight inside a kernel."""
 
     format: Format
     words: pypto.Tensor
@@ -116,69 +176,77 @@ class Weight:
         return pypto.view(self.words, [count, self.format.width], [first, 0])
 
     def scales(self, first: pypto.SymInt, count: int) -> pypto.Tensor:
-        """Those of ``count`` rows, side by side in one row of fp32."""
-        groups = self.format.groups
-        return cast_to(pypto.view(self.scale, [1, count * groups], [0, first * groups]), FP32)
+        """A run of them, counted along the rows, as one row of fp32."""
+        return cast_to(pypto.view(self.scale, [1, count], [0, first]), FP32)
 
     def expand(
         self, first: pypto.SymInt, count: int, out: pypto.Tensor, out_row: pypto.SymInt = 0
     ) -> None:
-        """Writes the values of ``count`` rows to ``out``, in the order of planes."""
-        rows = self.format.task_rows
-        for start in range(0, count, rows):
+        """Writes the values of ``count`` rows to ``out``, in the order of planes.
+
+        ``first`` is a multiple of 8, so that it begins a word of zero points.
+        """
+        form, rows = self.format, self.format.task_rows
+        tasks = [list(form.parts(row, min(rows, count - row))) for row in range(0, count, rows)]
+        shapes = {(part.scales, form.group) for parts in tasks for part in parts}
+        # The option holds for the whole loop step, where an odd count may leave a lone column.
+        combine_axis(count % 2 == 0, form.grouped_tile, *shapes)
+        for parts in tasks:
             with own_task():
-                planes = self._planes(first + start, min(rows, count - start), out.dtype)
-                for index, plane in enumerate(planes):
-                    pypto.assemble(plane, [out_row + start, index * self.format.width], out)
+                # Multiplying every part's scales by this connects them.
+                pypto.set_vec_tile_shapes(1, aligned(parts[0].scales))
+                ones = pypto.full([1, parts[0].scales], 1.0, FP32)
+                for part in parts:
+                    for index, plane in enumerate(self._planes(first, part, ones)):
+                        place = [out_row + part.row, index * form.width + part.group * form.group]
+                        pypto.assemble(cast_to(plane, out.dtype), place, out)
 
-    def _zero_points(self, first: pypto.SymInt, count: int) -> pypto.Tensor:
+    def _zero_points(self, first: pypto.SymInt, part: Part) -> pypto.Tensor:
         """As a column, with the offset that the weight's own fields have."""
-        groups, planes = self.format.groups, self.format.planes
-        if not self.format.packed:
-            pypto.set_vec_tile_shapes(1, aligned(count * groups, 1))
-            stored = pypto.view(self.zero_point, [1, count * groups], [0, first * groups])
-            return pypto.reshape(_from_int8(stored), [count * groups, 1])
-        fields = 2 * planes
-        rows = -(-count // fields)
-        pypto.set_vec_tile_shapes(rows, aligned(fields * groups))
-        words = pypto.view(self.zero_point, [rows, 2 * groups], [first // fields, 0])
-        halves = [pypto.gathermask(words, pattern) for pattern in (1, 2)]
-        pieces = [_field(half, p, self.format.bits) for half in halves for p in range(planes)]
-        column = pypto.reshape(pypto.concat(pieces, 1), [rows * fields * groups, 1])
-        return pypto.view(column, [count * groups, 1], [0, 0])
+        form, row = self.format, first + part.row
+        if not form.packed:
+            pypto.set_vec_tile_shapes(1, aligned(part.scales, 1))
+            place = [0, row * form.groups + part.group]
+            stored = pypto.view(self.zero_point, [1, part.scales], place)
+            return pypto.reshape(_from_int8(stored), [part.scales, 1])
+        # A part takes whole words, or else some fields of one.
+        fields, planes = 2 * form.planes, form.planes
+        rows, skipped = -(-part.rows // fields), part.row % fields
+        wanted = range(skipped, min(skipped + part.rows, fields))
+        pypto.set_vec_tile_shapes(rows, aligned(fields * part.groups))
+        words = pypto.view(
+            self.zero_point, [rows, 2 * part.groups], [row // fields, 2 * part.group]
+        )
+        halves = {half: pypto.gathermask(words, half + 1) for half in {j // planes for j in wanted}}
+        pieces = [_field(halves[j // planes], j % planes, form.bits) for j in wanted]
+        table = pypto.concat(pieces, 1) if len(pieces) > 1 else pieces[0]
+        column = pypto.reshape(table, [rows * len(pieces) * part.groups, 1])
+        return part_of(column, 0, 0, part.scales)
 
-    def _planes(self, first: pypto.SymInt, count: int, dtype: pypto.DataType) -> list[pypto.Tensor]:
-        groups, width, bits = self.format.groups, self.format.width, self.format.bits
-        pypto.experimental.set_operation_options(combine_axis=True)
-        pypto.set_vec_tile_shapes(1, aligned(count * groups))
+    def _planes(
+        self, first: pypto.SymInt, part: Part, ones: pypto.Tensor
+    ) -> Iterator[pypto.Tensor]:
+        form, row = self.format, first + part.row
+        pypto.set_vec_tile_shapes(1, aligned(part.scales))
+        scales = self.scales(row * form.groups + part.group, part.scales)
         # Loaded as a column, a 16-bit scale would be cast wrongly under `combine_axis`.
-        scales = pypto.reshape(self.scales(first, count), [count * groups, 1])
-        zeros = self._zero_points(first, count) if self.format.has_zero_point else None
+        scales = pypto.reshape(scales * part_of(ones, 1, 0, part.scales), [part.scales, 1])
+        zeros = self._zero_points(first, part) if form.has_zero_point else None
 
-        # A group's share of a plane becomes a row, over which its scale is broadcast.
-        group = width // groups
-        itemsize = 2 if self.format.packed else 1
-        elements = TILE_BYTES // itemsize
-        rows = power_of_two_within(elements // width)
-        columns = min(width, elements // group * group or elements)
-        tile = rows, aligned(columns, itemsize)
-        grouped_tile = max(rows * columns // group, 1), aligned(min(group, columns), 4)
-        words = self.rows(first, count)
-        planes = []
-        for index in range(self.format.planes):
+        shape = [part.rows, part.groups * form.group]
+        words = pypto.view(self.words, shape, [row, part.group * form.group])
+        tile = form.tile[0], aligned(form.tile[1], 1)
+        for index in range(form.planes):
             pypto.set_vec_tile_shapes(*tile)
-            levels = _field(words, index, bits) if self.format.packed else _from_int8(words)
-            if zeros is None and self.format.packed:
-                levels = levels - 2.0 ** (bits - 1)
-            if groups > 1:
-                levels = pypto.reshape(levels, [count * groups, group])
-                pypto.set_vec_tile_shapes(*grouped_tile)
+            levels = _field(words, index, form.bits) if form.packed else _from_int8(words)
+            if zeros is None and form.packed:
+                levels = levels - 2.0 ** (form.bits - 1)
+            if part.groups > 1:
+                levels = pypto.reshape(levels, [part.scales, form.group])
+            pypto.set_vec_tile_shapes(*form.grouped_tile)
             values = (levels if zeros is None else levels - zeros) * scales
-            if groups > 1:
-                values = pypto.reshape(values, [count, width])
-                pypto.set_vec_tile_shapes(*tile)
-            planes.append(cast_to(values, dtype))
-        return planes
+            pypto.set_vec_tile_shapes(*tile)
+            yield pypto.reshape(values, shape) if part.groups > 1 else values
 
 
 def _token_tile(tokens: pypto.Tensor) -> tuple[int, int]:
@@ -198,8 +266,10 @@ def in_plane_order(tokens: pypto.Tensor, planes: int) -> pypto.Tensor:
     first_pattern = {2: 1, 4: 3}[planes]
     pypto.set_vec_tile_shapes(*_token_tile(tokens))
     with own_task():
+        # One load serves, and connects, all of the planes.
+        wide = shared(tokens) if tokens.dtype == FP32 else pypto.cast(tokens, FP32)
         for index in range(planes):
-            plane = pypto.gathermask(tokens, first_pattern + index)
+            plane = cast_to(pypto.gathermask(wide, first_pattern + index), tokens.dtype)
             pypto.assemble(plane, [0, index * (size // planes)], ordered)
     return pypto.view(ordered, [count, size], [0, 0], valid_shape=tokens.valid_shape)
 
@@ -207,7 +277,6 @@ def in_plane_order(tokens: pypto.Tensor, planes: int) -> pypto.Tensor:
 def quantize_tokens(tokens: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
     """Each row's int8 levels, and a column of what one level is worth: NaN if it is not finite."""
     rows, columns = _token_tile(tokens)
-    pypto.experimental.set_operation_options(combine_axis=True)
     with own_task():
         # Division by a scalar may go through its reciprocal, which would move ties. This divisor
         # also connects the tiles of a task.

@@ -21,8 +21,10 @@ from pypto_ops.kernels._common import (
     jit_options,
     load_rows,
     pto_dtype,
+    steps_within_workspace,
 )
 from pypto_ops.kernels._quantized import (
+    COLUMN_UNIT,
     Format,
     Weight,
     in_plane_order,
@@ -37,9 +39,12 @@ ROWS = (1, 16, 128)
 # A loop step has at most this many cube tasks, or tasks that expand the weight.
 CUBE_TASKS = 24
 EXPANDING_TASKS = 48
+STEPS_IN_FLIGHT = 16
+# A cube core holds this much of each operand at once, and a task goes through this many such tiles.
+OPERAND_BYTES = 64 << 10
+MOST_DEPTHS = 64
 # One tile of the result, in fp32.
 RESULT_TILE = 16_384
-WORKSPACE_BYTES = 192 << 20
 
 
 def _even_step(total: int, most: int, unit: int) -> int:
@@ -83,15 +88,20 @@ class Product:
     @property
     def step_bytes(self) -> int:
         """What the tasks of one step pass to each other."""
-        staged = self.rows if self.quantize_input else self.rows + self.step
-        return staged * self.form.size * self.itemsize + self.rows * self.step * 4
+        form, step = self.form, min(self.step, self.form.features)
+        # Groups that are not aligned are regrouped through memory, twice, in fp32.
+        regrouped = 8 if form.groups > 1 and form.group % COLUMN_UNIT else 0
+        expanded = 0 if self.quantize_input else step * form.size * (self.itemsize + regrouped)
+        return expanded + self.rows * (form.size * self.itemsize + step * 4)
 
     def _set_tiles(self) -> None:
         at_once = min(self.block, 256)
-        depth_bytes = DEPTH_BYTES * 128 // max(at_once, 128)
-        depth = depth_bytes // self.itemsize
-        loaded = depth * (LOAD_BYTES // ((aligned(self.rows, 1) + self.block) * depth_bytes))
-        pypto.set_cube_tile_shapes([self.rows] * 2, [depth, loaded], [at_once, self.block])
+        # A long row is cut into deeper tiles, of fewer tokens, to keep a task's operations few.
+        least = 2 * power_of_two_within((self.form.size * self.itemsize - 1) // MOST_DEPTHS)
+        depth_bytes = max(min(DEPTH_BYTES, OPERAND_BYTES // at_once), least)
+        tokens, depth = min(self.rows, OPERAND_BYTES // depth_bytes), depth_bytes // self.itemsize
+        loaded = depth * (LOAD_BYTES // ((aligned(tokens, 1) + self.block) * depth_bytes))
+        pypto.set_cube_tile_shapes([tokens, tokens], [depth, loaded], [at_once, self.block])
         columns = min(max(RESULT_TILE // self.rows // self.block, 1) * self.block, self.step)
         rows = min(power_of_two_within(RESULT_TILE // columns), self.rows)
         pypto.set_vec_tile_shapes(rows, columns)
@@ -121,7 +131,9 @@ class Product:
 def _kernel(dtype: pypto.DataType, product: Product, has_bias: bool) -> Kernel:
     form = product.form
 
-    @pypto.frontend.jit(**jit_options(min(max(WORKSPACE_BYTES // product.step_bytes, 1), 128)))
+    @pypto.frontend.jit(
+        **jit_options(min(steps_within_workspace(product.step_bytes), STEPS_IN_FLIGHT))
+    )
     def quantized_linear_kernel(
         x: pypto.Tensor([pypto.DYNAMIC, form.size], dtype),
         words: pypto.Tensor([form.features, form.width], form.dtype),
@@ -130,6 +142,8 @@ def _kernel(dtype: pypto.DataType, product: Product, has_bias: bool) -> Kernel:
         bias: pypto.Tensor([1, form.features if has_bias else 1], dtype),
         out: pypto.Tensor([pypto.DYNAMIC, form.features], dtype),
     ):
+        # Left alone, PyPTO may merge the cube tasks of a step, as they read the same tokens.
+        pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
         weight = Weight(form, words, scale, zero_point)
         for row in pypto.loop(0, x.shape[0], product.rows):
             for first, count in _steps(form.features, product.step):
@@ -145,9 +159,9 @@ def _kernel(dtype: pypto.DataType, product: Product, has_bias: bool) -> Kernel:
 
 @functools.cache
 def _expand_kernel(dtype: pypto.DataType, form: Format) -> Kernel:
-    step = _even_step(form.features, EXPANDING_TASKS * form.task_rows, form.task_rows)
+    step = _even_step(form.features, EXPANDING_TASKS * form.task_rows, max(form.task_rows, 8))
 
-    @pypto.frontend.jit(**jit_options(128))
+    @pypto.frontend.jit(**jit_options(STEPS_IN_FLIGHT))
     def expand_kernel(
         words: pypto.Tensor([form.features, form.width], form.dtype),
         scale: pypto.Tensor([1, form.features * form.groups], form.scale_dtype),
