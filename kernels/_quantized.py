@@ -199,7 +199,9 @@ class Weight:
                 for part in parts:
                     for index, plane in enumerate(self._planes(first, part, ones)):
                         place = [out_row + part.row, index * form.width + part.group * form.group]
-                        pypto.assemble(cast_to(plane, out.dtype), place, out)
+                        # A reshape that is assembled with nothing between gets wrong offsets.
+                        values = plane * 1.0 if out.dtype == FP32 else pypto.cast(plane, out.dtype)
+                        pypto.assemble(values, place, out)
 
     def _zero_points(self, first: pypto.SymInt, part: Part) -> pypto.Tensor:
         """As a column, with the offset that the weight's own fields have."""

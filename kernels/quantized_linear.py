@@ -1,7 +1,8 @@
 """Tokens times a quantised weight, and the gradient of the tokens.
 
 With int8 tokens the cube cores multiply integers. Otherwise the vector cores expand the weight for
-them, a loop step at a time. The weight's shape is compiled in, so only the tokens are ragged.
+them: a loop step at a time for few tokens, and all at once for many and for the gradient. The
+weight's shape is compiled in, so only the tokens are ragged.
 """
 
 import functools
@@ -31,14 +32,16 @@ from pypto_ops.kernels._quantized import (
     power_of_two_within,
     quantize_tokens,
 )
-from pypto_ops.kernels.linear import DEPTH_BYTES, LOAD_BYTES, MAX_ROWS, WEIGHT_BYTES
+from pypto_ops.kernels.linear import DEPTH_BYTES, LOAD_BYTES, WEIGHT_BYTES
 from pypto_ops.npu.launch import Kernel, launch
 
 # Tokens are taken in blocks of the least of these sizes that holds them all, or of the last.
 ROWS = (1, 16, 128)
+# More tokens than this repay expanding a weight once, for the vendor's matmul.
+MOST_FUSED_ROWS = 16
 # A loop step has at most this many cube tasks, or tasks that expand the weight.
 CUBE_TASKS = 24
-EXPANDING_TASKS = 48
+EXPANDING_TASKS = 24
 STEPS_IN_FLIGHT = 16
 # A cube core holds this much of each operand at once, and a task goes through this many such tiles.
 OPERAND_BYTES = 64 << 10
@@ -96,12 +99,12 @@ class Product:
 
     def _set_tiles(self) -> None:
         at_once = min(self.block, 256)
-        # A long row is cut into deeper tiles, of fewer tokens, to keep a task's operations few.
+        # A long row is cut into deeper tiles, to keep a task's operations few.
         least = 2 * power_of_two_within((self.form.size * self.itemsize - 1) // MOST_DEPTHS)
         depth_bytes = max(min(DEPTH_BYTES, OPERAND_BYTES // at_once), least)
-        tokens, depth = min(self.rows, OPERAND_BYTES // depth_bytes), depth_bytes // self.itemsize
-        loaded = depth * (LOAD_BYTES // ((aligned(tokens, 1) + self.block) * depth_bytes))
-        pypto.set_cube_tile_shapes([tokens, tokens], [depth, loaded], [at_once, self.block])
+        depth = depth_bytes // self.itemsize
+        loaded = depth * (LOAD_BYTES // ((aligned(self.rows, 1) + self.block) * depth_bytes))
+        pypto.set_cube_tile_shapes([self.rows] * 2, [depth, loaded], [at_once, self.block])
         columns = min(max(RESULT_TILE // self.rows // self.block, 1) * self.block, self.step)
         rows = min(power_of_two_within(RESULT_TILE // columns), self.rows)
         pypto.set_vec_tile_shapes(rows, columns)
@@ -175,11 +178,16 @@ def _expand_kernel(dtype: pypto.DataType, form: Format) -> Kernel:
 
 
 def _expanded(form: Format, operands: tuple[torch.Tensor, ...], like: torch.Tensor) -> torch.Tensor:
-    """The whole weight, for as long as one product takes. Many tokens repay expanding it once."""
+    """The whole weight in the order of planes, for as long as one product takes."""
     kernel = _expand_kernel(pto_dtype(like.dtype), form)
     planes = like.new_empty(form.features, form.size)
     launch(kernel, *operands, planes)
-    return planes.unflatten(1, (form.planes, form.width)).mT.flatten(1)
+    return planes
+
+
+def _transposed(rows: torch.Tensor, *shape: int) -> torch.Tensor:
+    """Each row read as a matrix and transposed, which goes to the order of planes or back."""
+    return rows.unflatten(-1, shape).mT.flatten(-2)
 
 
 def quantized_linear(
@@ -193,8 +201,8 @@ def quantized_linear(
 ) -> torch.Tensor:
     dtype, form = pto_dtype(x.dtype), Format.of(weight, scale, zero_point, bits)
     operands = form.operands(weight, scale, zero_point)
-    if x.numel() > MAX_ROWS * form.size and not quantize_input:
-        return F.linear(x, _expanded(form, operands, x), bias)
+    if x.numel() > MOST_FUSED_ROWS * form.size and not quantize_input:
+        return F.linear(_transposed(x, form.width, form.planes), _expanded(form, operands, x), bias)
     tokens = as_rows(x)
     out = x.new_empty(len(tokens), form.features)
     check_size(out)
@@ -213,4 +221,5 @@ def quantized_linear_backward(
     bits: int,
 ) -> torch.Tensor:
     form = Format.of(weight, scale, zero_point, bits)
-    return grad @ _expanded(form, form.operands(weight, scale, zero_point), grad)
+    product = grad @ _expanded(form, form.operands(weight, scale, zero_point), grad)
+    return _transposed(product, form.planes, form.width)

@@ -41,7 +41,7 @@ def case(rows: int, size: int, features: int, *, int8_input: bool, tested: bool 
 
 CASES = [
     *(case(*shape, int8_input=True, tested=shape == (1, 192, 5120)) for shape in VENDOR),
-    *(case(rows, 1024, 3072, int8_input=int8) for int8 in (True, False) for rows in (1, 256)),
+    *(case(rows, 1024, 3072, int8_input=int8) for int8 in (True, False) for rows in (1, 16)),
     Case(
         "quantized_linear backward, expanding int8 [3072, 1024]",
         quantized_linear.quantized_linear_backward,

@@ -153,7 +153,7 @@ def _weight(
     )
 
 
-def _clear_of_ties(x: Tensor) -> Tensor:
+def clear_of_ties(x: Tensor) -> Tensor:
     """`x` with nothing that a division, off by a few ulps as an NPU's may be, could round to
     another level. A negative peak would be such a tie; a positive one is clamped either way."""
     x = torch.where(x == -x.abs().amax(-1, keepdim=True), -x, x)
@@ -169,7 +169,7 @@ def _samples(make: Maker) -> Iterator[Args]:
     weight, scale, _ = _weight(make, features, 1, 75)
     # The rounding is a staircase, whose differences in fp64 are not the straight-through gradient.
     if make.dtype != torch.float64:
-        x = _clear_of_ties(make(make.size(1, 40), 75))
+        x = clear_of_ties(make(make.size(1, 40), 75))
         yield x, weight, scale, None, make(features), 8, True
         yield make(0, 75), weight, scale, None, None, 8, True
     yield make(75), weight, scale.to(torch.promote_types(make.dtype, torch.float32))
@@ -179,7 +179,7 @@ def _samples(make: Maker) -> Iterator[Args]:
 
 def _workload(make: Maker) -> Args:
     weight, scale, _ = _weight(make, 3 * HIDDEN, 1, HIDDEN)
-    return _clear_of_ties(make(*ROWS)), weight, scale, None, None, 8, True
+    return clear_of_ties(make(*ROWS)), weight, scale, None, None, 8, True
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

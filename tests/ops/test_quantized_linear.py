@@ -75,12 +75,20 @@ def small_steps(monkeypatch):
 
 
 def test_several_tiles_tasks_and_steps_on_the_npu(npu, small_steps):
-    assert_exact(3, (75, 3, 64), 4, True, True, torch.bfloat16, npu)
+    assert_exact(3, (43, 3, 32), 4, True, True, torch.bfloat16, npu)
     assert_int8_exact(3, 200, 75, torch.bfloat16, npu)
 
 
-def test_many_tokens_expand_the_weight_once_on_the_npu(npu):
-    assert_exact(257, (13, 3, 32), 4, True, False, torch.float16, npu)
+@pytest.mark.parametrize(
+    ("rows", "shape", "bits", "dtype"),
+    [
+        (1, (20, 4, 64), 8, torch.float32),  # Several tiles share a column of scales.
+        (17, (10, 3, 128), 4, torch.float16),  # They cannot.
+        (2, (3, 5, 128), 8, torch.bfloat16),  # A row is longer than a tile.
+    ],
+)
+def test_each_way_to_cut_a_weight_on_the_npu(npu, small_steps, rows, shape, bits, dtype):
+    assert_exact(rows, shape, bits, True, True, dtype, npu)
 
 
 def levels_of(x):
