@@ -6,13 +6,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pypto_ops.sim import _calculator
+from pypto_ops.sim import _host_build
 
 SESSION = """
 import logging, os, sys, torch, pypto_ops
 assert "pypto" not in sys.modules
 torch.ones(1, requires_grad=True).exp().backward()  # Autograd counts its devices here.
-pypto_ops.sim.enable()
+pypto_ops.sim.enable("code")
 pypto_ops.sim.enable()
 assert (logging.root.handlers, logging.root.level) == ([], logging.WARNING)
 assert torch.empty(3, device="npu").isnan().all()
@@ -33,7 +33,7 @@ check()
 
 
 def test_a_session_prints_nothing_and_leaves_no_files(tmp_path):
-    cache = _calculator.build().parents[1]
+    cache = _host_build.runner().parents[2]
     folders = {"HOME": tmp_path, "TMPDIR": tmp_path, "XDG_CACHE_HOME": cache}
     result = subprocess.run(
         [sys.executable, "-W", "ignore::DeprecationWarning", "-c", SESSION],

@@ -12,8 +12,8 @@ from pypto_ops import sim
 from pypto_ops._extras import require
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.sim import _calculator
+from pypto_ops.sim._code import runner
 from pypto_ops.sim._engines import device_queue
-from pypto_ops.sim._program import program_for
 
 pypto = require("pypto")
 WIDTH = 64
@@ -48,13 +48,15 @@ def test_run_writes_outputs_whatever_the_run_mode(mode, x):
     assert (x._version, out._version) == (0, 1)
 
 
-def test_run_in_place_at_an_offset(x):
+@pytest.mark.parametrize("engine", ["code", "graph"])
+def test_run_in_place_at_an_offset(engine, x):
     expected = torch.cat([x[:2], 2 * x[2:9], x[9:]])
-    sim.run(make_kernel(), x[2:9], x[2:9])
+    sim.run(make_kernel(), x[2:9], x[2:9], engine=engine)
     assert torch.equal(x, expected)
 
 
-def test_run_takes_dtypes_and_shapes_from_its_arguments_and_ignores_autocast():
+@pytest.mark.parametrize("engine", ["code", "graph"])
+def test_run_takes_dtypes_and_shapes_from_its_arguments_and_ignores_autocast(engine):
     @pypto.frontend.jit
     def product(a: pypto.Tensor(), b: pypto.Tensor(), out: pypto.Tensor()):
         pypto.set_cube_tile_shapes([16, 16], [16, 16], [16, 16])
@@ -62,7 +64,7 @@ def test_run_takes_dtypes_and_shapes_from_its_arguments_and_ignores_autocast():
 
     a, b, out = torch.randn(3, 16, 16)
     with torch.autocast("cpu", torch.bfloat16):
-        sim.run(product, a, b, out)
+        sim.run(product, a, b, out, engine=engine)
     torch.testing.assert_close(out, a @ b)
 
 
@@ -125,15 +127,61 @@ def test_a_failure_gives_its_reason_and_the_next_call_works(run, body, message, 
 def test_threads_get_their_own_results(run, x):
     kernel, outs = make_kernel(), torch.empty(8, *x.shape)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda i: run(kernel, x, outs[i], float(i)), range(8)))
-    assert torch.equal(outs, torch.arange(8.0).view(8, 1, 1) * x)
+        list(pool.map(lambda i: run(kernel, i * x, outs[i]), range(8)))
+    assert torch.equal(outs, torch.arange(8.0).view(8, 1, 1) * x * 2)
 
 
-def test_only_the_full_compile_refuses_a_tile_that_fits_no_chip(x):
-    kernel = make_kernel(rows=2048)
-    sim.run(kernel, x, x)
+def test_the_interpreter_takes_what_the_code_engine_cannot_and_a_warning_says_why(x):
+    kernel, out = make_kernel(rows=2048), torch.zeros_like(x)
     with pytest.raises(RuntimeError, match="exceeds MEM_UB size"):
-        program_for(KernelCall.bind(kernel, (x, x)))
+        sim.run(kernel, x, out, engine="code")
+    assert not out.any()
+    sim.run(kernel, x, out, engine="graph")
+    assert torch.equal(out, 2 * x)
+    with pytest.warns(RuntimeWarning, match="(?s)'scale' runs on .* interpreter.*exceeds MEM_UB"):
+        sim.run(kernel, x, out, 3.0)
+    assert torch.equal(out, 3 * x)
+
+
+def test_an_instruction_that_the_chip_lacks_is_refused(x):
+    def through_int8(part, factor):
+        return pypto.cast(pypto.cast(part, pypto.DT_INT8), pypto.DT_FP32)
+
+    with pytest.raises(RuntimeError, match="cannot cast fp32 to int8"):
+        sim.run(make_kernel(through_int8), x, x, engine="code")
+
+
+@pytest.mark.parametrize("call", [sim.enable, lambda engine: sim.run(None, engine=engine)])
+def test_an_unknown_engine_is_refused(call):
+    with pytest.raises(ValueError, match="engine must be"):
+        call(engine="fast")
+
+
+def test_the_interpreter_refuses_what_it_cannot_hold():
+    x = torch.ones(2**20, WIDTH)
+    with pytest.raises(RuntimeError, match=r"would need about \d+ GB for 131072 loop steps"):
+        sim.run(make_kernel(), x, x, engine="graph")
+
+
+@pytest.mark.parametrize("engine", ["code", "graph"])
+def test_a_process_that_died_while_idle_is_started_again(engine, x, monkeypatch):
+    monkeypatch.setattr(device_queue, "engine", engine)
+    kernel, out = make_kernel(), torch.empty_like(x)
+    launch_directly(kernel, x, out)
+    pid = (
+        runner._runner._process.pid if engine == "code" else device_queue._interpreter._worker._pid
+    )
+    os.kill(pid, signal.SIGKILL)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    launch_directly(kernel, -x, out)
+    assert torch.equal(out, -2 * x)
+
+
+@pytest.mark.parametrize("mode", [None, pypto.RunMode.NPU])
+def test_a_kernel_called_directly_on_the_device_runs(mode, x, npu):
+    out = torch.empty_like(x, device=npu)
+    make_kernel(runtime_options={"run_mode": mode})(x.to(npu), out, factor=3.0)
+    assert torch.equal(out.cpu(), 3 * x)
 
 
 def test_profile(tmp_path, capfd):
@@ -143,6 +191,7 @@ def test_profile(tmp_path, capfd):
     assert large == sim.profile(kernel, x, out)
     assert large.cycles > sim.profile(kernel, x[:8], out[:8]).cycles > 0
     assert (large.tasks, large.cube_utilisation) == (100, 0)
+    assert (large.largest_task, large.workspace, large.steps) == (3, 0, 100)
     assert 0 < large.vector_utilisation < 1
     assert json.loads(trace.read_text())["traceEvents"]
     assert picture.read_bytes().startswith(b"\x89PNG")
@@ -158,4 +207,4 @@ def test_a_failed_build_of_the_calculator_is_not_cached(compiler, message, tmp_p
     monkeypatch.setenv("CXX", compiler)
     with pytest.raises(RuntimeError, match=message):
         _calculator.build()
-    assert not _calculator.cached_path().exists()
+    assert [path.suffix for path in tmp_path.rglob("*") if path.is_file()] in ([], [".lock"])

@@ -1,0 +1,126 @@
+"""A variant is compiled once, and again whenever anything that it reads has changed."""
+
+import dataclasses
+import functools
+import os
+import subprocess
+import sys
+import threading
+import types
+
+import pytest
+import torch
+
+from pypto_ops import sim
+from pypto_ops._extras import require
+from pypto_ops.npu.call import KernelCall
+from pypto_ops.sim import _program
+from pypto_ops.sim._fingerprint import fingerprint
+
+pypto = require("pypto")
+OFFSET = 1.0
+settings = types.ModuleType("settings")
+settings.rows = 8
+
+
+@dataclasses.dataclass
+class Scale:
+    factor: float
+
+    def apply(self, part):
+        return part * self.factor
+
+
+@functools.cache
+def shifted():
+    return lambda part: part + OFFSET
+
+
+def make_kernel(scale=None, dtype=pypto.DT_FP32, **options):
+    scale = scale or Scale(2.0)
+
+    @pypto.frontend.jit(**options)
+    def kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, ...], dtype), out: pypto.Tensor(), last: float = 1.0
+    ):
+        pypto.set_vec_tile_shapes(settings.rows, 64)
+        for _ in pypto.loop(1):
+            part = pypto.view(x, [8, 64], [0, 0])
+            out[:] = scale.apply(shifted()(part)) * last
+
+    return kernel
+
+
+def name_of(kernel, rows=8, out_rows=8, *constants, dtype=torch.float32):
+    tensors = torch.ones(rows, 64, dtype=dtype), torch.ones(out_rows, 64)
+    return fingerprint(KernelCall.bind(kernel, (*tensors, *constants)))
+
+
+def test_what_does_not_reach_the_compiler_keeps_the_name():
+    assert name_of(make_kernel()) == name_of(make_kernel(), rows=9) is not None
+
+
+def test_all_that_reaches_the_compiler_changes_the_name(monkeypatch):
+    names = [
+        name_of(make_kernel()),
+        name_of(make_kernel(), 8, 9),
+        name_of(make_kernel(), 8, 8, 2.0),
+        name_of(make_kernel(), 8, 8, 2),
+        name_of(make_kernel(Scale(3.0))),
+        name_of(make_kernel(dtype=pypto.DT_FP16), dtype=torch.float16),
+        name_of(make_kernel(runtime_options={"stitch_function_max_num": 3})),
+    ]
+    for owner, name, value in [
+        (sys.modules[__name__], "OFFSET", 2.0),
+        (settings, "rows", 4),
+        (Scale, "apply", lambda self, part: part / self.factor),
+        (pypto, "view", lambda *args: None),
+    ]:
+        monkeypatch.setattr(owner, name, value)
+        names.append(name_of(make_kernel()))
+    with pypto.options(pass_options={"cube_l1_reuse_setting": {-1: 2}}):
+        names.append(name_of(make_kernel()))
+    assert None not in names
+    assert len(set(names)) == len(names)
+
+
+def test_a_kernel_that_holds_an_opaque_value_is_compiled_each_time():
+    scale = Scale(2.0)
+    scale.lock = threading.Lock()
+    kernel, x, out = make_kernel(scale), torch.ones(8, 64), torch.empty(8, 64)
+    assert name_of(kernel) is None
+    for scale.factor in 2.0, 3.0:
+        sim.run(kernel, x, out, engine="code")
+        assert (out == 2 * scale.factor).all()
+
+
+def test_a_warm_run_compiles_nothing(monkeypatch):
+    x, out = torch.ones(8, 64), torch.empty(8, 64)
+    sim.run(make_kernel(), x, out, engine="code")
+    monkeypatch.setattr(_program, "run_once", lambda *_, **__: pytest.fail("PyPTO compiled"))
+    monkeypatch.setenv("CXX", "false")
+    sim.run(make_kernel(), 2 * x, out, engine="code")
+    assert (out == 6).all()
+
+
+def test_our_kernels_have_the_same_names_in_another_process():
+    code = """if True:
+        import torch, pypto_ops
+        from pypto_ops.npu.launch import capture
+        from pypto_ops.sim._fingerprint import fingerprint
+        from pypto_ops.testing.contract import library_ops
+        from pypto_ops.testing.maker import copy_to, samples
+        pypto_ops.sim.enable()
+        with capture() as calls:
+            for op in library_ops():
+                op(*copy_to(samples(op, op.dtypes[0])[0], "npu"))
+        print(*map(fingerprint, calls))
+    """
+    env = {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", code], env={**env, "PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert first == second
+    assert len(first.split()) > 10
+    assert b"None" not in first
