@@ -55,7 +55,9 @@ def on_the_cpu() -> None:
 
 
 def on_the_simulated_npu() -> None:
-    print("Simulated NPU: the kernels' generated code runs on the host, which says nothing of speed")
+    print(
+        "Simulated NPU: the kernels' generated code runs on the host, which says nothing of speed"
+    )
     pypto_ops.sim.enable(engine="code")
     for name, plain, make in CASES:
         with pypto_ops.record() as calls:

@@ -7,14 +7,11 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 
 from pypto_ops._extras import require
-
-
-class CompilerError(RuntimeError):
-    pass
+from pypto_ops._versions import SIMULATED_PYPTO
+from pypto_ops.sim._errors import Refused
 
 
 def digest(*parts: str) -> str:
@@ -25,12 +22,18 @@ def pypto_libraries() -> Path:
     return Path(require("pypto").__path__[0]) / "lib"
 
 
+def _folder() -> Path:
+    require("pypto")  # Which sets PYPTO_HOME if the home folder is read-only.
+    home = Path(os.environ.get("PYPTO_HOME") or Path.home())
+    root = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
+    return root.absolute() / "pypto_ops" / f"pypto{SIMULATED_PYPTO}-{platform.machine()}"
+
+
 def cached(name: str, make: Callable[[Path], object]) -> Path:
     """The cache's file or folder of this name. One process calls ``make`` to write it."""
     from filelock import FileLock
 
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    path = root / "pypto_ops" / f"pypto{metadata.version('pypto')}-{platform.machine()}" / name
+    path = _folder() / name
     if path.exists():
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,4 +64,4 @@ def compile_cxx(what: str, *arguments: str | Path, source: str | None = None) ->
     if result.returncode:
         lines = result.stderr.splitlines()
         errors = [line[:400] for line in lines if "error" in line or "undefined" in line]
-        raise CompilerError("\n".join([f"could not build {what}:", *(errors or lines)[:5]]))
+        raise Refused("\n".join([f"could not build {what}:", *(errors or lines)[:5]]))

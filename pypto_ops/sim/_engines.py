@@ -63,7 +63,7 @@ class _DeviceQueue:
 
     def __init__(self) -> None:
         self.engine: Engine | None = None
-        self._programs: dict[Hashable, Program] = {}
+        self._programs: dict[Hashable, Program | str] = {}  # Or why there is none.
         self._interpreter = KeptInterpreter()
 
     def launch(self, call: KernelCall) -> None:
@@ -71,8 +71,15 @@ class _DeviceQueue:
 
     def _program_for(self, call: KernelCall) -> Program:
         if (variant := call.variant) not in self._programs:
-            self._programs[variant] = program_for(call)
-        return self._programs[variant]
+            try:
+                program = program_for(call)
+                program.tasks  # noqa: B018 (builds them)
+                self._programs[variant] = program
+            except Refused as refusal:
+                self._programs[variant] = str(refusal)
+        if isinstance(found := self._programs[variant], str):
+            raise Refused(found)
+        return found
 
 
 device_queue = _DeviceQueue()

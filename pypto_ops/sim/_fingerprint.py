@@ -34,7 +34,9 @@ def fingerprint(call: KernelCall) -> str | None:
 
 
 def _is_library(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in _LIBRARIES
+    """The launcher counts as one: it has state, and no part in a graph."""
+    name = module or ""
+    return name.partition(".")[0] in _LIBRARIES or name.startswith("pypto_ops.npu.")
 
 
 class _Walk:
@@ -87,7 +89,9 @@ class _Walk:
                 return value.__module__, value.__qualname__
             case type():
                 members = vars(value).items()
-                return value.__bases__, [m for m in members if m[0][0:2] != "__" or callable(m[1])]
+                return value.__bases__, [
+                    m for m in members if not m[0].startswith("__") or callable(m[1])
+                ]
             case BuiltinFunctionType():
                 return value.__module__, value.__qualname__
             case property():

@@ -16,7 +16,7 @@ _SOURCES = Path(__file__).parent / "engine"
 # for another compiler.
 _TASK_FLAGS = ("-std=c++17", "-O0", "-w", "-fpermissive", "-fPIC", "-fno-exceptions", "-pipe")
 _RUNNER_FLAGS = (
-    *("-std=c++20", "-O2", "-ftree-vectorize", "-fvect-cost-model=dynamic", "-pthread"),
+    *("-std=c++20", "-O3", "-pthread"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-rdynamic"),
     "-D_GLIBCXX_USE_CXX11_ABI=0",  # As PyPTO's wheel was built.
 )
@@ -37,16 +37,15 @@ def runner() -> Path:
     """The program that runs launches. It finds PyPTO's libraries through LD_LIBRARY_PATH."""
 
     def make(target: Path) -> None:
-        libraries = pypto_libraries()
+        libraries, files = pypto_libraries(), sorted(_SOURCES.glob("runner/*.cpp"))
         compile_cxx(
             "the code engine",
             *_RUNNER_FLAGS,
             *(f"-I{path}" for path in (_SOURCES, libraries / "include")),
             *("-x", "c++", "-", f"-L{libraries}", "-Wl,--no-as-needed,--allow-shlib-undefined"),
-            *("-lc_sec", *(f"-ltile_fwk_{name}" for name in _RUNTIME), "-ldl", "-o", target),
-            source="".join(
-                f'#include "{file}"\n' for file in sorted(_SOURCES.glob("runner/*.cpp"))
-            ),
+            *(f"-ltile_fwk_{name}" for name in _RUNTIME),
+            *("-lc_sec", "-ldl", "-o", target),
+            source="".join(f'#include "{file}"\n' for file in files),
         )
 
     return cached(f"runner-{_version('runner')}", make)

@@ -84,13 +84,13 @@ class KeptInterpreter:
     def __call__(self, call: KernelCall) -> list[torch.Tensor]:
         _check_memory(call)
         with self._lock:
-            return _write(call, self._worker_for(call.kernel).submit(_interpret, call, values=True))
+            return _write(call, self._worker_for(call).submit(_interpret, call, values=True))
 
-    def _worker_for(self, kernel: Kernel) -> Worker:
+    def _worker_for(self, call: KernelCall) -> Worker:
         if self._worker is None:
             _calculator.load()
-            self._worker = Worker([kernel])
-        elif not self._worker.serves(kernel):
+            self._worker = Worker(call)
+        elif not self._worker.serves(call):
             self._worker.close()
-            self._worker = Worker([kernel, *self._worker.kernels.values()])
+            self._worker = Worker(call, self._worker.jobs)
         return self._worker

@@ -10,10 +10,9 @@ from typing import Any
 from pypto_ops._extras import require
 from pypto_ops._versions import check_simulated_pypto
 from pypto_ops.npu.call import Kernel, KernelCall
-from pypto_ops.sim._cache import CompilerError, cached, digest
+from pypto_ops.sim._cache import cached, digest
 from pypto_ops.sim._call import Buffer
 from pypto_ops.sim._compiler import compiled
-from pypto_ops.sim._errors import Refused
 from pypto_ops.sim._fingerprint import fingerprint
 from pypto_ops.sim._host_build import task_library
 from pypto_ops.sim._worker import run_once
@@ -42,10 +41,7 @@ class Program:
 
     @cached_property
     def tasks(self) -> Path:
-        try:
-            return task_library(self.source)
-        except CompilerError as error:
-            raise Refused(str(error)) from None
+        return task_library(self.source)
 
 
 def program_for(call: KernelCall) -> Program:

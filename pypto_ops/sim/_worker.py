@@ -14,7 +14,7 @@ import signal
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -29,30 +29,36 @@ from pypto_ops.sim._call import Buffer, buffers_of
 Result = TypeVar("Result")
 # Runs in the worker, whose working directory is a scratch folder.
 Task = Callable[[Kernel, list[Buffer], dict[str, Any]], Result]
+# Kernels with their constants, which a worker inherits.
+Jobs = dict[Hashable, tuple[Kernel, dict[str, Any]]]
+
+
+def _key(call: KernelCall) -> Hashable:
+    return id(call.kernel), call.kernel._make_hashable(call.constants)
 
 
 class Worker:
-    """Serves calls to ``kernels``, as they are now, until it is closed or a call fails."""
+    """Serves ``call``'s kernel and ``others``, as they are now, until it is closed or one fails."""
 
-    def __init__(self, kernels: Iterable[Kernel]) -> None:
+    def __init__(self, call: KernelCall, others: Jobs | None = None) -> None:
         check_simulated_pypto()
-        self.kernels = {id(kernel): kernel for kernel in kernels}
+        self.jobs = {**(others or {}), _key(call): (call.kernel, call.constants)}
         self._folder = Path(tempfile.mkdtemp(prefix="pypto_ops-"))
         self._connection, theirs = Pipe()
         self._pid = os.fork()
         if self._pid == 0:
-            _main(theirs, self.kernels, self._folder)
+            _main(theirs, self.jobs, self._folder)
         theirs.close()
         self.close = weakref.finalize(
             self, _stop, os.getpid(), self._pid, self._connection, self._folder
         )
 
-    def serves(self, kernel: Kernel) -> bool:
+    def serves(self, call: KernelCall) -> bool:
         # An idle worker sends nothing, so a pipe that can be read is one that has closed.
-        return self.close.alive and id(kernel) in self.kernels and not self._connection.poll()
+        return self.close.alive and _key(call) in self.jobs and not self._connection.poll()
 
     def submit(self, task: Task[Result], call: KernelCall, *, values: bool) -> Result:
-        request = (task, id(call.kernel), buffers_of(call, values=values), call.constants)
+        request = (task, _key(call), buffers_of(call, values=values))
         try:
             try:
                 self._connection.send(request)
@@ -69,7 +75,7 @@ class Worker:
 
 def run_once(task: Task[Result], call: KernelCall, *, values: bool) -> Result:
     """Run ``task`` in a worker of its own, which sees the kernel's helpers as they are now."""
-    with contextlib.closing(Worker([call.kernel])) as worker:
+    with contextlib.closing(Worker(call)) as worker:
         return worker.submit(task, call, values=values)
 
 
@@ -82,11 +88,11 @@ def _stop(owner: int, pid: int, connection: Connection, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _main(connection: Connection, kernels: dict[int, Kernel], folder: Path) -> NoReturn:
+def _main(connection: Connection, jobs: Jobs, folder: Path) -> NoReturn:
     try:
         _isolate(connection, folder)
         # A new thread is free of the caller's autocast, dispatch modes and OpenMP pool.
-        thread = threading.Thread(target=_serve, args=(connection, kernels))
+        thread = threading.Thread(target=_serve, args=(connection, jobs))
         thread.start()
         thread.join()
         shutil.rmtree(folder, ignore_errors=True)  # The parent is gone, and cannot.
@@ -120,16 +126,17 @@ def _log_to_console() -> None:
     symbols["_ZN3npu8tile_fwk10LogManagerC1Ev"](ctypes.c_void_p(instance()))
 
 
-def _serve(connection: Connection, kernels: dict[int, Kernel]) -> None:
+def _serve(connection: Connection, jobs: Jobs) -> None:
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float32)
     torch.set_float32_matmul_precision("highest")
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            task, key, buffers, constants = connection.recv()
+            task, key, buffers = connection.recv()
+            kernel, constants = jobs[key]
             os.truncate(_errors.CONSOLE, 0)
             try:
-                result = task(kernels[key], buffers, constants)
+                result = task(kernel, buffers, constants)
             except Exception as error:
                 result = _errors.describe(error)
             connection.send(result)

@@ -87,6 +87,12 @@ def test_arguments_that_hardware_would_misread_are_refused(function, spoil, mess
         function(make_kernel(), x, spoil(x))
 
 
+def test_a_constant_need_not_be_picklable(x):
+    out = torch.empty_like(x)
+    sim.run(make_kernel(lambda part, body: body(part)), x, out, lambda part: part + 1.0)
+    assert torch.equal(out, x + 1)
+
+
 def test_only_a_kernel_is_run(x):
     with pytest.raises(TypeError, match="kernel must be"):
         sim.run(torch.add, x, x)
