@@ -129,6 +129,24 @@ def own_task(stage: int = 1) -> Iterator[None]:
     pypto.set_pass_options(sg_set_scope=-1)
 
 
+class TaskChain:
+    """Cuts one long chain of operations into tasks, from ``stage`` on. Call `add` along the way."""
+
+    # Left for what opens and ends the chain, and for spills.
+    _SPARE_OPERATIONS = 70
+
+    def __init__(self, stage: int = 1) -> None:
+        self._stage, self._operations = stage, 0
+        pypto.set_pass_options(sg_set_scope=stage)
+
+    def add(self, operations: int) -> None:
+        """Makes room for the operations that come next."""
+        self._operations += operations
+        if self._operations > TASK_OPERATIONS - self._SPARE_OPERATIONS:
+            self._stage, self._operations = self._stage + 1, operations
+            pypto.set_pass_options(sg_set_scope=self._stage)
+
+
 def combine_axis(wanted: bool, tile: Sequence[int], *shapes: Sequence[int]) -> None:
     """Broadcast along the last axis on the vector unit, not row by row through the scalar unit.
 

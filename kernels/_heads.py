@@ -1,6 +1,5 @@
 """What the rotary kernels share: tensors as ``[tokens, heads, width]``, and the turn itself."""
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import torch
 
 from pypto_ops.kernels._common import aligned, check_size, part_of
 from pypto_ops.kernels._rows import Pieces
+from pypto_ops.npu.graphs import once_per_device
 
 # The largest tile that is transposed, which needs as much again for working space.
 TRANSPOSE_ELEMENTS = 8192
@@ -58,10 +58,10 @@ class HeadAxis:
         return moved.squeeze(-2) if self.axis is None else moved.movedim(-2, self.axis)
 
 
-@functools.cache
+@once_per_device
 def pair_mask(device: torch.device) -> torch.Tensor:
     """Tells the first channel of a pair from the second."""
-    return torch.tensor([True, False], device="cpu").view(1, 2, 1).to(device)
+    return torch.arange(2, dtype=torch.int32, device=device).view(1, 2, 1) == 0
 
 
 # Inside a kernel

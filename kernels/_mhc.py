@@ -1,24 +1,21 @@
-"""What the two mHC kernels share: tiles of the streams, and weighted sums of them."""
+"""What the two mHC kernels share: tiles of the streams, and their gates."""
 
 import math
-from collections.abc import Sequence
 
 import pypto
 import torch
 
-from pypto_ops.kernels._common import ALIGNMENT_BYTES, aligned, check_size, combine_axis
+from pypto_ops.kernels._common import aligned, check_size, combine_axis, shared
 from pypto_ops.npu.records import Unsupported
 
 # A tile of the streams holds every stream of some tokens and channels.
-TILE_ELEMENTS = 16384
+TILE_ELEMENTS = 8192
 MAX_TILE_CHANNELS = 4096
 MAX_TILE_TOKENS = 16
 COMBINE_AXIS = True
 
-# The sums over streams are unrolled.
+# The sum over the streams is unrolled.
 MAX_STREAMS = 8
-
-_BLOCK = ALIGNMENT_BYTES // 4
 
 
 # Host side
@@ -53,32 +50,7 @@ def set_options(n: int, hidden: int) -> None:
     combine_axis(COMBINE_AXIS and n > 1, stream_tile(n, hidden), (n, hidden))
 
 
-def split_rows(block: pypto.Tensor) -> list[pypto.Tensor]:
-    """``[tokens, rows, width]`` as a list of ``[tokens, 1, width]``."""
-    tokens, rows, width = block.shape
-    valid = [block.valid_shape[0], 1, width]
-    return [
-        pypto.view(block, [tokens, 1, width], [0, i, 0], valid_shape=valid) for i in range(rows)
-    ]
-
-
-def split_gates(gates: pypto.Tensor, tile_tokens: int, task_tokens: int) -> list[pypto.Tensor]:
-    """fp32 ``[tokens, count, 1]`` as a list of ``[tokens, 1, 1]``, for one load in each task.
-
-    `combine_axis` packs a tensor whose last axis is 1, so views of it would start inside a 32-byte
-    block. Each gate is therefore spread over a block, and reduced to a tensor of its own.
-    The load also connects the tiles of ``task_tokens`` tokens, and so makes one task of them.
-    """
-    tokens, count, _ = gates.shape
-    pypto.set_vec_tile_shapes(task_tokens, count, _BLOCK)
-    valid = [gates.valid_shape[0], count, _BLOCK]
-    blocks = pypto.expand_clone(gates, [tokens, count, _BLOCK], valid_shape=valid)
-    pypto.set_vec_tile_shapes(tile_tokens, 1, _BLOCK)
-    return [pypto.amax(block, -1, keepdim=True) for block in split_rows(blocks)]
-
-
-def weighted_sum(rows: Sequence[pypto.Tensor], gates: Sequence[pypto.Tensor]) -> pypto.Tensor:
-    total = rows[0] * gates[0]
-    for row, gate in zip(rows[1:], gates[1:], strict=True):
-        total = total + row * gate
-    return total
+def shared_gates(gates: pypto.Tensor, task_tokens: int) -> pypto.Tensor:
+    """fp32 ``[tokens, n, 1]``, loaded once for the tiles of ``task_tokens``, which make a task."""
+    pypto.set_vec_tile_shapes(task_tokens, gates.shape[1], aligned(1, itemsize=4))
+    return shared(gates)

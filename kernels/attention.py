@@ -20,6 +20,7 @@ from pypto_ops.kernels._common import (
     excess,
     jit_options,
     pto_dtype,
+    steps_within_workspace,
 )
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
@@ -38,9 +39,8 @@ class Block:
     tiles_per_task: int
 
 
-PREFILL_BLOCK = Block(rows=128, keys=512, tiles_per_task=4)
+PREFILL_BLOCK = Block(rows=256, keys=512, tiles_per_task=4)
 DECODE_BLOCK = Block(rows=8, keys=1024, tiles_per_task=1)
-STEPS_IN_FLIGHT = 128
 # fp32 elements in a vector tile.
 TILE_ELEMENTS = 16384
 # The most bytes of an operand that a cube core loads at once.
@@ -118,11 +118,14 @@ def _window(
     return pypto.view(matrix, shape, corner, valid_shape=valid)
 
 
-def _tile_for(block: pypto.Tensor) -> None:
-    """Whole rows, so that a row's reduction stays in one tile."""
-    rows, width = block.shape
-    width = aligned(width, itemsize=1)
-    pypto.set_vec_tile_shapes(min(rows, 8 * max(TILE_ELEMENTS // width // 8, 1), 128), width)
+def _tile_for(block: pypto.Tensor, variant: _Variant) -> None:
+    """Whole rows, so that a row's reduction stays in one tile.
+
+    Scores and sums get the same height. Under `combine_axis`, PyPTO misplaces part of a column.
+    """
+    widest = aligned(max(variant.block.keys, variant.value_size), itemsize=1)
+    rows = min(variant.block.rows, 8 * (TILE_ELEMENTS // widest // 8))
+    pypto.set_vec_tile_shapes(rows, aligned(block.shape[1], itemsize=1))
 
 
 def _product(
@@ -191,7 +194,7 @@ class _Rows:
         )
         queries = _window(tensors.query, corner, shape, [self.rows, variant.size])
         scores = _product(queries, self._cached(tensors.key, start, keys), FP32, transposed=True)
-        _tile_for(scores)
+        _tile_for(scores, variant)
         scores = scores * _window(tensors.scales, [0, start], [1, block.keys], [1, keys])
         if variant.mask_dtype is not None:
             entries, heads, rows, _ = tensors.mask_shape
@@ -233,7 +236,7 @@ class _Rows:
         if not is_first:
             fade = pypto.exp(old_top - top)
             total = total + self._carried(self.total) * fade
-            _tile_for(sums)
+            _tile_for(sums, self.variant)
             sums = sums + self._carried(self.sums, self.variant.value_size) * fade
         if is_last:
             self._write(cast_to(_shares(sums, total), values.dtype))
@@ -248,8 +251,12 @@ def _kernel(variant: _Variant) -> Kernel:
     past_type = pypto.DT_BOOL if variant.is_causal else FP32
     heads, size, value_size = variant.heads, variant.size, variant.value_size
     block, dynamic = variant.block, pypto.DYNAMIC
+    # A wide head's products are long enough as they are.
+    merged = {-1: block.tiles_per_task if max(size, value_size) <= 256 else 1}
+    # The scores and their weights, and the sums at each stage.
+    passed_bytes = 4 * block.rows * (2 * block.keys + 5 * aligned(value_size))
 
-    @pypto.frontend.jit(**jit_options(STEPS_IN_FLIGHT))
+    @pypto.frontend.jit(**jit_options(steps_within_workspace(passed_bytes)))
     def attention_kernel(
         query: pypto.Tensor([dynamic, heads * size], dtype),
         key: pypto.Tensor([dynamic, size], dtype),
@@ -263,7 +270,6 @@ def _kernel(variant: _Variant) -> Kernel:
         out: pypto.Tensor([dynamic, heads * value_size], dtype),
     ):
         pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
-        merged = {-1: block.tiles_per_task}
         pypto.set_pass_options(vec_nbuffer_setting=merged, cube_l1_reuse_setting=merged)
         batch, all_rows, all_keys = query_3d.shape[0], query_3d.shape[1], scales.shape[1]
         tensors = _Tensors(query, key, value, mask, past, scales, out, batch, mask_4d.shape)

@@ -1,12 +1,14 @@
 """A few rows times a transposed weight on the NPU's cube cores."""
 
 import functools
+import operator
 
 import pypto
 import torch
 
 from pypto_ops.kernels._common import (
     FP32,
+    MOST_STEPS_IN_FLIGHT,
     aligned,
     as_rows,
     cast_to,
@@ -18,25 +20,59 @@ from pypto_ops.kernels._common import (
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 
-# A loop step multiplies ROWS rows of x by about WEIGHT_BYTES of the weight, in 32 to 128 rows.
+# A task multiplies ROWS rows of x by about WEIGHT_BYTES of the weight, in 32 to 128 rows.
 ROWS = 32
 WEIGHT_BYTES = 256 << 10
 # The bytes of each row that a cube core multiplies at once.
 DEPTH_BYTES = 512
 # The most of both operands that it loads at once, since each load has a fixed cost.
 LOAD_BYTES = 480 << 10
+# The most bytes of a row in one task. Each DEPTH_BYTES of them are three operations.
+TASK_ROW_BYTES = 64 * DEPTH_BYTES
+# The scheduler pays for each loop step, so a weight that fills MIN_LONG_STEPS of this many tasks,
+# as a vocabulary does, takes them. Other features go one task to a step, which starts sooner.
+LONG_STEP_TASKS = 8
+MIN_LONG_STEPS = 16
 
 MAX_ROWS = 256
 
 
+def _block(
+    inputs: list[pypto.Tensor],
+    out: pypto.Tensor,
+    row: pypto.SymbolicScalar,
+    feature: pypto.SymbolicScalar,
+    count: int,
+) -> None:
+    """ROWS rows and ``count`` features of the result. The bias, if any, is the third input."""
+    x, weight, *bias = inputs
+    size, part = x.shape[1], TASK_ROW_BYTES // pypto.bytes_of(x.dtype)
+    rows, features = (x.shape[0] - row).min(ROWS), (weight.shape[0] - feature).min(count)
+    # The cube's own bias input is not documented for bf16.
+    dtype = FP32 if bias or size > part else x.dtype
+    terms = []
+    for first in range(0, size, part):
+        depth = min(part, size - first)
+        left = pypto.view(x, [ROWS, aligned(depth)], [row, first], valid_shape=[rows, depth])
+        right = pypto.view(
+            weight, [count, aligned(depth)], [feature, first], valid_shape=[features, depth]
+        )
+        terms.append(pypto.matmul(left, right, dtype, b_trans=True))
+    if bias:
+        shift = pypto.view(bias[0], [1, count], [0, feature], valid_shape=[1, features])
+        terms.append(cast_to(shift, FP32))
+    pypto.assemble(cast_to(functools.reduce(operator.add, terms), out.dtype), [row, feature], out)
+
+
 @functools.cache
 def _kernel(torch_dtype: torch.dtype, size: int, has_bias: bool) -> Kernel:
-    dtype, padded = pto_dtype(torch_dtype), aligned(size)
+    dtype = pto_dtype(torch_dtype)
     step = min(max(aligned(WEIGHT_BYTES // (size * torch_dtype.itemsize)), 32), 128)
     depth = DEPTH_BYTES // torch_dtype.itemsize
     loaded = depth * (LOAD_BYTES // ((ROWS + step) * DEPTH_BYTES))
+    long = step * LONG_STEP_TASKS
 
-    @pypto.frontend.jit(**jit_options())
+    @pypto.frontend.jit(**jit_options(MOST_STEPS_IN_FLIGHT))
     def linear_kernel(
         x: pypto.Tensor([pypto.DYNAMIC, size], dtype),
         weight: pypto.Tensor([pypto.DYNAMIC, size], dtype),
@@ -45,22 +81,16 @@ def _kernel(torch_dtype: torch.dtype, size: int, has_bias: bool) -> Kernel:
     ):
         pypto.set_cube_tile_shapes([ROWS, ROWS], [depth, loaded], [step, step])
         pypto.set_vec_tile_shapes(ROWS, step)
+        # Left alone, PyPTO would merge the tasks of a step, as they read the same rows of x.
+        pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
+        inputs = [x, weight, bias] if has_bias else [x, weight]
+        features = weight.shape[0]
+        grouped = features // long * long * (features // (long * MIN_LONG_STEPS)).min(1)
         for row in pypto.loop(0, x.shape[0], ROWS):
-            for feature in pypto.loop(0, weight.shape[0], step):
-                rows = (x.shape[0] - row).min(ROWS)
-                features = (weight.shape[0] - feature).min(step)
-                left = pypto.view(x, [ROWS, padded], [row, 0], valid_shape=[rows, size])
-                right = pypto.view(
-                    weight, [step, padded], [feature, 0], valid_shape=[features, size]
-                )
-                # The cube's own bias input is not documented for bf16.
-                if has_bias:
-                    shift = pypto.view(bias, [1, step], [0, feature], valid_shape=[1, features])
-                    product = pypto.matmul(left, right, FP32, b_trans=True)
-                    result = cast_to(product + cast_to(shift, FP32), dtype)
-                else:
-                    result = pypto.matmul(left, right, dtype, b_trans=True)
-                pypto.assemble(result, [row, feature], out)
+            for feature in pypto.loop(0, grouped, long):
+                _block(inputs, out, row, feature, long)
+            for feature in pypto.loop(grouped, features, step):
+                _block(inputs, out, row, feature, step)
 
     return linear_kernel
 

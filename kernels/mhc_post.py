@@ -9,18 +9,18 @@ import torch
 from pypto_ops.kernels import _mhc
 from pypto_ops.kernels._common import (
     FP32,
+    TASK_OPERATIONS,
     cast_to,
     fuse_into_one_task,
     jit_options,
-    load_rows,
+    largest_divisor,
+    part_of,
     pto_dtype,
 )
 from pypto_ops.npu.launch import Kernel, launch
 
-# The tokens that are left over go one tile's worth to a task.
-TILES_PER_TASK = 12
-# The entries of comb that a task may hold. Each fills 32 bytes on chip.
-MAX_TASK_GATES = 1024
+# Fewer where there are many streams. The tokens that are left over go one tile's worth to a task.
+TILES_PER_TASK = 8
 
 
 def _mix(
@@ -29,26 +29,43 @@ def _mix(
     post: pypto.Tensor,
     comb: pypto.Tensor,
     out: pypto.Tensor,
-    start: pypto.SymbolicScalar,
-    count: int,
+    corner: list[pypto.SymInt],
+    shape: list[int],
 ) -> None:
-    _, n, hidden = streams.shape
-    tile = _mhc.stream_tile(n, hidden)
+    """One task's block of ``out``: each old stream is spread over the new ones, and weighted."""
+    (start, _, channel), (count, n, span) = corner, shape
+    tokens, _, hidden = streams.shape
+    valid = [(tokens - start).min(count), n, (hidden - channel).min(span)]
+
+    def gates(table: pypto.Tensor, row: int) -> pypto.Tensor:
+        block = pypto.view(table, [count, n, 1], [start, row * n, 0], valid_shape=[valid[0], n, 1])
+        return _mhc.shared_gates(block, count)
+
+    def load(tensor: pypto.Tensor) -> pypto.Tensor:
+        rows = tensor.shape[1]
+        extent = [valid[0], rows, valid[2]]
+        return cast_to(pypto.view(tensor, [count, rows, span], corner, valid_shape=extent), FP32)
+
     fuse_into_one_task()
-    gates = _mhc.split_gates(load_rows(comb, start, count), tile[0], count)
-    gates += _mhc.split_gates(load_rows(post, start, count), tile[0], count)
-    pypto.set_vec_tile_shapes(*tile)
-    rows = _mhc.split_rows(cast_to(load_rows(streams, start, count), FP32))
-    rows.append(cast_to(load_rows(x, start, count), FP32))
-    for j in range(n):
-        pypto.assemble(cast_to(_mhc.weighted_sum(rows, gates[j::n]), out.dtype), [start, j, 0], out)
+    written, mixed = gates(post, 0), [gates(comb, i) for i in range(n)]
+    pypto.set_vec_tile_shapes(*_mhc.stream_tile(n, hidden))
+
+    def spread(stream: pypto.Tensor) -> pypto.Tensor:
+        return stream if n == 1 else pypto.expand_clone(stream, shape, valid_shape=valid)
+
+    old, total = load(streams), spread(load(x)) * written
+    for i in range(n):
+        total = total + spread(part_of(old, 1, i, 1)) * mixed[i]
+    pypto.assemble(cast_to(total, out.dtype), corner, out)
 
 
 @functools.cache
 def _kernel(dtype: pypto.DataType, n: int, hidden: int) -> Kernel:
     short, _, channels = _mhc.stream_tile(n, hidden)
-    groups = min(TILES_PER_TASK // math.ceil(hidden / channels), MAX_TASK_GATES // (short * n * n))
-    long = short * max(groups, 1)
+    # A stream costs each tile two broadcasts, a product and a sum, and the task its gates' load.
+    tiles = min(TILES_PER_TASK, TASK_OPERATIONS // (5 * (n + 1) + 10))
+    across = largest_divisor(math.ceil(hidden / channels), tiles)
+    long, span = short * (tiles // across), channels * across
 
     @pypto.frontend.jit(**jit_options())
     def mhc_post_kernel(
@@ -61,9 +78,11 @@ def _kernel(dtype: pypto.DataType, n: int, hidden: int) -> Kernel:
         _mhc.set_options(n, hidden)
         tokens = streams.shape[0]
         for start in pypto.loop(0, tokens // long * long, long):
-            _mix(x, streams, post, comb, out, start, long)
+            for channel in pypto.loop(0, hidden, span):
+                _mix(x, streams, post, comb, out, [start, 0, channel], [long, n, span])
         for start in pypto.loop(tokens // long * long, tokens, short):
-            _mix(x, streams, post, comb, out, start, short)
+            for channel in pypto.loop(0, hidden, span):
+                _mix(x, streams, post, comb, out, [start, 0, channel], [short, n, span])
 
     return mhc_post_kernel
 

@@ -16,6 +16,8 @@ import torch
 from pypto_ops.kernels import _mhc, sinkhorn
 from pypto_ops.kernels._common import (
     FP32,
+    MOST_STEPS_IN_FLIGHT,
+    TaskChain,
     aligned,
     cast_to,
     check_matmul_row,
@@ -31,10 +33,11 @@ from pypto_ops.npu.launch import Kernel, launch
 # The tokens of a loop step. Those that are left over go in short steps, since they may be all.
 LONG_STEP = 128
 SHORT_STEP = 16
+# Compile time grows with the tiles in a step, so very wide streams take fewer tokens.
+STEP_ELEMENTS = 2**21
 # Narrow streams need many steps in flight to occupy the cores.
 # Each step in flight holds an fp32 copy of its streams, so their elements are limited.
 ELEMENTS_IN_FLIGHT = 2**25
-MOST_STEPS_IN_FLIGHT = 128
 # A step's tokens are shared out over one vector task for this many elements of a token's streams.
 WIDTH_PER_TASK = 1024
 # Elements of a token's streams that one cube task multiplies.
@@ -130,11 +133,10 @@ def _collapse(streams: pypto.Tensor, pre: pypto.Tensor, task_tokens: int) -> pyp
     tokens, n, hidden = streams.shape
     tile_tokens, _, channels = _mhc.stream_tile(n, hidden)
     pre = pypto.reshape(pre, [tokens, n, 1], valid_shape=[pre.valid_shape[0], n, 1])
-    with own_task(4):
-        gates = _mhc.split_gates(pre, tile_tokens, max(task_tokens, tile_tokens))
+    with own_task(3):
+        gates = _mhc.shared_gates(pre, max(task_tokens, tile_tokens))
         pypto.set_vec_tile_shapes(tile_tokens, n, channels)
-        rows = _mhc.split_rows(cast_to(streams, FP32))
-        return cast_to(_mhc.weighted_sum(rows, gates), streams.dtype)
+        return cast_to(pypto.sum(cast_to(streams, FP32) * gates, 1, keepdim=True), streams.dtype)
 
 
 def _step(io: _Tensors, start: pypto.SymbolicScalar, tokens: int, constants: _Constants) -> None:
@@ -145,12 +147,11 @@ def _step(io: _Tensors, start: pypto.SymbolicScalar, tokens: int, constants: _Co
     terms = _multiply(io.weight, flat if flat.dtype == io.weight.dtype else wide)
     pre, post, comb = _gates(io, terms, squares, constants)
     pypto.assemble(post, [start, 0], io.post)
-    comb = pypto.reshape(comb, [n, n, tokens], valid_shape=[n, n, flat.valid_shape[0]])
-    with own_task(3):
-        comb = sinkhorn.normalise(comb, constants.num_iters, constants.eps)
-        pypto.assemble(sinkhorn.to_tokens_first(comb, FP32), [start, 0], io.comb)
     collapsed = _collapse(load_rows(io.streams, start, tokens), pre, task_tokens)
     pypto.assemble(collapsed, [start, 0, 0], io.collapsed)
+    comb = pypto.reshape(comb, [n, n, tokens], valid_shape=[n, n, flat.valid_shape[0]])
+    comb = sinkhorn.normalise(comb, constants.num_iters, constants.eps, TaskChain(4))
+    pypto.assemble(sinkhorn.to_tokens_first(comb, FP32), [start, 0], io.comb)
 
 
 @functools.cache
@@ -158,7 +159,8 @@ def _kernel(
     dtype: pypto.DataType, weight_dtype: pypto.DataType, n: int, hidden: int, constants: _Constants
 ) -> Kernel:
     rows, short = n * (n + 2), SHORT_STEP
-    long = min(LONG_STEP, _mhc.power_of_two(sinkhorn.BLOCK_ELEMENTS // n**2))
+    long = min(LONG_STEP, sinkhorn.BLOCK_ELEMENTS // n**2, STEP_ELEMENTS // (n * hidden))
+    long = _mhc.power_of_two(long)
     steps = min(ELEMENTS_IN_FLIGHT // (long * n * hidden), MOST_STEPS_IN_FLIGHT)
 
     @pypto.frontend.jit(**jit_options(steps))
