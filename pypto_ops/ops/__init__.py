@@ -10,6 +10,8 @@ from pypto_ops.ops import linear as linear
 from pypto_ops.ops import masked_fill as masked_fill
 from pypto_ops.ops import mhc_post as mhc_post
 from pypto_ops.ops import mhc_pre as mhc_pre
+from pypto_ops.ops import moe_experts as moe_experts
+from pypto_ops.ops import moe_route as moe_route
 from pypto_ops.ops import qk_norm_rope as qk_norm_rope
 from pypto_ops.ops import quantized_linear as quantized_linear
 from pypto_ops.ops import rms_norm as rms_norm

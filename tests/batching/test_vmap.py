@@ -33,6 +33,8 @@ def stacked(args, mapped, size=SIZE):
     for i in mapped:
         arg, in_dims[i] = args[i], (i + 1) % (args[i].dim() + 1)
         noise = make(size, *arg.shape, dtype=arg.dtype)
+        if arg.dtype == torch.int64 and arg.numel():  # It may hold indices, which must stay valid.
+            noise = arg.take(noise % arg.numel())
         stack = arg * (1 + noise / 8) if arg.is_floating_point() else noise
         args[i] = stack.movedim(0, in_dims[i]).contiguous()
     return tuple(args), tuple(in_dims)

@@ -1,0 +1,231 @@
+// A pair is a token and one of its chosen experts. Sorted by expert, pairs make the rows of each
+// expert's products, so that every matrix is read once.
+#include "cpu/moe_experts.h"
+
+#include <cstring>
+#include <numeric>
+
+#include "cpu/swiglu.h"
+#include "ops/moe.h"
+#include "ops/product_lists.h"
+#include "ops/products.h"
+
+namespace pypto_ops::moe_experts {
+
+using cpu::Rows;
+using Products = std::vector<cpu::Product>;
+
+void check(const Tensor& x, const Tensor& experts, const Tensor& weights, const Tensor& gate_up,
+           const Tensor& down, std::optional<double> limit) {
+  float_dtype(x, "x");
+  check_dtype(experts, "experts", at::kLong);
+  float_dtype(weights, "weights");
+  check_dtype(gate_up, "gate_up", x.scalar_type());
+  check_dtype(down, "down", x.scalar_type());
+  TORCH_CHECK(x.dim() >= 1, "x must have shape [..., hidden], got []");
+  TORCH_CHECK(experts.dim() >= 1, "experts must have shape [..., top_k], got []");
+  check_shape(experts, "experts", moe::with_last_size(x, experts.size(-1)));
+  check_shape(weights, "weights", experts.sizes());
+  TORCH_CHECK(down.dim() == 3 && down.size(0) > 0,
+              "down must have shape [experts, hidden, inner], with an expert, got ", down.sizes());
+  check_shape(down, "down", {down.size(0), x.size(-1), down.size(2)});
+  check_shape(gate_up, "gate_up", {down.size(0), 2 * down.size(2), x.size(-1)});
+  TORCH_CHECK(!limit || (0 <= *limit && *limit <= std::numeric_limits<float>::max()),
+              "limit must be finite and not negative, got ", *limit);
+}
+
+// A matrix of working memory.
+class Table {
+ public:
+  Table(int64_t height, int64_t width, at::ScalarType dtype)
+      : width(width), tensor_(empty({height, width}, dtype)), rows_(rows_of(tensor_)) {}
+
+  Rows from(int64_t row, int64_t column = 0) const {
+    const int64_t offset = row * rows_.stride + column * tensor_.element_size();
+    return {rows_.data + offset, rows_.stride, rows_.dtype};
+  }
+
+  const int64_t width;
+
+ private:
+  Tensor tensor_;
+  Rows rows_;
+};
+
+// A matrix for each expert, used where it lies if its rows or its columns are contiguous.
+class Matrices {
+ public:
+  explicit Matrices(const Tensor& stack)
+      : transposed_(stack.stride(1) == 1 && stack.stride(2) != 1),
+        stack_(transposed_ || stack.stride(2) == 1 ? stack : stack.contiguous()) {}
+
+  cpu::Weight of(int64_t expert) const {
+    Rows rows = rows_of(stack_);
+    rows.data += expert * stack_.stride(0) * stack_.element_size();
+    rows.stride = stack_.stride(transposed_ ? 2 : 1) * stack_.element_size();
+    return {.rows = rows, .transposed = transposed_};
+  }
+
+ private:
+  bool transposed_;
+  Tensor stack_;
+};
+
+template <class Body>
+void for_each(int64_t count, int64_t cost, Body body) {
+  at::parallel_for(0, count, grain(cost), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(i);
+  });
+}
+
+class Pairs {
+ public:
+  Pairs(const Tensor& experts, int64_t count)
+      : size(experts.numel()), top_k_(experts.size(-1)), starts_(count + 1), places_(size) {
+    const Tensor dense = moe::checked_experts(experts, count);
+    const int64_t* const chosen = dense.const_data_ptr<int64_t>();
+    for (int64_t pair = 0; pair < size; ++pair) places_[pair] = starts_[chosen[pair] + 1]++;
+    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
+    for (int64_t pair = 0; pair < size; ++pair) places_[pair] += starts_[chosen[pair]];
+  }
+
+  // The row of a pair, which is counted token by token.
+  int64_t place(int64_t pair) const { return places_[pair]; }
+
+  // Each token's row, once for each of its pairs.
+  Table spread(const Tensor& tokens) const {
+    const Tensor dense = as_dense_rows(tokens);
+    const Rows from = rows_of(dense);
+    Table table(size, tokens.size(-1), tokens.scalar_type());
+    for_each(size, table.width / 8, [&](int64_t pair) {
+      const Rows to = table.from(place(pair));
+      std::memcpy(to.data, from.data + pair / top_k_ * from.stride, to.stride);
+    });
+    return table;
+  }
+
+  // Writes the sum of each token's rows, weighted if there are `weights`.
+  void add_up(const Table& table, const double* weights, const Tensor& out) const {
+    const Rows to = rows_of(out);
+    for_each(size / top_k_, top_k_ * table.width / 2, [&](int64_t token) {
+      const int64_t first = token * top_k_;
+      PYPTO_LOOP(moe_add_up)(table.width, table.from(0), &places_[first],
+                             weights ? weights + first : nullptr, top_k_,
+                             {to.data + token * to.stride, 0, to.dtype});
+    });
+  }
+
+  // Writes `in matrix^T`, with each row's own matrix.
+  void multiply(const Table& in, const Tensor& stack, const Table& out) const {
+    const Matrices matrices(stack);
+    Products products;
+    for (size_t expert = 0; expert + 1 < starts_.size(); ++expert) {
+      const int64_t first = starts_[expert], rows = starts_[expert + 1] - first;
+      if (rows == 0) continue;
+      products.push_back({.x = in.from(first),
+                          .weight = matrices.of(expert),
+                          .out = out.from(first),
+                          .rows = rows,
+                          .features = out.width,
+                          .depth = in.width});
+    }
+    run_all_in_parallel(products);
+  }
+
+  // Writes each expert's `left^T right`, over the rows that are its own.
+  void outer_sums(const Table& left, const Table& right, const Tensor& out) const {
+    Products products;
+    const Matrices matrices(out);
+    for (int64_t expert = 0; expert < out.size(0); ++expert) {
+      const int64_t first = starts_[expert];
+      products.push_back({.x = left.from(first),
+                          .weight = {.rows = right.from(first), .transposed = true},
+                          .out = matrices.of(expert).rows,
+                          .rows = left.width,
+                          .features = right.width,
+                          .depth = starts_[expert + 1] - first,
+                          .x_transposed = true});
+    }
+    run_all_in_parallel(products);
+  }
+
+  const int64_t size;
+
+ private:
+  int64_t top_k_;
+  std::vector<int64_t> starts_, places_;
+};
+
+// The work for each element of an activation, with an addition as 1.
+constexpr int64_t kCost = 3;
+
+Tensor forward(const Tensor& x, const Tensor& experts, const Tensor& weights, const Tensor& gate_up,
+               const Tensor& down, std::optional<double> limit) {
+  check(x, experts, weights, gate_up, down, limit);
+  const Pairs pairs(experts, down.size(0));
+  const at::ScalarType dtype = x.scalar_type();
+  const Tensor out = empty(x.sizes(), dtype);
+  if (pairs.size == 0 || down.numel() == 0) return out.zero_();
+
+  const int64_t inner = down.size(2);
+  const Table rows = pairs.spread(x), both(pairs.size, 2 * inner, dtype);
+  const Table hidden(pairs.size, inner, dtype);
+  pairs.multiply(rows, gate_up, both);
+  for_each(pairs.size, kCost * inner, [&](int64_t row) {
+    PYPTO_LOOP(swiglu)(inner, limit.value_or(INFINITY), both.from(row), both.from(row, inner),
+                       hidden.from(row));
+  });
+  pairs.multiply(hidden, down, rows);
+  const Tensor shares = weights.to(at::kDouble).contiguous();
+  pairs.add_up(rows, shares.const_data_ptr<double>(), out);
+  return out;
+}
+
+// Computes gate and up again, which costs less than the memory to keep them.
+std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& x,
+                                                    const Tensor& experts, const Tensor& weights,
+                                                    const Tensor& gate_up, const Tensor& down,
+                                                    bool frozen, std::optional<double> limit) {
+  check(x, experts, weights, gate_up, down, limit);
+  const at::ScalarType dtype = x.scalar_type();
+  check_dtype(grad, "grad", dtype);
+  check_shape(grad, "grad", x.sizes());
+  const Pairs pairs(experts, down.size(0));
+  const int64_t count = frozen ? 0 : down.size(0), width = down.size(1), inner = down.size(2);
+  const Tensor grad_x = empty(x.sizes(), dtype), grad_shares = empty(weights.sizes(), at::kDouble);
+  const Tensor grad_gate_up = empty({count, 2 * inner, width}, dtype);
+  const Tensor grad_down = empty({count, width, inner}, dtype);
+  if (pairs.size == 0 || down.numel() == 0) {
+    return {grad_x.zero_(), grad_shares.zero_().to(weights.scalar_type()), grad_gate_up.zero_(),
+            grad_down.zero_()};
+  }
+
+  const Table rows = pairs.spread(x), grad_rows = pairs.spread(grad);
+  const Table both(pairs.size, 2 * inner, dtype), grad_both(pairs.size, 2 * inner, dtype);
+  const Table hidden(pairs.size, inner, dtype), grad_hidden(pairs.size, inner, dtype);
+  pairs.multiply(rows, gate_up, both);
+  pairs.multiply(grad_rows, down.mT(), grad_hidden);
+  const Tensor shares = weights.to(at::kDouble).contiguous();
+  const double* const share = shares.const_data_ptr<double>();
+  double* const grad_share = grad_shares.mutable_data_ptr<double>();
+  for_each(pairs.size, 3 * kCost * inner, [&](int64_t pair) {
+    const int64_t row = pairs.place(pair);
+    const Rows gate = both.from(row), up = both.from(row, inner), pulled = grad_hidden.from(row);
+    PYPTO_LOOP(swiglu)(inner, limit.value_or(INFINITY), gate, up, hidden.from(row));
+    grad_share[pair] = PYPTO_LOOP(moe_weigh)(inner, share[pair], hidden.from(row), pulled);
+    PYPTO_LOOP(swiglu_backward)(inner, limit.value_or(INFINITY), pulled, gate, up,
+                                grad_both.from(row), grad_both.from(row, inner));
+  });
+  pairs.outer_sums(grad_both, rows, grad_gate_up);
+  pairs.outer_sums(grad_rows, hidden, grad_down);
+  pairs.multiply(grad_both, gate_up.mT(), rows);
+  pairs.add_up(rows, nullptr, grad_x);
+  return {grad_x, grad_shares.to(weights.scalar_type()), grad_gate_up, grad_down};
+}
+
+TORCH_LIBRARY_IMPL(pypto, CPU, m) {
+  m.impl("moe_experts", forward);
+  m.impl("_moe_experts_backward", backward);
+}
+
+}  // namespace pypto_ops::moe_experts

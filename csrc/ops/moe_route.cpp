@@ -1,0 +1,92 @@
+#include "cpu/moe_route.h"
+
+#include "ops/moe.h"
+#include "ops/products.h"
+
+namespace pypto_ops::moe {
+
+Tensor checked_experts(const Tensor& experts, int64_t count) {
+  Tensor dense = experts.contiguous();
+  for (const int64_t expert : c10::ArrayRef(dense.const_data_ptr<int64_t>(), dense.numel())) {
+    TORCH_CHECK(0 <= expert && expert < count, "experts must be from 0 to ", count - 1, ", got ",
+                expert);
+  }
+  return dense;
+}
+
+at::DimVector with_last_size(const Tensor& tensor, int64_t size) {
+  at::DimVector shape(tensor.sizes());
+  shape.back() = size;
+  return shape;
+}
+
+}  // namespace pypto_ops::moe
+
+namespace pypto_ops::moe_route {
+
+// The work for each logit, with an addition as 1.
+constexpr int64_t kCost = 20;
+
+void check(const Tensor& logits, int64_t top_k, c10::string_view scoring) {
+  float_dtype(logits, "logits");
+  TORCH_CHECK(logits.dim() >= 1, "logits must have shape [..., experts], got []");
+  TORCH_CHECK(1 <= top_k && top_k <= logits.size(-1), "top_k must be between 1 and the ",
+              logits.size(-1), " experts, got ", top_k);
+  TORCH_CHECK(scoring == "softmax" || scoring == "sigmoid",
+              R"(scoring must be "softmax" or "sigmoid", got ")", scoring, '"');
+}
+
+std::tuple<Tensor, Tensor> forward(const Tensor& logits, int64_t top_k, c10::string_view scoring,
+                                   bool renormalize, const OptionalTensor& optional_bias) {
+  check(logits, top_k, scoring);
+  const int64_t count = logits.size(-1);
+  Tensor bias = optional_bias.value_or(Tensor());
+  if (bias.defined()) {
+    float_dtype(bias, "bias");
+    check_shape(bias, "bias", {count});
+    // An fp64 bias would widen the sum, which could settle a tie otherwise.
+    if (bias.scalar_type() == at::kDouble && logits.scalar_type() != at::kDouble) {
+      bias = bias.to(at::kFloat);
+    }
+    bias = bias.contiguous();
+  }
+  const at::DimVector shape = moe::with_last_size(logits, top_k);
+  const Tensor weights = empty(shape, logits.scalar_type()), experts = empty(shape, at::kLong);
+  const Tensor dense = as_dense_rows(logits);
+  const cpu::Routing routing{rows_of(dense), count, top_k, scoring == "sigmoid", renormalize};
+  int64_t* const chosen = experts.mutable_data_ptr<int64_t>();
+  at::parallel_for(
+      0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {
+        PYPTO_LOOP(moe_route)(routing, rows_of(bias), begin, end, rows_of(weights), chosen);
+      });
+  return {weights, experts};
+}
+
+Tensor backward(const Tensor& grad, const Tensor& logits, const Tensor& experts,
+                c10::string_view scoring, bool renormalize) {
+  TORCH_CHECK(experts.dim() >= 1, "experts must have shape [..., top_k], got []");
+  const int64_t top_k = experts.size(-1);
+  check(logits, top_k, scoring);
+  check_dtype(experts, "experts", at::kLong);
+  check_shape(experts, "experts", moe::with_last_size(logits, top_k));
+  check_dtype(grad, "grad", logits.scalar_type());
+  check_shape(grad, "grad", experts.sizes());
+  const int64_t count = logits.size(-1);
+  const Tensor chosen = moe::checked_experts(experts, count);
+  const Tensor dense = as_dense_rows(logits), dense_grad = as_dense_rows(grad);
+  const Tensor out = empty(logits.sizes(), logits.scalar_type());
+  const cpu::Routing routing{rows_of(dense), count, top_k, scoring == "sigmoid", renormalize};
+  at::parallel_for(
+      0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {
+        PYPTO_LOOP(moe_route_backward)(routing, rows_of(dense_grad),
+                                       chosen.const_data_ptr<int64_t>(), begin, end, rows_of(out));
+      });
+  return out;
+}
+
+TORCH_LIBRARY_IMPL(pypto, CPU, m) {
+  m.impl("moe_route", forward);
+  m.impl("_moe_route_backward", backward);
+}
+
+}  // namespace pypto_ops::moe_route

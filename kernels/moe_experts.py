@@ -1,0 +1,128 @@
+"""A mixture of experts on the NPU: pair by pair for a few tokens, and by expert for many."""
+
+import functools
+import math
+
+import pypto
+import torch
+
+from pypto_ops.kernels import _experts
+from pypto_ops.kernels._common import (
+    FP32,
+    aligned,
+    as_rows,
+    cast_to,
+    jit_options,
+    part_of,
+    pto_dtype,
+    steps_within_workspace,
+)
+from pypto_ops.kernels._experts import Index, Layer, add_up_pairs, gather_rows, tile_for, window
+from pypto_ops.npu.launch import Kernel, launch
+
+
+def _shares(
+    layer: Layer, experts: pypto.Tensor, weights: pypto.Tensor, token: Index
+) -> pypto.Tensor:
+    """A token's weights, with NaN for an expert that does not exist."""
+    pypto.set_vec_tile_shapes(1, aligned(layer.top_k, itemsize=1))
+    chosen, shares = (cast_to(window(tensor, token, 1, 1), FP32) for tensor in (experts, weights))
+    inside = pypto.minimum(pypto.maximum(chosen, 0.0), float(layer.count - 1))
+    return pypto.where(pypto.eq(chosen - inside, 0.0), shares, pypto.Element(FP32, math.nan))
+
+
+def _chosen(layer: Layer, words: pypto.Tensor, token: Index) -> list[Index]:
+    """A token's experts. Whether `max` is signed or not, each is one that exists."""
+    return [words[token, 2 * slot].max(0).min(layer.count - 1) for slot in range(layer.top_k)]
+
+
+def _weighted_sum(
+    layer: Layer,
+    row: pypto.Tensor,
+    chosen: list[Index],
+    shares: pypto.Tensor,
+    gate_up: pypto.Tensor,
+    down: pypto.Tensor,
+) -> pypto.Tensor:
+    results = [layer.mlp(row, gate_up, down, expert, FP32) for expert in chosen]
+    tile_for(row.shape)
+    terms = (result * part_of(shares, 1, slot, 1) for slot, result in enumerate(results))
+    return functools.reduce(pypto.add, terms)
+
+
+@functools.cache
+def _few_kernel(layer: Layer, weights_dtype: pypto.DataType) -> Kernel:
+    dtype, hidden, inner, top_k = layer.dtype, layer.hidden, layer.inner, layer.top_k
+
+    @pypto.frontend.jit(**jit_options())
+    def moe_few_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
+        experts: pypto.Tensor([pypto.DYNAMIC, top_k], pypto.DT_INT64),
+        # The experts again, low words first: an offset can be read only from int32.
+        words: pypto.Tensor([pypto.DYNAMIC, 2 * top_k], pypto.DT_INT32),
+        weights: pypto.Tensor([pypto.DYNAMIC, top_k], weights_dtype),
+        gate_up: pypto.Tensor([layer.count * 2 * inner, hidden], dtype),
+        down: pypto.Tensor([layer.count * hidden, inner], dtype),
+        out: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
+    ):
+        for token in pypto.loop(x.shape[0]):
+            row, shares = window(x, token, 1, 1), _shares(layer, experts, weights, token)
+            chosen = _chosen(layer, words, token)
+            total = _weighted_sum(layer, row, chosen, shares, gate_up, down)
+            pypto.assemble(cast_to(total, dtype), [token, 0], out)
+
+    return moe_few_kernel
+
+
+@functools.cache
+def _many_kernel(layer: Layer) -> Kernel:
+    dtype, hidden, inner, top_k = layer.dtype, layer.hidden, layer.inner, layer.top_k
+    rows, sum_rows = _experts.ROWS, _experts.SUM_ROWS
+    step_bytes = 4 * max(rows * (hidden + 3 * inner), sum_rows * top_k * hidden)
+
+    @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
+    def moe_many_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
+        tokens: pypto.Tensor([pypto.DYNAMIC], pypto.DT_INT32),
+        starts: pypto.Tensor([layer.count + 1], pypto.DT_INT32),
+        places: pypto.Tensor([pypto.DYNAMIC], pypto.DT_INT32),
+        weights: pypto.Tensor([pypto.DYNAMIC, top_k], FP32),
+        gate_up: pypto.Tensor([layer.count * 2 * inner, hidden], dtype),
+        down: pypto.Tensor([layer.count * hidden, inner], dtype),
+        pairs: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
+        out: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
+    ):
+        for expert in pypto.loop(layer.count):
+            first, last = starts[expert], starts[expert + 1]
+            for step in pypto.loop((last - first + rows - 1) // rows):
+                start = first + step * rows
+                block = gather_rows(x, tokens, start, (last - start).min(rows), rows)
+                pypto.assemble(layer.mlp(block, gate_up, down, expert, dtype), [start, 0], pairs)
+        for token in pypto.loop(0, x.shape[0], sum_rows, submit_before_loop=True):
+            add_up_pairs(layer, pairs, places, weights, token, out)
+
+    return moe_many_kernel
+
+
+def moe_experts(
+    x: torch.Tensor,
+    experts: torch.Tensor,
+    weights: torch.Tensor,
+    gate_up: torch.Tensor,
+    down: torch.Tensor,
+    limit: float | None,
+) -> torch.Tensor:
+    layer, weights_dtype = Layer.of(experts, gate_up, down, limit), pto_dtype(weights.dtype)
+    rows, matrices = as_rows(x), (as_rows(gate_up), as_rows(down))
+    out = torch.empty_like(rows)
+    # With few pairs, few share an expert's matrices, and sorting would cost more than it saves.
+    if len(rows) == 1 or experts.numel() <= layer.count:
+        chosen = as_rows(experts).view(-1).view(-1, layer.top_k)
+        kernel = _few_kernel(layer, weights_dtype)
+        launch(kernel, rows, chosen, chosen.view(torch.int32), as_rows(weights), *matrices, out)
+    else:
+        pairs = _experts.sort_pairs(experts, weights, layer.count)
+        routes = pairs.tokens, pairs.starts, pairs.places, pairs.weights.view(-1, layer.top_k)
+        results = rows.new_empty(experts.numel(), layer.hidden)
+        launch(_many_kernel(layer), rows, *routes, *matrices, results, out)
+    return out.view(x.shape)

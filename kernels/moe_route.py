@@ -1,0 +1,176 @@
+"""Top-k routing on the NPU's vector cores, a block of tokens to a task."""
+
+import functools
+from dataclasses import dataclass
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import (
+    FP32,
+    aligned,
+    as_rows,
+    cast_to,
+    fuse_into_one_task,
+    jit_options,
+    load_rows,
+    part_of,
+    pto_dtype,
+    sigmoid_divisor,
+)
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
+from pypto_ops.ops.moe_route import TINY
+
+# The most tokens in a step, and the most logits.
+ROWS = 16
+TILE_ELEMENTS = 4096
+STEPS_IN_FLIGHT = 128
+
+MAX_EXPERTS = 2048
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+@dataclass(frozen=True)
+class _Variant:
+    """What is compiled in."""
+
+    dtype: pypto.DataType
+    count: int
+    top_k: int
+    scoring: str
+    renormalize: bool
+
+    @classmethod
+    def of(cls, logits: torch.Tensor, top_k: int, scoring: str, renormalize: bool) -> "_Variant":
+        if logits.shape[-1] > MAX_EXPERTS:
+            raise Unsupported(f"the logits of more than {MAX_EXPERTS} experts do not fit a tile")
+        return cls(pto_dtype(logits.dtype), logits.shape[-1], top_k, scoring, renormalize)
+
+    @property
+    def rows(self) -> int:
+        return min(ROWS, TILE_ELEMENTS // aligned(self.count))
+
+    def load(self, tensor: pypto.Tensor, start: pypto.SymbolicScalar) -> pypto.Tensor:
+        self.tile(tensor.shape[1])
+        return cast_to(load_rows(tensor, start, self.rows), FP32)
+
+    def tile(self, width: int) -> None:
+        pypto.set_vec_tile_shapes(self.rows, aligned(width, itemsize=1))
+
+    def scores(self, logits: pypto.Tensor) -> pypto.Tensor:
+        if self.scoring == "sigmoid":
+            ones = pypto.full(logits.shape, 1.0, FP32, valid_shape=logits.valid_shape)
+            return ones / sigmoid_divisor(logits)
+        powers = pypto.exp(logits - pypto.amax(logits, -1, keepdim=True))
+        return powers / _total(powers)
+
+
+def _total(tile: pypto.Tensor) -> pypto.Tensor:
+    return pypto.sum(tile, -1, keepdim=True)
+
+
+def _sortable(keys: pypto.Tensor) -> pypto.Tensor:
+    """Finite and without -0. The sort pads with -inf, and its order for NaN is not documented."""
+    largest = pypto.Element(FP32, _LARGEST)
+    below = pypto.where(pypto.lt(keys, largest), keys, largest)
+    return pypto.maximum(below, pypto.Element(FP32, -_LARGEST)) + 0.0
+
+
+@functools.cache
+def _kernel(variant: _Variant, bias_dtype: pypto.DataType | None) -> Kernel:
+    dtype, count, top_k = variant.dtype, variant.count, variant.top_k
+    bias_type = dtype if bias_dtype is None else bias_dtype
+
+    @pypto.frontend.jit(**jit_options(STEPS_IN_FLIGHT))
+    def moe_route_kernel(
+        logits: pypto.Tensor([pypto.DYNAMIC, count], dtype),
+        bias: pypto.Tensor([1, count], bias_type),
+        weights: pypto.Tensor([pypto.DYNAMIC, top_k], dtype),
+        experts: pypto.Tensor([pypto.DYNAMIC, top_k], pypto.DT_INT64),
+    ):
+        for start in pypto.loop(0, logits.shape[0], variant.rows):
+            fuse_into_one_task()
+            keys = variant.load(logits, start)
+            scores = variant.scores(keys)
+            if bias_dtype is not None:
+                keys = scores + cast_to(bias, FP32)
+            # Unlike `topk`, it is documented as stable, which gives a tie to the lower expert.
+            best = part_of(pypto.argsort(_sortable(keys), -1, True), 1, 0, top_k)
+            chosen = pypto.gather(scores, 1, best)
+            variant.tile(top_k)
+            if variant.renormalize:
+                chosen = chosen / (_total(chosen) + TINY)
+            pypto.assemble(cast_to(chosen, dtype), [start, 0], weights)
+            pypto.assemble(pypto.cast(best, pypto.DT_INT64), [start, 0], experts)
+
+    return moe_route_kernel
+
+
+def _gradient(
+    variant: _Variant, grad: pypto.Tensor, scores: pypto.Tensor, experts: pypto.Tensor
+) -> pypto.Tensor:
+    """`grad` and `experts` are in fp32."""
+    variant.tile(variant.top_k)
+    inside = pypto.minimum(pypto.maximum(experts, 0.0), float(variant.count - 1))
+    best = pypto.cast(inside, pypto.DT_INT32)
+    variant.tile(variant.count)
+    chosen = pypto.gather(scores, 1, best)
+    variant.tile(variant.top_k)
+    if variant.renormalize:
+        total = _total(chosen) + TINY
+        grad = (grad - _total(grad * chosen) / total) / total
+    mean = _total(grad * chosen)
+    variant.tile(variant.count)
+    zeros = pypto.full(scores.shape, 0.0, FP32, valid_shape=scores.valid_shape)
+    spread = pypto.scatter(zeros, 1, best, grad, reduce="add")
+    if variant.scoring == "sigmoid":
+        return spread * scores * (scores * -1.0 + 1.0)
+    return scores * (spread - mean)
+
+
+@functools.cache
+def _backward_kernel(variant: _Variant) -> Kernel:
+    dtype, count, top_k = variant.dtype, variant.count, variant.top_k
+
+    @pypto.frontend.jit(**jit_options(STEPS_IN_FLIGHT))
+    def moe_route_backward_kernel(
+        grad: pypto.Tensor([pypto.DYNAMIC, top_k], dtype),
+        logits: pypto.Tensor([pypto.DYNAMIC, count], dtype),
+        experts: pypto.Tensor([pypto.DYNAMIC, top_k], pypto.DT_INT64),
+        out: pypto.Tensor([pypto.DYNAMIC, count], dtype),
+    ):
+        for start in pypto.loop(0, logits.shape[0], variant.rows):
+            fuse_into_one_task()
+            scores = variant.scores(variant.load(logits, start))
+            result = _gradient(
+                variant, variant.load(grad, start), scores, variant.load(experts, start)
+            )
+            pypto.assemble(cast_to(result, dtype), [start, 0], out)
+
+    return moe_route_backward_kernel
+
+
+def moe_route(
+    logits: torch.Tensor, top_k: int, scoring: str, renormalize: bool, bias: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    variant = _Variant.of(logits, top_k, scoring, renormalize)
+    kernel = _kernel(variant, None if bias is None else pto_dtype(bias.dtype))
+    rows, shape = as_rows(logits), (*logits.shape[:-1], top_k)
+    weights, experts = logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
+    unused = rows[:1]
+    launch(
+        kernel, rows, unused if bias is None else as_rows(bias), *map(as_rows, (weights, experts))
+    )
+    return weights, experts
+
+
+def moe_route_backward(
+    grad: torch.Tensor, logits: torch.Tensor, experts: torch.Tensor, scoring: str, renormalize: bool
+) -> torch.Tensor:
+    kernel = _backward_kernel(_Variant.of(logits, experts.shape[-1], scoring, renormalize))
+    rows = as_rows(logits)
+    out = torch.empty_like(rows)
+    launch(kernel, as_rows(grad), rows, as_rows(experts), out)
+    return out.view(logits.shape)
