@@ -1,4 +1,7 @@
-"""SwiGLU and its backward on the NPU, in fp32."""
+"""SwiGLU, GEGLU and their backward on the NPU, in fp32.
+
+A kernel's `gating` is "silu", "clamped" for SiLU with a limit, or GEGLU's `approximate`.
+"""
 
 import functools
 from dataclasses import replace
@@ -6,7 +9,7 @@ from dataclasses import replace
 import pypto
 import torch
 
-from pypto_ops.kernels import _pointwise, _rows
+from pypto_ops.kernels import _gelu, _pointwise, _rows
 from pypto_ops.kernels._common import (
     FP32,
     cast_to,
@@ -22,10 +25,14 @@ from pypto_ops.npu.launch import Kernel, launch
 
 TILE_ELEMENTS = 11264
 BACKWARD_TILE_ELEMENTS = 8192
+# GELU holds more tiles on chip at once.
+GELU_TILE_ELEMENTS = 7168
+GELU_BACKWARD_TILE_ELEMENTS = 5120
 # The width of a tile where gate and up are read from one tensor.
 HALVES_COLUMNS = 512
 
 Tensor = torch.Tensor
+_SILU = ("silu", "clamped")
 
 
 def _layout(halves: bool, elements: int) -> Layout:
@@ -72,49 +79,53 @@ def _clamp(x: pypto.Tensor, limit: pypto.Tensor) -> pypto.Tensor:
 
 
 def _forward_tiles(
-    tiles: list[Tile], inputs: list[pypto.Tensor], clamps: bool, out: pypto.Tensor
+    tiles: list[Tile], inputs: list[pypto.Tensor], gating: str, out: pypto.Tensor
 ) -> None:
     gates, ups, limit = inputs
-    scalar = _scalar(limit, clamps)
+    scalar = _scalar(limit, gating)
     for tile in tiles:
         gate, up, bound = _load(tile, gates), _load(tile, ups, out), tile.repeat(scalar)
-        if clamps:
+        if gating == "clamped":
             result = silu(pypto.minimum(gate, bound)) * _clamp(up, bound)
-        else:
+        elif gating == "silu":
             result = gate / (pypto.exp(gate * -1.0) + bound) * up
+        else:
+            result = _gelu.share(gate, gating == "tanh", bound) * gate * up
         pypto.assemble(cast_to(result, out.dtype), tile.offsets, out)
 
 
-def _scalar(limit: pypto.Tensor, clamps: bool) -> pypto.Tensor:
+def _scalar(limit: pypto.Tensor, gating: str) -> pypto.Tensor:
     """What connects a task's tiles: the limit, or else a 1 that is made on chip."""
-    return shared(limit) if clamps else shared(pypto.full([1, 1, 1], 1.0, FP32))
+    return shared(limit) if gating == "clamped" else shared(pypto.full([1, 1, 1], 1.0, FP32))
 
 
 def _backward_tiles(
-    tiles: list[Tile], inputs: list[pypto.Tensor], clamps: bool, outputs: list[pypto.Tensor]
+    tiles: list[Tile], inputs: list[pypto.Tensor], gating: str, outputs: list[pypto.Tensor]
 ) -> None:
     grads, gates, ups, limit = inputs
-    scalar = _scalar(limit, clamps)
+    scalar = _scalar(limit, gating)
     for tile in tiles:
         grad, gate, up = _load(tile, grads), _load(tile, gates), _load(tile, ups, grads)
         bound = tile.repeat(scalar)
-        if clamps:
+        if gating == "clamped":
             zero = pypto.Element(FP32, 0.0)
             free = _rows.silu_gradients(grad, pypto.minimum(gate, bound), _clamp(up, bound))
             results = (
                 pypto.where(pypto.le(gate, bound), free[0], zero),
                 pypto.where(pypto.le(pypto.abs(up), bound), free[1], zero),
             )
-        else:
+        elif gating == "silu":
             results = _rows.silu_gradients(grad * bound, gate, up)
+        else:
+            results = _gelu.gradients(grad, gate, up, gating == "tanh", bound)
         for result, out in zip(results, outputs, strict=True):
             pypto.assemble(cast_to(result, out.dtype), tile.offsets, out)
 
 
 @functools.cache
-def _kernel(halves: bool, clamps: bool, *dtypes: pypto.DataType) -> Kernel:
+def _kernel(halves: bool, gating: str, *dtypes: pypto.DataType) -> Kernel:
     gate_dtype, up_dtype, out_dtype = dtypes
-    layout = _layout(halves, TILE_ELEMENTS)
+    layout = _layout(halves, TILE_ELEMENTS if gating in _SILU else GELU_TILE_ELEMENTS)
 
     @pypto.frontend.jit(**jit_options())
     def swiglu_kernel(
@@ -124,15 +135,17 @@ def _kernel(halves: bool, clamps: bool, *dtypes: pypto.DataType) -> Kernel:
         out: pypto.Tensor(axes(FULL), out_dtype),
     ):
         for tiles in _pointwise.tasks(layout, out):
-            _forward_tiles(tiles, [gate, up, limit], clamps, out)
+            _forward_tiles(tiles, [gate, up, limit], gating, out)
 
     return swiglu_kernel
 
 
 @functools.cache
-def _backward_kernel(halves: bool, clamps: bool, *dtypes: pypto.DataType) -> Kernel:
+def _backward_kernel(halves: bool, gating: str, *dtypes: pypto.DataType) -> Kernel:
     grad_dtype, gate_dtype, up_dtype = dtypes
-    layout = _layout(halves, BACKWARD_TILE_ELEMENTS)
+    layout = _layout(
+        halves, BACKWARD_TILE_ELEMENTS if gating in _SILU else GELU_BACKWARD_TILE_ELEMENTS
+    )
 
     @pypto.frontend.jit(**jit_options())
     def swiglu_backward_kernel(
@@ -144,7 +157,7 @@ def _backward_kernel(halves: bool, clamps: bool, *dtypes: pypto.DataType) -> Ker
         grad_up: pypto.Tensor(axes(FULL), up_dtype),
     ):
         for tiles in _pointwise.tasks(layout, grad):
-            _backward_tiles(tiles, [grad, gate, up, limit], clamps, [grad_gate, grad_up])
+            _backward_tiles(tiles, [grad, gate, up, limit], gating, [grad_gate, grad_up])
 
     return swiglu_backward_kernel
 
@@ -155,20 +168,40 @@ def _limit_tensor(limit: float | None, like: Tensor) -> Tensor:
     return scalar_tensor(limit, like, rank=3)
 
 
-def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+def _forward(gate: Tensor, up: Tensor, gating: str, limit: float | None = None) -> Tensor:
     halves, shape, operands = _operands(gate, up)
     out = gate.new_empty(shape, dtype=torch.promote_types(gate.dtype, up.dtype))
-    kernel = _kernel(halves, limit is not None, *dtypes_of(gate, up, out))
+    kernel = _kernel(halves, gating, *dtypes_of(gate, up, out))
     launch(kernel, *operands, _limit_tensor(limit, gate), out)
     return out.view(gate.shape)
+
+
+def _backward(
+    grad: Tensor, gate: Tensor, up: Tensor, gating: str, limit: float | None = None
+) -> tuple[Tensor, Tensor]:
+    halves, shape, operands = _operands(gate, up)
+    grad_gate, grad_up = gate.new_empty(shape), up.new_empty(shape)
+    kernel = _backward_kernel(halves, gating, *dtypes_of(grad, gate, up))
+    flat_grad = grad.contiguous().view(shape)
+    launch(kernel, flat_grad, *operands, _limit_tensor(limit, gate), grad_gate, grad_up)
+    return grad_gate.view(gate.shape), grad_up.view(gate.shape)
+
+
+def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    return _forward(gate, up, "silu" if limit is None else "clamped", limit)
 
 
 def swiglu_backward(
     grad: Tensor, gate: Tensor, up: Tensor, limit: float | None
 ) -> tuple[Tensor, Tensor]:
-    halves, shape, operands = _operands(gate, up)
-    grad_gate, grad_up = gate.new_empty(shape), up.new_empty(shape)
-    kernel = _backward_kernel(halves, limit is not None, *dtypes_of(grad, gate, up))
-    flat_grad = grad.contiguous().view(shape)
-    launch(kernel, flat_grad, *operands, _limit_tensor(limit, gate), grad_gate, grad_up)
-    return grad_gate.view(gate.shape), grad_up.view(gate.shape)
+    return _backward(grad, gate, up, "silu" if limit is None else "clamped", limit)
+
+
+def geglu(gate: Tensor, up: Tensor, approximate: str) -> Tensor:
+    return _forward(gate, up, approximate)
+
+
+def geglu_backward(
+    grad: Tensor, gate: Tensor, up: Tensor, approximate: str
+) -> tuple[Tensor, Tensor]:
+    return _backward(grad, gate, up, approximate)

@@ -36,6 +36,7 @@ pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True)
 pypto::causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor
 pypto::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, bool l2norm=False) -> (Tensor, Tensor)
 pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=9.9999999999999995e-07) -> Tensor
+pypto::geglu(Tensor gate, Tensor up, str approximate="none") -> Tensor
 pypto::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor
 pypto::masked_fill(Tensor self, Tensor mask, Scalar value) -> Tensor
 pypto::masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor
@@ -65,6 +66,7 @@ pypto::_axpy_inplace(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) 
 pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, bool silu) -> (Tensor, Tensor, Tensor)
 pypto::_gated_delta_rule_backward(Tensor grad_out, Tensor grad_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
 pypto::_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor weight, float eps) -> (Tensor, Tensor, Tensor)
+pypto::_geglu_backward(Tensor grad, Tensor gate, Tensor up, str approximate) -> (Tensor, Tensor)
 pypto::_masked_fill_gt_inplace(Tensor(a!) self, Scalar threshold, Scalar value) -> ()
 pypto::_masked_fill_inplace(Tensor(a!) self, Tensor mask, Scalar value) -> ()
 pypto::_masked_fill_inplace.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> ()

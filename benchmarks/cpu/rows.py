@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
 import pypto_ops  # noqa: F401
 from benchmarks.cpu.harness import OURS, Case, Run, inductor
@@ -44,6 +44,10 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate) * up
 
 
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return gelu(gate) * up
+
+
 def shapes(tokens: int) -> dict[Callable[..., Any], list[tuple[int, ...]]]:
     hidden, inner, values = (tokens, 1024), (tokens, 3072), (tokens, 16, 128)
     keys, table = (tokens, 8, 128), (tokens, 1, 128)
@@ -54,6 +58,7 @@ def shapes(tokens: int) -> dict[Callable[..., Any], list[tuple[int, ...]]]:
         rope: [values, table, table],
         qk_norm_rope: [values, keys, (128,), (128,), table, table],
         swiglu: [inner, inner],
+        geglu: [inner, inner],
     }
 
 

@@ -1,5 +1,6 @@
 #include "cpu/swiglu.h"
 
+#include "cpu/gelu.h"
 #include "cpu/row_access.h"
 #include "cpu/strip.h"
 
@@ -12,14 +13,9 @@ PYPTO_INLINE V clamp(V v, V limit) {
   return max(-limit, min(limit, v));
 }
 
-template <class Row>
-void forward(int64_t size, double limit, Row gate, Row up, Row out) {
+template <class Row, class Result>
+PYPTO_INLINE void combine(int64_t size, Row gate, Row up, Row out, Result result) {
   using Real = typename Row::Real;
-  const bool clamps = std::isfinite(limit);
-  const auto bound = splat<Real>(limit);
-  const auto result = [&](Vec<Real> g, Vec<Real> u) __attribute__((always_inline)) {
-    return clamps ? silu(min(bound, g)) * clamp(u, bound) : silu(g) * u;
-  };
   int64_t done = 0;
   if constexpr (requires { typename Row::Stored; }) {
     // Two registers at once overlap their long chains, and share bf16's rounding.
@@ -34,6 +30,36 @@ void forward(int64_t size, double limit, Row gate, Row up, Row out) {
   for_each_vec<Real>(
       size - done, PYPTO_VEC_BODY(i, count) {
         out.set(done + i, count, result(gate.get(done + i, count), up.get(done + i, count)));
+      });
+}
+
+template <class Row>
+void forward(int64_t size, double limit, Row gate, Row up, Row out) {
+  using V = Vec<typename Row::Real>;
+  const bool clamps = std::isfinite(limit);
+  const V bound = splat<typename Row::Real>(limit);
+  combine(size, gate, up, out, [&](V g, V u) __attribute__((always_inline)) {
+    return clamps ? silu(min(bound, g)) * clamp(u, bound) : silu(g) * u;
+  });
+}
+
+template <class Row>
+void gelu_forward(int64_t size, bool tanh, Row gate, Row up, Row out) {
+  using V = Vec<typename Row::Real>;
+  combine(size, gate, up, out, [&](V g, V u) __attribute__((always_inline)) {
+    return g * (tanh ? tanh_gelu_share(g) : gelu_share(g)).value * u;
+  });
+}
+
+template <class Row>
+void gelu_backward(int64_t size, bool tanh, Row grad, Row gate, Row up, Row grad_gate,
+                   Row grad_up) {
+  for_each_vec<typename Row::Real>(
+      size, PYPTO_VEC_BODY(i, count) {
+        const auto g = gate.get(i, count), incoming = grad.get(i, count);
+        const auto share = tanh ? tanh_gelu_share(g) : gelu_share(g);
+        grad_gate.set(i, count, (share.value + g * share.slope) * up.get(i, count) * incoming);
+        grad_up.set(i, count, g * share.value * incoming);
       });
 }
 
@@ -67,6 +93,20 @@ void swiglu_backward<kIsa>(int64_t size, double limit, Rows grad, Rows gate, Row
                            Rows grad_gate, Rows grad_up) {
   with_row_type({gate, up}, false, [&]<class Row>() {
     backward<Row>(size, limit, {grad, 0}, {gate, 0}, {up, 0}, {grad_gate, 0}, {grad_up, 0});
+  });
+}
+
+template <>
+void geglu<kIsa>(int64_t size, bool tanh, Rows gate, Rows up, Rows out) {
+  with_row_type({gate, up}, false,
+                [&]<class Row>() { gelu_forward<Row>(size, tanh, {gate, 0}, {up, 0}, {out, 0}); });
+}
+
+template <>
+void geglu_backward<kIsa>(int64_t size, bool tanh, Rows grad, Rows gate, Rows up, Rows grad_gate,
+                          Rows grad_up) {
+  with_row_type({gate, up}, false, [&]<class Row>() {
+    gelu_backward<Row>(size, tanh, {grad, 0}, {gate, 0}, {up, 0}, {grad_gate, 0}, {grad_up, 0});
   });
 }
 

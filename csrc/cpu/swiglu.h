@@ -13,4 +13,11 @@ template <Isa>
 void swiglu_backward(int64_t size, double limit, Rows grad, Rows gate, Rows up, Rows grad_gate,
                      Rows grad_up);
 
+template <Isa>
+void geglu(int64_t size, bool tanh, Rows gate, Rows up, Rows out);
+
+template <Isa>
+void geglu_backward(int64_t size, bool tanh, Rows grad, Rows gate, Rows up, Rows grad_gate,
+                    Rows grad_up);
+
 }  // namespace pypto_ops::cpu

@@ -41,6 +41,7 @@ def _attend(
         batch, heads, _, size = query.shape
         fits = key.shape[:-1] == value.shape[:-1] and key.dim() == 4 and key.shape[0] == batch
         fits = fits and (enable_gqa or key.shape[1] == heads) and dropout_p == 0
+        fits = fits and type(query) in guards.PLAIN_TENSORS
         fits = fits and (attn_mask is None or guards.is_ordinary(attn_mask))
         if fits and size <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD:
             out = ops.attention(query, key, value, attn_mask, is_causal, scale)

@@ -1,5 +1,6 @@
 """`patch`, `unpatch` and `report`."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,8 +45,8 @@ def survey(model: nn.Module, ops: Any, is_done: bool = False) -> tuple[Report, d
     for name, module in _layers(model).items():
         plan, used = plan_for(module, options), vars(module).get(PLAN)
         outcomes = reasons.outcomes(module, plan)
-        # Libraries that quantise look at a layer's exact class, so theirs keep it.
-        if "quantised" not in (outcomes.get("linear") or ""):
+        # Another library's layer keeps its class, since that library may look for exactly that.
+        if not all(outcomes.values()) or not re.search("quantised|this instance", str(outcomes)):
             plans[module] = plan
         if is_done:
             outcomes = {op: why or "it is not patched; call patch" for op, why in outcomes.items()}

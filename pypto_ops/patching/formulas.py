@@ -1,5 +1,6 @@
 """What each op computes. Wherever code computes the same, `patch` puts the op."""
 
+import math as math
 from collections.abc import Callable
 from itertools import product, starmap
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from pypto_ops.ops._common import widen as widen
 from pypto_ops.ops.rms_norm import STYLES
+from pypto_ops.patching.guards import PLAIN_TENSORS as PLAIN_TENSORS
 from pypto_ops.patching.guards import takes
 
 # `builtin` has torch's own functions, even where another library has replaced those of `F`.
@@ -16,7 +18,7 @@ ops, F, builtin = torch.ops.pypto, torch.nn.functional, torch._C._nn
 
 # In the order in which `tune` tries them: a fused form comes after its parts.
 OPS = ["linear", "attention", "gated_delta_rule", "causal_conv1d", "rms_norm", "gated_rms_norm"]
-OPS += ["rope", "swiglu", "add_rms_norm", "qk_norm_rope", "mhc_pre", "mhc_post"]
+OPS += ["rope", "swiglu", "geglu", "add_rms_norm", "qk_norm_rope", "mhc_pre", "mhc_post"]
 # On an NPU each of these would stand in for a single launch of the vendor's tuned kernel.
 OPT_IN_OFF_CPU = ["linear", "attention"]
 
@@ -43,6 +45,7 @@ SPELLINGS = {
     "wide_turned(x, c, s)": "wide(x) * c + wide(pairs(x)) * s",
     "rest(x, n)": "x[..., :-n] or x.split((width(x) - n, n), -1)[0]",
     "last(x, n)": "x[..., -n:] or x.split((width(x) - n, n), -1)[1]",
+    "tanh_gelu(x)": "0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())",
     "silu(x)": "F.silu(x) or x * x.sigmoid()",
 }
 
@@ -133,12 +136,14 @@ FORMULAS = [
     ("swiglu", "silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)",
      "ops.swiglu(gate, up, limit)", "alike(gate, up) and is_size(limit)"),
     ("swiglu", "silu(gate) * up", "ops.swiglu(gate, up)", "alike(gate, up)"),
+    ("geglu", "F.gelu(gate, approximate=how) * up", "ops.geglu(gate, up, how)", "alike(gate, up)"),
+    ("geglu", "tanh_gelu(gate) * up", "ops.geglu(gate, up, 'tanh')", "alike(gate, up)"),
     ("mhc_post",
      "post.to(dtype).unsqueeze(-1) * x.unsqueeze(-2) + comb.to(dtype).transpose(-1, -2) @ streams",
      "ops.mhc_post(x, streams, post, comb)",
      "takes(x, streams, post, comb) and x.dtype == streams.dtype == dtype and x.shape[:-1] == "
      "post.shape[:-1] and streams.shape[:-1] == post.shape == comb.shape[:-1]"),
     ("linear", "builtin.linear(x, w, bias)", "ops.linear(x, w, bias)",
-     "takes(x, w) and (any_device or x.is_cpu) and w.dim() == 2"
+     "takes(x, w) and (any_device or x.is_cpu) and type(w) in PLAIN_TENSORS and w.dim() == 2"
      " and (bias is None or (takes(bias) and bias.shape == w.shape[:1]))"),
 ]  # fmt: skip

@@ -6,6 +6,7 @@ Names, comments and the order of lines leave no trace in the graph. `a + b`, `a.
 
 import ast
 import inspect
+import math
 from dataclasses import dataclass
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
@@ -53,6 +54,7 @@ _PARAMETERS = {
 _SIGNATURES = {n: eval(f"lambda {v}: 0") for names, v in _PARAMETERS.items() for n in names.split()}
 # By identity, so that a function which another library has put in torch's place is unknown.
 _OWN = {"silu": nn.functional.silu, "rms_norm": nn.functional.rms_norm, "cat": torch.concat}
+_OWN["sqrt"] = math.sqrt
 _FUNCTIONS = {id(vars(m).get(name, m)): name for m in (torch, torch._C._nn) for name in _SIGNATURES}
 _FUNCTIONS |= {id(function): name for name, function in _OWN.items()}
 _OPERATORS = {"Mult": "mul", "MatMult": "matmul", "USub": "neg"}

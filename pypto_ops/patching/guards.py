@@ -13,15 +13,17 @@ from torch.nn.modules import module as everywhere
 
 # The attribute in which a patched module keeps its plan.
 PLAN = "_pypto_patch"
-# Other subclasses, such as quantised and distributed tensors, give ATen's ops their own meaning.
+# Other subclasses, such as quantised tensors, give ATen's ops their own meaning.
 # The last two stand in for plain tensors while a model is traced.
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
+SHARDED = ("DTensor", "AsyncCollectiveTensor")
 FLOAT_DTYPES = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
 
 def is_ordinary(x: Any) -> bool:
-    """Tell whether `x` is a plain, dense tensor on the CPU or an NPU."""
-    is_dense = type(x) in PLAIN_TENSORS and x.layout == torch.strided and not x.is_nested
+    """Tell whether `x` is a plain or sharded dense tensor on the CPU or an NPU."""
+    is_known = type(x) in PLAIN_TENSORS or type(x).__name__ in SHARDED
+    is_dense = is_known and x.layout == torch.strided and not x.is_nested
     return is_dense and (x.is_cpu or x.device.type == "npu")
 
 

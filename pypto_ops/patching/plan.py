@@ -60,10 +60,13 @@ class Plan:
 
         @functools.wraps(stock)
         def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            current = getattr(cls, name)
+            current, used = getattr(cls, name), self.__dict__.get(guards.PLAN)
+            if used is not plan and used is not None and used.stock is cls:
+                # A wrapper has kept this method, and the module has been patched again.
+                return getattr(type(self), name)(self, *args, **kwargs)
             first = args[0] if args else next(iter(kwargs.values()), None)
             is_foreign = isinstance(first, (Tensor, fx.Proxy)) and not guards.is_ordinary(first)
-            is_active = self.__dict__.get(guards.PLAN) is plan and current is stock
+            is_active = used is plan and current is stock
             if is_active and not (is_foreign or (has_kernels and guards.is_kernelized(self))):
                 if whole and (result := whole(self, *args, **kwargs)) is not NotImplemented:
                     return result
@@ -73,10 +76,8 @@ class Plan:
             return current(self, *args, **kwargs)
 
         if choices or whole:
-            # torch.compile counts its compilations by code object, so each class gets its own.
             vars(method)["__signature__"] = inspect.signature(stock)
-            method.__code__ = method.__code__.replace()  # type: ignore[attr-defined]
-            self.methods[name], source.STOCK[method] = method, stock
+            self.methods[name] = method
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
         return self

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pypto_ops.patching import guards, source
+from pypto_ops.patching import guards
 from pypto_ops.patching.formulas import OPS, TAKEOVERS
 from pypto_ops.patching.patterns import Options
 from pypto_ops.patching.plan import Plan, plan_for
@@ -73,7 +73,7 @@ def outcomes(module: Any, plan: Plan) -> dict[str, str | None]:
     """Return each chosen op that concerns `module`, with the reason to skip it or None."""
     result: dict[str, str | None] = {}
     for name, method in plan.methods.items():
-        is_current = source.STOCK[method] is getattr(plan.stock, name)
+        is_current = method.__wrapped__ is getattr(plan.stock, name)
         why = _why_unreached(module, name) if is_current else f"its class's {name} was replaced"
         for copy in plan.copies[name]:
             for op in copy.ops - {op for op, reason in result.items() if not reason}:

@@ -28,7 +28,7 @@ def _with_base(cls: Any, base: Any) -> Any:
     if not is_wrapper(cls):
         return base
     bases = *cls.__bases__[:-1], _with_base(cls.__bases__[-1], base)
-    return type(cls)(cls.__name__, bases, dict(vars(cls)))
+    return type(cls)(cls.__name__, bases, {k: v for k, v in vars(cls).items() if k != "forward"})
 
 
 def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
@@ -50,10 +50,13 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
 
 def install(module: nn.Module, plan: Plan) -> None:
     """Make an unpatched `module` follow `plan`."""
+    if plan.methods and not plan.subclass:
+        plan.subclass = _subclass(plan.stock, **plan.methods, __reduce_ex__=_reduce)
+        for name in plan.methods:
+            method = getattr(plan.subclass, name)  # `__init_subclass__` may have wrapped it.
+            # torch.compile counts its compilations by code object, so each class gets its own.
+            method.__code__, STOCK[method] = method.__code__.replace(), getattr(plan.stock, name)
     if plan.methods:
-        plan.subclass = plan.subclass or _subclass(
-            plan.stock, **plan.methods, __reduce_ex__=_reduce
-        )
         _change_class(module, plan.subclass, plan)
         vars(module)[PLAN] = plan
         if plan.takeover and plan.takeover.attach:

@@ -14,7 +14,7 @@ from pypto_ops.testing.values import check_call
 
 ops = torch.ops.pypto
 NORMS = ["rms_norm", "add_rms_norm", "gated_rms_norm"]
-NAMES = [*NORMS, "rope", "interleaved rope", "qk_norm_rope", "swiglu", "clamped swiglu"]
+NAMES = [*NORMS, "rope", "interleaved rope", "qk_norm_rope", "swiglu", "clamped swiglu", "geglu"]
 
 
 def call_of(name, make, batch, tokens, heads, width, channels, limit=0.5):
@@ -30,6 +30,7 @@ def call_of(name, make, batch, tokens, heads, width, channels, limit=0.5):
         "interleaved rope": (q, *tables, True, width - channels),
         "qk_norm_rope": (q, k, *make(2, width), *tables),
         "swiglu": (x, other),
+        "geglu": (x, other),
         "clamped swiglu": (*make(batch, tokens, 2 * heads * width).chunk(2, -1), limit),
     }[name]
     op = OPS[getattr(ops, name.split()[-1]).default]
@@ -56,7 +57,9 @@ def small_tiles():
         overridden(rms_norm, tiles),
         overridden(rope, {"TILE_ELEMENTS": 128}),
         overridden(qk_norm_rope, tiles),
-        overridden(swiglu, tiles | {"HALVES_COLUMNS": 32}),
+        overridden(
+            swiglu, tiles | {"HALVES_COLUMNS": 32} | {f"GELU_{k}": v for k, v in tiles.items()}
+        ),
     ):
         yield
 
