@@ -44,15 +44,9 @@ def _fit_scales(layer: Any) -> None:
         layer.input_scale.data.fill_(1 / 32)
 
 
-def save_compressed(
-    model: Any,
-    schemes: Mapping[str, Scheme],
-    folder: str | os.PathLike[str],
-    group_size: int = 128,
-) -> None:
-    """Writes a compressed-tensors checkpoint of a copy of `model`. `schemes` is by target: a class
-    name, a layer's name or `re:` and a pattern. The head stays dense unless it is named."""
-    model = copy.deepcopy(model)
+def compress_(model: Any, schemes: Mapping[str, Scheme], group_size: int = 128) -> ModelCompressor:
+    """Compresses `model` in place. `schemes` is by target: a class name, a layer's name, or `re:`
+    and a pattern. The head stays dense unless it is named."""
     if "lm_head" in schemes:
         model.config.tie_word_embeddings = False
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
@@ -67,6 +61,14 @@ def save_compressed(
             _fit_scales(layer)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
+    return compressor
+
+
+def save_compressed(
+    model: Any, schemes: Mapping[str, Scheme], folder: str | os.PathLike[str], group_size: int = 128
+) -> None:
+    model = copy.deepcopy(model)
+    compressor = compress_(model, schemes, group_size)
     model.save_pretrained(folder)
     compressor.update_config(folder)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from pypto_ops.patching import quantized as quantized
 from pypto_ops.patching import reasons, state
 from pypto_ops.patching.formulas import OPS, OPT_IN_OFF_CPU
 from pypto_ops.patching.guards import PLAN

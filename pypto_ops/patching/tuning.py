@@ -72,10 +72,11 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
     earlier = {module: vars(module)[PLAN] for module in model.modules() if PLAN in vars(module)}
     seconds = _timer(model, inputs)
     usable = {entry.op for entry in candidates.patched}
-    kept: list[str] = []
+    # One run without it would have compressed-tensors expand the weights for good.
+    kept = [op for op in ["quantized_linear"] if op in usable]
     reasons = {}
     try:
-        for op in (op for op in OPS if op in usable):
+        for op in (op for op in OPS if op in usable and op not in kept):
             ratio = _speed_up(seconds, kept, [*kept, op])
             if ratio > 1:
                 kept.append(op)

@@ -1,0 +1,262 @@
+"""Linear layers whose weights compressed-tensors or torchao has quantised.
+
+torchao puts a tensor subclass in an ordinary layer. compressed-tensors gives each layer a forward
+of its own, which needs a dense weight, and gives the model a hook that expands every weight at the
+first call. While the model is patched, that hook is set aside and those forwards are ours.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pypto_ops._extras import require
+from pypto_ops.ops._quantized import MAX_INT8_SUM, WORD_BITS
+from pypto_ops.patching import guards
+from pypto_ops.patching.formulas import TAKEOVERS, Takeover
+from pypto_ops.patching.plan import declared_class
+
+# Where a layer keeps its `_Held`, and a model the hook.
+_HELD, _HOOK = "_pypto_compressed", "_pypto_decompress_hook"
+
+
+class Stored(NamedTuple):
+    """The arguments of `quantized_linear` after `x`."""
+
+    weight: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    bias: Tensor | None
+    bits: int
+    quantize_input: bool
+
+
+def _by_row(scale: Tensor, features: int) -> Tensor:
+    """Neither library trains a scale, though transformers loads it as a trainable parameter."""
+    scale = scale.detach() if scale.requires_grad else scale
+    return scale.expand(features, 1) if scale.numel() == 1 else scale
+
+
+def _why_not_a_layer(module: Any) -> str | None:
+    if declared_class(type(module)).forward is not nn.Linear.forward:
+        return f"it is a quantised {type(module).__name__}, not a plain linear layer"
+    for weight in module.parameters(recurse=False):
+        if type(weight).__name__ == "DTensor":
+            return "its quantised weight is sharded"
+        if weight.device.type not in ("cpu", "npu", "meta"):
+            return f"it is on {weight.device.type}, for which we have no kernels"
+    return None
+
+
+# torchao
+
+
+def _is_torchao(module: Any) -> bool:
+    return type(module._parameters.get("weight")).__module__.startswith("torchao.")
+
+
+def _why_not_int8_tensor(weight: Any) -> str | None:
+    if type(weight).__name__ != "Int8Tensor":
+        return f"its weight is quantised as {type(weight).__name__}, not Int8Tensor"
+    if weight.act_pre_scale is not None:
+        return "its inputs are scaled before they are quantised"
+    if weight.block_size[0] != 1 and weight.scale.numel() != 1:
+        return "its weight is quantised in blocks of several rows"
+    if (inputs := weight.act_quant_kwargs) is None:
+        return None
+    if weight.act_quant_scale is not None or type(inputs.granularity).__name__ != "PerRow":
+        return "its inputs are not quantised token by token"
+    if inputs.mapping_type.name != "SYMMETRIC" or inputs.reduce_range:
+        return "its inputs are not quantised symmetrically over all of int8"
+    if weight.scale.shape[1] != 1 or weight.shape[1] > MAX_INT8_SUM:
+        return f"int8 inputs need one scale a row, and at most {MAX_INT8_SUM} features"
+    return None
+
+
+def _torchao_forward(self: Any, input: Tensor) -> Any:
+    weight = self.weight
+    if _why_not_int8_tensor(weight) or not guards.takes(input):
+        return NotImplemented
+    scale = _by_row(weight.scale, self.out_features)
+    # torchao reads zero points only where a row has several groups.
+    zero_point = weight.zero_point if scale.shape[1] > 1 else None
+    stored = weight.qdata, scale, zero_point, self.bias, 8, weight.act_quant_kwargs is not None
+    return torch.ops.pypto.quantized_linear(input, *stored)
+
+
+# compressed-tensors
+
+
+def _is_compressed_tensors(module: Any) -> bool:
+    return "quantization_scheme" in vars(module) and isinstance(module, nn.Linear | nn.Embedding)
+
+
+def _why_not_weights(module: Any, weights: Any) -> str | None:
+    if weights is None:
+        return "only its activations are quantised"
+    if weights.type != "int" or weights.num_bits not in (4, 8):
+        return f"its weight is quantised to {weights.type}{weights.num_bits}, not int4 or int8"
+    if weights.strategy not in ("channel", "group", *(("tensor",) if weights.symmetric else ())):
+        return f"its weight is quantised by {weights.strategy}, not by channel or group"
+    if "weight_g_idx" in module._parameters:
+        return "its weight is quantised in groups of reordered columns"
+    group = weights.group_size if weights.strategy == "group" else module.in_features
+    if module.in_features % group or (_is_packed(module) and group * weights.num_bits % WORD_BITS):
+        return "its weight is quantised in groups that are not whole"
+    return None
+
+
+def _why_not_inputs(module: Any, inputs: Any, weights: Any) -> str | None:
+    if (inputs.type, inputs.num_bits, inputs.symmetric) != ("int", 8, True):
+        return "its inputs are not quantised to symmetric int8"
+    if inputs.strategy != "token" or inputs.dynamic is not True:
+        return "its inputs are not quantised token by token"
+    is_plain = weights.symmetric and weights.strategy != "group" and not _is_packed(module)
+    if not is_plain or module.in_features > MAX_INT8_SUM:
+        return f"int8 inputs need symmetric int8 rows of at most {MAX_INT8_SUM} features"
+    return None
+
+
+def _why_not_compressed(module: Any) -> str | None:
+    scheme = module.quantization_scheme
+    inputs = scheme.input_activations
+    if why := _why_not_a_layer(module) or _why_not_weights(module, scheme.weights):
+        return why
+    if scheme.output_activations is not None:
+        return "its outputs are quantised"
+    if why := inputs and _why_not_inputs(module, inputs, scheme.weights):
+        return why
+    if module.quantization_status == "decompressed":
+        return "compressed-tensors has expanded its weight; patch before the model's first call"
+    if not _holds_integers(module):
+        return "its weight is not compressed"
+    return None if _forwards(module) else "its forward was replaced on this instance"
+
+
+def _is_packed(module: Any) -> bool:
+    return "weight_packed" in module._parameters
+
+
+def _holds_integers(module: Any) -> bool:
+    return _is_packed(module) or module.weight.dtype == torch.int8
+
+
+@dataclass
+class _Held:
+    """What a compressed layer needs while its library's forward is set aside."""
+
+    forward: Callable[[Any, Tensor], Tensor]
+    is_taken: bool
+    bits: int
+    quantize_input: bool
+    # A copy of the layer that the library has expanded, and the tensors that it was made from.
+    dense: Any = None
+    source: Any = None
+
+
+def _stored(module: Any, held: _Held) -> Stored:
+    tensors = module._parameters
+    return Stored(
+        tensors["weight_packed" if _is_packed(module) else "weight"],
+        _by_row(tensors["weight_scale"], module.out_features),
+        tensors.get("weight_zero_point"),
+        module.bias,
+        held.bits,
+        held.quantize_input and module.__dict__.get("quantization_enabled", True),
+    )
+
+
+@torch.compiler.disable
+def _through_library(module: Any, held: _Held, input: Tensor) -> Tensor:
+    """Expand a copy, so that a checkpoint of the model stays wholly compressed."""
+    if module.quantization_status != "compressed":
+        return held.forward(module, input)
+    tensors = [t for t in module._parameters.values() if t is not None]
+    source = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors]
+    if source != held.source:
+        dense = object.__new__(declared_class(type(module)))
+        vars(dense).update(vars(module), _parameters=dict(module._parameters))
+        for name in ("weight", _HELD, guards.PLAN):
+            vars(dense).pop(name, None)
+        with torch.inference_mode(False):
+            require("compressed_tensors.compressors").decompress_module(dense)
+        if "bias" in module._parameters:
+            dense.bias = module.bias
+        held.dense, held.source = dense, source
+    held.dense.quantization_enabled = getattr(module, "quantization_enabled", True)
+    return held.forward(held.dense, input)
+
+
+def _forward(self: Any, input: Tensor) -> Tensor:
+    held = self.__dict__[_HELD]
+    is_ours = held.is_taken and guards.PLAN in self.__dict__ and _holds_integers(self)
+    if is_ours and guards.is_ordinary(input):
+        return torch.ops.pypto.quantized_linear(input, *_stored(self, held))
+    return _through_library(self, held, input)
+
+
+def _forwards(module: Any) -> dict[str, Any]:
+    """Return the library's forward, or ours in its place, by the attributes that hold it. Under a
+    `device_map` that is the one which accelerate's wrapper calls."""
+    methods = {k: v.__func__ for k, v in vars(module).items() if isinstance(v, MethodType)}
+    return {
+        name: function
+        for name, function in methods.items()
+        if function is _forward or function.__code__.co_name == "quantized_forward"
+    }
+
+
+def _hold(layer: Any) -> None:
+    for name, function in _forwards(layer).items():
+        if function is not _forward:
+            scheme, is_taken = layer.quantization_scheme, not _why_not_compressed(layer)
+            bits = scheme.weights.num_bits if _is_packed(layer) else 8
+            vars(layer)[_HELD] = _Held(function, is_taken, bits, bool(scheme.input_activations))
+            vars(layer)[name] = MethodType(_forward, layer)
+    if _is_packed(layer):
+        # PEFT asks a layer's weight for its device. This is no parameter, so it is never saved.
+        vars(layer)["weight"] = layer.weight_packed
+
+
+def _release(layer: Any) -> None:
+    if held := vars(layer).pop(_HELD, None):
+        vars(layer).update(dict.fromkeys(_forwards(layer), MethodType(held.forward, layer)))
+        vars(layer).pop("weight", None)
+
+
+def _has_compressed_layers(model: Any) -> bool:
+    if "ct_decompress_hook" not in vars(model):
+        return False
+    return any(_is_compressed_tensors(m) and not _why_not_compressed(m) for m in model.modules())
+
+
+def _keep_compressed(model: Any, is_on: bool) -> None:
+    for layer in filter(_is_compressed_tensors, model.modules()):
+        (_hold if is_on else _release)(layer)
+    hooks, handle = model._forward_pre_hooks, vars(model).get("ct_decompress_hook")
+    if is_on and handle.id in hooks:
+        vars(model)[_HOOK] = hooks.pop(handle.id)
+    elif not is_on and (hook := vars(model).pop(_HOOK, None)) and handle:
+        hooks[handle.id] = hook
+        hooks.move_to_end(handle.id, last=False)
+
+
+def _as_stock(*args: Any, **kwargs: Any) -> Any:
+    return NotImplemented
+
+
+_OP = "quantized_linear"
+TAKEOVERS += [
+    Takeover(
+        _OP,
+        _is_torchao,
+        lambda module: _why_not_a_layer(module) or _why_not_int8_tensor(module.weight),
+        _torchao_forward,
+    ),
+    # The model's entry does the work for its layers, including those that are skipped.
+    Takeover(_OP, _has_compressed_layers, lambda _: None, _as_stock, _keep_compressed),
+    Takeover(_OP, _is_compressed_tensors, _why_not_compressed, _as_stock, lambda *_: None),
+]

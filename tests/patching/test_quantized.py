@@ -1,0 +1,276 @@
+import copy
+import functools
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torchao import quantization as ao
+from transformers import AutoModelForCausalLM
+
+import pypto_ops
+from benchmarks.quantized import compress_, compressed, save_compressed, with_torchao
+from pypto_ops.ops.quantized_linear import clear_of_ties
+from pypto_ops.patching import tuning
+
+OP = "quantized_linear"
+# The tiny model's two layers have seven linear layers each.
+LINEARS = 14
+INT8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
+TOKENS = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
+MIXED = {
+    "Linear": "W4A16_ASYM",
+    "re:.*[qk]_proj": "W4A16",
+    "re:.*up_proj": "W8A16",
+    "re:.*v_proj": {"weights": INT8 | {"symmetric": False}},
+    "re:.*gate_proj": {"weights": INT8 | {"strategy": "tensor"}},
+    "lm_head": "W8A16",
+}
+
+
+def ct(schemes):
+    return functools.partial(compressed, schemes=schemes, group_size=16)
+
+
+def torchao(config, **options):
+    return functools.partial(with_torchao, config=config(set_inductor_config=False, **options))
+
+
+WEIGHT_ONLY = {
+    "mixed": ct(MIXED),
+    "torchao": torchao(ao.Int8WeightOnlyConfig),
+    "torchao-groups": torchao(ao.Int8WeightOnlyConfig, granularity=ao.PerGroup(16)),
+    "torchao-tensor": torchao(ao.Int8WeightOnlyConfig, granularity=ao.PerTensor()),
+}
+FORMATS = WEIGHT_ONLY | {
+    "W8A8": ct({"Linear": "W8A8"}),
+    "torchao-W8A8": torchao(ao.Int8DynamicActivationInt8WeightConfig),
+}
+MAIN = ["mixed", "W8A8", "torchao-W8A8"]
+
+
+@pytest.fixture
+def load(tiny):
+    return lambda name: FORMATS[name](tiny("qwen2"))
+
+
+def linears(name):
+    return LINEARS + (name == "mixed")
+
+
+def contents(model):
+    """Each stored tensor's place in memory, and a copy of it."""
+    tensors = {k: getattr(v, "qdata", v) for k, v in model.state_dict().items()}
+    return {key: (t.data_ptr(), t.dtype, t.tolist()) for key, t in tensors.items()}
+
+
+@pytest.mark.parametrize("name", WEIGHT_ONLY)
+def test_weight_only_models_give_their_librarys_answers(name, load, padded, logits, calls, close):
+    stock, model = load(name), load(name)
+    pypto_ops.patch(model, strict=True)
+    counts = calls(logits, model)
+    assert (counts[OP], counts["swiglu"]) == (linears(name), 2)
+    close(logits(model), logits(stock))
+    settings = padded | {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(**settings), stock.generate(**settings))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe", "deepseek_v4"])
+def test_other_families(family, tiny, logits, calls, close):
+    """In memory, since transformers loads no checkpoint whose experts are left dense."""
+    stock, model = tiny(family), tiny(family)
+    for each in stock, model:
+        compress_(each, {"Linear": "W8A16"}, 16)
+    layers = [e for e in pypto_ops.patch(model).patched if e.op == OP and e.module]
+    assert calls(logits, model)[OP] == len(layers) > 0
+    close(logits(model), logits(stock))
+
+
+@pytest.mark.parametrize("name", ["W8A8", "torchao-W8A8"])
+def test_int8_inputs_give_their_librarys_answers_layer_by_layer(name, load, logits, calls, close):
+    """A rounding can turn an ulp into a level, so each layer is given the stock model's input."""
+    stock, model, seen = load(name), load(name), {}
+    pypto_ops.patch(model, strict=True)
+    assert calls(logits, model)[OP] == LINEARS
+    for path, layer in stock.model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda _, args, path=path: seen.update({path: args[0]}))
+    logits(stock)
+    assert len(seen) == LINEARS
+    for path, x in seen.items():
+        if name != "W8A8":  # torchao's reciprocal may send a tie the other way.
+            x = clear_of_ties(x)
+        close(model.model.get_submodule(path)(x), stock.model.get_submodule(path)(x))
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_weights_stay_as_they_were_loaded(name, load, tokens, logits, calls, tmp_path):
+    model = load(name)
+    before, classes = contents(model), list(map(type, model.modules()))
+    attributes = [set(vars(module)) for module in model.modules()]
+    pypto_ops.patch(model)
+    model.generate(tokens, max_new_tokens=2)
+    assert contents(model) == before
+    model.save_pretrained(tmp_path)
+    reloaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    pypto_ops.patch(reloaded)
+    assert torch.equal(logits(reloaded), logits(model))
+    pypto_ops.unpatch(model)
+    assert contents(model) == before
+    assert list(map(type, model.modules())) == classes
+    assert [set(vars(module)) for module in model.modules()] == attributes
+    assert not calls(logits, model)
+    assert torch.equal(logits(model), logits(load(name)))
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_a_copy_has_its_own_weights(name, load, logits, calls):
+    model = load(name)
+    pypto_ops.patch(model)
+    expected, twin = logits(model), copy.deepcopy(model)
+    assert calls(logits, twin)[OP] == linears(name)
+    layer = twin.model.layers[0].mlp.down_proj
+    (layer.weight.scale if "torchao" in name else layer.weight_scale).data.zero_()
+    assert not torch.equal(logits(twin), expected)
+    pypto_ops.unpatch(twin)
+    assert not calls(logits, twin)
+    assert torch.equal(logits(model), expected)
+
+
+SKIPPED = {
+    "q_proj": ("FP8_DYNAMIC", "float8"),
+    "k_proj": ("W4A8", "int8 inputs need"),
+    "v_proj": ({"weights": INT8 | {"num_bits": 3}}, "int3"),
+    "o_proj": ({"weights": INT8, "input_activations": INT8 | {"strategy": "tensor"}}, "by token"),
+    "up_proj": ({"weights": INT8, "input_activations": TOKENS | {"symmetric": False}}, "symmetric"),
+    "gate_proj": ({"weights": INT8, "output_activations": TOKENS}, "outputs"),
+    "embed_tokens": ({"weights": INT8 | {"type": "float"}}, "Embedding"),
+}
+
+
+def test_other_schemes_run_as_their_library_runs_them(tiny, logits, calls, close):
+    schemes = {f"re:.*{name}": scheme for name, (scheme, _) in SKIPPED.items()}
+    make = ct(schemes | {"lm_head": "W4A16"})
+    stock, model = make(tiny()), make(tiny())
+    before = contents(model)
+    reasons = {e.module.rpartition(".")[2]: e.reason for e in pypto_ops.patch(model, OP).skipped}
+    assert reasons.keys() == SKIPPED.keys()
+    for name, (_, words) in SKIPPED.items():
+        assert words in reasons[name]
+    assert calls(logits, model) == {OP: 1}
+    close(logits(model), logits(stock))
+    assert contents(model) == before
+    # What the library expanded follows the stored tensors.
+    with torch.no_grad():
+        model.model.embed_tokens.weight_scale.zero_()
+    assert logits(model).eq(0).all()
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (ct({"Linear": "FP8_DYNAMIC"}), "float8"),
+        (
+            torchao(
+                ao.Int8DynamicActivationInt8WeightConfig,
+                act_mapping_type=ao.MappingType.ASYMMETRIC,
+            ),
+            "symmetrically",
+        ),
+        (torchao(ao.Int8DynamicActivationInt8WeightConfig, granularity=ao.PerTensor()), "by token"),
+    ],
+)
+def test_a_model_in_another_scheme_is_left_to_its_library(make, words, tiny, logits, calls):
+    stock, model = make(tiny()), make(tiny())
+    skipped = pypto_ops.patch(model, OP).skipped
+    assert [words in entry.reason for entry in skipped] == [True] * LINEARS
+    assert not calls(logits, model)
+    assert torch.equal(logits(model), logits(stock))
+    pypto_ops.patch(model := make(tiny()))
+    assert calls(logits, model)["swiglu"] == 2
+
+
+def test_a_model_that_has_run_is_already_dense(load, logits):
+    model = load("W8A8")
+    expected = logits(model)
+    reasons = {entry.reason for entry in pypto_ops.patch(model, OP).skipped}
+    assert ["before the model's first call" in reason for reason in reasons] == [True]
+    assert torch.equal(logits(model), expected)
+
+
+def with_lora(model):
+    torch.manual_seed(1)
+    return get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+
+
+@pytest.mark.parametrize("name", ["mixed", "torchao"])
+def test_lora_gets_the_gradients_of_the_dense_model(name, load, tokens, logits, step, calls, close):
+    stock, model = load(name), load(name)
+    logits(stock)  # PEFT cannot wrap a packed layer.
+    pypto_ops.patch(model)
+    stock, model = with_lora(stock), with_lora(model)
+    close(step(model, tokens), step(stock, tokens))
+    assert calls(step, model, tokens)[f"{OP}_backward"] == linears(name) - 3
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_lora_trains_over_int8_inputs_under_autocast(patch_first, load, tokens, step, calls):
+    model = load("W8A8")
+    if patch_first:
+        pypto_ops.patch(model)
+    model = with_lora(model)
+    pypto_ops.patch(model)
+    optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01)
+    losses = []
+    for _ in range(5):
+        with torch.autocast("cpu", torch.bfloat16):
+            losses.append(step(model, tokens)["loss"].item())
+        optimiser.step()
+    assert losses[-1] < losses[0] - 0.5
+    assert calls(step, model, tokens)[f"{OP}_backward"] == LINEARS - 3
+
+
+def test_scales_are_not_trained(load, tokens, step):
+    model = load("mixed")
+    pypto_ops.patch(model)
+    assert not [name for name in step(model, tokens) if "scale" in name]
+
+
+@pytest.mark.parametrize("name", MAIN)
+def test_compiles_whole(name, load, logits):
+    model, graphs = load(name), []
+    pypto_ops.patch(model)
+    torch.compiler.reset()
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    assert torch.equal(logits(torch.compile(model, backend=backend, fullgraph=True)), logits(model))
+    assert graphs[0].code.count(f"pypto.{OP}(") == linears(name)
+
+
+def test_a_layer_on_disk(tiny, logits, calls, close, tmp_path):
+    save_compressed(tiny(), MIXED, tmp_path, 16)
+    places = {"model.embed_tokens": "cpu", "model.layers.0": "cpu", "model.layers.1": "disk"}
+    places |= dict.fromkeys(("model.norm", "model.rotary_emb", "lm_head"), "cpu")
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path, device_map=places, offload_folder=tmp_path / "offload"
+    )
+    pypto_ops.patch(model)
+    assert calls(logits, model)[OP] == LINEARS + 1
+    close(logits(model), logits(AutoModelForCausalLM.from_pretrained(tmp_path)))
+
+
+def test_tune_keeps_the_weights_compressed(load, tokens, logits, calls, monkeypatch):
+    monkeypatch.setattr(tuning, "OPS", ["swiglu", OP])
+    monkeypatch.setattr(tuning, "_ROUNDS", 1)
+    model = load("W8A8")
+    pypto_ops.tune(model, input_ids=tokens)
+    assert calls(logits, model)[OP] == LINEARS
+
+
+def test_runs_the_kernels_on_an_npu(tiny, npu, tokens, logits, close):
+    model = ct({"re:.*[qo]_proj": "W4A16"})(tiny(head_dim=8))
+    pypto_ops.patch(model, OP)
+    expected = logits(model)
+    model.to(npu)
+    assert model.model.layers[0].self_attn.q_proj.weight.device.type == "npu"
+    with pypto_ops.record() as launched, torch.no_grad():
+        close(model(tokens.to(npu)).logits.cpu(), expected)
+    assert [(call.op, call.fallback) for call in launched] == [(OP, None)] * 4
