@@ -34,6 +34,7 @@ pypto::axpy(Tensor y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor
 pypto::axpy_(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor(a!)
 pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor
 pypto::causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor
+pypto::delta_block(Tensor x, Tensor norm_weight, Tensor qkv_weight, Tensor? qkv_scale, Tensor? qkv_zero_point, Tensor? qkv_bias, Tensor z_weight, Tensor? z_scale, Tensor? z_zero_point, Tensor? z_bias, Tensor b_weight, Tensor? b_scale, Tensor? b_zero_point, Tensor? b_bias, Tensor a_weight, Tensor? a_scale, Tensor? a_zero_point, Tensor? a_bias, Tensor conv_weight, Tensor a_log, Tensor dt_bias, Tensor head_norm_weight, Tensor(a!) conv_state, Tensor(b!) state, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> Tensor
 pypto::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, bool l2norm=False) -> (Tensor, Tensor)
 pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=9.9999999999999995e-07) -> Tensor
 pypto::geglu(Tensor gate, Tensor up, str approximate="none") -> Tensor
@@ -45,9 +46,12 @@ pypto::masked_fill_.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> Tensor
 pypto::masked_fill_gt_(Tensor(a!) self, Scalar threshold, Scalar value) -> Tensor(a!)
 pypto::mhc_post(Tensor x, Tensor streams, Tensor post, Tensor comb) -> Tensor
 pypto::mhc_pre(Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters=20, float eps=9.9999999999999995e-07, float norm_eps=9.9999999999999995e-07) -> (Tensor, Tensor, Tensor)
+pypto::mlp_block(Tensor x, Tensor norm_weight, Tensor gate_weight, Tensor? gate_scale, Tensor? gate_zero_point, Tensor? gate_bias, Tensor up_weight, Tensor? up_scale, Tensor? up_zero_point, Tensor? up_bias, Tensor down_weight, Tensor? down_scale, Tensor? down_zero_point, Tensor? down_bias, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> Tensor
 pypto::moe_experts(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, float? limit=None) -> Tensor
 pypto::moe_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None) -> (Tensor, Tensor)
+pypto::output_block(Tensor x, Tensor residual, Tensor weight, Tensor? scale=None, Tensor? zero_point=None, Tensor? bias=None, Tensor? gate=None, bool quantize_input=False) -> Tensor
 pypto::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps=9.9999999999999995e-07, str style="cast_first") -> (Tensor, Tensor)
+pypto::qkv_block(Tensor x, Tensor norm_weight, Tensor q_weight, Tensor? q_scale, Tensor? q_zero_point, Tensor? q_bias, Tensor k_weight, Tensor? k_scale, Tensor? k_zero_point, Tensor? k_bias, Tensor v_weight, Tensor? v_scale, Tensor? v_zero_point, Tensor? v_bias, Tensor cos, Tensor sin, Tensor(a!) key_cache, Tensor(b!) value_cache, SymInt position, Tensor? q_norm_weight=None, Tensor? k_norm_weight=None, bool gated=False, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> (Tensor, Tensor)
 pypto::quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? zero_point=None, Tensor? bias=None, int bits=8, bool quantize_input=False) -> Tensor
 pypto::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, str style="cast_first") -> Tensor
 pypto::rope(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, int offset=0) -> Tensor

@@ -22,25 +22,28 @@ def fields_per_element(weight: Tensor, bits: int) -> int:
 
 
 def check_weight(
-    weight: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int
+    weight: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int, prefix: str = ""
 ) -> tuple[int, int]:
-    """Returns the out and in features."""
+    """Returns the out and in features. The arguments' names begin with `prefix`."""
     check(
         weight.dtype in (torch.int8, torch.int32),
-        lambda: f"weight must be int8, or packed into int32, got {weight.dtype}",
+        lambda: f"{prefix}weight must be int8, or packed into int32, got {weight.dtype}",
     )
-    check(weight.dim() == 2, lambda: f"weight must have 2 axes, got shape {list(weight.shape)}")
+    check(
+        weight.dim() == 2,
+        lambda: f"{prefix}weight must have 2 axes, got shape {list(weight.shape)}",
+    )
     check(
         bits == 8 or (bits == 4 and weight.dtype == torch.int32),
         lambda: f"bits must be 8, or 4 for a weight packed into int32, got {bits}",
     )
     features, columns = weight.shape
-    check_float(scale, "scale")
+    check_float(scale, f"{prefix}scale")
 
     def message() -> str:
         return (
-            f"scale must have shape [{features}, groups], where groups divides the {columns} "
-            f"columns of weight, got {list(scale.shape)}"
+            f"{prefix}scale must have shape [{features}, groups], where groups divides the "
+            f"{columns} columns of weight, got {list(scale.shape)}"
         )
 
     check(scale.dim() == 2, message)
@@ -49,8 +52,10 @@ def check_weight(
     check(columns % scale.shape[1] == 0, message)
     fields = fields_per_element(weight, bits)
     if zero_point is not None:
-        check_dtype(zero_point, "zero_point", weight.dtype)
-        check_shape(zero_point, "zero_point", [(features + fields - 1) // fields, scale.shape[1]])
+        check_dtype(zero_point, f"{prefix}zero_point", weight.dtype)
+        check_shape(
+            zero_point, f"{prefix}zero_point", [(features + fields - 1) // fields, scale.shape[1]]
+        )
     return features, columns * fields
 
 

@@ -141,7 +141,7 @@ def _backward(
     )
 
 
-def _weight(
+def make_weight(
     make: Maker, features: int, groups: int, group_size: int, bits: int = 8, packed: bool = False
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A weight whose values are about 1, with its scales and zero points."""
@@ -164,28 +164,28 @@ def clear_of_ties(x: Tensor) -> Tensor:
 
 def _samples(make: Maker) -> Iterator[Args]:
     features = make.size(1, 70)
-    int4 = _weight(make, features, 3, 32, bits=4, packed=True)
+    int4 = make_weight(make, features, 3, 32, bits=4, packed=True)
     yield make(2, make.size(1, 8), 96), *int4, make(features), 4
-    weight, scale, _ = _weight(make, features, 1, 75)
+    weight, scale, _ = make_weight(make, features, 1, 75)
     # The rounding is a staircase, whose differences in fp64 are not the straight-through gradient.
     if make.dtype != torch.float64:
         x = clear_of_ties(make(make.size(1, 40), 75))
         yield x, weight, scale, None, make(features), 8, True
         yield make(0, 75), weight, scale, None, None, 8, True
     yield make(75), weight, scale.to(torch.promote_types(make.dtype, torch.float32))
-    yield make(make.size(65, 80), 40), *_weight(make, 5, 2, 20, packed=True)
-    yield make.falls_back(make(2, 0), *_weight(make, 3, 1, 0), make(3))
+    yield make(make.size(65, 80), 40), *make_weight(make, 5, 2, 20, packed=True)
+    yield make.falls_back(make(2, 0), *make_weight(make, 3, 1, 0), make(3))
 
 
 def _workload(make: Maker) -> Args:
-    weight, scale, _ = _weight(make, 3 * HIDDEN, 1, HIDDEN)
+    weight, scale, _ = make_weight(make, 3 * HIDDEN, 1, HIDDEN)
     return clear_of_ties(make(*ROWS)), weight, scale, None, None, 8, True
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     x = make(2, 16)
-    weight, scale, zero_point = _weight(make, 3, 2, 8)
-    packed, _, packed_zero_point = _weight(make, 3, 2, 8, bits=4, packed=True)
+    weight, scale, zero_point = make_weight(make, 3, 2, 8)
+    packed, _, packed_zero_point = make_weight(make, 3, 2, 8, bits=4, packed=True)
     yield "x", (make(2, 16, dtype=torch.int32), weight, scale)
     yield "x", (make(2, 15), weight, scale)
     yield "x", (x, packed, scale)

@@ -1,0 +1,127 @@
+"""What the block ops share: a linear layer, plain or quantised, given as four arguments."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pypto_ops.core.maker import Maker
+from pypto_ops.core.op import Args
+from pypto_ops.ops import quantized_linear, rms_norm
+from pypto_ops.ops._common import check, check_dtype, check_float, check_shape
+from pypto_ops.ops._quantized import WORD_BITS, check_takes_int8_input, check_weight
+
+PROJECTION_AXES = "_ _, _ _, _ _, _"
+
+
+class Projection(NamedTuple):
+    """The operands of `linear` if there is no scale, and otherwise of `quantized_linear`."""
+
+    weight: Tensor
+    scale: Tensor | None = None
+    zero_point: Tensor | None = None
+    bias: Tensor | None = None
+
+    def bits(self, depth: int) -> int:
+        """The width of a quantised weight's integers, which its shape tells."""
+        packed = self.weight.dtype == torch.int32
+        return 4 if packed and self.weight.shape[1] * WORD_BITS == 4 * depth else 8
+
+    def reference(self, x: Tensor, quantize_input: bool) -> Tensor:
+        weight, scale, zero_point, bias = self
+        if scale is None:
+            return F.linear(x, weight, bias)
+        bits = self.bits(x.shape[-1])
+        return quantized_linear.reference(x, weight, scale, zero_point, bias, bits, quantize_input)
+
+    def check(self, prefix: str, dtype: torch.dtype, depth: int, quantize_input: bool) -> int:
+        """Returns the out features. The arguments' names begin with `prefix`."""
+        weight, scale, zero_point, bias = self
+
+        def message() -> str:
+            return (
+                f"{prefix}weight must have at least one row, of {depth} features, "
+                f"got shape {list(weight.shape)}"
+            )
+
+        check(weight.dim() == 2, message)
+        features, size = weight.shape
+        if scale is None:
+            check_dtype(weight, f"{prefix}weight", dtype)
+            check(zero_point is None, lambda: f"{prefix}zero_point needs {prefix}scale")
+        else:
+            features, size = check_weight(weight, scale, zero_point, self.bits(depth), prefix)
+            if quantize_input:
+                check_takes_int8_input(weight, scale, zero_point)
+        check(features > 0, message)
+        check(size == depth, message)
+        if bias is not None:
+            check_like(bias, f"{prefix}bias", dtype, [features])
+        return features
+
+
+def projection_schema(*prefixes: str) -> str:
+    return ", ".join(
+        f"Tensor {p}weight, Tensor? {p}scale, Tensor? {p}zero_point, Tensor? {p}bias"
+        for p in prefixes
+    )
+
+
+def projections(args: Args, count: int) -> tuple[list[Projection], Args]:
+    """The projections that `args` begins with, and the rest."""
+    return [Projection(*args[i : i + 4]) for i in range(0, 4 * count, 4)], args[4 * count :]
+
+
+def check_like(tensor: Tensor, name: str, dtype: torch.dtype, shape: Any) -> None:
+    check_dtype(tensor, name, dtype)
+    check_shape(tensor, name, shape)
+
+
+def check_input(x: Tensor, by_sequence: bool) -> None:
+    def message() -> str:
+        axes = "batch, tokens" if by_sequence else "..."
+        return f"x must have shape [{axes}, features], with a feature or more, got {list(x.shape)}"
+
+    check_float(x, "x")
+    check(x.dim() == 3 if by_sequence else x.dim() >= 1, message)
+    check(x.shape[-1] > 0, message)
+
+
+def check_norm(x: Tensor, weight: Tensor, name: str, eps: float, style: str) -> None:
+    check_dtype(weight, name, x.dtype)
+    rms_norm.check_norm(x, weight, name, eps, style)
+
+
+def make_plain(make: Maker, features: int, depth: int, bias: bool = False) -> Projection:
+    return Projection(make(features, depth) / depth**0.5, bias=make(features) if bias else None)
+
+
+def make_int8(make: Maker, features: int, depth: int) -> Projection:
+    weight, scale, _ = quantized_linear.make_weight(make, features, 1, depth)
+    return Projection(weight, scale / depth**0.5)
+
+
+def make_int4(make: Maker, features: int, depth: int) -> Projection:
+    """With zero points, in groups of 32."""
+    weight, scale, zero_point = quantized_linear.make_weight(
+        make, features, depth // 32, 32, bits=4, packed=True
+    )
+    return Projection(weight, scale / depth**0.5, zero_point)
+
+
+def named(prefix: str, projection: Projection) -> dict[str, Any]:
+    return {prefix + name: value for name, value in projection._asdict().items()}
+
+
+def spoilt(good: dict[str, Any], *changes: dict[str, Any]) -> Iterator[tuple[str, Args]]:
+    """Bad samples: each tensor with a wrong dtype and a wrong rank, then each of `changes`, whose
+    first key is the argument to blame."""
+    tensors = {name: value for name, value in good.items() if isinstance(value, Tensor)}
+    for change in (
+        *({name: tensor.short()} for name, tensor in tensors.items()),
+        *({name: tensor.flatten()[0]} for name, tensor in tensors.items()),
+        *changes,
+    ):
+        yield next(iter(change)), tuple((good | change).values())
