@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 
 namespace pypto_ops::cpu {
 
@@ -16,5 +17,17 @@ inline std::atomic<unsigned> active_extensions{0};
 inline bool uses(Extension extension) {
   return active_extensions.load(std::memory_order_relaxed) & static_cast<unsigned>(extension);
 }
+
+// c = a b, or c += a b. a and b hold 32-bit words of two bf16 or four bytes, unsigned in a, which
+// are neighbours along the depth. c is fp32 or int32. All sizes count words.
+struct WordProduct {
+  const void *a, *b;
+  void* c;
+  int64_t a_pitch, b_pitch, c_pitch, rows, depth, columns;
+  bool is_int8, adds;
+};
+
+// Runs such a product on AMX, and tells whether it could. csrc/ops/matrix_units.cpp sets it.
+inline std::atomic<bool (*)(const WordProduct&)> library_product{nullptr};
 
 }  // namespace pypto_ops::cpu

@@ -32,7 +32,7 @@ struct Weight {
   Rows zero_points;
 };
 
-enum class Activation { none, silu };
+enum class Activation { none, silu, gelu, tanh_gelu };
 
 // out = activation(sum * scale + bias) * factor + residual, rounded once. Each part is optional
 // and has any floating dtype. `factor` and `residual` may be `out` itself.

@@ -26,6 +26,37 @@ int64_t best_row_parts(const cpu::Product& product, int64_t threads) {
   return best;
 }
 
+// Lets tests reach every part of the epilogue. `activation` is the index of a cpu::Activation.
+void product_into(const Tensor& out, const Tensor& x, const Tensor& weight,
+                  const OptionalTensor& scale, const OptionalTensor& bias, int64_t activation,
+                  const OptionalTensor& factor, const OptionalTensor& residual) {
+  const auto checked = [](const OptionalTensor& tensor, const char* name, at::IntArrayRef shape) {
+    if (!tensor) return cpu::Rows{};
+    float_dtype(*tensor, name);
+    check_shape(*tensor, name, shape);
+    TORCH_CHECK(tensor->is_cpu() && tensor->is_contiguous(), name,
+                " must be contiguous, on the CPU");
+    return rows_of(*tensor);
+  };
+  const int64_t rows = x.size(0), depth = x.size(1), features = weight.size(0);
+  check_dtype(weight, "weight", x.scalar_type());
+  run_in_parallel({.x = checked(x, "x", {rows, depth}),
+                   .weight = {.rows = checked(weight, "weight", {features, depth})},
+                   .out = checked(out, "out", {rows, features}),
+                   .rows = rows,
+                   .features = features,
+                   .depth = depth,
+                   .epilogue = {.scale = checked(scale, "scale", {rows, 1}),
+                                .bias = checked(bias, "bias", {features}),
+                                .activation = static_cast<cpu::Activation>(activation),
+                                .factor = checked(factor, "factor", {rows, features}),
+                                .residual = checked(residual, "residual", {rows, features})}});
+}
+
+TORCH_LIBRARY_FRAGMENT(_pypto_ops, m) {
+  m.def("product_into", product_into);
+}
+
 }  // namespace products
 
 Tensor as_dense_rows(const Tensor& tensor) {

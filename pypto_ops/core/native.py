@@ -23,5 +23,5 @@ if build.torch_version.partition("+")[0] != torch.__version__.partition("+")[0]:
 
 torch.ops.load_library(str(Path(build.__file__).with_name("libpypto_ops.so")))
 
-# Private entry points: `isa`, `set_isa`, and those of csrc/ops/dispatch.cpp.
+# Private entry points: those of isa.cpp and dispatch.cpp in csrc/ops, and hooks for tests.
 native = torch.ops._pypto_ops

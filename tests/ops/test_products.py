@@ -2,12 +2,15 @@
 
 import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+from pypto_ops.core.native import native
 from pypto_ops.ops._quantized import dequantize, input_steps
-from pypto_ops.testing.compare import same_bits
+from pypto_ops.testing.compare import assert_computes, same_bits
 
 linear = torch.ops.pypto.linear
 quantized_linear = torch.ops.pypto.quantized_linear
@@ -15,7 +18,7 @@ input_gradient = torch.ops.pypto._quantized_linear_backward
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 # Every tile of the few-row routines, and every width of a panel of the many-row one.
-ROWS = [*range(1, 8), 11, 13, 25, 33, 49, 70]
+ROWS = [*range(1, 8), 11, 13, 33, 49, 70, 90]
 # A weight's dtype and bits.
 FORMATS = {"int8": (torch.int8, 8), "packed8": (torch.int32, 8), "packed4": (torch.int32, 4)}
 
@@ -93,7 +96,7 @@ def test_quantized_weights_in_groups_of_every_kind(product_path, name, zero_poin
             assert torch.equal(input_gradient(grad, *stored, bits), exact(grad, dense.t())), case
 
 
-@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("quantize_input", [False, True])
 def test_scales_that_repeat_or_lie_apart(product_path, rows, quantize_input):
     weight, scale, _, _ = quantized("int8", 70, 1, 40)
@@ -106,7 +109,7 @@ def test_scales_that_repeat_or_lie_apart(product_path, rows, quantize_input):
         assert torch.equal(*outs)
 
 
-@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize("rows", [1, 40])
 @pytest.mark.parametrize("name", FORMATS)
 def test_an_infinite_input_meets_the_weights_less_their_zero_points(product_path, name, rows):
     *stored, bits = quantized(name, 64, 2, 32)
@@ -124,7 +127,7 @@ def with_int8_input(x, weight, scale):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_int8_inputs_give_exact_sums(product_path, matrix_units, dtype):
+def test_int8_inputs_give_exact_sums(product_path, dtype):
     ragged = itertools.product(ROWS, [(1, 1), (67, 5), (130, 139)])
     for rows, (depth, features) in [*ragged, (2, (2100, 530)), (270, (2100, 20))]:
         weight, scale, _, _ = quantized("int8", features, 1, depth)
@@ -133,7 +136,7 @@ def test_int8_inputs_give_exact_sums(product_path, matrix_units, dtype):
         assert torch.equal(out, with_int8_input(x, weight, scale)), (rows, depth, features)
 
 
-@pytest.mark.parametrize("rows", [5, 30])
+@pytest.mark.parametrize("rows", [5, 33])
 def test_int8_inputs_at_the_extremes(product_path, rows):
     depth = 1 << 16
     weight = torch.tensor([[-128], [127]], dtype=torch.int8).repeat(1, depth)
@@ -143,6 +146,52 @@ def test_int8_inputs_at_the_extremes(product_path, rows):
     assert torch.equal(out[:3], with_int8_input(x[:3], weight, torch.ones(2, 1)))
     assert out[3:5].isnan().all()
     assert out[5:].isfinite().all()
+
+
+@pytest.mark.parametrize("depth", [64, 1024 + 96, 2048 + 128])
+def test_blocks_for_matrix_units_and_their_remainders(matrix_units, depth):
+    """Wherever there is AVX-512, the route of AMX runs oneDNN's kernels for that."""
+    x, grad = (whole_numbers(83, size, dtype=torch.bfloat16) for size in (depth, 288))
+    *int4, bits = quantized("packed4", 288, depth // 32, 32)
+    int8, scale, _, _ = quantized("int8", 101, 1, depth)
+    dense = dequantize(*int4, bits, torch.float64)
+    for enabled in True, False:
+        with torch.backends.mkldnn.flags(enabled=enabled, allow_tf32=None):
+            assert torch.equal(quantized_linear(x, *int4, None, bits), exact(x, dense))
+            assert torch.equal(input_gradient(grad, *int4, bits), exact(grad, dense.t()))
+            out = quantized_linear(x, int8, scale, None, None, 8, True)
+            assert torch.equal(out, with_int8_input(x, int8, scale))
+
+
+ACTIVATIONS = [torch.clone, F.silu, F.gelu, partial(F.gelu, approximate="tanh")]
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_epilogue_in_whole_and_in_part(product_path, dtype, rows):
+    """The residual is the result's own memory, and the scale and factor have other dtypes."""
+    x, weight = (whole_numbers(size, 9, dtype=dtype) for size in (rows, 107))
+    parts = (
+        torch.rand(rows, 1) / 4,
+        torch.randn(107, dtype=dtype),
+        torch.randn(rows, 107, dtype=torch.float16),
+        torch.randn(rows, 107, dtype=dtype),
+    )
+    choices = [(index, range(4)) for index in range(4)] + [(0, [kept]) for kept in range(4)]
+    for activation, kept in [*choices, (1, [])]:
+        scale, bias, factor, residual = (parts[i] if i in kept else None for i in range(4))
+
+        def formula(x, weight, scale, bias, factor, residual, activate=ACTIVATIONS[activation]):
+            wide = torch.promote_types(x.dtype, torch.float32)
+            sums = x.to(wide) @ weight.to(wide).t() * (1 if scale is None else scale)
+            out = activate(sums if bias is None else sums + bias)
+            out = out * (1 if factor is None else factor) + (0 if residual is None else residual)
+            return [out.to(x.dtype)]
+
+        out = parts[3].clone()
+        in_place = None if residual is None else out
+        native.product_into(out, x, weight, scale, bias, activation, factor, in_place)
+        assert_computes([out], formula, (x, weight, scale, bias, factor, residual))
 
 
 @pytest.mark.parametrize("rows", [1, 10, 150])

@@ -10,27 +10,25 @@ namespace {
 constexpr int kStreams = 4;
 
 // One such row, of elements that become words as they are loaded. Other streams have the same
-// members: they are read kStep elements at a time, for at most kMostRows rows of x.
+// members: they are read kStep elements or kStepBytes at a time, for at most kMostRows rows of x.
 template <class W, class T>
 struct Stream {
   using Word = W;
-  static constexpr int64_t kStep = kPerRegister<W>;
+  static constexpr int64_t kStep = kPerRegister<W>, kStepBytes = kStep * sizeof(T);
   static constexpr int kMostRows = kRegisters == 32 ? 6 : 3;
 
   const T* data;
 
-  // Adds the products of `count` elements from `index` on to each row's sums.
+  // Adds the products of `count` elements from `index` on to each row's sums. What all streams
+  // have in common is read from the last argument, so that it is worked out once.
   template <int Count>
-  PYPTO_INLINE void add_to(Sums<W> (&sums)[Count], View<const W> x, uint64_t index,
-                           int64_t count) const {
+  PYPTO_INLINE void add_to(Sums<W> (&sums)[Count], View<const W> x, uint64_t index, int64_t count,
+                           const Stream&) const {
     const Vec<W> w = load_words<W>(data + index, count);
 #pragma GCC unroll 8
     for (int row = 0; row < Count; ++row) {
       sums[row] = add_products<W>(sums[row], w, load(x[row] + index / kPerWord<W>));
     }
-  }
-  PYPTO_INLINE const char* address(int64_t index) const {
-    return reinterpret_cast<const char*>(data + index);
   }
 };
 
@@ -61,15 +59,16 @@ PYPTO_INLINE void store_totals(Sum<W>* to, Sums<W> a, Sums<W> b, Sums<W> c, Sums
 
 template <int Count, class S, class W = typename S::Word>
 PYPTO_SHARED void dot_tile(View<Sum<W>> out, View<const W> x, const S* given, int64_t depth,
-                           int64_t ahead) {
+                           int64_t ahead, int64_t pace) {
   Sums<W> sums[kStreams][Count] = {};
   const S streams[kStreams] = {given[0], given[1], given[2], given[3]};
   for_each_step<S::kStep>(depth, [&](int64_t i, int64_t n) __attribute__((always_inline)) {
 #pragma GCC unroll 4
     for (int s = 0; s < kStreams; ++s) {
-      __builtin_prefetch(streams[s].address(i) + ahead);
-      streams[s].add_to(sums[s], x, i, n);
+      __builtin_prefetch(reinterpret_cast<const char*>(streams[s].data) + ahead);
+      streams[s].add_to(sums[s], x, i, n, streams[0]);
     }
+    ahead += pace;
   });
 #pragma GCC unroll 8
   for (int row = 0; row < Count; ++row) {
@@ -78,12 +77,15 @@ PYPTO_SHARED void dot_tile(View<Sum<W>> out, View<const W> x, const S* given, in
 }
 
 // out[r][s] = x[r] . streams[s]. The rows of x are whole steps, with zeros past the depth. Each
-// stream is prefetched `ahead` bytes early.
+// stream is prefetched from `ahead` bytes on. Several passes over it share that work, so that
+// memory stays busy throughout.
 template <class S, class W = typename S::Word>
 PYPTO_INLINE void dot_rows(View<Sum<W>> out, View<const W> x, int64_t rows,
                            const S (&streams)[kStreams], int64_t depth, int64_t ahead) {
   const auto tile = [&]<int Count>(int64_t row) {
-    dot_tile<Count>(out.from(row), x.from(row), streams, depth, ahead);
+    const int64_t pace = Count == rows ? S::kStepBytes : divide_up(S::kStepBytes * Count, rows);
+    const int64_t start = row == 0 ? 0 : row * divide_up(depth, S::kStep) * S::kStepBytes / rows;
+    dot_tile<Count>(out.from(row), x.from(row), streams, depth, ahead + start, pace);
   };
   if constexpr (S::kMostRows > 4) {
     for_each_tile<S::kMostRows, 4, 2, 1>(rows, tile);

@@ -7,8 +7,6 @@
 namespace pypto_ops::cpu {
 namespace {
 
-// On Zen 3, a distance of 1 KB fights the hardware prefetcher and loses a sixth of the bandwidth.
-constexpr int64_t kPrefetchBytes = 256;
 // Results are finished after this many features of each stream.
 constexpr int64_t kRun = 32;
 
@@ -17,12 +15,15 @@ template <class W>
 bool has_few_rows(const Product& product) {
   constexpr int64_t kCachedBytes = 256 << 10;  // x is read again for every few features.
   const int64_t bytes = product.rows * words_in<W>(product.depth) * sizeof(W);
-  return product.rows <= 8 || (product.rows <= 24 && bytes <= kCachedBytes);
+  return product.rows <= 8 || (product.rows <= 32 && bytes <= kCachedBytes);
 }
 
 // The streams of weights that need no scales. Other sources have the same members.
 template <class W, class T>
 struct PlainSource {
+  // Bytes. On Zen 3, 1 KB fights the hardware prefetcher and loses a sixth of the bandwidth.
+  static constexpr int64_t kAhead = 256;
+
   Rows weights;
 
   // Announces the features that stream `s` is about to read.
@@ -38,8 +39,12 @@ struct PlainSource {
 // The features are cut into kStreams long stretches that advance together. Neighbouring rows would
 // share pages, where the hardware prefetcher follows only one stream.
 template <class W, class Source, class Finish>
-void few_rows(View<const W> x, int64_t rows, int64_t depth, Range features, const Source& source,
-              Finish finish) {
+void few_rows(const Product& product, View<const W> x, int64_t rows, Range features,
+              const Source& source, Finish finish) {
+  using S = decltype(source.stream(0, 0, 0));
+  // With more than two rows there may be several passes, which fetch the next feature meanwhile.
+  const int64_t stride = product.weight.rows.stride;
+  const int64_t ahead = rows > 2 ? std::max(stride, Source::kAhead) : Source::kAhead;
   const Scratch<Sum<W>> sums(2 * rows, kRun * kStreams);
   const View<Sum<W>> in_order = sums.from(rows);
   const int64_t stretch = divide_up(features.size(), kStreams);
@@ -51,13 +56,13 @@ void few_rows(View<const W> x, int64_t rows, int64_t depth, Range features, cons
       if (runs[s].size() > 0) source.start(s, runs[s]);
     }
     for (int64_t step = 0; step < runs[0].size(); ++step) {
-      decltype(source.stream(0, 0, 0)) streams[kStreams];
+      S streams[kStreams];
 #pragma GCC unroll 4
       for (int s = 0; s < kStreams; ++s) {
         const int live = step < runs[s].size() ? s : 0;
         streams[s] = source.stream(live, step, runs[live].begin + step);
       }
-      dot_rows(sums.from(0, step * kStreams), x, rows, streams, depth, kPrefetchBytes);
+      dot_rows(sums.from(0, step * kStreams), x, rows, streams, product.depth, ahead);
     }
     for (int s = 0; s < kStreams && runs[s].size() > 0; ++s) {
       for (int64_t row = 0; row < rows; ++row) {

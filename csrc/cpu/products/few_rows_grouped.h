@@ -21,7 +21,7 @@ struct ToFloats {
   static constexpr int kBits = Bits, kParts = 32 / Bits;
   static constexpr bool kReadsZeros = true;
 
-  static uint32_t zero_word(uint32_t code) { return kTwoToThe23 | code; }
+  static PYPTO_INLINE U32 zero_words(U32 codes) { return codes | kTwoToThe23; }
   static PYPTO_INLINE F32 x_part(const F32* by_field, int part) { return by_field[part]; }
   static PYPTO_INLINE F32 part(U32 codes, U32 zeros, int part) {
     return F32((codes >> part * Bits & ((1 << Bits) - 1)) | kTwoToThe23) - F32(zeros);
@@ -36,7 +36,7 @@ struct NibblesToBF16 {
   static constexpr int kBits = 4, kParts = 4;
   static constexpr bool kReadsZeros = HasZeroPoints;
 
-  static uint32_t zero_word(uint32_t code) { return code * 0x01010101; }
+  static PYPTO_INLINE U32 zero_words(U32 codes) { return codes * 0x01010101; }
   static PYPTO_INLINE F32 x_part(const F32* by_field, int part) {
     return F32(U32(by_field[part]) >> 16 | U32(by_field[part + 4]));
   }
@@ -82,7 +82,7 @@ template <class Decoder>
 struct GroupedStream {
   using Word = typename Decoder::Word;
   static constexpr int kFields = 32 / Decoder::kBits;
-  static constexpr int64_t kStep = kLanes<float> * kFields;
+  static constexpr int64_t kStep = kLanes<float> * kFields, kStepBytes = kBytes;
   static constexpr int kMostRows = kRegisters == 32 ? 4 : 2;
 
   const char* data;
@@ -90,15 +90,22 @@ struct GroupedStream {
   const uint32_t* zeros;
   const int32_t* groups;  // The group of each word.
   uint32_t flip;
+  bool has_whole_steps;  // Whether each step lies within one group.
 
   template <int Count>
-  PYPTO_INLINE void add_to(F32 (&sums)[Count], View<const Word> x, uint64_t index,
-                           int64_t count) const {
-    const int32_t* const group = groups + index / kFields;
-    const I32 lanes = I32(load(group)) - *group;
-    U32 codes = read_bytes<U32>(address(index), count * Decoder::kBits / 8);
-    if constexpr (Decoder::kBits == 8) codes ^= flip;
-    const U32 zero = Decoder::kReadsZeros ? look_up(zeros + *group, lanes) : U32{};
+  PYPTO_INLINE void add_to(F32 (&sums)[Count], View<const Word> x, uint64_t index, int64_t count,
+                           const GroupedStream& common) const {
+    const int32_t* const group = common.groups + index / kFields;
+    const auto for_lanes = [&](const auto* table) __attribute__((always_inline)) {
+      if (common.has_whole_steps) return U32{} + __builtin_bit_cast(uint32_t, table[*group]);
+      return look_up(table + *group, I32(load(group)) - *group);
+    };
+    U32 codes = read_bytes<U32>(data + index / (8 / Decoder::kBits), count * Decoder::kBits / 8);
+    if constexpr (Decoder::kBits == 8) codes ^= common.flip;
+#if defined(__x86_64__)
+    asm("" : "+v"(codes));  // GCC would load it again for every part.
+#endif
+    const U32 zero = Decoder::kReadsZeros ? for_lanes(zeros) : U32{};
     F32 unscaled[Count] = {};
 #pragma GCC unroll 8
     for (int part = 0; part < Decoder::kParts; ++part) {
@@ -109,12 +116,9 @@ struct GroupedStream {
         unscaled[row] = add_products<Word>(unscaled[row], w, load(x[row] + column));
       }
     }
-    const F32 scale = F32(look_up(scales + *group, lanes));
+    const F32 scale = F32(for_lanes(scales));
 #pragma GCC unroll 4
     for (int row = 0; row < Count; ++row) sums[row] += unscaled[row] * scale;
-  }
-  PYPTO_INLINE const char* address(uint64_t index) const {
-    return data + index / (8 / Decoder::kBits);
   }
 };
 
@@ -124,9 +128,12 @@ class GroupedSource {
   using S = GroupedStream<Decoder>;
 
  public:
+  static constexpr int64_t kAhead = 1024;
+
   GroupedSource(const Weight& weight, int64_t depth)
       : weight(weight),
         count(depth / weight.group),
+        has_whole_steps(count == 1 || weight.group % S::kStep == 0),
         groups(1, round_up(depth, S::kStep) / S::kFields),
         scales(kStreams, kRun * count + kLanes<float>),
         zeros(kStreams, kRun * count + kLanes<float>) {
@@ -134,7 +141,7 @@ class GroupedSource {
     for (int64_t g = 0; g < count; ++g) std::fill_n(groups[0] + g * words, words, g);
     std::fill(groups[0] + count * words, groups[1], count - 1);
     if (Decoder::kReadsZeros && !weight.zero_points.data) {
-      std::fill_n(zeros[0], count, Decoder::zero_word(zero_code(weight, 0, 0)));
+      std::fill_n(zeros[0], count, Decoder::zero_words(U32{} + zero_code(weight, 0, 0))[0]);
     }
   }
 
@@ -146,21 +153,26 @@ class GroupedSource {
                   is_dense ? features.size() * count : count);
     }
     for (int64_t i = 0; weight.zero_points.data && i < features.size(); ++i) {
-      for (int64_t g = 0; g < count; ++g) {
-        zeros[s][i * count + g] = Decoder::zero_word(zero_code(weight, features.begin + i, g));
-      }
+      for_each_vec<float>(count, [&](int64_t g, int64_t n) {
+        const U32 codes = zero_codes<Decoder::kBits>(weight, features.begin + i, g, n);
+        store(zeros[s] + i * count + g, F32(Decoder::zero_words(codes)));
+      });
     }
   }
 
   S stream(int s, int64_t step, int64_t feature) const {
-    return {row_of(weight.rows, feature), scales[s] + step * count,
-            weight.zero_points.data ? zeros[s] + step * count : zeros[0], groups[0],
-            flip_of(weight.format) * 0x01010101u};
+    return {row_of(weight.rows, feature),
+            scales[s] + step * count,
+            weight.zero_points.data ? zeros[s] + step * count : zeros[0],
+            groups[0],
+            flip_of(weight.format) * 0x01010101u,
+            has_whole_steps};
   }
 
  private:
   const Weight weight;
   const int64_t count;  // Of the groups in a row.
+  const bool has_whole_steps;
   const Scratch<int32_t> groups;
   const Scratch<float> scales;
   const Scratch<uint32_t> zeros;
@@ -171,7 +183,7 @@ class GroupedSource {
 inline bool suits_few_rows_grouped(const Product& product) {
   const Weight& weight = product.weight;
   if (weight.format == Format::plain || weight.transposed) return false;
-  return product.rows <= 12 && (weight.group % 4 == 0 || weight.group == product.depth);
+  return product.rows <= 24 && (weight.group % 4 == 0 || weight.group == product.depth);
 }
 
 template <class Decoder>
@@ -193,7 +205,7 @@ void few_rows_grouped(const Product& product, Range rows, Range features) {
       }
     }
   }
-  few_rows(x.read_only(), rows.size(), product.depth, features,
+  few_rows(product, x.read_only(), rows.size(), features,
            GroupedSource<Decoder>(product.weight, product.depth), [&](View<float> sums, Range run) {
              finish_product<kIsa>(product, untyped(sums), rows, run);
            });

@@ -57,7 +57,22 @@ class FloatingOperands {
   }
 
   void finish(View<Sum<W>> sums, Range rows, Range features) const {
-    finish_product<kIsa>(product, untyped(sums), rows, features);
+    const Epilogue& e = product.epilogue;
+    if (e.scale.data || e.bias.data || e.activation != Activation::none || e.factor.data ||
+        e.residual.data || product.out.dtype != product.x.dtype) {
+      return finish_product<kIsa>(product, untyped(sums), rows, features);
+    }
+    // A shallow product, such as a weight's gradient over a few tokens, spends its time here.
+    with_stored(product.out.dtype, [&]<class T>(T) {
+      const View<T> out = typed<T>(product.out).from(rows.begin, features.begin);
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        T* const to = out[row];
+        const Sum<W>* const from = sums[row];
+        for_each_vec<T>(features.size(), [=](int64_t i, int64_t n) __attribute__((always_inline)) {
+          store_natively(to + i, load(from + i), n);
+        });
+      }
+    });
   }
 
  private:
@@ -84,8 +99,8 @@ void transposed_product(const Product& product, Range rows, Range features) {
   const FloatingOperands<W> operands(product);
   const bool is_few = product.rows <= 48, is_shallow = product.depth <= 64;
   const int64_t words = words_in<W>(product.depth);
-  const int64_t block_words = std::min<int64_t>(words, is_few ? 16 : 128);
-  const int64_t block_rows = block_size(rows.size(), is_shallow ? kTileRows : 384, kTileRows);
+  const int64_t block_words = std::min<int64_t>(words, is_few ? 64 : 128);
+  const int64_t block_rows = block_size(rows.size(), is_shallow ? kTileRows : 768, kTileRows);
   const int64_t block_features =
       block_size(features.size(), is_few || is_shallow ? 2048 : 256, kTileVectors * kLanes<W>);
   const Scratch<W> weights(block_words, block_features);
@@ -112,7 +127,7 @@ void transposed_product(const Product& product, Range rows, Range features) {
         Ahead ahead = spread<W>(row_of(weight.rows, streams ? depth.end : k),
                                 streams ? depth.size() * bytes_of(weight, part.size()) : 0,
                                 block.size(), block_words, part.size());
-        multiply_tiles<W>(sums, k == 0 ? Write::assign : Write::add,
+        multiply_block<W>(sums, k == 0 ? Write::assign : Write::add,
                           product.x_transposed ? transposed<W>(x) : plain<W>(x),
                           weights.read_only(), block.size(), words_in<W>(depth.size()), part.size(),
                           ahead);
@@ -135,7 +150,7 @@ void floating_product(const Product& product, Range rows, Range features) {
   const Scratch<W> x(rows.size(), words_in<W>(product.depth));
   for (int64_t row = 0; row < rows.size(); ++row) operands.read_x(x[row], rows.begin + row);
   operands.with_stored(weight.rows.dtype, [&]<class T>(T) {
-    few_rows(x.read_only(), rows.size(), product.depth, features, PlainSource<W, T>{weight.rows},
+    few_rows(product, x.read_only(), rows.size(), features, PlainSource<W, T>{weight.rows},
              [&](View<Sum<W>> sums, Range run) { operands.finish(sums, rows, run); });
   });
 }

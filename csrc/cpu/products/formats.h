@@ -88,9 +88,21 @@ PYPTO_INLINE I32 load_fields(const char* row, uint64_t index, int64_t count) {
 #endif
 }
 
+// zero_code for `count` groups of weights that have zero points.
+template <int Bits>
+PYPTO_INLINE U32 zero_codes(const Weight& weight, int64_t row, int64_t group, int64_t count) {
+  if (weight.format == Format::int8) {
+    return U32(load_fields<8>(row_of(weight.zero_points, row), group, count) ^ 128);
+  }
+  constexpr int kFields = 32 / Bits;
+  const U32 words =
+      read_bytes<U32>(row_of(weight.zero_points, row / kFields) + 4 * group, 4 * count);
+  return words >> row % kFields * Bits & ((1 << Bits) - 1);
+}
+
 // As `store`, but with the instruction that rounds to bf16 if there is one.
 template <class T>
-PYPTO_INLINE void store_natively(T* to, F32 v, int64_t count) {
+PYPTO_INLINE void store_natively(T* to, Vec<T> v, int64_t count) {
 #if defined(__AVX512BF16__)
   if constexpr (std::is_same_v<T, BF16>) return write_raw(to, U16(_mm512_cvtneps_pbh(v)), count);
 #endif

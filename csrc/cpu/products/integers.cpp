@@ -105,7 +105,7 @@ void product_of_integers<kIsa, kDots>(const Product& product, Range rows, Range 
     return ManyRows(product, operands, rows.size()).run(rows, features);
   const Scratch<W> x(rows.size(), words_in<W>(product.depth));
   for (int64_t row = 0; row < rows.size(); ++row) operands.read_x(x[row], rows.begin + row);
-  few_rows(x.read_only(), rows.size(), product.depth, features,
+  few_rows(product, x.read_only(), rows.size(), features,
            PlainSource<W, int8_t>{product.weight.rows},
            [&](View<int32_t> sums, Range run) { operands.finish(sums, rows, run); });
 }

@@ -10,7 +10,7 @@ namespace pypto_ops::cpu {
 namespace {
 
 // A block of weights is turned into words once for this many rows, or fewer if they are very deep.
-constexpr int64_t kBlockRows = 256, kMostPackedBytes = 4 << 20;
+constexpr int64_t kBlockRows = 512, kMostPackedBytes = 4 << 20;
 constexpr int64_t kBlockFeatures = 96, kBlockWords = 256;
 
 // The size of the fewest equal blocks of at most `largest` that cover `size`.
@@ -31,6 +31,8 @@ class ManyRows {
         operands(operands),
         words(words_in<W>(product.depth)),
         block_rows(block_size(rows, most_rows(words), kPanel)),
+        // With few rows, the next block is due sooner, and must fit the cache beside this one.
+        block_features(rows <= 128 ? kBlockFeatures / 2 : kBlockFeatures),
         staged(L, words),
         panels(block_rows / kPanel, round_up(words, L) * kPanel),
         weights(kBlockFeatures, std::min(words, kBlockWords)),
@@ -41,8 +43,8 @@ class ManyRows {
     for (int64_t m = rows.begin; m < rows.end; m += block_rows) {
       const Range block{m, std::min(rows.end, m + block_rows)};
       pack_x(block);
-      for (int64_t n = features.begin; n < features.end; n += kBlockFeatures) {
-        const Range part{n, std::min(features.end, n + kBlockFeatures)};
+      for (int64_t n = features.begin; n < features.end; n += block_features) {
+        const Range part{n, std::min(features.end, n + block_features)};
         add_up(block.size(), part, part.end < features.end ? part.end : features.begin);
         finish(block, part);
       }
@@ -70,7 +72,7 @@ class ManyRows {
   void add_up(int64_t rows, Range features, int64_t next) const {
     const Weight& weight = product.weight;
     Ahead ahead =
-        spread<W>(row_of(weight.rows, next), kBlockFeatures * bytes_of(weight, product.depth),
+        spread<W>(row_of(weight.rows, next), block_features * bytes_of(weight, product.depth),
                   features.size(), words, rows);
     for (int64_t k = 0; k == 0 || k < words; k += kBlockWords) {
       const Range depth{k * kPerWord<W>, std::min(product.depth, (k + kBlockWords) * kPerWord<W>)};
@@ -78,7 +80,7 @@ class ManyRows {
         operands.read_weight(weights[i], features.begin + i, depth);
       }
       for (int64_t row = 0; row < rows; row += kPanel) {
-        multiply_tiles(by_feature.from(0, row), k == 0 ? Write::assign : Write::add,
+        multiply_block(by_feature.from(0, row), k == 0 ? Write::assign : Write::add,
                        plain<W>(weights), panel(row).from(k).read_only(), features.size(),
                        words_in<W>(depth.size()), std::min(kPanel, rows - row), ahead);
       }
@@ -95,7 +97,7 @@ class ManyRows {
 
   const Product& product;
   const Operands& operands;
-  const int64_t words, block_rows;
+  const int64_t words, block_rows, block_features;
   const Scratch<W> staged, panels, weights;
   const Scratch<Sum<W>> by_feature, by_row;
 };

@@ -1,6 +1,7 @@
 // The product of two matrices of words in the cache: the heart of every many-row routine.
 #pragma once
 
+#include "cpu/extensions.h"
 #include "cpu/products/words.h"
 
 namespace pypto_ops::cpu {
@@ -88,6 +89,31 @@ PYPTO_SHARED void multiply_tiles(View<Sum<W>> c, Write write, Factors<W> a, View
   } else {
     for_each_tile<2, 1>(vectors_in<W>(columns), strip);
   }
+}
+
+// As multiply_tiles, but on the processor's matrix units if it has them and the shape suits them.
+// The library compiles each shape anew, so this is for callers with few shapes.
+template <class W>
+PYPTO_INLINE void multiply_block(View<Sum<W>> c, Write write, Factors<W> a, View<const W> b,
+                                 int64_t rows, int64_t depth, int64_t columns, Ahead& ahead) {
+  if constexpr (kIsa == Isa::avx512 && (std::is_same_v<W, BF16x2> || std::is_same_v<W, I8x4>)) {
+    const auto library = library_product.load(std::memory_order_relaxed);
+    if (library && a.depth_step == 1 && depth > 0 && depth % kLanes<W> == 0 &&
+        library({.a = a.data,
+                 .b = b.data,
+                 .c = c.data,
+                 .a_pitch = a.row_step,
+                 .b_pitch = b.pitch,
+                 .c_pitch = c.pitch,
+                 .rows = rows,
+                 .depth = depth,
+                 .columns = round_up(columns, kLanes<W>),
+                 .is_int8 = kIsInteger<W>,
+                 .adds = write == Write::add})) {
+      return;
+    }
+  }
+  multiply_tiles(c, write, a, b, rows, depth, columns, ahead);
 }
 
 // Spreads the prefetching of `bytes` over a product of this size.
