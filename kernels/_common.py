@@ -222,6 +222,10 @@ def from_columns(columns: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     return cast_to(rows, dtype)
 
 
+def ones_like(tile: pypto.Tensor) -> pypto.Tensor:
+    return pypto.full(tile.shape, 1.0, FP32, valid_shape=tile.valid_shape)
+
+
 def sigmoid_divisor(x: pypto.Tensor) -> pypto.Tensor:
     """``1 / sigmoid(x)``. `pypto.sigmoid` fails on a ragged block."""
     return pypto.exp(x * -1.0) + 1.0

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pypto
 import torch
 
+from pypto_ops.kernels import _gelu
 from pypto_ops.kernels._common import (
     FP32,
     TASK_OPERATIONS,
@@ -18,6 +19,7 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_matmul_row,
     check_size,
+    ones_like,
     pto_dtype,
     silu,
 )
@@ -81,10 +83,16 @@ class Layer:
     inner: int
     top_k: int
     limit: float | None
+    activation: str
 
     @classmethod
     def of(
-        cls, experts: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor, limit: float | None
+        cls,
+        experts: torch.Tensor,
+        gate_up: torch.Tensor,
+        down: torch.Tensor,
+        limit: float | None,
+        activation: str,
     ) -> "Layer":
         count, hidden, inner = down.shape
         top_k = experts.shape[-1]
@@ -97,7 +105,7 @@ class Layer:
             raise Unsupported(f"the kernel takes at most {MAX_TOP_K} experts a token, not {top_k}")
         if not 0 < experts.numel() * max(hidden, 2 * inner) <= MAX_ELEMENTS:
             raise Unsupported(f"the chosen experts must give 1 to {MAX_ELEMENTS} values")
-        return cls(pto_dtype(down.dtype), count, hidden, inner, top_k, limit)
+        return cls(pto_dtype(down.dtype), count, hidden, inner, top_k, limit, activation)
 
     def gate_and_up(
         self, x: pypto.Tensor, gate_up: pypto.Tensor, expert: Index
@@ -119,6 +127,12 @@ class Layer:
         high, low = pypto.Element(FP32, self.limit), pypto.Element(FP32, -self.limit)
         return pypto.minimum(gate, high), pypto.maximum(pypto.minimum(up, high), low)
 
+    def gated(self, gate: pypto.Tensor, up: pypto.Tensor) -> pypto.Tensor:
+        if self.activation == "gelu_tanh":
+            return _gelu.share(gate, True, ones_like(gate)) * gate * up
+        gate, up = self.clamped(gate, up)
+        return silu(gate) * up
+
     def mlp(
         self,
         x: pypto.Tensor,
@@ -129,8 +143,7 @@ class Layer:
     ) -> pypto.Tensor:
         gate, up = self.gate_and_up(x, gate_up, expert)
         tile_for(gate.shape)
-        gate, up = self.clamped(gate, up)
-        hidden = cast_to(silu(gate) * up, self.dtype)
+        hidden = cast_to(self.gated(gate, up), self.dtype)
         return product(hidden, self.down(down, expert), dtype, b_trans=True)
 
 

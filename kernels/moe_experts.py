@@ -111,8 +111,12 @@ def moe_experts(
     gate_up: torch.Tensor,
     down: torch.Tensor,
     limit: float | None,
+    activation: str,
 ) -> torch.Tensor:
-    layer, weights_dtype = Layer.of(experts, gate_up, down, limit), pto_dtype(weights.dtype)
+    layer, weights_dtype = (
+        Layer.of(experts, gate_up, down, limit, activation),
+        pto_dtype(weights.dtype),
+    )
     rows, matrices = as_rows(x), (as_rows(gate_up), as_rows(down))
     out = torch.empty_like(rows)
     # With few pairs, few share an expert's matrices, and sorting would cost more than it saves.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pypto
 import torch
 
-from pypto_ops.kernels import _experts
+from pypto_ops.kernels import _experts, _gelu
 from pypto_ops.kernels._common import (
     FP32,
     as_rows,
@@ -18,7 +18,7 @@ from pypto_ops.kernels._common import (
     jit_options,
     largest_divisor,
     pto_dtype,
-    silu,
+    ones_like,
     steps_within_workspace,
 )
 from pypto_ops.kernels._experts import (
@@ -54,7 +54,10 @@ class _Pairs:
 def _gate_gradients(
     layer: Layer, grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor
 ) -> list[pypto.Tensor]:
-    results = silu_gradients(grad, *layer.clamped(gate, up))
+    if layer.activation == "gelu_tanh":
+        results = _gelu.gradients(grad, gate, up, True, ones_like(gate))
+    else:
+        results = silu_gradients(grad, *layer.clamped(gate, up))
     if layer.limit is not None:
         limit, zero = pypto.Element(FP32, layer.limit), pypto.Element(FP32, 0.0)
         results = (
@@ -80,8 +83,7 @@ def _pull_back(
     pulled = product(grad, layer.down(down, expert), FP32)
     tile_for(gate.shape, arrays=2)
     shares = window(weights, start, valid, rows)
-    held_gate, held_up = layer.clamped(gate, up)
-    hidden = silu(held_gate) * held_up
+    hidden = layer.gated(gate, up)
     pypto.assemble(pypto.sum(pulled * hidden, -1, keepdim=True), corner, pairs.grad_weight)
     halves = _gate_gradients(layer, pulled * shares, gate, up)
     if not frozen:
@@ -196,8 +198,9 @@ def moe_experts_backward(
     down: torch.Tensor,
     frozen: bool,
     limit: float | None,
+    activation: str,
 ) -> tuple[torch.Tensor, ...]:
-    layer = Layer.of(experts, gate_up, down, limit)
+    layer = Layer.of(experts, gate_up, down, limit, activation)
     pto_dtype(weights.dtype)
     pairs, count = _experts.sort_pairs(experts, weights, layer.count), experts.numel()
     grad_x, grad_weights = x.new_empty(x.shape), x.new_empty(count, 1, dtype=torch.float32)

@@ -14,6 +14,7 @@ from pypto_ops.kernels._common import (
     fuse_into_one_task,
     jit_options,
     load_rows,
+    ones_like,
     part_of,
     pto_dtype,
     sigmoid_divisor,
@@ -61,8 +62,7 @@ class _Variant:
 
     def scores(self, logits: pypto.Tensor) -> pypto.Tensor:
         if self.scoring == "sigmoid":
-            ones = pypto.full(logits.shape, 1.0, FP32, valid_shape=logits.valid_shape)
-            return ones / sigmoid_divisor(logits)
+            return ones_like(logits) / sigmoid_divisor(logits)
         powers = pypto.exp(logits - pypto.amax(logits, -1, keepdim=True))
         return powers / _total(powers)
 

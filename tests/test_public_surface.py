@@ -47,7 +47,7 @@ pypto::masked_fill_gt_(Tensor(a!) self, Scalar threshold, Scalar value) -> Tenso
 pypto::mhc_post(Tensor x, Tensor streams, Tensor post, Tensor comb) -> Tensor
 pypto::mhc_pre(Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters=20, float eps=9.9999999999999995e-07, float norm_eps=9.9999999999999995e-07) -> (Tensor, Tensor, Tensor)
 pypto::mlp_block(Tensor x, Tensor norm_weight, Tensor gate_weight, Tensor? gate_scale, Tensor? gate_zero_point, Tensor? gate_bias, Tensor up_weight, Tensor? up_scale, Tensor? up_zero_point, Tensor? up_bias, Tensor down_weight, Tensor? down_scale, Tensor? down_zero_point, Tensor? down_bias, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> Tensor
-pypto::moe_experts(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, float? limit=None) -> Tensor
+pypto::moe_experts(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, float? limit=None, str activation="silu") -> Tensor
 pypto::moe_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None) -> (Tensor, Tensor)
 pypto::output_block(Tensor x, Tensor residual, Tensor weight, Tensor? scale=None, Tensor? zero_point=None, Tensor? bias=None, Tensor? gate=None, bool quantize_input=False) -> Tensor
 pypto::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps=9.9999999999999995e-07, str style="cast_first") -> (Tensor, Tensor)
@@ -76,7 +76,7 @@ pypto::_masked_fill_inplace(Tensor(a!) self, Tensor mask, Scalar value) -> ()
 pypto::_masked_fill_inplace.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> ()
 pypto::_mhc_post_backward(Tensor grad, Tensor x, Tensor streams, Tensor post, Tensor comb) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_mhc_pre_backward(Tensor grad_post, Tensor grad_comb, Tensor grad_collapsed, Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters, float eps, float norm_eps) -> (Tensor, Tensor, Tensor, Tensor)
-pypto::_moe_experts_backward(Tensor grad, Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, bool frozen, float? limit) -> (Tensor, Tensor, Tensor, Tensor)
+pypto::_moe_experts_backward(Tensor grad, Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, bool frozen, float? limit, str activation) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_moe_route_backward(Tensor grad, Tensor logits, Tensor experts, str scoring, bool renormalize) -> Tensor
 pypto::_qk_norm_rope_backward(Tensor grad_q, Tensor grad_k, Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps, str style) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_quantized_linear_backward(Tensor grad, Tensor weight, Tensor scale, Tensor? zero_point, int bits) -> Tensor

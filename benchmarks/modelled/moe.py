@@ -48,7 +48,7 @@ def forward(tokens: int, count: int, hidden: int, inner: int, tested: bool = Fal
     return Case(
         f"moe_experts bf16 [{tokens}, {hidden}], {count} experts of {inner}",
         moe_experts.moe_experts,
-        lambda: (*layer(tokens, count, hidden, inner), None),
+        lambda: (*layer(tokens, count, hidden, inner), None, "silu"),
         against=[] if tested else [Copy(at_most=1.25 if tokens == 1 else None)],
         tested=tested,
     )
@@ -57,7 +57,7 @@ def forward(tokens: int, count: int, hidden: int, inner: int, tested: bool = Fal
 BACKWARD = Case(
     "moe_experts backward bf16 [64, 2048], 4 experts of 768",
     moe_experts_backward.moe_experts_backward,
-    lambda: (tensor(64, 2048, dtype=BF16), *layer(64, 4), False, None),
+    lambda: (tensor(64, 2048, dtype=BF16), *layer(64, 4), False, None, "silu"),
     against=[Copy(at_most=None)],
 )
 EXPERTS = [forward(1, 8, 2048, 768), forward(128, 8, 2048, 768)]

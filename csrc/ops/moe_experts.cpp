@@ -16,7 +16,7 @@ using cpu::Rows;
 using Products = std::vector<cpu::Product>;
 
 void check(const Tensor& x, const Tensor& experts, const Tensor& weights, const Tensor& gate_up,
-           const Tensor& down, std::optional<double> limit) {
+           const Tensor& down) {
   float_dtype(x, "x");
   check_dtype(experts, "experts", at::kLong);
   float_dtype(weights, "weights");
@@ -30,9 +30,36 @@ void check(const Tensor& x, const Tensor& experts, const Tensor& weights, const 
               "down must have shape [experts, hidden, inner], with an expert, got ", down.sizes());
   check_shape(down, "down", {down.size(0), x.size(-1), down.size(2)});
   check_shape(gate_up, "gate_up", {down.size(0), 2 * down.size(2), x.size(-1)});
-  TORCH_CHECK(!limit || (0 <= *limit && *limit <= std::numeric_limits<float>::max()),
-              "limit must be finite and not negative, got ", *limit);
 }
+
+// `activation(gate) * up` on one row.
+class Gating {
+ public:
+  Gating(int64_t size, std::optional<double> limit, c10::string_view activation)
+      : size_(size), limit_(limit.value_or(INFINITY)), is_silu_(activation == "silu") {
+    TORCH_CHECK(is_silu_ || activation == "gelu_tanh",
+                R"(activation must be "silu" or "gelu_tanh", got ")", activation, '"');
+    TORCH_CHECK(!limit || is_silu_, R"(limit is only for the activation "silu")");
+    TORCH_CHECK(!limit || (0 <= *limit && *limit <= std::numeric_limits<float>::max()),
+                "limit must be finite and not negative, got ", *limit);
+  }
+
+  void forward(Rows gate, Rows up, Rows out) const {
+    if (is_silu_) return PYPTO_LOOP(swiglu)(size_, limit_, gate, up, out);
+    PYPTO_LOOP(geglu)(size_, /*tanh=*/true, gate, up, out);
+  }
+
+  void backward(Rows grad, Rows gate, Rows up, Rows grad_gate, Rows grad_up) const {
+    if (is_silu_)
+      return PYPTO_LOOP(swiglu_backward)(size_, limit_, grad, gate, up, grad_gate, grad_up);
+    PYPTO_LOOP(geglu_backward)(size_, /*tanh=*/true, grad, gate, up, grad_gate, grad_up);
+  }
+
+ private:
+  int64_t size_;
+  double limit_;
+  bool is_silu_;
+};
 
 // A matrix of working memory.
 class Table {
@@ -160,8 +187,9 @@ class Pairs {
 constexpr int64_t kCost = 3;
 
 Tensor forward(const Tensor& x, const Tensor& experts, const Tensor& weights, const Tensor& gate_up,
-               const Tensor& down, std::optional<double> limit) {
-  check(x, experts, weights, gate_up, down, limit);
+               const Tensor& down, std::optional<double> limit, c10::string_view activation) {
+  check(x, experts, weights, gate_up, down);
+  const Gating gating(down.size(2), limit, activation);
   const Pairs pairs(experts, down.size(0));
   const at::ScalarType dtype = x.scalar_type();
   const Tensor out = empty(x.sizes(), dtype);
@@ -172,8 +200,7 @@ Tensor forward(const Tensor& x, const Tensor& experts, const Tensor& weights, co
   const Table hidden(pairs.size, inner, dtype);
   pairs.multiply(rows, gate_up, both);
   for_each(pairs.size, kCost * inner, [&](int64_t row) {
-    PYPTO_LOOP(swiglu)(inner, limit.value_or(INFINITY), both.from(row), both.from(row, inner),
-                       hidden.from(row));
+    gating.forward(both.from(row), both.from(row, inner), hidden.from(row));
   });
   pairs.multiply(hidden, down, rows);
   const Tensor shares = weights.to(at::kDouble).contiguous();
@@ -185,8 +212,10 @@ Tensor forward(const Tensor& x, const Tensor& experts, const Tensor& weights, co
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& x,
                                                     const Tensor& experts, const Tensor& weights,
                                                     const Tensor& gate_up, const Tensor& down,
-                                                    bool frozen, std::optional<double> limit) {
-  check(x, experts, weights, gate_up, down, limit);
+                                                    bool frozen, std::optional<double> limit,
+                                                    c10::string_view activation) {
+  check(x, experts, weights, gate_up, down);
+  const Gating gating(down.size(2), limit, activation);
   const at::ScalarType dtype = x.scalar_type();
   check_dtype(grad, "grad", dtype);
   check_shape(grad, "grad", x.sizes());
@@ -211,10 +240,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
   for_each(pairs.size, 3 * kCost * inner, [&](int64_t pair) {
     const int64_t row = pairs.place(pair);
     const Rows gate = both.from(row), up = both.from(row, inner), pulled = grad_hidden.from(row);
-    PYPTO_LOOP(swiglu)(inner, limit.value_or(INFINITY), gate, up, hidden.from(row));
+    gating.forward(gate, up, hidden.from(row));
     grad_share[pair] = PYPTO_LOOP(moe_weigh)(inner, share[pair], hidden.from(row), pulled);
-    PYPTO_LOOP(swiglu_backward)(inner, limit.value_or(INFINITY), pulled, gate, up,
-                                grad_both.from(row), grad_both.from(row, inner));
+    gating.backward(pulled, gate, up, grad_both.from(row), grad_both.from(row, inner));
   });
   pairs.outer_sums(grad_both, rows, grad_gate_up);
   pairs.outer_sums(grad_rows, hidden, grad_down);

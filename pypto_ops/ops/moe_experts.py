@@ -11,7 +11,7 @@ from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
-from pypto_ops.ops import swiglu
+from pypto_ops.ops import geglu, swiglu
 from pypto_ops.ops._common import (
     check,
     check_dtype,
@@ -67,6 +67,20 @@ class _Groups:
         return torch.stack([a.T @ b for a, b in pairs])
 
 
+def gated(gate: Tensor, up: Tensor, limit: float | None, activation: str) -> Tensor:
+    if activation == "silu":
+        return swiglu.reference(gate, up, limit)
+    return geglu.reference(gate, up, "tanh")
+
+
+def _gate_gradients(
+    grad: Tensor, gate: Tensor, up: Tensor, limit: float | None, activation: str
+) -> tuple[Tensor, Tensor]:
+    if activation == "silu":
+        return swiglu.backward_reference(grad, gate, up, limit)
+    return geglu.backward_reference(grad, gate, up, "tanh")
+
+
 def _gate_and_up(groups: _Groups, x: Tensor, gate_up: Tensor) -> Sequence[Tensor]:
     return groups.times(x[..., None, :], gate_up.mT).split([gate_up.shape[1] // 2] * 2, -1)
 
@@ -75,7 +89,7 @@ def reference(
     x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *options: Any
 ) -> Tensor:
     groups = _Groups(experts, gate_up.shape[0])
-    hidden = swiglu.reference(*_gate_and_up(groups, x, gate_up), *options)
+    hidden = gated(*_gate_and_up(groups, x, gate_up), *options)
     results = widen(groups.times(hidden, down.mT))
     return (results * weights.to(results.dtype)[..., None]).sum(-2).to(x.dtype)
 
@@ -92,9 +106,9 @@ def backward_reference(
 ) -> tuple[Tensor, ...]:
     groups, grad = _Groups(experts, gate_up.shape[0]), grad[..., None, :]
     gate, up = _gate_and_up(groups, x, gate_up)
-    hidden, pulled = widen(swiglu.reference(gate, up, *options)), widen(groups.times(grad, down))
+    hidden, pulled = widen(gated(gate, up, *options)), widen(groups.times(grad, down))
     shares = weights.to(hidden.dtype)[..., None]
-    grad_both = torch.cat(swiglu.backward_reference(pulled * shares, gate, up, *options), -1)
+    grad_both = torch.cat(_gate_gradients(pulled * shares, gate, up, *options), -1)
     return (
         widen(groups.times(grad_both, gate_up)).sum(-2).to(x.dtype),
         (pulled * hidden).sum(-1).to(weights.dtype),
@@ -110,7 +124,13 @@ def _backward(needs: Sequence[bool], grad: Tensor, *args: Any) -> Args:
 
 
 def _fake(
-    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float | None
+    x: Tensor,
+    experts: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    limit: float | None,
+    activation: str,
 ) -> Tensor:
     check_float(x, "x")
     check_dtype(experts, "experts", torch.int64)
@@ -130,7 +150,12 @@ def _fake(
     count, _, inner = down.shape
     check_shape(down, "down", (count, x.shape[-1], inner))
     check_shape(gate_up, "gate_up", (count, 2 * inner, x.shape[-1]))
+    check(
+        activation in ("silu", "gelu_tanh"),
+        lambda: f'activation must be "silu" or "gelu_tanh", got "{activation}"',
+    )
     if limit is not None:
+        check(activation == "silu", lambda: 'limit is only for the activation "silu"')
         check_not_negative(limit, "limit")
     return x.new_empty(x.shape)
 
@@ -183,6 +208,7 @@ def _samples(make: Maker) -> Iterator[Args]:
         make, make.size(1, 9), hidden=make.size(1, 15), inner=make.size(1, 40), top_k=3
     )
     yield make.falls_back(*odd, 0.75)
+    yield make.falls_back(*odd, None, "gelu_tanh")
     yield make_layer(make, 0)
 
 
@@ -200,13 +226,16 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "down", (x, experts, weights, gate_up, down.mT)
     yield "down", (x, experts, weights, gate_up[:0], down[:0])
     yield "limit", (x, experts, weights, gate_up, down, -1.0)
+    yield "limit", (x, experts, weights, gate_up, down, 1.0, "gelu_tanh")
+    yield "activation", (x, experts, weights, gate_up, down, None, "relu")
 
 
 _INPUTS = "... _, ... _, ... _, _ _ _, _ _ _"
 
 _moe_experts_backward = define_op(
     "pypto::_moe_experts_backward(Tensor grad, Tensor x, Tensor experts, Tensor weights,"
-    " Tensor gate_up, Tensor down, bool frozen, float? limit) -> (Tensor, Tensor, Tensor, Tensor)",
+    " Tensor gate_up, Tensor down, bool frozen, float? limit, str activation)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     reference=backward_reference,
     npu=host_wrapper("moe_experts_backward", "moe_experts_backward"),
     fake=_backward_fake,
@@ -216,7 +245,7 @@ _moe_experts_backward = define_op(
 
 define_op(
     "pypto::moe_experts(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down,"
-    " float? limit=None) -> Tensor",
+    ' float? limit=None, str activation="silu") -> Tensor',
     reference=reference,
     npu=host_wrapper("moe_experts", "moe_experts"),
     fake=_fake,

@@ -128,12 +128,12 @@ def stand_in(called: Any, options: Options) -> tuple[set[str], Any] | None:
     return {op}, ours
 
 
-# A hyper-connection has a loop and no declared meaning, so it and its norm are known by `_digest`.
+# A hyper-connection has a loop and no declared meaning, so it and its norm are known by `digest`.
 _DIGESTS = {"1ea54ac6df696da8", "bd4937536045fb9b"}
 _NORMS: dict[type, Any] = {}
 
 
-def _digest(module: Any) -> str:
+def digest(module: Any) -> str:
     """Identify a forward by its syntax, apart from comments and the names of its variables."""
     function = source.STOCK.get(type(module).forward, type(module).forward)
     variables = {name: index for index, name in enumerate(function.__code__.co_varnames)}
@@ -153,7 +153,7 @@ def _digest(module: Any) -> str:
 
 
 def _why_not_mhc_pre(module: Any) -> str | None:
-    if {_digest(module), _digest(module.input_norm)} - _DIGESTS:
+    if {digest(module), digest(module.input_norm)} - _DIGESTS:
         return "its code has an unknown formula"
     cls = guards.stock_class(module.input_norm)
     why = guards.why_call(module.input_norm, _NORMS.setdefault(cls, (cls, cls.forward)))

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import nn
 
+from pypto_ops.patching import experts as experts
 from pypto_ops.patching import quantized as quantized
 from pypto_ops.patching import reasons, state
+from pypto_ops.patching import routers as routers
 from pypto_ops.patching.formulas import OPS, OPT_IN_OFF_CPU
 from pypto_ops.patching.guards import PLAN
 from pypto_ops.patching.patterns import Options

@@ -19,7 +19,7 @@ ops, F, builtin = torch.ops.pypto, torch.nn.functional, torch._C._nn
 # In the order in which `tune` tries them: a fused form comes after its parts.
 OPS = ["linear", "attention", "gated_delta_rule", "causal_conv1d", "rms_norm", "gated_rms_norm"]
 OPS += ["rope", "swiglu", "geglu", "add_rms_norm", "qk_norm_rope", "mhc_pre", "mhc_post"]
-OPS += ["quantized_linear"]
+OPS += ["quantized_linear", "moe_experts", "moe_route"]
 # On an NPU each of these would stand in for a single launch of the vendor's tuned kernel.
 OPT_IN_OFF_CPU = ["linear", "attention"]
 

@@ -11,7 +11,7 @@ from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import OPS
 from pypto_ops.npu.launch import capture
 from pypto_ops.ops.moe_experts import make_layer
-from pypto_ops.testing.compare import same_bits
+from pypto_ops.testing.compare import assert_computes, same_bits
 from pypto_ops.testing.gradients import check_backward, gradients, with_grad
 from pypto_ops.testing.maker import copy_to
 from pypto_ops.testing.values import check_call
@@ -27,6 +27,15 @@ def layer(*tokens, dtype=torch.float32, **sizes):
 
 def with_experts(args, experts):
     return args[0], experts, *args[2:]
+
+
+def frozen_gradients(args, device):
+    """Those of x and the weights; and for `assert_computes`, their formula and its arguments."""
+
+    def formula(x, experts, weights, *rest, function=EXPERTS.reference):
+        return gradients(EXPERTS, lambda x, w: function(x, experts, w, *rest), (x, weights))
+
+    return formula(*copy_to(args, device), function=EXPERTS), formula, args
 
 
 def test_routing_by_hand():
@@ -113,16 +122,19 @@ def test_sizes_of_several_ragged_tiles_with_a_limit(device, tokens):
     assert not any(call.fallback for call in calls)
 
 
+def test_gelu(device):
+    args = *layer(2)[:6], "gelu_tanh"
+    with pypto_ops.record() as calls:
+        check_call(EXPERTS, args, device)
+        assert_computes(*frozen_gradients(args, device))
+    assert not any(call.fallback for call in calls)
+
+
 def test_frozen_experts_get_no_gradient_memory(device, largest_allocation):
-    x, experts, weights, *rest = args = copy_to(layer(3), device)
-    expected = gradients(EXPERTS, EXPERTS, copy_to(args, device))[:2]
-    found = []
-
-    def run():
-        found.extend(gradients(EXPERTS, lambda x, w: EXPERTS(x, experts, w, *rest), (x, weights)))
-
-    assert largest_allocation(run) < rest[1].nbytes
-    torch.testing.assert_close(found, list(expected))
+    x, experts, weights, *rest = copy_to(layer(3), device)
+    out = EXPERTS(x.requires_grad_(), experts, weights, *rest)
+    assert largest_allocation(out.sum().backward) < rest[1].nbytes
+    assert_computes(*frozen_gradients(layer(3), device))
 
 
 @pytest.mark.parametrize("bad", BAD_EXPERTS)

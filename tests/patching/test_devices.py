@@ -40,13 +40,7 @@ def test_qwen3_runs_on_pypto_kernels(npu, pair, padded, step, close):
             {},
             {"gated_delta_rule", "causal_conv1d", "causal_conv1d_update", "gated_rms_norm"},
         ),
-        # Off the CPU, the default form of the experts needs an integer `histc`, which the
-        # simulated device lacks.
-        (
-            "deepseek_v4",
-            {"experts_implementation": "batched_mm"},
-            {"mhc_pre", "mhc_post", "rope", "swiglu"},
-        ),
+        ("deepseek_v4", {}, {"mhc_pre", "mhc_post", "rope", "swiglu", "moe_experts"}),
     ],
 )
 @torch.no_grad()

@@ -12,16 +12,17 @@ COMMON = {"linear", "rms_norm", "swiglu"}
 LLAMA = COMMON | {"attention", "add_rms_norm", "rope"}
 QWEN3 = COMMON | {"attention", "add_rms_norm", "qk_norm_rope"}
 DELTA = QWEN3 | {"gated_rms_norm", "gated_delta_rule", "causal_conv1d", "causal_conv1d_update"}
+MOE = {"moe_experts", "moe_route"}
 USED = {
     "llama": LLAMA,
     "qwen2": LLAMA,
     "qwen3": QWEN3,
-    "qwen3_moe": QWEN3,
-    "qwen3_next": DELTA,
+    "qwen3_moe": QWEN3 | MOE,
+    "qwen3_next": DELTA | MOE,
     "qwen3_5": DELTA,
-    "qwen3_5_moe": DELTA,
+    "qwen3_5_moe": DELTA | MOE,
     "qwen3_5_multimodal": DELTA,
-    "deepseek_v4": COMMON | {"rope", "mhc_pre", "mhc_post"},
+    "deepseek_v4": COMMON | {"rope", "mhc_pre", "mhc_post", "moe_experts"},
 }
 SKIPPED = {
     "qwen3_5_multimodal": {"mlp"},  # of the vision tower
@@ -160,7 +161,7 @@ def test_packed_sequences_and_custom_masks(pair, logits, close):
 @pytest.mark.parametrize("implementation", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v4"])
 def test_every_form_of_the_experts_uses_swiglu(family, implementation, pair, calls, close):
-    stock, patched = pair(family, experts_implementation=implementation)
+    stock, patched = pair(family, "swiglu", experts_implementation=implementation)
     stock, patched = (model.model.layers[1].mlp.experts for model in (stock, patched))
     inputs = torch.randn(3, 32), torch.tensor([[0, 1], [1, 2], [3, 0]]), torch.rand(3, 2)
     close(patched(*inputs), stock(*inputs))
