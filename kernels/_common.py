@@ -192,8 +192,9 @@ def trimmed(value: pypto.Tensor, valid: Sequence[pypto.SymInt]) -> pypto.Tensor:
     operand's. The view is for the interpreter, which wants both operands alike.
     """
     ones = pypto.full(value.shape, 1.0, FP32, valid_shape=list(valid))
-    origin = [0] * value.dim
-    return ones * pypto.view(value, value.shape, origin, valid_shape=list(valid))
+    shape, origin, valid = value.shape, [0] * value.dim, list(valid)
+    alike = pypto.view(value, shape, origin, valid_shape=valid)  # pypto: ignore[computed-view]
+    return ones * alike
 
 
 def excess(value: pypto.SymbolicScalar, limit: pypto.SymInt) -> pypto.SymbolicScalar:

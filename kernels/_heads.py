@@ -12,7 +12,7 @@ from pypto_ops.npu.graphs import once_per_device
 
 # The largest tile that is transposed, which needs as much again for working space.
 TRANSPOSE_ELEMENTS = 8192
-TRANSPOSE_COLUMNS = 512
+TRANSPOSE_COLUMNS = 256
 
 # Host side
 
@@ -89,7 +89,7 @@ def _turn_neighbours(block: pypto.Tensor, is_first: pypto.Tensor) -> pypto.Tenso
     tokens, heads, channels = block.shape
     rows, valid = tokens * heads, block.valid_shape[0] * heads
     pairs, columns = channels // 2, min(aligned(channels), TRANSPOSE_COLUMNS)
-    lanes = aligned(min(rows, TRANSPOSE_ELEMENTS // columns), itemsize=4)
+    lanes = aligned(min(rows, TRANSPOSE_ELEMENTS // columns), itemsize=1)  # The mask's bytes.
     flat = pypto.reshape(block, [rows, channels], valid_shape=[valid, channels])
     pypto.set_vec_tile_shapes(lanes, columns)
     paired = pypto.reshape(

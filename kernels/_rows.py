@@ -80,7 +80,7 @@ class Tiling:
 
     tile: tuple[int, ...]
     groups: tuple[int, ...]  # Entries of the first axis in each size of group, largest first.
-    tiles_per_row: int
+    fused: bool  # Whether a block is one task.
     shapes: tuple[tuple[int, ...], ...]  # Of the values that are cut into these tiles.
 
     @classmethod
@@ -97,9 +97,9 @@ class Tiling:
         groups = {rows * (tiles // tiles_per_row) for tiles in (2, tiles_per_task)} - {0, rows}
         if math.prod(shape) < MIN_GROUPED_WIDTH:
             groups = set()
-        return cls(
-            (rows, *tile), tuple(sorted(groups, reverse=True)), tiles_per_row, ((rows, *shape),)
-        )
+        largest_first = tuple(sorted(groups, reverse=True))
+        fused = tiles_per_row <= MAX_FUSED_TILES
+        return cls((rows, *tile), largest_first, fused, ((rows, *shape),))
 
     def in_pieces(self, *widths: int) -> "Tiling":
         """The same tiles, for a kernel that also works on pieces of these widths."""
@@ -127,7 +127,7 @@ class Tiling:
             first, start = count + first, count * size + start
 
     def _begin_task(self) -> None:
-        if self.tiles_per_row <= MAX_FUSED_TILES:
+        if self.fused:
             fuse_into_one_task()
         combine_axis(COMBINE_AXIS, self.tile, *self.shapes)
         pypto.set_vec_tile_shapes(*self.tile)

@@ -72,7 +72,7 @@ def _convolve_tile(
 
     def term(tap: int) -> pypto.Tensor:
         shape, extent = [TILE_TOKENS, window.shape[1]], [valid, window.valid_shape[1]]
-        tokens = pypto.view(window, shape, [tap, 0], valid_shape=extent)
+        tokens = window.view(shape, [tap, 0], valid_shape=extent)  # pypto: ignore[computed-view]
         return tokens * part_of(weights, 0, tap, 1)
 
     # Only the interpreter heeds that valid_shape. On chip each view runs to the window's end, which

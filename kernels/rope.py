@@ -1,7 +1,7 @@
 """The rotary embedding on the NPU. Its backward is the same kernel with the map transposed."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pypto
 import torch
@@ -16,6 +16,9 @@ from pypto_ops.ops.rope import result_dtype
 
 TILE_ELEMENTS = 12288
 TILES_PER_TASK = 8
+# Turning neighbours takes many more operations, and the more the wider they are.
+INTERLEAVED_TILES_PER_TASK = 2
+MAX_FUSED_CHANNELS = 512
 
 Tensor = torch.Tensor
 
@@ -42,7 +45,10 @@ def _turn_block(
 def _kernel(rotation: Rotation, *dtypes: pypto.DataType) -> Kernel:
     x_dtype, cos_dtype, sin_dtype, out_dtype = dtypes
     heads, width, channels = rotation.heads, rotation.width, rotation.channels
-    tiling = Tiling.of((heads, width), TILE_ELEMENTS, TILES_PER_TASK)
+    tiles = INTERLEAVED_TILES_PER_TASK if rotation.interleaved else TILES_PER_TASK
+    tiling = Tiling.of((heads, width), TILE_ELEMENTS, tiles)
+    if rotation.interleaved and channels > MAX_FUSED_CHANNELS:
+        tiling = replace(tiling, fused=False)
 
     @pypto.frontend.jit(**jit_options())
     def rope_kernel(

@@ -32,6 +32,9 @@ class Rule(enum.Enum):
     INPLACE_OUTPUT = "reshape the output in the host wrapper, or drop inplace=True"
     FINITE_SCALAR = "pass the value in a tensor, or select it with pypto.where"
     INNER_UNROLL = "keep unroll_list=[1] on every loop but the innermost"
+    COMPUTED_VIEW = "give it to the loads, or multiply pypto.full(..., valid_shape=...) by this"
+    RAGGED_CONCAT = "assemble each piece by itself"
+    COMBINED_CAST = "cast the column on the host, or leave combine_axis off"
 
     @property
     def label(self) -> str:

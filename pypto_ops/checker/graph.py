@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pypto_ops.checker.extents import Extents
 from pypto_ops.checker.findings import Findings, Rule
 from pypto_ops.checker.source import Place
 from pypto_ops.checker.values import (
@@ -38,6 +39,7 @@ class Trace:
         self.branch_depth = 0
         self.has_unseen_code = False
         self.may_have_more_tensors = False  # an annotation could not be worked out
+        self._extents = Extents(findings)
         self._graph = 0
         self._loops: list[Loop] = []
         self._open_loops: list[Loop] = []
@@ -94,11 +96,13 @@ class Trace:
                 self._check_static([arguments.get(1, "shape")], "the shape of a view", place)
             case "add" | "sub" | "mul" | "div":
                 self.check_finite(arguments.all(), place)
+            case "experimental.set_operation_options":
+                self._extents.set_options(arguments)
             case "zeros" | "ones" | "full" | "arange":
-                return Tensor()
+                return self._extents.of_call(name, Tensor(), arguments, place)
         if name.endswith("_") or name == "scatter_update" or "." in name:
             lose_track(arguments.all())
-        return self.compute(arguments.all(), place)
+        return self._extents.of_call(name, self.compute(arguments.all(), place), arguments, place)
 
     def call_method(self, tensor: Tensor, name: str, arguments: Arguments, place: Place) -> Value:
         if name == "move":
@@ -126,10 +130,14 @@ class Trace:
                     self._report_uninitialised(place)
             tensor.read = True
             inputs |= {tensor, *(tensor.inputs if tensor.graph == self._graph else ())}
-        return Tensor(graph=self._graph, inputs=frozenset(inputs)) if inputs else UNKNOWN
+        result = Tensor(graph=self._graph, inputs=frozenset(inputs))
+        self._extents.inherit(result, tensors_in(operands))
+        return result if inputs else UNKNOWN
 
     def get_item(self, tensor: Tensor, keys: list[Value], place: Place) -> Value:
         result = self.compute([tensor, *keys], place)
+        if isinstance(result, Tensor):
+            result.on_chip = tensor.on_chip
         if any(isinstance(key, Slice) for key in keys):
             return result
         shape = tensor.shape
@@ -159,7 +167,9 @@ class Trace:
         self._loops.append(loop)
         self._open_loops.append(loop)
         self._graph += 1
+        combine_axis = self._extents.combine_axis
         yield
+        self._extents.combine_axis = combine_axis
         self._open_loops.pop()
         self._graph += 1
 
@@ -217,6 +227,8 @@ class Trace:
 
     def _move(self, target: Tensor, sources: list[Value], place: Place) -> None:
         is_output = target in self.parameters
+        if is_output:
+            self._extents.check_stored(sources)
         # Moving a fresh pypto.tensor into another only declares it anew; an output needs contents.
         self.compute([t for t in tensors_in(sources) if not t.declared or is_output], place)
         target.written = True
@@ -228,6 +240,8 @@ class Trace:
         tile = self.compute(sources, place)
         if not isinstance(target, Tensor):
             return
+        if target in self.parameters:
+            self._extents.check_stored(sources)
         target.written = True
         if isinstance(tile, Tensor) and target in tile.inputs:
             problem = "this writes into a tensor that the same graph reads to compute the value"

@@ -66,6 +66,10 @@ class Tensor(Value):
     reshaped_from: Tensor | None = None  # by reshape(..., inplace=True)
     graph: int = -1  # the graph that computed it
     inputs: frozenset[Tensor] = frozenset()  # what that graph read to do so
+    on_chip: bool = False  # a vector operation made it, or it is a view of such a result
+    ragged: tuple[Symbolic, ...] = ()  # the run-time sizes in its valid shape
+    padded_by: Place | None = None  # the concat that made all of it count as valid
+    is_loaded_column: bool = False
     read: bool = False
     written: bool = False
 
@@ -154,6 +158,9 @@ def either(values: list[Value]) -> Value:
     if values and all(value == values[0] for value in values):
         return values[0]
     lose_track(values)
+    tensors = [value for value in values if isinstance(value, Tensor) and value.on_chip]
+    if values and len(tensors) == len(values):  # As from a helper that casts only if it must.
+        return Tensor(on_chip=True, ragged=sum((tensor.ragged for tensor in tensors), ()))
     return UNKNOWN
 
 

@@ -85,6 +85,50 @@ HOST = {
 }
 
 KERNELS = {
+    "valid_shape on chip": """
+        @pypto.frontend.jit
+        def kernel(x: ROWS, weight: TILE, out: ROWS):
+            for row in pypto.loop(0, x.shape[0], 16):
+                rows = (x.shape[0] - row).min(16)
+                tile = pypto.view(x, [16, 64], [row, 0], valid_shape=[rows, 64])
+                again = pypto.view(tile, [16, 32], [0, 0], valid_shape=[rows - 3, 32])
+                wide = pypto.exp(tile) * 2.0
+                lost = wide.view([8, 64], [0, 0], valid_shape=[rows - 3, 64])  # ! computed-view
+                repeated = wide.view([16, 32], [0, 32], valid_shape=[rows, 32])
+                static = wide.view([8, 64], [3, 0], valid_shape=[5, 64])
+                inherited = wide.view([8, 64], [3, 0])
+                product = pypto.matmul(wide, weight, pypto.DT_FP32, b_trans=True)
+                loaded = product.view([16, 16], [0, 0], valid_shape=[rows - 3, 16])
+                for _ in pypto.loop(2):
+                    out[row:, :] = wide.view([16, 64], [0, 0], valid_shape=[rows - 3, 64])
+    """,
+    "concat of ragged pieces": """
+        @pypto.frontend.jit
+        def kernel(x: ROWS, whole: TILE, out: ROWS):
+            for row in pypto.loop(0, x.shape[0], 16):
+                valid = [(x.shape[0] - row).min(16), 64]
+                tile = pypto.view(x, [16, 64], [row, 0], valid_shape=valid)
+                halves = [tile.view([16, 32], [0, 32]) * -1.0, tile.view([16, 32], [0, 0])]
+                turned = pypto.concat(halves, 1)  # ! ragged-concat
+                pypto.assemble(pypto.cast(turned * tile, pypto.DT_BF16), [row, 0], out)
+                pypto.assemble(tile * pypto.concat(halves, 1), [row, 0], out)
+                pypto.assemble(pypto.concat([whole, whole], 0), [row, 0], out)
+    """,
+    "a cast column under combine_axis": """
+        COLUMN = pypto.Tensor[[pypto.DYNAMIC, 1], pypto.DT_BF16]
+        def load(x, rows, columns, row):
+            tile = pypto.view(x, [rows, columns], [row, 0])
+            return pypto.cast(tile, pypto.DT_FP32)  # ! combined-cast
+        @pypto.frontend.jit
+        def kernel(k: COLUMN, x: ROWS, out: ROWS):
+            for row in pypto.loop(0, x.shape[0], 16):
+                pypto.experimental.set_operation_options(combine_axis=True)
+                one = pypto.cast(pypto.view(k, [1, 1], [row, 0]), pypto.DT_FP32)
+                tile = pypto.cast(pypto.view(x, [16, 64], [row, 0]), pypto.DT_FP32)
+                pypto.assemble(pypto.sum(tile * load(k, 16, 1, row), 0, True), [row, 0], out)
+            for row in pypto.loop(0, x.shape[0], 16):
+                out[row:, :] = pypto.cast(pypto.view(k, [16, 1], [row, 0]), pypto.DT_FP32)
+    """,
     "annotations": """
         @pypto.frontend.jit
         def kernel(
