@@ -21,8 +21,12 @@ class Against(tuple[Any, ...]):
 class Maker:
     """The `make` that an op's `samples` and `workload` receive. Its tensors are on the CPU."""
 
-    def __init__(self, dtype: torch.dtype, rng: random.Random | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, rng: random.Random | None = None, *, long: bool = False
+    ) -> None:
         self.dtype = dtype
+        #: Whether to add samples that give each loop of the NPU kernel several steps.
+        self.long = long
         self.rng = rng or random.Random(0)
         self.generator = torch.Generator().manual_seed(self.rng.randint(0, 2**31))
 

@@ -155,6 +155,11 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield *inputs(1, 3, 4), make(3, 4, dtype=torch.bool), True
     yield make.falls_back(*inputs(1, 2, 0))
     yield inputs(1, 0, 2)
+    if make.long:
+        yield *inputs(1, 1030, 1030), None, True
+        yield *inputs(2, 1, 2100), make(2, 1, 1, 2100, dtype=torch.bool)
+        yield *inputs(2, 260, 1030, 5, 7), make(2, 4, 260, 1030), False, 0.3
+        yield *inputs(2, 1, 1030), make(2, 4, 1, 1030)
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

@@ -20,6 +20,7 @@ from pypto_ops.ops._common import (
     check_writable,
     widen,
 )
+from pypto_ops.ops._long_shapes import GROUPED_TILES, SINGLE_TILES
 from pypto_ops.ops._workloads import ROWS
 
 # ATen has no arithmetic on these. It wraps in the signed dtype to the same bits.
@@ -91,6 +92,11 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(2, rows, columns), make(rows, 1), alpha, make.mask(2, 1, columns)
     yield make(), make(), alpha
     yield make(0, 3), make(3)
+    if make.long:
+        for batch, rows, columns in GROUPED_TILES, SINGLE_TILES:
+            y = make(batch, rows, columns)
+            yield y, make(batch, 1, columns), alpha
+            yield y.clone(), make(rows, 1), alpha, make.mask(batch, 1, columns)
 
 
 def _growing_samples(make: Maker) -> Iterator[Args]:

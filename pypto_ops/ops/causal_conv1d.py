@@ -121,6 +121,9 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(2, channels, 2), make(channels, 4, dtype=torch.float32)
     yield make(2, 3, 0), make(3, 4)
     yield make(2, 0, 3), make(0, 4)
+    if make.long:
+        yield make(3, 1100, channels).mT, make(channels, 4), make(channels)
+        yield make(2, 70, 300).mT, make(300, 4)
 
 
 def _update_samples(make: Maker) -> Iterator[Args]:
@@ -130,6 +133,10 @@ def _update_samples(make: Maker) -> Iterator[Args]:
     yield make(2, channels, 2), make(2, channels, 5), make(channels, 2, dtype=torch.float32)
     yield make(2, 3, 1), make(2, 3, 0), make(3, 1)
     yield make(2, 3, 0), make(2, 3, 4), make(3, 4)
+    if make.long:
+        for channels in 131, 16 * 131:  # One to a row of the kernel, and sixteen.
+            yield make(3, 1, channels).mT, make(3, channels, 4), make(channels, 4), make(channels)
+        yield make(2, 32, 1), make(2, 32, 5), make(32, 3), None, False
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

@@ -149,11 +149,15 @@ def _sample(
 
 
 def _samples(make: Maker) -> Iterator[Args]:
-    yield *_sample(make, 2, make.size(2, 6), (1, 2), (make.size(2, 16), make.size(1, 16))), True
+    tokens, sizes = make.size(2, 6), (make.size(2, 16), make.size(1, 16))
+    yield *_sample(make, 2, tokens, (2, 4), sizes), True
     yield (*_sample(make, 1, make.size(33, 70), (2, 2), (make.size(17, 32), 40))[:5],)
     yield *_sample(make, 2, 1, (2, 4), (16, make.size(1, 48))), True
     yield (*_sample(make, 1, 0, (1, 1), (4, 4)),)
     yield (*_sample(make, 0, 3, (1, 1), (4, 4)),)
+    if make.long:
+        yield *_sample(make, 3, 260, (2, 4), sizes), True
+        yield (*_sample(make, 3, 1, (1, 1), (520, 40)),)  # A state of three tasks.
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

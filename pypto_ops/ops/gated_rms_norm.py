@@ -12,6 +12,7 @@ from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm
 from pypto_ops.ops._common import check_grad, silu_slope, widen
+from pypto_ops.ops._long_shapes import NORM_SHAPES
 from pypto_ops.ops._rows import check_operand, check_rows, empty_rows
 from pypto_ops.ops._workloads import HEAD, HEADS, TOKENS
 
@@ -54,6 +55,9 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(tokens, 40), make(tokens, 40), make(40)
     yield make(3, 2, 7).transpose(0, 1), make(3, 7), make(7), 1e-2
     yield make(0, 40), make(0, 40), make(40)
+    if make.long:
+        for rows, width in NORM_SHAPES:
+            yield make(rows, width), make(rows, width), make(width)
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

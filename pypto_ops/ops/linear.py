@@ -60,6 +60,10 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(make.size(65, 80), 9), make(5, 9), make(5)
     yield make(0, 4), make(3, 4)
     yield make.falls_back(make(2, 0), make(3, 0), make(3))
+    if make.long:
+        yield make(70, 9), make(300, 9), make(300)
+        yield make(33, 9), make(16700, 9), make(16700)  # A vocabulary's long steps.
+        yield make(2, 16400), make(5, 16400) / 128  # Rows that are summed from parts.
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

@@ -18,6 +18,7 @@ from pypto_ops.ops._common import (
     check_dtype,
     check_fits,
 )
+from pypto_ops.ops._long_shapes import FLAT_ELEMENTS, GROUPED_TILES, SINGLE_TILES
 from pypto_ops.ops._workloads import ROWS
 
 _ORDERED = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -100,6 +101,9 @@ def _samples(make: Maker, *, in_place: bool, tensor_value: bool) -> Iterator[Arg
     ]
     if not in_place:
         shapes.append(((rows, 1), (2, 1, columns)))
+    if make.long:
+        shapes += [(GROUPED_TILES, (GROUPED_TILES[0], 1, GROUPED_TILES[2]))]
+        shapes += [(SINGLE_TILES, (SINGLE_TILES[1], 1))]
     for shape, mask_shape in shapes:
         yield make(*shape), make.mask(*mask_shape), make() if tensor_value else 7
 
@@ -157,6 +161,8 @@ def _gt_samples(make: Maker) -> Iterator[Args]:
     yield make(2, 3, make.size(1, 40)), 0.3, 0
     yield make(), -200.5, 1
     yield make(0, 3), 0, 1
+    if make.long:
+        yield make(FLAT_ELEMENTS), 0, 7
 
 
 def _gt_bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

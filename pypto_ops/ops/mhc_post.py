@@ -61,6 +61,9 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield _arguments(make, 2, make.size(1, 5), 5, make.size(65, 140))
     yield _arguments(make, 1, 3)
     yield _arguments(make, 0, 4, 8)
+    if make.long:
+        yield _arguments(make, 373, 4, 8, gates=wide)
+        yield _arguments(make, 15, 8, 4100)  # Each token's channels take several tasks.
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

@@ -163,6 +163,9 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield *_arguments(make, 2, make.size(1, 5), 3, make.size(65, 140)), 2, 1e-3, 1e-2
     yield *_arguments(make, 1, 3), 1
     yield _arguments(make, 0, 4, 8)
+    if make.long:
+        yield *_arguments(make, 421, 4, 8, parameters=wide), 3
+        yield *_arguments(make, 3, 2, 4101), 1  # Three chunks of the product.
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

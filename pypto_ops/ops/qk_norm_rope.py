@@ -11,6 +11,7 @@ from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm, rope
 from pypto_ops.ops._common import check_grad
+from pypto_ops.ops._long_shapes import GROUPED_ROWS, NARROW_ROWS, WIDE_ROW
 from pypto_ops.ops._rows import check_rows, empty_rows
 from pypto_ops.ops._workloads import HEAD, HEADS, make_heads, make_tables
 
@@ -88,6 +89,11 @@ def _samples(make: Maker) -> Iterator[Args]:
     q, k, cos, sin = (make(tokens, *shape) for shape in ((3, 11), (1, 11), (1, 6), (1, 6)))
     yield q, k, make(11), make(11), cos, sin, 1e-2, "one_plus"
     yield make(0, 2, 8), make(0, 1, 8), make(8), make(8), make(0, 1, 8), make(0, 1, 8)
+    if make.long:
+        sizes = [(rows, 5, 4, WIDE_ROW // 5) for rows in GROUPED_ROWS] + [(NARROW_ROWS, 4, 2, 16)]
+        for rows, *heads, width in sizes:
+            q, k = (make(rows, count, width) for count in heads)
+            yield q, k, make(width), make(width), make(rows, 1, width), make(rows, 1, width)
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

@@ -17,6 +17,7 @@ from pypto_ops.ops._common import (
     check_shape,
     widen,
 )
+from pypto_ops.ops._long_shapes import NORM_SHAPES
 from pypto_ops.ops._rows import check_rows, empty_rows
 from pypto_ops.ops._workloads import HIDDEN, ROWS
 
@@ -101,6 +102,9 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield (make(7),)
     yield make(0, 40), make(40)
     yield make(3, 0), make(0)
+    if make.long:
+        for rows, width in NORM_SHAPES:
+            yield make(rows, width), make(width)
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

@@ -12,6 +12,7 @@ from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_broadcasts_to, check_float, check_shape
+from pypto_ops.ops._long_shapes import GROUPED_ROWS, NARROW_ROWS, WIDE_ROW
 from pypto_ops.ops._rows import check_rows, empty_rows
 from pypto_ops.ops._workloads import HEADS, make_heads, make_tables
 
@@ -103,6 +104,11 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(4), make(2), make(2), True
     yield make.falls_back(make(3, 4), make(0), make(0))
     yield make(0, 16), make(16), make(16)
+    if make.long:
+        for rows in GROUPED_ROWS:
+            yield make(rows, 5, WIDE_ROW // 5), make(rows, 1, 32), make(rows, 1, 32)
+        yield make(NARROW_ROWS, 3, 16), make(NARROW_ROWS, 1, 16), make(NARROW_ROWS, 1, 16)
+        yield make(200, 3, 40), make(200, 1, 36), make(200, 1, 36), True, 4
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

@@ -80,6 +80,8 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(3, 3), 1, 0.0
     yield make(2, 17, 17), 2
     yield (make(0, 4, 4),)
+    if make.long:
+        yield (make(400, 4, 4),)
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

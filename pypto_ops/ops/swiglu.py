@@ -17,6 +17,7 @@ from pypto_ops.ops._common import (
     silu_slope,
     widen,
 )
+from pypto_ops.ops._long_shapes import SINGLE_TILES
 from pypto_ops.ops._rows import check_operand
 from pypto_ops.ops._workloads import HIDDEN, TOKENS
 
@@ -70,6 +71,11 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(5, 3).t(), make(3, 1)
     yield make(), make()
     yield make(0, 8), make(0, 8)
+    if make.long:
+        batch, rows, columns = SINGLE_TILES
+        yield make(batch, rows, 2 * columns).chunk(2, -1)
+        yield make(2170, 2 * 9).chunk(2, -1)  # Groups of tiles, and some left over.
+        yield make(23000), make(23000), 0.75
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

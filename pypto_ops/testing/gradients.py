@@ -9,7 +9,14 @@ from torch import Tensor
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args, Function, Op, tensors_in
 from pypto_ops.testing.compare import assert_computes, expect, same_bits
-from pypto_ops.testing.maker import copy_to, map_tensors, reversed_axes, samples, to_fp64
+from pypto_ops.testing.maker import (
+    copy_to,
+    map_tensors,
+    reversed_axes,
+    samples,
+    samples_for,
+    to_fp64,
+)
 from pypto_ops.testing.values import about, effects
 
 
@@ -55,7 +62,7 @@ def check_backward(op: Op, args: Args, device: torch.device | str) -> None:
 
 
 def check_gradients(op: Op, device: torch.device | str, dtype: torch.dtype) -> None:
-    every = samples(op, dtype)
+    every = samples_for(op, dtype, device)
     # Simulated launches are slow, and what differs between samples shows in one dtype.
     for args in every if torch.device(device).type == "cpu" or dtype == op.dtypes[0] else every[:1]:
         check_backward(op, args, device)

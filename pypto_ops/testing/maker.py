@@ -9,13 +9,22 @@ from torch import Tensor
 
 from pypto_ops.core.maker import Against, Maker
 from pypto_ops.core.op import Args, Function, Op, tensors_in
+from pypto_ops.npu.launch import is_simulated
 
 
-def samples(op: Op, dtype: torch.dtype, rng: random.Random | None = None) -> list[Args]:
+def samples(
+    op: Op, dtype: torch.dtype, rng: random.Random | None = None, *, long: bool = False
+) -> list[Args]:
     """The op's samples, with their default arguments filled in."""
     if op.samples is None:
         raise ValueError(f"op {op.name} was declared without samples")
-    return [type(args)(op.with_defaults(args)) for args in op.samples(Maker(dtype, rng))]
+    return [type(args)(op.with_defaults(args)) for args in op.samples(Maker(dtype, rng, long=long))]
+
+
+def samples_for(op: Op, dtype: torch.dtype, device: torch.device | str) -> list[Args]:
+    """An NPU also gets the long samples. The simulated one is slow, and gets them in one dtype."""
+    on_npu = torch.device(device).type == "npu"
+    return samples(op, dtype, long=on_npu and (dtype == op.dtypes[0] or not is_simulated()))
 
 
 def workload(op: Op) -> tuple[Args, Function]:

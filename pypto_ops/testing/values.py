@@ -16,7 +16,7 @@ from pypto_ops.testing.maker import (
     LAYOUTS,
     copy_to,
     map_tensors,
-    samples,
+    samples_for,
     whole_storage,
 )
 
@@ -96,7 +96,7 @@ def _layout(tensor: Tensor) -> tuple[Any, ...]:
 
 def check_values(op: Op, device: torch.device | str, dtype: torch.dtype) -> None:
     on_cpu = torch.device(device).type == "cpu"
-    for index, args in enumerate(samples(op, dtype)):
+    for index, args in enumerate(samples_for(op, dtype, device)):
         # A host wrapper treats layouts alike whatever the shape, and simulated launches are slow.
         layouts = LAYOUTS if on_cpu or index == 0 else ()
         for variant in (args, *(map_tensors(layout, args) for layout in layouts)):

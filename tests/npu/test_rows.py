@@ -52,7 +52,7 @@ def small_tiles():
     """The interpreter's time grows with the square of a tensor's size."""
     tiles = {"TILE_ELEMENTS": 128, "BACKWARD_TILE_ELEMENTS": 128}
     with (
-        overridden(_rows, {"MIN_GROUPS": 1, "MIN_GROUPED_WIDTH": 0}),
+        overridden(_rows, {"MIN_GROUPED_WIDTH": 1000}),
         overridden(_heads, {"TRANSPOSE_ELEMENTS": 256, "TRANSPOSE_COLUMNS": 32}),
         overridden(rms_norm, tiles),
         overridden(rope, {"TILE_ELEMENTS": 128}),
@@ -65,11 +65,8 @@ def small_tiles():
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(
-    "sizes", [(1, 21, 2, 24, 16), (3, 1, 6, 40, 40)], ids=["groups and a rest", "split rows"]
-)
-def test_tiles_cover_the_tensor(name, sizes, npu, small_tiles):
-    op, args = call_of(name, torch.randn, *sizes)
+def test_rows_of_several_tiles(name, npu, small_tiles):
+    op, args = call_of(name, torch.randn, 3, 1, 6, 40, 40)
     with pypto_ops.record() as calls:
         check_call(op, args, npu)
         check_backward(op, args, npu)

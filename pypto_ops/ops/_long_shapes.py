@@ -1,0 +1,18 @@
+"""Shapes for the long samples of ops whose NPU kernels share their loops.
+
+Each gives one loop a first, a middle and a last step, with as few elements as it can.
+"""
+
+# Two rows of this width fit no kernel's tile. These counts of them are taken in the largest groups
+# of tiles and in pairs, with single tiles left over.
+WIDE_ROW = 6160
+GROUPED_ROWS = (195, 51)
+# Narrow rows, of which a tile takes up to 248, for three single tiles.
+NARROW_ROWS = 510
+NORM_SHAPES = (*((rows, WIDE_ROW) for rows in GROUPED_ROWS), (NARROW_ROWS, 40))
+
+# Operands that broadcast: small tiles in groups with three left over, and ragged single tiles.
+GROUPED_TILES = (99, 2, 70)
+SINGLE_TILES = (2, 45, 1030)
+# Elements of operands that do not broadcast, for the same groups with a ragged last tile.
+FLAT_ELEMENTS = 98 * 11264 + 77
