@@ -172,6 +172,8 @@ def _samples(make: Maker) -> Iterator[Args]:
         x = clear_of_ties(make(make.size(1, 40), 75))
         yield x, weight, scale, None, make(features), 8, True
         yield make(0, 75), weight, scale, None, None, 8, True
+        if make.long:
+            yield clear_of_ties(make(300, 75)), weight, scale, None, make(features), 8, True
     yield make(75), weight, scale.to(torch.promote_types(make.dtype, torch.float32))
     yield make(make.size(65, 80), 40), *make_weight(make, 5, 2, 20, packed=True)
     yield make.falls_back(make(2, 0), *make_weight(make, 3, 1, 0), make(3))

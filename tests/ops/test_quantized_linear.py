@@ -75,7 +75,7 @@ def small_steps(monkeypatch):
 
 
 def test_several_tiles_tasks_and_steps_on_the_npu(npu, small_steps):
-    assert_exact(3, (43, 3, 32), 4, True, True, torch.bfloat16, npu)
+    assert_exact(3, (75, 3, 32), 4, True, True, torch.bfloat16, npu)
     assert_int8_exact(3, 200, 75, torch.bfloat16, npu)
 
 
