@@ -1,4 +1,5 @@
 import importlib.util
+import re
 
 import pytest
 import torch
@@ -95,3 +96,22 @@ def largest_allocation():
         return max((event.nbytes() for event in events if event.name() == "[memory]"), default=0)
 
     return measure
+
+
+@pytest.fixture
+def fits_a_card():
+    """A function that compiles launches in full, and holds them to docs/kernel-rules.md."""
+    from pypto_ops.sim._code import demands
+    from pypto_ops.sim._program import program_for
+
+    def check(*calls):
+        assert calls
+        for call in calls:
+            asked, name = demands(call), (call.kernel.__name__, call.variant[1:])
+            assert asked.largest_task <= 250, name
+            assert asked.workspace <= 256_000_000, name
+            # Such an address may still lie on chip, where it spoils some other value.
+            views = re.findall(r"float \*\)UB_S(\d+)_E(\d+)_T \+ (\d+)", program_for(call).source)
+            assert all(int(start) + 4 * int(at) < int(end) for start, end, at in views), name
+
+    return check

@@ -8,7 +8,6 @@ from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.core.op import OPS, tensors_in
 from pypto_ops.kernels import _heads, _rows, qk_norm_rope, rms_norm, rope, swiglu
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._program import program_for
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
@@ -99,11 +98,11 @@ def test_projections_are_read_where_they_lie(name, npu):
         ("qk_norm_rope", 8, 256, 64),
     ],
 )
-def test_model_sizes_fit_on_chip(name, heads, width, channels, npu):
+def test_model_sizes_fit_on_chip(name, heads, width, channels, npu, fits_a_card):
     """In fp32. The tests of cycles compile the same kernels in bf16."""
     forward, backward = launches(name, npu, 1, 2, heads, width, channels)[1]
-    program_for(forward)
-    program_for(backward)
+    fits_a_card(forward)
+    fits_a_card(backward)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "rope", "qk_norm_rope"])

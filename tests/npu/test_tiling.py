@@ -10,7 +10,6 @@ from pypto_ops.kernels import _pointwise, sinkhorn
 from pypto_ops.kernels.axpy import axpy
 from pypto_ops.npu.launch import capture
 from pypto_ops.ops.sinkhorn import backward_reference, reference
-from pypto_ops.sim._program import program_for
 
 ops = torch.ops.pypto
 
@@ -78,11 +77,11 @@ def test_sinkhorn_blocks_cover_the_batch(shape, npu):
 
 
 @pytest.mark.parametrize("size", [1, 5, sinkhorn.MAX_SIZE - 1, sinkhorn.MAX_SIZE])
-def test_sinkhorn_fits_on_chip_up_to_its_limit(size, npu):
+def test_sinkhorn_fits_on_chip_up_to_its_limit(size, npu, fits_a_card):
     x = torch.empty(size, size, dtype=torch.bfloat16, device=npu)
     with capture() as calls:
         ops._sinkhorn_backward(x, x, 2, 1e-6)
-    program_for(*calls)
+    fits_a_card(*calls)
 
 
 @pytest.mark.parametrize(

@@ -8,17 +8,16 @@ import torch
 
 from pypto_ops.core.op import tensors_in
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._program import program_for
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure, with_grad
-from pypto_ops.testing.maker import LAYOUTS, copy_to, map_tensors, samples
+from pypto_ops.testing.maker import LAYOUTS, copy_to, map_tensors, samples_for
 from pypto_ops.testing.values import KERNEL_DTYPES
 
 ops = torch.ops.pypto
 
 
 def launch_samples(op, dtype, device):
-    every = samples(op, dtype)
+    every = samples_for(op, dtype, device)
     for args in [*every, *(map_tensors(layout, every[0]) for layout in LAYOUTS)]:
         op(*copy_to(args, device))  # An op can take another path when no gradient is wanted.
         moved = with_grad(copy_to(args, device))
@@ -52,13 +51,13 @@ KERNEL_FILES = {
 
 
 @pytest.mark.parametrize("file", KERNEL_FILES)
-def test_every_variant_compiles(file, variants):
+def test_every_variant_fits_a_card(file, variants, fits_a_card):
     calls = [call for call in variants if source_of(call) == file]
     unlaunched = set(KERNEL_FILES[file]) - {call.kernel.__name__ for call in calls}
     assert not unlaunched, "no op has a sample that launches these kernels"
     for call in calls:
         try:
-            program_for(call)
+            fits_a_card(call)
         except RuntimeError as error:
             pytest.fail(f"{call.variant[1:]}: {error}", pytrace=False)
 

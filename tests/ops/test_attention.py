@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 import pypto_ops
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._program import program_for
 from pypto_ops.testing.compare import assert_computes
 
 attention = torch.ops.pypto.attention
@@ -254,11 +253,11 @@ def test_npu_compiles_once_for_all_lengths_batches_and_scales(npu, decoding):
     ("dtype", "queries", "size", "value_size"),
     [(torch.float32, 2, 1024, 1024), (torch.float32, 1, 1024, 1024), (torch.bfloat16, 2, 192, 80)],
 )
-def test_npu_tiles_fit_large_and_odd_heads(npu, dtype, queries, size, value_size):
+def test_npu_tiles_fit_large_and_odd_heads(npu, dtype, queries, size, value_size, fits_a_card):
     args = inputs(queries, 3, size=size, value_size=value_size, dtype=dtype)
     with capture() as calls:
         attention(*(arg.to(npu) for arg in (*args, torch.zeros(queries, 3))), True)
-    program_for(*calls)
+    fits_a_card(*calls)
 
 
 @pytest.mark.parametrize(("heads", "size", "reason"), [(2, 1025, "1024"), (64, 1024, "65520")])

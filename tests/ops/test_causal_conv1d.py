@@ -10,7 +10,6 @@ from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.core.op import OPS
 from pypto_ops.kernels import causal_conv1d as kernels
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._program import program_for
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
@@ -105,7 +104,7 @@ def test_npu_tiles_cover_the_tensor(npu):
 
 
 @pytest.mark.parametrize("taps", [4, kernels.MAX_TAPS])
-def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu):
+def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu, fits_a_card):
     with pypto_ops.record() as records, capture() as calls:
         for batch, tokens in [(1, 2), (3, 70)]:
             x, weight, _ = inputs(batch, 6144, tokens, taps, dtype=torch.bfloat16, device=npu)
@@ -114,8 +113,8 @@ def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu):
             update(x[..., :1], x.new_zeros(batch, 6144, taps), weight)
     assert [record.fallback for record in records] == [None] * 6
     prefill, decoding = {call.variant: call for call in calls}.values()
-    program_for(prefill)
-    program_for(decoding)
+    fits_a_card(prefill)
+    fits_a_card(decoding)
 
 
 def test_npu_falls_back_beyond_its_taps(npu):

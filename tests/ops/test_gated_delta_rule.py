@@ -9,7 +9,6 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 import pypto_ops
 from pypto_ops.core.op import OPS
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._program import program_for
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.maker import copy_to
 from pypto_ops.testing.values import check_call
@@ -91,10 +90,10 @@ def test_heads_wider_than_a_tile(tokens, device):
     check_call(OP, inputs(tokens, sizes=(144, 160)), device)
 
 
-def test_the_widest_values_fit_on_chip(npu):
+def test_the_widest_values_fit_on_chip(npu, fits_a_card):
     with capture() as calls:
         delta_rule(*copy_to(inputs(2, sizes=(16, 1024)), npu))
-    program_for(*calls)
+    fits_a_card(*calls)
 
 
 def test_keys_too_long_for_a_product_fall_back(npu):
@@ -176,8 +175,8 @@ def launches(shapes, npu, **options):
     return list({call.variant: call for call in calls}.values())
 
 
-def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(npu):
+def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(npu, fits_a_card):
     shapes = [(1, 1), (3, 1), (1, 2), (2, 128), (1, 300)]
     prefill, decoding = launches(shapes, npu, heads=(16, 32), sizes=(128, 128))
-    program_for(prefill)
-    program_for(decoding)
+    fits_a_card(prefill)
+    fits_a_card(decoding)

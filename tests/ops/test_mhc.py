@@ -10,7 +10,6 @@ import pypto_ops
 from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.core.op import OPS
 from pypto_ops.npu.launch import capture
-from pypto_ops.sim._program import program_for
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
@@ -150,13 +149,13 @@ def test_npu_takes_a_decoding_step_of_deepseek_v4(npu):
 
 
 @pytest.mark.parametrize(("n", "hidden", "dtype"), [(4, 7168, BF16), (8, 1000, FP32)])
-def test_wide_and_many_streams_fit_on_chip(n, hidden, dtype, npu):
+def test_wide_and_many_streams_fit_on_chip(n, hidden, dtype, npu, fits_a_card):
     with capture() as calls:
         mhc_pre(*on(npu, pre_args(1, n, hidden, dtype, num_iters=1)))
         mhc_post(*on(npu, post_args(1, n, hidden, dtype)))
     assert len(calls) == 2
     for call in calls:
-        program_for(call)
+        fits_a_card(call)
 
 
 def test_new_lengths_need_no_new_compile(npu):
