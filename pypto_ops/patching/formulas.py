@@ -131,6 +131,8 @@ FORMULAS = [
        "turns(x, cos, sin, x.shape[-1])") for turn, flag in _TURNS.items()),
     ("rope", "torch.cat((rest(x, n), narrow(wide_turned(last(x, n), cos, sin), x)), -1)",
      "ops.rope(x, cos, sin, True, x.shape[-1] - n).to(x.dtype)", "turns(x, cos, sin, n)"),
+    ("rope", "wide_turned(x, cos, sin)", "ops.rope(x, cos, sin, True)",
+     "turns(x, cos, sin, x.shape[-1]) and cos.dtype == torch.float32"),
     ("rope", "torch.cat((a * cos - b * sin, b * cos + a * sin), -1)",
      "ops.rope(*[torch.cat(pair, -1) for pair in ((a, b), (cos, cos), (sin, sin))])",
      "alike(a, b) and turns(a, cos, sin, a.shape[-1])"),

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from pypto_ops.patching import guards
+from pypto_ops.patching import guards, source
 from pypto_ops.patching.formulas import OPS, TAKEOVERS
 from pypto_ops.patching.patterns import Options
 from pypto_ops.patching.plan import Plan, plan_for
@@ -29,11 +29,13 @@ _AS_GOOD = {"swiglu": "geglu", "add_rms_norm": "mhc_post", "rms_norm": "gated_rm
 
 def _why_unreached(module: Any, name: str) -> str | None:
     """Return why calls of a method do not get to its class, if they do not."""
-    is_ours = lambda f: getattr(f, "__func__", f) is getattr(type(module), name)  # noqa: E731
-    # accelerate and compressed-tensors keep the method that they wrap in these attributes.
-    own, *held = map(vars(module).get, (name, "_old_forward", "_original_forward_func"))
-    held.append(inspect.unwrap(own, stop=is_ours) if own and guards.PLAN in vars(module) else own)
-    if own and not any(map(is_ours, held)):
+    own, stock = vars(module).get(name), getattr(type(module), name)
+    # accelerate and compressed-tensors keep the method that they wrap where `patch` can change it.
+    held = [own, *map(vars(module).get, ("_old_forward", "_original_forward_func"))]
+    # Other wrappers keep it in their closure, so it is ours only if they came later.
+    enclosed = (cell.cell_contents for cell in getattr(own, "__closure__", None) or ())
+    is_later = any(f.__func__ in source.STOCK for f in filter(inspect.ismethod, enclosed))
+    if own and not is_later and stock not in (getattr(f, "__func__", f) for f in held):
         return f"its {name} was replaced on this instance"
     is_kernelized = "_kernel_funcs" in vars(module) and guards.is_kernelized(module)
     return "the kernels package replaced part of it" if is_kernelized else None

@@ -15,6 +15,9 @@ from pypto_ops.patching.graph import BYPASS, Reader, Value
 from pypto_ops.patching.patterns import Options
 from pypto_ops.patching.runs import Run
 
+# Expressions that visibly change a variable or a tensor.
+_WRITES = re.compile(r":=|_\(|\b(out|inplace)=(?!False)")
+
 
 class Copy:
     """`function` with our `ops` in it. If it is a method, it serves modules like `module`."""
@@ -66,7 +69,7 @@ class Copy:
             is_simple = isinstance(
                 line, (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
             )
-            if is_member := is_simple and line.value and ":=" not in ast.unparse(line):
+            if is_member := is_simple and line.value and not _WRITES.search(ast.unparse(line)):
                 run.append(line)
             # A statement that does more than set variables may change any tensor.
             if run and not (is_member and source.targets(line)):

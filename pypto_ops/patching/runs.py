@@ -41,8 +41,10 @@ class Run:
 
     def __init__(self, run: list[ast.stmt], reader: Reader) -> None:
         self.lines, self.places = _flatten(run, reader.scope), dict[Value, int]()
-        self.unneeded: set[int] = set()
+        self.unneeded, self.reads = set[int](), list[set[Value]]()
         for place, line in enumerate(self.lines):
+            loads = source.loads(line)
+            self.reads.append({v for k, v in reader.variables.items() if k in loads})
             if names := source.targets(line):
                 reader.assign(line)
                 value = reader.variables[names[0]]
@@ -52,20 +54,16 @@ class Run:
                     self.unneeded.add(place)
 
     def _may_change(self, values: set[Value], start: int, end: int) -> bool:
-        """Tell whether unknown code between two lines may write to `values`, or to their views."""
-        held = {self.places[v] for v in values if v in self.places and v.op != "known"}
-        names: set[str] = set()
-        unknown = {place for value, place in self.places.items() if value.op == "unknown"}
-        for place, line in enumerate(self.lines[:end]):
-            if start < place and place in unknown and isinstance(line.value, ast.Call):
-                callee = self.lines[int(line.value.func.id.removeprefix("_pypto_"))].value
-                is_method = (
-                    isinstance(callee, ast.Attribute) and ast.unparse(callee.value) != "self"
+        """Tell whether unknown code between two lines gets `values` or their views, to write to."""
+        values = {value for value in values if value.op != "known" and not value.path}
+        for value, place in self.places.items():
+            if values & self.reads[place]:
+                is_method = any(
+                    v.op == "attribute" and not v.path for v in self.reads[place] & values
                 )
-                if names & source.loads(line) and not (is_method and callee.attr[-1] != "_"):
+                if start < place < end and value.op == "unknown" and not is_method:
                     return True
-            if place in held or names & source.loads(line):
-                names.update(source.targets(line))
+                values.add(value)
         return False
 
     def _uses(self, formula: Formula, root: Value) -> Iterator[tuple[int, list[Value], Any]]:

@@ -1,8 +1,13 @@
-"""The example, on a small Llama with trained weights."""
+"""The examples, on a small Llama with trained weights."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
+
+import accelerate
+import pytest
+import torch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
 
@@ -16,3 +21,20 @@ def test_smollm2_gives_the_same_greedy_text(monkeypatch, capsys):
     assert "add_rms_norm" in output
     assert "skipped" not in output
     assert output.endswith("The two answers are the same.\n")
+
+
+def test_the_loss_under_sft_trainer_follows_the_stock_one(monkeypatch, capsys):
+    example = EXAMPLE.with_name("finetune.py")
+    monkeypatch.setattr(sys, "argv", [str(example), "--steps", "3", "--tokens", "32"])
+    try:
+        with torch.profiler.profile() as profile:
+            runpy.run_path(str(example), run_name="__main__")
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    output = capsys.readouterr().out
+    stock, patched = ([*map(float, text.split())] for text in re.findall("losses (.*)", output))
+    # bf16 has 8 bits, and a loss is a mean of logits' differences that are some ten times as large.
+    assert patched == pytest.approx(stock, rel=10 * 2**-8)
+    assert "skipped" not in output
+    ran = {event.name() for event in profile.profiler.kineto_results.events()}
+    assert {"pypto::linear", "pypto::attention", "pypto::_swiglu_backward"} <= ran

@@ -1,0 +1,83 @@
+"""Fine-tune a model with TRL's SFTTrainer, LoRA and bf16, stock and patched, and compare the runs.
+
+python examples/finetune.py [MODEL] [--steps N] [--tokens N]
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from itertools import pairwise
+from typing import Any
+
+import datasets
+import peft
+import transformers
+import trl
+
+import pypto_ops
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def sums(count: int, lines: int) -> Any:
+    """Documents that are made up here, so that nothing needs downloading."""
+    pairs = ([(7 * d + 3 * i, 11 * i + d) for i in range(lines)] for d in range(count))
+    texts = [" ".join(f"{a} plus {b} makes {a + b}." for a, b in each) for each in pairs]
+    return datasets.Dataset.from_dict({"text": texts})
+
+
+def make_trainer(name: str, folder: str, steps: int, tokens: int) -> Any:
+    transformers.set_seed(0)
+    settings = trl.SFTConfig(
+        folder,
+        max_steps=steps,
+        max_length=tokens,
+        per_device_train_batch_size=1,
+        learning_rate=1e-3,
+        bf16=True,
+        use_cpu=True,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    lora = peft.LoraConfig(r=8, target_modules="all-linear")
+    trainer = trl.SFTTrainer(name, settings, train_dataset=sums(steps, tokens), peft_config=lora)
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+class Clock(transformers.TrainerCallback):
+    """Notes when each step ends."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.times.append(time.perf_counter())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default=MODEL, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--tokens", type=int, default=256, help="the length of each document")
+    options = parser.parse_args()
+    if options.steps < 2:
+        parser.error("--steps must be at least 2, since the first is not timed")
+    for label in ("stock", "patched"):
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = make_trainer(options.model, folder, options.steps, options.tokens)
+            if label == "patched":
+                pypto_ops.patch(trainer.model)
+            trainer.add_callback(clock := Clock())
+            trainer.train()
+        seconds = statistics.median(b - a for a, b in pairwise(clock.times))
+        losses = [f"{row['loss']:.3f}" for row in trainer.state.log_history if "loss" in row]
+        print(f"{label}: {seconds:.2f} s a step, losses", *losses)
+    print(pypto_ops.report(trainer.model))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,273 @@
+"""Compare every causal language model of transformers, patched and stock, at a tiny size.
+
+python scripts/sweep_models.py [MODEL_TYPE...] [--publish]
+"""
+
+import argparse
+import copy
+import math
+import re
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.auto import modeling_auto
+
+import pypto_ops
+from pypto_ops.patching.formulas import OPS
+
+PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+MULTIMODAL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+CLASSES = dict(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) | {
+    name: modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[name] for name in MULTIMODAL
+}
+WORDS, LAYERS, MOST_WEIGHTS = 128, 4, 30e6
+# In fp32, sums in another order move a result by about 1e-6 of its norm, and a gradient by 1e-5.
+TOLERANCE = 2e-4
+
+# A setting gets the size of the first pattern that its name matches, if that is smaller.
+SIZES = {
+    r"vocab_size.*": WORDS,
+    r"(num_|n_)(hidden_|decoder_|encoder_)?layers?|(de|en)coder_layers|num_blocks": LAYERS,
+    r"depth": 1,
+    r"(n_|num_)groups?|topk_group|.*_n_groups|first_k_dense_replace|num_dense_layers": 1,
+    r"num_experts_per_tok.*|moe_(top_?)?k|top_k.*|.*(key_value|kv|key)_heads|o_groups": 2,
+    r"(n_|num_|moe_num_)(local_|routed_)?experts|zero_expert_num": 4,
+    r"mamba_n_heads|(mamba|ssm)_num_heads": 8,
+    r".*heads|n_head": 4,
+    r"(qk_(no|ro)pe_head|rotary)_dim|.*(state_size|d_state|chunk_size)": 8,
+    r".*head_(dim|size)|.*d_head|kv_channels|.*_rank|hidden_size_per_layer_input": 16,
+    r"mamba_d_ssm": 128,
+    r".*(hidden_size|intermediate_size.*|ffn_dim|_inner)|d_model|d_ff|dff|n_embd|.*(emb|embed|embedding)_(dim|size)|lru_width": 64,  # noqa: E501
+    r"sliding_window|attention_chunk_size|index_topk": 6,
+}  # fmt: skip
+# What the patterns get wrong.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "kolibri1_1": {"index_num_heads": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "ministral": {"head_dim": 16},
+    "musicgen": {"num_codebooks": 1},
+    "musicgen_melody": {"num_codebooks": 1},
+    "nemotron": {"num_key_value_heads": 2, "head_dim": 16},
+    "reformer": {"axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32},
+}
+
+
+def shrunk(config: Any, keep: str) -> dict[str, Any]:
+    """Return the settings that make `config` tiny, except those whose names match `keep`."""
+    given, settings = vars(config), dict[str, Any]()
+    layers = getattr(config, "num_hidden_layers", None)
+    for name, value in given.items():
+        size = next((size for key, size in SIZES.items() if re.fullmatch(key, name)), None)
+        if isinstance(value, transformers.PreTrainedConfig):
+            settings[name] = shrunk(value, keep) | {"model_type": value.model_type}
+        elif re.fullmatch(keep, name):
+            continue
+        elif name.endswith(("token_id", "token_index")) and isinstance(value, int):
+            settings[name] = value if value < 3 else 0 if "pad" in name else WORDS - 1
+        elif size and type(value) is int:
+            settings[name] = min(value, size)
+        elif isinstance(value, list) and len(value) == layers:
+            # Every kind of layer stays, as far as there is room.
+            kinds = [kind for index, kind in enumerate(value) if kind not in value[:index]]
+            settings[name] = [min(k, size) if size else k for k in (kinds * LAYERS)[:LAYERS]]
+        elif name == "is_decoder":
+            settings[name] = True
+    if "qk_rope_head_dim" in given:
+        settings |= {
+            k: v for k, v in {"num_key_value_heads": 4, "head_dim": 8}.items() if k in given
+        }
+        settings.pop("qk_head_dim", None)
+    if "text" in config.model_type and "vl" in config.model_type:
+        settings["rope_parameters"] = config.rope_parameters | {"mrope_section": [2, 3, 3]}
+    return settings
+
+
+def candidates(model_type: str) -> Iterator[Any]:
+    """Yield ways to shrink a model. Some settings follow from others, and must then be left out."""
+    cls = getattr(transformers, CLASSES[model_type])
+    default = cls.config_class()
+    for keep in (
+        "",
+        r".*_types|.*block_type|.*_layers_.*",
+        r".*head_dim",
+        r".*(key_value|kv)_heads",
+    ):
+        settings = shrunk(default, keep) | SETTINGS.get(model_type, {})
+        yield cls, copy.deepcopy(settings)
+
+
+def build(model_type: str) -> Any:
+    """Return a tiny model whose stock code runs, or raise the first error on the way to one."""
+    errors = []
+    for cls, settings in candidates(model_type):
+        try:
+            with torch.device("meta"):
+                weights = cls(cls.config_class(**copy.deepcopy(settings))).num_parameters()
+            if weights > MOST_WEIGHTS:
+                raise ValueError(f"it still has {weights} weights")
+            torch.manual_seed(0)
+            model = cls(cls.config_class(**settings)).float().eval()
+            for weight in model.parameters():
+                # Ones and zeros would hide a wrong formula, and small weights a wrong activation.
+                weight.data.add_(torch.randn_like(weight), alpha=0.1 if weight.dim() == 1 else 0.05)
+            return model, results(model)
+        except Exception as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def results(model: Any) -> dict[str, Any]:
+    """Run a padded batch forward and backward; then try generation, and bf16."""
+    tokens = torch.randint(3, WORDS - 1, (2, 9), generator=torch.Generator().manual_seed(1))
+    inputs = {
+        "input_ids": tokens,
+        "attention_mask": (torch.arange(9) >= torch.tensor([[0], [2]])).long(),
+    }
+    logits = model(**inputs, use_cache=False).logits[:, 2:]
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def gradients() -> torch.Tensor:
+        found = torch.autograd.grad(logits.logsumexp(-1).sum(), weights, allow_unused=True)
+        return torch.cat([each.flatten() for each in found if each is not None])
+
+    def generation() -> torch.Tensor:
+        options = {
+            "min_new_tokens": 3,
+            "max_new_tokens": 3,
+            "do_sample": False,
+            "output_logits": True,
+        }
+        return torch.stack(model.generate(**inputs, **options, return_dict_in_generate=True).logits)
+
+    def bf16() -> torch.dtype:
+        with torch.no_grad():
+            return copy.deepcopy(model).bfloat16()(**inputs, use_cache=False).logits.dtype
+
+    found = {"logits": logits.detach()}
+    for check in (gradients, generation, bf16):
+        try:
+            found[check.__name__] = check()
+        except Exception as error:
+            found[check.__name__] = error
+    return found
+
+
+def distance(ours: Any, stock: Any) -> float:
+    """Return the relative difference of two results. What stock itself fails is not compared."""
+    if not (torch.is_tensor(ours) and torch.is_tensor(stock)):
+        return 0 if isinstance(stock, Exception) or ours is stock else math.inf
+    if not torch.equal(ours.isfinite(), stock.isfinite()):
+        return math.inf
+    ours, stock = ours.nan_to_num(0, 0, 0), stock.nan_to_num(0, 0, 0)
+    return float((ours - stock).norm() / stock.norm().clamp(min=1e-30))
+
+
+class Calls(TorchDispatchMode):
+    """Collects the names of our ops that run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "pypto":
+            self.names.add(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+class Outcome(NamedTuple):
+    """The ops that ran, the checks that differed, and those that the stock model itself fails."""
+
+    ops: tuple[str, ...]
+    different: list[str]
+    untried: list[str]
+
+
+def compare(model: Any, stock: dict[str, Any]) -> Outcome:
+    nudged = copy.deepcopy(model)
+    pypto_ops.patch(model)
+    ours = results(model)
+    far = {name: gap for name in stock if (gap := distance(ours[name], stock[name])) > TOLERANCE}
+    if far:
+        # Some random models magnify rounding. Moving each weight by an ulp shows by how much.
+        for weight in nudged.parameters():
+            weight.data.mul_(1 + 2**-23 * torch.randn_like(weight).sign())
+        noise = results(nudged)
+        far = {k: gap for k, gap in far.items() if not gap < 4 * distance(noise[k], stock[k])}
+    with Calls() as calls, torch.no_grad():
+        model(input_ids=torch.tensor([[3, 4, 5]]), use_cache=False)
+    return Outcome(
+        tuple(op for op in OPS if op in calls.names),
+        [f"{k}: {gap if torch.is_tensor(ours[k]) else repr(ours[k])}" for k, gap in far.items()],
+        [name for name, result in stock.items() if isinstance(result, Exception)],
+    )
+
+
+def table(outcomes: dict[str, Outcome], unbuilt: list[str]) -> str:
+    groups = defaultdict(list)
+    for name, outcome in outcomes.items():
+        groups[outcome.ops].append(name + "†" * bool(outcome.untried))
+    rows = (
+        f"| {', '.join(f'`{op}`' for op in ops) or 'none'} | {', '.join(names)} |\n"
+        for ops, names in sorted(groups.items(), key=lambda group: (-len(group[0]), group[0]))
+    )
+    return (
+        f"With transformers {transformers.__version__}, {len(outcomes)} models were compared, and "
+        f"none differed.\n\n| Ops that ran | Model types |\n|---|---|\n{''.join(rows)}\n"
+        f"These do not run as stock from a shrunk config: {', '.join(unbuilt) or 'none'}.\n"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("types", nargs="*", metavar="MODEL_TYPE", help="default: all")
+    parser.add_argument("--publish", action="store_true", help="rewrite docs/models.md's table")
+    options = parser.parse_args()
+    if unknown := set(options.types) - set(CLASSES):
+        parser.error(f"no such model type: {', '.join(unknown)}")
+    if options.publish and options.types:
+        parser.error("--publish takes all models")
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(50)
+    torch.set_num_threads(1)
+    outcomes, unbuilt = {}, []
+    for name in options.types or sorted(CLASSES):
+        try:
+            built = build(name)
+        except Exception as error:
+            unbuilt.append(name)
+            print(name, f"does not run as stock: {error!r:.200}", flush=True)
+            continue
+        try:
+            outcomes[name] = compare(*built)
+        except Exception as error:
+            outcomes[name] = Outcome((), [f"{error!r:.200}"], [])
+        ops, different, untried = outcomes[name]
+        notes = [*(f"DIFFERS in {x}" for x in different), *(f"(no stock {x})" for x in untried)]
+        print(name, *ops, *notes, flush=True)
+    if failed := [name for name, outcome in outcomes.items() if outcome.different]:
+        sys.exit(f"These differ: {', '.join(failed)}")
+    if options.publish:
+        head, marker, _ = PAGE.read_text().partition("<!-- models -->\n")
+        PAGE.write_text(head + marker + table(outcomes, unbuilt))
+
+
+if __name__ == "__main__":
+    main()
