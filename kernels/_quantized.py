@@ -91,7 +91,7 @@ class Format:
 
     @property
     def task_rows(self) -> int:
-        return power_of_two_within(TASK_ELEMENTS // self.size)
+        return power_of_two_within(TASK_ELEMENTS // (self.size * self.padding))
 
     @property
     def group(self) -> int:
@@ -99,9 +99,14 @@ class Format:
         return self.width // self.groups
 
     @property
+    def padding(self) -> int:
+        """How many times its size a group may take on chip, where it is an aligned row."""
+        return -(-aligned(self.group, 4) // self.group) if self.groups > 1 else 1
+
+    @property
     def tile(self) -> tuple[int, int]:
         """Of a plane. It is whole groups, of one row or else of whole rows, or is in one group."""
-        elements = TILE_BYTES // (2 if self.packed else 1)
+        elements = TILE_BYTES // (2 if self.packed else 1) // self.padding
         if self.groups == 1:
             rows = max(power_of_two_within(elements // self.width), COLUMN_UNIT)
             rows = min(rows, self.task_rows)

@@ -90,12 +90,12 @@ class Product:
 
     @property
     def step_bytes(self) -> int:
-        """What the tasks of one step pass to each other."""
+        """Twice what the tasks of one step pass to each other: PyPTO reserves up to that."""
         form, step = self.form, min(self.step, self.form.features)
         # Groups that are not aligned are regrouped through memory, twice, in fp32.
         regrouped = 8 if form.groups > 1 and form.group % COLUMN_UNIT else 0
         expanded = 0 if self.quantize_input else step * form.size * (self.itemsize + regrouped)
-        return expanded + self.rows * (form.size * self.itemsize + step * 4)
+        return 2 * (expanded + self.rows * (form.size * self.itemsize + step * 4))
 
     def _set_tiles(self) -> None:
         at_once = min(self.block, 256)
