@@ -10,6 +10,7 @@ from pypto_ops.patching import experts as experts
 from pypto_ops.patching import quantized as quantized
 from pypto_ops.patching import reasons, state
 from pypto_ops.patching import routers as routers
+from pypto_ops.patching import sampling as sampling
 from pypto_ops.patching.formulas import OPS, OPT_IN_OFF_CPU
 from pypto_ops.patching.guards import PLAN
 from pypto_ops.patching.patterns import Options

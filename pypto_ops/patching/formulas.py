@@ -19,9 +19,9 @@ ops, F, builtin = torch.ops.pypto, torch.nn.functional, torch._C._nn
 # In the order in which `tune` tries them: a fused form comes after its parts.
 OPS = ["linear", "attention", "gated_delta_rule", "causal_conv1d", "rms_norm", "gated_rms_norm"]
 OPS += ["rope", "swiglu", "geglu", "add_rms_norm", "qk_norm_rope", "mhc_pre", "mhc_post"]
-OPS += ["quantized_linear", "moe_experts", "moe_route"]
+OPS += ["quantized_linear", "moe_experts", "moe_route", "filter_logits"]
 # On an NPU each of these would stand in for a single launch of the vendor's tuned kernel.
-OPT_IN_OFF_CPU = ["linear", "attention"]
+OPT_IN_OFF_CPU = ["linear", "attention", "filter_logits"]
 
 # Shorthands, each with its spellings. These agree in dtype, and may differ in their rounding.
 SPELLINGS = {
@@ -71,6 +71,8 @@ class Takeover(NamedTuple):
     forward: Callable[..., Any]
     # Called with True once a module is patched or copied, and with False before it is unpatched.
     attach: Callable[[Any, bool], None] | None = None
+    # The method that `forward` stands in for. A module takes one op for each method.
+    method: str = "forward"
 
 
 TAKEOVERS: list[Takeover] = []

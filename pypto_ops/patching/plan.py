@@ -30,8 +30,9 @@ def declared_class(cls: Any) -> Any:
 class Plan:
     """The methods of modules like `module`, and the copies that each of them chooses from."""
 
-    def __init__(self, module: nn.Module, options: Options, takeover: Takeover | None) -> None:
-        self.stock, self.options, self.takeover = declared_class(type(module)), options, takeover
+    def __init__(self, module: nn.Module, options: Options, takeovers: list[Takeover]) -> None:
+        self.stock, self.options = declared_class(type(module)), options
+        self.takeovers = {each.method: each for each in reversed(takeovers)}  # The first wins.
         self.methods: dict[str, Any] = {}
         self.copies: dict[str, list[Copy]] = {}
         self.subclass: type | None = None
@@ -39,7 +40,7 @@ class Plan:
         code = getattr(inspect.unwrap(self.stock.forward), "__code__", None)
         called = [name for name in getattr(code, "co_names", ()) if not hasattr(nn.Module, name)]
         # The batched forms of an MoE's experts reach their activation through `_apply_gate`.
-        for name in dict.fromkeys(("forward", "_apply_gate", *called)):
+        for name in dict.fromkeys(("forward", "_apply_gate", *called, *self.takeovers)):
             stock = inspect.getattr_static(self.stock, name, None)
             if isinstance(stock, FunctionType) and not isinstance(module, fx.GraphModule):
                 self._add(name, stock, module)
@@ -54,7 +55,7 @@ class Plan:
         except source.Unreadable as error:
             self.unreadable = self.unreadable or str(error)
         self.copies[name] = [each for each in copies if each.ops]
-        whole = self.takeover.forward if self.takeover and name == "forward" else None
+        whole = self.takeovers[name].forward if name in self.takeovers else None
         choices = tuple((each.holds, each.function) for each in self.copies[name])
         plan, cls, has_kernels = self, self.stock, "_kernel_funcs" in vars(module)
 
@@ -86,7 +87,7 @@ class Plan:
 def plan_for(module: nn.Module, options: Options) -> Plan:
     """Return the plan for `module`. Its tests catch any difference that the key leaves out."""
     fitting = (t for t in TAKEOVERS if t.op in options.ops and t.concerns(module))
-    takeover = next((t for t in fitting if not t.obstacle(module)), None)
+    takeovers = [t for t in fitting if not t.obstacle(module)]
     outline = tuple(
         (
             declared_class(type(m)),
@@ -94,6 +95,6 @@ def plan_for(module: nn.Module, options: Options) -> Plan:
         )
         for m in (module, *module.children())
     )
-    if (key := (outline, options, takeover)) not in PLANS:
-        PLANS[key] = Plan(module, options, takeover)
+    if (key := (outline, options, *takeovers)) not in PLANS:
+        PLANS[key] = Plan(module, options, takeovers)
     return PLANS[key]

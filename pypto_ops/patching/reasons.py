@@ -94,6 +94,6 @@ def outcomes(module: Any, plan: Plan) -> dict[str, str | None]:
             result[op] = _obstacle(module, op) or unknown
     for takeover in (t for t in TAKEOVERS if t.op in plan.options.ops and t.concerns(module)):
         result.pop("linear", None)
-        why = None if takeover.attach else _why_unreached(module, "forward")
+        why = None if takeover.attach else _why_unreached(module, takeover.method)
         result[takeover.op] = takeover.obstacle(module) or why
     return {op: result[op] for op in OPS if op in result}

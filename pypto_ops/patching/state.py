@@ -48,6 +48,11 @@ def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     return restore, (declared_class(type(module)), ops, any_device), state
 
 
+def _attach(module: nn.Module, plan: Plan, is_on: bool) -> None:
+    for attach in filter(None, (takeover.attach for takeover in plan.takeovers.values())):
+        attach(module, is_on)
+
+
 def install(module: nn.Module, plan: Plan) -> None:
     """Make an unpatched `module` follow `plan`."""
     if plan.methods and not plan.subclass:
@@ -59,15 +64,13 @@ def install(module: nn.Module, plan: Plan) -> None:
     if plan.methods:
         _change_class(module, plan.subclass, plan)
         vars(module)[PLAN] = plan
-        if plan.takeover and plan.takeover.attach:
-            plan.takeover.attach(module, True)
+        _attach(module, plan, True)
 
 
 def remove(module: nn.Module) -> None:
     """Undo `install`. Without the plan, a method that some wrapper still holds runs as stock."""
     if plan := vars(module).pop(PLAN, None):
-        if plan.takeover and plan.takeover.attach:
-            plan.takeover.attach(module, False)
+        _attach(module, plan, False)
         _change_class(module, declared_class(type(module)), plan)
 
 
