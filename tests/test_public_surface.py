@@ -35,6 +35,7 @@ pypto::axpy_(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tenso
 pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor
 pypto::causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor
 pypto::delta_block(Tensor x, Tensor norm_weight, Tensor qkv_weight, Tensor? qkv_scale, Tensor? qkv_zero_point, Tensor? qkv_bias, Tensor z_weight, Tensor? z_scale, Tensor? z_zero_point, Tensor? z_bias, Tensor b_weight, Tensor? b_scale, Tensor? b_zero_point, Tensor? b_bias, Tensor a_weight, Tensor? a_scale, Tensor? a_zero_point, Tensor? a_bias, Tensor conv_weight, Tensor a_log, Tensor dt_bias, Tensor head_norm_weight, Tensor(a!) conv_state, Tensor(b!) state, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> Tensor
+pypto::filter_logits(Tensor logits, float temperature=1., int top_k=0, float top_p=1., int min_keep=1) -> Tensor
 pypto::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, bool l2norm=False) -> (Tensor, Tensor)
 pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=9.9999999999999995e-07) -> Tensor
 pypto::geglu(Tensor gate, Tensor up, str approximate="none") -> Tensor

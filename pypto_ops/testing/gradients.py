@@ -68,9 +68,14 @@ def check_gradients(op: Op, device: torch.device | str, dtype: torch.dtype) -> N
         check_backward(op, args, device)
 
 
+def _finite(op: Op, function: Function, *args: Any) -> tuple[Tensor, ...]:
+    """As `pure`, with zeros for the infinities that mask an element, which have no slope."""
+    return tuple(t.masked_fill(t.isinf(), 0) for t in pure(op, function, *args))
+
+
 def check_derivatives(op: Op) -> None:
     """In fp64 on the CPU: first and second order, forward mode, and `torch.func`."""
-    function = partial(pure, op, op)
+    function = partial(_finite, op, op)
     for index, sample in enumerate(samples(op, torch.float64)):
         args = with_grad(to_fp64(sample))
         if not all(t.numel() for t in tensors_in(args)):
@@ -88,7 +93,7 @@ def _check_transforms(op: Op, args: Args) -> None:
 
     def loss(function: Function, *values: Tensor) -> Tensor:
         given = dict(zip(at, values, strict=True))
-        outputs = pure(op, function, *(given.get(i, arg) for i, arg in enumerate(args)))
+        outputs = _finite(op, function, *(given.get(i, arg) for i, arg in enumerate(args)))
         return torch.stack([output.sin().sum() for output in outputs]).sum()
 
     def derivatives(function: Function) -> Any:

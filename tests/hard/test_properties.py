@@ -24,20 +24,20 @@ def quick(examples):
 
 
 def draw_call(data, op, dtypes):
-    dtype = data.draw(st.sampled_from(dtypes), "dtype")
-    every = samples(op, dtype, random.Random(data.draw(seeds, "sizes")))
-    args = every[data.draw(st.integers(0, len(every) - 1), "sample")]
+    dtype = data.draw(st.sampled_from(dtypes), label="dtype")
+    every = samples(op, dtype, random.Random(data.draw(seeds, label="sizes")))
+    args = every[data.draw(st.integers(0, len(every) - 1), label="sample")]
     layouts = st.sampled_from([torch.clone, *LAYOUTS])
-    return map_tensors(lambda tensor: data.draw(layouts, "layout")(tensor), args)
+    return map_tensors(lambda tensor: data.draw(layouts, label="layout")(tensor), args)
 
 
 def spoil(data, args):
     """Puts a NaN or an infinity into one floating argument."""
     floats = [a for a in args if torch.is_tensor(a) and a.is_floating_point() and a.numel()]
     if floats:
-        tensor = floats[data.draw(st.integers(0, len(floats) - 1), "argument")]
-        index = tuple(data.draw(st.integers(0, size - 1), "index") for size in tensor.shape)
-        tensor[index] = data.draw(st.sampled_from([math.nan, math.inf, -math.inf]), "value")
+        tensor = floats[data.draw(st.integers(0, len(floats) - 1), label="argument")]
+        index = tuple(data.draw(st.integers(0, size - 1), label="index") for size in tensor.shape)
+        tensor[index] = data.draw(st.sampled_from([math.nan, math.inf, -math.inf]), label="value")
     return args
 
 
