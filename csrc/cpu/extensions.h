@@ -27,7 +27,9 @@ struct WordProduct {
   bool is_int8, adds;
 };
 
-// Runs such a product on AMX, and tells whether it could. csrc/ops/matrix_units.cpp sets it.
+// Runs such a product on oneDNN's kernels, and tells whether it could. They use AMX if there is
+// one. csrc/ops/matrix_units.cpp sets both.
 inline std::atomic<bool (*)(const WordProduct&)> library_product{nullptr};
+inline std::atomic<bool> library_has_amx{false};
 
 }  // namespace pypto_ops::cpu

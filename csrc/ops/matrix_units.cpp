@@ -35,10 +35,8 @@ Support detect() {
 #endif
 }
 
-// Only AVX-512 code calls this.
-bool through_brgemm(const cpu::WordProduct& p) {
+void brgemm(const cpu::WordProduct& p) {
   namespace blas = at::native::cpublas;
-  if (!at::hasMKLDNN() || !at::globalContext().userEnabledMkldnn()) return false;
   if (p.is_int8) {
     blas::brgemm(p.rows, p.columns, 4 * p.depth, 4 * p.a_pitch, p.b_pitch, p.c_pitch, p.adds,
                  static_cast<const uint8_t*>(p.a), static_cast<const int8_t*>(p.b),
@@ -49,7 +47,25 @@ bool through_brgemm(const cpu::WordProduct& p) {
                  static_cast<float*>(p.c));
   }
   blas::brgemm_release();
-  return true;
+}
+
+// Only a call shows whether this torch has the kernels, and ONEDNN_MAX_CPU_ISA allows them.
+bool brgemm_runs(bool is_int8) {
+  const uint32_t zeros[16 * 16] = {};
+  uint32_t sums[16];
+  try {
+    brgemm({zeros, zeros, sums, 16, 16, 16, 1, 16, 16, is_int8, false});
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+bool through_brgemm(const cpu::WordProduct& product) {
+  if (!at::globalContext().userEnabledMkldnn()) return false;
+  static const bool runs[] = {brgemm_runs(false), brgemm_runs(true)};
+  if (runs[product.is_int8]) brgemm(product);
+  return runs[product.is_int8];
 }
 
 std::atomic<Support> support;
@@ -57,10 +73,11 @@ std::atomic<Support> support;
 // Lets tests take both routes on any processor. None goes back to what it really has.
 void assume(std::optional<bool> present) {
   support = present ? Support{*present, *present} : detect();
-  cpu::library_product = support.load().bf16 ? through_brgemm : nullptr;
+  cpu::library_has_amx = support.load().bf16;
 }
 
 TORCH_LIBRARY_FRAGMENT(_pypto_ops, m) {
+  cpu::library_product = through_brgemm;
   assume(std::nullopt);
   m.def("assume_matrix_units", assume);
 }

@@ -61,7 +61,7 @@ def amid_nan(matrix):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_plain_weights_in_every_layout_tile_and_ragged_edge(product_path, dtype):
     ragged = itertools.product(ROWS, [(1, 1), (15, 2), (33, 5), (64, 67), (131, 139)])
-    blocks = [(3, (1100, 530)), (400, (1100, 20)), (60, (70, 300)), (9, (40, 2100))]
+    blocks = [(3, (1100, 530)), (530, (1100, 20)), (60, (70, 300)), (9, (40, 2100))]
     for rows, (depth, features) in [*ragged, *blocks]:
         x, weight = (whole_numbers(size, depth, dtype=dtype) for size in (rows, features))
         bias = whole_numbers(features, dtype=dtype)
@@ -194,7 +194,7 @@ def test_the_epilogue_in_whole_and_in_part(product_path, dtype, rows):
         assert_computes([out], formula, (x, weight, scale, bias, factor, residual))
 
 
-@pytest.mark.parametrize("rows", [1, 10, 150])
+@pytest.mark.parametrize("rows", [1, 10, 150, 270])
 def test_no_bit_depends_on_the_threads(product_path, with_threads, rows):
     x, weight = torch.randn(rows, 1056).bfloat16(), torch.randn(200, 1056).bfloat16()
     int8, int4 = quantized("int8", 200, 1, 1056, False), quantized("packed4", 200, 33, 32)

@@ -127,7 +127,7 @@ void transposed_product(const Product& product, Range rows, Range features) {
         Ahead ahead = spread<W>(row_of(weight.rows, streams ? depth.end : k),
                                 streams ? depth.size() * bytes_of(weight, part.size()) : 0,
                                 block.size(), block_words, part.size());
-        multiply_block<W>(sums, k == 0 ? Write::assign : Write::add,
+        multiply_block<W>(library_has_amx, sums, k == 0 ? Write::assign : Write::add,
                           product.x_transposed ? transposed<W>(x) : plain<W>(x),
                           weights.read_only(), block.size(), words_in<W>(depth.size()), part.size(),
                           ahead);

@@ -12,6 +12,8 @@ namespace {
 // A block of weights is turned into words once for this many rows, or fewer if they are very deep.
 constexpr int64_t kBlockRows = 512, kMostPackedBytes = 4 << 20;
 constexpr int64_t kBlockFeatures = 96, kBlockWords = 256;
+// From here on, prefetching gains little, and oneDNN is as fast as our tiles even without AMX.
+constexpr int64_t kLibraryRows = 256;
 
 // The size of the fewest equal blocks of at most `largest` that cover `size`.
 constexpr int64_t block_size(int64_t size, int64_t largest, int64_t multiple) {
@@ -80,9 +82,10 @@ class ManyRows {
         operands.read_weight(weights[i], features.begin + i, depth);
       }
       for (int64_t row = 0; row < rows; row += kPanel) {
-        multiply_block(by_feature.from(0, row), k == 0 ? Write::assign : Write::add,
-                       plain<W>(weights), panel(row).from(k).read_only(), features.size(),
-                       words_in<W>(depth.size()), std::min(kPanel, rows - row), ahead);
+        multiply_block(library_has_amx || product.rows >= kLibraryRows, by_feature.from(0, row),
+                       k == 0 ? Write::assign : Write::add, plain<W>(weights),
+                       panel(row).from(k).read_only(), features.size(), words_in<W>(depth.size()),
+                       std::min(kPanel, rows - row), ahead);
       }
     }
   }

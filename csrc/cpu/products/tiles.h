@@ -91,14 +91,15 @@ PYPTO_SHARED void multiply_tiles(View<Sum<W>> c, Write write, Factors<W> a, View
   }
 }
 
-// As multiply_tiles, but on the processor's matrix units if it has them and the shape suits them.
-// The library compiles each shape anew, so this is for callers with few shapes.
+// As multiply_tiles, but on oneDNN's kernels if `on_library` and they take the shape. They prefetch
+// nothing for us, and each new shape is compiled and kept.
 template <class W>
-PYPTO_INLINE void multiply_block(View<Sum<W>> c, Write write, Factors<W> a, View<const W> b,
-                                 int64_t rows, int64_t depth, int64_t columns, Ahead& ahead) {
+PYPTO_INLINE void multiply_block(bool on_library, View<Sum<W>> c, Write write, Factors<W> a,
+                                 View<const W> b, int64_t rows, int64_t depth, int64_t columns,
+                                 Ahead& ahead) {
   if constexpr (kIsa == Isa::avx512 && (std::is_same_v<W, BF16x2> || std::is_same_v<W, I8x4>)) {
     const auto library = library_product.load(std::memory_order_relaxed);
-    if (library && a.depth_step == 1 && depth > 0 && depth % kLanes<W> == 0 &&
+    if (on_library && library && a.depth_step == 1 && depth > 0 && depth % kLanes<W> == 0 &&
         library({.a = a.data,
                  .b = b.data,
                  .c = c.data,
