@@ -18,7 +18,7 @@ from pypto_ops.sim._worker import Worker, run_once
 _SMALL_BYTES = 1 << 20
 _VECTOR_BUFFER_BYTES = 192 << 10
 # The interpreter keeps about this many copies of the arguments for each loop step.
-_COPIES_A_STEP = 2
+_COPIES_A_STEP = 3
 
 
 def _interpret(
