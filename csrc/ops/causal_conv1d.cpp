@@ -1,12 +1,12 @@
-#include "cpu/causal_conv1d.h"
+#include "ops/causal_conv1d.h"
 
 #include <ATen/EmptyTensor.h>
 
+#include "cpu/causal_conv1d.h"
 #include "ops/strided.h"
 
 namespace pypto_ops::causal_conv1d {
 
-constexpr int64_t kMostTaps = 128;
 // Long enough that reading a tile's weights and earlier tokens costs little.
 constexpr int64_t kTokensPerTile = 256;
 

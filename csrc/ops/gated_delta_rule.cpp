@@ -1,10 +1,8 @@
-#include "cpu/gated_delta_rule.h"
+#include "ops/gated_delta_rule.h"
 
 #include "ops/strided.h"
 
 namespace pypto_ops::gated_delta_rule {
-
-constexpr int64_t kLargestHead = 1024;
 
 void check_heads(const Tensor& x, const char* name) {
   TORCH_CHECK(x.dim() == 4, name, " must have shape [batch, tokens, heads, size], got ", x.sizes());
@@ -54,17 +52,19 @@ struct Call {
   cpu::DeltaInputs inputs;
 };
 
+void run(const cpu::DeltaInputs& in, const cpu::DeltaResults& results, int64_t batch) {
+  const int64_t per_head = (in.value_size + cpu::kDeltaColumns - 1) / cpu::kDeltaColumns;
+  at::parallel_for(
+      0, batch * in.value_heads * per_head, grain(in.tokens * in.key_size * cpu::kDeltaColumns),
+      [&](int64_t begin, int64_t end) { PYPTO_LOOP(gated_delta_rule)(in, results, begin, end); });
+}
+
 std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tensor& v,
                                    const Tensor& g, const Tensor& beta,
                                    const OptionalTensor& initial_state, bool l2norm) {
   const Call call(q, k, v, g, beta, initial_state, l2norm);
-  const cpu::DeltaInputs& in = call.inputs;
   Tensor out = empty(v.sizes(), v.scalar_type()), state = empty(call.state_shape, call.state_dtype);
-  const cpu::DeltaResults results{.out = strided(out, "out"), .state = state.mutable_data_ptr()};
-  const int64_t per_head = (in.value_size + cpu::kDeltaColumns - 1) / cpu::kDeltaColumns;
-  at::parallel_for(
-      0, v.size(0) * in.value_heads * per_head, grain(in.tokens * in.key_size * cpu::kDeltaColumns),
-      [&](int64_t begin, int64_t end) { PYPTO_LOOP(gated_delta_rule)(in, results, begin, end); });
+  run(call.inputs, {.out = strided(out, "out"), .state = state.mutable_data_ptr()}, v.size(0));
   return {std::move(out), std::move(state)};
 }
 

@@ -1,50 +1,48 @@
-#include "ops/products.h"
+#include "ops/quantized_linear.h"
 
 namespace pypto_ops::quantized_linear {
 
 // So that a sum of products of two bytes, one perhaps unsigned, fits in int32.
 constexpr int64_t kMostInt8Columns = 1 << 16;
 
-// A checked weight, whose tensors have dense rows.
-struct Stored {
-  Tensor weight, scale, zero_point;
-  cpu::Format format;
-  int64_t features, size;
-
-  Stored(const Tensor& q, const Tensor& s, const OptionalTensor& z, int64_t bits) {
-    const bool is_packed = q.scalar_type() == at::kInt;
-    TORCH_CHECK(is_packed || q.scalar_type() == at::kChar,
-                "weight must be int8, or packed into int32, got ", q.scalar_type());
-    TORCH_CHECK(q.dim() == 2, "weight must have 2 axes, got shape ", q.sizes());
-    TORCH_CHECK(bits == 8 || (bits == 4 && is_packed),
-                "bits must be 8, or 4 for a weight packed into int32, got ", bits);
-    const int64_t fields = is_packed ? 32 / bits : 1;
-    format = !is_packed  ? cpu::Format::int8
-             : bits == 8 ? cpu::Format::packed8
-                         : cpu::Format::packed4;
-    features = q.size(0), size = q.size(1) * fields;
-    float_dtype(s, "scale");
-    TORCH_CHECK(
-        s.dim() == 2 && s.size(0) == features && s.size(1) > 0 && q.size(1) % s.size(1) == 0,
-        "scale must have shape [", features, ", groups], where groups divides the ", q.size(1),
-        " columns of weight, got ", s.sizes());
-    if (z && z->defined()) {
-      check_dtype(*z, "zero_point", q.scalar_type());
-      check_shape(*z, "zero_point", {at::divup(features, fields), s.size(1)});
-      zero_point = as_dense_rows(*z);
-    }
-    weight = as_dense_rows(q), scale = as_dense_rows(s);
+Stored::Stored(const Tensor& q, const Tensor& s, const OptionalTensor& z, int64_t bits,
+               const std::string& prefix) {
+  const bool is_packed = q.scalar_type() == at::kInt;
+  TORCH_CHECK(is_packed || q.scalar_type() == at::kChar, prefix,
+              "weight must be int8, or packed into int32, got ", q.scalar_type());
+  TORCH_CHECK(q.dim() == 2, prefix, "weight must have 2 axes, got shape ", q.sizes());
+  TORCH_CHECK(bits == 8 || (bits == 4 && is_packed),
+              "bits must be 8, or 4 for a weight packed into int32, got ", bits);
+  const int64_t fields = is_packed ? 32 / bits : 1;
+  format = !is_packed ? cpu::Format::int8 : bits == 8 ? cpu::Format::packed8 : cpu::Format::packed4;
+  features = q.size(0), size = q.size(1) * fields;
+  float_dtype(s, (prefix + "scale").c_str());
+  TORCH_CHECK(s.dim() == 2 && s.size(0) == features && s.size(1) > 0 && q.size(1) % s.size(1) == 0,
+              prefix, "scale must have shape [", features, ", groups], where groups divides the ",
+              q.size(1), " columns of weight, got ", s.sizes());
+  if (z && z->defined()) {
+    check_dtype(*z, (prefix + "zero_point").c_str(), q.scalar_type());
+    check_shape(*z, (prefix + "zero_point").c_str(), {at::divup(features, fields), s.size(1)});
+    zero_point = as_dense_rows(*z);
   }
+  weight = as_dense_rows(q), scale = as_dense_rows(s);
+}
 
-  cpu::Weight described(bool transposed) const {
-    return {.rows = rows_of(weight),
-            .transposed = transposed,
-            .format = format,
-            .group = size / scale.size(1),
-            .scales = rows_of(scale),
-            .zero_points = rows_of(zero_point)};
-  }
-};
+cpu::Weight Stored::described(bool transposed) const {
+  return {.rows = rows_of(weight),
+          .transposed = transposed,
+          .format = format,
+          .group = size / scale.size(1),
+          .scales = rows_of(scale),
+          .zero_points = rows_of(zero_point)};
+}
+
+void Stored::check_takes_int8_input() const {
+  TORCH_CHECK(format == cpu::Format::int8 && scale.size(1) == 1 && !zero_point.defined() &&
+                  size <= kMostInt8Columns,
+              "quantize_input needs an int8 weight of at most ", kMostInt8Columns,
+              " columns, with one scale a row and no zero_point");
+}
 
 // Checks the rows called `name`, and makes a result with `features` for each of them.
 Tensor result_for(const Tensor& rows, const char* name, int64_t depth, int64_t features) {
@@ -82,10 +80,7 @@ Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& scale,
     check_dtype(bias, "bias", x.scalar_type());
     check_shape(bias, "bias", {stored.features});
   }
-  TORCH_CHECK(!quantize_input || (stored.format == cpu::Format::int8 && scale.size(1) == 1 &&
-                                  !stored.zero_point.defined() && stored.size <= kMostInt8Columns),
-              "quantize_input needs an int8 weight of at most ", kMostInt8Columns,
-              " columns, with one scale a row and no zero_point");
+  if (quantize_input) stored.check_takes_int8_input();
   return multiply(out, x, stored.described(false), bias, quantize_input);
 }
 
