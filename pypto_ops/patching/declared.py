@@ -1,8 +1,6 @@
 """Stand-ins for functions that are known by what they are declared to be, not by their graph."""
 
-import ast
 import functools
-import hashlib
 import inspect
 from typing import Any
 
@@ -111,13 +109,12 @@ def stand_in(called: Any, options: Options) -> tuple[set[str], Any] | None:
         return {"attention"}, functools.partial(_attend, options)
     if not inspect.isfunction(source.plain(called)):
         return None
-    is_foreign = lambda f: not f.__globals__.get("__name__", "").startswith("transformers.")  # noqa: E731
-    function = inspect.unwrap(source.plain(called), stop=is_foreign)
+    function = inspect.unwrap(source.plain(called), stop=source.is_foreign)
     op, ours, shapes = _DECLARED.get(function.__name__, ("none", None, []))
     if function.__name__ == "use_gqa_in_sdpa" and "attention" in options.ops:
         # `attention` never needs its keys repeated.
         return set(), lambda *a: options.any_device or a[1].is_cpu or called(*a)
-    if op not in options.ops or is_foreign(function):
+    if op not in options.ops or source.is_foreign(function):
         return None
     ours = functools.partial(ours, called)
     try:
@@ -134,22 +131,7 @@ _NORMS: dict[type, Any] = {}
 
 
 def digest(module: Any) -> str:
-    """Identify a forward by its syntax, apart from comments and the names of its variables."""
-    function = source.STOCK.get(type(module).forward, type(module).forward)
-    variables = {name: index for index, name in enumerate(function.__code__.co_varnames)}
-    nodes = (node for line in source.body(function) for node in ast.walk(line))
-    words = [
-        [
-            type(n).__name__,
-            *(
-                variables.get(w, w)
-                for w in map(vars(n).get, ("id", "attr", "arg", "value"))
-                if not isinstance(w, ast.AST)
-            ),
-        ]
-        for n in nodes
-    ]
-    return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
+    return source.syntax_digest(source.STOCK.get(type(module).forward, type(module).forward))
 
 
 def _why_not_mhc_pre(module: Any) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from pypto_ops.patching import blocks as blocks
 from pypto_ops.patching import experts as experts
 from pypto_ops.patching import quantized as quantized
 from pypto_ops.patching import reasons, state
@@ -55,6 +56,9 @@ def survey(model: nn.Module, ops: Any, is_done: bool = False) -> tuple[Report, d
         if is_done:
             outcomes = {op: why or "it is not patched; call patch" for op, why in outcomes.items()}
             outcomes |= reasons.outcomes(module, used) if used else {}
+        # A layer that cannot use the blocks still runs on our ops, so only who names them is told.
+        if outcomes.get(blocks.OP) and len(options.ops) == len(OPS):
+            del outcomes[blocks.OP]
         is_on_npu = any(weight.device.type == "npu" for weight in module.parameters())
         unasked = OPT_IN_OFF_CPU if is_on_npu and not options.any_device else ()
         entries += [Entry(name, op, why) for op, why in outcomes.items() if op not in unasked]

@@ -19,9 +19,11 @@ ops, F, builtin = torch.ops.pypto, torch.nn.functional, torch._C._nn
 # In the order in which `tune` tries them: a fused form comes after its parts.
 OPS = ["linear", "attention", "gated_delta_rule", "causal_conv1d", "rms_norm", "gated_rms_norm"]
 OPS += ["rope", "swiglu", "geglu", "add_rms_norm", "qk_norm_rope", "mhc_pre", "mhc_post"]
-OPS += ["quantized_linear", "moe_experts", "moe_route", "filter_logits"]
+OPS += ["quantized_linear", "moe_experts", "moe_route", "filter_logits", "growing_cache", "blocks"]
 # On an NPU each of these would stand in for a single launch of the vendor's tuned kernel.
 OPT_IN_OFF_CPU = ["linear", "attention", "filter_logits"]
+# The blocks bring `attention` with them, and only that reads a growing cache in place.
+OPT_IN_OFF_CPU += ["growing_cache", "blocks"]
 
 # Shorthands, each with its spellings. These agree in dtype, and may differ in their rounding.
 SPELLINGS = {

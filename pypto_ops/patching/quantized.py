@@ -36,7 +36,7 @@ class Stored(NamedTuple):
 
 def _by_row(scale: Tensor, features: int) -> Tensor:
     """Neither library trains a scale, though transformers loads it as a trainable parameter."""
-    scale = scale.detach() if scale.requires_grad else scale
+    scale = scale.detach() if torch.is_grad_enabled() and scale.requires_grad else scale
     return scale.expand(features, 1) if scale.numel() == 1 else scale
 
 
@@ -76,15 +76,19 @@ def _why_not_int8_tensor(weight: Any) -> str | None:
     return None
 
 
-def _torchao_forward(self: Any, input: Tensor) -> Any:
-    weight = self.weight
-    if _why_not_int8_tensor(weight) or not guards.takes(input):
-        return NotImplemented
-    scale = _by_row(weight.scale, self.out_features)
+def _torchao_stored(module: Any) -> Stored:
+    weight = module.weight
+    scale = _by_row(weight.scale, module.out_features)
     # torchao reads zero points only where a row has several groups.
     zero_point = weight.zero_point if scale.shape[1] > 1 else None
-    stored = weight.qdata, scale, zero_point, self.bias, 8, weight.act_quant_kwargs is not None
-    return torch.ops.pypto.quantized_linear(input, *stored)
+    quantize_input = weight.act_quant_kwargs is not None
+    return Stored(weight.qdata, scale, zero_point, module.bias, 8, quantize_input)
+
+
+def _torchao_forward(self: Any, input: Tensor) -> Any:
+    if _why_not_int8_tensor(self.weight) or not guards.takes(input):
+        return NotImplemented
+    return torch.ops.pypto.quantized_linear(input, *_torchao_stored(self))
 
 
 # compressed-tensors
@@ -242,6 +246,27 @@ def _keep_compressed(model: Any, is_on: bool) -> None:
     elif not is_on and (hook := vars(model).pop(_HOOK, None)) and handle:
         hooks[handle.id] = hook
         hooks.move_to_end(handle.id, last=False)
+
+
+def can_bypass(module: Any, why_call: str | None) -> bool:
+    """Tell whether, once patched, a layer is `quantized_linear` and nothing more."""
+    if _is_compressed_tensors(module):
+        return why_call == "has another forward" and not _why_not_compressed(module)
+    return not why_call and _is_torchao(module) and not _why_not_int8_tensor(module.weight)
+
+
+def operands(module: Any, why_call: str | None) -> Stored | None:
+    """Return what a call of the layer would give `quantized_linear`, if it would do no more."""
+    own = module.__dict__
+    if (held := own.get(_HELD)) is None:
+        return (
+            _torchao_stored(module)
+            if _is_torchao(module) and can_bypass(module, why_call)
+            else None
+        )
+    is_ours = held.is_taken and getattr(own.get("forward"), "__func__", None) is _forward
+    is_bare = why_call == "has another forward" and guards.PLAN in own
+    return _stored(module, held) if is_ours and is_bare and _holds_integers(module) else None
 
 
 def _as_stock(*args: Any, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from pypto_ops.patching import declared, guards, patterns, source
+from pypto_ops.patching import declared, growing, guards, patterns, source
 from pypto_ops.patching.formulas import FORMULAS, Formula
 from pypto_ops.patching.graph import BYPASS, Reader, Value
 from pypto_ops.patching.patterns import Options
@@ -38,6 +39,8 @@ class Copy:
         self.bypassed: dict[str, Any] = {}
         if re.search(r"^ *(global|nonlocal) |\b__\w+(?<!__)\b", ast.unparse(self.tree), re.M):
             raise source.Unreadable(f"{self.tree.name} has global, nonlocal or private names")
+        if growing.OP in options.ops:
+            source.edited(self.tree, self._grow)
         self.tree.body = self._block(self.tree.body)
         source.edited(self.tree, self._swap)
         del self.reader  # It would keep the module alive.
@@ -93,6 +96,17 @@ class Copy:
             live |= source.loads(line).difference(*map(source.targets, lines[:index]))
         is_last = isinstance(lines[-1], ast.Return)
         return run.trimmed(set() if is_last else live, set(self.inner.__code__.co_cellvars))
+
+    def _grow(self, node: Any) -> Any:
+        """Send a cache's updates through `growing`, which looks at the cache on each call."""
+        match node:
+            case ast.Call(
+                ast.Attribute(ast.Name("cache" | "past_key_values"), "update"), [_, _, _, *_]
+            ):
+                update = functools.partial(growing.update, self.options.any_device)
+                name = ast.Name(self._use({growing.OP}, update, []), ast.Load())
+                node.func, node.args = ast.copy_location(name, node), [node.func.value, *node.args]
+        return node
 
     def _swap(self, node: Any) -> Any:
         """Swap a function for its stand-in, or for a copy of it that uses our ops."""

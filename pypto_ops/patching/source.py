@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import hashlib
 import inspect
 import linecache
 from collections.abc import Callable, Iterator
@@ -58,6 +59,41 @@ def plain(function: Any) -> Any:
     if type(function).__name__ == "Func" and hasattr(function, "kernel_layer_name"):
         return inspect.getclosurevars(type(function).forward).nonlocals.get("func")
     return function
+
+
+def syntax_digest(function: Any) -> str:
+    """Identify a function by its syntax, apart from comments and the names of its variables."""
+    variables = {name: index for index, name in enumerate(function.__code__.co_varnames)}
+    nodes = (node for line in body(function) for node in ast.walk(line))
+    words = [
+        [
+            type(n).__name__,
+            *(
+                variables.get(w, w)
+                for w in map(vars(n).get, ("id", "attr", "arg", "value"))
+                if not isinstance(w, ast.AST)
+            ),
+        ]
+        for n in nodes
+    ]
+    return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
+
+
+def is_foreign(function: Any, homes: tuple[str, ...] = ("transformers.",)) -> bool:
+    return not getattr(function, "__globals__", {}).get("__name__", "").startswith(homes)
+
+
+@functools.lru_cache(maxsize=1024)
+def digest(function: Any) -> str | None:
+    """Return the digest of what lies under transformers' own decorators, if that can be read."""
+    inner = inspect.unwrap(
+        plain(function), stop=lambda f: is_foreign(f, ("transformers.", "kernels."))
+    )
+    try:
+        definition(inner)
+    except Unreadable:
+        return None
+    return syntax_digest(inner)
 
 
 def is_helper(function: Any) -> bool:

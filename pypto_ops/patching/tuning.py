@@ -72,6 +72,8 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
     earlier = {module: vars(module)[PLAN] for module in model.modules() if PLAN in vars(module)}
     seconds = _timer(model, inputs)
     usable = {entry.op for entry in candidates.patched}
+    if not inputs.keys() & {"max_new_tokens", "cache", "past_key_values"}:
+        usable -= {"growing_cache", "blocks"}  # They act only on a cache that has a past.
     # One run without it would have compressed-tensors expand the weights for good.
     kept = [op for op in ["quantized_linear"] if op in usable]
     reasons = {}

@@ -64,4 +64,10 @@ def test_linear_and_attention_are_opt_in_on_the_npu(npu, tiny):
         {entry.op for entry in pypto_ops.patch(model, ops, strict=True).patched}
         for ops in (None, "all")
     )
-    assert everything - default == {"linear", "attention"}
+    assert everything - default == {
+        "linear",
+        "attention",
+        "filter_logits",
+        "growing_cache",
+        "blocks",
+    }

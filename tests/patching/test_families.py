@@ -11,7 +11,7 @@ import pypto_ops
 COMMON = {"linear", "rms_norm", "swiglu"}
 LLAMA = COMMON | {"attention", "add_rms_norm", "rope"}
 QWEN3 = COMMON | {"attention", "add_rms_norm", "qk_norm_rope"}
-DELTA = QWEN3 | {"gated_rms_norm", "gated_delta_rule", "causal_conv1d", "causal_conv1d_update"}
+DELTA = QWEN3 | {"gated_rms_norm", "gated_delta_rule", "causal_conv1d"}
 MOE = {"moe_experts", "moe_route"}
 USED = {
     "llama": LLAMA,
@@ -23,6 +23,14 @@ USED = {
     "qwen3_5_moe": DELTA | MOE,
     "qwen3_5_multimodal": DELTA,
     "deepseek_v4": COMMON | {"rope", "mhc_pre", "mhc_post", "moe_experts"},
+}
+BLOCKS = {"qkv_block", "output_block", "mlp_block"}
+# What a decoded token adds to that.
+DECODING = dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe"), BLOCKS) | {
+    "qwen3_next": {"causal_conv1d_update", "qkv_block", "output_block"},
+    "qwen3_5": BLOCKS | {"delta_block"},
+    "qwen3_5_moe": {"qkv_block", "output_block", "delta_block"},
+    "qwen3_5_multimodal": BLOCKS | {"delta_block"},
 }
 SKIPPED = {
     "qwen3_5_multimodal": {"mlp"},  # of the vision tower
@@ -42,7 +50,8 @@ def test_uses_its_ops_and_reports_the_rest(family, tiny, tokens, calls):
     report = pypto_ops.patch(model)
     skipped = {entry.module.rpartition(".")[2] for entry in report.skipped}
     assert skipped == SKIPPED.get(family, set()), report
-    assert set(calls(model.generate, tokens, max_new_tokens=2)) == USED[family]
+    used = USED[family] | DECODING.get(family, set())
+    assert set(calls(model.generate, tokens, max_new_tokens=2)) == used
 
 
 def test_logits_and_gradients(family, pair, logits, padded, step, close):

@@ -274,3 +274,16 @@ def test_runs_the_kernels_on_an_npu(tiny, npu, tokens, logits, close):
     with pypto_ops.record() as launched, torch.no_grad():
         close(model(tokens.to(npu)).logits.cpu(), expected)
     assert [(call.op, call.fallback) for call in launched] == [(OP, None)] * 4
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_decoding_runs_the_blocks_on_the_integers(name, load, tokens, calls, close):
+    def decode(ops):
+        pypto_ops.patch(model, ops)
+        options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+        return model.generate(tokens, **options).logits
+
+    model = load(name)
+    close(decode(None), decode([OP, "rms_norm", "rope", "swiglu", "attention"]))
+    counts = calls(decode, None)
+    assert counts["qkv_block"] == counts["output_block"] == counts["mlp_block"] == 4
