@@ -163,7 +163,7 @@ def _field(words: pypto.Tensor, index: int, bits: int) -> pypto.Tensor:
     return pypto.cast(pypto.bitwise_and(shifted, 2**bits - 1), FP32)
 
 
-def _from_int8(values: pypto.Tensor) -> pypto.Tensor:
+def from_int8(values: pypto.Tensor) -> pypto.Tensor:
     return pypto.cast(pypto.cast(values, pypto.DT_FP16), FP32)
 
 
@@ -176,26 +176,28 @@ class Weight:
     scale: pypto.Tensor
     zero_point: pypto.Tensor
 
-    def rows(self, first: pypto.SymInt, count: int) -> pypto.Tensor:
-        """As they are stored."""
-        return pypto.view(self.words, [count, self.format.width], [first, 0])
-
     def scales(self, first: pypto.SymInt, count: int) -> pypto.Tensor:
         """A run of them, counted along the rows, as one row of fp32."""
         return cast_to(pypto.view(self.scale, [1, count], [0, first]), FP32)
 
     def expand(
-        self, first: pypto.SymInt, count: int, out: pypto.Tensor, out_row: pypto.SymInt = 0
+        self,
+        first: pypto.SymInt,
+        count: int,
+        out: pypto.Tensor,
+        out_row: pypto.SymInt = 0,
+        combine: bool = True,
     ) -> None:
         """Writes the values of ``count`` rows to ``out``, in the order of planes.
 
-        ``first`` is a multiple of 8, so that it begins a word of zero points.
+        ``first`` is a multiple of 8, so that it begins a word of zero points. ``combine`` tells
+        whether the rest of the loop step is right under `combine_axis`.
         """
         form, rows = self.format, self.format.task_rows
         tasks = [list(form.parts(row, min(rows, count - row))) for row in range(0, count, rows)]
         shapes = {(part.scales, form.group) for parts in tasks for part in parts}
         # The option holds for the whole loop step, where an odd count may leave a lone column.
-        combine_axis(count % 2 == 0, form.grouped_tile, *shapes)
+        combine_axis(combine and count % 2 == 0, form.grouped_tile, *shapes)
         for parts in tasks:
             with own_task():
                 # Multiplying every part's scales by this connects them.
@@ -215,7 +217,7 @@ class Weight:
             pypto.set_vec_tile_shapes(1, aligned(part.scales, 1))
             place = [0, row * form.groups + part.group]
             stored = pypto.view(self.zero_point, [1, part.scales], place)
-            return pypto.reshape(_from_int8(stored), [part.scales, 1])
+            return pypto.reshape(from_int8(stored), [part.scales, 1])
         # A part takes whole words, or else some fields of one.
         fields, planes = 2 * form.planes, form.planes
         rows, skipped = -(-part.rows // fields), part.row % fields
@@ -245,7 +247,7 @@ class Weight:
         tile = form.tile[0], aligned(form.tile[1], 1)
         for index in range(form.planes):
             pypto.set_vec_tile_shapes(*tile)
-            levels = _field(words, index, form.bits) if form.packed else _from_int8(words)
+            levels = _field(words, index, form.bits) if form.packed else from_int8(words)
             if zeros is None and form.packed:
                 levels = levels - 2.0 ** (form.bits - 1)
             if part.groups > 1:
@@ -256,7 +258,7 @@ class Weight:
             yield pypto.reshape(values, shape) if part.groups > 1 else values
 
 
-def _token_tile(tokens: pypto.Tensor) -> tuple[int, int]:
+def token_tile(tokens: pypto.Tensor) -> tuple[int, int]:
     count, size = tokens.shape
     parts = -(-size // TOKEN_TILE)
     columns = aligned(-(-size // parts), 1)
@@ -271,7 +273,7 @@ def in_plane_order(tokens: pypto.Tensor, planes: int) -> pypto.Tensor:
     ordered = pypto.tensor([count, size], tokens.dtype)
     # `gathermask`'s patterns 1 and 2 take every second column, and 3 to 6 every fourth.
     first_pattern = {2: 1, 4: 3}[planes]
-    pypto.set_vec_tile_shapes(*_token_tile(tokens))
+    pypto.set_vec_tile_shapes(*token_tile(tokens))
     with own_task():
         # One load serves, and connects, all of the planes.
         wide = shared(tokens) if tokens.dtype == FP32 else pypto.cast(tokens, FP32)
@@ -283,7 +285,7 @@ def in_plane_order(tokens: pypto.Tensor, planes: int) -> pypto.Tensor:
 
 def quantize_tokens(tokens: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
     """Each row's int8 levels, and a column of what one level is worth: NaN if it is not finite."""
-    rows, columns = _token_tile(tokens)
+    rows, columns = token_tile(tokens)
     with own_task():
         # Division by a scalar may go through its reciprocal, which would move ties. This divisor
         # also connects the tiles of a task.

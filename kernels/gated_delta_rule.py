@@ -48,7 +48,7 @@ _UP_TO, _BEFORE, _AFTER, _SAME, _FIRST_JOIN = range(5)
 
 
 @dataclass(frozen=True)
-class _Heads:
+class Heads:
     """What a kernel is compiled for. Sizes are padded with zeros to whole cube blocks."""
 
     keys: int
@@ -82,7 +82,7 @@ def _mask(masks: pypto.Tensor, index: int) -> pypto.Tensor:
     return pypto.view(masks, [CHUNK, CHUNK], [index * CHUNK, 0])
 
 
-def _head(
+def load_head(
     x: pypto.Tensor, rows: int, size: int, row: pypto.SymInt, head: pypto.SymInt
 ) -> pypto.Tensor:
     return cast_to(pypto.view(x, [rows, size], [row, head * size]), FP32)
@@ -94,7 +94,7 @@ def _length(x: pypto.Tensor) -> pypto.Tensor:
     return pypto.expand_clone(length, x.shape) if x.shape[0] == 1 else length
 
 
-def _directions(q: pypto.Tensor, k: pypto.Tensor, heads: _Heads) -> tuple[pypto.Tensor, ...]:
+def directions(q: pypto.Tensor, k: pypto.Tensor, heads: Heads) -> tuple[pypto.Tensor, ...]:
     if heads.l2norm:
         q, k = q / _length(q), k / _length(k)
     return q * heads.query_scale, k
@@ -153,7 +153,7 @@ def _chunk(
         return out, state * across + written
 
 
-def _chunk_bytes(heads: _Heads, together: int) -> int:
+def _chunk_bytes(heads: Heads, together: int) -> int:
     """Workspace for one step in flight: what its tasks pass on, and room for the states."""
     state = heads.key_size * heads.value_size
     passed = CHUNK * (30 * CHUNK + 8 * (heads.key_size + heads.value_size)) + 2 * state
@@ -161,7 +161,7 @@ def _chunk_bytes(heads: _Heads, together: int) -> int:
 
 
 @functools.cache
-def _chunked_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
+def _chunked_kernel(dtype: pypto.DataType, heads: Heads) -> Kernel:
     key_size, value_size = heads.key_size, heads.value_size
     count, group = heads.values, heads.values // heads.keys
     mask_rows = (_FIRST_JOIN + CHUNK.bit_length() - 1) * CHUNK
@@ -193,15 +193,15 @@ def _chunked_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
                     gate_row = first + member
                     b, head = gate_row // count, gate_row % count
                     row = b * padded_tokens + token
-                    q_chunk, k_chunk = _directions(
-                        _head(q, CHUNK, key_size, row, head // group),
-                        _head(k, CHUNK, key_size, row, head // group),
+                    q_chunk, k_chunk = directions(
+                        load_head(q, CHUNK, key_size, row, head // group),
+                        load_head(k, CHUNK, key_size, row, head // group),
                         heads,
                     )
                     result, state = _chunk(
                         q_chunk,
                         k_chunk,
-                        _head(v, CHUNK, value_size, row, head),
+                        load_head(v, CHUNK, value_size, row, head),
                         pypto.view(g, [1, CHUNK], [gate_row, token]),
                         pypto.view(beta, [CHUNK, 1], [gate_row * padded_tokens + token, 0]),
                         pypto.view(states, [key_size, value_size], [member * key_size, 0]),
@@ -240,7 +240,7 @@ def _recall(state: pypto.Tensor, column: pypto.Tensor) -> pypto.Tensor:
     return pypto.reshape(total, [1, columns])
 
 
-def _step(
+def advance(
     q: pypto.Tensor,
     k: pypto.Tensor,
     v: pypto.Tensor,
@@ -260,7 +260,7 @@ def _step(
 
 
 @functools.cache
-def _step_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
+def _step_kernel(dtype: pypto.DataType, heads: Heads) -> Kernel:
     key_size, value_size = heads.key_size, heads.value_size
     group, unit = heads.values // heads.keys, aligned(1)
     # The columns of a state do not depend on one another.
@@ -282,13 +282,13 @@ def _step_kernel(dtype: pypto.DataType, heads: _Heads) -> Kernel:
             for column in pypto.loop(0, value_size, columns):
                 fuse_into_one_task()
                 pypto.set_vec_tile_shapes(1, key_size)
-                q_row, k_row = _directions(
-                    _head(q, 1, key_size, head // group, 0),
-                    _head(k, 1, key_size, head // group, 0),
+                q_row, k_row = directions(
+                    load_head(q, 1, key_size, head // group, 0),
+                    load_head(k, 1, key_size, head // group, 0),
                     heads,
                 )
                 pypto.set_vec_tile_shapes(1, columns)
-                result, state = _step(
+                result, state = advance(
                     q_row,
                     k_row,
                     cast_to(pypto.view(v, [1, columns], [head, column]), FP32),
@@ -314,7 +314,7 @@ def gated_delta_rule(
     dtype = pto_dtype(q.dtype)
     batch, tokens, key_heads, key_size = k.shape
     count, value_size = v.shape[2:]
-    heads = _Heads(key_heads, count, aligned(key_size), aligned(value_size), key_size**-0.5, l2norm)
+    heads = Heads(key_heads, count, aligned(key_size), aligned(value_size), key_size**-0.5, l2norm)
     if tokens > 1 and dtype == FP32 and not l2norm:  # Only then does a product read k in place.
         check_matmul_row(key_heads * heads.key_size)
     # A padded token neither decays the state nor writes to it.

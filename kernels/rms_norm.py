@@ -39,6 +39,10 @@ def _gated_factor(normed: Normed) -> pypto.Tensor:
     return rounded(result, normed.dtype) if normed.weight_dtype == normed.dtype else result
 
 
+def gated_norm(normed: Normed, gate: pypto.Tensor) -> pypto.Tensor:
+    return _gated_factor(normed) * silu(gate)
+
+
 @functools.cache
 def _kernel(width: int, eps: float, style: str | None, *dtypes: pypto.DataType) -> Kernel:
     x_dtype, weight_dtype, out_dtype = dtypes
@@ -139,7 +143,7 @@ def _gated_kernel(width: int, eps: float, style: str, *dtypes: pypto.DataType) -
     ):
         for block in tiling.blocks(x.shape[0]):
             normed = Normed(block.load(x), x_dtype, weight, eps, style)
-            block.store(_gated_factor(normed) * silu(block.load(gate)), out)
+            block.store(gated_norm(normed, block.load(gate)), out)
 
     return gated_rms_norm_kernel
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import _blocks as blocks
 from pypto_ops.ops import causal_conv1d, gated_delta_rule, gated_rms_norm, rms_norm
 from pypto_ops.ops._common import (
@@ -136,7 +137,7 @@ def _sample(
 def _samples(make: Maker) -> Iterator[Args]:
     yield *_sample(make, make(2, 1, 40), (1, 2), (16, 16)).values(), 1e-6, "one_plus"
     x = make(1, make.size(2, 5), 64)
-    yield *_sample(make, x, (2, 2), (16, 24), blocks.make_int4).values(), 1e-2
+    yield make.falls_back(*_sample(make, x, (2, 2), (16, 24), blocks.make_int4).values(), 1e-2)
     yield tuple(_sample(make, make(0, 1, 40), (1, 2), (16, 16)).values())
 
 
@@ -175,6 +176,7 @@ define_op(
     " bool quantize_input=False) -> Tensor",
     reference=reference,
     fake=_fake,
+    npu=host_wrapper("delta_block", "delta_block"),
     samples=_samples,
     bad_samples=_bad_samples,
     axes=f"b _ _, _, {', '.join([blocks.PROJECTION_AXES] * 4)}, _ _, _, _, _, b _ _, b _ _ _"

@@ -8,6 +8,7 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import _blocks as blocks
 from pypto_ops.ops import rms_norm, swiglu
 from pypto_ops.ops._common import check
@@ -68,6 +69,7 @@ define_op(
     ' float eps=1e-6, str style="cast_first", bool quantize_input=False) -> Tensor',
     reference=reference,
     fake=_fake,
+    npu=host_wrapper("mlp_block", "mlp_block"),
     samples=_samples,
     bad_samples=_bad_samples,
     axes=f"... _, _, {', '.join([blocks.PROJECTION_AXES] * 3)} -> ... _",

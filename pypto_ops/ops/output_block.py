@@ -9,6 +9,7 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import _blocks as blocks
 from pypto_ops.ops._workloads import HEAD, HEADS, HIDDEN
 from pypto_ops.ops.quantized_linear import clear_of_ties
@@ -67,6 +68,7 @@ define_op(
     " -> Tensor",
     reference=reference,
     fake=_fake,
+    npu=host_wrapper("output_block", "output_block"),
     samples=_samples,
     bad_samples=_bad_samples,
     axes=f"... _, ... _, {blocks.PROJECTION_AXES}, ... _ -> ... _",

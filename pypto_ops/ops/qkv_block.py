@@ -9,6 +9,7 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import _blocks as blocks
 from pypto_ops.ops import rms_norm, rope
 from pypto_ops.ops._common import check, check_dtype, check_writable
@@ -181,6 +182,7 @@ define_op(
     ' str style="cast_first", bool quantize_input=False) -> (Tensor, Tensor)',
     reference=reference,
     fake=_fake,
+    npu=host_wrapper("qkv_block", "qkv_block"),
     samples=_samples,
     bad_samples=_bad_samples,
     axes=f"b _ _, _, {', '.join([blocks.PROJECTION_AXES] * 3)}, ~b _ _, ~b _ _, b _ _ _, b _ _ _,"

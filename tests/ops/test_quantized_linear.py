@@ -67,8 +67,9 @@ def small_steps(monkeypatch):
         "_quantized.TILE_BYTES": 512,
         "_quantized.TASK_ELEMENTS": 2048,
         "_quantized.TOKEN_TILE": 128,
-        "quantized_linear.WEIGHT_BYTES": 1,
-        "quantized_linear.CUBE_TASKS": 1,
+        "_products.WEIGHT_BYTES": 1,
+        "_products.CUBE_TASKS": 1,
+        "_products.EXPANDING_TASKS": 4,
         "quantized_linear.EXPANDING_TASKS": 4,
     }.items():
         monkeypatch.setattr(f"pypto_ops.kernels.{name}", value)

@@ -1,0 +1,172 @@
+"""What the block kernels share: how features are dealt out to the cores, the norm, the residual.
+
+A loop step is a chain of its own: it prepares the tokens, multiplies them by some features of a
+weight, and finishes those. The scheduler pays for every dependency between tasks, one after
+another, so normalising the tokens again in each step is faster than all steps waiting for one.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import (
+    FP32,
+    aligned,
+    cast_to,
+    own_task,
+    steps_within_workspace,
+)
+from pypto_ops.kernels._products import Layer, Product, Sums, Tokens, even_step, steps
+from pypto_ops.kernels._quantized import token_tile
+from pypto_ops.kernels._rows import Normed
+from pypto_ops.kernels.linear import MAX_ROWS
+from pypto_ops.npu.call import MAX_ELEMENTS
+from pypto_ops.npu.records import Unsupported
+from pypto_ops.ops._blocks import Projection
+
+# Tokens are taken singly if there is one, and otherwise in blocks of this many.
+ROWS = 16
+# A stage aims for one loop step to a core, of no fewer features than LEAST_STEP.
+CUBE_CORES = 24
+VECTOR_CORES = 48
+LEAST_STEP = 16
+# Up to this many tiles a step, a vector core multiplies one token faster than it can be handed to a
+# cube core and back.
+MOST_DOT_TILES = 16
+# The most of a weight, and the most features, in one cube task.
+TASK_BYTES = 1 << 20
+TASK_FEATURES = 256
+STEPS_IN_FLIGHT = 64
+# Preparing more tiles of tokens than this is too much for one task.
+MOST_FUSED_TILES = 4
+# PyPTO gets a norm of rows up to this wide wrong under `combine_axis`.
+NARROW = 64
+
+
+def prepare(
+    layers: Sequence[Projection], sizes: Sequence[int], x: torch.Tensor, quantize_input: bool
+) -> tuple[list[Product], list[torch.Tensor]]:
+    """The products of layers with ``sizes`` input features, and all of their operands."""
+    tokens = x.numel() // x.shape[-1]
+    if not 0 < tokens <= MAX_ROWS:
+        raise Unsupported(f"the kernel is for decoding, with 1 to {MAX_ROWS} tokens")
+    rows = 1 if tokens == 1 else ROWS
+    products, operands = [], []
+    for layer, size in zip(layers, sizes, strict=True):
+        products.append(Product.of(layer, layer.bits(size), quantize_input, x.dtype, rows))
+        operands += products[-1].operands(layer)
+    return products, operands
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Products whose loop steps take the same ``step`` features of each."""
+
+    products: tuple[Product, ...]
+    step: int
+
+    @classmethod
+    def of(
+        cls, *products: Product, unit: int = 8, among: int = 0, most: int = MAX_ELEMENTS
+    ) -> "Stage":
+        """A step has a multiple of ``unit`` features, and about ``most`` at the most. ``among``
+        counts the features of all the stages that run side by side."""
+        features = products[0].features
+        if expands := any(product.expanded for product in products):
+            unit = math.lcm(unit, 8)  # A step must begin a word of zero points.
+
+        def step_for(cores: int, longest: int) -> int:
+            share = max(-(-(among or features) // cores), LEAST_STEP)
+            return even_step(features, -(-min(share, longest) // unit) * unit, unit)
+
+        step = step_for(VECTOR_CORES, most)
+        few_tiles = step * len(products) <= MOST_DOT_TILES * products[0].dot_rows
+        if products[0].rows == 1 and few_tiles and not expands:
+            return cls(tuple(replace(product, on_vector_core=True) for product in products), step)
+        step = step_for(CUBE_CORES, min(most, *(product.longest_step for product in products)))
+
+        def fitted(product: Product) -> Product:
+            widest = min(product.features_within(TASK_BYTES), TASK_FEATURES)
+            return replace(product, block=even_step(step, widest, aligned(1, product.itemsize)))
+
+        return cls(tuple(map(fitted, products)), step)
+
+    @property
+    def rows(self) -> int:
+        return self.products[0].rows
+
+    def steps(self) -> Iterator[tuple[pypto.SymInt, int]]:
+        for step in steps(self.products[0].features, self.step):
+            # Left alone, PyPTO may merge the cube tasks of a step, as they read the same tokens.
+            pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
+            yield step
+
+
+def steps_in_flight(*stages: Stage) -> int:
+    most = max(sum(p.step_bytes(stage.step) for p in stage.products) for stage in stages)
+    return min(steps_within_workspace(most), STEPS_IN_FLIGHT)
+
+
+def window(
+    tensor: pypto.Tensor, corner: Sequence[pypto.SymInt], shape: Sequence[int], rows: pypto.SymInt
+) -> pypto.Tensor:
+    """A part of a matrix with that many valid rows, in fp32."""
+    part = pypto.view(tensor, list(shape), list(corner), valid_shape=[rows, shape[1]])
+    return cast_to(part, FP32)
+
+
+def preparing(tokens: pypto.Tensor) -> AbstractContextManager[None]:
+    """For the operations on a block of tokens that come before its products."""
+    tile = token_tile(tokens)
+    pypto.set_vec_tile_shapes(*tile)
+    tiles = math.prod(-(-size // part) for size, part in zip(tokens.shape, tile, strict=True))
+    return own_task() if tiles <= MOST_FUSED_TILES else nullcontext()
+
+
+def finishing(product: Product) -> AbstractContextManager[None]:
+    """For those that come after. A tile that spans cube tasks would draw them into its own task."""
+    return own_task() if product.on_vector_core else nullcontext()
+
+
+@dataclass(frozen=True)
+class Norm:
+    eps: float
+    style: str
+
+    def of(self, x: pypto.Tensor, weight: pypto.Tensor) -> pypto.Tensor:
+        """In the weight's dtype."""
+        normed = Normed(cast_to(x, FP32), weight.dtype, weight, self.eps, self.style)
+        return cast_to(normed.result(), weight.dtype)
+
+    def tokens(self, x: pypto.Tensor, weight: pypto.Tensor) -> Tokens:
+        with preparing(x):
+            return Tokens(self.of(x, weight))
+
+
+def normed_sums(
+    layers: Sequence[Layer], tokens: Tokens, first: pypto.SymInt, count: int, head: int = NARROW + 1
+) -> list[Sums]:
+    """For a loop step that also has the tokens' norm, and perhaps that of a ``head``."""
+    forms = {layer.product.form for layer in layers}
+    combine = len(forms) == 1 and min(layers[0].product.size, head) > NARROW
+    return [layer.sums(tokens, first, count, combine) for layer in layers]
+
+
+def add_product(
+    layer: Layer,
+    tokens: Tokens,
+    residual: pypto.Tensor,
+    corner: Sequence[pypto.SymInt],
+    count: int,
+    out: pypto.Tensor,
+) -> None:
+    """Writes ``count`` features of the product plus the residual."""
+    sums = layer.sums(tokens, corner[1], count)
+    with finishing(layer.product):
+        value = cast_to(sums.result(), FP32)
+        total = window(residual, corner, value.shape, tokens.values.valid_shape[0]) + value
+        pypto.assemble(cast_to(total, out.dtype), list(corner), out)

@@ -1,0 +1,256 @@
+"""A block of tokens times a layer's weight, plain or quantised, inside a larger kernel.
+
+With int8 tokens the cube cores multiply integers. For any other quantised weight the vector cores
+expand a loop step's rows for them. The weight's shape is compiled in, so only tokens are ragged.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import (
+    FP32,
+    aligned,
+    as_rows,
+    cast_to,
+    check_size,
+    own_task,
+    part_of,
+    pto_dtype,
+)
+from pypto_ops.kernels._quantized import (
+    COLUMN_UNIT,
+    MAX_SIZE,
+    Format,
+    Weight,
+    from_int8,
+    in_plane_order,
+    power_of_two_within,
+    quantize_tokens,
+)
+from pypto_ops.kernels.linear import DEPTH_BYTES, LOAD_BYTES, WEIGHT_BYTES
+from pypto_ops.npu.records import Unsupported
+
+# A loop step has at most this many cube tasks, or tasks that expand the weight.
+CUBE_TASKS = 24
+EXPANDING_TASKS = 24
+# The fewest features of a cube task.
+LEAST_BLOCK = 32
+# A cube core holds this much of each operand at once, and a task goes through this many such tiles.
+OPERAND_BYTES = 64 << 10
+MOST_DEPTHS = 64
+# One tile of the result, in fp32.
+RESULT_TILE = 16_384
+# One tile of a weight that a vector core multiplies, and its greatest height.
+DOT_TILE = 13_312
+DOT_ROWS = 128
+
+
+def even_step(total: int, most: int, unit: int) -> int:
+    """A multiple of ``unit`` near ``most``, after which the last step is not much shorter."""
+    count = -(-total // most)
+    return -(-total // (count * unit)) * unit
+
+
+def steps(total: int, step: int) -> Iterator[tuple[pypto.SymInt, int]]:
+    """Loops over a static axis, and gives each step's start and length."""
+    whole = total - total % step
+    for start, stop, count in ((0, whole, step), (whole, total, total - whole)):
+        if start < stop:
+            for first in pypto.loop(start, stop, count):
+                yield first, count
+
+
+# A layer's weight, scale, zero point and bias. A plain weight has no scale.
+Parameters = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
+
+
+@dataclass(frozen=True)
+class Product:
+    """How blocks of ``rows`` tokens meet one weight. A plain one has no ``form``."""
+
+    features: int
+    size: int
+    form: Format | None
+    quantize_input: bool
+    has_bias: bool
+    dtype: pypto.DataType
+    rows: int
+    block: int = 0  # The features of one cube task.
+    # One token can instead meet the weight on a vector core, in the task that prepared it.
+    on_vector_core: bool = False
+
+    @classmethod
+    def of(
+        cls, layer: Parameters, bits: int, quantize_input: bool, dtype: torch.dtype, rows: int
+    ) -> "Product":
+        weight, scale, zero_point, bias = layer
+        form = None if scale is None else Format.of(weight, scale, zero_point, bits)
+        features, size = weight.shape if form is None else (form.features, form.size)
+        if size > MAX_SIZE:
+            raise Unsupported(f"the kernel takes 1 to {MAX_SIZE} input features, not {size}")
+        check_size(weight)
+        int8 = quantize_input and form is not None
+        product = cls(features, size, form, int8, bias is not None, pto_dtype(dtype), rows)
+        return replace(product, block=min(product.features_within(WEIGHT_BYTES), 512))
+
+    def operands(self, layer: Parameters) -> tuple[torch.Tensor, ...]:
+        """The tensors of a `Layer`. One that it lacks is a single element, which is never read."""
+        weight, scale, zero_point, bias = layer
+        unused = weight.new_empty(1, 1, dtype=torch.int8)
+        shift = unused if bias is None else as_rows(bias)
+        if self.form is None or scale is None:
+            return as_rows(weight), unused, unused, shift
+        return *self.form.operands(weight, scale, zero_point), shift
+
+    def operand(self, index: int) -> pypto.Tensor:
+        """The annotation of one of the `operands`."""
+        form, unused = self.form, ([1, 1], pypto.DT_INT8)
+        bias = ([1, self.features], self.dtype) if self.has_bias else unused
+        if form is None:
+            weight = [self.features, self.size], self.dtype
+            return pypto.Tensor(*(weight, unused, unused, bias)[index])
+        words = [form.features, form.width], form.dtype
+        scale = [1, form.features * form.groups], form.scale_dtype
+        return pypto.Tensor(*(words, scale, (form.zero_point_shape, form.dtype), bias)[index])
+
+    @property
+    def expanded(self) -> Format | None:
+        """The weight's format, if the vector cores have to expand it."""
+        return None if self.quantize_input else self.form
+
+    @property
+    def itemsize(self) -> int:
+        """Of what the cube cores multiply."""
+        return 1 if self.quantize_input else pypto.bytes_of(self.dtype)
+
+    def features_within(self, weight_bytes: int) -> int:
+        return max(power_of_two_within(weight_bytes // (self.size * self.itemsize)), LEAST_BLOCK)
+
+    @property
+    def longest_step(self) -> int:
+        """In features. Each loop step prepares the tokens again, which costs less than waiting for
+        another step's: the scheduler pays for every pair of dependent tasks."""
+        if self.expanded:
+            return EXPANDING_TASKS * self.expanded.task_rows
+        return CUBE_TASKS * self.block
+
+    def step_bytes(self, step: int) -> int:
+        """Twice what the tasks of one step pass to each other: PyPTO reserves up to that."""
+        step, values = min(step, self.features), 0
+        if form := self.expanded:
+            # Groups that are not aligned are regrouped through memory, twice, in fp32.
+            regrouped = 8 if form.groups > 1 and form.group % COLUMN_UNIT else 0
+            values = step * self.size * (self.itemsize + regrouped)
+        return 2 * (values + self.rows * (self.size * self.itemsize + step * 4))
+
+    @property
+    def dot_rows(self) -> int:
+        """The rows of the weight that a vector core multiplies at once. 0 if none fits."""
+        return min(DOT_TILE // aligned(self.size, 1), DOT_ROWS)
+
+    def set_tiles(self, count: int) -> None:
+        """For ``count`` features, and for the vector operations on their sums."""
+        at_once = min(self.block, 256)
+        # A long row is cut into deeper tiles, to keep a task's operations few.
+        least = 2 * power_of_two_within((self.size * self.itemsize - 1) // MOST_DEPTHS)
+        depth_bytes = max(min(DEPTH_BYTES, power_of_two_within(OPERAND_BYTES // at_once)), least)
+        depth = depth_bytes // self.itemsize
+        loaded = depth * (LOAD_BYTES // ((aligned(self.rows, 1) + self.block) * depth_bytes))
+        pypto.set_cube_tile_shapes([self.rows] * 2, [depth, loaded], [at_once, self.block])
+        blocks = min(max(RESULT_TILE // self.rows // self.block, 1), -(-count // self.block))
+        rows = min(power_of_two_within(RESULT_TILE // (blocks * self.block)), self.rows)
+        pypto.set_vec_tile_shapes(rows, blocks * self.block)
+
+
+class Tokens:
+    """A block of tokens. Each form of them is made once, for all the weights that it meets."""
+
+    def __init__(self, values: pypto.Tensor) -> None:
+        self.values = values
+        self.rounded = functools.cache(lambda: quantize_tokens(values))
+        self.ordered = functools.cache(lambda planes: in_plane_order(values, planes))
+        self._copies: dict[pypto.DataType, pypto.Tensor] = {}
+
+    def copies(self, token: pypto.Tensor, count: int) -> pypto.Tensor:
+        """Of one form of a single token. PyPTO's own broadcast would make some for every tile."""
+        if token.dtype not in self._copies:
+            size = token.shape[1]
+            pypto.set_vec_tile_shapes(count, aligned(size, 1))
+            row = _wide(token)
+            self._copies[token.dtype] = pypto.expand_clone(row, [count, size]) if count > 1 else row
+        return self._copies[token.dtype]
+
+
+class Sums(NamedTuple):
+    """A product, and what has yet to be applied to it."""
+
+    raw: pypto.Tensor
+    factors: list[pypto.Tensor]
+    bias: pypto.Tensor | None
+    dtype: pypto.DataType
+
+    def result(self) -> pypto.Tensor:
+        value = self.raw
+        for factor in self.factors:
+            value = cast_to(value, FP32) * cast_to(factor, FP32)
+        if self.bias is not None:
+            value = value + cast_to(self.bias, FP32)
+        return cast_to(value, self.dtype)
+
+
+def _wide(values: pypto.Tensor) -> pypto.Tensor:
+    return from_int8(values) if values.dtype == pypto.DT_INT8 else cast_to(values, FP32)
+
+
+def _dots(copies: pypto.Tensor, rows: pypto.Tensor) -> pypto.Tensor:
+    """``token @ rows.T`` in fp32, given a tile that is filled with copies of the token."""
+    (height, size), count = copies.shape, rows.shape[0]
+    column = pypto.tensor([count, 1], FP32)
+    pypto.set_vec_tile_shapes(height, aligned(size, 1))
+    for first in range(0, count, height):
+        part = part_of(rows, 0, first, min(height, count - first))
+        terms = _wide(part) * part_of(copies, 0, 0, part.shape[0])
+        pypto.assemble(pypto.sum(terms, -1, keepdim=True), [first, 0], column)
+    pypto.set_vec_tile_shapes(1, aligned(count, 1))
+    # A reshape that is assembled with nothing between gets wrong offsets.
+    return pypto.reshape(column, [1, count]) * 1.0
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A linear layer inside a kernel."""
+
+    product: Product
+    words: pypto.Tensor
+    scale: pypto.Tensor
+    zero_point: pypto.Tensor
+    bias: pypto.Tensor
+
+    def sums(self, tokens: Tokens, first: pypto.SymInt, count: int, combine: bool = True) -> Sums:
+        """``count`` features. ``first`` and ``combine`` are as for `Weight.expand`."""
+        product = self.product
+        dtype, factors = FP32 if product.has_bias else product.dtype, []
+        if form := product.expanded:
+            left = tokens.ordered(form.planes)
+            right = pypto.tensor([count, product.size], product.dtype)
+            weight = Weight(form, self.words, self.scale, self.zero_point)
+            weight.expand(first, count, right, combine=combine)
+        else:
+            left = tokens.values
+            right = pypto.view(self.words, [count, product.size], [first, 0])
+        if product.quantize_input:
+            (left, worth), dtype = tokens.rounded(), pypto.DT_INT32
+            factors = [worth, pypto.view(self.scale, [1, count], [0, first])]
+        if product.on_vector_core:
+            with own_task():
+                raw = _dots(tokens.copies(left, even_step(count, product.dot_rows, 1)), right)
+        else:
+            product.set_tiles(count)
+            raw = pypto.matmul(left, right, dtype, b_trans=True)
+        bias = pypto.view(self.bias, [1, count], [0, first]) if product.has_bias else None
+        return Sums(raw, factors, bias, product.dtype)

@@ -1,0 +1,76 @@
+"""A layer's norm, SwiGLU MLP and residual in one launch."""
+
+import functools
+from typing import Any
+
+import pypto
+import torch
+
+from pypto_ops.kernels import _blocks
+from pypto_ops.kernels._blocks import Norm, Stage
+from pypto_ops.kernels._common import FP32, as_rows, cast_to, jit_options, load_rows, silu
+from pypto_ops.kernels._products import Layer, Product, Tokens
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.ops._blocks import projections
+
+
+def _activations(
+    layers: list[Layer], tokens: Tokens, first: pypto.SymInt, count: int
+) -> pypto.Tensor:
+    sums = _blocks.normed_sums(layers, tokens, first, count)
+    with _blocks.finishing(layers[0].product):
+        gate, up = (cast_to(each.result(), FP32) for each in sums)
+        return cast_to(silu(gate) * up, tokens.values.dtype)
+
+
+@functools.cache
+def _kernel(norm: Norm, gate: Product, up: Product, down: Product) -> Kernel:
+    widen, narrow = Stage.of(gate, up), Stage.of(down)
+    dtype, rows = down.dtype, down.rows
+
+    @pypto.frontend.jit(**jit_options(_blocks.steps_in_flight(widen, narrow)))
+    def mlp_block_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, gate.size], dtype),
+        norm_weight: pypto.Tensor([1, gate.size], dtype),
+        gate_words: gate.operand(0),
+        gate_scale: gate.operand(1),
+        gate_zeros: gate.operand(2),
+        gate_bias: gate.operand(3),
+        up_words: up.operand(0),
+        up_scale: up.operand(1),
+        up_zeros: up.operand(2),
+        up_bias: up.operand(3),
+        down_words: down.operand(0),
+        down_scale: down.operand(1),
+        down_zeros: down.operand(2),
+        down_bias: down.operand(3),
+        inner: pypto.Tensor([pypto.DYNAMIC, down.size], dtype),
+        out: pypto.Tensor([pypto.DYNAMIC, down.features], dtype),
+    ):
+        layers = [
+            Layer(widen.products[0], gate_words, gate_scale, gate_zeros, gate_bias),
+            Layer(widen.products[1], up_words, up_scale, up_zeros, up_bias),
+        ]
+        last = Layer(narrow.products[0], down_words, down_scale, down_zeros, down_bias)
+        for row in pypto.loop(0, x.shape[0], rows):
+            for first, count in widen.steps():
+                tokens = norm.tokens(load_rows(x, row, rows), norm_weight)
+                pypto.assemble(_activations(layers, tokens, first, count), [row, first], inner)
+        # Every step below needs every step above. One barrier costs less than all of those pairs.
+        for row in pypto.loop(0, x.shape[0], rows, submit_before_loop=True):
+            for first, count in narrow.steps():
+                tokens = Tokens(load_rows(inner, row, rows))
+                _blocks.add_product(last, tokens, x, [row, first], count, out)
+
+    return mlp_block_kernel
+
+
+def mlp_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch.Tensor:
+    layers, (eps, style, quantize_input) = projections(args, 3)
+    sizes = x.shape[-1], x.shape[-1], len(layers[0].weight)
+    products, operands = _blocks.prepare(layers, sizes, x, quantize_input)
+    rows, out = as_rows(x), x.new_empty(x.shape)
+    inner = x.new_empty(len(rows), sizes[2])
+    kernel = _kernel(Norm(eps, style), *products)
+    launch(kernel, rows, as_rows(norm_weight), *operands, inner, as_rows(out))
+    return out
