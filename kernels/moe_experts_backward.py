@@ -17,8 +17,8 @@ from pypto_ops.kernels._common import (
     cast_to,
     jit_options,
     largest_divisor,
-    pto_dtype,
     ones_like,
+    pto_dtype,
     steps_within_workspace,
 )
 from pypto_ops.kernels._experts import (
