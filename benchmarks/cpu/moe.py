@@ -80,7 +80,7 @@ def route(tokens: int) -> dict[str, Run]:
 
 def cases() -> Iterator[Case]:
     name = f"MoE layer bf16 ({HIDDEN}, {INNER}, top {TOP_K} of {EXPERTS})"
-    yield Case(f"{name}, 1 token", partial(infer, 1), {STOCK: None, READ: 0.8})
+    yield Case(f"{name}, 1 token", partial(infer, 1), {STOCK: None, READ: 0.8}, 60)
     yield Case(f"{name}, 512 tokens", partial(infer, 512), {STOCK: None}, 3)
     yield Case(f"{name}, training on 256 tokens", partial(train, 256), {"grouped_mm": 1.3}, 5)
     for tokens in 1, 512:

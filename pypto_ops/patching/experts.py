@@ -129,6 +129,8 @@ def _forward(self: Any, *args: Any, **named: Any) -> Any:
         return NotImplemented
     if self.is_transposed:
         gate_up, down = gate_up.mT, down.mT
+    if x.dtype == down.dtype and not torch._C._is_any_autocast_enabled():
+        return torch.ops.pypto.moe_experts(x, experts.long(), weights, gate_up, down, *options)
     # Like transformers' default form, it keeps the matrices' dtype: autocast would cast them all.
     with torch.autocast(x.device.type, enabled=False):
         inputs = x.to(down.dtype), experts.long(), weights, gate_up, down
