@@ -25,6 +25,7 @@ from pypto_ops.kernels._common import (
 )
 from pypto_ops.npu.call import MAX_ELEMENTS
 from pypto_ops.npu.records import Unsupported
+from pypto_ops.ops.moe_experts import LARGEST_NPU_INNER
 
 # The pairs in a step of one expert, and the tokens in a step that adds up pairs.
 ROWS = 128
@@ -98,7 +99,8 @@ class Layer:
         top_k = experts.shape[-1]
         check_size(gate_up)
         check_matmul_row(hidden)
-        check_matmul_row(2 * inner)
+        if not 0 < inner <= LARGEST_NPU_INNER:
+            raise Unsupported(f"the kernel takes inner sizes to {LARGEST_NPU_INNER}, not {inner}")
         if (hidden, inner) != (aligned(hidden), aligned(inner)):
             raise Unsupported(f"the kernel takes sizes that 16 divides, not {hidden} and {inner}")
         if top_k > MAX_TOP_K:

@@ -23,6 +23,9 @@ from pypto_ops.ops._common import (
 )
 from pypto_ops.ops._workloads import HIDDEN
 
+# The NPU's kernels unroll an expert's tiles, and their compile time grows with this size.
+LARGEST_NPU_INNER = 4096
+
 
 class _Groups:
     """Sorts out the rows of a `[..., top_k, size]` tensor by their experts.
@@ -210,6 +213,9 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make.falls_back(*odd, 0.75)
     yield make.falls_back(*odd, None, "gelu_tanh")
     yield make_layer(make, 0)
+    if make.long:
+        x, experts, *rest = make_layer(make, 390)
+        yield x, experts.clamp(2, 3).where(experts != 3, 2), *rest
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

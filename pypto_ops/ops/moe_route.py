@@ -101,6 +101,8 @@ def _samples(make: Maker) -> Iterator[Args]:
         yield make(make.size(1, 9), 60).round(), 4
     yield make(60), 4
     yield make(0, 60), 4
+    if make.long:
+        yield make(37, 60), 4
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:

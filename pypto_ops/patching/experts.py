@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from pypto_ops.npu.call import MAX_ELEMENTS
-from pypto_ops.ops.moe_experts import gated
+from pypto_ops.ops.moe_experts import LARGEST_NPU_INNER, gated
 from pypto_ops.patching import guards, source
 from pypto_ops.patching.formulas import TAKEOVERS, Takeover, is_size
 from pypto_ops.patching.guards import takes
@@ -74,7 +74,8 @@ def _why_not_now(module: Any) -> str | None:
 
 def _suits_npu(module: Any, gate_up: Tensor) -> bool:
     """Otherwise the op would copy the matrices or fall back, at every call."""
-    return not module.is_transposed and gate_up.numel() <= MAX_ELEMENTS
+    fits = gate_up.numel() <= MAX_ELEMENTS and gate_up.shape[1] <= 2 * LARGEST_NPU_INNER
+    return fits and not module.is_transposed
 
 
 def why_not_for(weight: Tensor) -> str | None:
