@@ -51,7 +51,10 @@ def infer(tokens: int) -> dict[str, Run]:
     forms = layers()
     runs: dict[str, Run] = {name: partial(run, layer) for name, layer in forms.items()}
     if tokens == 1:  # One long fp32 sum is the fastest reader that torch has.
-        stacks = [w.detach().view(torch.float32) for w in forms[OURS].experts.parameters()]
+        stacks = [
+            w.detach().view(torch.float32)
+            for w in forms[OURS].get_submodule("experts").parameters()
+        ]
         parts = itertools.cycle(zip(*(stack.split(TOP_K) for stack in stacks), strict=True))
         runs[READ] = lambda: [part.sum() for part in next(parts)]
     return runs

@@ -49,12 +49,12 @@ def _try_gate(module: Any, gating: tuple[Any, ...]) -> tuple[Any, ...] | None:
     limit, apply_gate, *_ = gating
     scales = torch.logspace(-2, 4, 25, dtype=torch.float32, device="cpu")
     pairs = torch.cartesian_prod(*[torch.cat([scales, -scales])] * 2)
-    theirs = apply_gate(module, pairs.clone())
+    theirs, (gate, up) = apply_gate(module, pairs.clone()), pairs.chunk(2, -1)
     options = [(None, "silu"), (None, "gelu_tanh"), *[(limit, "silu")] * is_size(limit)]
     for option in options:
-        ours = gated(*pairs.chunk(2, -1), *option)
+        ours = gated(gate, up, *option)
         # Either formula may lose a few ulps of the product before its activation.
-        if ((ours - theirs).abs() <= 8 * 2**-23 * pairs.prod(-1, keepdim=True).abs()).all():
+        if ((ours - theirs).abs() <= 8 * 2**-23 * (gate * up).abs()).all():
             return option
     return None
 
@@ -113,11 +113,10 @@ def _obstacle(module: Any) -> str | None:
     return None
 
 
-def _forward(self: Any, *args: Any, **named: Any) -> Any:
-    names = ("hidden_states", "top_k_index", "top_k_weights")
-    x, experts, weights = (*args, *[named.get(name) for name in names[len(args) :]])[:3]
+def _forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+    x, experts, weights = hidden_states, top_k_index, top_k_weights
     tried = _TRIED.get(_gating(self, self.__dict__[guards.PLAN].stock))
-    if tried is None or _why_not_now(self) or len(args) + len(named) != len(names):
+    if tried is None or _why_not_now(self):
         return NotImplemented
     options, known = tried
     if known and guards.why_call(self.act_fn, known):
