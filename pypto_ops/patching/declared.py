@@ -44,12 +44,10 @@ def _attend(
         if fits and size <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD:
             out = ops.attention(query, key, value, attn_mask, is_causal, scale)
             # SDPA orders its result's axes like the query's, and code may rely on that to view it.
-            return (
-                out if options.any_layout or query.stride(1) < query.stride(2) else out.contiguous()
-            )
-    return _SDPA(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+            is_laid_out = options.any_layout or query.stride(1) < query.stride(2)
+            return out if is_laid_out else out.contiguous()
+    named = {"scale": scale, "enable_gqa": enable_gqa}
+    return _SDPA(query, key, value, attn_mask, dropout_p, is_causal, **named)
 
 
 def _is_plain(activation: Any = None, dilation: int = 1, **kwargs: Any) -> bool:
@@ -96,9 +94,10 @@ _DECLARED: dict[str, tuple[str, Any, list[Any]]] = {
 def _trial(function: Any, shapes: list[Any], is_on: bool) -> list[Tensor]:
     random = torch.Generator().manual_seed(0)
     draw = functools.partial(torch.rand, generator=random, dtype=torch.float32, device="cpu")
-    inputs = [-draw(shape) / 2 for shape in shapes]
+    inputs = [draw(shape) - 0.5 for shape in shapes]
     if len(shapes) < 5:
         return [function(*inputs, "silu" if is_on else None), *inputs]
+    inputs[3:] = inputs[3] - 0.5, inputs[4] + 0.5  # A decay's logarithm, and a rate.
     options = {"initial_state": draw(1, 2, 4, 4) if is_on else None, "output_final_state": True}
     return function(*inputs, use_qk_l2norm_in_kernel=is_on, **options)
 
@@ -126,7 +125,7 @@ def stand_in(called: Any, options: Options) -> tuple[set[str], Any] | None:
 
 
 # A hyper-connection has a loop and no declared meaning, so it and its norm are known by `digest`.
-_DIGESTS = {"1ea54ac6df696da8", "bd4937536045fb9b"}
+_DIGESTS = {"1ea54ac6df696da8", "b9a4a310fcd2afe8", "bd4937536045fb9b", "d625f1bc9d06b18e"}
 _NORMS: dict[type, Any] = {}
 
 
@@ -146,19 +145,13 @@ def _mhc_pre(self: Any, streams: Any = None, **named: Any) -> Any:
     known = _NORMS.get(guards.stock_class(norm := self.input_norm))
     if not (known and takes(streams, self.fn)) or guards.why_call(norm, known):
         return NotImplemented
-    numbers = (
-        self.hc_sinkhorn_iters,
-        self.hc_eps,
-        norm.eps if hasattr(norm, "eps") else norm.variance_epsilon,
-    )
-    return ops.mhc_pre(streams, self.fn, self.base, self.scale, *numbers)
+    eps = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
+    weights = self.fn, self.base, self.scale
+    return ops.mhc_pre(streams, *weights, self.hc_sinkhorn_iters, self.hc_eps, eps)
 
 
-TAKEOVERS.append(
-    Takeover(
-        "mhc_pre",
-        lambda m: hasattr(m, "hc_sinkhorn_iters") and hasattr(m, "input_norm"),
-        _why_not_mhc_pre,
-        _mhc_pre,
-    )
-)
+def _is_hyper_connection(module: Any) -> bool:
+    return hasattr(module, "hc_sinkhorn_iters") and hasattr(module, "input_norm")
+
+
+TAKEOVERS.append(Takeover("mhc_pre", _is_hyper_connection, _why_not_mhc_pre, _mhc_pre))

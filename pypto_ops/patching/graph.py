@@ -129,7 +129,7 @@ class Reader:
                 keywords: Any = {keyword.arg: self.read(keyword.value) for keyword in named}
                 try:
                     return self._call(self.read(callee), list(map(self.read, given)), keywords)
-                except (Unreadable, TypeError):
+                except (*source.UNREADABLE, TypeError):
                     pass
         if self.callers:
             raise Unreadable("it does more than compute")

@@ -52,7 +52,7 @@ class Plan:
             # A second copy serves the calls in which a child must be called after all.
             if copies[0].bypassed:
                 copies.append(Copy(stock, self.options, module, enters_children=False))
-        except source.Unreadable as error:
+        except source.UNREADABLE as error:
             self.unreadable = self.unreadable or str(error)
         self.copies[name] = [each for each in copies if each.ops]
         whole = self.takeovers[name].forward if name in self.takeovers else None

@@ -13,17 +13,10 @@ from pypto_ops.patching.rewrite import Copy
 
 # By how a class's name ends, the ops that a user expects; and the other ops that would do as well.
 _EXPECTED = {
-    "RMSNorm": "rms_norm",
-    "RMSNormGated": "gated_rms_norm",
-    "DecoderLayer": "add_rms_norm",
-}
-_EXPECTED |= {
-    "MLP": "swiglu",
-    "Experts": "swiglu",
-    "Attention": "attention rope",
-    "Linear": "linear",
-}
-_EXPECTED |= {"GatedDeltaNet": "gated_delta_rule causal_conv1d"}
+    "RMSNorm": "rms_norm", "RMSNormGated": "gated_rms_norm", "DecoderLayer": "add_rms_norm",
+    "MLP": "swiglu", "Experts": "swiglu", "Attention": "attention rope", "Linear": "linear",
+    "GatedDeltaNet": "gated_delta_rule causal_conv1d",
+}  # fmt: skip
 _AS_GOOD = {"swiglu": "geglu", "add_rms_norm": "mhc_post", "rms_norm": "gated_rms_norm"}
 
 
@@ -86,10 +79,8 @@ def outcomes(module: Any, plan: Plan) -> dict[str, str | None]:
     expected += " mhc_post" * ("attn_hc" in module._modules)
     for op in set(expected.split()).intersection(plan.options.ops) - result.keys():
         if not plan_for(module, Options((_AS_GOOD.get(op, ""),))).methods:
-            acts = (
-                f"its {k} is a {type(v).__name__}" for k, v in module._modules.items() if "act" in k
-            )
-            unknown = next(acts, None) if op == "swiglu" else None
+            acts = [name for name in module._modules if "act" in name and op == "swiglu"]
+            unknown = acts and f"its {acts[0]} is a {type(module._modules[acts[0]]).__name__}"
             unknown = plan.unreadable or unknown or f"{names[0]} has no formula that {op} computes"
             result[op] = _obstacle(module, op) or unknown
     for takeover in (t for t in TAKEOVERS if t.op in plan.options.ops and t.concerns(module)):

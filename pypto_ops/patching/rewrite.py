@@ -16,6 +16,7 @@ from pypto_ops.patching.graph import BYPASS, Reader, Value
 from pypto_ops.patching.patterns import Options
 from pypto_ops.patching.runs import Run
 
+_SIMPLE = ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return
 # Expressions that visibly change a variable or a tensor.
 _WRITES = re.compile(r":=|_\(|\b(out|inplace)=(?!False)")
 
@@ -69,10 +70,8 @@ class Copy:
     def _block(self, lines: list[Any]) -> list[ast.stmt]:
         result, run = [], []
         for line in (*lines, ast.Pass()):
-            is_simple = isinstance(
-                line, (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
-            )
-            if is_member := is_simple and line.value and not _WRITES.search(ast.unparse(line)):
+            is_member = isinstance(line, _SIMPLE) and line.value
+            if is_member := is_member and not _WRITES.search(ast.unparse(line)):
                 run.append(line)
             # A statement that does more than set variables may change any tensor.
             if run and not (is_member and source.targets(line)):
@@ -124,13 +123,11 @@ class Copy:
             return node
         try:
             helper = Copy(function, options, callers=(*self.callers, function))
-        except source.Unreadable:
+        except source.UNREADABLE:
             return node
         if not helper.ops:
             return node
-        self.tests[f"{self._name(helper.holds)}(None)"] = (
-            f"{function.__name__}, or what that calls,"
-        )
+        self.tests[f"{self._name(helper.holds)}(None)"] = f"{function.__name__}'s helper"
         if table:
             table.ours = helper.function
         return ast.Name(self._use(helper.ops, table or helper.function, [value]), ast.Load())

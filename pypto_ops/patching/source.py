@@ -18,6 +18,10 @@ class Unreadable(Exception):
     """Code that cannot be followed. The message may go into a report."""
 
 
+# A file may have become invalid since its import, and a closure's variable may not be set yet.
+UNREADABLE = Unreadable, SyntaxError, ValueError
+
+
 def _nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
