@@ -43,7 +43,9 @@ def make_trainer(name: str, folder: str, steps: int, tokens: int) -> Any:
         disable_tqdm=True,
     )
     lora = peft.LoraConfig(r=8, target_modules="all-linear")
-    trainer = trl.SFTTrainer(name, settings, train_dataset=sums(steps, tokens), peft_config=lora)
+    trainer = trl.SFTTrainer(
+        name, settings, train_dataset=sums(steps, tokens // 8 + 1), peft_config=lora
+    )
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 

@@ -53,6 +53,6 @@ def lora_step() -> dict[str, Run]:
 
 
 def cases() -> Iterator[Case]:
-    yield Case("SmolLM2-135M SFTTrainer step", trainer_step, {"stock": 1}, 5)
+    yield Case("SmolLM2-135M SFTTrainer step", trainer_step, {"stock": 1}, 3)
     targets = {"stock": 1, NO_AUTOCAST: 1 / 1.1}
-    yield Case("SmolLM2-135M LoRA step under autocast", lora_step, targets, 5)
+    yield Case("SmolLM2-135M LoRA step under autocast", lora_step, targets, 3)
