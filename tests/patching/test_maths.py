@@ -3,6 +3,8 @@
 import ast
 import copy
 import linecache
+import random
+import re
 import runpy
 from pathlib import Path
 
@@ -158,3 +160,13 @@ def test_a_family_gets_its_ops_and_keeps_its_answers(model_type, sweep):
     assert set(outcome.ops) >= PROMISED[model_type] - (
         {"swiglu"} if "moe_experts" in outcome.ops else set()
     )
+
+
+def test_a_sample_of_the_model_table(sweep):
+    table = sweep["PAGE"].read_text().partition("|---|---|\n")[2]
+    rows = [line.split("|")[1:3] for line in table.splitlines() if line.startswith("|")]
+    listed = {name.strip(" †"): ops for ops, names in rows for name in names.split(",")}
+    for name in random.Random(0).sample(sorted(listed.keys() & sweep["CLASSES"].keys()), 5):
+        outcome = sweep["compare"](*sweep["build"](name))
+        assert not outcome.different, name
+        assert set(outcome.ops) >= set(re.findall("`(.*?)`", listed[name])) - {"swiglu"}, name
