@@ -168,13 +168,13 @@ class Reader:
         if isinstance(function, nn.Module):
             function = MethodType(guards.stock_class(function).forward, callee)
         if isinstance(function, MethodType) and isinstance(function.__self__, Value):
-            function, args = function.__func__, [function.__self__, *args]
+            args, function = [function.__self__, *args], function.__func__
         is_plain = isinstance(function, FunctionType) and not hasattr(function, "__wrapped__")
         if is_plain and len(self.callers) < 5:
             variables, callers = _bind(function, args, keywords), (*self.callers, self)
             inside = Reader(source.scope(function), variables, self.enters_children, callers)
             for line in source.body(function):
-                if isinstance(line, ast.Return):
+                if isinstance(line, ast.Return) and line.value:
                     return Value("through", (inside.read(line.value),), needs=callee.needs)
                 if not source.targets(line):
                     break

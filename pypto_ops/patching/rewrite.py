@@ -68,9 +68,9 @@ class Copy:
         return self._name(thing)
 
     def _block(self, lines: list[Any]) -> list[ast.stmt]:
-        result, run = [], []
+        result, run = list[ast.stmt](), list[ast.stmt]()
         for line in (*lines, ast.Pass()):
-            is_member = isinstance(line, _SIMPLE) and line.value
+            is_member = isinstance(line, _SIMPLE) and line.value is not None
             if is_member := is_member and not _WRITES.search(ast.unparse(line)):
                 run.append(line)
             # A statement that does more than set variables may change any tensor.

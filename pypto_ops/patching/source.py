@@ -32,7 +32,7 @@ def _nested_code(code: CodeType) -> Iterator[CodeType]:
 def _definitions(filename: str, by_statement: bool) -> dict[CodeType, ast.FunctionDef]:
     tree = ast.parse("".join(linecache.getlines(filename)))
     units = [ast.Module([line], []) for line in tree.body] if by_statement else [tree]
-    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    functions: Any = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     nodes = {(f.name, min(line.lineno for line in (f, *f.decorator_list))): f for f in functions}
     # Code objects compare by value, so a file that changed since its import matches nothing.
     codes = (

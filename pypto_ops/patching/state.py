@@ -86,7 +86,7 @@ def _loading(cls: Any, options: Options) -> Any:
     return _subclass(cls, __setstate__=set_state)
 
 
-def restore(cls: type, ops: tuple[str, ...], any_device: bool) -> nn.Module:
+def restore(cls: Any, ops: tuple[str, ...], any_device: bool) -> nn.Module:
     return object.__new__(_loading(cls, Options(ops, any_device)))
 
 
