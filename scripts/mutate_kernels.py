@@ -171,7 +171,8 @@ def _files_used_by(name: str) -> frozenset[str]:
 
 def ops_using(file: Path) -> list[Op]:
     def uses(op: Op) -> bool:
-        declaration = inspect.getsource(sys.modules[inspect.unwrap(op.reference).__module__])
+        maker = op.samples.func if isinstance(op.samples, partial) else op.samples
+        declaration = inspect.getsource(sys.modules[maker.__module__])
         wrappers = re.findall(r'host_wrapper\(\s*"(\w+)"', declaration)
         return any(file.stem in _files_used_by(name) for name in wrappers)
 
