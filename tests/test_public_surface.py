@@ -51,13 +51,15 @@ pypto::mlp_block(Tensor x, Tensor norm_weight, Tensor gate_weight, Tensor? gate_
 pypto::moe_experts(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, float? limit=None, str activation="silu") -> Tensor
 pypto::moe_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None) -> (Tensor, Tensor)
 pypto::output_block(Tensor x, Tensor residual, Tensor weight, Tensor? scale=None, Tensor? zero_point=None, Tensor? bias=None, Tensor? gate=None, bool quantize_input=False) -> Tensor
+pypto::paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor lengths, Tensor? query_starts=None, float? scale=None) -> Tensor
 pypto::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps=9.9999999999999995e-07, str style="cast_first") -> (Tensor, Tensor)
 pypto::qkv_block(Tensor x, Tensor norm_weight, Tensor q_weight, Tensor? q_scale, Tensor? q_zero_point, Tensor? q_bias, Tensor k_weight, Tensor? k_scale, Tensor? k_zero_point, Tensor? k_bias, Tensor v_weight, Tensor? v_scale, Tensor? v_zero_point, Tensor? v_bias, Tensor cos, Tensor sin, Tensor(a!) key_cache, Tensor(b!) value_cache, SymInt position, Tensor? q_norm_weight=None, Tensor? k_norm_weight=None, bool gated=False, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> (Tensor, Tensor)
 pypto::quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? zero_point=None, Tensor? bias=None, int bits=8, bool quantize_input=False) -> Tensor
 pypto::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, str style="cast_first") -> Tensor
 pypto::rope(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, int offset=0) -> Tensor
 pypto::sinkhorn(Tensor x, int num_iters=20, float eps=9.9999999999999995e-07) -> Tensor
-pypto::swiglu(Tensor gate, Tensor up, float? limit=None) -> Tensor""",
+pypto::swiglu(Tensor gate, Tensor up, float? limit=None) -> Tensor
+pypto::write_paged_cache(Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor key, Tensor value, Tensor slots) -> ()""",
     )
 
 

@@ -4,11 +4,18 @@ from typing import Any
 
 import torch
 
-from benchmarks.modelled.harness import Case, OpByOp, Sweep, WithConstants, tensor
-from pypto_ops.kernels import attention
-from pypto_ops.kernels.attention import Block
+from benchmarks.modelled.harness import Case, OpByOp, Published, Sweep, tensor
+from pypto_ops.kernels import attention, attention_decode
+from pypto_ops.kernels._decoding import MOST_SPANS, Split
+from pypto_ops.kernels._prefill import Block
 
 SIZE = 128
+# PyPTO 0.2.0's models/glm_v4_5/glm_attention.py, by the number of keys. It takes one key head, so
+# it was given our 8 as sequences, each with 2 query heads and blocks of 128.
+VENDOR = {
+    keys: Published("the vendor's paged kernel", count, at_most=1)
+    for keys, count in {512: 66_880, 8192: 237_309}.items()
+}
 
 
 def plain(
@@ -38,19 +45,18 @@ def case(queries: int, keys: int, *against: Any, heads: int = 16, tested: bool =
         f"attention bf16, {heads} heads, {length}",
         attention.attention,
         arguments,
-        against=[OpByOp(plain), *against],
+        against=[OpByOp(plain, at_most=0.5 if queries > 1 else 1), *against],
         tested=tested,
     )
 
 
-UNCOMBINED = WithConstants("`combine_axis` off", attention, {"COMBINE_AXIS": False})
-DECODE = [case(1, 512, UNCOMBINED), case(1, 8192)]
+DECODE = [case(1, 512, VENDOR[512]), case(1, 2048), case(1, 8192, VENDOR[8192])]
 PREFILL = [case(512, 512)]  # Longer prompts take minutes to model.
 CASES = [case(1, 512, heads=2, tested=True), *DECODE, *PREFILL]
 
-DECODE_BLOCKS = [Block(8, 512, 1), Block(8, 1024, 1)]
+SPLITS = [(*attention_decode.SPLITS[:-1], Split(keys, MOST_SPANS)) for keys in (2048, 3072, 4096)]
 PREFILL_BLOCKS = [Block(128, 512, 4), Block(256, 256, 4), Block(256, 512, 2), Block(256, 512, 4)]
 SWEEPS = [
-    Sweep(attention, {"DECODE_BLOCK": DECODE_BLOCKS}, DECODE),
+    Sweep(attention_decode, {"SPLITS": SPLITS}, DECODE[-1:]),
     Sweep(attention, {"PREFILL_BLOCK": PREFILL_BLOCKS}, PREFILL),
 ]

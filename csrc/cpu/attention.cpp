@@ -35,8 +35,9 @@ class Tile {
     sums.clear(count);
     totals.clear(count);
     std::fill_n(tops, count, kHidden<A>);
-    for (int64_t start = begin; start < end; start += kKeyBlock) {
-      const int64_t size = head.reach(first, count, start, std::min(kKeyBlock, end - start));
+    for (int64_t start = begin; start < end; start = head.block_end(start)) {
+      const int64_t size =
+          head.reach(first, count, start, std::min(head.block_end(start), end) - start);
       if (size == 0) continue;
       const View<const T> key = head.per_key(args.key, start).read_only();
       const View<const T> value = head.per_key(args.value, start).read_only();

@@ -20,7 +20,14 @@ struct AttentionArgs {
   int64_t batch, key_heads, group, queries, keys, head_size, value_size;
   bool is_causal;
   double scale;
+  // The rest is for the forward pass over one sequence of a paged cache.
+  int64_t past = 0;  // Under the causal mask, query i sees keys 0 to past + i.
+  // Run i of `page_size` keys and values is their batch entry pages[i].
+  const int32_t* pages = nullptr;
+  int64_t page_size = 0;
 };
+
+constexpr int64_t kLargestHead = 8192;
 
 // Keys are taken in blocks of this many.
 constexpr int64_t kKeyBlock = 128;

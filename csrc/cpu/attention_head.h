@@ -88,8 +88,21 @@ struct Head {
 
   // The rows, from `start` on, of a tensor that has the keys' heads.
   View<T> per_key(const Heads& tensor, int64_t start) const {
-    T* const base = static_cast<T*>(tensor.data) + batch * tensor.batch_step;
-    return View<T>{base + head * tensor.head_step, tensor.token_step}.from(start);
+    const int64_t entry = args.pages ? args.pages[start / args.page_size] : batch;
+    T* const base = static_cast<T*>(tensor.data) + entry * tensor.batch_step;
+    return View<T>{base + head * tensor.head_step, tensor.token_step}.from(
+        args.pages ? start % args.page_size : start);
+  }
+
+  // Where the block of keys from `start` ends. It never leaves its page.
+  int64_t block_end(int64_t start) const {
+    return start +
+           (args.pages ? std::min(kKeyBlock, args.page_size - start % args.page_size) : kKeyBlock);
+  }
+
+  // How many keys from `start` on the causal mask shows to a row. It may be negative.
+  int64_t shown(int64_t row, int64_t start) const {
+    return args.past + row / args.group + 1 - start;
   }
 
   // Queries in floats take the scale. In bf16 that would round them, so it is left to the scores.
@@ -114,7 +127,7 @@ struct Head {
   // How many of the `size` keys from `start` these rows need. They see none of the rest.
   PYPTO_SHARED int64_t reach(int64_t first, int64_t count, int64_t start, int64_t size) const {
     if (args.is_causal) {
-      size = std::clamp<int64_t>((first + count - 1) / args.group + 1 - start, 0, size);
+      size = std::clamp<int64_t>(shown(first + count - 1, start), 0, size);
     }
     if (!args.mask.data || args.mask_dtype != DType::u8 || args.mask_key_step != 1) return size;
     uint8_t seen[kKeyBlock] = {};
@@ -147,10 +160,10 @@ struct Head {
         each_mask_row<A>(first, count, start, size, add);
       }
     }
-    const bool on_diagonal = args.is_causal && first / args.group + 1 < start + size;
+    const bool on_diagonal = args.is_causal && shown(first, start) < size;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t seen =
-          on_diagonal ? std::clamp<int64_t>((first + i) / args.group + 1 - start, 0, size) : size;
+          on_diagonal ? std::clamp<int64_t>(shown(first + i, start), 0, size) : size;
       for (int64_t j = seen / kLanes<T> * kLanes<T>; j < size; j += kLanes<T>) {
         store(scores[i] + j, first_lanes(load(scores[i] + j), seen - j, kHidden<A>));
       }

@@ -12,7 +12,8 @@
 
 namespace pypto_ops::attention {
 
-constexpr int64_t kLargestHead = 8192;
+using cpu::kLargestHead;
+
 // From this many rows a key head, products outweigh memory and matrix units pay.
 constexpr int64_t kManyRows = 32;
 // With fewer keys than fill a register, ATen's kernel turns a row of NaN into zeros.

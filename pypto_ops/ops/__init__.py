@@ -17,6 +17,7 @@ from pypto_ops.ops import mlp_block as mlp_block
 from pypto_ops.ops import moe_experts as moe_experts
 from pypto_ops.ops import moe_route as moe_route
 from pypto_ops.ops import output_block as output_block
+from pypto_ops.ops import paged_attention as paged_attention
 from pypto_ops.ops import qk_norm_rope as qk_norm_rope
 from pypto_ops.ops import qkv_block as qkv_block
 from pypto_ops.ops import quantized_linear as quantized_linear

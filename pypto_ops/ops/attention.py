@@ -101,7 +101,7 @@ def _empty_by_token(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(batch, tokens, heads, size).transpose(1, 2)
 
 
-def _check_heads(tensor: Tensor, name: str) -> None:
+def check_heads(tensor: Tensor, name: str) -> None:
     check(
         tensor.dim() == 4,
         lambda: f"{name} must have shape [batch, heads, tokens, size], got {list(tensor.shape)}",
@@ -116,7 +116,7 @@ def _fake(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *optio
     check_float(query, "query")
     for tensor, name in (query, "query"), (key, "key"), (value, "value"):
         check_dtype(tensor, name, query.dtype)
-        _check_heads(tensor, name)
+        check_heads(tensor, name)
     batch, heads, tokens, size = query.shape
     _, key_heads, keys, _ = key.shape
     check_shape(key, "key", (batch, key_heads, keys, size))

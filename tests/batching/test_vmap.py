@@ -14,7 +14,9 @@ from pypto_ops.testing.gradients import pure
 from pypto_ops.testing.maker import copy_to, samples
 
 ops = torch.ops.pypto
-every_op = pytest.mark.parametrize("op", library_ops(), ids=lambda op: op.name)
+# The paged ops have no batch axis to join. Their own tests map them.
+BATCHED = [op for op in library_ops() if any(x.has_batch for x in op.axes.arguments.values())]
+every_op = pytest.mark.parametrize("op", BATCHED, ids=lambda op: op.name)
 SIZE = 3
 
 
@@ -114,7 +116,7 @@ def test_gradients_outside_and_inside(op):
         torch.testing.assert_close(grad, total)
 
 
-@pytest.mark.parametrize("op", [op for op in library_ops() if op.mutated], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in BATCHED if op.mutated], ids=lambda op: op.name)
 def test_writes_reach_the_callers_tensor(op):
     sample = samples(op, torch.float64)[0]
     (target,) = op.mutated

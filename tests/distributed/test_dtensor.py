@@ -19,6 +19,8 @@ from pypto_ops.testing.values import about
 
 ops = torch.ops.pypto
 OPS = {op.name: op for op in library_ops()}
+# They have no batch axis, and no gradients on DTensors.
+PAGED = {name: OPS.pop(name) for name in ("paged_attention", "write_paged_cache")}
 
 
 def spread(tensor, mesh, *placements):
@@ -100,6 +102,17 @@ def test_a_sharded_batch_stays_where_it_is(mesh, name):
     for actual, expected in zip(results, pure(op, op, *sample), strict=True):
         assert actual.placements == (Shard(0),)
         assert_whole(actual, expected)
+
+
+@pytest.mark.parametrize("name", PAGED)
+def test_a_paged_cache_may_be_sharded_by_heads(mesh, name):
+    op = PAGED[name]
+    sample = samples(op, torch.float32)[0]
+    args = shard(sample, mesh, {i: x.dim() - 2 for i, x in enumerate(sample[:4]) if x.dim() > 2})
+    with no_communication():
+        results = pure(op, op, *args)
+    for pair in zip(results, pure(op, op, *sample), strict=True):
+        assert_whole(*pair)
 
 
 def test_column_then_row_parallel_products_add_the_bias_once(mesh):

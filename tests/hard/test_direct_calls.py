@@ -1,6 +1,7 @@
 """Inner and backward ops can be called directly, so they trust their arguments no more than
 public ones do."""
 
+import re
 from functools import cache
 
 import pytest
@@ -16,6 +17,8 @@ from pypto_ops.testing.values import describe
 DECLARED = {op.inner: op for op in OPS.values() if op.overload.namespace == "pypto"}
 every_op = pytest.mark.parametrize("op", DECLARED.values(), ids=lambda op: op.name)
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
+# An element of a tensor, which no fake can see.
+BAD_NUMBER = re.compile(r"^(lengths|block_table|slots)\[|^query_starts must rise")
 
 
 @cache
@@ -54,8 +57,8 @@ def distortions(value):
 def outcome(op, args):
     try:
         return [(result.shape, result.dtype) for result in tensors_in(op.inner(*args))]
-    except REFUSALS:
-        return "refused"
+    except REFUSALS as error:
+        return "a bad number" if BAD_NUMBER.search(str(error)) else "refused"
 
 
 @every_op
@@ -67,7 +70,10 @@ def test_kernel_refuses_exactly_what_the_fake_does(op):
             for wrong in distortions(value):
                 call = (*args[:i], wrong, *args[i + 1 :])
                 real = outcome(op, copy_to(call, "cpu"))
-                assert real == outcome(op, copy_to(call, "meta")), describe(call)
+                fake = outcome(op, copy_to(call, "meta"))
+                assert real == fake or (real == "a bad number" and fake != "refused"), describe(
+                    call
+                )
                 refused += real == "refused"
     assert refused
 

@@ -238,10 +238,32 @@ def test_npu_crosses_its_blocks(npu, queries, keys, mask_shape, is_causal):
     assert_as_sdpa(*inputs(queries, keys, *heads, batch=2), mask, is_causal, device=npu)
 
 
+@pytest.mark.parametrize("keys", [512, 513, 1025, 3072, 3073, 6200])
+def test_npu_decodes_a_window_of_a_cache_in_one_launch(npu, keys):
+    query, *used = inputs(1, keys, batch=2)
+    mask = torch.arange(keys) >= torch.tensor([0, keys - 3]).view(2, 1, 1, 1)
+    buffers = [F.pad(each, (0, 0, 5, 9), value=math.nan).to(npu) for each in used]
+    args = query.to(npu), *(each[:, :, 5 : 5 + keys] for each in buffers), mask.to(npu)
+    with pypto_ops.record() as calls:
+        out = attention(*args)
+    assert [(call.fallback, call.launches) for call in calls] == [(None, 1)]
+    torch.testing.assert_close(out.cpu(), sdpa(query, *used, mask))
+
+
+@pytest.mark.parametrize(("heads", "key_heads"), [(2, 2), (14, 2), (32, 1)])
+def test_npu_decodes_groups_of_any_size(npu, heads, key_heads):
+    args = *inputs(1, 3100, heads, key_heads), torch.randn(heads, 1, 3100)
+    torch.testing.assert_close(attention(*(arg.to(npu) for arg in args)).cpu(), sdpa(*args))
+
+
 @pytest.mark.parametrize("decoding", [False, True])
-def test_npu_compiles_once_for_all_lengths_batches_and_scales(npu, decoding):
+def test_npu_compiles_once_for_all_lengths_and_batches(npu, decoding):
+    """Prefill takes any scale too."""
     with capture() as calls:
-        for batch, queries, keys, scale in (1, 2, 3, None), (3, 200, 700, 0.5):
+        for batch, queries, keys, scale in (
+            (1, 2, 3, None),
+            (3, 200, 700, None if decoding else 0.5),
+        ):
             args = inputs(1 if decoding else queries, keys, batch=batch)
             mask = torch.ones(batch, 1, args[0].shape[2], keys, dtype=torch.bool)
             attention(*(arg.to(npu) for arg in (*args, mask)), True, scale)

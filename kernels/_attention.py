@@ -1,0 +1,96 @@
+"""What the attention kernels share: their products, masks and limits."""
+
+import math
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import FP32, cast_to, pto_dtype
+from pypto_ops.npu.records import Unsupported
+
+# fp32 elements in a vector tile.
+TILE_ELEMENTS = 16384
+# The most bytes of an operand that a cube core loads at once; more if the other has few rows.
+LOAD_BYTES, LONG_LOAD_BYTES, FEW_ROWS = 128 << 10, 384 << 10, 16
+
+MAX_HEAD_SIZE = 1024
+
+# A finite floor under the top score gives a row that sees nothing weights of 0, not NaN.
+FLOOR = pypto.Element(FP32, torch.finfo(torch.float32).min)
+# A cube core's buffers for one operand and for the fp32 result.
+_OPERAND_BYTES, _RESULT_BYTES = 64 << 10, 128 << 10
+
+Index = pypto.SymbolicScalar | int
+
+
+def check_heads(dtype: torch.dtype, keys: int, size: int, value_size: int) -> None:
+    pto_dtype(dtype)
+    if keys == 0 or size == 0:
+        raise Unsupported("PyPTO takes no empty tensors")
+    if max(size, value_size) > MAX_HEAD_SIZE:
+        raise Unsupported(f"heads of more than {MAX_HEAD_SIZE} elements do not fit a tile")
+
+
+def mask_type(dtype: torch.dtype) -> pypto.DataType:
+    return pypto.DT_BOOL if dtype == torch.bool else pto_dtype(dtype)
+
+
+def unexpanded(mask: torch.Tensor, keys: int) -> torch.Tensor:
+    """A mask with four axes, of which only that of the keys is expanded."""
+    mask = mask[(None,) * (4 - mask.dim())][..., :keys]
+    for axis in range(3):
+        if mask.stride(axis) == 0:
+            mask = mask.narrow(axis, 0, 1)
+    return mask.expand(-1, -1, -1, keys)
+
+
+def cache_rows(cache: torch.Tensor) -> torch.Tensor:
+    """The keys of all heads as one matrix, which begins with the first key and ends with the last.
+
+    Of a slice of a contiguous cache that is a view, with the unused rows between the heads.
+    """
+    batch, heads, keys, size = cache.shape
+    capacity = keys if batch * heads == 1 else cache.stride(1 if heads > 1 else 0) // size
+    steps = (heads * capacity * size, capacity * size, size, 1)
+    axes = zip(cache.shape, cache.stride(), steps, strict=True)
+    if keys <= capacity and all(n == 1 or a == b for n, a, b in axes):
+        return cache.as_strided(((batch * heads - 1) * capacity + keys, size), (size, 1))
+    return cache.contiguous().view(-1, size)
+
+
+def first_key(rows: pypto.Tensor, head: Index, heads: pypto.SymbolicScalar, keys: Index) -> Index:
+    """Where one of all the batch's key heads begins in `cache_rows`."""
+    return head * ((rows.shape[0] - keys) // (heads - 1).max(1))
+
+
+def window(
+    matrix: pypto.Tensor, corner: list[Index], shape: list[int], valid: list[Index]
+) -> pypto.Tensor:
+    return pypto.view(matrix, shape, corner, valid_shape=valid)
+
+
+def product(
+    left: pypto.Tensor, right: pypto.Tensor, dtype: pypto.DataType, transposed: bool = False
+) -> pypto.Tensor:
+    """In the largest tiles that a cube core holds, since each load has a fixed cost."""
+    rows, depth = left.shape
+    columns = right.shape[0 if transposed else 1]
+    itemsize = 4 if left.dtype == FP32 else 2
+    m = min(rows, 128)
+    n = min(columns, _RESULT_BYTES // (4 * m), 512)
+    k = min(depth, _OPERAND_BYTES // (max(m, n) * itemsize) // 16 * 16)
+    most = LONG_LOAD_BYTES if rows <= FEW_ROWS else LOAD_BYTES
+    loaded = k * min(-(-depth // k), most // _OPERAND_BYTES)
+    pypto.set_cube_tile_shapes([m, m], [k, loaded], [n, n])
+    return pypto.matmul(left, right, dtype, b_trans=transposed)
+
+
+def masked(scores: pypto.Tensor, mask: pypto.Tensor) -> pypto.Tensor:
+    if mask.dtype == pypto.DT_BOOL:
+        return pypto.where(mask, scores, pypto.Element(FP32, -math.inf))
+    return scores + cast_to(mask, FP32)
+
+
+def shares(parts: pypto.Tensor, total: pypto.Tensor) -> pypto.Tensor:
+    # The top score weighs 1, so only a row that sees nothing has less.
+    return parts / pypto.maximum(total, pypto.Element(FP32, 1.0))

@@ -1,0 +1,86 @@
+"""The write into a paged cache on the NPU, a token to a loop step."""
+
+import functools
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import (
+    MOST_STEPS_IN_FLIGHT,
+    aligned,
+    as_rows,
+    check_size,
+    jit_options,
+    pto_dtype,
+)
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
+
+# A token's heads pass through a core whole.
+MAX_TOKEN_BYTES = 64 << 10
+
+
+def _is_inside(
+    words: pypto.Tensor, token: pypto.SymbolicScalar, slots: pypto.SymInt
+) -> pypto.SymInt:
+    """1 if a token's slot exists, and otherwise 0.
+
+    Only the control flow evaluates it. Each word is clamped first, or the sums could overflow.
+    """
+    slot = words[token, 0].max(-1).min(slots)
+    inside = (slot + 1).min(1) * (slots - slot).min(1)
+    if words.shape[1] == 1:
+        return inside
+    high = words[token, 1].max(-1).min(1)
+    return inside * (1 - high * high)
+
+
+def _copy(rows: pypto.Tensor, token: pypto.SymInt, cache: pypto.Tensor, slot: pypto.SymInt) -> None:
+    width = rows.shape[1]
+    pypto.set_vec_tile_shapes(1, aligned(width))
+    pypto.assemble(pypto.view(rows, [1, width], [token, 0]), [slot, 0], cache)
+
+
+@functools.cache
+def _kernel(torch_dtype: torch.dtype, width: int, value_width: int, words: int) -> Kernel:
+    dtype, dynamic = pto_dtype(torch_dtype), pypto.DYNAMIC
+
+    @pypto.frontend.jit(**jit_options(MOST_STEPS_IN_FLIGHT))
+    def write_paged_cache_kernel(
+        key: pypto.Tensor([dynamic, width], dtype),
+        value: pypto.Tensor([dynamic, value_width], dtype),
+        # Low words first: an offset can be read only from int32.
+        slots: pypto.Tensor([dynamic, words], pypto.DT_INT32),
+        key_cache: pypto.Tensor([dynamic, width], dtype),
+        value_cache: pypto.Tensor([dynamic, value_width], dtype),
+    ):
+        for token in pypto.loop(key.shape[0]):
+            for _ in pypto.loop(_is_inside(slots, token, key_cache.shape[0])):
+                _copy(key, token, key_cache, slots[token, 0])
+                _copy(value, token, value_cache, slots[token, 0])
+
+    return write_paged_cache_kernel
+
+
+def write_paged_cache(
+    key_cache: torch.Tensor,
+    value_cache: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    slots: torch.Tensor,
+) -> None:
+    pto_dtype(key.dtype)
+    widths = [cache.shape[2] * cache.shape[3] for cache in (key_cache, value_cache)]
+    if not all(0 < width * key.itemsize <= MAX_TOKEN_BYTES for width in widths):
+        raise Unsupported(f"a token's keys or values must take 1 to {MAX_TOKEN_BYTES} bytes")
+    check_size(key_cache, value_cache, key, value)
+    if len(slots) == 0:
+        return
+    rows = (as_rows(new.flatten(1)) for new in (key, value))
+    words = slots.contiguous().as_strided((len(slots), 1), (1, 1)).view(torch.int32)
+    dense = key_cache.contiguous(), value_cache.contiguous()
+    targets = (cache.view(-1, width) for cache, width in zip(dense, widths, strict=True))
+    launch(_kernel(key.dtype, *widths, words.shape[1]), *rows, words, *targets)
+    for cache, written in zip((key_cache, value_cache), dense, strict=True):
+        if written is not cache:
+            cache.copy_(written)
