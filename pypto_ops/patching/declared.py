@@ -15,6 +15,8 @@ from pypto_ops.patching.guards import takes
 from pypto_ops.patching.patterns import Options
 
 ops, _SDPA = torch.ops.pypto, torch._C._nn.scaled_dot_product_attention
+# From this many keys on, decoding beats separate launches on the NPU's cost model.
+NPU_DEFAULT_KEYS = 8192
 
 
 class Interfaces:
@@ -31,13 +33,24 @@ class Interfaces:
         return self.ours if self.table[name] is self.stock else self.table[name]
 
 
+def _is_default(rows: Tensor, key: Tensor) -> bool:
+    """Tell whether `attention` runs unasked. `rows` is the query or its mask."""
+    if key.is_cpu or torch.is_grad_enabled():
+        return key.is_cpu
+    return rows.shape[-2] == 1 and key.shape[-2] >= NPU_DEFAULT_KEYS
+
+
 def _attend(
     options: Options, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
     dropout_p: float = 0.0, is_causal: bool = False, scale: Any = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
-    if takes(query, key, value) and (options.any_device or query.is_cpu) and query.dim() == 4:
+    if (
+        takes(query, key, value)
+        and query.dim() == key.dim() == 4
+        and (options.any_device or _is_default(query, key))
+    ):
         batch, heads, _, size = query.shape
-        fits = key.shape[:-1] == value.shape[:-1] and key.dim() == 4 and key.shape[0] == batch
+        fits = key.shape[:-1] == value.shape[:-1] and key.shape[0] == batch
         fits = fits and (enable_gqa or key.shape[1] == heads) and dropout_p == 0
         fits = fits and type(query) in guards.PLAIN_TENSORS
         fits = fits and (attn_mask is None or guards.is_ordinary(attn_mask))
@@ -48,6 +61,11 @@ def _attend(
             return out if is_laid_out else out.contiguous()
     named = {"scale": scale, "enable_gqa": enable_gqa}
     return _SDPA(query, key, value, attn_mask, dropout_p, is_causal, **named)
+
+
+def _groups_heads(options: Options, stock: Any, mask: Any, key: Tensor, *rest: Any) -> bool:
+    is_ours = options.any_device or key.is_cpu or (mask is not None and _is_default(mask, key))
+    return is_ours or stock(mask, key, *rest)
 
 
 def _is_plain(activation: Any = None, dilation: int = 1, **kwargs: Any) -> bool:
@@ -112,7 +130,7 @@ def stand_in(called: Any, options: Options) -> tuple[set[str], Any] | None:
     op, ours, shapes = _DECLARED.get(function.__name__, ("none", None, []))
     if function.__name__ == "use_gqa_in_sdpa" and "attention" in options.ops:
         # `attention` never needs its keys repeated.
-        return set(), lambda *a: options.any_device or a[1].is_cpu or called(*a)
+        return set(), functools.partial(_groups_heads, options, called)
     if op not in options.ops or source.is_foreign(function):
         return None
     ours = functools.partial(ours, called)

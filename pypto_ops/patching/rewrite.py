@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from pypto_ops.patching import declared, growing, guards, patterns, source
+from pypto_ops.patching import declared, growing, guards, paged, patterns, source
 from pypto_ops.patching.formulas import FORMULAS, Formula
 from pypto_ops.patching.graph import BYPASS, Reader, Value
 from pypto_ops.patching.patterns import Options
@@ -44,6 +44,8 @@ class Copy:
             source.edited(self.tree, self._grow)
         self.tree.body = self._block(self.tree.body)
         source.edited(self.tree, self._swap)
+        if "attention" in self.ops:
+            paged.put_in(self.tree.body, self._name)
         del self.reader  # It would keep the module alive.
         self.function = source.rebuild(function, self.tree, self.names) if self.ops else function
         self.holds = self.compile(" and ".join(self.tests) or "True")

@@ -22,6 +22,11 @@ class device(torch.accelerator.device_index):
         super().__init__(device if isinstance(device, int | None) else torch.device(device).index)
 
 
+def stream(stream: torch.Stream) -> torch.Stream:
+    """Make a stream current within a ``with`` block, as a stream itself does."""
+    return stream
+
+
 def device_count() -> int:
     return 2  # kDeviceCount in csrc/sim/runtime.h
 

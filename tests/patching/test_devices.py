@@ -71,3 +71,14 @@ def test_linear_and_attention_are_opt_in_on_the_npu(npu, tiny):
         "growing_cache",
         "blocks",
     }
+
+
+@torch.no_grad()
+def test_attention_decodes_a_long_cache_on_the_npu_unasked(npu, pair, padded, monkeypatch):
+    monkeypatch.setattr("pypto_ops.patching.declared.NPU_DEFAULT_KEYS", 11)
+    stock, patched = pair(num_hidden_layers=1)
+    inputs = {name: value.to(npu) for name, value in padded.items()}
+    with pypto_ops.record() as calls:
+        tokens = patched.to(npu).generate(**inputs, max_new_tokens=4)  # 9, 10, 11 and 12 keys.
+    assert [call.launches for call in calls if call.op == "attention"] == [1, 1]
+    assert torch.equal(tokens.cpu(), stock.generate(**padded, max_new_tokens=4))
