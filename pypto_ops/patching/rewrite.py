@@ -106,7 +106,7 @@ class Copy:
             ):
                 update = functools.partial(growing.update, self.options.any_device)
                 name = ast.Name(self._use({growing.OP}, update, []), ast.Load())
-                node.func, node.args = ast.copy_location(name, node), [node.func.value, *node.args]
+                node.args, node.func = [node.func.value, *node.args], ast.copy_location(name, node)
         return node
 
     def _swap(self, node: Any) -> Any:

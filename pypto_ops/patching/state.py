@@ -93,6 +93,6 @@ def restore(cls: Any, ops: tuple[str, ...], any_device: bool) -> nn.Module:
 class Patch:
     """What the pickles of release 0.1.0 hold, as a module's `_pypto_patch` and for its methods."""
 
-    def __init__(self, module: nn.Module, ops: tuple[str, ...], any_device: bool) -> None:
+    def __init__(self, module: Any, ops: tuple[str, ...], any_device: bool) -> None:
         self.forward = self._apply_gate = self
         module.__class__ = _loading(type(module), Options(ops, any_device))
