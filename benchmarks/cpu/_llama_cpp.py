@@ -50,16 +50,18 @@ def quantize(source: Path, target: Path, kind: str) -> None:
 
 
 class Session:
-    """One sequence, decoded greedily on as many threads as torch has."""
+    """Greedy decoding on as many threads as torch has. `capacity` is that of each sequence."""
 
-    def __init__(self, path: Path, capacity: int, flash_attention: bool) -> None:
+    def __init__(
+        self, path: Path, capacity: int, flash_attention: bool, sequences: int = 1
+    ) -> None:
         model = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
         )
         if not model:
             raise RuntimeError(f"llama.cpp could not load {path}")
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx = capacity
+        options.n_ctx, options.n_seq_max = capacity * sequences, sequences
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         options.flash_attn_type = int(flash_attention)
         self.context = llama_cpp.llama_init_from_model(model, options)
@@ -78,6 +80,29 @@ class Session:
             tokens = [llama_cpp.llama_sampler_sample(self.sampler, self.context, -1)]
             result += tokens
         return result
+
+    def generate_batch(self, prompts: Sequence[Sequence[int]], count: int) -> None:
+        """`count` new tokens for each prompt, with all sequences in each batch."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+        batch = llama_cpp.llama_batch_init(sum(map(len, prompts)), 0, 1)
+        pending = prompts
+        for step in range(count):
+            index, lasts = 0, []
+            for sequence, (prompt, tokens) in enumerate(zip(prompts, pending, strict=True)):
+                end = len(prompt) + step
+                for position, token in enumerate(tokens, end - len(tokens)):
+                    batch.token[index], batch.pos[index] = token, position
+                    batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+                    batch.logits[index] = position == end - 1
+                    index += 1
+                lasts.append(index - 1)
+            batch.n_tokens = index
+            if llama_cpp.llama_decode(self.context, batch):
+                raise RuntimeError("llama.cpp could not decode")
+            pending = [
+                [llama_cpp.llama_sampler_sample(self.sampler, self.context, i)] for i in lasts
+            ]
+        llama_cpp.llama_batch_free(batch)
 
 
 def _free(sampler: Any, context: Any, model: Any) -> None:

@@ -58,14 +58,14 @@ def peer_names(kind: str) -> tuple[str, str]:
     return kind, f"{kind} without flash attention"
 
 
-def sessions(kind: str) -> dict[str, Any]:
+def sessions(kind: str, sequences: int = 1) -> dict[str, Any]:
     from benchmarks.cpu import _llama_cpp
 
     source = kept("F16.gguf", lambda path: _llama_cpp.write_f16(dense(), path))
     path = kept(f"{kind}.gguf", lambda path: _llama_cpp.quantize(source, path, kind))
     capacity = models.PROMPT + NEW_TOKENS
     return {
-        name: _llama_cpp.Session(path, capacity, flash_attention)
+        name: _llama_cpp.Session(path, capacity, flash_attention, sequences)
         for name, flash_attention in zip(peer_names(kind), (True, False), strict=True)
     }
 
