@@ -41,7 +41,8 @@ def cached(name: str, make: Callable[[Path], object]) -> Path:
         if not path.exists():
             # Readers take no lock, so an entry gets its name only once it is whole.
             scratch = path.with_name(f"{path.name}.partial")
-            scratch.mkdir(exist_ok=True)
+            shutil.rmtree(scratch, ignore_errors=True)  # A killed process may have left it.
+            scratch.mkdir()
             try:
                 make(scratch / path.name)
                 (scratch / path.name).replace(path)

@@ -4,8 +4,10 @@ It covers the kernel's code, and every function, class and value that this can r
 globals, closures and the attributes of modules. Installed libraries count by name.
 """
 
+import dis
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -28,7 +30,7 @@ def fingerprint(call: KernelCall) -> str | None:
     try:
         walk.add([call.kernel, call.constants, call.variant[2:]])  # type: ignore[index]
         walk.add_module_attributes()
-    except (TypeError, OSError, RecursionError):
+    except Exception:  # A value refuses to be pickled with an error of its own choice.
         return None
     return digest(sys.version, repr(require("pypto").get_current_scope()), *walk.words)
 
@@ -46,10 +48,13 @@ class _Walk:
         self._seen: dict[int, tuple[int, object]] = {}  # Holding an object keeps its id its own.
         self._modules: list[ModuleType] = []
         self._names: set[str] = set()
+        self._strings: set[str] = set()
 
     def add(self, value: Any) -> None:
         if type(value) in _LITERALS:
             self.words.append(repr(value))
+            if type(value) is str:
+                self._strings.add(value)
         elif type(value) in (tuple, list):
             self._add_all(type(value).__name__, value)
         elif id(value) in self._seen:
@@ -62,11 +67,14 @@ class _Walk:
         """A module counts by those of its attributes that any code names."""
         done: set[tuple[int, str]] = set()
         while left := sorted(
-            {(i, name) for i, m in enumerate(self._modules) for name in self._names & {*vars(m)}}
-            - done
+            {(i, name) for i, m in enumerate(self._modules) for name in self._named_in(m)} - done
         ):
             done.update(left)
             self.add([(name, vars(self._modules[i])[name]) for i, name in left])
+
+    def _named_in(self, module: ModuleType) -> set[str]:
+        by_string = self._names & {"getattr", "vars"} and not _is_library(module.__name__)
+        return (self._names | self._strings if by_string else self._names) & {*vars(module)}
 
     def _add_all(self, kind: str, parts: Iterable[Any]) -> None:
         self.words.append(f"{kind}(")
@@ -80,6 +88,8 @@ class _Walk:
             case ModuleType():
                 self._modules.append(value)
                 return [value.__name__]
+            case FunctionType() if value is os.getenv:
+                return [os.environ]
             case FunctionType():
                 return self._function(value)
             case CodeType():
@@ -92,6 +102,8 @@ class _Walk:
                 return value.__bases__, [
                     m for m in members if not m[0].startswith("__") or callable(m[1])
                 ]
+            case BuiltinFunctionType(__self__=dict() | list() | tuple() | set() as container):
+                return container, value.__name__
             case BuiltinFunctionType():
                 return value.__module__, value.__qualname__
             case property():
@@ -135,17 +147,36 @@ class _Walk:
         scope = {
             name: function.__globals__[name] for name in sorted(names & {*function.__globals__})
         }
+        scope |= {f".{k}": v for k, v in vars(function).items() if not k.startswith("__")}
+        scope |= {f"import {m.__name__}": m for m in _imports_in(function.__code__)}
         return function.__code__, closure, function.__defaults__, function.__kwdefaults__, scope
 
     def _parsed(self, function: FunctionType, local_scope: dict[str, Any]) -> Iterable[Any]:
         """PyPTO runs these functions from their source, with the locals of where they were made."""
         names = sorted(_names_in(function.__code__) & {*local_scope})
         scope = {name: local_scope[name] for name in names}
+        # A local that was bound again since, as in a loop, keeps its earlier value for PyPTO.
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        for name in sorted({*cells} & {*local_scope}):
+            if not _is_filled(cells[name]) or cells[name].cell_contents is not local_scope[name]:
+                scope[name] = local_scope[name]
         return function, inspect.getsource(function), function.__annotations__, scope
 
 
 def _is_filled(cell: Any) -> bool:
     return cell != type(cell)()
+
+
+def _imports_in(code: CodeType) -> Iterable[ModuleType]:
+    """The libraries that the code imports as it runs. Another module may not be loaded yet."""
+    if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
+        for name in (i.argval for i in dis.get_instructions(code) if i.opname == "IMPORT_NAME"):
+            if not _is_library(name):
+                raise TypeError(f"{name} is imported only when the kernel is traced")
+            yield sys.modules[name]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _imports_in(constant)
 
 
 def _names_in(code: CodeType) -> set[str]:

@@ -1,5 +1,6 @@
 """A variant is compiled once, and again whenever anything that it reads has changed."""
 
+import ctypes
 import dataclasses
 import functools
 import os
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ import torch
 from pypto_ops import sim
 from pypto_ops._extras import require
 from pypto_ops.npu.call import KernelCall
-from pypto_ops.sim import _program
+from pypto_ops.sim import _cache, _program
 from pypto_ops.sim._fingerprint import fingerprint
 
 pypto = require("pypto")
@@ -124,3 +126,69 @@ def test_our_kernels_have_the_same_names_in_another_process():
     assert first == second
     assert len(first.split()) > 10
     assert b"None" not in first
+
+
+def test_kernels_made_in_a_loop_keep_their_own_values():
+    kernels = []
+    for factor in 2.0, 3.0:
+
+        @pypto.frontend.jit()
+        def kernel(x: pypto.Tensor(), out: pypto.Tensor()):
+            pypto.set_vec_tile_shapes(8, 64)
+            for _ in pypto.loop(1):
+                out[:] = x * factor  # noqa: B023 (`jit(...)` copies the locals)
+
+        kernels.append(kernel)
+    x, outs = torch.ones(8, 64), torch.empty(2, 8, 64)
+    for kernel, out in zip(kernels, outs, strict=True):
+        sim.run(kernel, x, out, engine="code")
+    assert outs[:, 0, 0].tolist() == [2, 3]
+
+
+def imported():
+    from tuning import factor
+
+    return factor
+
+
+def attributed():
+    return attributed.factor
+
+
+FACTORS = {}
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        imported,
+        attributed,
+        lambda: float(os.getenv("FACTOR")),
+        lambda name="factor": getattr(settings, name),
+        lambda get=FACTORS.get: get("factor"),
+    ],
+    ids=["import", "function attribute", "getenv", "getattr", "bound method"],
+)
+def test_a_value_that_is_read_indirectly_is_never_stale(read, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tuning", settings)
+    kernel = make_kernel(types.SimpleNamespace(apply=lambda part: part * read()))
+    names = []
+    for value in 2.0, 3.0:
+        monkeypatch.setattr(settings, "factor", value, raising=False)
+        monkeypatch.setattr(attributed, "factor", value, raising=False)
+        monkeypatch.setitem(FACTORS, "factor", value)
+        monkeypatch.setenv("FACTOR", str(value))
+        names.append(name_of(kernel))
+    assert names[0] is None or names[0] != names[1]
+
+
+def test_a_value_that_refuses_to_be_pickled_is_opaque():
+    scale = Scale(2.0)
+    scale.pointer = ctypes.pointer(ctypes.c_int())
+    assert name_of(make_kernel(scale)) is None
+
+
+def test_what_a_killed_process_left_half_written_is_ignored(tmp_path, monkeypatch):
+    monkeypatch.setattr(_cache, "_folder", lambda: tmp_path)
+    (tmp_path / "entry.partial" / "entry").mkdir(parents=True)
+    assert _cache.cached("entry", Path.mkdir).is_dir()
