@@ -74,6 +74,8 @@ class Runner:
         self._folder = Path(tempfile.mkdtemp(prefix="pypto_ops-"))
         self._file = os.memfd_create("pypto_ops tensors")
         ours, theirs = socket.socketpair()
+        for end in ours, theirs:
+            end.setblocking(True)  # Whatever `socket.setdefaulttimeout` was given.
         settings = {
             "LD_LIBRARY_PATH": os.pathsep.join(
                 filter(None, [str(pypto_libraries()), os.environ.get("LD_LIBRARY_PATH")])

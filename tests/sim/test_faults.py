@@ -1,5 +1,8 @@
 """Kernels that a card would get wrong, and what the code engine says of them."""
 
+import contextlib
+import socket
+
 import pytest
 import torch
 
@@ -8,6 +11,7 @@ from pypto_ops._extras import require
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.sim._code import runner
 from pypto_ops.sim._program import Program, program_for
+from pypto_ops.sim._runner import Runner
 
 pypto = require("pypto")
 ROWS, WIDTH = 8, 64
@@ -116,3 +120,29 @@ def test_a_bad_address_on_chip_raises(offset, message, tmp_path):
 def test_memory_on_chip_starts_as_nan(tmp_path):
     assert (run_edited(tmp_path, str) == 1).all()
     assert run_edited(tmp_path, lambda source: source.replace("\nTLoad", "\n//")).isnan().all()
+
+
+def test_a_launch_of_no_steps_does_not_disturb_the_next():
+    @pypto.frontend.jit
+    def fill(count: pypto.Tensor(), out: pypto.Tensor()):
+        pypto.set_vec_tile_shapes(1, WIDTH)
+        for row in pypto.loop(count[0]):
+            pypto.assemble(pypto.full([1, WIDTH], 1.0, pypto.DT_FP32), [row, 0], out)
+
+    for count in 3, 0, 2, 0, 0, 4:
+        out = torch.zeros(4, WIDTH)
+        sim.run(fill, torch.tensor([count], dtype=torch.int32), out, engine="code")
+        assert out.sum() == count * WIDTH
+
+
+def test_a_default_socket_timeout_does_not_reach_the_runner():
+    call = KernelCall.bind(copy_rows, (torch.zeros(8, WIDTH), plan((0, 0)), torch.zeros(8, WIDTH)))
+    program = program_for(call)
+    socket.setdefaulttimeout(1e-6)
+    try:
+        fresh = Runner()
+    finally:
+        socket.setdefaulttimeout(None)
+    with contextlib.closing(fresh):
+        fresh.launch(call, program, values=True)
+    assert (call.tensors[2] == 1).all()
