@@ -158,3 +158,13 @@ def test_a_bad_field_is_refused_before_the_op_exists(name, value):
             **{name: value},
         )
     assert not hasattr(torch.ops.declared, "refused_")
+
+
+def test_a_result_follows_the_default_dtype():
+    op = pypto_ops.define_op("declared::halve(Tensor x) -> Tensor", reference=lambda x: x / 2)
+    assert op(torch.arange(3)).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert op(torch.arange(3)).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)

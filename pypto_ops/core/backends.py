@@ -72,7 +72,7 @@ def prepare(op: Op, args: Sequence[Any]) -> tuple[Args, Any]:
     """Checks the arguments. Returns them ready for a kernel, and the fake's results on meta."""
     device = common_device(op, args)
     full = op.with_defaults(args)
-    expected = _expected(op, *map(_signature, full))
+    expected = _expected(op, torch.get_default_dtype(), *map(_signature, full))
     written = [full[i] for i in op.mutated if full[i] is not None]
 
     def ready(i: int, arg: Any) -> Any:
@@ -118,8 +118,11 @@ def _example(signature: Any) -> Any:
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _expected(op: Op, *signatures: Any) -> Any:
-    """On real tensors the fake would allocate every result, and a model repeats its calls."""
+def _expected(op: Op, default_dtype: torch.dtype, *signatures: Any) -> Any:
+    """On real tensors the fake would allocate every result, and a model repeats its calls.
+
+    ``default_dtype`` is only part of the cache's key: type promotion reads it.
+    """
     results = op.fake(*map(_example, signatures))
     if op.in_place or results is None:
         return None
