@@ -15,11 +15,11 @@ import torch
 
 import pypto_ops
 from benchmarks.cpu import models
+from benchmarks.cpu.decode import NEW_TOKENS, continuation
 from benchmarks.cpu.harness import OURS, Case, Run
 from pypto_ops._extras import require
 
 MODEL = "Qwen3-0.6B"
-NEW_TOKENS = 16
 FOLDER = Path(__file__).resolve().parents[2] / "build" / "llama"
 # For each of our formats: its schemes, llama.cpp's format, and the targets of prefill and decode.
 FORMATS = {
@@ -81,15 +81,8 @@ def prefill(name: str) -> dict[str, Run]:
 
 def decode(name: str) -> dict[str, Run]:
     """The tokens after that one."""
-    model, prompt = patched(name), models.prompt()
-    start = model.generate(prompt, max_new_tokens=1, return_dict_in_generate=True)
-
-    def ours() -> None:
-        cache = start.past_key_values
-        model.generate(start.sequences, past_key_values=cache, max_new_tokens=NEW_TOKENS)
-        cache.crop(-NEW_TOKENS)
-
-    runs: dict[str, Run] = {OURS: ours}
+    prompt = models.prompt()
+    runs = {OURS: continuation(patched(name), prompt)}
     for peer, session in sessions(FORMATS[name][1]).items():
         first = session.generate(0, prompt[0].tolist(), 1)
         runs[peer] = partial(session.generate, models.PROMPT, first, NEW_TOKENS)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pypto_ops.patching import growing, guards, layer_proofs, quantized, source
-from pypto_ops.patching.formulas import TAKEOVERS, Takeover
+from pypto_ops.patching.formulas import OPT_IN_OFF_CPU, TAKEOVERS, Takeover
 from pypto_ops.patching.layer_proofs import Half
 
 OP = "blocks"
@@ -198,7 +198,7 @@ def _forward(
         return NotImplemented
     if x.dim() != 3 or not 0 < x.shape[0] * x.shape[1] <= MOST_ROWS:
         return NotImplemented
-    if not x.is_cpu:
+    if not x.is_cpu and OP in OPT_IN_OFF_CPU and not vars(self)[guards.PLAN].options.any_device:
         return NotImplemented
     if any(keywords[name] is not None for name in keywords.keys() - _IDLE_KEYWORDS):
         return NotImplemented

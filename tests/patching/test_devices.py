@@ -23,7 +23,8 @@ def test_qwen3_runs_on_pypto_kernels(npu, pair, padded, step, close):
     close(
         (result.sequences, result.logits), (expected.sequences, expected.logits), check_device=False
     )
-    assert ops == {"linear", "attention", "rms_norm", "add_rms_norm", "qk_norm_rope", "swiglu"}
+    parts = {"linear", "attention", "rms_norm", "add_rms_norm", "qk_norm_rope", "swiglu"}
+    assert ops == parts | {"qkv_block", "output_block", "mlp_block"}
     assert not fallbacks
 
     gradients, _, fallbacks = recorded(step, patched, **inputs)
@@ -55,6 +56,19 @@ def test_large_fusions_run_on_pypto_kernels(family, settings, large_ops, npu, pa
     assert large_ops <= ops
     # The model was patched on the CPU, and the default has followed it.
     assert not {"linear", "attention"} & ops
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+@torch.no_grad()
+def test_a_decoded_token_runs_on_the_blocks(family, npu, tiny, tokens, close):
+    stock, model = tiny(family), tiny(family).to(npu)
+    pypto_ops.patch(model, "blocks")
+    cache = model(tokens[:1, :-1].to(npu), use_cache=True).past_key_values
+    logits, ops, fallbacks = recorded(lambda: model(tokens[:1, -1:].to(npu), cache=cache).logits)
+    close(logits, stock(tokens[:1]).logits[:, -1:], check_device=False)
+    assert ops >= {"qkv_block", "attention", "output_block", "mlp_block"}
+    assert ("delta_block" in ops) == (family == "qwen3_5")
     assert not fallbacks
 
 
