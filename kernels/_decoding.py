@@ -183,7 +183,7 @@ class Decoder(ABC):
         # PyPTO does not know that the two scratch tensors are one, so it must be told to wait.
         for row in pypto.loop(self.query.shape[0], submit_before_loop=True):
             merged = (i for i, split in enumerate(self.splits) if split.spans > 1)
-            spans = sum(self._spans(row, which) for which in merged)
+            spans: pypto.SymbolicScalar = sum(self._spans(row, which) for which in merged)
             for _ in pypto.loop(spans.min(1)):
                 with own_task():
                     self._merge(row, spans)

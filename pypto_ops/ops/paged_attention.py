@@ -192,8 +192,8 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
         yield "block_table", (query, *caches, wrong, lengths)
     for wrong in lengths.long(), lengths[:1]:
         yield "lengths", (query, *caches, table, wrong)
-    for wrong in None, lengths, torch.arange(3):
-        yield "query_starts", (query[:1], *caches, table, lengths, wrong)
+    for starts in None, lengths, torch.arange(3):
+        yield "query_starts", (query[:1], *caches, table, lengths, starts)
 
 
 def _bad_write_samples(make: Maker) -> Iterator[tuple[str, Args]]:

@@ -68,11 +68,6 @@ def _groups_heads(options: Options, stock: Any, mask: Any, key: Tensor, *rest: A
     return is_ours or stock(mask, key, *rest)
 
 
-def _groups_heads(options: Options, stock: Any, mask: Any, key: Tensor, *rest: Any) -> bool:
-    is_ours = options.any_device or key.is_cpu or (mask is not None and _is_default(mask, key))
-    return is_ours or stock(mask, key, *rest)
-
-
 def _is_plain(activation: Any = None, dilation: int = 1, **kwargs: Any) -> bool:
     is_packed = kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None
     return activation in ("silu", "swish", None) and dilation == 1 and not is_packed
