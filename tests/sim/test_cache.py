@@ -146,7 +146,7 @@ def test_kernels_made_in_a_loop_keep_their_own_values():
 
 
 def imported():
-    from tuning import factor
+    from lazy_tuning import factor
 
     return factor
 
@@ -156,6 +156,7 @@ def attributed():
 
 
 FACTORS = {}
+tuning = types.ModuleType("tuning")
 
 
 @pytest.mark.parametrize(
@@ -164,17 +165,17 @@ FACTORS = {}
         imported,
         attributed,
         lambda: float(os.getenv("FACTOR")),
-        lambda name="factor": getattr(settings, name),
+        lambda name="factor": getattr(tuning, name),
         lambda get=FACTORS.get: get("factor"),
     ],
     ids=["import", "function attribute", "getenv", "getattr", "bound method"],
 )
 def test_a_value_that_is_read_indirectly_is_never_stale(read, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tuning", settings)
+    monkeypatch.setitem(sys.modules, "lazy_tuning", tuning)
     kernel = make_kernel(types.SimpleNamespace(apply=lambda part: part * read()))
     names = []
     for value in 2.0, 3.0:
-        monkeypatch.setattr(settings, "factor", value, raising=False)
+        monkeypatch.setattr(tuning, "factor", value, raising=False)
         monkeypatch.setattr(attributed, "factor", value, raising=False)
         monkeypatch.setitem(FACTORS, "factor", value)
         monkeypatch.setenv("FACTOR", str(value))
