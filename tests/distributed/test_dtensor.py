@@ -59,8 +59,10 @@ def results_and_gradients(op, args, place):
     leaves = [arg for arg in with_grad(args) if getattr(arg, "requires_grad", False)]
     results = pure(op, op, *args)
     make = Maker(torch.float64)
-    seeds = [place(make(*result.shape, dtype=result.dtype)) for result in results]
-    return *results, *torch.autograd.grad(results, leaves, seeds)
+    live = [result for result in results if result.requires_grad]
+    seeds = [place(make(*result.shape, dtype=result.dtype)) for result in live]
+    grads = torch.autograd.grad(live, leaves, seeds, allow_unused=True)
+    return *results, *(grad for grad in grads if grad is not None)
 
 
 def aten_refuses_backward(name, sample, layout):
