@@ -104,7 +104,9 @@ def test_the_stock_form_computes_what_the_op_does(op):
     args, rival = workload(op)
     ours, stock = (effects(op, f, copy_to(args, "cpu")) for f in (op, rival))
     for a, b in zip(ours, stock, strict=True):
-        assert (a.double() - b.double()).norm() <= 0.01 * b.double().norm()
+        assert torch.equal(a.isneginf(), b.isneginf())
+        a, b = (t.double().masked_fill(t.isneginf(), 0) for t in (a, b))
+        assert (a - b).norm() <= 0.01 * b.norm()
 
 
 def test_an_op_without_a_workload_is_timed_on_a_sample():
