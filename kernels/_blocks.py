@@ -91,7 +91,8 @@ class Stage:
 
         def fitted(product: Product) -> Product:
             widest = min(product.features_within(TASK_BYTES), TASK_FEATURES)
-            return replace(product, block=even_step(step, widest, aligned(1, product.itemsize)))
+            unit = aligned(1, min(product.itemsize, 2))  # A cube tile is 16 wide at least.
+            return replace(product, block=even_step(step, widest, unit))
 
         return cls(tuple(map(fitted, products)), step)
 

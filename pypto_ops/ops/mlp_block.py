@@ -18,8 +18,8 @@ from pypto_ops.ops._workloads import HIDDEN
 def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
     (gate, up, down), (eps, style, quantize_input) = blocks.projections(args, 3)
     normed = rms_norm.reference(x, norm_weight, eps, style)
-    inner = swiglu.reference(*(p.reference(normed, quantize_input) for p in (gate, up)), None)
-    return x + down.reference(inner, quantize_input)
+    gates, ups = (projection.reference(normed, quantize_input) for projection in (gate, up))
+    return x + down.reference(swiglu.reference(gates, ups, None), quantize_input)
 
 
 def _fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:

@@ -63,7 +63,7 @@ def _tensor(module: Any, name: str, x: Tensor) -> Any:
 def _products(parent: Any, half: Half, x: Tensor) -> tuple[list[Any], list[Any]]:
     """Return four operands for each linear layer, and whether each quantised one rounds inputs."""
     operands: list[Any] = []
-    rounds = []
+    rounds: list[bool | None] = []
     for name, known in half.products.items():
         module = parent._modules[name]
         tensors, why = module._parameters, guards.why_call(module, known)

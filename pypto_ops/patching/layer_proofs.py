@@ -139,7 +139,7 @@ class _Prover:
 
 def _attention(prover: _Prover) -> None:
     half = prover.half
-    half.has_head_norms, half.is_gated = _ATTENTIONS[prover.digest]
+    half.has_head_norms, half.is_gated = _ATTENTIONS[str(prover.digest)]
     prover.products(ATTENTION_PRODUCTS)
     for name in ("q_norm", "k_norm") if half.has_head_norms else ():
         prover.norm(f"self_attn.{name}")

@@ -119,7 +119,7 @@ def test_gradients_outside_and_inside(op):
 @pytest.mark.parametrize("op", [op for op in BATCHED if op.mutated], ids=lambda op: op.name)
 def test_writes_reach_the_callers_tensor(op):
     sample = samples(op, torch.float64)[0]
-    (target,) = op.mutated
+    target = op.mutated[-1]
     for mapped in (batch_positions(op, sample), tensor_positions(sample)):
         args, in_dims = stacked(sample, mapped)
         expected = looped(lambda *a: pure(op, op, *a), args, in_dims)[-1]
