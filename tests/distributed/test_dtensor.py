@@ -78,6 +78,11 @@ def assert_infers_under_any_sharding(mesh, op):
     expected = pure(op, op, *sample)
     for layout in layouts(sample):
         with about(op, (*sample, layout)):
+            # What is written must be whole, or all of it sharded by the batch.
+            if {layout.get(i) for i in op.mutated} not in (set(), {None}, {0}):
+                with pytest.raises(RuntimeError, match="cannot be written in place"):
+                    op(*shard(sample, mesh, layout))
+                continue
             for pair in zip(pure(op, op, *shard(sample, mesh, layout)), expected, strict=True):
                 assert_whole(*pair)
 
