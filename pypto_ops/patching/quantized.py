@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from pypto_ops._extras import require
-from pypto_ops.ops._quantized import MAX_INT8_SUM, WORD_BITS
+from pypto_ops.ops._quantized import MAX_INT8_SUM, WORD_BITS, dequantize
 from pypto_ops.patching import guards
+from pypto_ops.patching.dense_weight import READ_ONLY, DenseWeight
 from pypto_ops.patching.formulas import TAKEOVERS, Takeover
 from pypto_ops.patching.plan import declared_class
 
@@ -145,7 +147,8 @@ def _is_packed(module: Any) -> bool:
 
 
 def _holds_integers(module: Any) -> bool:
-    return _is_packed(module) or module.weight.dtype == torch.int8
+    weight = module._parameters.get("weight")
+    return _is_packed(module) if weight is None else weight.dtype == torch.int8
 
 
 @dataclass
@@ -156,6 +159,7 @@ class _Held:
     is_taken: bool
     bits: int
     quantize_input: bool
+    on_load: RemovableHandle
     # A copy of the layer that the library has expanded, and the tensors that it was made from.
     dense: Any = None
     source: Any = None
@@ -173,11 +177,8 @@ def _stored(module: Any, held: _Held) -> Stored:
     )
 
 
-@torch.compiler.disable
-def _through_library(module: Any, held: _Held, input: Tensor) -> Tensor:
+def _expanded(module: Any, held: _Held) -> Any:
     """Expand a copy, so that a checkpoint of the model stays wholly compressed."""
-    if module.quantization_status != "compressed":
-        return held.forward(module, input)
     tensors = [t for t in module._parameters.values() if t is not None]
     source = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors]
     if source != held.source:
@@ -191,7 +192,25 @@ def _through_library(module: Any, held: _Held, input: Tensor) -> Tensor:
             dense.bias = module.bias
         held.dense, held.source = dense, source
     held.dense.quantization_enabled = getattr(module, "quantization_enabled", True)
-    return held.forward(held.dense, input)
+    return held.dense
+
+
+@torch.compiler.disable
+def _through_library(module: Any, held: _Held, input: Tensor) -> Tensor:
+    is_compressed = module.quantization_status == "compressed"
+    if is_compressed and held.is_taken and not _holds_integers(module):
+        raise RuntimeError(f"a dense weight was assigned to a quantised layer, but {READ_ONLY}")
+    return held.forward(_expanded(module, held) if is_compressed else module, input)
+
+
+def _dense_weight(module: Any, values: bool) -> Tensor:
+    held = module.__dict__[_HELD]
+    if not held.is_taken:
+        return _expanded(module, held).weight.detach()
+    weight, scale, zero_point, _, bits, _ = _stored(module, held)
+    if not values:
+        return scale.detach().new_empty(()).expand(module.out_features, module.in_features)
+    return dequantize(weight, scale.detach(), zero_point, bits, scale.dtype)
 
 
 def _forward(self: Any, input: Tensor) -> Tensor:
@@ -213,22 +232,30 @@ def _forwards(module: Any) -> dict[str, Any]:
     }
 
 
+def _show_dense(layer: Any, *_: Any) -> None:
+    """Hide the parameter from attribute access alone. Assigning to it undoes this."""
+    # accelerate fetches an offloaded parameter in the dtype that the attribute has.
+    is_offloaded = not _is_packed(layer) and layer._parameters["weight"].is_meta
+    if layer.quantization_status == "compressed" and not is_offloaded:
+        vars(layer)["weight"] = DenseWeight.of(layer, _dense_weight)
+
+
 def _hold(layer: Any) -> None:
     for name, function in _forwards(layer).items():
         if function is not _forward:
             scheme, is_taken = layer.quantization_scheme, not _why_not_compressed(layer)
             bits = scheme.weights.num_bits if _is_packed(layer) else 8
-            vars(layer)[_HELD] = _Held(function, is_taken, bits, bool(scheme.input_activations))
-            vars(layer)[name] = MethodType(_forward, layer)
-    if _is_packed(layer):
-        # PEFT asks a layer's weight for its device. This is no parameter, so it is never saved.
-        vars(layer)["weight"] = layer.weight_packed
+            on_load = layer.register_load_state_dict_post_hook(_show_dense)
+            held = _Held(function, is_taken, bits, bool(scheme.input_activations), on_load)
+            vars(layer).update({_HELD: held, name: MethodType(_forward, layer)})
+            _show_dense(layer)
 
 
 def _release(layer: Any) -> None:
     if held := vars(layer).pop(_HELD, None):
         vars(layer).update(dict.fromkeys(_forwards(layer), MethodType(held.forward, layer)))
         vars(layer).pop("weight", None)
+        held.on_load.remove()
 
 
 def _has_compressed_layers(model: Any) -> bool:

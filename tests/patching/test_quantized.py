@@ -3,9 +3,10 @@ import functools
 
 import pytest
 import torch
+from accelerate.utils import set_module_tensor_to_device
 from peft import LoraConfig, get_peft_model
 from torchao import quantization as ao
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, MambaConfig, MambaForCausalLM
 
 import pypto_ops
 from benchmarks.quantized import compress_, compressed, save_compressed, with_torchao
@@ -197,9 +198,10 @@ def test_a_model_that_has_run_is_already_dense(load, logits):
     assert torch.equal(logits(model), expected)
 
 
-def with_lora(model):
+def with_lora(model, **options):
     torch.manual_seed(1)
-    return get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    options = {"target_modules": "all-linear", "init_lora_weights": False} | options
+    return get_peft_model(model, LoraConfig(**options))
 
 
 @pytest.mark.parametrize("name", ["mixed", "torchao"])
@@ -227,6 +229,78 @@ def test_lora_trains_over_int8_inputs_under_autocast(patch_first, load, tokens, 
         optimiser.step()
     assert losses[-1] < losses[0] - 0.5
     assert calls(step, model, tokens)[f"{OP}_backward"] == LINEARS - 3
+
+
+# A layer that is skipped, a packed one, and one whose parameter is itself called `weight`.
+FLOAT_INPUTS = {"re:.*k_proj": {"weights": INT8 | {"type": "float"}}, "re:.*v_proj": "W4A16_ASYM"}
+READ = FLOAT_INPUTS | {"re:.*q_proj": "W8A8"}
+
+
+def test_a_layers_weight_reads_as_the_dense_one(tiny, logits):
+    stock, model = (ct(READ)(tiny()) for _ in range(2))
+    logits(stock)
+    pypto_ops.patch(model)
+    model = copy.deepcopy(model)
+    model.load_state_dict(model.state_dict(), assign=True)
+    for name, layer in stock.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            weight = model.get_parameter(f"{name}.weight").requires_grad_(False)
+            assert (weight.shape, weight.dtype) == (layer.weight.shape, layer.weight.dtype)
+            assert torch.equal(weight.double(), layer.weight.double())
+            assert torch.equal(weight.data.T[1:], layer.weight.T[1:])
+    assert model.bfloat16().model.layers[0].self_attn.q_proj.weight.dtype == torch.bfloat16
+    pypto_ops.unpatch(model)
+    model.load_state_dict(model.state_dict())
+    assert model.model.layers[0].self_attn.q_proj.weight.dtype == torch.int8
+
+
+@pytest.mark.parametrize("schemes", [FLOAT_INPUTS, READ], ids=["weight-only", "W8A8"])
+def test_dora_is_that_of_the_dense_model(schemes, tiny, tokens, logits, step, calls, close):
+    stock, model = ct(schemes)(tiny()), ct(schemes)(tiny())
+    logits(stock)
+    pypto_ops.patch(model)
+    stock, model = with_lora(stock, use_dora=True), with_lora(model, use_dora=True)
+    close(*({k: p for k, p in m.named_parameters() if "lora_" in k} for m in (model, stock)))
+    assert calls(logits, model)[OP] == 2 * (len(schemes) - 1)
+    if schemes is FLOAT_INPUTS:  # Rounding the inputs can turn an ulp into a level.
+        close(step(model, tokens), step(stock, tokens))
+
+
+def test_a_model_whose_own_code_reads_a_weight(tokens, calls, close):
+    config = MambaConfig(hidden_size=32, num_hidden_layers=1, vocab_size=int(tokens.max()) + 1)
+    model = MambaForCausalLM(config).eval()
+    stock = copy.deepcopy(model)
+    for each in stock, model:
+        compress_(each, {"re:.*_proj": {"weights": INT8}}, 16)
+    pypto_ops.patch(model)
+    close(model(tokens).logits, stock(tokens).logits)
+    assert calls(model, tokens)[OP] > 0
+
+
+@pytest.mark.parametrize("name", ["q_proj", "k_proj", "v_proj"])
+def test_writes_to_a_weight_are_refused(name, tiny):
+    model = ct(READ)(tiny())
+    pypto_ops.patch(model)
+    layer = model.model.layers[0].self_attn.get_submodule(name)
+    before, adapted = contents(layer), with_lora(model, target_modules=[name])
+    for write in (
+        adapted.merge_adapter,
+        lambda: adapted.merge_adapter(safe_merge=True),
+        lambda: layer.weight.data[0].zero_(),
+        lambda: layer.weight.__setitem__(0, 1),
+        lambda: torch.nn.init.normal_(layer.weight),
+        lambda: torch.neg(layer.weight, out=layer.weight),
+    ):
+        with pytest.raises(RuntimeError, match="can only be read"):
+            write()
+    if name != "v_proj":
+        with pytest.raises(RuntimeError, match="before patching"):
+            set_module_tensor_to_device(layer, "weight", "meta")
+    assert contents(layer) == before
+    if name != "k_proj":
+        layer.weight = torch.nn.Parameter(2 * layer.weight)
+        with pytest.raises(RuntimeError, match="a dense weight was assigned"):
+            layer(torch.ones(1, layer.in_features))
 
 
 def test_scales_are_not_trained(load, tokens, step):
