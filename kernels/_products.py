@@ -217,8 +217,7 @@ def _dots(copies: pypto.Tensor, rows: pypto.Tensor) -> pypto.Tensor:
         terms = _wide(part) * part_of(copies, 0, 0, part.shape[0])
         pypto.assemble(pypto.sum(terms, -1, keepdim=True), [first, 0], column)
     pypto.set_vec_tile_shapes(1, aligned(count, 1))
-    # A reshape that is assembled with nothing between gets wrong offsets.
-    return pypto.reshape(column, [1, count]) * 1.0
+    return pypto.reshape(column, [1, count])
 
 
 @dataclass(frozen=True)
@@ -249,6 +248,8 @@ class Layer:
         if product.on_vector_core:
             with own_task():
                 raw = _dots(tokens.copies(left, even_step(count, product.dot_rows, 1)), right)
+                # A reshape that is assembled with no cast or other step between gets wrong offsets.
+                raw = raw * 1.0 if product.dtype == FP32 else raw
         else:
             product.set_tiles(count)
             raw = pypto.matmul(left, right, dtype, b_trans=True)
