@@ -100,7 +100,10 @@ def test_int8_inputs_give_their_librarys_answers_layer_by_layer(name, load, logi
     for path, x in seen.items():
         if name != "W8A8":  # torchao's reciprocal may send a tie the other way.
             x = clear_of_ties(x)
-        close(model.model.get_submodule(path)(x), stock.model.get_submodule(path)(x))
+        # torchao calls `torch._int_mm`, whose sums saturate on oneDNN's kernels without VNNI.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            expected = stock.model.get_submodule(path)(x)
+        close(model.model.get_submodule(path)(x), expected)
 
 
 @pytest.mark.parametrize("name", MAIN)
