@@ -55,7 +55,8 @@ def prepare(
     if not 0 < tokens <= MAX_ROWS:
         raise Unsupported(f"the kernel is for decoding, with 1 to {MAX_ROWS} tokens")
     rows = 1 if tokens == 1 else ROWS
-    products, operands = [], []
+    products: list[Product] = []
+    operands: list[torch.Tensor] = []
     for layer, size in zip(layers, sizes, strict=True):
         products.append(Product.of(layer, layer.bits(size), quantize_input, x.dtype, rows))
         operands += products[-1].operands(layer)

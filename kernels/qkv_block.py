@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import pypto
 import torch
@@ -31,7 +31,7 @@ MAX_HEAD = 512
 # One task finishes all the heads of a step.
 HEADS_PER_STEP = 4
 
-Index = pypto.SymbolicScalar | int
+Index: TypeAlias = pypto.SymbolicScalar | int
 
 
 @dataclass(frozen=True)
