@@ -1,7 +1,7 @@
 """Temperature, top-k and top-p, as transformers applies them before it samples a token."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -42,6 +42,10 @@ def _fake(logits: Tensor, temperature: float, top_k: int, top_p: float, min_keep
     return logits.new_empty(logits.shape)
 
 
+def _backward(needs: Sequence[bool], grad: Tensor, temperature: float, scores: Tensor) -> Tensor:
+    return grad.masked_fill(scores == -math.inf, 0) / temperature
+
+
 def _samples(make: Maker) -> Iterator[Args]:
     def distinct(*shape: int) -> Tensor:
         """The best 256 differ even in bf16, since devices break a tie at the cut differently."""
@@ -70,6 +74,9 @@ define_op(
     reference=reference,
     npu=host_wrapper("filter_logits", "filter_logits"),
     fake=_fake,
+    save=lambda logits, temperature, *_: (temperature,),
+    save_results=[0],
+    backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
     exact=True,

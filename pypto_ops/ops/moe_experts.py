@@ -92,7 +92,8 @@ def reference(
     x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *options: Any
 ) -> Tensor:
     groups = _Groups(experts, gate_up.shape[0])
-    hidden = gated(*_gate_and_up(groups, x, gate_up), *options)
+    gate, up = _gate_and_up(groups, x, gate_up)
+    hidden = gated(gate, up, *options)
     results = widen(groups.times(hidden, down.mT))
     return (results * weights.to(results.dtype)[..., None]).sum(-2).to(x.dtype)
 

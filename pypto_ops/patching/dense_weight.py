@@ -79,7 +79,7 @@ class DenseWeight(Tensor):
 
         def protect(result: Tensor) -> Tensor:
             """A write to a view would be lost, and accelerate would store a moved weight."""
-            is_view = any(torch._C._is_alias_of(result, dense) for dense in expanded)
+            is_view = any(torch._C._is_alias_of(result, dense) for dense in expanded)  # type: ignore[attr-defined]
             is_moved = name == "to" and result.dtype == expanded[0].dtype and is_subject
             return cls.of(result, _held) if is_view or is_moved else result
 

@@ -102,11 +102,12 @@ class Copy:
         """Send a cache's updates through `growing`, which looks at the cache on each call."""
         match node:
             case ast.Call(
-                ast.Attribute(ast.Name("cache" | "past_key_values"), "update"), [_, _, _, *_]
+                ast.Attribute(ast.Name("cache" | "past_key_values") as cache, "update"),
+                [_, _, _, *_],
             ):
                 update = functools.partial(growing.update, self.options.any_device)
                 name = ast.Name(self._use({growing.OP}, update, []), ast.Load())
-                node.args, node.func = [node.func.value, *node.args], ast.copy_location(name, node)
+                node.args, node.func = [cache, *node.args], ast.copy_location(name, node)
         return node
 
     def _swap(self, node: Any) -> Any:

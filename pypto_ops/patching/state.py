@@ -95,4 +95,5 @@ class Patch:
 
     def __init__(self, module: Any, ops: tuple[str, ...], any_device: bool) -> None:
         self.forward = self._apply_gate = self
-        module.__class__ = _loading(type(module), Options(ops, any_device))
+        cls: Any = type(module)
+        module.__class__ = _loading(cls, Options(ops, any_device))
