@@ -39,6 +39,7 @@ def enable(engine: Engine | None = None) -> None:
         torch.ops.load_library(str(_LIBRARY))
         torch.utils.rename_privateuse1_backend("npu")
         torch._register_device_module("npu", _torch_npu)
+        torch.get_device_module.cache_clear()  # It may remember that there was only the CPU.
         torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
         _autocast.register()
         simulate_with(device_queue.launch)
