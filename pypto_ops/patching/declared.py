@@ -143,7 +143,7 @@ def stand_in(called: Any, options: Options) -> tuple[set[str], Any] | None:
 
 
 # A hyper-connection has a loop and no declared meaning, so it and its norm are known by `digest`.
-_DIGESTS = {"1ea54ac6df696da8", "b9a4a310fcd2afe8", "bd4937536045fb9b", "d625f1bc9d06b18e"}
+_DIGESTS = {"ad58939fc84dfb32", "06c949cb35981d03", "b9db78ac9415eb99", "7b217aaa73bec537"}
 _NORMS: dict[type, Any] = {}
 
 

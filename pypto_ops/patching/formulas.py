@@ -39,9 +39,9 @@ SPELLINGS = {
     "cast_last(x, w, eps)": "narrow(wide_unit(x, eps) * (wide(w) or w), x)",
     "one_plus(x, w, eps)": "narrow(wide_unit(x, eps) * (1 + wide(w)), x)",
     "width(x)": "x.shape[-1] or x.size(-1)",
-    "front(x)": "x[..., : width(x) // 2] or x.chunk(2, -1)[0]",
-    "back(x)": "x[..., width(x) // 2 :] or x.chunk(2, -1)[1]",
-    "halves(x)": "torch.cat((-back(x), front(x)), -1)",
+    "halves(x)": "torch.cat((-x[..., width(x) // 2 :], x[..., : width(x) // 2]), -1)",
+    # Not a spelling of `halves`: it cuts an odd width elsewhere.
+    "chunks(x)": "torch.cat((-x.chunk(2, -1)[1], x.chunk(2, -1)[0]), -1)",
     "pairs(x)": "torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)",
     "turned(x, c, s)": "x * c + halves(x) * s",
     "part_turned(x, c, s)": "torch.cat((turned(x[..., : width(c)], c, s), x[..., width(c) :]), -1)",
@@ -113,7 +113,7 @@ def _qk_norm_rope(style: str, turn: str, move: str) -> Formula:
     )
 
 
-_TURNS = {"halves": False, "pairs": True}
+_TURNS = {"halves": False, "chunks": False, "pairs": True}
 # Each is a Formula's fields. They are tried in this order, so a formula comes before its parts.
 FORMULAS = [
     *starmap(_qk_norm_rope, product(STYLES, ("turned", "part_turned"), (".transpose(1, 2)", ""))),

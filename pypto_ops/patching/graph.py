@@ -67,6 +67,11 @@ def literal(fact: Any) -> Value:
     return Value("known", (), fact, repr(fact) if has_literal else None)
 
 
+def is_method(callee: Value) -> bool:
+    """Tell whether `callee` is taken for a method of a tensor."""
+    return callee.op == "attribute" and not callee.path and hasattr(torch.Tensor, callee.fact)
+
+
 def _known(fact: Any, path: str | None, needs: Any = (), test: str = _SAME) -> Value:
     return Value("known", (), fact, path, (*needs, (path, test, fact)) if path else needs)
 
@@ -160,12 +165,14 @@ class Reader:
             keywords = {k: literal(v) for k, v in function.keywords.items()} | keywords
             function = function.func
         name = _FUNCTIONS.get(id(function))
-        if callee.op == "attribute" and not callee.path:
+        if is_method(callee):
             name, args = callee.fact, [callee.args[0], *args]
         if name in _SIGNATURES:
             parts = tuple(_bind(_SIGNATURES[name], args, keywords).values())
+            if name == "silu" and parts[1].fact is not False:
+                raise Unreadable("it may write to its input")
             return Value(name, parts, needs=callee.needs)
-        if isinstance(function, nn.Module):
+        if isinstance(function, nn.Module) and type(function).__call__ is nn.Module.__call__:
             function = MethodType(guards.stock_class(function).forward, callee)
         if isinstance(function, MethodType) and isinstance(function.__self__, Value):
             args, function = [function.__self__, *args], function.__func__

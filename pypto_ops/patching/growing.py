@@ -16,7 +16,7 @@ from pypto_ops.patching import source
 OP = "growing_cache"
 
 # The digests of `update` in Cache, DynamicLayer and DynamicSlidingWindowLayer.
-_CACHE, _FULL, _SLIDING = "8a92b9b21e69e181", "816f56b87c2a49ba", "7898a2779e27386a"
+_CACHE, _FULL, _SLIDING = "c420d988a011b2a9", "2dd52dd14e709993", "0885d7f79b341528"
 
 
 def is_plain_inference() -> bool:

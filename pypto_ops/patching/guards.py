@@ -49,7 +49,7 @@ def is_kernelized(module: Any) -> bool:
 
 def why_call(m: Any, known: tuple[Any, Any]) -> str | None:
     """Return what calling a module would do beside its `known` class and forward, if anything."""
-    if stock_class(m) is not known[0] or known[0].forward is not known[1]:
+    if m is None or stock_class(m) is not known[0] or known[0].forward is not known[1]:
         return "was replaced"
     if m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks:
         return "has hooks"

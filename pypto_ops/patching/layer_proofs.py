@@ -22,23 +22,23 @@ from pypto_ops.patching.plan import declared_class
 from pypto_ops.patching.source import Unreadable
 
 # Qwen3.5-MoE's, Llama's and Qwen3.5's.
-_LAYERS = {"f6a926e22ac714cc", "159ee8c81ae86369", "fc656695c05f5f28"}
+_LAYERS = {"fdfdc848880cfa69", "608094661e38b80e", "6238b6477d8cd2e6"}
 # Whether each has head norms, and a gate.
 _ATTENTIONS = {
-    "e3ea713f02dbf78b": (False, False),  # Llama
-    "235bf5f76f185111": (False, False),  # Qwen2
-    "be6e2eb2c7c9b364": (False, False),  # Mistral
-    "7286411f4d46b33b": (True, False),  # Qwen3
-    "63e271672880e7e5": (True, True),  # Qwen3.5
+    "edbaee5c05b56fdb": (False, False),  # Llama
+    "924e26073e47909a": (False, False),  # Qwen2
+    "724b55300672cd05": (False, False),  # Mistral
+    "990460f22aaade32": (True, False),  # Qwen3
+    "643d41e609e15e16": (True, True),  # Qwen3.5
 }
-_SDPA = "d7872b206ff7c0b3"
-_DELTA = "3b492512db417f1b"
+_SDPA = "0d00b9d3f459d7fd"
+_DELTA = "a3cd1660e137593c"
 _DELTA_HELPERS = {
-    "apply_mask_to_padding_states": "4d1d631c69b526a7",
-    "causal_conv1d_forward": "1c3319278fdba18d",
+    "apply_mask_to_padding_states": "aef1308e0d755e78",
+    "causal_conv1d_forward": "3bd9e9528652d0a6",
 }
 # Those of `update_recurrent_state` in Cache and LinearAttentionLayer, which copy into the state.
-CACHE_UPDATE, STATE_UPDATE = "d6ab4d00b90a5c47", "e55c8615d34b90b4"
+CACHE_UPDATE, STATE_UPDATE = "0644867136160657", "54eb3c67e9541dd0"
 
 ATTENTION_PRODUCTS = "q_proj", "k_proj", "v_proj", "o_proj"
 DELTA_PRODUCTS = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"
@@ -182,6 +182,8 @@ def mixer_name(layer: Any) -> str | None:
 def first_half(layer: nn.Module) -> Half:
     """Raises Unreadable, with the reason, unless the blocks compute the layer up to its MLP."""
     prover = _Prover(layer, str(mixer_name(layer)))
+    if type(prover.child).__call__ is not nn.Module.__call__:
+        raise Unreadable(f"its {prover.half.name} has a __call__ of its own")
     prover.norm("input_layernorm")
     (_attention if prover.half.name == "self_attn" else _delta)(prover)
     return prover.done()
@@ -193,7 +195,9 @@ def second_half(layer: nn.Module) -> Half | None:
     gate, up = (f"builtin.linear(x, {name}, {name}_bias)" for name in MLP_PRODUCTS[:2])
     maths = f"builtin.linear(silu({gate}) * {up}, down_proj, down_proj_bias)"
     found = prover.read("self.mlp(x)", maths, "x")
-    if not found or any(found[name].path != f"self.mlp.{name}.weight" for name in MLP_PRODUCTS):
+    own = {name: f"self.mlp.{name}.weight" for name in MLP_PRODUCTS}
+    own |= {f"{name}_bias": f"self.mlp.{name}.bias" for name in MLP_PRODUCTS}
+    if not found or any(found[operand].path != path for operand, path in own.items()):
         return None
     try:
         prover.products(MLP_PRODUCTS)

@@ -1,6 +1,7 @@
 """Which ops a module runs under a plan, and why it does not run the others."""
 
 import inspect
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def _unmet(module: Any, copy: Copy) -> str | None:
         return None
     path = next(path for test, path in copy.tests.items() if not copy.compile(test)(module))
     known = copy.bypassed.get(f"self.{path}")
-    why = guards.why_call(module.get_submodule(path), known) if known else "was replaced"
+    why = guards.why_call(attrgetter(path)(module), known) if known else "was replaced"
     return f"its {path} {why}"
 
 

@@ -43,7 +43,7 @@ class Copy:
         if growing.OP in options.ops:
             source.edited(self.tree, self._grow)
         self.tree.body = self._block(self.tree.body)
-        source.edited(self.tree, self._swap)
+        source.edited(self.tree, self._redirect)
         if "attention" in self.ops:
             paged.put_in(self.tree.body, self._name)
         del self.reader  # It would keep the module alive.
@@ -110,16 +110,29 @@ class Copy:
                 node.args, node.func = [cache, *node.args], ast.copy_location(name, node)
         return node
 
-    def _swap(self, node: Any) -> Any:
+    def _redirect(self, node: Any) -> Any:
+        """Swap only what is called or looked up in, since other code may tell a copy apart."""
+        match node:
+            case ast.Call(ast.Attribute(_, "get_interface") as lookup):
+                lookup.value = self._swap(lookup.value, is_table=True)
+            case ast.Subscript(ctx=ast.Load()):
+                node.value = self._swap(node.value, is_table=True)
+            case ast.Call():
+                node.func = self._swap(node.func, is_table=False)
+        return node
+
+    def _swap(self, node: Any, is_table: bool) -> Any:
         """Swap a function for its stand-in, or for a copy of it that uses our ops."""
-        if not (source.root(node) and isinstance(node.ctx, ast.Load)):
+        if not source.root(node):
             return node
         value = self.reader().read(node)
         function, options = source.plain(value.fact), self.options
+        if is_table != (type(function).__name__ == "AttentionInterface"):
+            return node
         if swap := declared.stand_in(value.fact, options):
             return ast.Name(self._use(*swap, [value]), ast.Load())
         table = None
-        if type(function).__name__ == "AttentionInterface":
+        if is_table:
             table = declared.Interfaces(function)
             function, options = table.stock, options._replace(any_layout=True)
         elif not source.is_helper(function) or function in self.callers:

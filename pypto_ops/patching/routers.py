@@ -52,10 +52,10 @@ def _deepseek_v3(self: Any, x: Tensor) -> Any:
 
 
 _ROUTERS: dict[str, _Router] = {
-    "cb2a5dc2b8d17c65": _qwen3,
-    "943989d46ce2a8b0": _qwen3_5,
-    "9457fd9645639176": _mixtral,
-    "7dc1cc4a67605680": _deepseek_v3,
+    "e1cb66e4ba5aca68": _qwen3,
+    "e7e6ab30613e4e9d": _qwen3_5,
+    "7a04ebe00575119d": _mixtral,
+    "2db8c91d002dc0b6": _deepseek_v3,
 }
 
 

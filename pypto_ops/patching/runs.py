@@ -11,10 +11,13 @@ from typing import Any
 
 from pypto_ops.patching import patterns, source
 from pypto_ops.patching.formulas import Formula
-from pypto_ops.patching.graph import Reader, Value
+from pypto_ops.patching.graph import Reader, Value, is_method
 
 # Operations that do nothing but give their result.
 _FREE = ("known", "attribute", "tuple", "slice")
+# Operations whose result may share the memory of their first operand.
+_VIEWS = {"attribute", "subscript", "through", "chunk", "split", "transpose", "unsqueeze"}
+_VIEWS |= {"flatten", "float", "to", "type", "type_as"}
 
 
 def _flatten(run: list[Any], scope: dict[str, Any]) -> list[Any]:
@@ -41,7 +44,9 @@ class Run:
 
     def __init__(self, run: list[ast.stmt], reader: Reader) -> None:
         self.lines, self.places = _flatten(run, reader.scope), dict[Value, int]()
-        self.unneeded, self.reads = set[int](), list[set[Value]]()
+        self.unneeded, self.replaced, self.reads = set[int](), set[int](), list[set[Value]]()
+        # For the result of a method, the tensor whose method it is.
+        self.receivers: dict[Value, Value] = {}
         for place, line in enumerate(self.lines):
             loads = source.loads(line)
             self.reads.append({v for k, v in reader.variables.items() if k in loads})
@@ -50,18 +55,27 @@ class Run:
                 value = reader.variables[names[0]]
                 if names[0].startswith("_pypto_"):
                     self.places.setdefault(value, place)
+                if isinstance(line.value, ast.Call) and value.op == "unknown":
+                    callee = reader.read(line.value.func)
+                    self.receivers |= {value: callee.args[0]} if is_method(callee) else {}
                 if isinstance(line.value, ast.Name) or value.op in _FREE:
                     self.unneeded.add(place)
 
+    def _bases(self, value: Value) -> list[Value]:
+        """Return `value`, and those that it may be a view of."""
+        base = value.args[0] if value.op in _VIEWS else self.receivers.get(value)
+        return [value, *(self._bases(base) if base else ())]
+
     def _may_change(self, values: set[Value], start: int, end: int) -> bool:
         """Tell whether unknown code between two lines gets `values` or their views, to write to."""
-        values = {value for value in values if value.op != "known" and not value.path}
+        values = {base for value in values for base in self._bases(value) if base.op != "known"}
+        paths = {value.path for value in values} - {None}
         for value, place in self.places.items():
-            if values & self.reads[place]:
-                is_method = any(
-                    v.op == "attribute" and not v.path for v in self.reads[place] & values
-                )
-                if start < place < end and value.op == "unknown" and not is_method:
+            is_metadata = value.op == "attribute" and value.fact in ("shape", "dtype", "device")
+            if value.path in paths or (values & self.reads[place] and not is_metadata):
+                # A tensor's own methods that write are known by their names, and end the run.
+                is_own = self.receivers.get(value) in values
+                if start < place < end and value.op == "unknown" and not is_own:
                     return True
                 values.add(value)
         return False
@@ -77,6 +91,9 @@ class Run:
             at = next((v for v in own if any(patterns.matches(shared, v, (met, ())))), None)
             # What lies wholly in another function is put in when that function is rewritten.
             if at is None or (root.op == "through" and start == end):
+                continue
+            # Two norms of one sum cannot both take its line.
+            if self.places[at] in self.replaced:
                 continue
             is_at_hand = all(v.path or self.places.get(v, end) < self.places[at] for v in given)
             if is_at_hand and not self._may_change({*own, *given}, start, end):
@@ -95,6 +112,7 @@ class Run:
             results = ", ".join(f"_pypto_{line}" for line in dict.fromkeys((end, place)))
             call = f"{results} = {name}({', '.join(near.get(v) or str(v.path) for v in given)})"
             taken.update(covered)
+            self.replaced.add(place)
             self.unneeded.update(self.places.get(value, end) for value in covered)
             self.lines[end] = source.statement("pass", self.lines[end])
             self.lines[place] = source.statement(call, self.lines[place])

@@ -68,18 +68,17 @@ def plain(function: Any) -> Any:
 def syntax_digest(function: Any) -> str:
     """Identify a function by its syntax, apart from comments and the names of its variables."""
     variables = {name: index for index, name in enumerate(function.__code__.co_varnames)}
-    nodes = (node for line in body(function) for node in ast.walk(line))
-    words = [
-        [
-            type(n).__name__,
-            *(
-                variables.get(w, w)
-                for w in map(vars(n).get, ("id", "attr", "arg", "value"))
-                if not isinstance(w, ast.AST)
-            ),
-        ]
-        for n in nodes
-    ]
+
+    def spelled(node: Any) -> Any:
+        if isinstance(node, ast.Name):
+            return "Name", variables.get(node.id, node.id)
+        if isinstance(node, ast.AST):
+            # Python adds fields from time to time, which are empty in older code.
+            parts = [(k, spelled(v)) for k, v in ast.iter_fields(node) if v not in (None, [])]
+            return type(node).__name__, sorted(parts)
+        return list(map(spelled, node)) if isinstance(node, list) else node
+
+    words = spelled(body(function))
     return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
 
 

@@ -154,6 +154,32 @@ def test_a_layer_with_other_maths_is_left(tiny, decode, calls):
     assert not BLOCKS & set(calls(decode(model)))
 
 
+def test_an_mlp_that_leaves_out_a_bias(tiny, decode, close):
+    class Unbiased(nn.Module):
+        def forward(self, x):
+            up = nn.functional.linear(x, self.up_proj.weight)
+            return self.down_proj(self.act_fn(self.gate_proj(x)) * up)
+
+    model = tiny("llama", mlp_bias=True)
+    model.model.layers[0].mlp.__class__ = Unbiased
+    expected = decode(model)()
+    pypto_ops.patch(model)
+    close(decode(model)(), expected)
+
+
+def test_attention_with_a_call_of_its_own(tiny, decode, close):
+    model = tiny()
+
+    class Halved(type(model.model.layers[0].self_attn)):
+        def __call__(self, *args, **kwargs):
+            return super().__call__(*args, **kwargs)[0] / 2, None
+
+    model.model.layers[0].self_attn.__class__ = Halved
+    expected = decode(model)()
+    pypto_ops.patch(model)
+    close(decode(model)(), expected)
+
+
 def test_the_report_says_why_if_the_blocks_were_named(tiny):
     model = tiny()
     model.model.layers[1].self_attn.register_forward_hook(lambda *_: None)

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import pypto_ops
+from pypto_ops.patching import source
 
 LAYER = """
 import math, torch
@@ -32,13 +34,22 @@ class Swish(nn.Module):
     def forward(self, t):
         return t * torch.sigmoid(t)
 
+class Twice(Swish):
+    def __call__(self, t):
+        return 2 * super().__call__(t)
+
+def gated(a, b):
+    return F.silu(a) * b
+
 class Mine(nn.Module):
     def __init__(self):
         super().__init__()
         self.g, self.tiny, self.flag = nn.Parameter(torch.randn(8)), 0.1, True
         self.f, self.h = nn.Linear(8, 8), nn.Linear(8, 8)
-        self.swish, self.gelu, self.relu_ = Swish(), nn.GELU("tanh"), nn.ReLU(inplace=True)
-        self.norm = nn.RMSNorm(8)
+        self.swish, self.gelu, self.twice, self.act = Swish(), nn.GELU("tanh"), Twice(), gated
+        self.clip, self.overwrite = nn.Hardtanh(inplace=True), nn.SiLU(inplace=True)
+        self.norm, self.kept = nn.RMSNorm(8), nn.Buffer(torch.randn(2, 3, 5, 8))
+        self.parts = [nn.ModuleDict(dict(rms_norm=nn.RMSNorm(8), gelu=nn.GELU()))]
 
     def unit(self, t):
         return t * (t.square().mean(dim=-1, keepdim=True) + self.tiny) ** -0.5
@@ -54,6 +65,9 @@ CASES = [
     ("u = self.unit(x.float()).type_as(x)\nif self.flag: u = u * self.g\nreturn u", "rms_norm"),
     ("return self.norm(x)", "rms_norm"),
     ("x = y + x\nreturn self.f(self.unit(x) * self.g) + x", "add_rms_norm"),
+    ("x = y + x\nreturn self.unit(x) * self.g - self.unit(x) * self.f.bias",
+     "add_rms_norm rms_norm"),
+    ("return gated(x, y) if self.act is gated else z", "swiglu"),
     ("a = F.silu(self.f(x))\nb = self.h(x)\nreturn b * a", "swiglu"),
     ("a, b = self.f(x).chunk(2, -1)\nreturn self.swish(a).mul(b)", "swiglu"),
     ("for _ in range(2):\n    x += self.swish(y) * z\nreturn x", "swiglu"),
@@ -71,6 +85,7 @@ CASES = [
     ("return F.silu(x[:1]) * y", None),
     ("return x[:1] * y + swap(x[:1]) * z", None),
     ("return x * y[..., :1] + swap(x) * z[..., :1]", None),
+    ("x, y, z = x[..., :7], y[..., :7], z[..., :7]\nreturn x * y + swap(x) * z", None),
     ("return F.scaled_dot_product_attention(x[0], y[0], z[0])", None),
     # Near misses, some of which no numerical probe would notice.
     (f"return {UNIT.replace('-1', '-2')}", None),
@@ -83,12 +98,19 @@ CASES = [
     ("return x * y - swap(x) * z", None),
     ("return x * y + swap(z) * z", None),
     ("return x * y + swap(noted(x)) * z", None),
+    ("return self.twice(x) * y", None),
+    ("return self.parts[0].rms_norm(x) + self.parts[0].gelu(x) * y", None),
     # Something changes a tensor on the way.
     ("a = F.silu(x)\nx.mul_(2)\nreturn a * y", None),
     ("a = F.silu(x)\nb = x[0].mul_(2)\nreturn a * y", None),
     ("a = F.silu(x)\nx[0] = 1\nreturn a * y", None),
-    ("return F.silu(x) * self.relu_(x)", None),
-    ("a = F.silu(x)\nb = self.relu_(a)\nreturn a * y", None),
+    ("return F.silu(x) * self.clip(x)", None),
+    ("return F.silu(x) * self.overwrite(x)", None),
+    ("return F.silu(x) * self.clip(x.data)", None),
+    ("return F.silu(x[0]) * self.clip(x)[1]", None),
+    ("return F.silu(x.view(-1)) * self.clip(x).view(-1)", None),
+    ("return F.silu(self.kept) * self.clip(self.kept)", None),
+    ("a = F.silu(x)\nb = self.clip(a)\nreturn a * y", None),
     ("a = F.silu(x)\nb = torch.add(y, z, out=x)\nreturn a * y", None),
 ]  # fmt: skip
 
@@ -107,8 +129,41 @@ def test_a_class_of_the_users_own(body, op, tmp_path, calls, close):
     layer, inputs = copy.deepcopy(stock), torch.randn(3, 2, 3, 5, 8)
     report = pypto_ops.patch(layer)
     close(layer(*inputs.clone()), stock(*inputs.clone()))
-    assert calls(layer, *inputs).keys() - {"linear"} == {op} - {None}
-    assert op is None or op in {entry.op for entry in report.patched}
+    expected = set((op or "").split())
+    assert calls(layer, *inputs).keys() - {"linear"} == expected
+    assert expected <= {entry.op for entry in report.patched}
+
+
+def test_a_child_that_is_taken_away(tmp_path):
+    layer = layer_with("if self.swish:\n    x = self.swish(x) * y\nreturn x", tmp_path)
+    pypto_ops.patch(layer)
+    layer.swish = None
+    assert layer(x := torch.randn(8), x, x) is x
+    assert not {entry.op for entry in pypto_ops.report(layer).patched} & {"swiglu"}
+
+
+def test_other_uses_of_the_table_of_attention_functions(tmp_path):
+    layer = layer_with('return TABLE.get("sdpa"), "sdpa" in TABLE', tmp_path)
+    type(layer).forward.__globals__["TABLE"] = ALL_ATTENTION_FUNCTIONS
+    pypto_ops.patch(layer)
+    assert layer(0, 0, 0) == (ALL_ATTENTION_FUNCTIONS["sdpa"], True)
+
+
+@pytest.mark.parametrize(
+    "bodies",
+    [
+        ("return x[1:]", "return x[:1]"),
+        ("if z:\n    x = y\n    y = z", "if z:\n    x = y\nelse:\n    y = z"),
+        ("return f(g(x), h())", "return f(g(), h(x))"),
+        ("a = x\nreturn self.a", "b = x\nreturn self.b"),
+    ],
+)
+def test_a_digest_tells_these_apart(bodies, tmp_path):
+    digests = set()
+    for name, body in zip("ab", bodies, strict=True):
+        (tmp_path / name).mkdir()
+        digests.add(source.syntax_digest(type(layer_with(body, tmp_path / name)).forward))
+    assert len(digests) == 2
 
 
 def test_what_reading_assumed_is_checked_on_every_call(tmp_path, calls, close):
