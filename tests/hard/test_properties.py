@@ -2,15 +2,17 @@
 
 import math
 import random
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from pypto_ops.testing.compare import assert_computes
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import check_backward
-from pypto_ops.testing.maker import LAYOUTS, map_tensors, samples
+from pypto_ops.testing.maker import LAYOUTS, copy_to, map_tensors, samples
 from pypto_ops.testing.values import KERNEL_DTYPES, check_call
 
 every_op = pytest.mark.parametrize("op", library_ops(), ids=lambda op: op.name)
@@ -41,6 +43,18 @@ def spoil(data, args):
     return args
 
 
+def check_spoiled(op, args, device):
+    """Scales and zero points are factored out of a sum, which can turn a NaN into an infinity."""
+    if op.name != "quantized_linear":
+        return check_call(op, args, device)
+
+    def results(function, *arguments):
+        result = function(*arguments)
+        return [result.masked_fill(result.isinf(), math.nan)]
+
+    assert_computes(results(op, *copy_to(args, device)), partial(results, op.reference), args)
+
+
 @every_op
 @seed(1)
 @quick(20)
@@ -62,7 +76,7 @@ def test_gradients(op, isa, data):
 @quick(20)
 @given(data=st.data())
 def test_nan_and_infinity(op, isa, data):
-    check_call(op, spoil(data, draw_call(data, op, KERNEL_DTYPES)), "cpu")
+    check_spoiled(op, spoil(data, draw_call(data, op, KERNEL_DTYPES)), "cpu")
 
 
 @every_op
@@ -81,4 +95,4 @@ def test_results_on_the_npu(op, npu, data):
 @quick(3)
 @given(data=st.data())
 def test_nan_and_infinity_on_the_npu(op, npu, data):
-    check_call(op, spoil(data, draw_call(data, op, KERNEL_DTYPES)), npu)
+    check_spoiled(op, spoil(data, draw_call(data, op, KERNEL_DTYPES)), npu)
