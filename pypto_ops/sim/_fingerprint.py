@@ -10,7 +10,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterable
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, UnionType
 from typing import Any
 
 import torch
@@ -98,10 +98,12 @@ class _Walk:
             case type() if _is_library(value.__module__):
                 return value.__module__, value.__qualname__
             case type():
-                members = vars(value).items()
+                members = [m for m in vars(value).items() if m[0] != "_abc_impl"]
                 return value.__bases__, [
                     m for m in members if not m[0].startswith("__") or callable(m[1])
                 ]
+            case UnionType():
+                return value.__args__
             case BuiltinFunctionType(__self__=dict() | list() | tuple() | set() as container):
                 return container, value.__name__
             case BuiltinFunctionType():

@@ -50,6 +50,13 @@ def effects(op: Op, function: Function, args: Args) -> tuple[Tensor, ...]:
     )
 
 
+def _is_exact(actual: Tensor, eager: Tensor) -> bool:
+    """On an NPU 16-bit values pass through casts and arithmetic, which change the bits of a NaN."""
+    if actual.is_cpu or actual.dtype not in (torch.bfloat16, torch.float16):
+        return same_bits(actual, eager)
+    return same_bits(*(t.masked_fill(t.isnan(), torch.nan) for t in (actual.cpu(), eager)))
+
+
 def assert_matches_reference(op: Op, args: Args, actual: tuple[Tensor, ...]) -> None:
     """`actual` holds the `effects` of a call on a copy of the CPU arguments `args`."""
     if not op.exact:
@@ -57,7 +64,7 @@ def assert_matches_reference(op: Op, args: Args, actual: tuple[Tensor, ...]) -> 
         return
     eager = effects(op, op.reference, copy_to(args, "cpu"))
     expect(len(actual) == len(eager), f"there are {len(actual)} results, not {len(eager)}")
-    expect(all(map(same_bits, actual, eager)), "the result differs from the reference")
+    expect(all(map(_is_exact, actual, eager)), "the result differs from the reference")
 
 
 def check_call(op: Op, args: Args, device: torch.device | str) -> None:
