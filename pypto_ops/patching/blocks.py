@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pypto_ops.patching import growing, guards, layer_proofs, quantized, source
-from pypto_ops.patching.formulas import OPT_IN_OFF_CPU, TAKEOVERS, Takeover
+from pypto_ops.patching.formulas import TAKEOVERS, Takeover
 from pypto_ops.patching.layer_proofs import Half
 
 OP = "blocks"
@@ -190,6 +190,13 @@ def _feed_forward(layer: Any, half: Half | None, x: Tensor) -> Tensor:
     return x + (out[0] if isinstance(out, tuple) else out)
 
 
+def _wins_on_npu(layer: Any, x: Tensor) -> bool:
+    """The cost model shows a gain for one token through an attention layer with plain weights."""
+    if x.shape[:2] != (1, 1) or "self_attn" not in layer._modules:
+        return False
+    return all(type(w) is nn.Parameter and w.dtype is x.dtype for w in layer.parameters())
+
+
 def _forward(
     self: Any, x: Any = None, /, *more: Any, attention_mask: Any = None,
     position_embeddings: Any = None, cache: Any = None, **keywords: Any,
@@ -198,7 +205,7 @@ def _forward(
         return NotImplemented
     if x.dim() != 3 or not 0 < x.shape[0] * x.shape[1] <= MOST_ROWS:
         return NotImplemented
-    if not x.is_cpu and OP in OPT_IN_OFF_CPU and not vars(self)[guards.PLAN].options.any_device:
+    if not (x.is_cpu or vars(self)[guards.PLAN].options.any_device or _wins_on_npu(self, x)):
         return NotImplemented
     if any(keywords[name] is not None for name in keywords.keys() - _IDLE_KEYWORDS):
         return NotImplemented

@@ -70,7 +70,7 @@ def patch(model: nn.Module, ops: str | Iterable[str] | None = None, strict: bool
     """Make this instance of a model run on the library's ops, and report what changed.
 
     `ops` is one name, several, or "all", and replaces any earlier choice. The default is every op
-    on the CPU, and all but `linear` and `attention` on an NPU. With `strict`, a layer that would be
+    on the CPU, and on an NPU those that should save launches. With `strict`, a layer that would be
     skipped raises RuntimeError, and the model stays as it was.
     """
     result, plans = survey(model, ops)

@@ -22,8 +22,8 @@ OPS += ["rope", "swiglu", "geglu", "add_rms_norm", "qk_norm_rope", "mhc_pre", "m
 OPS += ["quantized_linear", "moe_experts", "moe_route", "filter_logits", "growing_cache", "blocks"]
 # On an NPU each of these would stand in for a single launch of the vendor's tuned kernel.
 OPT_IN_OFF_CPU = ["linear", "attention", "filter_logits"]
-# The blocks bring `attention` with them, and only that reads a growing cache in place.
-OPT_IN_OFF_CPU += ["growing_cache", "blocks"]
+# Only our `attention` reads a growing cache in place.
+OPT_IN_OFF_CPU += ["growing_cache"]
 
 # Shorthands, each with its spellings. These agree in dtype, and may differ in their rounding.
 SPELLINGS = {

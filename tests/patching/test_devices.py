@@ -55,7 +55,8 @@ def test_large_fusions_run_on_pypto_kernels(family, settings, large_ops, npu, pa
     close(result, prefill_and_decode(stock, tokens), check_device=False)
     assert large_ops <= ops
     # The model was patched on the CPU, and the default has followed it.
-    assert not {"linear", "attention"} & ops
+    assert "linear" not in ops
+    assert ("attention" in ops) == ("qkv_block" in ops)
     assert not fallbacks
 
 
@@ -72,6 +73,17 @@ def test_a_decoded_token_runs_on_the_blocks(family, npu, tiny, tokens, close):
     assert not fallbacks
 
 
+@pytest.mark.parametrize("sequences", [1, 2])
+@torch.no_grad()
+def test_the_blocks_are_the_default_for_one_sequence(sequences, npu, pair, tokens, close):
+    (stock, model), tokens = pair(num_hidden_layers=1), tokens[:sequences]
+    cache = model.to(npu)(tokens[:, :-1].to(npu), use_cache=True).past_key_values
+    logits, ops, fallbacks = recorded(lambda: model(tokens[:, -1:].to(npu), cache=cache).logits)
+    close(logits, stock(tokens).logits[:, -1:], check_device=False)
+    assert ("mlp_block" in ops) == (sequences == 1)
+    assert not fallbacks
+
+
 def test_linear_and_attention_are_opt_in_on_the_npu(npu, tiny):
     model = tiny().to(npu)
     default, everything = (
@@ -83,7 +95,6 @@ def test_linear_and_attention_are_opt_in_on_the_npu(npu, tiny):
         "attention",
         "filter_logits",
         "growing_cache",
-        "blocks",
     }
 
 
