@@ -62,7 +62,7 @@ class DenseWeight(Tensor):
         return 0
 
     @classmethod
-    @torch.compiler.disable
+    @torch._disable_dynamo  # `torch.compiler.disable` would import the compiler now.
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
         if any(isinstance(target, cls) for target in _written(name, args, kwargs)):

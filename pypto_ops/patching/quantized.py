@@ -195,7 +195,7 @@ def _expanded(module: Any, held: _Held) -> Any:
     return held.dense
 
 
-@torch.compiler.disable
+@torch._disable_dynamo  # `torch.compiler.disable` would import the compiler now.
 def _through_library(module: Any, held: _Held, input: Tensor) -> Tensor:
     is_compressed = module.quantization_status == "compressed"
     if is_compressed and held.is_taken and not _holds_integers(module):

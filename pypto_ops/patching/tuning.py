@@ -74,6 +74,9 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
     usable = {entry.op for entry in candidates.patched}
     if not inputs.keys() & {"max_new_tokens", "cache", "past_key_values"}:
         usable -= {"growing_cache", "blocks"}  # They act only on a cache that has a past.
+    samples = getattr(getattr(model, "generation_config", None), "do_sample", False)
+    if not ("max_new_tokens" in inputs and inputs.get("do_sample", samples)):
+        usable -= {"filter_logits"}
     # One run without it would have compressed-tensors expand the weights for good.
     kept = [op for op in ["quantized_linear"] if op in usable]
     reasons = {}

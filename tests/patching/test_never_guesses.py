@@ -63,7 +63,9 @@ CHANGES = [hook_output, hook_input, hook_gradient, wrap_forward, subclass]
     ("family", "path", "op", "change"),
     [(*case, change) for case in BYPASSED for change in CHANGES] + [(*BYPASSED[0], parametrise)],
 )
-def test_a_changed_module(family, path, op, change, patched_first, tiny, tokens, step, close):
+def test_a_changed_module(
+    family, path, op, change, patched_first, tiny, tokens, step, close, calls
+):
     stock, model = tiny(family), tiny(family)
     change(stock.model.layers[1].get_submodule(path))
     if patched_first:
@@ -72,7 +74,12 @@ def test_a_changed_module(family, path, op, change, patched_first, tiny, tokens,
     report = pypto_ops.report(model) if patched_first else pypto_ops.patch(model)
     # A linear layer is still called, so its hooks run; a parametrised weight is read as it is.
     is_harmless = change is parametrise or (op == "linear" and "hook" in change.__name__)
-    assert is_harmless or op in {entry.op for entry in report.skipped}
+    if patched_first and op == "linear" and change in (wrap_forward, subclass):
+        # What is added later calls the patched forward.
+        assert not report.skipped
+        assert calls(model.model.layers[1].mlp.up_proj, torch.ones(32))["linear"] == 1
+    else:
+        assert is_harmless or op in {entry.op for entry in report.skipped}
     close(step(model, tokens), step(stock, tokens))
 
 
