@@ -166,7 +166,8 @@ def _files_used_by(name: str) -> frozenset[str]:
         r"from pypto_ops\.kernels(?:\.(\w+)| import (.+))", (KERNELS / f"{name}.py").read_text()
     )
     names = re.findall(r"\w+", " ".join(map("".join, imports)))
-    return frozenset([name]).union(*map(_files_used_by, names))
+    files = (each for each in names if (KERNELS / f"{each}.py").exists())  # Not `as` or an alias.
+    return frozenset([name]).union(*map(_files_used_by, files))
 
 
 def ops_using(file: Path) -> list[Op]:
