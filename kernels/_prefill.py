@@ -62,7 +62,23 @@ class Rows(ABC):
     def _write(self, result: pypto.Tensor) -> None:
         pypto.assemble(result, self.corner, self.out)
 
-    def attend(self, start: Index, keys: Index, is_first: bool, is_last: bool) -> None:
+    def attend(self, reach: pypto.SymbolicScalar) -> None:
+        """Take in the first ``reach`` keys, a block at a step."""
+        size = self.block.keys
+        for step in pypto.loop((reach + size - 1) // size):
+            start = step * size
+            keys = (reach - start).min(size)
+            if pypto.cond(pypto.is_loop_begin(step)):
+                if pypto.cond(pypto.is_loop_end(step)):
+                    self._step(start, keys, is_first=True, is_last=True)
+                else:
+                    self._step(start, keys, is_first=True, is_last=False)
+            elif pypto.cond(pypto.is_loop_end(step)):
+                self._step(start, keys, is_first=False, is_last=True)
+            else:
+                self._step(start, keys, is_first=False, is_last=False)
+
+    def _step(self, start: Index, keys: Index, is_first: bool, is_last: bool) -> None:
         values = self.values(start, keys)
         scores = self.scores(start, keys, is_last)
         old_top = FLOOR if is_first else self._carried(self.top)

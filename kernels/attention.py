@@ -149,18 +149,7 @@ def _kernel(variant: _Variant) -> Kernel:
             for row in pypto.loop(0, all_rows, block.rows):
                 reach = all_keys.min(row + block.rows) if variant.is_causal else all_keys
                 queries = _Queries(variant, tensors, index, row)
-                for step in pypto.loop((reach + block.keys - 1) // block.keys):
-                    start = step * block.keys
-                    keys = (reach - start).min(block.keys)
-                    if pypto.is_loop_begin(step):
-                        if pypto.is_loop_end(step):
-                            queries.attend(start, keys, is_first=True, is_last=True)
-                        else:
-                            queries.attend(start, keys, is_first=True, is_last=False)
-                    elif pypto.is_loop_end(step):
-                        queries.attend(start, keys, is_first=False, is_last=True)
-                    else:
-                        queries.attend(start, keys, is_first=False, is_last=False)
+                queries.attend(reach)
 
     return attention_kernel
 

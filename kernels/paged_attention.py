@@ -203,18 +203,7 @@ def _prefill_kernel(layout: _Layout) -> Kernel:
             tokens = excess(_within(starts[sequence + 1], query.shape[0]), first)
             for row in pypto.loop(0, tokens, block.rows):
                 rows = _Queries(block, cache, tensors, sequence, head, first + row, tokens - row)
-                for step in pypto.loop((rows.reach + block.keys - 1) // block.keys):
-                    start = step * block.keys
-                    keys = (rows.reach - start).min(block.keys)
-                    if pypto.is_loop_begin(step):
-                        if pypto.is_loop_end(step):
-                            rows.attend(start, keys, is_first=True, is_last=True)
-                        else:
-                            rows.attend(start, keys, is_first=True, is_last=False)
-                    elif pypto.is_loop_end(step):
-                        rows.attend(start, keys, is_first=False, is_last=True)
-                    else:
-                        rows.attend(start, keys, is_first=False, is_last=False)
+                rows.attend(rows.reach)
 
     return paged_prefill_kernel
 
