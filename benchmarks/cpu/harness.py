@@ -1,14 +1,26 @@
-"""Times contenders in turn, so that drift in the machine's speed falls on all alike."""
+"""The one way to measure each of time, growth and peak memory."""
 
+import ctypes
+import gc
+import multiprocessing
+import re
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
 Run = Callable[[], object]
+Setup = Callable[[], Mapping[str, Run]]
 OURS = "ours"
+TENTHS = "ten calls on a tenth each"
+THREADS = 2
+
+_libc = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # <malloc.h>
 
 
 @dataclass(frozen=True)
@@ -16,20 +28,36 @@ class Case:
     """One row of the table.
 
     `setup` builds the inputs and returns the contenders by name, one of them `OURS`. Each key of
-    `targets` names a peer, or several joined by "|" for the fastest of them, and its value is how
-    many times faster we must be: 1 / 1.3 means "within 1.3x of it", and None only reports. The
+    `targets` names a peer, or several joined by "|" for the best of them, and its value is how
+    many times better we must be: 1 / 1.3 means "within 1.3x of it", and None only reports. The
     first is the row's main ratio. Peers that no key names are reported too.
     """
 
     name: str
-    setup: Callable[[], Mapping[str, Run]]
+    setup: Setup
     targets: Mapping[str, float | None] = field(default_factory=dict)
     rounds: int = 15
     headline: bool = False  # Whether the README's chart shows it.
+    memory: bool = False  # Whether the row compares `peak_bytes` instead of times.
 
 
-def measure(contenders: Mapping[str, Run], rounds: int) -> dict[str, float]:
-    """Median seconds a call. A quick call is repeated for about 10 ms in each round."""
+def keep_freed_memory() -> None:
+    """Makes malloc reuse what is freed, as tcmalloc and the allocators of accelerators do.
+
+    Left alone, glibc gives large blocks back to the kernel, by thresholds that move with all that
+    the process has freed so far. A contender with temporaries then pays for fresh pages in one run
+    and not in the next. benchmarks/allocator.py shows the effect.
+    """
+    _libc.mallopt(_M_MMAP_MAX, 0)
+    _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    _libc.mallopt(_M_ARENA_MAX, 1)  # Other threads' arenas ignore the two above.
+
+
+def time_rounds(contenders: Mapping[str, Run], rounds: int) -> dict[str, list[float]]:
+    """Seconds a call in each round. Contenders take turns, so that drift falls on all alike.
+
+    A quick call is repeated for about 10 ms in each round.
+    """
 
     def seconds(run: Run, calls: int) -> float:
         start = time.perf_counter()
@@ -37,6 +65,7 @@ def measure(contenders: Mapping[str, Run], rounds: int) -> dict[str, float]:
             run()
         return (time.perf_counter() - start) / calls
 
+    keep_freed_memory()
     calls = {}
     for name, run in contenders.items():
         first = seconds(run, 1)  # Compiles, and faults pages in.
@@ -46,7 +75,55 @@ def measure(contenders: Mapping[str, Run], rounds: int) -> dict[str, float]:
     for _ in range(rounds):
         for name, run in contenders.items():
             times[name].append(seconds(run, calls[name]))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return times
+
+
+def measure(contenders: Mapping[str, Run], rounds: int) -> dict[str, float]:
+    """The median of `time_rounds`."""
+    return {name: statistics.median(t) for name, t in time_rounds(contenders, rounds).items()}
+
+
+def growth(name: str, call: Callable[[int], Run], size: int, rounds: int = 5) -> Case:
+    """`call(size)` against ten of `call(size // 10)`, which may be at most 1.25 times as fast.
+
+    The ten have inputs of their own and keep their results, so both sides cover as much memory.
+    """
+
+    def setup() -> dict[str, Run]:
+        tenths = [call(size // 10) for _ in range(10)]
+        return {OURS: call(size), TENTHS: lambda: [run() for run in tenths]}
+
+    return Case(name, setup, {TENTHS: 1 / 1.25}, rounds)
+
+
+def peak_bytes(setup: Setup) -> dict[str, int]:
+    """How far each contender's second call raises the resident memory, its results included.
+
+    That counts every allocator, and not the inputs. It takes a new process, whose heap has no
+    freed blocks to hide in, so `setup` must pickle: a module's function, or a `partial` of one.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_peak_bytes_here, setup).result()
+
+
+def _peak_bytes_here(setup: Setup) -> dict[str, int]:
+    def high_water_mark() -> int:
+        (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+        return 1024 * int(kilobytes)
+
+    _libc.mallopt(_M_MMAP_THRESHOLD, 64 << 10)  # A freed tensor leaves the process at once.
+    torch.set_num_threads(THREADS)
+    torch.manual_seed(0)
+    peaks = {}
+    for name, run in setup().items():
+        run()
+        gc.collect()
+        _libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # Lowers the mark to what is resident now.
+        before = high_water_mark()
+        run()
+        peaks[name] = high_water_mark() - before
+    return peaks
 
 
 def inductor(function: Callable[..., object], *args: object) -> Run:
