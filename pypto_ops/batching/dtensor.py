@@ -86,7 +86,7 @@ def _on_mesh(op: Op, position: int, tensor: Tensor, mesh: DeviceMesh) -> DTensor
         return tensor
     # Autograd hands a backward op plain zeros for a result that nothing used.
     in_backward = torch._C._current_graph_task_id() != -1
-    implicit = DTensor._op_dispatcher._allow_implicit_replication
+    implicit = DTensor._op_dispatcher._allow_implicit_replication or position in op.read_on_host
     if position in op.mutated or not (tensor.dim() == 0 or in_backward or implicit):
         raise RuntimeError(f"{op.name}: {name} must be a DTensor, because another argument is one")
     return DTensor.from_local(tensor, mesh, [Replicate()] * mesh.ndim, run_check=False)

@@ -51,12 +51,15 @@ def fake_from_reference(reference: Function, *args: Any) -> Any:
 
 
 def common_device(op: Op, args: Sequence[Any]) -> torch.device | None:
-    """As in ATen, a 0-dim CPU tensor that is only read may accompany those of any device."""
+    """As in ATen, a 0-dim CPU tensor that is only read may accompany those of any device.
+
+    So may a CPU tensor that the op reads on the host.
+    """
     device = None
     for i, arg in enumerate(args):
         if not isinstance(arg, Tensor):
             continue
-        if arg.dim() == 0 and arg.device.type == "cpu" and i not in op.mutated:
+        if arg.is_cpu and (i in op.read_on_host or (arg.dim() == 0 and i not in op.mutated)):
             continue
         if device is None:
             device, first = arg.device, op.argument_names[i]
@@ -76,7 +79,7 @@ def prepare(op: Op, args: Sequence[Any]) -> tuple[Args, Any]:
     written = [full[i] for i in op.mutated if full[i] is not None]
 
     def ready(i: int, arg: Any) -> Any:
-        if not isinstance(arg, Tensor) or i in op.mutated:
+        if not isinstance(arg, Tensor) or i in op.mutated or i in op.read_on_host:
             return arg
         if device is not None and arg.device != device:
             # A fill, unlike a copy from the host, does not wait, and a graph can capture it.

@@ -57,6 +57,12 @@ class Op:
         arguments = self.overload._schema.arguments
         return tuple(i for i, argument in enumerate(arguments) if argument.alias_info)
 
+    @cached_property
+    def read_on_host(self) -> tuple[int, ...]:
+        """Positions of the tensors that may be on the CPU wherever the others are: our offsets."""
+        ours = self.overload.namespace == "pypto"
+        return tuple(i for i, name in enumerate(self.argument_names) if ours and name == "offsets")
+
     @property
     def in_place(self) -> bool:
         """Whether the op writes to its first argument and returns it."""

@@ -29,13 +29,19 @@ def no_looping():
         torch._C._functorch._set_vmap_fallback_enabled(True)
 
 
-def stacked(args, mapped, size=SIZE):
+def stacked(op, args, mapped, size=SIZE):
     """Gives the mapped arguments different samples, along an axis that differs between them."""
     make, args, in_dims = Maker(torch.float64), list(args), [None] * len(args)
     for i in mapped:
         arg, in_dims[i] = args[i], (i + 1) % (args[i].dim() + 1)
         noise = make(size, *arg.shape, dtype=arg.dtype)
-        if arg.dtype == torch.int64 and arg.numel():  # It may hold indices, which must stay valid.
+        if i in op.read_on_host:  # Offsets must still rise to the number of tokens.
+            noise = arg.where(
+                arg == arg.max(), arg // torch.arange(1, size + 1).view(-1, *[1] * arg.dim())
+            )
+        elif (
+            arg.dtype == torch.int64 and arg.numel()
+        ):  # It may hold indices, which must stay valid.
             noise = arg.take(noise % arg.numel())
         stack = arg * (1 + noise / 8) if arg.is_floating_point() else noise
         args[i] = stack.movedim(0, in_dims[i]).contiguous()
@@ -65,7 +71,7 @@ def test_matches_a_loop_whichever_arguments_are_mapped(op):
     for sample in samples(op, torch.float64):
         positions = tensor_positions(sample)
         for mapped in [*([i] for i in positions), batch_positions(op, sample), positions]:
-            args, in_dims = stacked(sample, {*mapped, *op.mutated})
+            args, in_dims = stacked(op, sample, {*mapped, *op.mutated})
             with no_looping():
                 actual = torch.vmap(call, in_dims)(*args)
             torch.testing.assert_close(actual, looped(call, args, in_dims))
@@ -74,7 +80,7 @@ def test_matches_a_loop_whichever_arguments_are_mapped(op):
 @every_op
 def test_runs_one_kernel_for_the_whole_batch(op, npu):
     sample = samples(op, torch.float32)[0]
-    args, in_dims = stacked(sample, batch_positions(op, sample), size=2)
+    args, in_dims = stacked(op, sample, batch_positions(op, sample), size=2)
     with pypto_ops.record() as calls:
         actual = torch.vmap(lambda *a: pure(op, op, *a), in_dims)(*copy_to(args, npu))
     assert [call.op for call in calls] == [op.name]
@@ -88,13 +94,13 @@ def test_nests_and_takes_an_empty_batch(op):
         return pure(op, op, *args)
 
     sample = samples(op, torch.float64)[0]
-    inner_args, inner = stacked(sample, batch_positions(op, sample))
+    inner_args, inner = stacked(op, sample, batch_positions(op, sample))
     for mapped in (batch_positions(op, sample), tensor_positions(sample)):
-        args, outer = stacked(inner_args, mapped, size=2)
+        args, outer = stacked(op, inner_args, mapped, size=2)
         with no_looping():
             actual = torch.vmap(torch.vmap(call, inner), outer)(*args)
         torch.testing.assert_close(actual, looped(lambda *a: looped(call, a, inner), args, outer))
-    args, in_dims = stacked(sample, batch_positions(op, sample), size=0)
+    args, in_dims = stacked(op, sample, batch_positions(op, sample), size=0)
     shapes = [result.shape for result in torch.vmap(call, in_dims)(*args)]
     assert shapes == [(0, *result.shape) for result in call(*sample)]
 
@@ -106,7 +112,7 @@ def test_gradients_outside_and_inside(op):
 
     sample = samples(op, torch.float64, random.Random(1))[0]
     floats = tuple(i for i in tensor_positions(sample) if sample[i].is_floating_point())
-    args, in_dims = stacked(sample, batch_positions(op, sample))
+    args, in_dims = stacked(op, sample, batch_positions(op, sample))
     expected = looped(torch.func.grad(loss, floats), args, in_dims)
     torch.testing.assert_close(torch.vmap(torch.func.grad(loss, floats), in_dims)(*args), expected)
     leaves = [args[i].requires_grad_() for i in floats]
@@ -121,7 +127,7 @@ def test_writes_reach_the_callers_tensor(op):
     sample = samples(op, torch.float64)[0]
     target = op.mutated[-1]
     for mapped in (batch_positions(op, sample), tensor_positions(sample)):
-        args, in_dims = stacked(sample, mapped)
+        args, in_dims = stacked(op, sample, mapped)
         expected = looped(lambda *a: pure(op, op, *a), args, in_dims)[-1]
         version = args[target]._version
         torch.vmap(op, in_dims)(*args)

@@ -18,7 +18,9 @@ DECLARED = {op.inner: op for op in OPS.values() if op.overload.namespace == "pyp
 every_op = pytest.mark.parametrize("op", DECLARED.values(), ids=lambda op: op.name)
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
 # An element of a tensor, which no fake can see.
-BAD_NUMBER = re.compile(r"^(lengths|block_table|slots)\[|^query_starts must rise")
+BAD_NUMBER = re.compile(
+    r"^(lengths|block_table|slots)\[|^query_starts must rise|^offsets must (start|never|end)"
+)
 
 
 @cache

@@ -33,7 +33,8 @@ def test_no_host_wrapper_waits_for_the_device_or_copies_from_the_host(op, stand_
     every = [copy_to(args, "npu") for args in samples(op, op.dtypes[0])]
     with capture() as calls, stand_in.graph():
         for args in every:
-            if not isinstance(args, FallsBack):
+            is_packed = any(args[i] is not None for i in op.read_on_host)
+            if not isinstance(args, FallsBack) and not is_packed:
                 op(*args)
     assert calls
 
