@@ -1,4 +1,4 @@
-"""The gated delta rule and its convolution at Qwen3.5-0.8B's shapes, against transformers' code.
+"""The gated delta rule at Qwen3.5-0.8B's shapes, against transformers' code.
 
 Inductor unrolls the loop over chunks, so it joins the case with backward only if
 COMPILE_BACKWARD=1 is in the environment.
@@ -13,10 +13,9 @@ import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
 import pypto_ops  # noqa: F401 (registers the ops)
-from benchmarks.cpu.harness import OURS, Case, Run
+from benchmarks.cpu.harness import OURS, Case, Run, growth
 
-HEADS, SIZE, TAPS = 16, 128, 4
-CHANNELS = 3 * HEADS * SIZE
+HEADS, SIZE = 16, 128
 PEER = "transformers"
 
 Function = Callable[..., Any]
@@ -60,38 +59,15 @@ def delta_rule(tokens: int, backward: bool = False, compiled: bool = True) -> di
     return contenders(ours, theirs, args, backward, compiled)
 
 
-def convolution(tokens: int, backward: bool = False) -> dict[str, Run]:
-    args = randn(1, tokens, CHANNELS).mT, randn(CHANNELS, TAPS)
-    theirs = partial(stock.causal_conv1d_fn, activation="silu")
-    return contenders(torch.ops.pypto.causal_conv1d, theirs, args, backward, compiled=True)
-
-
-def update() -> dict[str, Run]:
-    args = randn(1, 1, CHANNELS).mT, randn(1, CHANNELS, TAPS), randn(CHANNELS, TAPS)
-    theirs = partial(stock.causal_conv1d_update, activation="silu")
-    return contenders(torch.ops.pypto.causal_conv1d_update, theirs, args, False, compiled=True)
-
-
-def growth(backward: bool) -> dict[str, Run]:
-    short, long = (delta_rule(tokens, backward, compiled=False)[OURS] for tokens in (512, 5120))
-
-    def ten_calls() -> None:
-        for _ in range(10):
-            short()
-
-    return {OURS: long, "ten calls of 512": ten_calls}
+def ours(backward: bool, tokens: int) -> Run:
+    return delta_rule(tokens, backward, compiled=False)[OURS]
 
 
 def cases() -> Iterator[Case]:
     name = "`gated_delta_rule` bf16, 16 heads of 128"
-    yield Case(f"{name}, 512 tokens", partial(delta_rule, 512), {PEER: 3.5}, headline=True)
+    yield Case(f"{name}, 512 tokens", partial(delta_rule, 512), {PEER: 3.5})
     training = partial(delta_rule, 512, True, compiled=os.environ.get("COMPILE_BACKWARD") == "1")
     yield Case(f"{name}, 512 tokens, with backward", training, {PEER: 2.5}, 5)
     yield Case(f"{name}, 1 token", partial(delta_rule, 1), {PEER: None})
-    linear = {"ten calls of 512": 1 / 1.25}
-    yield Case(f"{name}, 5120 tokens", partial(growth, False), linear, 5)
-    yield Case(f"{name}, 5120 tokens, with backward", partial(growth, True), linear, 5)
-    name = "`causal_conv1d` bf16, 6144 channels, 512 tokens"
-    yield Case(name, partial(convolution, 512), {PEER: None}, 5)
-    yield Case(f"{name}, with backward", partial(convolution, 512, True), {PEER: None}, 5)
-    yield Case("`causal_conv1d_update` bf16, 6144 channels, 1 token", update, {PEER: None})
+    yield growth(f"{name}, 5120 tokens", partial(ours, False), 5120)
+    yield growth(f"{name}, 5120 tokens, with backward", partial(ours, True), 5120)

@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import DeepseekV4Config
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4HyperConnection
 
-from benchmarks.cpu.harness import OURS, Case, Run, inductor
+from benchmarks.cpu.harness import OURS, Case, Run, growth, inductor
 
 STREAMS, HIDDEN = 4, 4096
-STOCK, COPY, SHORT = "transformers", "copying the streams", "ours, 10 times on a tenth"
+STOCK, COPY = "transformers", "copying the streams"
 
 
 def stock_post(x: Tensor, streams: Tensor, post: Tensor, comb: Tensor) -> Tensor:
@@ -66,10 +66,8 @@ def post(tokens: int, backward: bool = False) -> dict[str, Run]:
     return contenders | {"Inductor": inductor(stock_post, *args), COPY: streams.clone}
 
 
-def growth(setup: Callable[..., dict[str, Run]], backward: bool) -> dict[str, Run]:
-    """5120 tokens at once, and as ten batches whose results are all kept."""
-    batches = [setup(512, backward)[OURS] for _ in range(10)]
-    return {OURS: setup(5120, backward)[OURS], SHORT: lambda: [run() for run in batches]}
+def ours(setup: Callable[..., dict[str, Run]], backward: bool, tokens: int) -> Run:
+    return setup(tokens, backward)[OURS]
 
 
 def cases() -> Iterator[Case]:
@@ -77,11 +75,11 @@ def cases() -> Iterator[Case]:
         return f"`{op}` bf16 [{tokens}, {STREAMS}, {HIDDEN}]"
 
     for tokens in 512, 1:
-        yield Case(name("mhc_pre", tokens), partial(pre, tokens), {STOCK: 10}, headline=tokens > 1)
+        yield Case(name("mhc_pre", tokens), partial(pre, tokens), {STOCK: 10})
     for tokens in 512, 1:
         yield Case(name("mhc_post", tokens), partial(post, tokens), {COPY: 1 / 1.5})
     for op, setup in ("mhc_pre", pre), ("mhc_post", post):
         yield Case(f"{name(op, 512)}, with backward", partial(setup, 512, True), {STOCK: None}, 5)
         for backward in False, True:
             label = name(op, 5120) + ", with backward" * backward
-            yield Case(label, partial(growth, setup, backward), {SHORT: 1 / 1.25}, 3)
+            yield growth(label, partial(ours, setup, backward), 5120)

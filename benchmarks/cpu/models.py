@@ -90,16 +90,17 @@ def decoder(model: Any, stock: Any) -> Run:
     token = prompt()[:, :1]
     cache = stock(token, use_cache=True).past_key_values
     layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
-    past = [
-        [torch.randn_like(x.expand(-1, -1, PROMPT, -1)) for x in (layer.keys, layer.values)]
-        for layer in layers
-    ]
+    for layer in layers:
+        layer.keys, layer.values = (
+            torch.randn_like(x.expand(-1, -1, PROMPT + 1, -1)) for x in (layer.keys, layer.values)
+        )
     position = torch.tensor([[PROMPT]])
 
     @torch.no_grad()
     def step() -> None:
-        for layer, (keys, values) in zip(layers, past, strict=True):
-            layer.keys, layer.values = keys, values
+        # No other reference to the tensors may live, or a patched model has to copy them.
+        for layer in layers:
+            layer.keys, layer.values = layer.keys[:, :, :PROMPT], layer.values[:, :, :PROMPT]
         model(token, position_ids=position, cache=cache, use_cache=True)
 
     return step
@@ -153,13 +154,13 @@ def cases() -> Iterator[Case]:
     bf16, fp32 = torch.bfloat16, torch.float32
     name = "Qwen3-0.6B"
     targets = {"stock": 1.9, NO_MKLDNN: 1.25}
-    yield Case(f"{name} bf16 decode", partial(decode, name, bf16), targets, 9, headline=True)
-    yield Case(f"{name} fp32 decode", partial(decode, name, fp32), {"stock": 1.6}, 9, headline=True)
+    yield Case(f"{name} bf16 decode", partial(decode, name, bf16), targets, 9)
+    yield Case(f"{name} fp32 decode", partial(decode, name, fp32), {"stock": 1.6}, 9)
     yield Case(f"{name} bf16 prefill, 2 layers", partial(prefill, name, 2), {"stock": 1.1}, 3)
     yield Case(f"{name} fp32 training step, 2 layers", partial(train, name, 2), {"stock": 1}, 5)
 
     name = "Qwen3.5-0.8B"
-    yield Case(f"{name} bf16 decode", partial(decode, name, bf16), {"stock": 1.9}, 5, headline=True)
+    yield Case(f"{name} bf16 decode", partial(decode, name, bf16), {"stock": 1.9}, 5)
     yield Case(f"{name} fp32 decode", partial(decode, name, fp32), {"stock": None}, 5)
     setup = partial(decode, name, bf16, 4, inductor=True)
     yield Case(f"{name} bf16 decode, 4 layers", setup, {"stock": None}, 5)

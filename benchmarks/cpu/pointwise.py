@@ -60,7 +60,7 @@ def small_call() -> dict[str, Run]:
 
 def cases() -> Iterator[Case]:
     name, bf16 = "`masked_fill_` fp32 [16, 1024, 1024]", torch.bfloat16
-    yield Case(f"{name}, random mask", partial(fill, "random"), {PEER: 8}, headline=True)
+    yield Case(f"{name}, random mask", partial(fill, "random"), {PEER: 8})
     yield Case(f"{name}, causal mask", partial(fill, "causal"), {PEER: 2, "`mul_(1)`": 1 / 1.3})
     yield Case(f"{name}, mask [16, 1, 1024]", partial(fill, "columns"), {PEER: None})
     yield Case(f"{name}, mask [16, 1024, 1]", partial(fill, "rows"), {PEER: None})

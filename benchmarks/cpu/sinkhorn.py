@@ -28,7 +28,7 @@ def setup(count: int, n: int, dtype: torch.dtype, backward: bool = False) -> dic
 
 def cases() -> Iterator[Case]:
     name, fp32 = "`sinkhorn` fp32 [8192, 4, 4]", torch.float32
-    yield Case(name, partial(setup, 8192, 4, fp32), {PEER: 8}, headline=True)
+    yield Case(name, partial(setup, 8192, 4, fp32), {PEER: 8})
     yield Case(f"{name}, with backward", partial(setup, 8192, 4, fp32, True), {PEER: 6})
     yield Case(
         "`sinkhorn` bf16 [8192, 4, 4]", partial(setup, 8192, 4, torch.bfloat16), {PEER: None}
