@@ -24,20 +24,20 @@ from pypto_ops.ops._workloads import ROWS
 _ORDERED = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-def _is_mapped(value: Any, dtype: torch.dtype) -> bool:
+def _is_transformed(value: Any, dtype: torch.dtype) -> bool:
     """Under vmap ATen would loop over the values, which only those that may overflow need."""
     is_tensor = isinstance(value, Tensor) and value.dtype == dtype
-    return is_tensor and torch._C._functorch.is_batchedtensor(value)
+    return is_tensor and torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
 def _reference(self: Tensor, mask: Tensor, value: Any) -> Tensor:
-    if _is_mapped(value, self.dtype):
+    if _is_transformed(value, self.dtype):
         return torch.where(mask, value, self)
     return self.masked_fill(mask, value)
 
 
 def _reference_in_place(self: Tensor, mask: Tensor, value: Any) -> Tensor:
-    if _is_mapped(value, self.dtype):
+    if _is_transformed(value, self.dtype):
         return self.copy_(torch.where(mask, value, self))
     return self.masked_fill_(mask, value)
 
