@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import re
 
@@ -10,6 +11,16 @@ from pypto_ops.core.native import build, native
 
 def has_hardware():
     return importlib.util.find_spec("torch_npu") is not None and torch.npu.is_available()
+
+
+def pytest_configure():
+    # With torch and transformers loaded, the default spends a sixth of the run collecting.
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # The modules stay to the end, so no later collection need walk them.
 
 
 def pytest_runtest_setup(item):

@@ -42,6 +42,7 @@ def compiled(
     kernel._setup_verify_data = lambda _: interpret and native.SetVerifyData(data, [], data)
 
     native.Reset()
+    pypto.set_global_config("codegen.parallel_compile", 1)  # Not 128 new threads for each loop.
     with pypto.options("jit_scope"):
         kernel._set_config_option()
         native.DeviceInit()
