@@ -40,6 +40,7 @@ pypto::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Ten
 pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=9.9999999999999995e-07) -> Tensor
 pypto::geglu(Tensor gate, Tensor up, str approximate="none") -> Tensor
 pypto::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor
+pypto::linear_cross_entropy(Tensor input, Tensor weight, Tensor target, Tensor? bias=None, str reduction="mean", int ignore_index=-100, float label_smoothing=0., float? softcap=None) -> Tensor
 pypto::masked_fill(Tensor self, Tensor mask, Scalar value) -> Tensor
 pypto::masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor
 pypto::masked_fill_(Tensor(a!) self, Tensor mask, Scalar value) -> Tensor(a!)
@@ -74,6 +75,8 @@ pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bia
 pypto::_gated_delta_rule_backward(Tensor grad_out, Tensor grad_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
 pypto::_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor weight, float eps) -> (Tensor, Tensor, Tensor)
 pypto::_geglu_backward(Tensor grad, Tensor gate, Tensor up, str approximate) -> (Tensor, Tensor)
+pypto::_linear_cross_entropy(Tensor input, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, bool with_slope) -> (Tensor, Tensor, Tensor)
+pypto::_linear_cross_entropy_backward(Tensor grad, Tensor statistics, Tensor input, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, bool frozen) -> (Tensor, Tensor)
 pypto::_masked_fill_gt_inplace(Tensor(a!) self, Scalar threshold, Scalar value) -> ()
 pypto::_masked_fill_inplace(Tensor(a!) self, Tensor mask, Scalar value) -> ()
 pypto::_masked_fill_inplace.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> ()

@@ -9,7 +9,7 @@ from pypto_ops.core.op import for_each_op
 
 def _register(rules: str) -> None:
     module = importlib.import_module(f"{__name__}.{rules}")
-    for_each_op(lambda op: op.axes and module.register(op, op.axes))
+    for_each_op(lambda op: op.axes and not op.is_composite and module.register(op, op.axes))
 
 
 _register("vmap")

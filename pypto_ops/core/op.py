@@ -38,6 +38,7 @@ class Op:
     autocast: Sequence[str]
     flops: Function | None
     workload: Callable[[Maker], Args] | None
+    is_composite: bool = False  # See `define_composite`.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.overload(*args, **kwargs)

@@ -10,6 +10,7 @@ from pypto_ops.ops import gated_delta_rule as gated_delta_rule
 from pypto_ops.ops import gated_rms_norm as gated_rms_norm
 from pypto_ops.ops import geglu as geglu
 from pypto_ops.ops import linear as linear
+from pypto_ops.ops import linear_cross_entropy as linear_cross_entropy
 from pypto_ops.ops import masked_fill as masked_fill
 from pypto_ops.ops import mhc_post as mhc_post
 from pypto_ops.ops import mhc_pre as mhc_pre

@@ -14,12 +14,15 @@ from pypto_ops.testing.gradients import gradients
 from pypto_ops.testing.maker import copy_to, samples
 from pypto_ops.testing.values import describe
 
-DECLARED = {op.inner: op for op in OPS.values() if op.overload.namespace == "pypto"}
+DECLARED = {
+    op.inner: op for op in OPS.values() if op.overload.namespace == "pypto" and not op.is_composite
+}
 every_op = pytest.mark.parametrize("op", DECLARED.values(), ids=lambda op: op.name)
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
 # An element of a tensor, which no fake can see.
 BAD_NUMBER = re.compile(
     r"^(lengths|block_table|slots)\[|^query_starts must rise|^offsets must (start|never|end)"
+    r"|^target must be from"
 )
 
 
