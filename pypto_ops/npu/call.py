@@ -1,7 +1,7 @@
 """A kernel with its arguments, checked against the kernel's annotations."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -65,6 +65,15 @@ def _check(kernel: Kernel, parameter: Any, tensor: object, first: torch.Tensor) 
         raise TypeError(f"{name} must have dtype {parameter.dtype.name}, got {tensor.dtype}")
 
 
+@dataclass
+class Region:
+    """The addresses that some overlapping tensors cover, and their positions in a call."""
+
+    start: int
+    end: int
+    members: list[int] = field(default_factory=list)
+
+
 @dataclass(frozen=True, eq=False)
 class KernelCall:
     kernel: Kernel
@@ -85,6 +94,17 @@ class KernelCall:
     @property
     def device(self) -> torch.device:
         return self.tensors[0].device
+
+    def regions(self) -> list[Region]:
+        """Groups the tensors that share memory, as an in-place kernel's input and output do."""
+        regions: list[Region] = []
+        for index, tensor in sorted(enumerate(self.tensors), key=lambda pair: pair[1].data_ptr()):
+            start = tensor.data_ptr()
+            if not regions or start >= regions[-1].end:
+                regions.append(Region(start, start))
+            regions[-1].end = max(regions[-1].end, start + tensor.nbytes)
+            regions[-1].members.append(index)
+        return regions
 
     @property
     def names_npu_mode(self) -> bool:

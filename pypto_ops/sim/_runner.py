@@ -20,13 +20,12 @@ import subprocess
 import tempfile
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from pypto_ops.npu.call import KernelCall
+from pypto_ops.npu.call import KernelCall, Region
 from pypto_ops.sim import _host_build
 from pypto_ops.sim._cache import pypto_libraries
 from pypto_ops.sim._call import is_needed, memory_of
@@ -46,26 +45,9 @@ class Outcome(NamedTuple):
     written: list[torch.Tensor]
 
 
-@dataclass
-class _Region:
-    start: int
-    end: int
-    tensors: list[int] = field(default_factory=list)
-
-    @property
-    def size(self) -> int:
-        return -((self.start - self.end) // mmap.PAGESIZE) * mmap.PAGESIZE
-
-
-def _regions(tensors: list[torch.Tensor]) -> list[_Region]:
-    regions: list[_Region] = []
-    for index, tensor in sorted(enumerate(tensors), key=lambda pair: pair[1].data_ptr()):
-        start = tensor.data_ptr()
-        if not regions or start >= regions[-1].end:
-            regions.append(_Region(start, start))
-        regions[-1].end = max(regions[-1].end, start + tensor.nbytes)
-        regions[-1].tensors.append(index)
-    return regions
+def _size(region: Region) -> int:
+    """In the shared file, where a region takes whole pages."""
+    return -((region.start - region.end) // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
 class Runner:
@@ -104,10 +86,10 @@ class Runner:
 
     def launch(self, call: KernelCall, program: Program, *, values: bool) -> Outcome:
         """Without ``values``, only the control flow runs. A fault writes nothing."""
-        regions = _regions(call.tensors)
+        regions = call.regions()
         offsets = _file_offsets(regions, call.tensors)
         request = _request(call, [program.control, program.tasks if values else ""], regions)
-        size = sum(region.size for region in regions)
+        size = sum(map(_size, regions))
         try:
             os.ftruncate(self._file, max(size, _KEPT_BYTES))
             for index, tensor in enumerate(call.tensors):
@@ -144,18 +126,18 @@ class Runner:
         return "\n".join([f"kernel '{call.kernel.__name__}': {fault}", *logged])
 
 
-def _file_offsets(regions: list[_Region], tensors: list[torch.Tensor]) -> dict[int, int]:
-    ends = itertools.accumulate(region.size for region in regions)
+def _file_offsets(regions: list[Region], tensors: list[torch.Tensor]) -> dict[int, int]:
+    ends = itertools.accumulate(map(_size, regions))
     return {
         index: end - (region.end - tensors[index].data_ptr())
         for region, end in zip(regions, ends, strict=True)
-        for index in region.tensors
+        for index in region.members
     }
 
 
-def _request(call: KernelCall, files: list[Path | str], regions: list[_Region]) -> str:
-    words = [*map(str, files), len(regions), *(r.size for r in regions), len(call.tensors)]
-    numbers = {index: i for i, region in enumerate(regions) for index in region.tensors}
+def _request(call: KernelCall, files: list[Path | str], regions: list[Region]) -> str:
+    words = [*map(str, files), len(regions), *map(_size, regions), len(call.tensors)]
+    numbers = {index: i for i, region in enumerate(regions) for index in region.members}
     for index, parameter in enumerate(call.kernel._cached_signature[0]):
         tensor, number = call.tensors[index], numbers[index]
         words += [parameter.name, number, regions[number].end - tensor.data_ptr(), tensor.nbytes]

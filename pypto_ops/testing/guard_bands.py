@@ -1,13 +1,12 @@
 """Finds a kernel that writes outside its tensors, which on a card leaves every value right."""
 
 import dataclasses
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
-from pypto_ops.npu.call import KernelCall
+from pypto_ops.npu.call import KernelCall, Region
 from pypto_ops.npu.launch import execute, intercept
 
 BAND_BYTES = 2**18
@@ -27,7 +26,7 @@ def guard_bands() -> AbstractContextManager[None]:
 def _launch_between_bands(call: KernelCall) -> None:
     # Random, so that a kernel that copies one tensor's band into another's changes it.
     generator = torch.Generator().manual_seed(0)
-    regions = [_Region(call, members, generator) for members in _overlapping(call.tensors)]
+    regions = [_GuardedCopy(call, region, generator) for region in call.regions()]
     moved = {index: region.moved(index) for region in regions for index in region.members}
     execute(dataclasses.replace(call, tensors=[moved[index] for index in sorted(moved)]))
     for region in regions:
@@ -36,36 +35,21 @@ def _launch_between_bands(call: KernelCall) -> None:
             call.tensors[index].data.copy_(moved[index])  # `data` leaves the version alone.
 
 
-def _overlapping(tensors: list[Tensor]) -> Iterator[list[int]]:
-    """Positions of tensors that share memory, as an in-place kernel's input and output must."""
-    members: list[int] = []
-    end = 0
-    for index in sorted(range(len(tensors)), key=lambda index: tensors[index].data_ptr()):
-        if members and tensors[index].data_ptr() >= end:
-            yield members
-            members = []
-        members.append(index)
-        end = max(end, tensors[index].data_ptr() + tensors[index].nbytes)
-    yield members
-
-
-class _Region:
+class _GuardedCopy:
     """A copy of the memory of some of a call's tensors, with a band on each side."""
 
-    def __init__(self, call: KernelCall, members: list[int], generator: torch.Generator) -> None:
-        self.call, self.members = call, members
-        tensors = [call.tensors[index] for index in members]
-        self.address = tensors[0].data_ptr()
+    def __init__(self, call: KernelCall, region: Region, generator: torch.Generator) -> None:
+        self.call, self.members, self.address = call, region.members, region.start
         self.start = BAND_BYTES + self.address % _ALIGNMENT
-        self.end = self.start + max(t.data_ptr() + t.nbytes for t in tensors) - self.address
+        self.end = self.start + region.end - region.start
         self.memory = torch.empty(self.end + BAND_BYTES, dtype=torch.uint8, device=call.device)
         self.bands = torch.randint(
             256, (2, BAND_BYTES), dtype=torch.uint8, generator=generator, device="cpu"
         )
         for band, pattern in zip(self._sides(), self.bands, strict=True):
             band.copy_(pattern)
-        for index, tensor in zip(members, tensors, strict=True):
-            self.moved(index).copy_(tensor.detach())
+        for index in self.members:
+            self.moved(index).copy_(call.tensors[index].detach())
 
     def moved(self, index: int) -> Tensor:
         tensor = self.call.tensors[index]
