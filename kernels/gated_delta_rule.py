@@ -26,6 +26,7 @@ from pypto_ops.kernels._common import (
 )
 from pypto_ops.npu.graphs import once_per_device
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.gated_delta_rule import L2NORM_EPS
 
 # Tokens in a chunk; a power of two.
@@ -310,7 +311,10 @@ def gated_delta_rule(
     beta: torch.Tensor,
     initial_state: torch.Tensor | None,
     l2norm: bool,
+    offsets: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    if offsets is not None:
+        raise Unsupported("the kernel takes no offsets")
     dtype = pto_dtype(q.dtype)
     batch, tokens, key_heads, key_size = k.shape
     count, value_size = v.shape[2:]

@@ -1,6 +1,8 @@
 // Runs the recurrence token by token, on a strip of the state's columns that stays in the L1 cache.
 // That takes four operations per state element and token. The chunked form saves less than one,
 // and would make a token's result depend on where the sequence was split.
+#include <cstring>
+
 #include "cpu/gated_delta_rule_inputs.h"
 
 namespace pypto_ops::cpu {
@@ -33,22 +35,25 @@ class Recurrence {
         strips_(in.tokens == 1 ? 1 : (in.value_size + kStrip<A> - 1) / kStrip<A>,
                 in.tokens == 1 ? in.value_size : in.key_size * kStrip<A>) {}
 
-  void run(const Part& part) {
+  void run(const Part& part, const Span& span) {
     const int64_t offset =
-        (part.batch * in_.value_heads + part.head) * in_.key_size * in_.value_size + part.column;
+        (span.state * in_.value_heads + part.head) * in_.key_size * in_.value_size + part.column;
     const A* initial = static_cast<const A*>(in_.initial_state);
     A* const last = static_cast<A*>(results_.state) + offset;
-    if (in_.tokens == 1) {
-      read_block(part, 0, 1);
+    if (span.begin == span.end) {
+      return initial ? copy(last, initial + offset, part.columns) : clear(last, part.columns);
+    }
+    if (span.end - span.begin == 1) {
+      read_block(part, span.begin, 1);
       if (!initial) clear(last, part.columns);
       step_once(last, initial ? initial + offset : last, part.columns);
-      return write_block(part, 0, 1);
+      return write_block(part, span.begin, 1);
     }
     for_each_in_strips(part, [&](A* packed, int64_t at, int64_t count) {
       store(packed, initial ? load(initial + offset + at, count) : Vec<A>{});
     });
-    for (int64_t token = 0; token < in_.tokens; token += block_) {
-      const int64_t count = std::min(block_, in_.tokens - token);
+    for (int64_t token = span.begin; token < span.end; token += block_) {
+      const int64_t count = std::min(block_, span.end - token);
       read_block(part, token, count);
       for (int64_t column = 0; column < part.columns; column += kStrip<A>) {
         step_strip(strips_[column / kStrip<A>], column, count);
@@ -66,6 +71,12 @@ class Recurrence {
   void clear(A* state, int64_t columns) const {
     for (int64_t row = 0; row < in_.key_size; ++row) {
       std::fill_n(state + row * in_.value_size, columns, A{});
+    }
+  }
+
+  void copy(A* to, const A* from, int64_t columns) const {
+    for (int64_t row = 0; row < in_.key_size; ++row) {
+      std::memmove(to + row * in_.value_size, from + row * in_.value_size, columns * sizeof(A));
     }
   }
 
@@ -175,10 +186,11 @@ void run_parts(const DeltaInputs& in, const DeltaResults& results, int64_t begin
   while (begin < end) {
     const int64_t head = begin / per_head, stop = std::min(end, (head + 1) * per_head);
     const int64_t column = begin % per_head * kDeltaColumns;
-    recurrence.run({.batch = head / in.value_heads,
+    const Part part{.batch = head / in.value_heads,
                     .head = head % in.value_heads,
                     .column = column,
-                    .columns = std::min((stop - begin) * kDeltaColumns, in.value_size - column)});
+                    .columns = std::min((stop - begin) * kDeltaColumns, in.value_size - column)};
+    for (int64_t i = 0; i < in.documents; ++i) recurrence.run(part, document(in, part.batch, i));
     begin = stop;
   }
 }

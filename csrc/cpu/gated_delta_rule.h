@@ -4,13 +4,16 @@
 
 namespace pypto_ops::cpu {
 
-// States are contiguous [batch, value heads, key_size, value_size], in the dtype of the arithmetic:
-// double if q is, and otherwise float.
+// States are contiguous [batch * documents, value heads, key_size, value_size], in the dtype of the
+// arithmetic: double if q is, and otherwise float.
 struct DeltaInputs {
   Strided q, k, v, g, beta;
   const void* initial_state;  // null for zeros
   int64_t tokens, key_heads, value_heads, key_size, value_size;
   bool l2norm;
+  // A row's `documents + 1` offsets, and how far on the next row's are. Null for whole rows.
+  const int64_t* offsets = nullptr;
+  int64_t documents = 1, offsets_stride = 0;
 };
 
 struct DeltaResults {

@@ -24,15 +24,18 @@ void clear(Matrix<A> matrix) {
   std::fill_n(matrix.data, matrix.rows * matrix.stride, A{});
 }
 
-// Takes one key head at a time, with the value heads that share it.
+// Takes one key head of one document at a time, with the value heads that share it.
 template <class A>
 class Backward {
  public:
-  Backward(const DeltaInputs& in, const DeltaGradients& grads) : in_(in), grads_(grads) {}
+  Backward(const DeltaInputs& in, const DeltaGradients& grads, int64_t most_tokens)
+      : in_(in), grads_(grads), most_chunks_(divide_up(most_tokens, kChunk)) {}
 
-  void run(int64_t batch, int64_t key_head) {
+  void run(int64_t batch, int64_t key_head, const Span& span) {
     batch_ = batch;
     key_head_ = key_head;
+    span_ = span;
+    chunks_ = divide_up(span.end - span.begin, kChunk);
     for (member_ = 0; member_ < group_; ++member_) {
       read_state(state(0), in_.initial_state);
       read_state(d_state(), grads_.final_state);
@@ -54,8 +57,8 @@ class Backward {
   // ---- The chunk and the value head in hand
 
   int64_t head() const { return key_head_ * group_ + member_; }
-  int64_t token() const { return chunk_ * kChunk; }
-  int64_t count() const { return std::min(kChunk, in_.tokens - token()); }
+  int64_t token() const { return span_.begin + chunk_ * kChunk; }
+  int64_t count() const { return std::min(kChunk, span_.end - token()); }
   Matrix<A> state(int64_t chunk) const {
     return states_.slice((chunk * group_ + member_) * values_, values_);
   }
@@ -69,7 +72,7 @@ class Backward {
   // ---- Reading and writing
 
   int64_t state_offset() const {
-    return (batch_ * in_.value_heads + head()) * in_.key_size * in_.value_size;
+    return (span_.state * in_.value_heads + head()) * in_.key_size * in_.value_size;
   }
 
   void read_state(Matrix<A> to, const void* states) const {
@@ -254,14 +257,14 @@ class Backward {
 
   const DeltaInputs& in_;
   const DeltaGradients& grads_;
-  const int64_t group_ = in_.value_heads / in_.key_heads;
-  const int64_t chunks_ = (in_.tokens + kChunk - 1) / kChunk;
+  const int64_t most_chunks_, group_ = in_.value_heads / in_.key_heads;
   const int64_t keys_ = round_up(in_.key_size, kTile), values_ = round_up(in_.value_size, kTile);
-  int64_t batch_ = 0, key_head_ = 0, chunk_ = 0, member_ = 0;
+  int64_t batch_ = 0, key_head_ = 0, chunks_ = 0, chunk_ = 0, member_ = 0;
+  Span span_{};
 
   // Kept between chunks.
-  const OwnedMatrix<A> states_{std::max<int64_t>(chunks_, 1) * group_ * values_, keys_};
-  const OwnedMatrix<A> residuals_{chunks_ * group_ * kChunk, values_};
+  const OwnedMatrix<A> states_{std::max<int64_t>(most_chunks_, 1) * group_ * values_, keys_};
+  const OwnedMatrix<A> residuals_{most_chunks_ * group_ * kChunk, values_};
   const OwnedMatrix<A> d_states_{group_ * values_, keys_};
 
   // Shared by a chunk's value heads.
@@ -282,8 +285,20 @@ class Backward {
 
 template <class A>
 void run_heads(const DeltaInputs& in, const DeltaGradients& grads, int64_t begin, int64_t end) {
-  Backward<A> backward(in, grads);
-  for (int64_t i = begin; i < end; ++i) backward.run(i / in.key_heads, i % in.key_heads);
+  const auto for_each_document = [&](auto body) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t batch = i / in.key_heads;
+      for (int64_t j = 0; j < in.documents; ++j) {
+        body(batch, i % in.key_heads, document(in, batch, j));
+      }
+    }
+  };
+  int64_t longest = 0;
+  for_each_document(
+      [&](int64_t, int64_t, Span span) { longest = std::max(longest, span.end - span.begin); });
+  Backward<A> backward(in, grads, longest);
+  for_each_document(
+      [&](int64_t batch, int64_t key_head, Span span) { backward.run(batch, key_head, span); });
 }
 
 }  // namespace

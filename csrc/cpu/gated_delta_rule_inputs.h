@@ -35,6 +35,17 @@ class FlushSubnormals {
   const uint64_t before_;
 };
 
+// A document: its tokens within the row, and which of the states is its own.
+struct Span {
+  int64_t begin, end, state;
+};
+
+inline Span document(const DeltaInputs& in, int64_t batch, int64_t index) {
+  if (!in.offsets) return {0, in.tokens, batch};
+  const int64_t* const bounds = in.offsets + batch * in.offsets_stride + index;
+  return {bounds[0], bounds[1], batch * in.documents + index};
+}
+
 // How many tokens ahead of the one being read are prefetched.
 constexpr int64_t kTokensAhead = 4;
 

@@ -1,5 +1,6 @@
 #include "ops/gated_delta_rule.h"
 
+#include "ops/offsets.h"
 #include "ops/strided.h"
 
 namespace pypto_ops::gated_delta_rule {
@@ -14,7 +15,7 @@ void check_heads(const Tensor& x, const char* name) {
 // The checked arguments.
 struct Call {
   Call(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& g, const Tensor& beta,
-       const OptionalTensor& initial_state, bool l2norm) {
+       const OptionalTensor& initial_state, bool l2norm, const OptionalTensor& offsets) {
     state_dtype = float_dtype(q, "q") == cpu::DType::f64 ? at::kDouble : at::kFloat;
     check_heads(q, "q");
     check_dtype(k, "k", q.scalar_type());
@@ -26,7 +27,8 @@ struct Call {
                 " heads, which is not a multiple of the ", k.size(2), " of k");
     check_shape(g, "g", v.sizes().slice(0, 3));
     check_shape(beta, "beta", v.sizes().slice(0, 3));
-    state_shape = {v.size(0), v.size(2), k.size(3), v.size(3)};
+    documents.emplace(offsets, q.size(0), q.size(1));
+    state_shape = {documents->size(), v.size(2), k.size(3), v.size(3)};
     if (initial_state) {
       float_dtype(*initial_state, "initial_state");
       check_shape(*initial_state, "initial_state", state_shape);
@@ -43,12 +45,16 @@ struct Call {
               .value_heads = v.size(2),
               .key_size = k.size(3),
               .value_size = v.size(3),
-              .l2norm = l2norm};
+              .l2norm = l2norm,
+              .offsets = documents->row(0),
+              .documents = documents->per_row(),
+              .offsets_stride = documents->row(1) - documents->row(0)};
   }
 
   at::ScalarType state_dtype;
   std::array<int64_t, 4> state_shape;
   Tensor dense_state;
+  std::optional<Documents> documents;
   cpu::DeltaInputs inputs;
 };
 
@@ -61,8 +67,9 @@ void run(const cpu::DeltaInputs& in, const cpu::DeltaResults& results, int64_t b
 
 std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tensor& v,
                                    const Tensor& g, const Tensor& beta,
-                                   const OptionalTensor& initial_state, bool l2norm) {
-  const Call call(q, k, v, g, beta, initial_state, l2norm);
+                                   const OptionalTensor& initial_state, bool l2norm,
+                                   const OptionalTensor& offsets) {
+  const Call call(q, k, v, g, beta, initial_state, l2norm, offsets);
   Tensor out = empty(v.sizes(), v.scalar_type()), state = empty(call.state_shape, call.state_dtype);
   run(call.inputs, {.out = strided(out, "out"), .state = state.mutable_data_ptr()}, v.size(0));
   return {std::move(out), std::move(state)};
@@ -71,8 +78,8 @@ std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tenso
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> backward(
     const Tensor& grad_out, const Tensor& grad_state, const Tensor& q, const Tensor& k,
     const Tensor& v, const Tensor& g, const Tensor& beta, const OptionalTensor& initial_state,
-    bool l2norm) {
-  const Call call(q, k, v, g, beta, initial_state, l2norm);
+    bool l2norm, const OptionalTensor& offsets) {
+  const Call call(q, k, v, g, beta, initial_state, l2norm, offsets);
   const cpu::DeltaInputs& in = call.inputs;
   check_dtype(grad_out, "grad_out", v.scalar_type());
   check_shape(grad_out, "grad_out", v.sizes());

@@ -105,7 +105,9 @@ def _choose_split(
         ways = mesh.size(mesh_dim)
         for dim, other in enumerate(earlier):
             ways *= mesh.size(dim) if other == label else 1
-        if all(_can_split(operand, label, ways) for operand in operands):
+        # Packed rows have a state for each document, which only an even split keeps with its row.
+        even = label == "h" or (label == "b" and any(each.name == "offsets" for each in operands))
+        if all(_can_split(operand, label, ways if even else 1) for operand in operands):
             return label
     return None
 
@@ -114,7 +116,7 @@ def _can_split(operand: _Operand, label: Label, ways: int) -> bool:
     axis = operand.axis_of(label)
     if axis is None:
         return operand.axes.broadcasts or not (operand.axes.leading and isinstance(label, int))
-    return label != "h" or operand.tensor.shape[axis] % ways == 0
+    return operand.tensor.shape[axis] % ways == 0
 
 
 def _local_part(operand: _Operand, splits: list[Label | None]) -> Tensor:

@@ -78,9 +78,10 @@ def _run_kernel(op: Op, signature: Signature, args: Args, stacks: dict[int, Tens
         missing = depth + len(signature.arguments[i].named) - stack.dim()
         joined[i] = stack[(slice(None), *[None] * missing)]
     fixed = [i for i in stacks if not signature.arguments[i].leading]
-    batch = next((joined[i].shape[1] for i in fixed if joined[i].shape[1] != 1), 1)
+    batch = next((joined[i].shape[1] for i in fixed if not signature.arguments[i].broadcasts), 1)
     for i in fixed:
-        joined[i] = joined[i].expand(-1, batch, *joined[i].shape[2:]).flatten(0, 1)
+        rows = batch if signature.arguments[i].broadcasts else -1  # A row may have several states.
+        joined[i] = joined[i].expand(-1, rows, *joined[i].shape[2:]).flatten(0, 1)
     results = op.inner(*joined)
     for i in op.mutated:
         if i in fixed:  # Merging two axes may have made a copy.

@@ -105,3 +105,16 @@ def chunked_gradients(
         found.append([grad.transpose(1, 2) for grad in grads])
     dq, dk, dv, dg, dbeta = (torch.cat(parts[::-1], 1) for parts in zip(*found, strict=True))
     return dq, dk, dv, dg[..., 0], dbeta[..., 0], d_state
+
+
+def packed_gradients(
+    lengths: Tensor, d_out: Tensor, d_states: Tensor, *inputs: Tensor
+) -> tuple[Tensor, ...]:
+    """`chunked_gradients` for each document, given their `[batch, documents]` lengths."""
+    *sequences, states = inputs
+    sizes = lengths.flatten().tolist()
+    d_outs, *pieces = (x.flatten(0, 1)[None].split(sizes, 1) for x in (d_out, *sequences))
+    documents = zip(d_outs, d_states.split(1), *pieces, states.split(1), strict=True)
+    *grads, d_initial = zip(*(chunked_gradients(*each) for each in documents), strict=True)
+    joined = (torch.cat(parts, 1).view_as(x) for parts, x in zip(grads, sequences, strict=True))
+    return *joined, torch.cat(d_initial)

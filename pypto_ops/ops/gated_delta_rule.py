@@ -11,7 +11,15 @@ from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_dtype, check_float, check_grad, check_shape, widen
-from pypto_ops.ops._delta_chunks import chunked_gradients
+from pypto_ops.ops._delta_chunks import chunked_gradients, packed_gradients
+from pypto_ops.ops._offsets import (
+    bad_offsets,
+    check_offsets,
+    offset_rows,
+    read_offsets,
+    sample_offsets,
+    token_documents,
+)
 from pypto_ops.ops._workloads import HEAD, HEADS
 
 LARGEST_HEAD = 1024
@@ -22,8 +30,8 @@ def _inverse_norm(x: Tensor) -> Tensor:
     return (x.square().sum(-1, keepdim=True) + L2NORM_EPS).rsqrt()
 
 
-def _state_shape(k: Tensor, v: Tensor) -> tuple[int, ...]:
-    return v.shape[0], v.shape[2], k.shape[3], v.shape[3]
+def _state_shape(k: Tensor, v: Tensor, offsets: Tensor | None = None) -> tuple[int, ...]:
+    return v.shape[0] * check_offsets(offsets, v.shape[0]), v.shape[2], k.shape[3], v.shape[3]
 
 
 def _operands(
@@ -34,6 +42,7 @@ def _operands(
     beta: Tensor,
     initial_state: Tensor | None,
     l2norm: bool,
+    offsets: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """What the recurrence works on: widened, normalised, scaled, and a key head per value head."""
     q, k, v = widen(q), widen(k), widen(v)
@@ -41,8 +50,24 @@ def _operands(
         q, k = q * _inverse_norm(q), k * _inverse_norm(k)
     group = v.shape[2] // k.shape[2]
     q, k = (x.repeat_interleave(group, 2) for x in (q * q.shape[3] ** -0.5, k))
-    state = v.new_zeros(_state_shape(k, v)) if initial_state is None else initial_state
+    state = v.new_zeros(_state_shape(k, v, offsets)) if initial_state is None else initial_state
     return q, k, v, g.to(v.dtype), beta.to(v.dtype), state.to(v.dtype, copy=True)
+
+
+def _step(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    state = state * g.exp()[..., None, None]
+    update = beta[..., None] * (v - (k[..., None] * state).sum(-2))
+    state = state + k[..., None] * update[..., None, :]
+    return (q[..., None] * state).sum(-2), state
+
+
+def _owners(offsets: Tensor, v: Tensor) -> Tensor:
+    """`[batch, tokens]`: the index of each token's state."""
+    batch, tokens = v.shape[:2]
+    documents = token_documents(offset_rows(offsets, tokens, v.device), tokens)
+    return documents + torch.arange(batch, device=v.device)[:, None] * (offsets.shape[-1] - 1)
 
 
 def reference(
@@ -53,15 +78,16 @@ def reference(
     beta: Tensor,
     initial_state: Tensor | None,
     l2norm: bool,
+    offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    *sequences, state = _operands(q, k, v, g, beta, initial_state, l2norm)
+    *sequences, states = _operands(q, k, v, g, beta, initial_state, l2norm, offsets)
+    owners = None if offsets is None else _owners(offsets, v)
     outs = [sequences[2][:, :0]]
-    for q_t, k_t, v_t, g_t, beta_t in zip(*(x.unbind(1) for x in sequences), strict=True):
-        state = state * g_t.exp()[..., None, None]
-        update = beta_t[..., None] * (v_t - (k_t[..., None] * state).sum(-2))
-        state = state + k_t[..., None] * update[..., None, :]
-        outs.append((q_t[..., None] * state).sum(-2)[:, None])
-    return torch.cat(outs, 1).to(v.dtype), state
+    for t, token in enumerate(zip(*(x.unbind(1) for x in sequences), strict=True)):
+        out, state = _step(*token, states if owners is None else states[owners[:, t]])
+        states = state if owners is None else states.index_put((owners[:, t],), state)
+        outs.append(out[:, None])
+    return torch.cat(outs, 1).to(v.dtype), states
 
 
 def backward_reference(
@@ -74,6 +100,7 @@ def backward_reference(
     beta: Tensor,
     initial_state: Tensor | None,
     l2norm: bool,
+    offsets: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     def to_key_heads(grad: Tensor, x: Tensor) -> Tensor:
         grad = grad.unflatten(2, (x.shape[2], v.shape[2] // x.shape[2])).sum(3)
@@ -83,8 +110,13 @@ def backward_reference(
             grad = inverse_norm * (grad - unit * (grad * unit).sum(-1, keepdim=True))
         return grad.to(x.dtype)
 
-    operands = _operands(q, k, v, g, beta, initial_state, l2norm)
-    dq, dk, dv, dg, dbeta, dstate = chunked_gradients(widen(grad_out), grad_state, *operands)
+    inputs = _operands(q, k, v, g, beta, initial_state, l2norm, offsets)
+    operands = widen(grad_out), grad_state, *inputs
+    if offsets is None or v.shape[0] == 0:
+        grads = chunked_gradients(*operands)
+    else:
+        grads = packed_gradients(read_offsets(offsets, *v.shape[:2]).diff(), *operands)
+    dq, dk, dv, dg, dbeta, dstate = grads
     dq, dk = to_key_heads(dq * q.shape[3] ** -0.5, q), to_key_heads(dk, k)
     return dq, dk, dv.to(v.dtype), dg.to(g.dtype), dbeta.to(beta.dtype), dstate
 
@@ -107,6 +139,7 @@ def _fake(
     beta: Tensor,
     initial_state: Tensor | None,
     l2norm: bool,
+    offsets: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     check_float(q, "q")
     _check_heads(q, "q")
@@ -122,11 +155,12 @@ def _fake(
     for name, gate in (("g", g), ("beta", beta)):
         check_float(gate, name)
         check_shape(gate, name, v.shape[:3])
+    state_shape = _state_shape(k, v, offsets)
     if initial_state is not None:
         check_float(initial_state, "initial_state")
-        check_shape(initial_state, "initial_state", _state_shape(k, v))
+        check_shape(initial_state, "initial_state", state_shape)
     state_dtype = torch.promote_types(v.dtype, torch.float32)
-    return v.new_empty(v.shape), v.new_empty(_state_shape(k, v), dtype=state_dtype)
+    return v.new_empty(v.shape), v.new_empty(state_shape, dtype=state_dtype)
 
 
 def _backward_fake(grad_out: Tensor, grad_state: Tensor, *args: Any) -> tuple[Tensor, ...]:
@@ -137,14 +171,19 @@ def _backward_fake(grad_out: Tensor, grad_state: Tensor, *args: Any) -> tuple[Te
 
 
 def _sample(
-    make: Maker, batch: int, tokens: int, heads: tuple[int, int], sizes: tuple[int, int]
+    make: Maker,
+    batch: int,
+    tokens: int,
+    heads: tuple[int, int],
+    sizes: tuple[int, int],
+    offsets: Tensor | None = None,
 ) -> list[Tensor]:
     """Keys are short enough, and g and beta in range, for the state to stay bounded."""
     q, k = (make(batch, tokens, heads[0], sizes[0]) for _ in range(2))
     v = make(batch, tokens, heads[1], sizes[1])
     gate_dtype = torch.promote_types(make.dtype, torch.float32)
     g = -0.1 * make(*v.shape[:3], dtype=gate_dtype).abs()
-    state = make(*_state_shape(k, v), dtype=gate_dtype)
+    state = make(*_state_shape(k, v, offsets), dtype=gate_dtype)
     return [q, k * 0.5 * sizes[0] ** -0.5, v, g, make(*v.shape[:3]).sigmoid(), state]
 
 
@@ -155,6 +194,10 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield *_sample(make, 2, 1, (2, 4), (16, make.size(1, 48))), True
     yield (*_sample(make, 1, 0, (1, 1), (4, 4)),)
     yield (*_sample(make, 0, 3, (1, 1), (4, 4)),)
+    for length, rows in ((make.size(2, 9), 2), (make.size(1, 5), None)):
+        offsets = sample_offsets(make, length, rows)
+        *sequences, state = _sample(make, 2, length, (2, 4), sizes, offsets)
+        yield make.falls_back(*sequences, state if rows else None, True, offsets)
     if make.long:
         yield *_sample(make, 3, 260, (2, 4), sizes), True
         yield (*_sample(make, 3, 1, (1, 1), (520, 40)),)  # A state of three tasks.
@@ -174,6 +217,9 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     ]
     for name, x in wrong:
         yield name, tuple({**good, name: x}.values())
+    for offsets in bad_offsets(2, 3):
+        yield "offsets", (*good.values(), False, offsets)
+    yield "initial_state", (*good.values(), False, torch.tensor([0, 1, 3]))
 
 
 def _workload(make: Maker) -> Args:
@@ -193,24 +239,24 @@ _INPUTS = "b _ h _, b _ h _, b _ h _, b _ h, b _ h, b h _ _"
 
 _gated_delta_rule_backward = define_op(
     "pypto::_gated_delta_rule_backward(Tensor grad_out, Tensor grad_state, Tensor q, Tensor k, "
-    "Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm, "
+    "Tensor? offsets=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     reference=backward_reference,
     fake=_backward_fake,
-    axes=f"b _ h _, b h _ _, {_INPUTS} -> {_INPUTS}",
+    axes=f"b _ h _, b h _ _, {_INPUTS}, ~b _ -> {_INPUTS}",
     flops=lambda grad_out, grad_state, *args: 2 * _flops(*args),
 )
 
 define_op(
     "pypto::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, "
-    "Tensor? initial_state=None, bool l2norm=False) -> (Tensor, Tensor)",
+    "Tensor? initial_state=None, bool l2norm=False, Tensor? offsets=None) -> (Tensor, Tensor)",
     reference=reference,
     npu=host_wrapper("gated_delta_rule", "gated_delta_rule"),
     fake=_fake,
     backward=lambda needs, *values: _gated_delta_rule_backward(*values),
     samples=_samples,
     bad_samples=_bad_samples,
-    axes=f"{_INPUTS} -> b _ h _, b h _ _",
+    axes=f"{_INPUTS}, ~b _ -> b _ h _, b h _ _",
     flops=_flops,
     workload=_workload,
 )

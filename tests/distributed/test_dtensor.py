@@ -222,3 +222,13 @@ def test_compiles(mesh):
         result.square().sum().backward()
     for arg, whole in zip(args, sample, strict=True):
         assert_whole(arg.grad, whole.grad)
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_the_states_of_documents_stay_with_their_rows(mesh, batch):
+    q, k, v = torch.randn(3, batch, 4, 1, 8)
+    args = q, k, v, -torch.rand(batch, 4, 1), torch.rand(batch, 4, 1)
+    rest = None, True, torch.tensor([0, 1, 4])
+    actual = ops.gated_delta_rule(*(spread(x, mesh, Shard(0)) for x in args), *rest)
+    for pair in zip(actual, ops.gated_delta_rule(*args, *rest), strict=True):
+        assert_whole(*pair)
