@@ -35,7 +35,7 @@ void check(const Tensor& x, const Tensor& experts, const Tensor& weights, const 
 // `activation(gate) * up` on one row.
 class Gating {
  public:
-  Gating(int64_t size, std::optional<double> limit, c10::string_view activation)
+  Gating(int64_t size, std::optional<double> limit, std::string_view activation)
       : size_(size), limit_(limit.value_or(INFINITY)), is_silu_(activation == "silu") {
     TORCH_CHECK(is_silu_ || activation == "gelu_tanh",
                 R"(activation must be "silu" or "gelu_tanh", got ")", activation, '"');
@@ -187,7 +187,7 @@ class Pairs {
 constexpr int64_t kCost = 3;
 
 Tensor forward(const Tensor& x, const Tensor& experts, const Tensor& weights, const Tensor& gate_up,
-               const Tensor& down, std::optional<double> limit, c10::string_view activation) {
+               const Tensor& down, std::optional<double> limit, std::string_view activation) {
   check(x, experts, weights, gate_up, down);
   const Gating gating(down.size(2), limit, activation);
   const Pairs pairs(experts, down.size(0));
@@ -213,7 +213,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
                                                     const Tensor& experts, const Tensor& weights,
                                                     const Tensor& gate_up, const Tensor& down,
                                                     bool frozen, std::optional<double> limit,
-                                                    c10::string_view activation) {
+                                                    std::string_view activation) {
   check(x, experts, weights, gate_up, down);
   const Gating gating(down.size(2), limit, activation);
   const at::ScalarType dtype = x.scalar_type();

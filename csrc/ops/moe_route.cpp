@@ -27,7 +27,7 @@ namespace pypto_ops::moe_route {
 // The work for each logit, with an addition as 1.
 constexpr int64_t kCost = 20;
 
-void check(const Tensor& logits, int64_t top_k, c10::string_view scoring) {
+void check(const Tensor& logits, int64_t top_k, std::string_view scoring) {
   float_dtype(logits, "logits");
   TORCH_CHECK(logits.dim() >= 1, "logits must have shape [..., experts], got []");
   TORCH_CHECK(1 <= top_k && top_k <= logits.size(-1), "top_k must be between 1 and the ",
@@ -36,7 +36,7 @@ void check(const Tensor& logits, int64_t top_k, c10::string_view scoring) {
               R"(scoring must be "softmax" or "sigmoid", got ")", scoring, '"');
 }
 
-std::tuple<Tensor, Tensor> forward(const Tensor& logits, int64_t top_k, c10::string_view scoring,
+std::tuple<Tensor, Tensor> forward(const Tensor& logits, int64_t top_k, std::string_view scoring,
                                    bool renormalize, const OptionalTensor& optional_bias) {
   check(logits, top_k, scoring);
   const int64_t count = logits.size(-1);
@@ -63,7 +63,7 @@ std::tuple<Tensor, Tensor> forward(const Tensor& logits, int64_t top_k, c10::str
 }
 
 Tensor backward(const Tensor& grad, const Tensor& logits, const Tensor& experts,
-                c10::string_view scoring, bool renormalize) {
+                std::string_view scoring, bool renormalize) {
   TORCH_CHECK(experts.dim() >= 1, "experts must have shape [..., top_k], got []");
   const int64_t top_k = experts.size(-1);
   check(logits, top_k, scoring);
