@@ -2,10 +2,9 @@
 
 import argparse
 import os
-import re
 from collections.abc import Iterator
 
-from pypto_ops._versions import BUNDLED_PYPTO, FIRST_BUNDLING_CANN, SIMULATED_PYPTO
+from pypto_ops._versions import BUNDLED_PYPTO, FIRST_BUNDLING_CANN, SIMULATED_PYPTO, release
 from pypto_ops.cli.machine import Machine, survey
 
 _OLDEST_CANN = (8, 5, 0)
@@ -68,11 +67,11 @@ def _diagnose_pypto(pypto: str, machine: Machine) -> Iterator[tuple[str, str]]:
     if not machine.cann:
         if pypto != SIMULATED_PYPTO:
             yield f"the simulator does not run on pypto {pypto}", install
-    elif _release(pypto) not in map(_release, (SIMULATED_PYPTO, BUNDLED_PYPTO)):
+    elif release(pypto) not in map(release, (SIMULATED_PYPTO, BUNDLED_PYPTO)):
         yield f"the launcher does not know pypto {pypto}", f"use {_FITTING}"
     elif machine.cann_version:
-        bundles = _release(machine.cann_version) >= FIRST_BUNDLING_CANN
-        if bundles != (_release(pypto) == _release(BUNDLED_PYPTO)):
+        bundles = release(machine.cann_version) >= FIRST_BUNDLING_CANN
+        if bundles != (release(pypto) == release(BUNDLED_PYPTO)):
             yield (
                 f"pypto {pypto} does not fit CANN {machine.cann_version}",
                 "pip uninstall pypto, so that Python finds CANN's own" if bundles else install,
@@ -81,7 +80,7 @@ def _diagnose_pypto(pypto: str, machine: Machine) -> Iterator[tuple[str, str]]:
 
 def _diagnose_npu(machine: Machine) -> Iterator[tuple[str, str]]:
     torch, torch_npu = machine.packages["torch"], machine.packages["torch_npu"]
-    mismatched = bool(torch and torch_npu and _release(torch) != _release(torch_npu))
+    mismatched = bool(torch and torch_npu and release(torch) != release(torch_npu))
     if not machine.cann and torch_npu:
         yield (
             "CANN is missing (see ASCEND_HOME_PATH), so torch_npu breaks `import torch`",
@@ -89,10 +88,10 @@ def _diagnose_npu(machine: Machine) -> Iterator[tuple[str, str]]:
         )
     elif not machine.cann:
         yield "there is an NPU driver, but CANN is missing", _SET_UP_CANN
-    elif machine.cann_version and _release(machine.cann_version) < _OLDEST_CANN:
+    elif machine.cann_version and release(machine.cann_version) < _OLDEST_CANN:
         yield f"CANN {machine.cann_version} is too old for PyPTO", _SET_UP_CANN
     if mismatched:
-        wanted = ".".join(map(str, _release(str(torch))))
+        wanted = ".".join(map(str, release(str(torch))))
         yield (
             f"torch_npu {torch_npu} does not match torch {torch}",
             f"pip install 'torch_npu=={wanted}.*'",
@@ -105,8 +104,3 @@ def _diagnose_npu(machine: Machine) -> Iterator[tuple[str, str]]:
             f"torch_npu gives no device: {machine.npu_error or 'it counts none'}",
             "check the driver with `npu-smi info`, and that ASCEND_RT_VISIBLE_DEVICES hides none",
         )
-
-
-def _release(version: str) -> tuple[int, ...]:
-    """(2, 7, 1) for 2.7.1+cpu, 2.7.1rc1 and 2.7.1.post2 alike."""
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])
