@@ -1,6 +1,7 @@
 """Defers registration with heavy parts of torch until the program itself imports them."""
 
 import importlib.util
+import logging
 import sys
 from collections.abc import Callable
 from importlib.abc import MetaPathFinder
@@ -20,27 +21,51 @@ class _Watcher(MetaPathFinder):
             return None
         self.searching = True
         try:
-            spec = importlib.util.find_spec(fullname)
+            spec: Any = importlib.util.find_spec(fullname)
         finally:
             self.searching = False
-        if spec is None or spec.loader is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_then_call(module: ModuleType) -> None:
-            execute(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
-                self.callback()
-
-        spec.loader.exec_module = execute_then_call  # type: ignore[method-assign]
+        if spec is not None and spec.loader is not None:
+            spec.loader = _WatchedLoader(spec.loader, self)
         return spec
 
 
-def after_import(name: str, callback: Callable[[], object]) -> None:
-    """Calls `callback` as soon as the module has been imported, which may be now."""
-    if name in sys.modules:
+class _WatchedLoader:
+    """Stands in for a loader during one import. The loader itself may serve other modules too."""
+
+    def __init__(self, loader: Any, watcher: _Watcher) -> None:
+        self._loader = loader
+        self._watcher = watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
+        self._loader.exec_module(module)
+        if self._watcher in sys.meta_path:
+            sys.meta_path.remove(self._watcher)
+            _call_safely(self._watcher.name, self._watcher.callback)
+
+
+def _call_safely(name: str, callback: Callable[[], object]) -> None:
+    try:
         callback()
+    except Exception:
+        # Logged, because a warning would still break the import under `-W error`.
+        logging.getLogger("pypto_ops").warning(
+            "pypto_ops could not register with %s, so its ops may be slower or unsupported there",
+            name,
+            exc_info=True,
+        )
+
+
+def after_import(name: str, callback: Callable[[], object]) -> None:
+    """Calls `callback` as soon as the module has been imported, which may be now.
+
+    If it fails, the error is logged and the import goes on.
+    """
+    if name in sys.modules:
+        _call_safely(name, callback)
     else:
         sys.meta_path.insert(0, _Watcher(name, callback))
 

@@ -1,9 +1,11 @@
 """What `import pypto_ops` does, and does not do."""
 
 import ast
+import importlib.util
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -60,6 +62,40 @@ def test_callback_runs_once_the_module_is_complete(tmp_path, monkeypatch):
     __import__("late_module")
     after_import("late_module", lambda: seen.append("now"))
     assert seen == [42, 42, "now"]
+
+
+@pytest.mark.filterwarnings("error")
+def test_failing_callback_is_logged_and_breaks_no_import(tmp_path, monkeypatch, caplog):
+    """A zip file's modules share one loader."""
+    with zipfile.ZipFile(tmp_path / "modules.zip", "w") as archive:
+        for name in ("watched_module", "its_neighbour"):
+            archive.writestr(f"{name}.py", "answer = 42")
+    monkeypatch.syspath_prepend(tmp_path / "modules.zip")
+    after_import("watched_module", lambda: 1 / 0)
+    assert importlib.util.find_spec("watched_module").loader.get_source("watched_module")
+    neighbour = importlib.import_module("its_neighbour")
+    assert not caplog.records
+    module = importlib.import_module("watched_module")
+    assert (module.answer, module.__loader__, module.__spec__.loader) == (
+        42,
+        *[neighbour.__loader__] * 2,
+    )
+    after_import("watched_module", lambda: 1 / 0)
+    assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError] * 2
+
+
+def test_torch_imports_and_compiles_when_every_hook_fails():
+    result = python(
+        "import sys, torch, pypto_ops\n"
+        "for name in 'compile.lowerings compile.cache batching.dtensor'.split():\n"
+        "    sys.modules[f'pypto_ops.{name}'] = None\n"
+        "pypto_ops.core.flops._register = None\n"
+        "import torch._inductor.compile_fx, torch.distributed.tensor, torch.utils.flop_counter\n"
+        "pypto_ops.define_op('late::twice(Tensor x) -> Tensor', reference=lambda x: 2 * x)\n"
+        "print(torch.compile(lambda x: torch.ops.pypto.axpy(x, x))(torch.ones(1)).item())"
+    )
+    assert result.stdout == "2.0\n", result.stderr
+    assert result.stderr.count("pypto_ops could not register with torch.") == 4
 
 
 def test_pypto_imports_without_a_writable_home(tmp_path):

@@ -43,6 +43,11 @@ class Op:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.overload(*args, **kwargs)
 
+    def call_inner(self, *args: Any) -> Any:
+        """What the public form of an in-place op does."""
+        self.inner(*args)
+        return args[0]
+
     @cached_property
     def name(self) -> str:
         """Such as `axpy_` or `masked_fill.Tensor`."""
@@ -97,6 +102,6 @@ def add_op(op: Op) -> None:
 
 def for_each_op(listener: Callable[[Op], object]) -> None:
     """Calls `listener` with every op that has been declared, and later with each new one."""
-    _listeners.append(listener)
     for op in list(OPS.values()):
         listener(op)
+    _listeners.append(listener)  # Last, so that one that has failed does not break `define_op`.
