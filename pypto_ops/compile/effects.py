@@ -1,119 +1,178 @@
-"""What the nodes of a Dynamo graph do besides returning a value."""
+"""What the nodes of a Dynamo graph do besides returning a value.
 
-import inspect
-import operator
+Names do not tell: `F.relu(x, True)` and `F.batch_norm` write. So each call is made again on fake
+tensors, and the schemas of the ops that it reaches say what it writes.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
-from pypto_ops.compile.nodes import value_of
-
-_PLAIN_MODULES = {
-    "_operator",
-    "math",
-    "torch",
-    "torch._C._fft",
-    "torch._C._linalg",
-    "torch._C._nn",
-    "torch._C._special",
-    "torch.functional",
-    "torch.nn.functional",
-}
-
-# `setitem`, and `iadd`, `iand` and the other augmented assignments.
-_WRITING_OPERATORS = {"setitem"} | {f"i{name.strip('_')}" for name in operator.__all__}
-
-# Functions that can write to an argument although their names do not say so.
-_HIDDEN_WRITERS = ("batch_norm", "instance_norm", "embedding", "rrelu", "fused_moving_avg")
+from pypto_ops.compile.nodes import SYMBOLIC, hint_of, invoke, is_plain, value_of
 
 
-def _asks_for_inplace(node: Node) -> bool:
-    arguments: dict[str, Any] = dict(node.kwargs)
-    if inspect.isfunction(node.target):
-        arguments |= zip(inspect.signature(node.target).parameters, node.args, strict=False)
-    return bool(arguments.get("inplace")) or arguments.get("out") is not None
+@dataclass(frozen=True)
+class _Effect:
+    """What one call does. Inputs are given by their positions in `node.all_input_nodes`."""
+
+    written: Collection[int] = ()
+    reshaped: Collection[int] = ()  # Their sizes, strides, storage or `requires_grad` change.
+    may_switch_mode: bool = False
 
 
-def has_effect(node: Node) -> bool:
-    """Whether the node may write to a tensor or switch a mode. An unknown function may."""
-    if node.op in ("placeholder", "get_attr", "output"):
-        return False
-    target = node.target
-    if isinstance(target, torch._ops.OpOverload):
-        return bool(target._schema.is_mutable)
-    if isinstance(target, torch._ops.OpOverloadPacket):
-        return any(schema.is_mutable for schema in target._schemas.values())
-    if node.op != "call_method" and getattr(target, "__module__", None) not in _PLAIN_MODULES:
-        return True
-    name = target if isinstance(target, str) else target.__name__
-    return (
-        value_of(node) is None
-        or name.endswith("_")
-        or name in _WRITING_OPERATORS
-        or any(writer in name for writer in _HIDDEN_WRITERS)
-        or _asks_for_inplace(node)
-    )
-
-
-def _changes_metadata(node: Node) -> bool:
-    """`t_()`, `resize_()`, `set_()` and the like."""
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    name = name.partition(".")[0]
-    if not name.endswith("_") or name.startswith("__") or not hasattr(torch.ops.aten, name):
-        return False
-    packet = getattr(torch.ops.aten, name)
-    return name == "requires_grad_" or any(
-        torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
-    )
-
-
-def _storages(node: Node) -> set[StorageWeakRef]:
+def _storages(value: Any) -> set[StorageWeakRef]:
     return {
         StorageWeakRef(leaf.untyped_storage())
-        for leaf in tree_leaves(value_of(node))
-        if isinstance(leaf, torch._subclasses.FakeTensor) and leaf.layout == torch.strided
+        for leaf in tree_leaves(value)
+        if isinstance(leaf, FakeTensor) and leaf.layout == torch.strided
     }
+
+
+def _read_by(node: Node) -> set[StorageWeakRef]:
+    return _storages([value_of(arg) for arg in node.all_input_nodes])
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+class _WriteLog(TorchDispatchMode):
+    """Collects the storages that ops write to, and those of the tensors that they may resize."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: set[StorageWeakRef] = set()
+        self.reshaped: set[StorageWeakRef] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        formals = {formal.name: formal for formal in func._schema.arguments}
+        given = dict(zip(formals, args, strict=False)) | (kwargs or {})
+        # Unlike the bare schema, it knows of batch norm's running statistics.
+        info = torch._C._SchemaInfo(func._schema)
+        for name, arg in given.items():
+            if info.is_mutable(name):
+                self.written |= _storages(arg)
+                if formals[name].is_out or torch.Tag.inplace_view in func.tags:
+                    self.reshaped |= _storages(arg)
+        return func(*args, **(kwargs or {}))
+
+
+def _describe(value: Any) -> Any:
+    """All that decides what a call does with an argument, in the call being traced."""
+    if not isinstance(value, torch.Tensor):
+        return hint_of(value)
+    # One floating dtype stands for all, since autocast may have reconciled them in the real call.
+    dtype = torch.float32 if value.is_floating_point() else value.dtype
+    shape, strides = (tuple(map(hint_of, sizes)) for sizes in (value.shape, value.stride()))
+    return shape, strides, dtype, value.device, value.requires_grad
+
+
+def _stand_in(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return hint_of(value)
+    shape, strides, dtype, device, requires_grad = _describe(value)
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    # The value shows the flag as the graph leaves it, so a call that sets it will flip this one.
+    return tensor.requires_grad_(dtype.is_floating_point and not requires_grad)
+
+
+def _observe(node: Node, fake_mode: FakeTensorMode) -> _Effect:
+    log, failed = _WriteLog(), False
+    with fake_mode, enable_python_dispatcher(), torch.no_grad():
+        inputs = {arg: tree_map(_stand_in, value_of(arg)) for arg in node.all_input_nodes}
+
+        def flags() -> list[list[bool]]:
+            return [[t.requires_grad for t in _tensors(value)] for value in inputs.values()]
+
+        storages, before = list(map(_storages, inputs.values())), flags()
+        try:
+            with log:
+                invoke(node.target, *map_arg((node.args, node.kwargs), inputs.__getitem__))
+        except Exception:  # Such as after `resize_`, when the values show later shapes.
+            failed = True
+    changed = {i for i, after in enumerate(flags()) if after != before[i]}
+    return _Effect(
+        written={i for i, own in enumerate(storages) if failed or own & log.written} | changed,
+        reshaped={i for i, own in enumerate(storages) if own & log.reshaped} | changed,
+    )
 
 
 class Effects:
     """Answers questions about the writes in one graph."""
 
     def __init__(self, graph: Graph) -> None:
-        writers = [node for node in graph.nodes if has_effect(node)]
-        self._writes = [
-            (node, set().union(*map(_storages, self._destinations(node)))) for node in writers
+        self._graph = graph
+        # A mode of its own, so that nothing here adds a guard or a symbol to the traced graph.
+        self._fake_mode = FakeTensorMode(shape_env=ShapeEnv())
+        self._observed: dict[tuple[Any, str], _Effect] = {}
+
+    def _of(self, node: Node) -> _Effect:
+        if node.op in ("placeholder", "get_attr", "output"):
+            return _Effect()
+        inputs = node.all_input_nodes
+        values = [value_of(arg) for arg in inputs]
+        if not _tensors(values):
+            # It makes a tensor, computes a size, or else is there for its effect, as `no_grad` is.
+            is_value = isinstance(value_of(node), (torch.Tensor, torch.SymBool, *SYMBOLIC))
+            return _Effect(may_switch_mode=not is_value)
+        if (
+            node.op == "call_module"
+            or isinstance(node.target, torch._ops.HigherOrderOperator)
+            or not all(map(is_plain, tree_leaves(values)))
+        ):
+            return _Effect(written=range(len(inputs)))
+        # A model's layers repeat their calls, and each is observed once.
+        call = map_arg((node.args, node.kwargs), lambda arg: f"input {inputs.index(arg)}")
+        key = node.target, repr((call, tree_map(_describe, values)))
+        if key not in self._observed:
+            self._observed[key] = _observe(node, self._fake_mode)
+        return self._observed[key]
+
+    def _written_by(self, node: Node) -> set[StorageWeakRef]:
+        return _storages([value_of(node.all_input_nodes[i]) for i in self._of(node).written])
+
+    @cached_property
+    def _writes(self) -> list[tuple[Node, set[StorageWeakRef]]]:
+        return [
+            (node, written) for node in self._graph.nodes if (written := self._written_by(node))
         ]
-        self._reshaped = {
-            id(value_of(arg))
-            for node in writers
-            if _changes_metadata(node) or node.kwargs.get("out") is not None
-            for arg in node.all_input_nodes
+
+    @cached_property
+    def _reshaped(self) -> set[int]:
+        return {
+            id(value_of(node.all_input_nodes[i]))
+            for node in self._graph.nodes
+            for i in self._of(node).reshaped
         }
 
-    @staticmethod
-    def _destinations(node: Node) -> list[Node]:
-        writes_to_first = node.op == "call_method" or (
-            getattr(node.target, "__module__", None) == "_operator"
-        )
-        return node.all_input_nodes[:1] if writes_to_first else node.all_input_nodes
-
     def is_reshaped(self, node: Node) -> bool:
-        """Whether the node's fake tensor shows a later shape than the one it had at the node."""
+        """Whether the node's fake tensor may show a later shape than it had at the node."""
         return id(value_of(node)) in self._reshaped
 
     def is_written_after(self, operand: Node, position: Node) -> bool:
-        storages = _storages(operand)
+        storages = _storages(value_of(operand))
         return any(writer > position and storages & written for writer, written in self._writes)
 
-
-def interrupted(nodes: frozenset[Node]) -> bool:
-    """Whether another node with an effect runs between the first and the last of `nodes`."""
-    node, last = min(nodes), max(nodes)
-    while node is not last:
-        if node not in nodes and has_effect(node):
-            return True
-        node = node.next
-    return False
+    def interrupt(self, steps: frozenset[Node]) -> bool:
+        """Whether a node between the steps writes, switches a mode, or reads what a step wrote."""
+        node, last = min(steps), max(steps)
+        written: set[StorageWeakRef] = set()
+        while node is not last:
+            effect = self._of(node)
+            if node in steps:
+                written |= self._written_by(node)
+            elif effect.written or effect.may_switch_mode or written & _read_by(node):
+                return True
+            node = node.next
+        return False

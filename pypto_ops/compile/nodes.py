@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
@@ -24,6 +25,23 @@ def value_of(arg: Any) -> Any:
 def hint_of(number: Any) -> Any:
     """A number's value in the call being traced. Reading it adds no guard."""
     return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+def is_plain(value: Any) -> bool:
+    """Not a tensor subclass, a sparse or `torch.func` tensor, or of data-dependent size."""
+    if isinstance(value, torch.Tensor):
+        if type(value) is not FakeTensor or value.layout != torch.strided or value.is_nested:
+            return False
+    elif not isinstance(value, SYMBOLIC):
+        return isinstance(value, (int, float))
+    return not has_free_unbacked_symbols(value)
+
+
+def invoke(target: Any, args: Any, kwargs: Any) -> Any:
+    """Calls a node's target: a function, or the name of a method of the first argument."""
+    if isinstance(target, str):
+        return getattr(args[0], target)(*args[1:], **kwargs)
+    return target(*args, **kwargs)
 
 
 def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from pypto_ops.compile.effects import Effects, interrupted
-from pypto_ops.compile.nodes import SYMBOLIC, hint_of, same_layout, value_of
+from pypto_ops.compile.effects import Effects
+from pypto_ops.compile.nodes import hint_of, is_plain, same_layout, value_of
 from pypto_ops.compile.patterns import Call, Rewrite
 from pypto_ops.compile.policy import why_slower
 from pypto_ops.compile.rules import RULES
@@ -106,19 +104,9 @@ def _evaluate_results(proposal: Rewrite) -> Iterator[tuple[torch.Tensor, torch.T
     return zip(ours if len(theirs) > 1 else [ours], theirs, strict=True)
 
 
-def _is_plain(value: Any) -> bool:
-    """Not a tensor subclass, a sparse or `torch.func` tensor, or of data-dependent size."""
-    if isinstance(value, torch.Tensor):
-        if type(value) is not FakeTensor or value.layout != torch.strided or value.is_nested:
-            return False
-    elif not isinstance(value, SYMBOLIC):
-        return False
-    return not has_free_unbacked_symbols(value)
-
-
 def _op_accepts(proposal: Rewrite) -> bool:
     """Whether the op takes these operands, and returns the formula's dtype on its device."""
-    if not all(_is_plain(value_of(node)) for node in _operands(proposal.call)):
+    if not all(is_plain(value_of(node)) for node in _operands(proposal.call)):
         return False
     try:
         pairs = _evaluate_results(proposal)
@@ -137,7 +125,7 @@ def _why_unsafe(proposal: Rewrite, effects: Effects) -> str | None:
             outside = [user for user in outside if user < last]
         if outside or node in operands:
             return "an intermediate value is used elsewhere"
-    if interrupted(nodes):
+    if effects.interrupt(nodes):
         return "a write or a change of mode comes between its steps"
     if any(map(effects.is_reshaped, [*operands, *nodes])):
         return "a tensor's shape is changed in place"

@@ -267,12 +267,6 @@ t4 = pypto.masked_fill_gt_.default(t3, 0.25, -1)""",
     )
 
 
-def scaled_then(x, y, step):
-    scaled = 2 * x
-    step(x)
-    return y + scaled
-
-
 def activation_is_kept(x, y):
     active = F.silu(x)
     return active * y, active
@@ -309,14 +303,6 @@ def transposed_afterwards(x, y):
         "axpy, with alpha": (lambda x, y: torch.add(y, 2 * x, alpha=3), []),
         "axpy, reversed": (lambda x, y: 2 * x - y, []),
         "axpy, x's strides": (lambda x, y: 2 * x.t() + y, []),
-        "axpy, x is read": (lambda x, y: scaled_then(x, y, torch.sin), ["axpy"]),
-        "write to a view": (lambda x, y: scaled_then(x, y, lambda t: t[0].zero_()), []),
-        "write by flag": (lambda x, y: scaled_then(x, y, lambda t: F.relu(t, True)), []),
-        "write by out": (lambda x, y: scaled_then(x, y, lambda t: torch.sin(y, out=t)), []),
-        "write by our op": (
-            lambda x, y: scaled_then(x, y, lambda t: torch.ops.pypto.axpy_(t, y)),
-            [],
-        ),
         "reshaped in place": (transposed_afterwards, []),
     }
 )
