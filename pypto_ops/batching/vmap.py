@@ -20,12 +20,7 @@ def register(op: Op, signature: Signature) -> None:
     # `torch.library.register_vmap` hides the batched tensors, which `_run_reference` needs.
     library.impl(op.inner, partial(_rule, op, signature), "FuncTorchBatched")
     if op.in_place:
-        library.impl(op.overload, partial(_call_inner, op), "FuncTorchBatched")
-
-
-def _call_inner(op: Op, *args: Any) -> Any:
-    op.inner(*args)
-    return args[0]
+        library.impl(op.overload, op.call_inner, "FuncTorchBatched")
 
 
 def _rule(op: Op, signature: Signature, *given: Any) -> Any:

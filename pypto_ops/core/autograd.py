@@ -12,20 +12,31 @@ from torch.autograd import forward_ad
 from pypto_ops.core.op import Args, Function, Op, tensors_in
 
 
+def _has_tangent(args: Args) -> bool:
+    return any(forward_ad.unpack_dual(t).tangent is not None for t in tensors_in(args))
+
+
+def _needs_backward(args: Args) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
+def is_differentiated(args: Args) -> bool:
+    return _has_tangent(args) or _needs_backward(args)
+
+
 def kernel_for(op: Op) -> Function:
     function = _function_for(op)
 
     def kernel(*given: Any) -> Any:
         args = op.with_defaults(given)
-        tensors = tensors_in(args)
-        has_tangent = any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
-        if not has_tangent and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+        has_tangent = _has_tangent(args)
+        if not has_tangent and not _needs_backward(args):
             return _below_autograd(op, args)
         for i in op.mutated:
             _check_may_mutate(op.argument_names[i], args[i])
         updates_state = op.mutated and not op.in_place
         if has_tangent or updates_state or torch._C._are_functorch_transforms_active():
-            results = _differentiable_reference(op, args)
+            results = differentiable_reference(op, args)
         else:
             saved = op.save(*args) if op.save else _with_copies(args, op.mutated)
             results = function.apply(*args, _Saved(saved))
@@ -85,7 +96,7 @@ def _with_copies(args: Args, positions: Sequence[int]) -> Args:
     )
 
 
-def _differentiable_reference(op: Op, args: Args) -> Any:
+def differentiable_reference(op: Op, args: Args) -> Any:
     with torch._C._DisableAutocast():
         with torch.no_grad():
             op.fake(*args)

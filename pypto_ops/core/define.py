@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from pypto_ops.core import autograd, backends
+from pypto_ops.core import autograd, backends, functionalize, text_scalars
 from pypto_ops.core.axes import parse_axes
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.native import native
@@ -109,10 +109,12 @@ def define_op(
     native.add_autograd_gate(inner.name())
     if op.mutated:
         native.add_version_bump(inner.name())
+        functionalize.register(library, op)
         for key in ("Conjugate", "Negative"):
             library.impl(inner, partial(backends.run_resolved, op), key)
     if lowered:
         native.add_autocast(inner.name(), lowered)
+    text_scalars.define_twin(op)
     add_op(op)
     return op
 

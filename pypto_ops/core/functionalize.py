@@ -1,0 +1,56 @@
+"""`torch.func.functionalize` over the ops that write.
+
+A kernel at the Functionalize key would serve, but the compiler would then use it too, and copy
+where it now writes in place. So these kernels sit at the key that only `torch.func` reaches.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C._functorch import TransformType, is_functionaltensor
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
+
+from pypto_ops.core.autograd import differentiable_reference, is_differentiated
+from pypto_ops.core.op import Args, Op, tensors_in
+
+_KEY = "FuncTorchDynamicLayerFrontMode"
+
+
+def register(library: torch.library.Library, op: Op) -> None:
+    other_transforms = torch.library.get_kernel(op.inner, _KEY)
+    library.impl(op.inner, partial(_transform, op, other_transforms), _KEY, with_keyset=True)
+    if op.in_place:
+        library.impl(op.overload, op.call_inner, _KEY)
+
+
+def _transform(op: Op, other_transforms: Any, keys: torch.DispatchKeySet, *given: Any) -> Any:
+    interpreter = retrieve_current_functorch_interpreter()
+    if interpreter.key() != TransformType.Functionalize:
+        return other_transforms.call_boxed(keys, *given)
+    args = op.with_defaults(given)
+    if not any(map(is_functionaltensor, tensors_in(args))):
+        with interpreter.lower():
+            return op.inner(*args)
+    wrappers: Any = FunctorchFunctionalizeAPI(interpreter)  # type: ignore[arg-type]
+    plain = wrappers.unwrap_tensors(args)
+    with interpreter.lower():
+        outermost = not torch._C._are_functorch_transforms_active()
+        on_copies = _run_on_copies(op, plain) if outermost and not is_differentiated(plain) else ()
+    if not on_copies:
+        # torch's wrapper has no rule for autograd or for other transforms. The reference has.
+        results = differentiable_reference(op, args)
+        return None if op.in_place else results
+    *results, written = wrappers.wrap_tensors(on_copies)
+    for position, new in zip(op.mutated, written, strict=True):
+        if new is not None:
+            args[position].copy_(new)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _run_on_copies(op: Op, args: Args) -> Args:
+    """The op's results (None if it has none), then one tuple of what it would have written."""
+    named = dict(zip(op.argument_names, args, strict=True))
+    values = torch.ops.higher_order.auto_functionalized(op.inner, **named)
+    return *values[: -len(op.mutated)], values[-len(op.mutated) :]
