@@ -1,15 +1,21 @@
 """torch.compile support. All contact with Dynamo's and Inductor's private API is in here."""
 
 from pypto_ops._imports import after_import
+from pypto_ops.core.op import for_each_op
 
 
-def _extend_inductor() -> None:
-    from pypto_ops.compile import cache, lowerings, scheduling
+def _add_cache_key() -> None:
+    from pypto_ops.compile import cache
 
-    lowerings.register()
-    scheduling.register()
     cache.register()
 
 
+def _add_lowerings() -> None:
+    from pypto_ops.compile import lowerings
+
+    for_each_op(lowerings.register)
+
+
 # Importing Inductor takes seconds, so wait until something else does.
-after_import("torch._inductor.lowering", _extend_inductor)
+after_import("torch._inductor.lowering", _add_cache_key)
+after_import("torch._inductor.lowering", _add_lowerings)

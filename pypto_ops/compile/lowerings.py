@@ -8,7 +8,6 @@ import sympy
 import torch
 from torch._inductor import ir
 from torch._inductor.lowering import (
-    fallback_handler,
     lowerings,
     mutate_to,
     register_lowering,
@@ -20,7 +19,10 @@ from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
+from pypto_ops.compile import kernel_calls
 from pypto_ops.compile.policy import SMALLEST_FILL
+from pypto_ops.compile.scheduling import order_writes_strictly
+from pypto_ops.core.op import Op
 
 aten = torch.ops.aten
 
@@ -30,7 +32,7 @@ _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.in
 _LARGEST_IN_CACHE = 2**21
 
 # Builds an op's result as a lazy loop body, or returns None where only the kernel is exact.
-Formula = Callable[..., ir.TensorBox | None]
+LoopBody = Callable[..., ir.TensorBox | None]
 
 
 def _is_constant_of(number: Any, dtype: torch.dtype) -> bool:
@@ -56,7 +58,7 @@ def _is_slow_to_load(operand: Any) -> bool:
 
 
 def _quick_mask(mask: ir.TensorBox, data: ir.TensorBox) -> ir.TensorBox:
-    """Widens, once, a mask that a large loop over `data` would load many times."""
+    """The mask, stored as floats if a large loop over `data` would load its bools many times."""
     least = sympy.Max(4 * mask.get_numel(), SMALLEST_FILL)
     if not (
         _is_slow_to_load(mask) and V.graph.sizevars.statically_known_geq(data.get_numel(), least)
@@ -103,7 +105,7 @@ def _storage_of(tensor: ir.IRNode) -> ir.IRNode:
 
 
 def _is_pending(tensor: Any) -> bool:
-    """Whether the tensor is still a formula, which a kernel call would force out to memory."""
+    """Whether the tensor is still a loop body, which a kernel call would force out to memory."""
     return isinstance(tensor, ir.TensorBox) and isinstance(_storage_of(tensor), ir.Pointwise)
 
 
@@ -111,7 +113,7 @@ def _writes(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
-def _is_view(node: Node) -> bool:
+def _is_view_op(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and is_view(node.target) and not _writes(node)
 
 
@@ -120,14 +122,14 @@ def _readers(node: Node) -> list[Node]:
     if not _writes(node):
         return list(node.users)
     base: Any = node.args[0]
-    while _is_view(base):
+    while _is_view_op(base):
         base = base.args[0]
     # A graph input that was written in place is copied to itself at the end, which costs nothing.
     return [user for user in base.users if user > node and user.args != (base, base)]
 
 
 def _is_pointwise(node: Node) -> bool:
-    if _is_view(node):
+    if _is_view_op(node):
         return all(map(_is_pointwise, node.users))
     if not isinstance(node.target, OpOverload) or _writes(node):
         return False
@@ -152,12 +154,12 @@ def _can_lower(first: ir.TensorBox) -> bool:
     return first.get_dtype() in _DTYPES and first.get_device_or_error().type != "npu"
 
 
-def _lower(op: OpOverload, formula: Formula, first: ir.TensorBox, *rest: Any) -> Any:
+def _lower(op: Op, body: LoopBody, first: ir.TensorBox, *rest: Any) -> Any:
     if _can_lower(first) and _fusing_wins([first, *rest]):
-        result = formula(first, *rest)
+        result = body(first, *rest)
         if result is not None:
             return result
-    return fallback_handler(op, add_to_fallback_set=False)(first, *rest)
+    return kernel_calls.call_kernel(op, first, *rest)
 
 
 def _write(target: ir.TensorBox, result: ir.TensorBox) -> None:
@@ -170,30 +172,35 @@ def _write(target: ir.TensorBox, result: ir.TensorBox) -> None:
         ir.MutationLayoutSHOULDREMOVE.realize_into(result, target.data)
 
 
-def _lower_in_place(op: OpOverload, formula: Formula, target: ir.TensorBox, *rest: Any) -> None:
+def _lower_in_place(op: Op, body: LoopBody, target: ir.TensorBox, *rest: Any) -> None:
+    order_writes_strictly(V.graph)
     example = V.graph.current_node.all_input_nodes[0].meta["val"]
     dense = torch._debug_has_internal_overlap(example) == 0
     if dense and _can_lower(target) and _fusing_wins([target, *rest]):
-        result = formula(target, *rest)
+        result = body(target, *rest)
         if result is not None:
             _write(target, result)
             return
     # A view that no strides describe is staged in a buffer of its own.
     staged = ir.TensorBox(ir.ExternKernel.realize_input(target))
-    fallback_handler(op, add_to_fallback_set=False)(staged, *rest)
+    kernel_calls.call_kernel(op, staged, *rest)
     if _storage_of(staged) is not _storage_of(target):
         _write(target, staged)
 
 
-def register() -> None:
-    pypto = torch.ops.pypto
-    for packet, lower, formula in (
-        (pypto.masked_fill, _lower, _masked_fill),
-        (pypto.axpy, _lower, _axpy),
-        (pypto._masked_fill_inplace, _lower_in_place, _masked_fill),
-        (pypto._masked_fill_gt_inplace, _lower_in_place, _masked_fill_gt),
-        (pypto._axpy_inplace, _lower_in_place, _axpy),
-    ):
-        for overload in packet.overloads():
-            op = getattr(packet, overload)
-            register_lowering(op, type_promotion_kind=None)(functools.partial(lower, op, formula))
+_LOOP_BODIES: dict[str, LoopBody] = {
+    "pypto::masked_fill": _masked_fill,
+    "pypto::masked_fill_": _masked_fill,
+    "pypto::masked_fill_gt_": _masked_fill_gt,
+    "pypto::axpy": _axpy,
+    "pypto::axpy_": _axpy,
+}
+
+
+def register(op: Op) -> None:
+    body = _LOOP_BODIES.get(op.overload._schema.name)
+    if body is None:
+        kernel_calls.register(op)
+    else:
+        lower = functools.partial(_lower_in_place if op.in_place else _lower, op, body)
+        register_lowering(op.inner, type_promotion_kind=None)(lower)

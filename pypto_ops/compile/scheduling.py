@@ -2,41 +2,37 @@
 
 Inductor checks for that by the tensor's name, but renames the tensor at each write, so its check
 sees nothing from the second write on. `axpy_(y, x); y.copy_(y.t() * 2)` would then overwrite
-elements of `y` before it read them. Graphs without our in-place ops are scheduled as before.
+elements of `y` before it read them. A graph in which one of our ops writes gets a scheduler of its
+own; Inductor's class is not changed.
 """
 
 from typing import Any
 
+from torch._inductor import config
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import Scheduler
-from torch._inductor.virtualized import V
-
-from pypto_ops.core.op import OPS
 
 
-def _graph_has_our_writes() -> bool:
-    writers = {op.inner for op in OPS.values() if op.mutated}
-    return any(node.target in writers for node in V.graph.graph.nodes)
-
-
-def _reads_only_what_is_written(scheduler: Any, written: str, reader: Any, writer: Any) -> bool:
-    original_name = scheduler.mutation_real_name
-    (write,) = (dep for dep in writer.read_writes.writes if dep.name == written)
-    return all(
-        isinstance(read, MemoryDep) and (read.index, read.size) == (write.index, write.size)
-        for node in reader.get_nodes()
-        for read in node.read_writes.reads
-        if original_name.get(read.name) == original_name[written]
-    )
-
-
-def register() -> None:
-    inductor_allows = Scheduler.fusable_weak_dep
-
-    def fusable_weak_dep(self: Any, weak_dep: Any, node1: Any, node2: Any) -> bool:
-        return inductor_allows(self, weak_dep, node1, node2) and (
-            _reads_only_what_is_written(self, weak_dep.mutating_buf, node1, node2)
-            or not _graph_has_our_writes()
+class _StrictScheduler(Scheduler):
+    def fusable_weak_dep(self, weak_dep: Any, node1: Any, node2: Any) -> bool:
+        """Whether node1 reads the tensor only at the element that node2 then writes."""
+        if not super().fusable_weak_dep(weak_dep, node1, node2):
+            return False
+        written, original_name = weak_dep.mutating_buf, self.mutation_real_name
+        (write,) = (dep for dep in node2.read_writes.writes if dep.name == written)
+        return all(
+            isinstance(read, MemoryDep) and (read.index, read.size) == (write.index, write.size)
+            for node in node1.get_nodes()
+            for read in node.read_writes.reads
+            if original_name.get(read.name) == original_name[written]
         )
 
-    Scheduler.fusable_weak_dep = fusable_weak_dep  # type: ignore[method-assign]
+
+def order_writes_strictly(graph: Any) -> None:
+    """Gives the strict scheduler to the one graph that is being lowered."""
+
+    def update_scheduler() -> None:
+        with config.patch("triton.store_cubin", False):
+            graph.scheduler = _StrictScheduler(graph.operations)
+
+    graph._update_scheduler = update_scheduler

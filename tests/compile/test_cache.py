@@ -35,8 +35,8 @@ def test_changed_lowering_meets_no_stale_code(tmp_path):
     assert run("pypto") == ["3.0", "1"]
     with (package / "compile" / "lowerings.py").open("a") as source:
         source.write(
-            "def _lower(op, formula, y, x, alpha):\n"
-            "    return fallback_handler(op, add_to_fallback_set=False)(y, x, -alpha)\n"
+            "def _lower(op, body, y, x, alpha):\n"
+            "    return kernel_calls.call_kernel(op, y, x, -alpha)\n"
         )
     assert run("inductor") == ["-1.0", "0"]
 

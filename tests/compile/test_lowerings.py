@@ -1,9 +1,11 @@
 """Our ops under plain `torch.compile`, with the real Inductor."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
+from torch._inductor.scheduler import Scheduler
 from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves
 
@@ -119,6 +121,22 @@ def test_second_write_waits_for_reads_of_other_elements():
 
     y, x, mask = inputs()
     compile_and_compare(fn, y, x, x + y, mask)
+
+
+def test_other_graphs_get_inductors_own_scheduler():
+    def scheduler_of(fn):
+        with mock.patch.object(Scheduler, "codegen", autospec=True, side_effect=EOFError) as stop:
+            with pytest.raises(Exception, match="EOFError"):
+                torch.compile(fn, options={"fx_graph_cache": False})(*inputs())
+            return type(stop.call_args.args[0])
+
+    assert scheduler_of(lambda y, x, _: ops.axpy_(y, x)) is not Scheduler
+    assert (
+        scheduler_of(lambda y, x, _: ops.causal_conv1d_update(x[None], y[None], x[:, :2]))
+        is not Scheduler
+    )
+    assert scheduler_of(lambda y, x, _: y.add_(ops.axpy(y, x))) is Scheduler
+    assert Scheduler.fusable_weak_dep.__module__ == Scheduler.__module__
 
 
 def test_writes_do_not_leak_through_a_concatenation():

@@ -1,0 +1,59 @@
+"""Our ops in a package of AOTInductor."""
+
+import contextlib
+import itertools
+import math
+
+import torch
+
+from pypto_ops.core.op import tensors_in
+from pypto_ops.core.text_scalars import scalar_names
+from pypto_ops.testing.contract import library_ops
+from pypto_ops.testing.maker import copy_to, samples
+
+
+def calls_with_inf_or_nan():
+    """Each op with each such value in each scalar argument, unless the op refuses it."""
+    for op in library_ops():
+        sample = op.with_defaults(samples(op, op.dtypes[0])[0])
+        for name, value in itertools.product(scalar_names(op), (math.inf, -math.inf, math.nan)):
+            args = [
+                value if a == name else b for a, b in zip(op.argument_names, sample, strict=True)
+            ]
+            with contextlib.suppress(RuntimeError):
+                op(*copy_to(args, "cpu"))
+                yield op, args
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, calls):
+        super().__init__()
+        self.calls = calls
+
+    def forward(self, operands, scores, mask):
+        results = []
+        for (op, args), tensors in zip(self.calls, map(iter, operands), strict=True):
+            given = [next(tensors) if isinstance(arg, torch.Tensor) else arg for arg in args]
+            returned = tensors_in(op(*given))
+            results += () if op.in_place else returned
+        return results, torch.ops.pypto.masked_fill(scores, mask, -math.inf)
+
+
+def test_inf_and_nan_in_every_scalar_argument(tmp_path):
+    calls = list(calls_with_inf_or_nan())
+    assert {"masked_fill_gt_", "axpy", "attention"} <= {op.name for op, _ in calls}
+    scores = torch.randn(256, 256)
+
+    def inputs():
+        return [list(tensors_in(copy_to(args, "cpu"))) for _, args in calls], scores, scores > 0
+
+    module, ours, theirs = Calls(calls), inputs(), inputs()
+    path = torch._inductor.aoti_compile_and_package(
+        torch.export.export(module, inputs()),
+        package_path=str(tmp_path / "calls.pt2"),
+        inductor_configs={"aot_inductor.compile_wrapper_opt_level": "O0"},
+    )
+    actual = torch._inductor.aoti_load_package(path)(*ours)
+    torch.testing.assert_close(
+        (actual, ours), (module(*theirs), theirs), rtol=0, atol=0, equal_nan=True
+    )
