@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import pypto
 import torch
@@ -30,7 +31,8 @@ from pypto_ops.kernels._common import (
 from pypto_ops.kernels._prefill import Block, Rows
 from pypto_ops.kernels.attention_decode import decode
 from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.ops.attention import scale_or_default
+from pypto_ops.npu.records import Unsupported
+from pypto_ops.ops._attention_reference import forward_reference, scale_or_default
 
 # The keys are a multiple of the rows, so that the causal diagonal lies in the last step.
 PREFILL_BLOCK = Block(rows=256, keys=512, tiles_per_task=4)
@@ -161,7 +163,10 @@ def attention(
     mask: torch.Tensor | None,
     is_causal: bool,
     scale: float | None,
+    offsets: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    if offsets is not None:
+        raise Unsupported("the kernel takes no offsets")
     batch, heads, tokens, size = query.shape
     _, key_heads, keys, value_size = value.shape
     check_heads(query.dtype, keys, size, value_size)
@@ -203,3 +208,7 @@ def attention(
         out.view(-1, variant.heads * value_size),
     )
     return out.transpose(1, 2)
+
+
+def attention_forward(*args: Any) -> tuple[torch.Tensor, ...]:
+    return attention(*args), *forward_reference(*args)[1:]

@@ -26,7 +26,7 @@ from pypto_ops.kernels._decoding import MOST_SPANS, Decoder, Heads, Split, scrat
 from pypto_ops.kernels._prefill import Block, Rows
 from pypto_ops.npu.graphs import once_per_device
 from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.ops.attention import scale_or_default
+from pypto_ops.ops._attention_reference import scale_or_default
 
 SPLITS = (Split(512, 1), Split(1024, MOST_SPANS))
 PREFILL_ROWS, PREFILL_KEYS = 128, 512

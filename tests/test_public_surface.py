@@ -29,7 +29,7 @@ def test_public_schemas():
         schemas(private=False),
         """\
 pypto::add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, str style="cast_first") -> (Tensor, Tensor)
-pypto::attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, bool is_causal=False, float? scale=None) -> Tensor
+pypto::attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, bool is_causal=False, float? scale=None, Tensor? offsets=None) -> Tensor
 pypto::axpy(Tensor y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor
 pypto::axpy_(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor(a!)
 pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor
@@ -69,7 +69,9 @@ def test_schemas_that_exported_programs_name():
         schemas(private=True),
         """\
 pypto::_add_rms_norm_backward(Tensor grad, Tensor grad_sum, Tensor x, Tensor residual, Tensor? weight, float eps, str style) -> (Tensor, Tensor)
-pypto::_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale) -> (Tensor, Tensor, Tensor)
+pypto::_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, Tensor? out=None, Tensor? top=None, Tensor? total=None, Tensor? offsets=None) -> (Tensor, Tensor, Tensor)
+pypto::_attention_forward(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, Tensor? offsets) -> (Tensor, Tensor, Tensor)
+pypto::_attention_mask_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor mask, bool is_causal, float? scale, Tensor offsets) -> Tensor
 pypto::_axpy_inplace(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> ()
 pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, bool silu) -> (Tensor, Tensor, Tensor)
 pypto::_gated_delta_rule_backward(Tensor grad_out, Tensor grad_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm, Tensor? offsets=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)

@@ -17,9 +17,10 @@ class Tile {
   static constexpr int64_t kLine = 64 / sizeof(T);
 
  public:
-  Tile(const AttentionArgs& args, int64_t rows)
+  // Backward packs the keys, and must find the very same scores.
+  Tile(const AttentionArgs& args, int64_t rows, bool for_backward)
       : args(args),
-        packs_keys(args.queries * args.group > kFewRows),
+        packs_keys(for_backward || args.queries * args.group > kFewRows),
         packs_values(packs_keys || args.value_size % kLanes<T> != 0),
         queries(rows, words_in<W>(args.head_size)),
         keys(packs_keys ? round_up(words_in<W>(args.head_size), kLanes<T>) : 0, kKeyBlock),
@@ -64,14 +65,15 @@ class Tile {
   }
 
   void write_partial(int64_t row, A* to) const {
-    to[0] = tops[row];
+    to[0] = top(row);
     to[1] = total(row);
     std::copy_n(sums[row], args.value_size, to + 2);
   }
 
- private:
+  A top(int64_t row) const { return tops[row]; }
   A total(int64_t row) const { return reduce_sum(load(totals[row])); }
 
+ private:
   void score_in_place(int64_t rows, View<const T> key, View<const T> value, int64_t size) {
     for (int64_t j = 0; j < size; j += kStreams) {
       Stream<A, T> streams[kStreams];
@@ -129,10 +131,11 @@ View<A> partials_of(const AttentionArgs& args, const AttentionOutput& output, in
 template <class T, class W>
 PYPTO_SHARED void forward(const AttentionArgs& args, const AttentionOutput& output,
                           std::atomic<int64_t>& next) {
+  using A = Acc<T>;
   const int64_t rows = args.queries * args.group, splits = output.splits;
   const int64_t tiles = divide_up(rows, output.tile_rows);
   const int64_t blocks = divide_up(args.keys, kKeyBlock);
-  Tile<T, W> tile(args, std::min(rows, output.tile_rows));
+  Tile<T, W> tile(args, std::min(rows, output.tile_rows), output.top.data != nullptr);
   for (int64_t task; (task = next++) < args.batch * args.key_heads * tiles * splits;) {
     const int64_t index = task / splits / tiles, split = task % splits;
     const Head<T> head(args, index);
@@ -143,8 +146,14 @@ PYPTO_SHARED void forward(const AttentionArgs& args, const AttentionOutput& outp
              std::min(args.keys, blocks * (split + 1) / splits * kKeyBlock));
     head.each_row(output.out, first, count, [&](int64_t i, T* out) {
       if (splits == 1) return tile.write_result(i, out);
-      tile.write_partial(i, partials_of<Acc<T>>(args, output, index, first + i)[split]);
+      tile.write_partial(i, partials_of<A>(args, output, index, first + i)[split]);
     });
+    if (!output.top.data) continue;
+    head.template each_row<A>(output.top, first, count, [&](int64_t i, A* top) {
+      *top = std::max(tile.top(i), std::numeric_limits<A>::lowest());
+    });
+    head.template each_row<A>(output.total, first, count,
+                              [&](int64_t i, A* total) { *total = tile.total(i); });
   }
 }
 

@@ -41,10 +41,13 @@ struct AttentionOutput {
   Heads out;
   int64_t tile_rows, splits;
   void* partials;
+  // For backward, with one split: each row's largest score, and the sum of exp(score - top).
+  Heads top = {}, total = {};
 };
 
 struct AttentionGradients {
-  Heads out, query, key, value;
+  Heads out, top, total;  // The result's gradient, and what the forward left.
+  Heads query, key, value;
   int64_t strip_rows;
   // If these are null, a task is a whole key head. Otherwise it is one strip of its rows, and the
   // strips take turns to add to the head's sums, so that the result is the same.

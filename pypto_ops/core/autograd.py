@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from pypto_ops.core.op import Args, Function, Op, tensors_in
+from pypto_ops.core.op import TRAINED_AS, Args, Function, Op, tensors_in
 
 
 def _has_tangent(args: Args) -> bool:
@@ -57,15 +57,18 @@ def _function_for(op: Op) -> Any:
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         args, saved = inputs[:-1], inputs[-1].values
+        kept: Sequence[Tensor] = ()
         if op.in_place:
             # The compiler takes a write made with grad mode off for one that autograd must not see.
             with torch.enable_grad():
                 _below_autograd(op, args)
             ctx.mark_dirty(args[0])
             results = args[0]
+        elif op in TRAINED_AS:
+            results, *kept = _below_autograd(TRAINED_AS[op], args)
         else:
             results = _below_autograd(op, args)
-        saved = (*saved, *(tensors_in(results)[i] for i in op.save_results))
+        saved = (*saved, *(tensors_in(results)[i] for i in op.save_results), *kept)
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in saved))
         ctx.constants = [None if isinstance(value, Tensor) else value for value in saved]
         return results

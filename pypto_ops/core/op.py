@@ -54,6 +54,11 @@ class Op:
         return self.overload.name().partition("::")[2]
 
     @cached_property
+    def called_as(self) -> str:
+        """The name of the op that the user called, if this one runs in its place."""
+        return next((op.name for op, inner in TRAINED_AS.items() if inner is self), self.name)
+
+    @cached_property
     def argument_names(self) -> tuple[str, ...]:
         return tuple(argument.name for argument in self.overload._schema.arguments)
 
@@ -91,6 +96,9 @@ def tensors_in(values: Any) -> tuple[Tensor, ...]:
 
 # Every declared op by its public overload, users' included.
 OPS: dict[OpOverload, Op] = {}
+# What runs in an op's place when autograd records it: an op of the same arguments, which returns
+# the one result and then more tensors. `backward` gets those last.
+TRAINED_AS: dict[Op, Op] = {}
 _listeners: list[Callable[[Op], object]] = []
 
 

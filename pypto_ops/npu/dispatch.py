@@ -21,7 +21,7 @@ def run_on_npu(op: Op, *args: Any) -> Any:
             return conform(op.reference(*args), expected, args)
         written = tensors_in([*tensors_in(expected), *(args[i] for i in op.mutated)])
         if not any(tensor.numel() for tensor in written):
-            note(op.name, None)
+            note(op.called_as, None)
             return allocate(expected, device)
         try:
             if op.npu is None:
@@ -30,10 +30,10 @@ def run_on_npu(op: Op, *args: Any) -> Any:
                 raise Unsupported("elements of the mutated tensor may share memory")
             results = op.npu(*args)
         except Unsupported as reason:
-            note(op.name, str(reason))
+            note(op.called_as, str(reason))
             results = op.reference(*args)
         else:
-            note(op.name, None)
+            note(op.called_as, None)
         return conform(results, expected, args)
 
 

@@ -9,8 +9,14 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
-from pypto_ops.core.op import Args
+from pypto_ops.core.op import TRAINED_AS, Args
 from pypto_ops.npu.dispatch import host_wrapper
+from pypto_ops.ops._attention_reference import (
+    backward_reference,
+    forward_reference,
+    mask_gradient,
+    reference,
+)
 from pypto_ops.ops._common import (
     check,
     check_broadcasts_to,
@@ -18,82 +24,21 @@ from pypto_ops.ops._common import (
     check_float,
     check_grad,
     check_shape,
-    widen,
 )
+from pypto_ops.ops._offsets import bad_offsets, check_offsets, sample_offsets
 from pypto_ops.ops._workloads import HEAD, HEADS, TOKENS, make_heads
 
 LARGEST_HEAD = 8192
 
 
-def scale_or_default(query: Tensor, scale: float | None) -> float:
-    return torch.sym_max(query.shape[3], 1) ** -0.5 if scale is None else scale
-
-
-def _packed(tensor: Tensor, key: Tensor) -> Tensor:
-    """[batch, heads, tokens, size], widened, with the heads that share a key as one matrix."""
-    batch, heads, tokens, size = tensor.shape
-    group = heads // torch.sym_max(key.shape[1], 1)
-    return widen(tensor).reshape(batch, key.shape[1], group * tokens, size)
-
-
-def _times(left: Tensor, right: Tensor) -> Tensor:
-    """Multiplies each query head's matrix by its key head's."""
-    return (_packed(left, right) @ widen(right)).reshape(*left.shape[:3], right.shape[3])
-
-
-def _weights(
-    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
-) -> Tensor:
-    scores = _times(query, key.mT) * scale_or_default(query, scale)
-    if mask is not None:
-        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    if is_causal:
-        past = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril()
-        scores = scores.where(past, -math.inf)
-    sees_any = (scores != -math.inf).any(-1, keepdim=True)
-    return scores.where(sees_any, 0).softmax(-1).where(sees_any, 0)
-
-
-def reference(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-) -> Tensor:
-    out = _times(_weights(query, key, mask, is_causal, scale), value).to(query.dtype)
-    return out.transpose(1, 2).contiguous().transpose(1, 2)
-
-
-def _gradients(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-) -> tuple[Tensor, ...]:
-    """The gradients of query, key, value and the scores."""
-    weights = _weights(query, key, mask, is_causal, scale)
-    weighted = weights * _times(grad, value.mT)
-    scores = weighted - weights * weighted.sum(-1, keepdim=True)
-    factor = scale_or_default(query, scale)
-    return (
-        (_times(scores, key) * factor).to(query.dtype),
-        (_packed(scores, key).mT @ _packed(query, key) * factor).to(key.dtype),
-        (_packed(weights, key).mT @ _packed(grad, key)).to(value.dtype),
-        scores,
-    )
-
-
-def _backward(needs: Sequence[bool], grad: Tensor, *args: Any) -> Args:
+def _backward(needs: Sequence[bool], grad: Tensor, *saved: Any) -> Args:
+    *args, offsets, out, top, total = saved
+    grads = _attention_backward(grad, *args, out.detach(), top, total, offsets)
     if not needs[3]:
-        return _attention_backward(grad, *args)
-    *grads, scores = _gradients(grad, *args)
-    mask = args[3]
-    return *grads, scores.sum_to_size(mask.shape).to(mask.dtype)
+        return grads
+    # Only inside an op can a compiled backward read the offsets.
+    of_mask = mask_gradient if offsets is None else _attention_mask_backward
+    return *grads, of_mask(grad, *args, offsets)
 
 
 def _empty_by_token(like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -112,7 +57,15 @@ def check_heads(tensor: Tensor, name: str) -> None:
     )
 
 
-def _fake(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+def _fake(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    offsets: Tensor | None,
+) -> Tensor:
     check_float(query, "query")
     for tensor, name in (query, "query"), (key, "key"), (value, "value"):
         check_dtype(tensor, name, query.dtype)
@@ -131,13 +84,40 @@ def _fake(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *optio
             lambda: f"mask must be bool, float32 or of query's dtype, got {mask.dtype}",
         )
         check_broadcasts_to(mask, "mask", (batch, heads, tokens, keys))
+    if offsets is not None:
+        check_offsets(offsets, batch)
+        check(
+            keys == tokens, lambda: f"offsets need as many keys as queries, got {keys} and {tokens}"
+        )
     return _empty_by_token(query, (batch, heads, tokens, value.shape[3]))
 
 
-def _backward_fake(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _forward_fake(*args: Any) -> tuple[Tensor, ...]:
     out = _fake(*args)
-    check_grad(grad, "grad", out)
+    wide = torch.promote_types(out.dtype, torch.float32)
+    return out, *(out.new_empty(out.shape[:3], dtype=wide) for _ in range(2))
+
+
+def _backward_fake(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    *inputs, out, top, total, offsets = args
+    results = _forward_fake(*inputs, offsets)
+    check_grad(grad, "grad", results[0])
+    check(
+        (out is None) == (top is None) == (total is None),
+        lambda: "out, top and total must be given together",
+    )
+    for given, name, result in zip(
+        (out, top, total), ("out", "top", "total"), results, strict=True
+    ):
+        if given is not None:
+            check_grad(given, name, result)
     return tuple(_empty_by_token(grad, tensor.shape) for tensor in args[:3])
+
+
+def _mask_backward_fake(grad: Tensor, *args: Any) -> Tensor:
+    check_grad(grad, "grad", _fake(*args))
+    check_float(args[3], "mask")
+    return args[3].new_empty(args[3].shape)
 
 
 def _samples(make: Maker) -> Iterator[Args]:
@@ -151,6 +131,8 @@ def _samples(make: Maker) -> Iterator[Args]:
     queries, keys = make.size(3, 40), make.size(5, 150)
     yield *inputs(1, queries, keys), None, True
     yield *inputs(2, 1, keys), make(2, 1, 1, keys, dtype=torch.bool)
+    yield make.falls_back(*inputs(2, 9, 9), make(4, 9, 9), False, None, sample_offsets(make, 9, 2))
+    yield make.falls_back(*inputs(2, keys, keys), None, True, None, sample_offsets(make, keys))
     yield *inputs(1, queries, 3, 5, 7), make(4, queries, 3), False, 0.3
     yield *inputs(1, 3, 4), make(3, 4, dtype=torch.bool), True
     yield make.falls_back(*inputs(1, 2, 0))
@@ -177,6 +159,9 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "value", (x, x, make(1, 1, 3, 4))
     yield "mask", (x, x, x, make(3, 3, dtype=torch.uint8))
     yield "mask", (x, x, x, make(3, 2, dtype=torch.bool))
+    for wrong in bad_offsets(1, 3):
+        yield "offsets", (x, x, x, None, False, None, wrong)
+    yield "offsets", (x, *make(2, 1, 2, 4, 4), None, False, None, torch.tensor([0, 3]))
 
 
 def _workload(make: Maker) -> Args:
@@ -187,7 +172,7 @@ def _workload(make: Maker) -> Args:
 
 
 def _flops(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> int:
-    """As torch counts SDPA's: masked scores too."""
+    """As torch counts SDPA's: masked scores too, and those between documents."""
     return 2 * math.prod(query.shape[:3]) * key.shape[2] * (key.shape[3] + value.shape[3])
 
 
@@ -196,29 +181,56 @@ def _backward_flops(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *op
     return 2 * query.numel() * key.shape[2] + 2 * _flops(query, key, value)
 
 
-_QKV = "b h _ _, b h _ _, b h _ _"
+def _mask_flops(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> int:
+    return _flops(query, key, value)
 
+
+_QKV = "b h _ _, b h _ _, b h _ _"
+_RESULTS = "b h _ _, b h _, b h _"
+_ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale"
+
+# A row's weights are exp(score - top) / total. As one number, top + log(total), a huge bias would
+# swallow the second term.
+_attention_forward = define_op(
+    f"pypto::_attention_forward({_ARGUMENTS}, Tensor? offsets) -> (Tensor, Tensor, Tensor)",
+    reference=forward_reference,
+    npu=host_wrapper("attention", "attention_forward"),
+    fake=_forward_fake,
+    axes=f"{_QKV}, ~b h _ _, ~b _ -> {_RESULTS}",
+    flops=_flops,
+)
 
 _attention_backward = define_op(
-    "pypto::_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, "
-    "bool is_causal, float? scale) -> (Tensor, Tensor, Tensor)",
-    reference=lambda *args: _gradients(*args)[:3],
+    f"pypto::_attention_backward(Tensor grad, {_ARGUMENTS}, Tensor? out=None, Tensor? top=None, "
+    "Tensor? total=None, Tensor? offsets=None) -> (Tensor, Tensor, Tensor)",
+    reference=backward_reference,
     fake=_backward_fake,
-    axes=f"b h _ _, {_QKV}, ~b h _ _ -> {_QKV}",
+    axes=f"b h _ _, {_QKV}, ~b h _ _, {_RESULTS}, ~b _ -> {_QKV}",
     flops=_backward_flops,
 )
 
-define_op(
+_attention_mask_backward = define_op(
+    "pypto::_attention_mask_backward(Tensor grad, Tensor query, Tensor key, Tensor value, "
+    "Tensor mask, bool is_causal, float? scale, Tensor offsets) -> Tensor",
+    reference=mask_gradient,
+    fake=_mask_backward_fake,
+    axes="*, *, *, *, *, * -> *",
+    flops=_mask_flops,
+)
+
+_attention = define_op(
     "pypto::attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, "
-    "bool is_causal=False, float? scale=None) -> Tensor",
+    "bool is_causal=False, float? scale=None, Tensor? offsets=None) -> Tensor",
     reference=reference,
     npu=host_wrapper("attention", "attention"),
     fake=_fake,
+    save_results=[0],
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
-    axes=f"{_QKV}, ~b h _ _ -> b h _ _",
+    axes=f"{_QKV}, ~b h _ _, ~b _ -> b h _ _",
     autocast=("query", "key", "value", "mask"),
     flops=_flops,
     workload=_workload,
 )
+TRAINED_AS[_attention] = _attention_forward

@@ -10,7 +10,7 @@ from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
-from pypto_ops.ops import attention
+from pypto_ops.ops import _attention_reference, attention
 from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, check_writable
 from pypto_ops.ops._workloads import HEAD, HEADS, TOKENS
 
@@ -40,14 +40,16 @@ def reference(
     key, value = (_gathered(cache, block_table, is_used) for cache in (key_cache, value_cache))
     if query_starts is None:
         mask = is_used[:, None, None]
-        return attention.reference(query[:, :, None], key, value, mask, False, scale)[:, :, 0]
+        return _attention_reference.reference(query[:, :, None], key, value, mask, False, scale)[
+            :, :, 0
+        ]
     # Every token meets every sequence, and keeps the result of its own.
     tokens, ends = torch.arange(query.shape[0], device=query.device), query_starts[1:, None]
     is_own = (query_starts[:-1, None] <= tokens) & (tokens < ends)
     last_seen = lengths[:, None] - ends + tokens
     mask = (is_own[..., None] & (keys <= last_seen[..., None]))[:, None]
     queries = query.transpose(0, 1).expand(lengths.shape[0], -1, -1, -1)
-    out = attention.reference(queries, key, value, mask, False, scale)
+    out = _attention_reference.reference(queries, key, value, mask, False, scale)
     return out.where(is_own[:, None, :, None], 0).sum(0).transpose(0, 1)
 
 

@@ -104,7 +104,7 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "pypto":
-            self.counts[func.overloadpacket.__name__.lstrip("_")] += 1
+            self.counts[func.overloadpacket.__name__.lstrip("_").removesuffix("_forward")] += 1
         return func(*args, **(kwargs or {}))
 
 
