@@ -1,4 +1,4 @@
-"""Causal depthwise convolution on the NPU: a kernel for sequences, and one for a single token.
+"""Causal depthwise convolution on the NPU: kernels for sequences, packed ones and one token.
 
 Channels are the last axis of every tile, as they are in a model's memory.
 """
@@ -9,6 +9,7 @@ import math
 import pypto
 import torch
 
+from pypto_ops.kernels import _conv
 from pypto_ops.kernels._common import (
     FP32,
     MOST_STEPS_IN_FLIGHT,
@@ -30,7 +31,6 @@ from pypto_ops.kernels._common import (
     trimmed,
 )
 from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.npu.records import Unsupported
 
 # A loop step takes up to TILES_PER_STEP tiles of the same channels, and loads their weights once.
 TILE_TOKENS = 64
@@ -42,28 +42,6 @@ STEP_ELEMENTS = 5120
 # It moves the states of this many channels as one row. One channel's would not fill 32 bytes.
 PACKED_CHANNELS = 16
 
-# The taps are unrolled, reach back at most one tile, and a tile holds all of a channel's state.
-MAX_TAPS = 16
-
-
-def _check_fits(x: torch.Tensor, taps: int) -> None:
-    pto_dtype(x.dtype)
-    check_size(x)
-    if taps > MAX_TAPS:
-        raise Unsupported(f"the kernel takes at most {MAX_TAPS} taps or tokens of state")
-
-
-def _weight_rows(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """An fp32 row for each tap, then one for the bias if there is one."""
-    rows = weight.T if bias is None else torch.cat([weight.T, bias[None]])
-    return rows.float().contiguous()
-
-
-def _load(
-    x: pypto.Tensor, row: pypto.SymInt, column: pypto.SymInt, shape: list[int], *valid: pypto.SymInt
-) -> pypto.Tensor:
-    return pypto.view(x, shape, [row, column], valid_shape=list(valid))
-
 
 def _convolve_tile(
     window: pypto.Tensor, weights: pypto.Tensor, taps: int, activate: bool, valid: pypto.SymInt
@@ -72,16 +50,11 @@ def _convolve_tile(
 
     def term(tap: int) -> pypto.Tensor:
         shape, extent = [TILE_TOKENS, window.shape[1]], [valid, window.valid_shape[1]]
-        tokens = window.view(shape, [tap, 0], valid_shape=extent)  # pypto: ignore[computed-view]
-        return tokens * part_of(weights, 0, tap, 1)
+        return window.view(shape, [tap, 0], valid_shape=extent)  # pypto: ignore[computed-view]
 
     # Only the interpreter heeds that valid_shape. On chip each view runs to the window's end, which
-    # is right for the last tap alone, and a sum has the valid rows of its first term.
-    total = term(taps - 1)
-    for tap in range(taps - 1):
-        total = total + term(tap)
-    if weights.shape[0] > taps:
-        total = total + part_of(weights, 0, taps, 1)
+    # is right for the last tap alone.
+    total = _conv.convolve([term(tap) for tap in range(taps)], weights)
     return silu(total) if activate else total
 
 
@@ -107,17 +80,17 @@ def _sequence_kernel(
         fuse_into_one_task()
         pypto.set_vec_tile_shapes(window_rows + 1, columns)
         width = (channels - channel).min(columns)
-        weights = shared(_load(weights, 0, channel, [weight_rows, columns], weight_rows, width))
+        weights = shared(
+            _conv.load(weights, 0, channel, [weight_rows, columns], weight_rows, width)
+        )
         for first in range(0, step, TILE_TOKENS):
             # A tile past the end moves nothing, but its offsets must still lie inside the tensors.
             valid = excess(remaining, first).min(TILE_TOKENS)
             loaded = valid + valid.min(1) * (taps - 1)
             start = (row + first).min(x.shape[0] - 1)
             source = (x, excess(start, taps - 1)) if first else first_window
-            window = _load(*source, channel, [window_rows, columns], loaded, width)
-            # Without an operation between, each tap's view would be a load of its own.
-            window = window * 1.0 if window.dtype == FP32 else pypto.cast(window, FP32)
-            result = _convolve_tile(window, weights, taps, activate, valid)
+            window = _conv.load(*source, channel, [window_rows, columns], loaded, width)
+            result = _convolve_tile(_conv.widened(window), weights, taps, activate, valid)
             pypto.assemble(cast_to(result, dtype), [start, channel], out)
 
     @pypto.frontend.jit(**jit_options())
@@ -143,12 +116,32 @@ def _sequence_kernel(
     return causal_conv1d_kernel
 
 
+@functools.cache
+def _packed_kernel(
+    dtype: pypto.DataType, channels: int, taps: int, weight_rows: int, activate: bool
+) -> Kernel:
+    tiling = _conv.Tiling.of(channels, taps, TILE_TOKENS, TILE_CHANNELS, 3 * taps + 14)
+
+    @pypto.frontend.jit(**jit_options())
+    def packed_causal_conv1d_kernel(
+        x: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
+        weights: pypto.Tensor([weight_rows, channels], FP32),
+        table: pypto.Tensor([pypto.DYNAMIC, 3], pypto.DT_INT32),
+        out: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
+    ):
+        for tile in tiling.packed(x, weights, table):
+            total = _conv.convolve(tile.terms(x, tiling.tokens), tile.weights)
+            tile.store(silu(total) if activate else total, out)
+
+    return packed_causal_conv1d_kernel
+
+
 def _load_packs(
     x: pypto.Tensor, row: pypto.SymInt, count: int, valid: pypto.SymInt, packed: int
 ) -> pypto.Tensor:
     """``count`` rows of ``packed`` channels, as fp32 ``[packed, entries of a channel, count]``."""
     width = x.shape[1]
-    columns = to_columns(_load(x, row, 0, [count, width], valid, width))
+    columns = to_columns(_conv.load(x, row, 0, [count, width], valid, width))
     channel = [packed, width // packed]
     return pypto.reshape(columns, [*channel, count], valid_shape=[*channel, valid])
 
@@ -220,17 +213,28 @@ def _convolve(
     starts[:, taps - 1 : taps - 1 + tokens] = x.mT[:, :TILE_TOKENS]
     if history is not None:
         starts[:, : taps - 1] = history.mT
-    weights, out = _weight_rows(weight, bias), x.new_empty(batch, tokens, channels)
+    weights, out = _conv.weight_rows(weight, bias), x.new_empty(batch, tokens, channels)
     kernel = _sequence_kernel(pto_dtype(x.dtype), channels, taps, len(weights), activate)
     launch(kernel, as_rows(x.mT), as_rows(starts), weights, as_rows(out))
     return out.mT
 
 
 def causal_conv1d(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, activate: bool
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    activate: bool,
+    offsets: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    _check_fits(x, weight.shape[1])
-    return _convolve(x, None, weight, bias, activate)
+    channels, taps = weight.shape
+    _conv.check_fits(x, taps)
+    if offsets is None:
+        return _convolve(x, None, weight, bias, activate)
+    table = _conv.tile_table(x, offsets, TILE_TOKENS)
+    weights, out = _conv.weight_rows(weight, bias), x.new_empty(x.mT.shape)
+    kernel = _packed_kernel(pto_dtype(x.dtype), channels, taps, len(weights), activate)
+    launch(kernel, as_rows(x.mT), weights, table, as_rows(out))
+    return out.mT
 
 
 def causal_conv1d_update(
@@ -242,7 +246,7 @@ def causal_conv1d_update(
 ) -> torch.Tensor:
     batch, channels, tokens = x.shape
     size, taps = state.shape[2], weight.shape[1]
-    _check_fits(x, max(size, taps))
+    _conv.check_fits(x, max(size, taps))
     if tokens == 0:
         return torch.empty_like(x)
     if tokens > 1 or size == 0:

@@ -24,6 +24,8 @@ class Ring {
     return rows_[taps_ - 1] = oldest;
   }
 
+  void clear() const { memory_.clear(taps_); }
+
  private:
   const Zeros<A> memory_;
   const std::unique_ptr<A*[]> rows_;
@@ -91,8 +93,10 @@ void forward(const ConvInputs& in, const ConvState& state, const Strided& out,
   const int64_t channels = window.channels;
   const Zeros<A> result(1, channels);
   A* const row = result[0];
+  const int64_t* const offsets = in.offsets + tile.batch * in.offsets_step;
+  const int64_t* next_document = std::upper_bound(offsets, offsets + in.documents, tile.token);
   for (int64_t token = tile.token - in.taps + 1; token < tile.token; ++token) {
-    if (token >= 0) {
+    if (token >= next_document[-1]) {
       window.slide(tile.batch, token);
     } else if (state.size > 0) {
       const Row earlier = state.tokens.along(1, tile.batch, tile.channel, state.size + token);
@@ -100,6 +104,8 @@ void forward(const ConvInputs& in, const ConvState& state, const Strided& out,
     }
   }
   for (int64_t token = tile.token; token < tile.end_token; ++token) {
+    if (token == *next_document) window.ring.clear();
+    while (token == *next_document) ++next_document;
     window.slide(tile.batch, token);
     window.convolve(row);
     if (in.silu) {
@@ -122,12 +128,16 @@ void backward(const ConvInputs& in, const ConvGradients& grads, int64_t channel)
   const Zeros<double> totals(taps + 1, channels);
   A *const grad = rows[0], *const convolved = rows[1];
 
-  for (int64_t batch = 0; batch < in.batch; ++batch) {
-    for (int64_t tap = 0; tap < taps; ++tap) std::fill_n(window.ring[tap], channels, A{});
+  for (int64_t document = 0; document < in.batch * in.documents; ++document) {
+    const int64_t batch = document / in.documents;
+    const int64_t* const bounds = in.offsets + batch * in.offsets_step + document % in.documents;
+    const int64_t begin = bounds[0], end = bounds[1];
+    if (begin == end) continue;
+    window.ring.clear();
     // The gradient of a token is complete taps - 1 tokens later.
-    for (int64_t token = 0; token < in.tokens + taps - 1; ++token) {
+    for (int64_t token = begin; token < end + taps - 1; ++token) {
       std::fill_n(d_x.turn(), channels, A{});
-      if (token < in.tokens) {
+      if (token < end) {
         window.slide(batch, token);
         window.read(grad, grads.out, batch, token);
         if (in.silu) {
@@ -143,10 +153,10 @@ void backward(const ConvInputs& in, const ConvGradients& grads, int64_t channel)
         }
         add_scaled(sums[taps], A{1}, grad, channels);
       }
-      if (token >= taps - 1) {
+      if (token >= begin + taps - 1) {
         write_row(grads.x.along(1, batch, channel, token - taps + 1), d_x[0], channels);
       }
-      if ((token + 1) % kTokensPerSum != 0 && token + 1 != in.tokens) continue;
+      if ((token + 1) % kTokensPerSum != 0 && token + 1 != end) continue;
       for (int64_t row = 0; row <= taps; ++row) {
         for (int64_t i = 0; i < channels; ++i) totals[row][i] += std::exchange(sums[row][i], A{});
       }

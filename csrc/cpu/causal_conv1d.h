@@ -9,6 +9,9 @@ struct ConvInputs {
   Strided x, weight, bias;
   int64_t batch, channels, tokens, taps;
   bool silu;
+  // Each sequence has `documents + 1` offsets, which start `offsets_step` after the last one's.
+  const int64_t* offsets = nullptr;
+  int64_t documents = 0, offsets_step = 0;
 };
 
 // The `size` tokens before x, contiguous. The loop moves x's tokens into it.

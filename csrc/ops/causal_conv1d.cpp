@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include "cpu/causal_conv1d.h"
+#include "ops/offsets.h"
 #include "ops/strided.h"
 
 namespace pypto_ops::causal_conv1d {
@@ -27,6 +28,13 @@ cpu::ConvInputs checked(const Tensor& x, const Tensor& weight, const OptionalTen
           .tokens = x.size(2),
           .taps = taps,
           .silu = silu};
+}
+
+cpu::ConvInputs cut_into(const Documents& documents, cpu::ConvInputs in) {
+  in.offsets = documents.row(0);
+  in.documents = documents.per_row();
+  in.offsets_step = documents.row_step();
+  return in;
 }
 
 Tensor channels_innermost_like(const Tensor& x) {
@@ -56,10 +64,12 @@ void run(const cpu::ConvInputs& in, const cpu::ConvState& state, const Tensor& o
   });
 }
 
-Tensor forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, bool silu) {
+Tensor forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias, bool silu,
+               const OptionalTensor& offsets) {
   const cpu::ConvInputs in = checked(x, weight, bias, silu);
+  const Documents documents(offsets, in.batch, in.tokens);
   Tensor out = channels_innermost_like(x);
-  run(in, {}, out);
+  run(cut_into(documents, in), {}, out);
   return out;
 }
 
@@ -79,17 +89,19 @@ Tensor update(const Tensor& given_x, Tensor& state, const Tensor& given_weight,
   const Tensor dense_state = state.contiguous();
   dense_state.mutable_data_ptr();  // A lazy clone must stop sharing its memory.
   Tensor out = channels_innermost_like(x);
-  run(in, {.tokens = strided(dense_state, "state"), .size = size}, out);
+  const Documents documents(std::nullopt, in.batch, in.tokens);
+  run(cut_into(documents, in), {.tokens = strided(dense_state, "state"), .size = size}, out);
   if (!dense_state.is_same(state)) state.copy_(dense_state);
   return out;
 }
 
 std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& x,
                                             const Tensor& weight, const OptionalTensor& bias,
-                                            bool silu) {
+                                            bool silu, const OptionalTensor& offsets) {
   const cpu::ConvInputs in = checked(x, weight, bias, silu);
   check_dtype(grad, "grad", x.scalar_type());
   check_shape(grad, "grad", x.sizes());
+  const Documents documents(offsets, in.batch, in.tokens);
   const Tensor dx = channels_innermost_like(x);
   const Tensor dweight = empty(weight.sizes(), weight.scalar_type());
   const Tensor dbias = empty({in.channels}, c10::promoteTypes(x.scalar_type(), at::kFloat));
@@ -100,7 +112,8 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& x,
   const int64_t cost = in.batch * in.tokens * in.taps * cpu::kConvChannels;
   at::parallel_for(0, channel_blocks(in), grain(cost), [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
-      PYPTO_LOOP(causal_conv1d_backward)(in, grads, block * cpu::kConvChannels);
+      PYPTO_LOOP(causal_conv1d_backward)(cut_into(documents, in), grads,
+                                         block * cpu::kConvChannels);
     }
   });
   return {dx, dweight, dbias};

@@ -31,6 +31,7 @@ class Documents {
 
   int64_t per_row() const { return per_row_; }
   int64_t size() const { return batch_ * per_row_; }
+  int64_t row_step() const { return row_step_; }
 
   // The `per_row() + 1` offsets of one row.
   const int64_t* row(int64_t batch) const { return bounds_.data() + batch * row_step_; }

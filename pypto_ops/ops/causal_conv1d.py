@@ -19,20 +19,40 @@ from pypto_ops.ops._common import (
     silu_slope,
     widen,
 )
+from pypto_ops.ops._offsets import (
+    bad_offsets,
+    check_offsets,
+    offset_rows,
+    sample_offsets,
+    token_documents,
+)
 from pypto_ops.ops._workloads import HIDDEN, ROWS, TOKENS
 
 MOST_TAPS = 128
 
 
-def _taps(window: Tensor, weight: Tensor) -> list[Tensor]:
+def _documents(x: Tensor, offsets: Tensor | None) -> Tensor | None:
+    """Each token's document, as `[batch or 1, 1, tokens]`."""
+    if offsets is None:
+        return None
+    return token_documents(offset_rows(offsets, x.shape[2], x.device), x.shape[2])[:, None]
+
+
+def _taps(window: Tensor, weight: Tensor, documents: Tensor | None = None) -> list[Tensor]:
     """What each column of the weight multiplies. `window` starts with taps - 1 earlier tokens."""
     tokens = window.shape[2] - weight.shape[1] + 1
-    return [window[..., tap : tap + tokens] for tap in range(weight.shape[1])]
+    taps = [window[..., tap : tap + tokens] for tap in range(weight.shape[1])]
+    if documents is None:
+        return taps
+    sources = _taps(_after_zeros(documents, weight), weight)
+    return [tap.where(source == documents, 0) for tap, source in zip(taps, sources, strict=True)]
 
 
-def _convolve(window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(
+    window: Tensor, weight: Tensor, bias: Tensor | None, documents: Tensor | None = None
+) -> Tensor:
     total = window.new_zeros(()) if bias is None else bias.to(window.dtype)[:, None]
-    for tap, shifted in enumerate(_taps(window, weight)):
+    for tap, shifted in enumerate(_taps(window, weight, documents)):
         total = total + weight[:, tap, None].to(window.dtype) * shifted
     return total
 
@@ -41,8 +61,10 @@ def _after_zeros(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([x.new_zeros(*x.shape[:2], weight.shape[1] - 1), x], 2)
 
 
-def reference(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
-    total = _convolve(_after_zeros(widen(x), weight), weight, bias)
+def reference(
+    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, offsets: Tensor | None = None
+) -> Tensor:
+    total = _convolve(_after_zeros(widen(x), weight), weight, bias, _documents(x, offsets))
     return (F.silu(total) if silu else total).to(x.dtype)
 
 
@@ -57,17 +79,22 @@ def update_reference(
 
 
 def backward_reference(
-    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, offsets: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     window, grad = _after_zeros(widen(x), weight), widen(grad)
+    documents = _documents(x, offsets)
     if silu:
-        grad = grad * silu_slope(_convolve(window, weight, bias))
-    dx = _convolve(_after_zeros(grad.flip(2), weight), weight, None).flip(2)
-    dweight = torch.stack([(grad * shifted).sum((0, 2)) for shifted in _taps(window, weight)], 1)
+        grad = grad * silu_slope(_convolve(window, weight, bias, documents))
+    backwards = None if documents is None else documents.flip(2)
+    dx = _convolve(_after_zeros(grad.flip(2), weight), weight, None, backwards).flip(2)
+    taps = _taps(window, weight, documents)
+    dweight = torch.stack([(grad * shifted).sum((0, 2)) for shifted in taps], 1)
     return dx.to(x.dtype), dweight.to(weight.dtype), grad.sum((0, 2))
 
 
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
+def _fake(
+    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, offsets: Tensor | None = None
+) -> Tensor:
     check_float(x, "x")
     check(x.dim() == 3, lambda: f"x must have shape [batch, channels, tokens], got {list(x.shape)}")
     channels, tokens = x.shape[1:]
@@ -83,6 +110,7 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
     if bias is not None:
         check_float(bias, "bias")
         check_shape(bias, "bias", (channels,))
+    check_offsets(offsets, x.shape[0])
     # Channels are innermost, because models transpose the result and split it into heads.
     return x.new_empty_strided(x.shape, (tokens * channels, 1, channels))
 
@@ -106,9 +134,9 @@ def _update_fake(
 
 
 def _backward_fake(
-    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, offsets: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dx = _fake(x, weight, bias, silu)
+    dx = _fake(x, weight, bias, silu, offsets)
     check_grad(grad, "grad", x)
     dbias = x.new_empty(x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
     return dx, weight.new_empty(weight.shape), dbias
@@ -117,6 +145,10 @@ def _backward_fake(
 def _samples(make: Maker) -> Iterator[Args]:
     channels = make.size(2, 70)
     yield make(2, make.size(2, 12), channels).mT, make(channels, 4), make(channels)
+    tokens = make.size(5, 20)
+    x, offsets = make(2, tokens, channels).mT, sample_offsets(make, tokens, 2)
+    yield x, make(channels, 4), make(channels), True, offsets
+    yield x, make(channels, 4), make(channels), True, sample_offsets(make, tokens)
     yield make(1, channels, make.size(1, 40)), make(channels, make.size(1, 6)), None, False
     yield make(2, channels, 2), make(channels, 4, dtype=torch.float32)
     yield make(2, 3, 0), make(3, 4)
@@ -139,7 +171,7 @@ def _update_samples(make: Maker) -> Iterator[Args]:
         yield make(2, 32, 1), make(2, 32, 5), make(32, 3), None, False
 
 
-def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
+def _bad_operands(make: Maker) -> Iterator[tuple[str, Args]]:
     x, weight = make(2, 3, 5), make(3, 4)
     yield "x", (x[0], weight)
     yield "x", (x.int(), weight)
@@ -152,9 +184,15 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "bias", (x, weight, make(3).int())
 
 
+def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
+    yield from _bad_operands(make)
+    for wrong in bad_offsets(2, 5):
+        yield "offsets", (make(2, 3, 5), make(3, 4), None, True, wrong)
+
+
 def _bad_update_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     state = make(2, 3, 4)
-    for name, (x, *rest) in _bad_samples(make):
+    for name, (x, *rest) in _bad_operands(make):
         yield name, (x, state, *rest)
     for wrong in (state[0], state[:1], state[..., :2], state.int(), make(3, 4).expand(2, 3, 4)):
         yield "state", (make(2, 3, 1), wrong, make(3, 4))
@@ -172,23 +210,25 @@ def _flops(x: Tensor, weight: Tensor, *options: object) -> int:
 
 
 _causal_conv1d_backward = define_op(
-    "pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, bool silu) "
-    "-> (Tensor, Tensor, Tensor)",
+    "pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, bool silu, "
+    "Tensor? offsets=None) -> (Tensor, Tensor, Tensor)",
     reference=backward_reference,
+    npu=host_wrapper("causal_conv1d_backward", "causal_conv1d_backward"),
     fake=_backward_fake,
-    axes="b c _, b c _, c _, c -> b c _, c _, c",
+    axes="b c _, b c _, c _, c, ~b _ -> b c _, c _, c",
     flops=lambda grad, *args: 2 * _flops(*args),
 )
 
 define_op(
-    "pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor",
+    "pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True, "
+    "Tensor? offsets=None) -> Tensor",
     reference=reference,
     npu=host_wrapper("causal_conv1d", "causal_conv1d"),
     fake=_fake,
     backward=lambda needs, *values: _causal_conv1d_backward(*values),
     samples=_samples,
     bad_samples=_bad_samples,
-    axes="b c _, c _, c -> b c _",
+    axes="b c _, c _, c, ~b _ -> b c _",
     flops=_flops,
     workload=_workload,
 )

@@ -5,7 +5,7 @@ import torch
 
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import OPS
-from pypto_ops.kernels import causal_conv1d, sinkhorn
+from pypto_ops.kernels import _conv, sinkhorn
 from pypto_ops.npu.launch import capture
 from pypto_ops.sim._code import demands
 from pypto_ops.testing.contract import library_ops
@@ -15,7 +15,7 @@ from pypto_ops.testing.values import check_call
 
 ops = torch.ops.pypto
 BF16, FP32 = torch.bfloat16, torch.float32
-TAPS = causal_conv1d.MAX_TAPS
+TAPS = _conv.MAX_TAPS
 
 
 def delta(make, batch, tokens, heads, key_size, value_size):

@@ -9,6 +9,7 @@ import pypto_ops
 from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.core.op import OPS
 from pypto_ops.kernels import causal_conv1d as kernels
+from pypto_ops.kernels._conv import MAX_TAPS
 from pypto_ops.npu.launch import capture
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
@@ -83,8 +84,8 @@ def test_state_of_another_dtype(tokens, state_dtype, device):
 @pytest.mark.parametrize(("channels", "tokens", "taps"), [(1100, 5, 4), (9, 600, 4), (9, 40, 128)])
 def test_cpu_tiles_cover_the_tensor(channels, tokens, taps, isa):
     x, weight, bias = inputs(2, channels, tokens, taps)
-    check_call(CONV, (x, weight, bias, True), "cpu")
-    check_backward(CONV, (x, weight, bias, True), "cpu")
+    check_call(CONV, (x, weight, bias, True, None), "cpu")
+    check_backward(CONV, (x, weight, bias, True, None), "cpu")
     for piece in (x[..., :1], x):
         check_call(UPDATE, (piece, torch.randn(2, channels, taps), weight, bias, True), "cpu")
 
@@ -99,11 +100,11 @@ def test_npu_tiles_cover_the_tensor(npu):
         "STEP_ELEMENTS": 160,
     }
     with overridden(kernels, small):
-        check_call(CONV, (x, weight, bias, True), npu)
+        check_call(CONV, (x, weight, bias, True, None), npu)
         check_call(UPDATE, (x[..., :1], torch.randn(2, 40, 4), weight, bias, True), npu)
 
 
-@pytest.mark.parametrize("taps", [4, kernels.MAX_TAPS])
+@pytest.mark.parametrize("taps", [4, MAX_TAPS])
 def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu, fits_a_card):
     with pypto_ops.record() as records, capture() as calls:
         for batch, tokens in [(1, 2), (3, 70)]:
@@ -119,5 +120,5 @@ def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu, f
 
 def test_npu_falls_back_beyond_its_taps(npu):
     with pypto_ops.record() as calls:
-        check_call(CONV, (*inputs(1, 3, 20, kernels.MAX_TAPS + 1), True), npu)
+        check_call(CONV, (*inputs(1, 3, 20, MAX_TAPS + 1), True, None), npu)
     assert "taps" in calls[0].fallback
