@@ -1,0 +1,72 @@
+// The loss of a linear layer's logits, a block of them at a time.
+#pragma once
+
+#include "cpu/products.h"
+
+namespace pypto_ops::cpu {
+
+// Only the tokens that count. A "wide" operand is fp32, or fp64 if the input is.
+struct LossArgs {
+  Rows input, weight;
+  const void* bias;  // Wide, and optional.
+  const int64_t* target;
+  int64_t tokens, words, hidden;
+  double smoothing, softcap;  // Zero for none.
+};
+
+// What some of the words tell of one token. `top` and `total` leave its target out, so that the
+// share of all other words stays accurate when the target's is nearly 1.
+struct Tally {
+  double top;           // The largest logit.
+  double total;         // The sum of exp(logit - top).
+  double target_logit;  // Zero if the target is not among the words.
+  double logit_sum;
+};
+
+// What a range of words gives for a block of tokens. For a slope, `sums` has wide rows: for each
+// token, the weight's rows summed with the terms of `total` and the cap's derivative. Then come
+// `even_rows`, summed with that derivative alone.
+struct LossPart {
+  Range words;
+  Tally* tallies;
+  Rows sums;
+};
+
+// Smoothing adds a term that is the same for all words, and without a cap for all tokens too.
+inline int64_t even_rows(const LossArgs& args, int64_t tokens) {
+  return args.smoothing == 0 ? 0 : args.softcap == 0 ? 1 : tokens;
+}
+
+// A block of the other operand is packed once for this many tokens, or in the backward words.
+constexpr int64_t kLossRows = 768;
+
+// Where one token's wide results go. `slope` is optional.
+struct TokenResults {
+  void *loss, *statistics, *slope;
+};
+
+// `grad` and both statistics are wide, with a number for each token. Either result is optional.
+struct LossGradients {
+  const void *grad, *top, *log_total;
+  Rows weight;
+  void* bias;  // Wide.
+};
+
+// Takes at most kLossRows tokens.
+template <Isa>
+void tally_words(const LossArgs& args, Range tokens, const LossPart& part);
+
+// Merges what `count` parts that cover the words have of the token at `row` of their block.
+template <Isa>
+void finish_token(const LossArgs& args, Range tokens, int64_t row, const LossPart* parts,
+                  int64_t count, TokenResults results);
+
+// Writes the gradients of these words. Each is summed over all tokens before it is rounded.
+template <Isa>
+void word_gradients(const LossArgs& args, Range words, const LossGradients& gradients);
+
+// The first and the last of those on Extension::bf16_dots, to which they turn by themselves.
+void tally_words_bf16(const LossArgs& args, Range tokens, const LossPart& part);
+void word_gradients_bf16(const LossArgs& args, Range words, const LossGradients& gradients);
+
+}  // namespace pypto_ops::cpu
