@@ -41,28 +41,42 @@ class Rule(enum.Enum):
         return self.name.lower().replace("_", "-")
 
 
+# PyPTO accepts these forms, and a kernel that has one can still be right.
+_NOTED = {
+    Rule.ONE_LAUNCH,
+    Rule.SINGLE_LOOP,
+    Rule.INNER_UNROLL,
+    Rule.INPLACE_OUTPUT,
+    Rule.COMPUTED_VIEW,
+    Rule.COMBINED_CAST,
+}
+
+
 @dataclass(frozen=True)
 class Finding:
     path: Path
     line: int
     rule: Rule
     problem: str
+    is_note: bool  # which is shown, but fails no check
 
     def __str__(self) -> str:
-        head = f"{self.path}:{self.line}: {self.rule.label}: {self.problem}"
+        kind = "note: " if self.is_note else ""
+        head = f"{self.path}:{self.line}: {kind}{self.rule.label}: {self.problem}"
         return f"{head}\n    fix: {self.rule.value}"
 
 
 class Findings:
     def __init__(self) -> None:
         # Keyed by place and rule, because a helper is walked once for each call to it.
-        self._found: dict[tuple[Path, int, str], Finding] = {}
+        self._found: dict[tuple[Path, int, str, bool], Finding] = {}
 
-    def add(self, place: Place, rule: Rule, problem: str) -> None:
+    def add(self, place: Place, rule: Rule, problem: str, *, is_note: bool = False) -> None:
         path, line = place.source.path, place.node.lineno
         ignored = _IGNORE.search(place.source.lines[line - 1])
         if not ignored or rule.label not in re.split(r"[\s,]+", ignored[1]):
-            self._found.setdefault((path, line, rule.label), Finding(path, line, rule, problem))
+            finding = Finding(path, line, rule, problem, is_note or rule in _NOTED)
+            self._found.setdefault((path, line, rule.label, finding.is_note), finding)
 
     def in_order(self) -> list[Finding]:
         return [self._found[key] for key in sorted(self._found)]

@@ -70,10 +70,11 @@ def check_parameters(entry: Function, annotations: dict[str, Value], findings: F
 
 
 def _check_tensor_annotation(name: str, tensor: Tensor, place: Place, findings: Findings) -> None:
-    if tensor.missing:
-        findings.add(place, Rule.ANNOTATION, f"'{name}' has no {' and '.join(tensor.missing)}")
-    elif isinstance(tensor.shape, Items) and Constant(-1) in tensor.shape.items:
+    if isinstance(tensor.shape, Items) and Constant(-1) in tensor.shape.items:
         findings.add(place, Rule.ANNOTATION, f"'{name}' marks an axis with -1, not pypto.DYNAMIC")
+    elif tensor.missing:
+        problem = f"'{name}' has no {' and '.join(tensor.missing)}"
+        findings.add(place, Rule.ANNOTATION, problem, is_note=True)
 
 
 def _postpones_annotations(source: Source) -> bool:

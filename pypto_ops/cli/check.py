@@ -5,12 +5,20 @@ import sys
 from pathlib import Path
 
 from pypto_ops.checker import check_file
-from pypto_ops.checker.findings import Finding
+from pypto_ops.checker.findings import Finding, Rule
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths", nargs="+", type=Path, metavar="FILE", help="a Python file, or a folder of them"
+    )
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        choices=[rule.label for rule in Rule],
+        metavar="RULE",
+        help="report nothing under this rule; may be repeated",
     )
 
 
@@ -32,12 +40,16 @@ def run(arguments: argparse.Namespace) -> int:
                 problems.append(f"{error.filename}: {error.strerror}")
             except (ValueError, RecursionError) as error:
                 problems.append(f"{file}: cannot be read as Python: {error}")
-    for finding in findings:
+    shown = [finding for finding in findings if finding.rule.label not in arguments.ignore]
+    for finding in shown:
         print(finding)
     for problem in problems:
         print(problem, file=sys.stderr)
-    print(f"{_count(len(findings), 'finding')} in {_count(checked, 'file')}")
-    return 2 if problems else 1 if findings else 0
+    notes = sum(finding.is_note for finding in shown)
+    faults = len(shown) - notes
+    and_notes = f" and {_count(notes, 'note')}" if notes else ""
+    print(f"{_count(faults, 'finding')}{and_notes} in {_count(checked, 'file')}")
+    return 2 if problems else 1 if faults else 0
 
 
 def _count(number: int, noun: str) -> str:

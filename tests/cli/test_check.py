@@ -1,4 +1,4 @@
-"""Each faulty line below carries its rule as `# ! rule`; every other line must get no finding."""
+"""A line below is marked `# ! rule` for a fault and `# ? rule` for a note. Others get neither."""
 
 import re
 import textwrap
@@ -27,19 +27,19 @@ HOST = {
     "launch in a loop": """
         def wrapper(x):
             out = torch.empty_like(x)
-            for i in range(len(x)):  # ! one-launch
+            for i in range(len(x)):  # ? one-launch
                 copy(x[i], out[i])
         def through_launch(x, out):
             from pypto_ops import launch
-            for a, b in zip(x.split(16), out.split(16)):  # ! one-launch
+            for a, b in zip(x.split(16), out.split(16)):  # ? one-launch
                 launch(copy, a, b)
         def comprehension(x, out):
-            [copy(x[i], out[i]) for i in range(4)]  # ! one-launch
+            [copy(x[i], out[i]) for i in range(4)]  # ? one-launch
     """,
     "second launch": """
         def wrapper(x, out):
             copy(x, out)
-            copy(out, x)  # ! one-launch
+            copy(out, x)  # ? one-launch
     """,
     "one launch on each path": """
         def wrapper(x, out, flip):
@@ -68,7 +68,7 @@ HOST = {
         class Wrapper(torch.autograd.Function):
             def forward(ctx, x, hidden, out):
                 copy(x, hidden)
-                copy(hidden, out)  # ! one-launch
+                copy(hidden, out)  # ? one-launch
     """,
     "graph constructor on the host": """
         def wrapper(x):
@@ -93,7 +93,7 @@ KERNELS = {
                 tile = pypto.view(x, [16, 64], [row, 0], valid_shape=[rows, 64])
                 again = pypto.view(tile, [16, 32], [0, 0], valid_shape=[rows - 3, 32])
                 wide = pypto.exp(tile) * 2.0
-                lost = wide.view([8, 64], [0, 0], valid_shape=[rows - 3, 64])  # ! computed-view
+                lost = wide.view([8, 64], [0, 0], valid_shape=[rows - 3, 64])  # ? computed-view
                 repeated = wide.view([16, 32], [0, 32], valid_shape=[rows, 32])
                 static = wide.view([8, 64], [3, 0], valid_shape=[5, 64])
                 inherited = wide.view([8, 64], [3, 0])
@@ -118,7 +118,7 @@ KERNELS = {
         COLUMN = pypto.Tensor[[pypto.DYNAMIC, 1], pypto.DT_BF16]
         def load(x, rows, columns, row):
             tile = pypto.view(x, [rows, columns], [row, 0])
-            return pypto.cast(tile, pypto.DT_FP32)  # ! combined-cast
+            return pypto.cast(tile, pypto.DT_FP32)  # ? combined-cast
         @pypto.frontend.jit
         def kernel(k: COLUMN, x: ROWS, out: ROWS):
             for row in pypto.loop(0, x.shape[0], 16):
@@ -133,9 +133,10 @@ KERNELS = {
         @pypto.frontend.jit
         def kernel(
             a: pypto.Tensor,  # ! annotation
-            b: pypto.Tensor(),  # ! annotation
-            c: pypto.Tensor([16, 64]),  # ! annotation
+            b: pypto.Tensor(),  # ? annotation
+            c: pypto.Tensor([16, 64]),  # ? annotation
             d: pypto.Tensor([-1, 64], pypto.DT_FP32),  # ! annotation
+            no_dtype: pypto.Tensor([-1, 64]),  # ! annotation
             e: "pypto.Tensor([4], pypto.DT_FP32)",  # ! postponed-annotations
             f: pypto.Tensor[[16, 64], pypto.DT_FP32],
             g: pypto.Tensor(dtype=pypto.DT_FP32, shape=[pypto.STATIC, ...]),
@@ -219,7 +220,7 @@ KERNELS = {
     "single loop": """
         @pypto.frontend.jit
         def wrapped(x: ROWS, out: ROWS):
-            for _ in pypto.loop(1):  # ! single-loop
+            for _ in pypto.loop(1):  # ? single-loop
                 for i in pypto.loop(x.shape[0]):
                     out[i : i + 1] = x[i : i + 1]
         @pypto.frontend.jit
@@ -228,7 +229,7 @@ KERNELS = {
                 out[:] = x
         @pypto.frontend.jit
         def beside(x: ROWS, first: TILE, out: ROWS):
-            for _ in pypto.loop(1):  # ! single-loop
+            for _ in pypto.loop(1):  # ? single-loop
                 first[:] = x[:16]
             for i in pypto.loop(x.shape[0]):
                 out[i : i + 1] = x[i : i + 1]
@@ -324,9 +325,9 @@ KERNELS = {
     "in-place reshape": """
         @pypto.frontend.jit
         def kernel(x: TILE, a: TILE, b: TILE):
-            a[:] = pypto.reshape(x + 1, [16, 64], inplace=True)  # ! inplace-output
+            a[:] = pypto.reshape(x + 1, [16, 64], inplace=True)  # ? inplace-output
             flat = b.reshape([32, 32], inplace=True)
-            flat[:16] = x.reshape([32, 32], inplace=True)[:16]  # ! inplace-output
+            flat[:16] = x.reshape([32, 32], inplace=True)[:16]  # ? inplace-output
     """,
     "special scalars": """
         LOWEST = -math.inf
@@ -339,7 +340,7 @@ KERNELS = {
     "unrolling": """
         @pypto.frontend.jit
         def kernel(x: TILE, out: TILE):
-            for _ in pypto.loop(8, unroll_list=[4, 1]):  # ! inner-unroll
+            for _ in pypto.loop(8, unroll_list=[4, 1]):  # ? inner-unroll
                 for _ in pypto.loop(8, unroll_list=[1]):
                     for _ in pypto.loop(8, unroll_list=[2, 1]):
                         out[:] = x
@@ -429,7 +430,7 @@ KERNELS = {
         @pypto.frontend.jit
         def kernel(
             x: pypto.Tensor(),  # pypto: ignore[syntax, annotation]
-            out: pypto.Tensor(),  # pypto: ignore[syntax]  # ! annotation
+            out: pypto.Tensor(),  # pypto: ignore[syntax]  # ? annotation
         ):
             out[:] = x
     """,
@@ -453,19 +454,20 @@ CASES = {
 
 def marked(text):
     lines = enumerate(text.splitlines(), 1)
-    return [(number, rule) for number, line in lines for rule in re.findall(r"# ! (\S+)", line)]
+    return [(n, *mark) for n, line in lines for mark in re.findall(r"# ([!?]) (\S+)", line)]
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_finds_exactly_the_marked_faults(name, tmp_path):
     path = tmp_path / "kernel.py"
     path.write_text(CASES[name])
-    assert [(f.line, f.rule.label) for f in check_file(path)] == marked(CASES[name])
+    found = [(f.line, "?" if f.is_note else "!", f.rule.label) for f in check_file(path)]
+    assert found == marked(CASES[name])
 
 
 def test_every_rule_has_a_case_and_is_documented():
     labels = {rule.label for rule in Rule}
-    assert {rule for text in CASES.values() for _, rule in marked(text)} == labels
+    assert {rule for text in CASES.values() for *_, rule in marked(text)} == labels
     page = (ROOT / "docs" / "kernel-rules.md").read_text()
     assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == labels
 
@@ -518,5 +520,31 @@ def test_an_empty_folder_is_not_a_pass(tmp_path, capsys):
     assert "holds no Python file" in capsys.readouterr().err
 
 
-def test_our_kernels_pass(capsys):
-    assert main(["check", str(ROOT / "kernels")]) == 0, capsys.readouterr().out
+def test_a_note_fails_nothing_and_hides_no_fault_on_its_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    loose = HEADER + COPY.replace("x: TILE", "x: pypto.Tensor()")
+    Path("loose.py").write_text(loose)
+    assert main(["check", "loose.py"]) == 0
+    first, _, last = capsys.readouterr().out.splitlines()
+    assert first == "loose.py:7: note: annotation: 'x' has no shape and dtype"
+    assert last == "0 findings and 1 note in 1 file"
+    Path("bad.py").write_text(loose.replace("out: TILE", "out: torch.Tensor"))
+    assert main(["check", "bad.py"]) == 1
+    assert capsys.readouterr().out.endswith("1 finding and 1 note in 1 file\n")
+
+
+def test_ignored_rules_are_neither_shown_nor_counted(tmp_path, capsys):
+    path = tmp_path / "bad.py"
+    path.write_text(HEADER + COPY.replace("x: TILE", "x: pypto.Tensor()").replace("out[:]", "out"))
+    assert main(["check", "--ignore", "annotation", str(path)]) == 1
+    assert "annotation" not in capsys.readouterr().out
+    assert main(["check", "--ignore", "annotation", str(path), "--ignore", "write-output"]) == 0
+    assert capsys.readouterr().out == "0 findings in 1 file\n"
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", "--ignore", "anotation", str(path)])
+    assert "--ignore: invalid choice" in capsys.readouterr().err
+
+
+def test_our_kernels_pass_without_a_note(capsys):
+    main(["check", str(ROOT / "kernels")])
+    assert re.fullmatch(r"0 findings in \d+ files\n", capsys.readouterr().out)
