@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import logging
 import re
 
 import pytest
@@ -16,6 +17,9 @@ def has_hardware():
 def pytest_configure():
     # With torch and transformers loaded, the default spends a sixth of the run collecting.
     gc.set_threshold(50_000)
+    # pytest gives a handler to each logger that does not propagate. With one on this logger,
+    # torch.compile renders every graph for its trace, which takes a third of its time.
+    logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_collection_finish():
