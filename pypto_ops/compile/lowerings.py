@@ -198,6 +198,8 @@ _LOOP_BODIES: dict[str, LoopBody] = {
 
 
 def register(op: Op) -> None:
+    if op.is_composite:  # Inductor sees only the ops that it calls.
+        return
     body = _LOOP_BODIES.get(op.overload._schema.name)
     if body is None:
         kernel_calls.register(op)
