@@ -3,9 +3,11 @@
 import ctypes
 import gc
 import multiprocessing
+import os
 import re
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -20,7 +22,12 @@ TENTHS = "ten calls on a tenth each"
 THREADS = 2
 
 _libc = ctypes.CDLL(None)
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8  # <malloc.h>
+set_malloc = _libc.mallopt
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -3, -4, -8  # <malloc.h>
+
+
+class BusyMachineWarning(Warning):
+    """Threads that wait for a core can make a time many times too long."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +55,22 @@ def keep_freed_memory() -> None:
     the process has freed so far. A contender with temporaries then pays for fresh pages in one run
     and not in the next. benchmarks/allocator.py shows the effect.
     """
-    _libc.mallopt(_M_MMAP_MAX, 0)
-    _libc.mallopt(_M_TRIM_THRESHOLD, -1)
-    _libc.mallopt(_M_ARENA_MAX, 1)  # Other threads' arenas ignore the two above.
+    set_malloc(M_MMAP_MAX, 0)
+    set_malloc(M_TRIM_THRESHOLD, -1)
+    set_malloc(M_ARENA_MAX, 1)  # Other threads' arenas ignore the two above.
+
+
+def seconds_a_call(run: Run, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) / calls
+
+
+def _others_seconds() -> float:
+    """The CPU time that the machine has spent outside this process and its finished children."""
+    user, nice, system = map(int, Path("/proc/stat").read_text().split()[1:4])
+    return (user + nice + system) / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
 
 def time_rounds(contenders: Mapping[str, Run], rounds: int) -> dict[str, list[float]]:
@@ -58,23 +78,21 @@ def time_rounds(contenders: Mapping[str, Run], rounds: int) -> dict[str, list[fl
 
     A quick call is repeated for about 10 ms in each round.
     """
-
-    def seconds(run: Run, calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        return (time.perf_counter() - start) / calls
-
     keep_freed_memory()
     calls = {}
     for name, run in contenders.items():
-        first = seconds(run, 1)  # Compiles, and faults pages in.
-        once = seconds(run, 1) if first < 1 or rounds > 3 else first
-        calls[name] = max(1, round(0.01 / (seconds(run, 20) if once < 1e-3 else once)))
+        first = seconds_a_call(run, 1)  # Compiles, and faults pages in.
+        once = seconds_a_call(run, 1) if first < 1 or rounds > 3 else first
+        calls[name] = max(1, round(0.01 / (seconds_a_call(run, 20) if once < 1e-3 else once)))
     times: dict[str, list[float]] = {name: [] for name in contenders}
+    start, others = time.perf_counter(), _others_seconds()
     for _ in range(rounds):
         for name, run in contenders.items():
-            times[name].append(seconds(run, calls[name]))
+            times[name].append(seconds_a_call(run, calls[name]))
+    elapsed, others = time.perf_counter() - start, _others_seconds() - others
+    if others > 0.1 * elapsed + 0.03:  # The kernel counts in hundredths of a second.
+        message = f"other processes ran for {others:.2f} of {elapsed:.2f} s; measure again"
+        warnings.warn(message, BusyMachineWarning, stacklevel=2)
     return times
 
 
@@ -111,7 +129,7 @@ def _peak_bytes_here(setup: Setup) -> dict[str, int]:
         (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
         return 1024 * int(kilobytes)
 
-    _libc.mallopt(_M_MMAP_THRESHOLD, 64 << 10)  # A freed tensor leaves the process at once.
+    set_malloc(M_MMAP_THRESHOLD, 64 << 10)  # A freed tensor leaves the process at once.
     torch.set_num_threads(THREADS)
     torch.manual_seed(0)
     peaks = {}
