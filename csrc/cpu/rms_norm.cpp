@@ -120,7 +120,8 @@ void widen_weight<kIsa>(int64_t width, Rows weights, double shift, Rows scale) {
     const Row weight(weights, 0);
     for_each_vec<Real>(
         width, PYPTO_VEC_BODY(i, count) {
-          store(reinterpret_cast<Real*>(scale.data) + i, weight.get(i, count) + Real(shift), count);
+          const auto v = weight.get(i, count);
+          store(reinterpret_cast<Real*>(scale.data) + i, shift == 0 ? v : v + Real(shift), count);
         });
   });
 }

@@ -110,4 +110,15 @@ void geglu_backward<kIsa>(int64_t size, bool tanh, Rows grad, Rows gate, Rows up
   });
 }
 
+template <>
+void sigmoid_gate<kIsa>(int64_t size, Rows gates, Rows x, Rows out) {
+  with_row_type({gates, x}, false, [&]<class Row>() {
+    using V = Vec<typename Row::Real>;
+    const Row gate(gates, 0);
+    combine<Row>(size, gate, {x, 0}, {out, 0}, [&](V g, V v) __attribute__((always_inline)) {
+      return gate.rounded(sigmoid(g)) * v;
+    });
+  });
+}
+
 }  // namespace pypto_ops::cpu

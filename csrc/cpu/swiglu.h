@@ -20,4 +20,8 @@ template <Isa>
 void geglu_backward(int64_t size, bool tanh, Rows grad, Rows gate, Rows up, Rows grad_gate,
                     Rows grad_up);
 
+// sigmoid(gate) * x, with the sigmoid rounded to the gate's dtype.
+template <Isa>
+void sigmoid_gate(int64_t size, Rows gate, Rows x, Rows out);
+
 }  // namespace pypto_ops::cpu

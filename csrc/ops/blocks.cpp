@@ -81,7 +81,9 @@ rms_norm::Norm checked_norm(const Tensor& weight, const char* name, at::ScalarTy
 
 Tensor normed(const rms_norm::Norm& norm, const Tensor& x) {
   const Tensor dense = x.contiguous(), out = empty(x.sizes(), x.scalar_type());
-  norm.forward({x.numel() / x.size(-1), x.size(-1)}, rows_of(dense), {}, rows_of(out));
+  on_this_thread([&] {
+    norm.forward({x.numel() / x.size(-1), x.size(-1)}, rows_of(dense), {}, rows_of(out));
+  });
   return out;
 }
 

@@ -44,6 +44,9 @@ class Projection {
   int64_t features() const { return features_; }
   void check_features(int64_t wanted) const;
 
+  // What the layer adds to its input's factors, for `MayFlush`.
+  Factor factor() const { return quantized_ ? quantized_->scale : plain_; }
+
   // An uninitialised result for these rows.
   Tensor result_for(const Tensor& x) const;
 

@@ -36,19 +36,12 @@ void check_convolution(const Tensor& x, int64_t channels, const Tensor& weight,
   check_writable(state, "conv_state");
 }
 
-// A contiguous copy in fp64. There is one gate for each head and token, so they cost nothing.
-Tensor in_double(const Tensor& tensor) {
-  const Tensor dense = tensor.contiguous(), out = empty(tensor.sizes(), at::kDouble);
-  PYPTO_LOOP(widen_weight)(out.numel(), rows_of(dense), -0.0, rows_of(out));
-  return out;
-}
-
-// The delta rule's g and beta.
+// The delta rule's g and beta. There is one for each head and token, so fp64 costs nothing.
 std::pair<Tensor, Tensor> gates(const Tensor& a, const Tensor& b, const Tensor& a_log,
                                 const Tensor& dt_bias) {
   constexpr double kLinearFrom = 20;  // As in torch's softplus.
-  const Tensor g = in_double(a), beta = in_double(b);
-  const Tensor logs = in_double(a_log), biases = in_double(dt_bias);
+  const Tensor g = rows::in_double(a), beta = rows::in_double(b);
+  const Tensor logs = rows::in_double(a_log), biases = rows::in_double(dt_bias);
   double *const decays = g.data_ptr<double>(), *const shares = beta.data_ptr<double>();
   for (int64_t i = 0; i < g.numel(); ++i) {
     const int64_t head = i % logs.numel();
@@ -109,6 +102,8 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Tensor out = z.result_for(x);
   stack->push_back(out);
   if (out.numel() == 0) return;
+  const MayFlush flush(
+      {x, norm.weight(), norm.eps(), qkv.factor(), z.factor(), conv_weight, head_weight});
   const Tensor n = normed(norm, x), mixed = qkv.result_for(x), gate = z.result_for(x);
   const Tensor bs = b.result_for(x), as = a.result_for(x);
   run_all_in_parallel(
@@ -137,7 +132,9 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   cpu::Rows results = rows_of(out), by_head = rows_of(gate);
   results.stride = by_head.stride = value_size * x.element_size();
-  head_norm.forward({out.numel() / value_size, value_size}, results, by_head, results);
+  on_this_thread([&] {
+    head_norm.forward({out.numel() / value_size, value_size}, results, by_head, results);
+  });
 }
 
 TORCH_LIBRARY_IMPL(pypto, CPU, m) {

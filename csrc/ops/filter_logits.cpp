@@ -5,6 +5,7 @@
 #include <numeric>
 #include <span>
 
+#include "cpu/subnormals.h"
 #include "ops/common.h"
 
 namespace pypto_ops::filter_logits {
@@ -70,6 +71,12 @@ class Row {
     return copy;
   }
 
+  // A subnormal share moves no cut. ATen keeps the softmax of one row on this thread.
+  static Tensor shares_of(std::span<const T> scores) {
+    const cpu::SubnormalsAsZero zero;
+    return at::_softmax(as_tensor(scores), 0, false);
+  }
+
   void remove_below(T least) {
 #pragma omp simd
     for (size_t i = 0; i < scores_.size(); ++i) {
@@ -85,7 +92,7 @@ class Row {
     const int64_t padding = std::min(absent, absent % kMostLanes + kMostLanes);
     std::vector<T> padded(padding, kRemoved);
     padded.insert(padded.end(), live.begin(), live.end());
-    const Tensor shares = at::_softmax(as_tensor(padded), 0, false);
+    const Tensor shares = shares_of(padded);
     const T* share = shares.const_data_ptr<T>() + padding;
     int64_t first = 0;
     for (double sum = 0; first < std::ssize(live) - min_keep; ++first) {
@@ -96,7 +103,7 @@ class Row {
 
   // Sorts only the bucket that holds the cut. Gives up where those roundings would decide it.
   std::optional<Cut> cut_by_buckets(T limit, int64_t min_keep) const {
-    const Tensor shares = at::_softmax(as_tensor(scores_), 0, false);
+    const Tensor shares = shares_of(scores_);
     const T* share = shares.const_data_ptr<T>();
     if (std::isnan(share[0])) return std::nullopt;
     const T top = std::ranges::max(scores_);

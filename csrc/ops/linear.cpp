@@ -19,6 +19,7 @@ void multiply(const Tensor& out, const Tensor& x, const Tensor& weight, const Te
   const Tensor x_rows = x_transposed ? x.t() : as_dense_rows(x);
   const Tensor weight_rows = weight_transposed ? weight.t() : as_dense_rows(weight);
   const Tensor dense_bias = bias.defined() ? bias.contiguous() : bias;
+  const MayFlush flush({x, weight});
   run_in_parallel({.x = rows_of(x_rows),
                    .weight = {.rows = rows_of(weight_rows), .transposed = weight_transposed},
                    .out = rows_of(out),

@@ -25,9 +25,12 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   const Tensor out = empty(x.sizes(), dtype);
   if (out.numel() > 0) {
+    const MayFlush flush({x, norm.weight(), norm.eps(), gate.factor(), up.factor()});
     const Tensor n = normed(norm, x), gates = gate.result_for(x), inner = up.result_for(x);
     run_all_in_parallel({gate.product(n, gates), up.product(n, inner)});
-    PYPTO_LOOP(swiglu)(inner.numel(), INFINITY, rows_of(gates), rows_of(inner), rows_of(inner));
+    on_this_thread([&] {
+      PYPTO_LOOP(swiglu)(inner.numel(), INFINITY, rows_of(gates), rows_of(inner), rows_of(inner));
+    });
     run_in_parallel(down.product(inner, out, x.contiguous()));
   }
   stack->push_back(out);

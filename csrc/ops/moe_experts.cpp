@@ -9,6 +9,7 @@
 #include "ops/moe.h"
 #include "ops/product_lists.h"
 #include "ops/products.h"
+#include "ops/rows.h"
 
 namespace pypto_ops::moe_experts {
 
@@ -100,7 +101,7 @@ class Matrices {
 
 template <class Body>
 void for_each(int64_t count, int64_t cost, Body body) {
-  at::parallel_for(0, count, grain(cost), [&](int64_t begin, int64_t end) {
+  parallel_for(0, count, grain(cost), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) body(i);
   });
 }
@@ -195,6 +196,8 @@ Tensor forward(const Tensor& x, const Tensor& experts, const Tensor& weights, co
   const Tensor out = empty(x.sizes(), dtype);
   if (pairs.size == 0 || down.numel() == 0) return out.zero_();
 
+  // x and gate_up enter twice, through the gate and through up.
+  const MayFlush flush({x, x, gate_up, gate_up, down, weights});
   const int64_t inner = down.size(2);
   const Table rows = pairs.spread(x), both(pairs.size, 2 * inner, dtype);
   const Table hidden(pairs.size, inner, dtype);
@@ -203,7 +206,7 @@ Tensor forward(const Tensor& x, const Tensor& experts, const Tensor& weights, co
     gating.forward(both.from(row), both.from(row, inner), hidden.from(row));
   });
   pairs.multiply(hidden, down, rows);
-  const Tensor shares = weights.to(at::kDouble).contiguous();
+  const Tensor shares = rows::in_double(weights);
   pairs.add_up(rows, shares.const_data_ptr<double>(), out);
   return out;
 }
@@ -229,12 +232,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
             grad_down.zero_()};
   }
 
+  const MayFlush flush({grad, x, x, gate_up, gate_up, down, weights});
   const Table rows = pairs.spread(x), grad_rows = pairs.spread(grad);
   const Table both(pairs.size, 2 * inner, dtype), grad_both(pairs.size, 2 * inner, dtype);
   const Table hidden(pairs.size, inner, dtype), grad_hidden(pairs.size, inner, dtype);
   pairs.multiply(rows, gate_up, both);
   pairs.multiply(grad_rows, down.mT(), grad_hidden);
-  const Tensor shares = weights.to(at::kDouble).contiguous();
+  const Tensor shares = rows::in_double(weights);
   const double* const share = shares.const_data_ptr<double>();
   double* const grad_share = grad_shares.mutable_data_ptr<double>();
   for_each(pairs.size, 3 * kCost * inner, [&](int64_t pair) {

@@ -54,11 +54,11 @@ std::tuple<Tensor, Tensor> forward(const Tensor& logits, int64_t top_k, std::str
   const Tensor weights = empty(shape, logits.scalar_type()), experts = empty(shape, at::kLong);
   const Tensor dense = as_dense_rows(logits);
   const cpu::Routing routing{rows_of(dense), count, top_k, scoring == "sigmoid", renormalize};
+  const MayFlush flush({routing.sigmoid ? Factor::gate(logits) : logits});
   int64_t* const chosen = experts.mutable_data_ptr<int64_t>();
-  at::parallel_for(
-      0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {
-        PYPTO_LOOP(moe_route)(routing, rows_of(bias), begin, end, rows_of(weights), chosen);
-      });
+  parallel_for(0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {
+    PYPTO_LOOP(moe_route)(routing, rows_of(bias), begin, end, rows_of(weights), chosen);
+  });
   return {weights, experts};
 }
 
@@ -76,11 +76,11 @@ Tensor backward(const Tensor& grad, const Tensor& logits, const Tensor& experts,
   const Tensor dense = as_dense_rows(logits), dense_grad = as_dense_rows(grad);
   const Tensor out = empty(logits.sizes(), logits.scalar_type());
   const cpu::Routing routing{rows_of(dense), count, top_k, scoring == "sigmoid", renormalize};
-  at::parallel_for(
-      0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {
-        PYPTO_LOOP(moe_route_backward)(routing, rows_of(dense_grad),
-                                       chosen.const_data_ptr<int64_t>(), begin, end, rows_of(out));
-      });
+  const MayFlush flush({grad, routing.sigmoid ? Factor::gate(logits) : logits});
+  parallel_for(0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {
+    PYPTO_LOOP(moe_route_backward)(routing, rows_of(dense_grad), chosen.const_data_ptr<int64_t>(),
+                                   begin, end, rows_of(out));
+  });
   return out;
 }
 

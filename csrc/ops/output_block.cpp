@@ -1,8 +1,16 @@
+#include "cpu/swiglu.h"
 #include "ops/blocks.h"
 
 namespace pypto_ops::output_block {
 
 using namespace blocks;
+
+Tensor gated(const Tensor& x, const Tensor& gate) {
+  const Tensor out = empty(x.sizes(), x.scalar_type());
+  on_this_thread(
+      [&] { PYPTO_LOOP(sigmoid_gate)(x.numel(), rows_of(gate), rows_of(x), rows_of(out)); });
+  return out;
+}
 
 void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Arguments args(op, *stack);
@@ -16,8 +24,9 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (gate) check_like(*gate, "gate", x.scalar_type(), x.sizes());
 
   if (out.numel() > 0) {
-    const Tensor gated = gate ? x.mul(gate->sigmoid()) : x;
-    run_in_parallel(projection.product(gated.contiguous(), out, residual.contiguous()));
+    const MayFlush flush({x, gate ? Factor::gate(*gate) : 1.0, projection.factor()});
+    const Tensor dense = x.contiguous(), rows = gate ? gated(dense, gate->contiguous()) : dense;
+    run_in_parallel(projection.product(rows, out, residual.contiguous()));
   }
   stack->push_back(out);
 }

@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "cpu/attention.h"
-#include "ops/common.h"
+#include "ops/flushing.h"
 
 namespace pypto_ops::paged_attention {
 
@@ -150,14 +150,22 @@ Tensor forward(const Tensor& given_query, const Tensor& key_cache, const Tensor&
   }
   if (out.numel() == 0) return out;
   if (starts.back() < tokens) out.slice(0, starts.back()).zero_();
+  // Most of a cache is unused and may hold anything, so one token in use stands for it.
+  const auto used =
+      std::ranges::find_if(sequences, [](const Sequence& each) { return each.args.keys > 0; });
+  const auto token_of = [&](const Tensor& cache) {
+    return used == sequences.end() ? Tensor() : cache[used->args.pages[0]][0];
+  };
+  const MayFlush flush({query, token_of(keys), token_of(values)});
   // A thread moves on as soon as a sequence has no task left to draw.
-  at::parallel_for(0, tasks, grain(std::min(cost / (tasks + 1), 1e9)), [&](int64_t, int64_t) {
+  parallel_for(0, tasks, grain(std::min(cost / (tasks + 1), 1e9)), [&](int64_t, int64_t) {
     for (Sequence& each : sequences) {
       if (each.next < each.tasks) PYPTO_LOOP(attention)(each.args, each.output, each.next);
     }
   });
   for (const Sequence& each : sequences) {
-    if (each.output.splits > 1) PYPTO_LOOP(attention_merge)(each.args, each.output);
+    if (each.output.splits > 1)
+      on_this_thread([&] { PYPTO_LOOP(attention_merge)(each.args, each.output); });
   }
   return out;
 }

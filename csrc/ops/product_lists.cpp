@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cmath>
 
+#include "ops/flushing.h"
+
 namespace pypto_ops {
 namespace product_lists {
 
@@ -48,7 +50,7 @@ void run_all_in_parallel(c10::ArrayRef<cpu::Product> products) {
     cut(product, 1 + cost_of(product) / total * (threads - 1) * kPartsPerThread, parts);
   }
   std::atomic<size_t> next = 0;
-  at::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
+  parallel_for(0, threads, 1, [&](int64_t, int64_t) {
     for (size_t i = next++; i < parts.size(); i = next++) {
       PYPTO_LOOP(run_product)(*parts[i].product, parts[i].rows, parts[i].features);
     }

@@ -81,7 +81,7 @@ void run_in_parallel(const cpu::Product& product) {
       at::in_parallel_region() ? 1 : std::clamp<int64_t>(worth, 1, at::get_num_threads());
   const int64_t row_parts = products::best_row_parts(product, threads);
   const int64_t feature_parts = threads / row_parts;
-  at::parallel_for(0, row_parts * feature_parts, 1, [&](int64_t begin, int64_t end) {
+  parallel_for(0, row_parts * feature_parts, 1, [&](int64_t begin, int64_t end) {
     for (int64_t part = begin; part < end; ++part) {
       const cpu::Range rows =
           products::part_of(product.rows, cpu::kRowStep, row_parts, part / feature_parts);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/products.h"
-#include "ops/common.h"
+#include "ops/flushing.h"
 
 namespace pypto_ops {
 

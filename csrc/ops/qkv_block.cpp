@@ -49,9 +49,11 @@ Tensor rotated(const Tensor& projected, int64_t size, int64_t pitch,
   for (int64_t token = 0; token < batch * tokens; ++token) {
     const cpu::Rows heads = heads_of(projected, token, pitch);
     const int64_t angle = token % (cos.size(0) * tokens);
-    if (norm) norm->forward(extent, heads, {}, heads);
-    PYPTO_LOOP(rope)({.channels = cos.size(2)}, extent, heads, heads_of(cos, angle, 0),
-                     heads_of(sin, angle, 0), heads_of(out, token, size));
+    on_this_thread([&] {
+      if (norm) norm->forward(extent, heads, {}, heads);
+      PYPTO_LOOP(rope)({.channels = cos.size(2)}, extent, heads, heads_of(cos, angle, 0),
+                       heads_of(sin, angle, 0), heads_of(out, token, size));
+    });
   }
   return out;
 }
@@ -110,6 +112,8 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (k_norm_weight)
     k_norm = checked_norm(*k_norm_weight, "k_norm_weight", dtype, size, eps, style);
 
+  const MayFlush flush({x, norm.weight(), norm.eps(), q.factor(), k.factor(), v.factor(), cos,
+                        q_norm ? q_norm->weight() : 1.0, k_norm ? k_norm->weight() : 1.0});
   const Tensor n = normed(norm, x);
   const Tensor queries = q.result_for(x), keys = k.result_for(x), values = v.result_for(x);
   if (x.numel() > 0) {

@@ -81,14 +81,16 @@ Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& scale,
     check_shape(bias, "bias", {stored.features});
   }
   if (quantize_input) stored.check_takes_int8_input();
+  const MayFlush flush({x, scale});
   return multiply(out, x, stored.described(false), bias, quantize_input);
 }
 
 Tensor backward(const Tensor& grad, const Tensor& weight, const Tensor& scale,
                 const OptionalTensor& zero_point, int64_t bits) {
   const Stored stored(weight, scale, zero_point, bits);
-  return multiply(result_for(grad, "grad", stored.features, stored.size), grad,
-                  stored.described(true), {}, false);
+  const Tensor out = result_for(grad, "grad", stored.features, stored.size);
+  const MayFlush flush({grad, scale});
+  return multiply(out, grad, stored.described(true), {}, false);
 }
 
 TORCH_LIBRARY_IMPL(pypto, CPU, m) {

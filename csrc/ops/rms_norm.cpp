@@ -15,7 +15,7 @@ constexpr int64_t kRowsPerSum = 32;
 
 Norm::Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char* weight_name,
            double eps, std::string_view style, bool has_double_operand)
-    : weight_(weight), normed_dtype_(dtype) {
+    : weight_(weight), adds_one_(style == "one_plus"), normed_dtype_(dtype) {
   if (weight.defined()) {
     float_dtype(weight, weight_name);
     check_shape(weight, weight_name, {width});
@@ -37,9 +37,9 @@ Norm::Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char
                 .round_scaled = normed_dtype_ == dtype};
 
   if (weight.defined()) {
-    // Adding -0 changes no value, not even a zero's sign.
-    PYPTO_LOOP(widen_weight)(width, rows::first_row(with_dense_rows(weight, width)),
-                             style == "one_plus" ? 1 : -0.0, scale_.rows());
+    const Tensor dense = with_dense_rows(weight, width);
+    const cpu::SubnormalsAsZero zero(adds_one_);  // They would vanish beside the 1.
+    PYPTO_LOOP(widen_weight)(width, rows::first_row(dense), adds_one_ ? 1 : 0, scale_.rows());
   } else if (in_double) {
     std::fill_n(reinterpret_cast<double*>(scale_.rows().data), width, 1);
   } else {
@@ -56,7 +56,7 @@ Tensor Norm::backward(const Walk& walk, at::ScalarType scratch_dtype, Operands o
   const int64_t sum_bytes = scale_.rows().stride;
   const Tensor partial_sums = empty({sums, width}, wide_dtype_);
   char* const first_sum = static_cast<char*>(partial_sums.mutable_data_ptr());
-  at::parallel_for(0, sums, grain(2 * kRowsPerSum * width), [&](int64_t begin, int64_t end) {
+  parallel_for(0, sums, grain(2 * kRowsPerSum * width), [&](int64_t begin, int64_t end) {
     const rows::Scratch block(walk.block(), scratch_dtype), row({1, width}, wide_dtype_);
     for (int64_t sum = begin; sum < end; ++sum) {
       void* const grad_scale = std::memset(first_sum + sum * sum_bytes, 0, sum_bytes);
@@ -82,6 +82,7 @@ Tensor forward(const Tensor& x, const OptionalTensor& weight, double eps, std::s
   const Norm norm = plain_norm(x, weight, eps, style);
   Tensor out = empty_rows(x, norm.normed_dtype());
   const Walk walk({out, with_dense_rows(x, x.size(-1))});
+  const MayFlush flush({x, norm.weight(), norm.eps()});
   walk.visit_in_parallel(1, [&](cpu::Extent extent, const Walk::Operands& at) {
     norm.forward(extent, at[1], {}, at[0]);
   });
@@ -99,6 +100,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& x,
   const auto operands = [](cpu::Extent, const Walk::Operands& at, cpu::Rows) {
     return cpu::NormGradients{.grad = at[1], .x = at[2], .grad_x = at[0]};
   };
+  const MayFlush flush({grad, x, norm.weight(), norm.eps()});
   return {grad_x, norm.backward(walk, x.scalar_type(), operands)};
 }
 
@@ -116,6 +118,7 @@ std::tuple<Tensor, Tensor> add_forward(const Tensor& x, const Tensor& residual,
   const Tensor out = empty_rows(sum, norm.normed_dtype());
   const int64_t width = x.size(-1);
   const Walk walk({out, sum, with_dense_rows(x, width), with_dense_rows(residual, width)});
+  const MayFlush flush({residual, norm.weight(), norm.eps()});
   walk.visit_in_parallel(2, [&](cpu::Extent extent, const Walk::Operands& at) {
     PYPTO_LOOP(add_rows)(extent, at[2], at[3], at[1]);
     norm.forward(extent, at[1], {}, at[0]);
@@ -138,6 +141,7 @@ std::tuple<Tensor, Tensor> add_backward(const Tensor& grad, const Tensor& grad_s
     PYPTO_LOOP(add_rows)(extent, at[3], at[4], sum);
     return cpu::NormGradients{.grad = at[1], .x = sum, .grad_x = at[0], .addend = at[2]};
   };
+  const MayFlush flush({grad, residual, norm.weight(), norm.eps()});
   return {grad_x, norm.backward(walk, dtype, operands)};
 }
 
@@ -153,6 +157,7 @@ Tensor gated_forward(const Tensor& x, const Tensor& gate, const Tensor& weight, 
   Tensor out = empty_rows(x, x.scalar_type());
   const int64_t width = x.size(-1);
   const Walk walk({out, with_dense_rows(x, width), with_dense_rows(gate, width)});
+  const MayFlush flush({x, Factor::gate(gate), norm.weight(), norm.eps()});
   walk.visit_in_parallel(3, [&](cpu::Extent extent, const Walk::Operands& at) {
     norm.forward(extent, at[1], at[2], at[0]);
   });
@@ -173,6 +178,7 @@ std::tuple<Tensor, Tensor, Tensor> gated_backward(const Tensor& grad, const Tens
     return cpu::NormGradients{
         .grad = at[2], .x = at[3], .grad_x = at[0], .gate = at[4], .grad_gate = at[1]};
   };
+  const MayFlush flush({grad, x, Factor::gate(gate), norm.weight(), norm.eps()});
   return {grad_x, grad_gate, norm.backward(walk, x.scalar_type(), operands)};
 }
 

@@ -17,6 +17,10 @@ class Norm {
 
   at::ScalarType normed_dtype() const { return normed_dtype_; }
 
+  // What the norm adds to its input's factors, for `MayFlush`.
+  Factor eps() const { return loop_args_.eps; }
+  Factor weight() const { return adds_one_ ? Factor(1.0) : Factor(weight_); }
+
   void forward(cpu::Extent extent, cpu::Rows x, cpu::Rows gate, cpu::Rows out) const;
 
   // Given a block of the walk and a block of working memory, names the loop's operands.
@@ -28,6 +32,7 @@ class Norm {
 
  private:
   Tensor weight_;
+  bool adds_one_;
   at::ScalarType normed_dtype_, wide_dtype_;
   rows::Scratch scale_;
   cpu::Norm loop_args_;

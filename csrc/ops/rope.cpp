@@ -47,6 +47,7 @@ Tensor turn(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interlea
   Tensor out = empty_rows(x, c10::promoteTypes(x.scalar_type(), tables.dtype));
   const cpu::Rotation rotation{offset, tables.channels, interleaved, Transposed};
   const Walk walk({out, with_dense_rows(x, x.size(-1)), tables.cos, tables.sin});
+  const MayFlush flush({x, cos});
   walk.visit_in_parallel(1, [&](cpu::Extent extent, const Walk::Operands& at) {
     PYPTO_LOOP(rope)(rotation, extent, at[1], at[2], at[3], at[0]);
   });
@@ -69,6 +70,7 @@ class NormedHeads {
     Tensor out = empty_rows(x_, dtype_);
     const cpu::Rotation rotation{0, tables_.channels, false, false};
     const Walk walk({out, with_dense_rows(x_, width_), tables_.cos, tables_.sin});
+    const MayFlush flush({x_, norm_.weight(), norm_.eps(), tables_.cos});
     walk.in_parallel(2, [&](int64_t begin, int64_t end) {
       const rows::Scratch normed(walk.block(), norm_.normed_dtype());
       walk.visit(begin, end, [&](cpu::Extent extent, const Walk::Operands& at) {
@@ -93,6 +95,7 @@ class NormedHeads {
       PYPTO_LOOP(rope)(rotation, extent, at[1], at[3], at[4], unturned);
       return cpu::NormGradients{.grad = unturned, .x = at[2], .grad_x = at[0]};
     };
+    const MayFlush flush({grad, x_, norm_.weight(), norm_.eps(), tables_.cos});
     return {grad_x, norm_.backward(walk, dtype_, operands)};
   }
 

@@ -4,6 +4,8 @@
 #include <ATen/ExpandUtils.h>
 #include <c10/core/CPUAllocator.h>
 
+#include "cpu/rms_norm.h"
+
 namespace pypto_ops::rows {
 
 constexpr int64_t kBlockElements = 2048;
@@ -44,6 +46,13 @@ Tensor with_dense_rows(const Tensor& operand, int64_t width) {
   shape.resize(std::max<size_t>(shape.size(), 1));
   shape.back() = width;
   return operand.expand(shape).contiguous();
+}
+
+Tensor in_double(const Tensor& tensor) {
+  const Tensor dense = tensor.contiguous(), out = empty(tensor.sizes(), at::kDouble);
+  on_this_thread(
+      [&] { PYPTO_LOOP(widen_weight)(out.numel(), first_row(dense), 0, first_row(out)); });
+  return out;
 }
 
 cpu::Rows first_row(const Tensor& tensor) {
@@ -128,7 +137,7 @@ void Walk::visit(int64_t begin, int64_t end, Body body) const {
 }
 
 void Walk::in_parallel(int64_t cost, c10::function_ref<void(int64_t, int64_t)> range) const {
-  at::parallel_for(0, rows_, grain(cost * block_.width), range);
+  parallel_for(0, rows_, grain(cost * block_.width), range);
 }
 
 void Walk::visit_in_parallel(int64_t cost, Body body) const {

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "cpu/rows.h"
-#include "ops/common.h"
+#include "ops/flushing.h"
 
 namespace pypto_ops::rows {
 
@@ -23,6 +23,9 @@ Tensor empty_rows(const Tensor& x, at::ScalarType dtype);
 
 // `operand`, or a copy of it if its rows are not `width` adjacent elements.
 Tensor with_dense_rows(const Tensor& operand, int64_t width);
+
+// A contiguous copy in fp64, of a small tensor.
+Tensor in_double(const Tensor& tensor);
 
 // The first row of a tensor.
 cpu::Rows first_row(const Tensor& tensor);

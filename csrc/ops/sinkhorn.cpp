@@ -1,7 +1,7 @@
 #include "ops/sinkhorn.h"
 
 #include "cpu/sinkhorn.h"
-#include "ops/common.h"
+#include "ops/flushing.h"
 
 namespace pypto_ops::sinkhorn {
 
@@ -34,7 +34,8 @@ Tensor run(void (*loop)(const cpu::SinkhornArgs&), const Tensor& x, const Tensor
   const int64_t count = x.numel() / (n * n);
   const int64_t group = n > cpu::kSinkhornLargestGrouped ? 1 : cpu::kSinkhornGroup;
   const int64_t groups = (count + group - 1) / group;
-  at::parallel_for(0, groups, grain(group * n * n * num_iters), [&](int64_t begin, int64_t end) {
+  const MayFlush flush({grad, eps});
+  parallel_for(0, groups, grain(group * n * n * num_iters), [&](int64_t begin, int64_t end) {
     const int64_t offset = begin * group * n * n * x.element_size();
     loop({.x = static_cast<const char*>(dense_x.const_data_ptr()) + offset,
           .grad = static_cast<const char*>(dense_grad.const_data_ptr()) + offset,
