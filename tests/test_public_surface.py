@@ -117,7 +117,7 @@ pypto_ops.define_op(schema, *, reference, npu=None, fake=None, save=None, backwa
 pypto_ops.explain(fn, /, *args, **kwargs)
 pypto_ops.launch(kernel, *args)
 pypto_ops.override_aten()
-pypto_ops.patch(model, ops=None, strict=False)
+pypto_ops.patch(model, ops=None, strict=False, fused_loss=False)
 pypto_ops.record()
 pypto_ops.report(model)
 pypto_ops.tune(model, /, **inputs)

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from pypto_ops._extras import require
 from pypto_ops.ops.attention import LARGEST_HEAD
-from pypto_ops.patching import guards, source
+from pypto_ops.patching import guards, masks, source
+from pypto_ops.patching.documents import KEYWORD, PACKING
 from pypto_ops.patching.formulas import TAKEOVERS, Takeover
 from pypto_ops.patching.guards import takes
+from pypto_ops.patching.packing import RECURRENT_OPS
 from pypto_ops.patching.patterns import Options
 
 ops, _SDPA = torch.ops.pypto, torch._C._nn.scaled_dot_product_attention
@@ -44,18 +46,23 @@ def _attend(
     options: Options, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
     dropout_p: float = 0.0, is_causal: bool = False, scale: Any = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
+    packed = masks.packed_in(attn_mask)
     if (
         takes(query, key, value)
         and query.dim() == key.dim() == 4
-        and (options.any_device or _is_default(query, key))
+        and (options.any_device or packed is not None or _is_default(query, key))
     ):
         batch, heads, _, size = query.shape
         fits = key.shape[:-1] == value.shape[:-1] and key.shape[0] == batch
         fits = fits and (enable_gqa or key.shape[1] == heads) and dropout_p == 0
         fits = fits and type(query) in guards.PLAIN_TENSORS
-        fits = fits and (attn_mask is None or guards.is_ordinary(attn_mask))
+        is_packed = packed is not None and packed.fits(query, key)
+        fits = fits and (is_packed or attn_mask is None or guards.is_ordinary(attn_mask))
         if fits and size <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD:
-            out = ops.attention(query, key, value, attn_mask, is_causal, scale)
+            if packed is not None and is_packed:
+                out = packed.attend(query, key, value, scale)
+            else:
+                out = ops.attention(query, key, value, attn_mask, is_causal, scale)
             # SDPA orders its result's axes like the query's, and code may rely on that to view it.
             is_laid_out = options.any_layout or query.stride(1) < query.stride(2)
             return out if is_laid_out else out.contiguous()
@@ -65,20 +72,31 @@ def _attend(
 
 def _groups_heads(options: Options, stock: Any, mask: Any, key: Tensor, *rest: Any) -> bool:
     is_ours = options.any_device or key.is_cpu or (mask is not None and _is_default(mask, key))
-    return is_ours or stock(mask, key, *rest)
+    return is_ours or masks.packed_in(mask) is not None or stock(mask, key, *rest)
 
 
 def _is_plain(activation: Any = None, dilation: int = 1, **kwargs: Any) -> bool:
     is_packed = kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None
-    return activation in ("silu", "swish", None) and dilation == 1 and not is_packed
+    is_understood = not is_packed or KEYWORD in kwargs
+    return activation in ("silu", "swish", None) and dilation == 1 and is_understood
+
+
+def _for_stock(more: dict[str, Any]) -> dict[str, Any]:
+    """Name the documents so that transformers keeps them apart, or raises."""
+    return more | {"seq_idx": more[KEYWORD].index.int()} if KEYWORD in more else more
 
 
 def _convolve(
     stock: Any, x: Tensor, w: Tensor, bias: Any = None, activation: Any = None, **more: Any
 ) -> Tensor:
-    if takes(x, w) and _is_plain(activation, **more):
+    if not (takes(x, w) and _is_plain(activation, **more)):
+        return stock(x, w, bias, activation=activation, **_for_stock(more))
+    if (documents := more.get(KEYWORD)) is None:
         return ops.causal_conv1d(x, w, bias, activation is not None)
-    return stock(x, w, bias, activation=activation, **more)
+    # A new cache puts zeros in front of fewer tokens than there are taps.
+    offsets, zeros = documents.offsets, x.shape[2] - documents.index.shape[1]
+    offsets = offsets + zeros * (offsets > 0) if zeros else offsets
+    return ops.causal_conv1d(x, w, bias, activation is not None, offsets)
 
 
 def _update(
@@ -91,10 +109,20 @@ def _update(
 
 def _delta(stock: Any, q: Tensor, k: Tensor, v: Tensor, g: Any, beta: Any, **more: Any) -> Any:
     if not (takes(q, k, v) and q.dtype == k.dtype == v.dtype and _is_plain(**more)):
-        return stock(q, k, v, g=g, beta=beta, **more)
-    l2norm = more.get("use_qk_l2norm_in_kernel", False)
-    out, state = ops.gated_delta_rule(q, k, v, g, beta, more.get("initial_state"), l2norm)
-    return out, state if more.get("output_final_state") else None
+        return stock(q, k, v, g=g, beta=beta, **_for_stock(more))
+    args = q, k, v, g, beta, more.get("initial_state"), more.get("use_qk_l2norm_in_kernel", False)
+    documents = more.get(KEYWORD)
+    out, state = ops.gated_delta_rule(*args, *(() if documents is None else (documents.offsets,)))
+    if not more.get("output_final_state"):
+        return out, None
+    if documents is not None:  # A cache continues the last document of each row.
+        count = documents.offsets.shape[1] - 1
+        state = state[torch.arange(q.shape[0], device=q.device) * count + documents.index[:, -1]]
+    return out, state
+
+
+def _if_packed(ours: Any, stock: Any, *args: Any, **more: Any) -> Any:
+    return (ours if KEYWORD in more else stock)(*args, **more)
 
 
 # transformers swaps each of these for the kernel of FLA or causal-conv1d, so the name fixes its
@@ -131,7 +159,9 @@ def stand_in(called: Any, options: Options) -> tuple[set[str], Any] | None:
     if function.__name__ == "use_gqa_in_sdpa" and "attention" in options.ops:
         # `attention` never needs its keys repeated.
         return set(), functools.partial(_groups_heads, options, called)
-    if op not in options.ops or source.is_foreign(function):
+    # Documents stay apart only if both ops keep them so. So either brings the other, for them.
+    is_brought = op in RECURRENT_OPS and not RECURRENT_OPS.isdisjoint(options.ops)
+    if not (op in options.ops or is_brought) or source.is_foreign(function):
         return None
     ours = functools.partial(ours, called)
     try:
@@ -139,7 +169,9 @@ def stand_in(called: Any, options: Options) -> tuple[set[str], Any] | None:
             torch.testing.assert_close(_trial(ours, shapes, is_on), _trial(function, shapes, is_on))
     except (AssertionError, RuntimeError, TypeError):
         return None
-    return {op}, ours
+    if op in options.ops:
+        return {op}, ours
+    return {PACKING}, functools.partial(_if_packed, ours, called)
 
 
 # A hyper-connection has a loop and no declared meaning, so it and its norm are known by `digest`.

@@ -18,11 +18,11 @@ READ_ONLY = (
     "patching"
 )
 # These need none of the weight's values.
-_FACTS = {"device", "dtype", "shape", "ndim", "layout", "requires_grad", "grad", "grad_fn"}
-_FACTS |= {"is_cpu", "is_meta", "is_nested", "is_floating_point", "size", "dim", "numel"}
+FACTS = {"device", "dtype", "shape", "ndim", "layout", "requires_grad", "grad", "grad_fn"}
+FACTS |= {"is_cpu", "is_meta", "is_nested", "is_floating_point", "size", "dim", "numel"}
 
 
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     name = getattr(function, "__name__", "")
     return function.__self__.__name__ if name == "__get__" else name.partition(".")[0]
 
@@ -64,7 +64,7 @@ class DenseWeight(Tensor):
     @classmethod
     @torch._disable_dynamo  # `torch.compiler.disable` would import the compiler now.
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = _name_of(func), kwargs or {}
+        name, kwargs = name_of(func), kwargs or {}
         if any(isinstance(target, cls) for target in _written(name, args, kwargs)):
             # Freezing changes nothing. `nn.Parameter` does it to a view, which it must not store.
             freezes = [value is False for value in (*args[1:], *kwargs.values())] == [True]
@@ -74,7 +74,7 @@ class DenseWeight(Tensor):
         expanded = []
 
         def expand(weight: DenseWeight) -> Tensor:
-            expanded.append(weight.read(weight.source, name not in _FACTS))
+            expanded.append(weight.read(weight.source, name not in FACTS))
             return expanded[-1]
 
         def protect(result: Tensor) -> Tensor:
@@ -86,4 +86,4 @@ class DenseWeight(Tensor):
         is_subject = bool(args) and isinstance(args[0], cls)
         args, kwargs = tree_map_only(cls, expand, (args, kwargs))
         result = func(*args, **kwargs)
-        return result if name in _FACTS else tree_map_only(Tensor, protect, result)
+        return result if name in FACTS else tree_map_only(Tensor, protect, result)

@@ -8,8 +8,8 @@ from torch import nn
 
 from pypto_ops.patching import blocks as blocks
 from pypto_ops.patching import experts as experts
+from pypto_ops.patching import loss, reasons, state
 from pypto_ops.patching import quantized as quantized
-from pypto_ops.patching import reasons, state
 from pypto_ops.patching import routers as routers
 from pypto_ops.patching import sampling as sampling
 from pypto_ops.patching.formulas import OPS, OPT_IN_OFF_CPU
@@ -37,6 +37,10 @@ def _options(ops: str | Iterable[str] | None) -> Options:
         raise TypeError(f"ops must be a name, a list of names or 'all', not {type(ops).__name__}")
     names = (ops,) if isinstance(ops, str) else tuple(ops)
     for name in names:
+        if name == loss.OP:
+            raise ValueError(
+                f"ops cannot name {name!r}, which drops the logits; use fused_loss=True"
+            )
         if not isinstance(name, str) or name not in OPS:
             raise ValueError(f"ops has the unknown name {name!r}; choose from {', '.join(OPS)}")
     return Options(names, any_device=True)
@@ -57,23 +61,34 @@ def survey(model: nn.Module, ops: Any, is_done: bool = False) -> tuple[Report, d
             outcomes = {op: why or "it is not patched; call patch" for op, why in outcomes.items()}
             outcomes |= reasons.outcomes(module, used) if used else {}
         # A layer that cannot use the blocks still runs on our ops, so only who names them is told.
-        if outcomes.get(blocks.OP) and len(options.ops) == len(OPS):
+        if outcomes.get(blocks.OP) and set(OPS) <= set(options.ops):
             del outcomes[blocks.OP]
         is_on_npu = any(weight.device.type == "npu" for weight in module.parameters())
         unasked = OPT_IN_OFF_CPU if is_on_npu and not options.any_device else ()
         entries += [Entry(name, op, why) for op, why in outcomes.items() if op not in unasked]
+    if loss.OP in options.ops and all(entry.op != loss.OP for entry in entries):
+        entries.append(Entry("", loss.OP, "it holds no transformers model that takes labels"))
     patched, skipped = (tuple(e for e in entries if bool(e.reason) is x) for x in (False, True))
     return Report(patched, skipped), plans
 
 
-def patch(model: nn.Module, ops: str | Iterable[str] | None = None, strict: bool = False) -> Report:
+def patch(
+    model: nn.Module,
+    ops: str | Iterable[str] | None = None,
+    strict: bool = False,
+    fused_loss: bool = False,
+) -> Report:
     """Make this instance of a model run on the library's ops, and report what changed.
 
     `ops` is one name, several, or "all", and replaces any earlier choice. The default is every op
     on the CPU, and on an NPU those that should save launches. With `strict`, a layer that would be
-    skipped raises RuntimeError, and the model stays as it was.
+    skipped raises RuntimeError, and the model stays as it was. With `fused_loss`, a model in
+    training mode that is given labels computes its loss without logits, and returns None for them.
     """
-    result, plans = survey(model, ops)
+    options = _options(ops)
+    if fused_loss:
+        options = options._replace(ops=(*options.ops, loss.OP))
+    result, plans = survey(model, options)
     if strict and result.skipped:
         skipped = Report((), result.skipped)
         raise RuntimeError(f"strict=True, but some layers cannot be patched:\n{skipped}")
@@ -92,5 +107,6 @@ def unpatch(model: nn.Module) -> None:
 def report(model: nn.Module) -> Report:
     """Tell what runs on the library's ops now, and why the rest does not. It changes nothing."""
     used = {vars(m)[PLAN].options for m in _layers(model).values() if PLAN in vars(m)}
-    ops = tuple(op for op in OPS if not used or any(op in options.ops for options in used))
+    chosen = {op for options in used for op in options.ops} if used else OPS
+    ops = tuple(op for op in (*OPS, loss.OP) if op in chosen)
     return survey(model, Options(ops, any(each.any_device for each in used)), is_done=True)[0]

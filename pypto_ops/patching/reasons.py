@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pypto_ops.patching import guards, source
+from pypto_ops.patching import guards, loss, loss_proof, source
 from pypto_ops.patching.formulas import OPS, TAKEOVERS
 from pypto_ops.patching.patterns import Options
 from pypto_ops.patching.plan import Plan, plan_for
@@ -56,6 +56,15 @@ def _obstacle(module: Any, op: str) -> str | None:
     return None
 
 
+def _why_unfused(module: Any, plan: Plan) -> str | None:
+    try:
+        name = loss_proof.head_name(module, plan.stock)
+    except source.UNREADABLE as error:
+        return str(error)
+    why = _obstacle(getattr(module, name), "linear")
+    return why and why.replace("its weight", f"its {name}'s weight")
+
+
 def _unmet(module: Any, copy: Copy) -> str | None:
     if copy.holds(module):
         return None
@@ -88,4 +97,7 @@ def outcomes(module: Any, plan: Plan) -> dict[str, str | None]:
         result.pop("linear", None)
         why = None if takeover.attach else _why_unreached(module, takeover.method)
         result[takeover.op] = takeover.obstacle(module) or why
-    return {op: result[op] for op in OPS if op in result}
+    if loss.OP in plan.options.ops and loss_proof.has_loss(plan.stock, plan.stock.forward):
+        absent = plan.unreadable or "it is not patched; call patch"
+        result[loss.OP] = _why_unfused(module, plan) or result.get(loss.OP, absent)
+    return {op: result[op] for op in (*OPS, loss.OP) if op in result}

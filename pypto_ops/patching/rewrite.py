@@ -1,6 +1,7 @@
 """Makes a private copy of a function that uses our ops, and lists what the copy assumes."""
 
 import ast
+import contextlib
 import copy
 import functools
 import inspect
@@ -10,7 +11,18 @@ from typing import Any
 
 from torch import nn
 
-from pypto_ops.patching import declared, growing, guards, paged, patterns, source
+from pypto_ops.patching import (
+    declared,
+    growing,
+    guards,
+    loss,
+    loss_proof,
+    packing,
+    paged,
+    patterns,
+    source,
+)
+from pypto_ops.patching.documents import PACKING
 from pypto_ops.patching.formulas import FORMULAS, Formula
 from pypto_ops.patching.graph import BYPASS, Reader, Value
 from pypto_ops.patching.patterns import Options
@@ -40,6 +52,8 @@ class Copy:
         self.bypassed: dict[str, Any] = {}
         if re.search(r"^ *(global|nonlocal) |\b__\w+(?<!__)\b", ast.unparse(self.tree), re.M):
             raise source.Unreadable(f"{self.tree.name} has global, nonlocal or private names")
+        if module is not None:
+            self._edit_model(function, module, scope)
         if growing.OP in options.ops:
             source.edited(self.tree, self._grow)
         self.tree.body = self._block(self.tree.body)
@@ -68,6 +82,14 @@ class Copy:
                 known = self.bypassed.setdefault(path, known)
             self.tests[test.format(path=path, known=self._name(known))] = path.removeprefix("self.")
         return self._name(thing)
+
+    def _edit_model(self, function: Any, module: nn.Module, scope: dict[str, Any]) -> None:
+        """Put in what concerns a whole model: its loss, and the masks of a packed batch."""
+        if loss.OP in self.options.ops and loss_proof.has_loss(type(module), function):
+            with contextlib.suppress(source.Unreadable):
+                proof = loss_proof.Proof(self.tree, scope)
+                proof.put_in(lambda thing: self._use({loss.OP}, thing, []))
+        packing.put_in(self.tree, scope, self.options, lambda it: self._use({PACKING}, it, []))
 
     def _block(self, lines: list[Any]) -> list[ast.stmt]:
         result, run = list[ast.stmt](), list[ast.stmt]()

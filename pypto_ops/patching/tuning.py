@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pypto_ops.patching import loss
 from pypto_ops.patching.engine import patch, survey, unpatch
 from pypto_ops.patching.formulas import OPS
 from pypto_ops.patching.guards import PLAN
@@ -32,14 +33,16 @@ def _run(model: nn.Module, inputs: dict[str, Any]) -> None:
             model(**inputs)
 
 
-def _timer(model: nn.Module, inputs: dict[str, Any]) -> Callable[[list[str]], float]:
+def _timer(
+    model: nn.Module, inputs: dict[str, Any], fused_loss: bool
+) -> Callable[[list[str]], float]:
     """Return a function that patches `model` with some ops and times one run."""
     device = next(model.parameters()).device
     backend = torch.get_device_module(device)
     generators = [] if device.type == "cpu" else [device]
 
     def seconds(ops: list[str]) -> float:
-        patch(model, ops)
+        patch(model, ops, fused_loss=fused_loss)
         # Every run starts from the same cache and random state, and the caller keeps both.
         fresh = {k: v if torch.is_tensor(v) else copy.deepcopy(v) for k, v in inputs.items()}
         with torch.random.fork_rng(generators, device_type=device.type):
@@ -62,15 +65,16 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
     """Patch `model` with only those ops that make it faster on `inputs`, and report on each.
 
     It times `model(**inputs)`; with a backward pass if the model is training and `inputs` has
-    `labels`; or `model.generate(**inputs)` if `inputs` has `max_new_tokens`.
+    `labels`; or `model.generate(**inputs)` if `inputs` has `max_new_tokens`. A fused loss stays.
     """
     candidates = survey(model, "all")[0]
     if not inputs:
         raise ValueError("tune needs the inputs to time, such as tune(model, input_ids=tokens)")
-    if not candidates.patched:
-        return patch(model, "all")
     earlier = {module: vars(module)[PLAN] for module in model.modules() if PLAN in vars(module)}
-    seconds = _timer(model, inputs)
+    fused_loss = any(loss.OP in plan.options.ops for plan in earlier.values())
+    if not candidates.patched:
+        return patch(model, "all", fused_loss=fused_loss)
+    seconds = _timer(model, inputs, fused_loss)
     usable = {entry.op for entry in candidates.patched}
     if not inputs.keys() & {"max_new_tokens", "cache", "past_key_values"}:
         usable -= {"growing_cache", "blocks"}  # They act only on a cache that has a past.
@@ -79,6 +83,8 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
         usable -= {"filter_logits"}
     # One run without it would have compressed-tensors expand the weights for good.
     kept = [op for op in ["quantized_linear"] if op in usable]
+    if inputs.keys() & {"position_ids", "seq_idx", "cu_seq_lens_q"}:
+        kept += usable & {"gated_delta_rule"}  # Stock code cannot keep documents apart.
     reasons = {}
     try:
         for op in (op for op in OPS if op in usable and op not in kept):
@@ -93,4 +99,6 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
             install(module, plan)
         raise
     dropped = [e._replace(reason=reasons[e.op]) for e in candidates.patched if e.op in reasons]
-    return Report(patch(model, kept).patched, (*candidates.skipped, *dropped))
+    result = patch(model, kept, fused_loss=fused_loss)
+    dropped += [entry for entry in result.skipped if entry.op == loss.OP]
+    return Report(result.patched, (*candidates.skipped, *dropped))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -36,16 +36,16 @@ def shared():
     return runpy.run_path(str(TESTS / "patching" / "conftest.py"))
 
 
-def tiny(family="qwen3"):
-    return shared()["build"](family).train()
+def tiny(family="qwen3", **settings):
+    return shared()["build"](family, **settings).train()
 
 
-def patched(model, distribute, patch_first):
+def patched(model, distribute, patch_first, **options):
     if patch_first:
-        pypto_ops.patch(model)
+        pypto_ops.patch(model, **options)
     model = distribute(model)
     if not patch_first:
-        pypto_ops.patch(model)
+        pypto_ops.patch(model, **options)
     return model
 
 
@@ -86,6 +86,39 @@ def test_data_parallel(mesh, family, fused, wrapper, patch_first):
     assert_trains_alike(model, tiny(family), tokens, {*QWEN3_OPS, "add_rms_norm", fused})
 
 
+@either_order
+@pytest.mark.parametrize("head", ["in the root", "apart", "with the norm", "tied", "tied, apart"])
+def test_fused_loss_under_fsdp2(mesh, head, patch_first):
+    def distribute(model):
+        group = {
+            "apart": model.lm_head,
+            "with the norm": [model.model.norm, model.lm_head],
+            "tied, apart": [model.model.embed_tokens, model.lm_head],
+        }
+        if head in group:
+            fully_shard(group[head], mesh=mesh, reshard_after_forward=True)
+        return fsdp(model, mesh)
+
+    build = functools.partial(tiny, tie_word_embeddings="tied" in head)
+    model = patched(build(), distribute, patch_first, fused_loss=True)
+    assert not pypto_ops.report(model).skipped
+    tokens = TOKENS.chunk(2)[mesh.get_local_rank()]
+    assert_trains_alike(model, build(), tokens, {"linear_cross_entropy"})
+
+
+def test_fsdp2_does_not_round_the_loss_of_a_head_apart(mesh):
+    losses = []
+    for output_dtype in (None, torch.bfloat16):
+        model, policy = tiny(), MixedPrecisionPolicy(torch.bfloat16, output_dtype=output_dtype)
+        pypto_ops.patch(model, fused_loss=True)
+        fully_shard(model.lm_head, mesh=mesh, mp_policy=policy)
+        output = fsdp(model, mesh)(TOKENS, labels=TOKENS, use_cache=False)
+        output.loss.backward()
+        assert output.logits is None
+        losses.append((output.loss, whole(model.lm_head.weight.grad)))
+    close(*losses, rtol=0, atol=0)
+
+
 def assert_generates_alike(model, stock):
     options = {"max_new_tokens": 3, "do_sample": False}
     with torch.no_grad():
@@ -105,7 +138,8 @@ def test_tensor_parallel_by_transformers(mesh):
         config = DistributedConfig(tp_size=2)
         model = AutoModelForCausalLM.from_pretrained(folder[0], distributed_config=config)
         torch.distributed.barrier()
-    pypto_ops.patch(model)
+    skipped = pypto_ops.patch(model, fused_loss=True).skipped
+    assert "linear_cross_entropy" in {entry.op for entry in skipped}
     assert model.model.layers[0].mlp.up_proj.weight.placements == (Shard(0),)
     assert_generates_alike(model, stock)
     assert_trains_alike(model, stock, TOKENS, {*QWEN3_OPS, "rope", "add_rms_norm"} - {"linear"})

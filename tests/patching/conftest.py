@@ -79,7 +79,16 @@ FAMILIES = {
     ),
     "deepseek_v4": ("DeepseekV4ForCausalLM", COMMON | DEEPSEEK),
 }
-OTHER_MODELS = {"mistral": ("MistralForCausalLM", DENSE)}
+OTHER_MODELS = {
+    "mistral": ("MistralForCausalLM", DENSE),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        DENSE | {"layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "granite": ("GraniteForCausalLM", DENSE | {"logits_scaling": 3.0}),
+    "cohere": ("CohereForCausalLM", DENSE | {"logit_scale": 0.7}),
+    "phi": ("PhiForCausalLM", DENSE),
+}
 
 
 def build(family="qwen3", modelling=transformers, **settings):
@@ -123,10 +132,10 @@ def tiny():
 def pair():
     """A function that builds a tiny model twice: stock, and patched."""
 
-    def make(family="qwen3", ops=None, **settings):
+    def make(family="qwen3", ops=None, fused_loss=False, **settings):
         stock = build(family, **settings)
         patched = copy.deepcopy(stock)
-        pypto_ops.patch(patched, ops)
+        pypto_ops.patch(patched, ops, fused_loss=fused_loss)
         return stock, patched
 
     return make
@@ -175,7 +184,7 @@ def step():
 
     def run(model, input_ids, **inputs):
         model.train().zero_grad()
-        loss = model(input_ids=input_ids, labels=input_ids, use_cache=False, **inputs).loss
+        loss = model(input_ids=input_ids, **{"labels": input_ids, "use_cache": False} | inputs).loss
         loss.backward()
         named = model.named_parameters()
         return {"loss": loss} | {name: p.grad for name, p in named if p.grad is not None}

@@ -142,10 +142,11 @@ def test_recorded_outputs(pair, tokens, close):
     assert reasons == {"the model uses 'eager' attention, not 'sdpa'"}
 
 
-def test_packed_sequences_never_reach_the_delta_rule(pair, tokens):
+def test_a_delta_layer_called_by_itself_leaves_packed_sequences_to_stock(pair):
     def outcome(model):
+        layer = model.model.layers[0].linear_attn
         try:
-            return model(tokens[:1], cu_seq_lens_q=torch.tensor([0, 4, 9])).logits.shape
+            return layer(torch.ones(1, 9, 32), cu_seq_lens_q=torch.tensor([0, 4, 9])).shape
         except ValueError as error:
             return str(error)
 

@@ -38,7 +38,7 @@ def test_a_copy_is_patched_and_has_its_own_weights(family, duplicate, pair, logi
 
 
 def test_pickles_name_one_function(pair):
-    operations = pickletools.genops(pickle.dumps(pair("qwen3_moe")[1], protocol=2))
+    operations = pickletools.genops(pickle.dumps(pair("qwen3_moe", fused_loss=True)[1], protocol=2))
     names = {name for _, name, _ in operations if isinstance(name, str) and "pypto" in name}
     assert names == {"pypto_ops.patching.state restore"}
 
@@ -96,6 +96,27 @@ def test_opens_a_whole_model_that_the_first_release_pickled(calls, close):
     pypto_ops.unpatch(model)
     assert not calls(model, tokens)
     close(patched, model(tokens).logits)
+
+
+def test_opens_a_whole_model_that_the_second_release_pickled(calls, close):
+    model = torch.load(Path(__file__).parent / "data" / "second_release.pt", weights_only=False)
+    tokens = torch.tensor([[1, 5, 2, 7]])
+    assert calls(model, tokens).keys() >= {"attention", "gated_delta_rule", "causal_conv1d"}
+    assert not pypto_ops.report(model).skipped
+    patched = model.train()(tokens, labels=tokens).logits
+    pypto_ops.unpatch(model)
+    assert not calls(model, tokens)
+    close(patched, model(tokens).logits)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
+def test_a_copy_keeps_its_fused_loss(duplicate, pair, tokens, step, close):
+    stock, model = pair(fused_loss=True)
+    other = duplicate(model).train()
+    assert other(tokens, labels=tokens).logits is None
+    assert pypto_ops.report(other) == pypto_ops.report(model)
+    close(step(other, tokens), step(stock, tokens))
+    assert model.lm_head.weight.grad is None
 
 
 def test_a_pickle_made_after_unpatch_needs_no_library(pair):
