@@ -1,0 +1,100 @@
+"""A whole training step on 2,048 tokens in eight documents, stock and patched with a fused loss.
+
+python -m benchmarks.cpu.training [--layers N] [--rounds N] [--every-batch] [-k TEXT] [--record]
+
+A step is a forward and a backward pass, in bf16 and under autocast as `Trainer` runs it, with
+gradient checkpointing. It adds to gradients that exist, so its peak memory is that of activations
+and temporaries. Stock Qwen3.5 cannot keep packed documents apart, and gets them padded. With fewer
+layers the vocabulary is smaller by the same factor.
+"""
+
+import argparse
+import copy
+import gc
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain, product, repeat
+from typing import Any
+
+import peft
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+import pypto_ops
+from benchmarks.cpu import records, report
+from benchmarks.cpu.harness import OURS, THREADS, Case, Run
+from benchmarks.cpu.models import SHAPES, build
+
+LENGTHS = 352, 171, 290, 236, 318, 203, 265, 213
+PACKED, PADDED = "stock, packed", "stock, padded"
+PEERS = {"Qwen3-0.6B": PACKED, "Qwen3.5-0.8B": PADDED}
+
+
+def batches(lengths: tuple[int, ...]) -> dict[str, dict[str, torch.Tensor]]:
+    documents = [torch.randint(1, 1000, (length,)) for length in lengths]
+    packed = transformers.DataCollatorWithFlattening()([{"input_ids": x} for x in documents])
+    tokens = pad_sequence(documents, batch_first=True)
+    padded = {"input_ids": tokens, "attention_mask": tokens != 0}
+    return {PACKED: packed, PADDED: padded | {"labels": tokens.where(tokens != 0, -100)}}
+
+
+def step(model: Any, inputs: Iterator[dict[str, torch.Tensor]]) -> None:
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(**next(inputs), use_cache=False).loss
+    loss.backward()
+
+
+def contenders(
+    name: str, lora: bool, layers: int | None, peers: list[str], memory: bool
+) -> dict[str, Run]:
+    stock = build(name, torch.bfloat16, layers).train()
+    stock.activation_checkpointing_enable()
+    if lora:
+        stock = peft.get_peft_model(stock, peft.LoraConfig(r=8, target_modules="all-linear"))
+    # The two share their weights and gradients.
+    model = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
+    pypto_ops.patch(model, strict=True, fused_loss=True)
+    # Before memory is measured, a first call need only make the gradients.
+    whole, first = batches(LENGTHS), batches((8, 8))
+
+    def run(model: Any, kind: str) -> Run:
+        return partial(step, model, chain([first[kind]] * memory, repeat(whole[kind])))
+
+    return {OURS: run(model, PACKED)} | {peer: run(stock, peer) for peer in peers}
+
+
+def cases(layers: int | None = None, rounds: int = 1, every_batch: bool = False) -> Iterator[Case]:
+    for memory, name, lora in product((False, True), SHAPES, (False, True)):
+        peers = [PACKED, PADDED] if every_batch else [PEERS[name]]
+        depth = f", {layers} layers" if layers else ""
+        title = f"{name} {'LoRA' if lora else 'full'} step{depth}{', memory' * memory}"
+        setup = partial(contenders, name, lora, layers, peers, memory)
+        yield Case(title, setup, {PEERS[name]: 2 if memory else 1.3}, rounds, memory=memory)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--layers", type=int, help="default: all; Qwen3.5 repeats after 4")
+    parser.add_argument("--rounds", type=int, default=1, help="timed steps, after one that is not")
+    parser.add_argument("--every-batch", action="store_true", help="stock both packed and padded")
+    parser.add_argument("-k", default="", metavar="TEXT", help="only cases with this in their name")
+    parser.add_argument("--record", action="store_true", help="store the results in recorded/")
+    options = parser.parse_args()
+    if options.record and options.layers:
+        parser.error("--record takes the full depth")
+    torch.set_num_threads(THREADS)
+    has_bf16 = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+    print(f"{records.machine()}, {'with' if has_bf16 else 'without'} bf16 instructions", flush=True)
+    chosen = list(cases(options.layers, options.rounds, options.every_batch))
+    for case in (case for case in chosen if options.k in case.name):
+        torch.manual_seed(0)
+        gc.collect()
+        record = records.Record.measure(case)
+        print(report.row(record), flush=True)
+        if options.record:
+            records.store("training", record, (case.name for case in chosen))
+
+
+if __name__ == "__main__":
+    main()
