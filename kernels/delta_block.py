@@ -8,7 +8,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _blocks
-from pypto_ops.kernels import gated_delta_rule as rule
+from pypto_ops.kernels import _delta_step as rule
 from pypto_ops.kernels._blocks import Norm, Stage
 from pypto_ops.kernels._common import (
     FP32,

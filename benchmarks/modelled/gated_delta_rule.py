@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from benchmarks.modelled.harness import Case, Copy, OpByOp, Published, Sweep, WithConstants, tensor
-from pypto_ops.kernels import gated_delta_rule
+from pypto_ops.kernels import _delta_step, gated_delta_rule
 from pypto_ops.ops.gated_delta_rule import reference
 
 SIZE = 128
@@ -24,21 +24,16 @@ def case(
     return Case(name, gated_delta_rule.gated_delta_rule, arguments, against, tested)
 
 
-AXIS_OFF = WithConstants("`combine_axis` off", gated_delta_rule, {"COMBINE_AXIS": False})
+AXIS_OFF = WithConstants("`combine_axis` off", _delta_step, {"COMBINE_AXIS": False})
 
 CASES = [
     case(1, 16, OpByOp(reference), Copy(at_most=None), AXIS_OFF, tested=True),
     case(256, 2, tested=True),
-    case(512, 16, Published("the vendor's sample", 943_000, at_most=1 / 1.2), AXIS_OFF),
+    case(512, 16, Published("the vendor's sample", 943_000, at_most=1 / 1.2)),
     case(512, 16, dtype=torch.bfloat16),
     case(8192, 1),
 ]
 
 SWEEPS = [
-    Sweep(gated_delta_rule, {"STEP_TILE_ELEMENTS": [4096, 8192, 16384]}, [case(1, 16)]),
-    Sweep(
-        gated_delta_rule,
-        {"CHUNK": [64, 128], "TILE_ROWS": [64, 128]},
-        [case(512, 16), case(8192, 1)],
-    ),
+    Sweep(_delta_step, {"STEP_TILE_ELEMENTS": [4096, 8192, 16384]}, [case(1, 16)]),
 ]

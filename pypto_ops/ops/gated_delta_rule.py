@@ -197,7 +197,7 @@ def _samples(make: Maker) -> Iterator[Args]:
     for length, rows in ((make.size(2, 9), 2), (make.size(1, 5), None)):
         offsets = sample_offsets(make, length, rows)
         *sequences, state = _sample(make, 2, length, (2, 4), sizes, offsets)
-        yield make.falls_back(*sequences, state if rows else None, True, offsets)
+        yield *sequences, state if rows else None, True, offsets
     if make.long:
         yield *_sample(make, 3, 260, (2, 4), sizes), True
         yield (*_sample(make, 3, 1, (1, 1), (520, 40)),)  # A state of three tasks.
@@ -242,6 +242,7 @@ _gated_delta_rule_backward = define_op(
     "Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm, "
     "Tensor? offsets=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     reference=backward_reference,
+    npu=host_wrapper("gated_delta_rule_backward", "gated_delta_rule_backward"),
     fake=_backward_fake,
     axes=f"b _ h _, b h _ _, {_INPUTS}, ~b _ -> {_INPUTS}",
     flops=lambda grad_out, grad_state, *args: 2 * _flops(*args),

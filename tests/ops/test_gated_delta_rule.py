@@ -46,7 +46,7 @@ def test_weak_decay_after_a_reset_keeps_its_precision(device):
     args = inputs(60)
     args[3][:, [3, 40]] = -1e6
     check_call(OP, args, device)
-    check_backward(OP, args, device)
+    check_backward(OP, OP.with_defaults(args), device)
 
 
 def test_one_repeated_key_without_decay(device):
@@ -63,7 +63,7 @@ def test_nearly_equal_keys_with_weak_decay(beta, device):
     q, k, v, g, _, state, _ = inputs(260)
     args = q, k[:, :1] + 0.01 * k, v, g / 50, torch.full_like(g, beta), state, True
     check_call(OP, args, device)
-    check_backward(OP, args, device)
+    check_backward(OP, OP.with_defaults(args), device)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
@@ -96,11 +96,10 @@ def test_the_widest_values_fit_on_chip(npu, fits_a_card):
     fits_a_card(*calls)
 
 
-def test_keys_too_long_for_a_product_fall_back(npu):
-    *args, _ = inputs(2, heads=(64, 64), sizes=(1024, 1))
-    with capture(), pypto_ops.record() as calls:
-        delta_rule(*copy_to(args, npu))
-    assert "65520 elements" in calls[0].fallback
+def test_keys_too_long_for_a_product_to_read_in_place(npu):
+    with pypto_ops.record() as calls:
+        check_call(OP, inputs(2, heads=(67, 67), sizes=(992, 1)), npu)
+    assert calls[0].fallback is None
 
 
 def test_nan_stays_in_its_head_and_row(device):
@@ -137,7 +136,7 @@ def test_equals_transformers(tokens, function, l2norm):
 def test_lengths_around_the_blocks(tokens, isa):
     args = inputs(tokens, heads=(1, 2), sizes=(33, 70))
     check_call(OP, args, "cpu")
-    check_backward(OP, args, "cpu")
+    check_backward(OP, OP.with_defaults(args), "cpu")
 
 
 @pytest.mark.parametrize("tokens", [1, 40])

@@ -1,0 +1,362 @@
+"""The gated delta rule's gradients on the NPU, by the steps of ``pypto_ops/ops/_delta_chunks.py``.
+
+A pass forward leaves each chunk's first state, inverse and residuals on a tape. A pass backward
+works from those, and carries the gradient of the state.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import FP32, check_size, jit_options, pto_dtype
+from pypto_ops.kernels._delta_chunk import (
+    Chunk,
+    Operands,
+    divided,
+    filled,
+    product,
+    row_sums,
+    set_options,
+)
+from pypto_ops.kernels._delta_heads import Heads, column_sums, states_of
+from pypto_ops.kernels._delta_plan import (
+    BEFORE,
+    CHUNK,
+    MASKS_SHAPE,
+    SAME,
+    UP_TO,
+    Index,
+    Plan,
+    document_starts,
+    head_rows,
+    stacked_masks,
+    token_rows,
+)
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.ops._offsets import check_offsets
+
+
+class _Entry(NamedTuple):
+    """What the tape holds of one head's chunk."""
+
+    state: pypto.Tensor
+    inverse: pypto.Tensor
+    residual: pypto.Tensor
+
+
+@dataclass
+class _Tape:
+    """A chunk's slot is its first row over `CHUNK`, plus the number of documents before its own."""
+
+    heads: Heads
+    tensors: _Entry
+
+    def _places(self, chunk: Chunk, document: Index) -> list[tuple[pypto.Tensor, int, Index]]:
+        index = (chunk.row // CHUNK + document) * self.heads.values + chunk.head
+        heights = self.heads.key_size, CHUNK, CHUNK
+        return [(x, rows, index * rows) for x, rows in zip(self.tensors, heights, strict=True)]
+
+    def write(self, chunk: Chunk, document: Index, entry: _Entry) -> None:
+        for value, (tensor, _, row) in zip(entry, self._places(chunk, document), strict=True):
+            pypto.assemble(value, [row, 0], tensor)
+
+    def read(self, chunk: Chunk, document: Index) -> _Entry:
+        places = self._places(chunk, document)
+        return _Entry(*(pypto.view(x, [rows, x.shape[1]], [row, 0]) for x, rows, row in places))
+
+
+@dataclass
+class _Gradients:
+    out: pypto.Tensor
+    q: pypto.Tensor
+    k: pypto.Tensor
+    v: pypto.Tensor
+    g: pypto.Tensor
+    beta: pypto.Tensor
+
+
+def _advance(chunk: Chunk, kk: pypto.Tensor, state: pypto.Tensor) -> tuple[_Entry, pypto.Tensor]:
+    """The chunk's entry, and the next state."""
+    with chunk.task():
+        gates = chunk.gates()
+        k = divided(*chunk.load_direction(chunk.operands.k))
+        recalling, writing = k * gates.from_start, k * (gates.to_end * gates.beta)
+    with chunk.task():
+        started = chunk.start_inverse(chunk.overlap(kk, chunk.decay())[0] * chunk.beta())
+    inverse = chunk.inverse(*started)
+    with chunk.task():
+        recalled = product(recalling, state)
+    with chunk.task():
+        missing = chunk.load_values(chunk.operands.v) - recalled
+    with chunk.task():
+        residual = product(inverse, missing)
+        written = product(writing, residual, a_trans=True)
+    with chunk.task():
+        return _Entry(state, inverse, residual), state * gates.across + written
+
+
+class _Directions(NamedTuple):
+    """A key head's chunk. Both are normalised if asked, and neither is scaled."""
+
+    q: pypto.Tensor
+    k: pypto.Tensor
+    q_lengths: pypto.Tensor | None
+    k_lengths: pypto.Tensor | None
+    qk: pypto.Tensor
+    kk: pypto.Tensor
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> "_Directions":
+        given = chunk.operands.q, chunk.operands.k
+        with chunk.task():
+            (q, q_lengths), (k, k_lengths) = map(chunk.load_direction, given)
+            q, k = divided(q, q_lengths), divided(k, k_lengths)
+        return cls(q, k, q_lengths, k_lengths, *chunk.with_keys(*given))
+
+
+class _Backward:
+    """One value head's chunk. The queries' scale is applied to the gradient of the result.
+
+    ``scores`` and ``overlap`` lack beta, so that its gradient needs no division by it.
+    """
+
+    def __init__(self, chunk: Chunk, keys: _Directions, entry: _Entry, grads: _Gradients) -> None:
+        self.chunk, self.keys, self.entry, self.grads = chunk, keys, entry, grads
+        with chunk.task():
+            self.gates = gates = chunk.gates()
+            self.recalling = keys.k * gates.from_start
+            self.writing = keys.k * (gates.to_end * gates.beta)
+            self.d_out = chunk.load_values(grads.out) * chunk.heads.query_scale
+            self.d_read = self.d_out * gates.from_start
+        with chunk.task():
+            decay, beta = chunk.decay(), chunk.beta()
+            self.overlap, weights = chunk.overlap(keys.kk, decay)
+            self.scores = divided(filled(keys.qk) * weights, keys.q_lengths)
+            self.shares, self.full_scores = decay * beta, self.scores * beta
+
+    def to_start(self, d_next: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
+        """The gradients of the values and of the chunk's first state."""
+        chunk = self.chunk
+        with chunk.task():
+            via_out = product(self.full_scores, self.d_out, a_trans=True)
+        with chunk.task():
+            via_next = product(self.writing, d_next)
+        with chunk.task():
+            d_residual = via_out + via_next
+        with chunk.task():
+            dv = product(self.entry.inverse, d_residual, a_trans=True)
+            recalled = product(self.recalling, dv, a_trans=True)
+        with chunk.task():
+            read = product(self.keys.q, self.d_read, a_trans=True)
+        with chunk.task():
+            return dv, d_next * self.gates.across + read - recalled
+
+    def run(self, d_next: pypto.Tensor) -> tuple[pypto.Tensor, ...]:
+        """Stores the gradients of v, g and beta. Returns those of q, k and the first state."""
+        chunk, keys, gates, (state, _, residual) = self.chunk, self.keys, self.gates, self.entry
+        dv, d_state = self.to_start(d_next)
+        with chunk.task():
+            chunk.store(dv, chunk.head, self.grads.v)
+        with chunk.task():
+            d_scores, d_overlap = (product(x, residual, b_trans=True) for x in (self.d_out, dv))
+        with chunk.task():
+            q_read, k_read = (product(x, state, b_trans=True) for x in (self.d_read, dv))
+        with chunk.task():
+            k_written = product(residual, d_next, b_trans=True)
+        with chunk.task():
+            spans = d_scores * self.scores - d_overlap * self.overlap
+            d_qk, d_kk = d_scores * self.shares, d_overlap * self.shares * chunk.mask(BEFORE)
+            by_origin, spans = column_sums(spans), spans * chunk.beta()
+        with chunk.task():
+            q_within, k_within = product(d_qk, keys.k), product(d_qk, keys.q, a_trans=True)
+        with chunk.task():
+            k_later, k_earlier = product(d_kk, keys.k), product(d_kk, keys.k, a_trans=True)
+        with chunk.task():
+            crossing = product(spans, chunk.mask(BEFORE), b_trans=True)
+        with chunk.task():
+            k_read, k_written = k_read * gates.from_start, k_written * gates.to_end
+            by_start = row_sums(keys.q * q_read - keys.k * k_read)
+            by_end = row_sums(keys.k * k_written)
+            dq = q_read + q_within
+            dk = k_written * gates.beta - k_read + k_within - k_later - k_earlier
+        with chunk.task():
+            chunk.store_gate(by_origin + column_sums(chunk.mask(SAME) * by_end), self.grads.beta)
+            # g[t] is in every decay whose span holds token t. Summing just those keeps the
+            # gradient's relative precision under strong decay, where it is tiny.
+            up_to = chunk.mask(UP_TO)
+            terms = up_to * (crossing + by_start) - (up_to - 1.0) * (by_end * gates.beta)
+            whole = row_sums(column_sums(d_next * state * gates.across))
+            dg = column_sums(terms) + pypto.expand_clone(whole, [1, CHUNK])
+            chunk.store_gate(dg, self.grads.g)
+        return dq, dk, d_state
+
+
+def _store_direction(
+    chunk: Chunk,
+    parts: list[pypto.Tensor],
+    unit: pypto.Tensor,
+    lengths: pypto.Tensor | None,
+    to: pypto.Tensor,
+) -> None:
+    with chunk.task():
+        grad = sum(parts[1:], parts[0])
+        if lengths is not None:
+            grad = (grad - unit * row_sums(grad * unit)) / lengths
+        chunk.store(grad, chunk.key_head, to)
+
+
+@dataclass
+class _Passes:
+    """A loop step of each pass, from the head ``first`` on among those of all the documents."""
+
+    operands: Operands
+    tape: _Tape
+    grads: _Gradients
+
+    def forward(self, first: Index, row: Index, left: Index, states: list[pypto.Tensor]) -> None:
+        count, carried = self.tape.heads.values, iter(states)
+        for group in self.operands.groups(first % count, row, left):
+            (kk,) = group[0].with_keys(self.operands.k)
+            for chunk, state in zip(group, carried, strict=False):
+                entry, next_state = _advance(chunk, kk, state)
+                self.tape.write(chunk, first // count, entry)
+                state[:] = next_state
+
+    def backward(self, first: Index, row: Index, left: Index, d_states: list[pypto.Tensor]) -> None:
+        count, carried = self.tape.heads.values, iter(d_states)
+        for group in self.operands.groups(first % count, row, left):
+            keys, dqs, dks = _Directions.of(group[0]), [], []
+            for chunk, d_state in zip(group, carried, strict=False):
+                entry = self.tape.read(chunk, first // count)
+                dq, dk, d_state[:] = _Backward(chunk, keys, entry, self.grads).run(d_state)
+                dqs.append(dq)
+                dks.append(dk)
+            _store_direction(group[0], dqs, keys.q, keys.q_lengths, self.grads.q)
+            _store_direction(group[0], dks, keys.k, keys.k_lengths, self.grads.k)
+
+
+def _head_bytes(heads: Heads) -> int:
+    """What the tasks of one head's chunk pass to one another at a time, and its state."""
+    keys, values = heads.key_size, heads.value_size
+    return 4 * (CHUNK * (12 * CHUNK + 14 * keys + 6 * values) + 4 * keys * values)
+
+
+@functools.cache
+def _backward_kernel(dtype: pypto.DataType, key_dtype: pypto.DataType, plan: Plan) -> Kernel:
+    heads, dynamic = plan.heads, pypto.DYNAMIC
+    count, value_size = heads.values, heads.value_size
+    keys, values = [dynamic, heads.keys * heads.key_size], [dynamic, count * value_size]
+
+    @pypto.frontend.jit(**jit_options(plan.steps))
+    def gated_delta_rule_backward_kernel(
+        q: pypto.Tensor(keys, dtype),
+        k: pypto.Tensor(keys, dtype),
+        v: pypto.Tensor(values, dtype),
+        g: pypto.Tensor([count, dynamic], FP32),
+        beta: pypto.Tensor([count, dynamic], FP32),
+        masks: pypto.Tensor(MASKS_SHAPE, FP32),
+        starts: pypto.Tensor([dynamic], pypto.DT_INT32),
+        initial: pypto.Tensor([dynamic, value_size], FP32),
+        d_final: pypto.Tensor([dynamic, value_size], FP32),
+        d_out: pypto.Tensor(values, dtype),
+        dq: pypto.Tensor(keys, key_dtype),
+        dk: pypto.Tensor(keys, key_dtype),
+        dv: pypto.Tensor(values, dtype),
+        dg: pypto.Tensor([count, dynamic], FP32),
+        d_beta: pypto.Tensor([count, dynamic], FP32),
+        d_initial: pypto.Tensor([dynamic, value_size], FP32),
+        first_states: pypto.Tensor([dynamic, value_size], FP32),
+        inverses: pypto.Tensor([dynamic, CHUNK], FP32),
+        residuals: pypto.Tensor([dynamic, value_size], FP32),
+    ):
+        set_options()
+        passes = _Passes(
+            Operands(plan, q, k, v, g, beta, masks),
+            _Tape(heads, _Entry(first_states, inverses, residuals)),
+            _Gradients(d_out, dq, dk, dv, dg, d_beta),
+        )
+        for first in pypto.loop(0, (starts.shape[0] - 1) * count, plan.together):
+            begin, end = starts[first // count], starts[first // count + 1]
+            states = plan.load_states(initial, first)
+            for token in pypto.loop(0, end - begin, CHUNK):
+                passes.forward(first, begin + token, end - begin - token, states)
+        for first in pypto.loop(
+            0, (starts.shape[0] - 1) * count, plan.together, submit_before_loop=True
+        ):
+            begin, end = starts[first // count], starts[first // count + 1]
+            d_states = plan.load_states(d_final, first)
+            chunks = (end - begin + CHUNK - 1) // CHUNK
+            for done in pypto.loop(chunks):
+                row = begin + (chunks - 1 - done) * CHUNK
+                passes.backward(first, row, end - row, d_states)
+            plan.store_states(d_states, first, d_initial)
+
+    return gated_delta_rule_backward_kernel
+
+
+def _empty_tape(heads: Heads, slots: int, like: torch.Tensor) -> list[torch.Tensor]:
+    shapes = (heads.key_size, heads.value_size), (CHUNK, CHUNK), (CHUNK, heads.value_size)
+    tape = [
+        torch.empty(slots * heads.values * rows, size, dtype=torch.float32, device="meta")
+        for rows, size in shapes
+    ]
+    check_size(*tape)
+    return [torch.empty_like(x, device=like.device) for x in tape]
+
+
+def gated_delta_rule_backward(
+    grad_out: torch.Tensor,
+    grad_state: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    beta: torch.Tensor,
+    initial_state: torch.Tensor | None,
+    l2norm: bool,
+    offsets: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, ...]:
+    dtype, heads = pto_dtype(q.dtype), Heads.of(k, v, l2norm)
+    batch, tokens, count, value_size = v.shape
+    key_heads, key_size = k.shape[2:]
+    documents = batch * check_offsets(offsets, batch)
+    if tokens == 0:
+        return *map(torch.empty_like, (q, k, v, g, beta)), grad_state
+    plan = Plan.of(heads, _head_bytes(heads))
+    tape = _empty_tape(heads, (batch * tokens - 1) // CHUNK + documents, v)
+    values, d_out = (token_rows(x, heads.value_size) for x in (v, grad_out))
+    sequences = *map(plan.key_rows, (q, k)), values, head_rows(g), head_rows(beta)
+    tables = stacked_masks(v.device), document_starts(offsets, v)
+    initial, d_final = (states_of(x, documents, heads, v) for x in (initial_state, grad_state))
+
+    # The copies of a repeated key head are added up before they are rounded.
+    repeats = plan.heads.keys // key_heads
+    key_dtype = q.dtype if repeats == 1 else torch.float32
+    d_keys = [torch.empty_like(x, dtype=key_dtype) for x in sequences[:2]]
+    dv, *d_gates, d_initial = map(torch.empty_like, (*sequences[2:], initial))
+    kernel = _backward_kernel(dtype, pto_dtype(key_dtype), plan)
+    launch(
+        kernel,
+        *sequences,
+        *tables,
+        initial,
+        d_final,
+        d_out,
+        *d_keys,
+        dv,
+        *d_gates,
+        d_initial,
+        *tape,
+    )
+
+    d_keys = [x.view(batch, tokens, key_heads, repeats, -1)[..., :key_size] for x in d_keys]
+    dq, dk = (x[:, :, :, 0] if repeats == 1 else x.sum(3).to(q.dtype) for x in d_keys)
+    dg, d_beta = (
+        like.new_empty(like.shape).copy_(x.T.view(like.shape))
+        for x, like in zip(d_gates, (g, beta), strict=True)
+    )
+    d_initial = d_initial.view(documents, count, heads.key_size, -1)[..., :key_size, :value_size]
+    return dq, dk, dv.view(batch, tokens, count, -1)[..., :value_size], dg, d_beta, d_initial
