@@ -2,7 +2,8 @@
 
 import pytest
 
-from benchmarks.modelled.harness import records
+from benchmarks import pages
+from benchmarks.modelled.harness import Copy, OpByOp, records, report
 
 CASES = [(topic, case) for topic in records.topics() for case in records.case_file(topic).CASES]
 
@@ -22,6 +23,12 @@ def test_every_case_is_recorded_and_one_is_tested(topic):
     assert any(case.tested for case in cases)
 
 
-def test_table_shows_the_recorded_counts():
-    current = records.PAGE.read_text(encoding="utf-8") == records.page()
-    assert current, "run python -m benchmarks.modelled --table"
+def test_pages_show_the_recorded_counts():
+    assert not pages.stale(report.pages()), "run python -m benchmarks.modelled --table"
+
+
+def test_no_kernel_is_credited_with_beating_a_copy():
+    record = {"cycles": 50, "against": {"copy": 100, "op by op": 400}}
+    assert report.ratio(record, Copy()) == 1
+    assert report.ratio(record, OpByOp(abs)) == 0.25
+    assert report.ratio(record | {"cycles": 200}, Copy()) == 2

@@ -1,8 +1,9 @@
-"""Model the kernels, record their cycles, and rewrite the table in docs/cost-model.md."""
+"""Model the kernels, record their cycles, and rewrite the manual's tables of them."""
 
 import argparse
 
-from benchmarks.modelled.harness import records
+from benchmarks import pages
+from benchmarks.modelled.harness import records, report
 
 
 def record(topic: str, match: str) -> None:
@@ -10,7 +11,7 @@ def record(topic: str, match: str) -> None:
     for case in records.case_file(topic).CASES:
         if match in case.name:
             recorded[case.name] = records.measure(case)
-            print(*records.rows(case, recorded[case.name]), sep="\n", flush=True)
+            print(*report.rows(case, recorded[case.name]), sep="\n", flush=True)
             records.save(topic, recorded)
 
 
@@ -20,7 +21,7 @@ def main() -> None:
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases with TEXT in their name")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--sweep", action="store_true", help="try other constants; record nothing")
-    mode.add_argument("--table", action="store_true", help="only rewrite the table")
+    mode.add_argument("--table", action="store_true", help="only rewrite the tables")
     options = parser.parse_args()
     if unknown := set(options.topics) - set(records.topics()):
         parser.error(f"no case file named {', '.join(sorted(unknown))}")
@@ -33,7 +34,7 @@ def main() -> None:
         else:
             record(topic, options.k)
     if not options.sweep:
-        records.PAGE.write_text(records.page(), encoding="utf-8")
+        pages.write(report.pages())
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def axpy(tokens: int, *against: Any, masked: bool = False, tested: bool = False)
             2.0,
             tensor(tokens, WIDTH, dtype=torch.bool) if masked else None,
         ),
-        against=[Copy(), *against],
+        against=[Copy.for_tokens(tokens, memory_bound=not masked), *against],
         tested=tested,
     )
 

@@ -11,7 +11,7 @@ def case(rows: int, features: int = 3072, size: int = 1024, tested: bool = False
         f"linear bf16 [{rows}, {size}] to {features}",
         linear.linear,
         lambda: (*(tensor(n, size, dtype=torch.bfloat16) for n in (rows, features)), None),
-        against=[Copy(at_most=1.25 if rows <= 16 else None)],
+        against=[Copy()],
         tested=tested,
     )
 

@@ -24,7 +24,7 @@ def fill(
             tensor(*mask or (tokens, WIDTH), dtype=torch.bool),
             0.0,
         ),
-        against=[Copy(), *against],
+        against=[Copy.for_tokens(tokens, memory_bound=not bf16), *against],
         tested=tested,
     )
 
@@ -34,7 +34,7 @@ def fill_gt(tokens: int, tested: bool = False) -> Case:
         f"masked_fill_gt_ fp32 [{tokens}, {WIDTH}]",
         masked_fill_gt_,
         lambda: (tensor(tokens, WIDTH), 1.0, 0.0),
-        against=[Copy()],
+        against=[Copy.for_tokens(tokens)],
         tested=tested,
     )
 

@@ -49,7 +49,7 @@ def forward(tokens: int, count: int, hidden: int, inner: int, tested: bool = Fal
         f"moe_experts bf16 [{tokens}, {hidden}], {count} experts of {inner}",
         moe_experts.moe_experts,
         lambda: (*layer(tokens, count, hidden, inner), None, "silu"),
-        against=[] if tested else [Copy(at_most=1.25 if tokens == 1 else None)],
+        against=[] if tested else [Copy()],
         tested=tested,
     )
 
@@ -58,7 +58,7 @@ BACKWARD = Case(
     "moe_experts backward bf16 [64, 2048], 4 experts of 768",
     moe_experts_backward.moe_experts_backward,
     lambda: (tensor(64, 2048, dtype=BF16), *layer(64, 4), False, None, "silu"),
-    against=[Copy(at_most=None)],
+    against=[Copy()],
 )
 EXPERTS = [forward(1, 8, 2048, 768), forward(128, 8, 2048, 768)]
 CASES = [

@@ -34,7 +34,7 @@ def case(rows: int, size: int, features: int, *, int8_input: bool, tested: bool 
             *_weight(size, features, 1 if int8_input else size // 128),
             *(None, 8, int8_input),
         ),
-        against=[Published("the vendor's", vendor, at_most=1)] if vendor else [Copy(at_most=None)],
+        against=[Published("the vendor's", vendor, at_most=1)] if vendor else [Copy()],
         tested=tested,
     )
 
@@ -46,6 +46,6 @@ CASES = [
         "quantized_linear backward, expanding int8 [3072, 1024]",
         quantized_linear.quantized_linear_backward,
         lambda: (tensor(1, 3072, dtype=torch.bfloat16), *_weight(1024, 3072, 8), 8),
-        against=[Copy(at_most=None)],
+        against=[Copy()],
     ),
 ]

@@ -15,6 +15,8 @@ from pypto_ops.kernels import _rows, qk_norm_rope, rms_norm, rope, swiglu
 
 ops = torch.ops.pypto
 TOKENS = (1, 512, 8192)
+# The others, and every backward but SwiGLU's, are bound by arithmetic in fp32.
+STREAMING = ("rms_norm", "add_rms_norm", "gated_rms_norm", "swiglu")
 NO_COMBINE_AXIS = WithConstants("`combine_axis` off", _rows, {"COMBINE_AXIS": False})
 
 Formula = Callable[..., Any]
@@ -30,7 +32,7 @@ def _inputs(formula: Formula, tokens: int) -> list[torch.Tensor]:
 
 def forward(formula: Formula, tokens: int) -> Case:
     name = formula.__name__
-    against: list[Any] = [OpByOp(formula), Copy()]
+    against: list[Any] = [OpByOp(formula), Copy.for_tokens(tokens, memory_bound=name in STREAMING)]
     if tokens == 512 and "norm" in name:
         against.append(NO_COMBINE_AXIS)
     return Case(
@@ -55,7 +57,7 @@ def backward(formula: Formula, tokens: int = 512) -> Case:
         f"{name} backward bf16 {list(_shapes(formula, tokens)[0])}",
         backward_op,
         arguments,
-        [OpByOp(backward_op.reference), Copy()],
+        [OpByOp(backward_op.reference), Copy.for_tokens(tokens, memory_bound=name == "swiglu")],
         tested=True,
     )
 

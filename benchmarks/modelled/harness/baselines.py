@@ -28,8 +28,13 @@ def _bytes(values: Iterable[Any]) -> int:
 class Copy:
     """A copy that moves as many bytes as the kernel's inputs and outputs hold."""
 
-    at_most: float | None = 1.25
+    at_most: float | None = None
     name: str = "copy"
+
+    @staticmethod
+    def for_tokens(tokens: int, *, memory_bound: bool = True) -> "Copy":
+        """Has a target where bytes decide the time. On one token, the number of operands does."""
+        return Copy(1.25 if memory_bound and tokens > 1 else None)
 
     def cycles(self, case: Case) -> int:
         calls = launches(case.function, case.arguments())
