@@ -198,3 +198,25 @@ def test_scatter_update_writes_only_its_rows():
     expected = cache.index_copy(0, index.flatten(), rows)
     sim.run(update, rows, index, cache, engine="code")
     assert torch.equal(cache, expected)
+
+
+def test_padding_stops_at_the_valid_rows_of_its_result():
+    """The result is the head of `concat`'s buffer, whose other rows are written first."""
+
+    @pypto.frontend.jit
+    def kernel(
+        a: pypto.Tensor([pypto.DYNAMIC, 64], FP32),
+        b: pypto.Tensor([4, 64], FP32),
+        out: pypto.Tensor([8, 64], FP32),
+    ):
+        pypto.set_vec_tile_shapes(16, 64)
+        for _ in pypto.loop(1):
+            pypto.set_pass_options(sg_set_scope=1)
+            rest = b + 0.0
+            head = pypto.view(a, [4, 64], [0, 0], valid_shape=[a.shape[0].min(4), 64])
+            padded = pypto.fillpad(head * pypto.amax(rest, 0, keepdim=True))
+            pypto.assemble(pypto.concat([padded, rest], 0) * 2.0, [0, 0], out)
+
+    a, b, out = torch.randn(2, 64), torch.randn(4, 64), torch.empty(8, 64)
+    sim.run(kernel, a, b, out, engine="code")
+    assert torch.equal(out, 2 * torch.cat([a * b.amax(0), torch.zeros(2, 64), b]))

@@ -82,7 +82,10 @@ void select(const Tile& out, const Tile& mask, const Tile& a, const Tile& b) {
 }
 
 void pad(const Tile& out, const Tile& a, Padding padding) {
-  const Matrix result(out, out.rows, out.cols), source(a);
+  // The vector unit fills whole rows, but only the valid ones. A cube core fills the whole tile.
+  const bool on_vector_unit = out.buffer == Buffer::Vec;
+  if (on_vector_unit && is_empty(out)) return;
+  const Matrix result(out, on_vector_unit ? out.valid_rows : out.rows, out.cols), source(a);
   with_type(out.dtype, [&]<class T>(T value) {
     if (padding == Padding::Max || padding == Padding::Min) {
       using Limits = std::numeric_limits<T>;
