@@ -1,6 +1,9 @@
 """Fine-tune a model with TRL's SFTTrainer, LoRA and bf16, stock and patched, and compare the runs.
 
-python examples/finetune.py [MODEL] [--steps N] [--tokens N]
+python examples/finetune.py [MODEL] [--steps N] [--tokens N] [--packed]
+
+With --packed, transformers' Trainer gets four documents in a row, and the patched model computes
+its loss without the logits.
 """
 
 import argparse
@@ -18,6 +21,15 @@ import trl
 import pypto_ops
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTINGS = {
+    "learning_rate": 1e-3,
+    "bf16": True,
+    "use_cpu": True,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
 
 
 def sums(count: int, lines: int) -> Any:
@@ -27,25 +39,32 @@ def sums(count: int, lines: int) -> Any:
     return datasets.Dataset.from_dict({"text": texts})
 
 
+def lora() -> Any:
+    return peft.LoraConfig(r=8, target_modules="all-linear")
+
+
 def make_trainer(name: str, folder: str, steps: int, tokens: int) -> Any:
     transformers.set_seed(0)
     settings = trl.SFTConfig(
-        folder,
-        max_steps=steps,
-        max_length=tokens,
-        per_device_train_batch_size=1,
-        learning_rate=1e-3,
-        bf16=True,
-        use_cpu=True,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        folder, max_steps=steps, max_length=tokens, per_device_train_batch_size=1, **SETTINGS
     )
-    lora = peft.LoraConfig(r=8, target_modules="all-linear")
-    trainer = trl.SFTTrainer(
-        name, settings, train_dataset=sums(steps, tokens // 8 + 1), peft_config=lora
+    data = sums(steps, tokens // 8 + 1)
+    trainer = trl.SFTTrainer(name, settings, train_dataset=data, peft_config=lora())
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def make_packing_trainer(name: str, folder: str, steps: int, tokens: int) -> Any:
+    transformers.set_seed(0)
+    settings = transformers.TrainingArguments(
+        folder, max_steps=steps, per_device_train_batch_size=4, **SETTINGS
     )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    texts = list(sums(4 * steps, tokens // 8 + 1)["text"])
+    data = [{"input_ids": ids[:tokens]} for ids in tokenizer(texts)["input_ids"]]
+    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(name), lora())
+    model.activation_checkpointing_enable()
+    trainer = transformers.Trainer(model, settings, transformers.DataCollatorWithFlattening(), data)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
@@ -65,14 +84,16 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=MODEL, help="default: %(default)s")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--tokens", type=int, default=256, help="the length of each document")
+    parser.add_argument("--packed", action="store_true", help="pack documents, and fuse the loss")
     options = parser.parse_args()
+    make = make_packing_trainer if options.packed else make_trainer
     if options.steps < 2:
         parser.error("--steps must be at least 2, since the first is not timed")
     for label in ("stock", "patched"):
         with tempfile.TemporaryDirectory() as folder:
-            trainer = make_trainer(options.model, folder, options.steps, options.tokens)
+            trainer = make(options.model, folder, options.steps, options.tokens)
             if label == "patched":
-                pypto_ops.patch(trainer.model)
+                pypto_ops.patch(trainer.model, fused_loss=options.packed)
             trainer.add_callback(clock := Clock())
             trainer.train()
         seconds = statistics.median(b - a for a, b in pairwise(clock.times))
