@@ -120,6 +120,8 @@ class Effects:
     def _of(self, node: Node) -> _Effect:
         if node.op in ("placeholder", "get_attr", "output"):
             return _Effect()
+        if node.target is torch._C._log_api_usage_once:  # From a module built inside the function.
+            return _Effect()
         inputs = node.all_input_nodes
         values = [value_of(arg) for arg in inputs]
         if not _tensors(values):

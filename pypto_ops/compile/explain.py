@@ -11,7 +11,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Finding:
+class Occurrence:
     """One formula that the backend recognised."""
 
     rule: str
@@ -25,19 +25,21 @@ class Finding:
 class Explanation:
     """The formulas that were rewritten, and those that were left. Prints as a list."""
 
-    rewritten: tuple[Finding, ...]
-    left: tuple[Finding, ...]
+    rewritten: tuple[Occurrence, ...]
+    left: tuple[Occurrence, ...]
 
     def __repr__(self) -> str:
         lines = []
-        for title, findings in (("Rewritten", self.rewritten), ("Left as it is", self.left)):
-            if findings:
+        for title, occurrences in (("Rewritten", self.rewritten), ("Left as it is", self.left)):
+            if occurrences:
                 lines.append(f"{title}:")
-            for finding, count in Counter(findings).items():
+            for occurrence, count in Counter(occurrences).items():
                 times = f" x{count}" if count > 1 else ""
-                reason = f" ({finding.reason})" if finding.reason else ""
-                lines.append(f"  {finding.rule}{times} at {finding.file}:{finding.line}{reason}")
-                if source := linecache.getline(finding.file, finding.line).strip():
+                reason = f" ({occurrence.reason})" if occurrence.reason else ""
+                lines.append(
+                    f"  {occurrence.rule}{times} at {occurrence.file}:{occurrence.line}{reason}"
+                )
+                if source := linecache.getline(occurrence.file, occurrence.line).strip():
                     lines.append(f"      {source}")
         return "\n".join(lines) or "Nothing to rewrite."
 
@@ -58,12 +60,12 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     if not callable(fn):
         raise TypeError(f"explain: fn must be a function or a module, got {type(fn).__name__}")
-    findings: list[Finding] = []
+    occurrences: list[Occurrence] = []
 
     def collect(module: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
-        findings.extend(
-            Finding(outcome.rule, *_innermost_frame(outcome.stack_trace), outcome.reason)
-            for outcome in rewrite(module)
+        occurrences.extend(
+            Occurrence(decision.rule, *_innermost_frame(decision.stack_trace), decision.reason)
+            for decision in rewrite(module)
         )
         return module.forward
 
@@ -73,8 +75,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         torch.compile(fn, backend=collect)(*args, **kwargs)
     finally:
         torch.compiler.reset()
-    findings.sort(key=lambda finding: (finding.file, finding.line))
+    occurrences.sort(key=lambda occurrence: (occurrence.file, occurrence.line))
     return Explanation(
-        rewritten=tuple(finding for finding in findings if finding.reason is None),
-        left=tuple(finding for finding in findings if finding.reason is not None),
+        rewritten=tuple(occurrence for occurrence in occurrences if occurrence.reason is None),
+        left=tuple(occurrence for occurrence in occurrences if occurrence.reason is not None),
     )

@@ -5,7 +5,7 @@ gives them one name and one argument order.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,19 +44,30 @@ def invoke(target: Any, args: Any, kwargs: Any) -> Any:
     return target(*args, **kwargs)
 
 
-def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether the shapes agree for every input that the graph accepts."""
-    return a.dim() == b.dim() and all(
-        statically_known_true(m == n) for m, n in zip(a.shape, b.shape, strict=True)
+def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Whether two lists of sizes agree for every input that the graph accepts."""
+    return len(a) == len(b) and all(
+        isinstance(m, (int, torch.SymInt)) and statically_known_true(m == n)
+        for m, n in zip(a, b, strict=True)
     )
 
 
 def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether the shapes agree, and the strides of every axis that has more than one element."""
-    return same_shape(a, b) and all(
+    return same_sizes(a.shape, b.shape) and all(
         statically_known_true(size == 1) or statically_known_true(m == n)
         for size, m, n in zip(a.shape, a.stride(), b.stride(), strict=True)
     )
+
+
+def slices_last_axis(x: torch.Tensor, index: Any, start: Any, stop: Any, step: int = 1) -> bool:
+    """Whether `x[index]` is written as `x[..., start:stop:step]`, or with their defaults."""
+    *leading, last = index if isinstance(index, tuple) else (index,)
+    if not isinstance(last, slice) or leading not in ([...], [slice(None)] * (x.dim() - 1)):
+        return False
+    bounds = zip((last.start, last.stop, last.step), (0, x.shape[-1], 1), strict=True)
+    given = [default if bound is None else value_of(bound) for bound, default in bounds]
+    return same_sizes(given, (start, stop, step))
 
 
 def _literal(arg: Any) -> Any:
@@ -97,6 +108,42 @@ def _stack(tensors: Any, dim: Any = 0) -> tuple[Any, ...]:
     return *tensors, dim - value_of(tensors[0]).dim() - 1 if dim >= 0 else dim
 
 
+def _transpose(input: Any, dim0: Any = -2, dim1: Any = -1) -> tuple[Any, ...]:
+    return input, *sorted((_axis(input, dim0), _axis(input, dim1)))
+
+
+def _unsqueeze(input: Any, dim: Any) -> tuple[Any, ...]:
+    return input, dim - value_of(input).dim() - 1 if dim >= 0 else dim
+
+
+def _conv1d(
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+) -> tuple[Any, ...]:
+    options = (x[0] if isinstance(x, (list, tuple)) else x for x in (stride, padding, dilation))
+    return input, weight, bias, *options, groups
+
+
+def _cross_entropy(
+    input: Any,
+    target: Any,
+    weight: Any = None,
+    size_average: Any = None,
+    ignore_index: Any = -100,
+    reduce: Any = None,
+    reduction: Any = "mean",
+    label_smoothing: Any = 0.0,
+) -> tuple[Any, ...]:
+    if size_average is not None or reduce is not None:
+        raise TypeError("these override the reduction")
+    return input, target, weight, reduction, ignore_index, label_smoothing
+
+
 def _attention(
     query: Any,
     key: Any,
@@ -113,24 +160,32 @@ def _attention(
 # Each signature lists only the arguments that the rules understand. A call with any other
 # (`alpha=`, `out=`, `rounding_mode=`) fails to bind, and so matches nothing.
 _SIGNATURES: dict[str, Callable[..., tuple[Any, ...]]] = {
-    **dict.fromkeys(("neg", "rsqrt", "sqrt", "square", "sigmoid"), _unary),
+    **dict.fromkeys(("neg", "rsqrt", "sqrt", "square", "sigmoid", "tanh", "contiguous"), _unary),
     **dict.fromkeys(("add", "add_", "sub", "sub_", "mul", "div", "div_"), _binary),
-    **dict.fromkeys(("gt", "lt", "getitem"), _binary),
+    **dict.fromkeys(("gt", "lt", "getitem", "matmul", "copy_"), _binary),
     **dict.fromkeys(("sum", "mean"), _reduction),
     **dict.fromkeys(
         ("masked_fill", "masked_fill_"), lambda input, mask, value: (input, mask, value)
     ),
-    "cast": lambda input, *args, **kwargs: (input,),
+    # For these, the rule reads the result's dtype or shape.
+    **dict.fromkeys(("cast", "reshape", "expand"), lambda input, *args, **kwargs: (input,)),
     "cat": _join,
     "chunk": lambda input, chunks, dim=0: (input, chunks, _axis(input, dim)),
     "clamp": lambda input, min=None, max=None: (input, min, max),
+    "conv1d": _conv1d,
+    "cross_entropy": _cross_entropy,
     "flatten": lambda input, start_dim=0, end_dim=-1: (
         input,
         _axis(input, start_dim),
         _axis(input, end_dim),
     ),
+    "gelu": lambda input, approximate="none": (input, approximate),
     "linear": lambda input, weight, bias=None: (input, weight, bias),
     "pow": lambda input, exponent: (input, exponent),
+    "repeat_interleave": lambda input, repeats, dim=None: (
+        input,
+        _axis(input, dim) if isinstance(repeats, int) else None,
+    ),
     "rms_norm": lambda input, normalized_shape, weight=None, eps=None: (
         input,
         len(normalized_shape),
@@ -141,11 +196,18 @@ _SIGNATURES: dict[str, Callable[..., tuple[Any, ...]]] = {
     "silu": lambda input, inplace=False: (input, inplace),
     # The rule compares the result's dtype with the input's, which settles `dtype`.
     "softmax": lambda input, dim, _stacklevel=3, dtype=None: (input, _axis(input, dim)),
+    "split": lambda input, sizes, dim=0: (input, sizes, _axis(input, dim)),
     "stack": _stack,
+    "transpose": _transpose,
+    "unbind": lambda input, dim=0: (input, _axis(input, dim)),
+    "unsqueeze": _unsqueeze,
 }
 
-_METHODS = {name: name for name in _SIGNATURES} | dict.fromkeys(
-    ("to", "type", "type_as", "float", "double", "half", "bfloat16"), "cast"
+_METHODS = (
+    {name: name for name in _SIGNATURES}
+    | dict.fromkeys(("to", "type", "type_as", "float", "double", "half", "bfloat16"), "cast")
+    | dict.fromkeys(("view", "unflatten"), "reshape")
+    | {"t": "transpose"}
 )
 
 _FUNCTIONS: dict[Any, str] = {
@@ -162,10 +224,19 @@ _FUNCTIONS: dict[Any, str] = {
 }
 
 
+def _swaps_last_axes(node: Node) -> bool:
+    """The spellings of `transpose(-2, -1)` that have other arguments than it has."""
+    if node.target is getattr:
+        return node.args[1] == "mT" or (node.args[1] == "T" and value_of(node).dim() == 2)
+    return node.target == "permute" and node.args[1:] in ((0, 2, 1), ((0, 2, 1),))
+
+
 def name_of(node: Any) -> str | None:
     """The operation's one name, if the rules know it."""
     if not isinstance(node, Node):
         return None
+    if _swaps_last_axes(node):
+        return "transpose"
     if node.op == "call_method":
         return _METHODS.get(str(node.target))
     return _FUNCTIONS.get(node.target) if node.op == "call_function" else None
@@ -175,7 +246,7 @@ def parse(node: Any, name: str) -> tuple[Any, ...] | None:
     """The arguments of `node`, defaults included, if it is a call of `name`."""
     if name_of(node) != name:
         return None
-    args = [_literal(arg) for arg in node.args]
+    args = [_literal(arg) for arg in node.args[: 1 if _swaps_last_axes(node) else None]]
     kwargs = {key: _literal(arg) for key, arg in node.kwargs.items()}
     try:
         return _SIGNATURES[name](*args, **kwargs)

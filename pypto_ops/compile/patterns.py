@@ -11,6 +11,8 @@ import torch
 from torch.fx import Node
 
 from pypto_ops.compile.nodes import SYMBOLIC, parse, same_layout, value_of
+from pypto_ops.compile.proposals import Proposal
+from pypto_ops.core.op import OPS
 
 _COMMUTATIVE = ("add", "mul")
 
@@ -113,35 +115,56 @@ def _changes_only_dtype(node: Any) -> bool:
     )
 
 
+def changed_dtype(pattern: Pattern) -> Pattern:
+    """A change of dtype after `pattern`, which may change nothing."""
+    cast = call("cast", pattern)
+    return lambda arg, match: cast(arg, match) if _changes_only_dtype(arg) else iter(())
+
+
 def maybe_cast(pattern: Pattern) -> Pattern:
     """`pattern`, with or without a change of dtype after it. The rule must check the dtypes."""
-    cast = call("cast", pattern)
-
-    def match_cast(arg: Any, match: Match) -> Iterator[Match]:
-        if _changes_only_dtype(arg):
-            yield from cast(arg, match)
-        yield from pattern(arg, match)
-
-    return match_cast
+    return either(changed_dtype(pattern), pattern)
 
 
-@dataclass(frozen=True)
-class Call:
-    """A call to put in the graph. Its arguments are nodes, literals and other calls."""
+def reshaped(pattern: Pattern) -> Pattern:
+    """The elements of `pattern` in their order, under another shape. The rule must check it."""
+    any_axis = where(lambda axis: True)
+    forms = either(call("reshape", pattern), call("flatten", pattern, any_axis, any_axis))
 
-    target: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    def match_reshaped(arg: Any, match: Match) -> Iterator[Match]:
+        for found in forms(arg, match):
+            if value_of(arg).dtype == value_of(arg.all_input_nodes[0]).dtype:  # Not `view(dtype)`.
+                yield found
 
-
-@dataclass(frozen=True)
-class Rewrite:
-    """A rule's proposal: `call` replaces `nodes`, and returns the values of `results`."""
-
-    call: Call
-    nodes: frozenset[Node]
-    results: tuple[Node, ...]
+    return match_reshaped
 
 
-# A rule yields its proposals for a node, best first. The first that is safe is applied.
-Rule = Callable[[Node], Iterator[Rewrite]]
+def transposed(pattern: Pattern) -> Pattern:
+    """`pattern` with its last two axes swapped."""
+    return call("transpose", pattern, -2, -1)
+
+
+def formula(rule: Callable[[Node], Iterator[Proposal]], *patterns: Any) -> Pattern:
+    """What another rule finds, or a call of the op of its name, with arguments that match."""
+
+    def match_formula(node: Any, match: Match) -> Iterator[Match]:
+        if not isinstance(node, Node):
+            return
+        op = OPS[getattr(torch.ops.pypto, rule.__name__).default]
+        if node.target in (op.overload, op.overload.overloadpacket) and not node.kwargs:
+            calls = [(node.args, frozenset([node]))]
+        else:
+            calls = [(proposal.call.args, proposal.steps) for proposal in rule(node)]
+        for args, steps in calls:
+            extended = Match(match.names, match.nodes | steps)
+            yield from _match_all(patterns, op.with_defaults(args), extended)
+
+    return match_formula
+
+
+def downstream(node: Node, distance: int) -> list[Node]:
+    """The nodes that are `distance` uses away, where a formula's other results may be."""
+    nodes = {node}
+    for _ in range(distance):
+        nodes = {user for each in nodes for user in each.users}
+    return sorted(nodes, reverse=True)

@@ -1,18 +1,23 @@
-"""Which rewrites pay on which device. `python -m benchmarks.cpu compile` measures the CPU's."""
+"""Which rewrites pay on which device. `python -m benchmarks.cpu compile` measures the CPU's.
+
+Each function here returns why a proposal is better left as it is, or None.
+"""
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from pypto_ops.compile.nodes import hint_of, name_of, value_of
-from pypto_ops.compile.patterns import Rewrite
+from pypto_ops.compile.proposals import Proposal, fake_of
+from pypto_ops.core.native import native
 
-_HALVES = (torch.bfloat16, torch.float16)
-_FEW_ROWS = 64
-_FEW_QUERIES = 16
+_BLOCKS = ("qkv_block", "output_block", "mlp_block")
+_MOST_BLOCK_ROWS = 16
+_MOST_BF16_ROWS = 64
 _LARGEST_MATRIX = 8
 # Below these numbers of elements, a call from Python costs more than the kernel saves.
 SMALLEST_FILL = 2**14
@@ -21,6 +26,7 @@ _SMALLEST_ROWWISE = 2**18
 
 _TOO_SMALL = "it is too small to gain"
 _FUSES = "Inductor fuses it at least as well on the CPU"
+_NO_BACKWARD = "the op has no backward kernel"
 
 
 def _count(sizes: torch.Size) -> int:
@@ -28,91 +34,147 @@ def _count(sizes: torch.Size) -> int:
     return math.prod(map(hint_of, sizes))
 
 
-def _operands(proposal: Rewrite) -> list[Any]:
-    return list(map(value_of, proposal.call.args))
+def _arguments(proposal: Proposal) -> list[Any]:
+    return list(map(fake_of, proposal.call.args))
 
 
-def _sinkhorn(proposal: Rewrite) -> str | None:
-    x, rounds, _ = _operands(proposal)
+def _trains(proposal: Proposal) -> bool:
+    return any(value_of(node).requires_grad for node in proposal.results)
+
+
+def _always(proposal: Proposal) -> None:
+    return None
+
+
+def _loss(proposal: Proposal) -> str | None:
+    words, hidden = map(hint_of, _arguments(proposal)[1].shape)
+    return "the logits take less memory than the input" if words < hidden else None
+
+
+def _sinkhorn(proposal: Proposal) -> str | None:
+    x, rounds, _ = _arguments(proposal)
     size = hint_of(x.shape[-1])
     # The kernel first transposes the matrices into lanes, which few rounds do not repay.
     return _FUSES if size > _LARGEST_MATRIX or 2 * rounds <= size else None
 
 
-def _linear(proposal: Rewrite) -> str | None:
-    x, weight, _ = _operands(proposal)
+def _linear(proposal: Proposal) -> str | None:
+    x, weight, _ = _arguments(proposal)
     if _count(weight.shape) < _SMALLEST_WEIGHT:
         return _TOO_SMALL
-    if _count(x.shape[:-1]) > _FEW_ROWS and x.dtype not in _HALVES:
-        return "ATen is as fast for many rows"
+    many_rows = _count(x.shape[:-1]) > _MOST_BF16_ROWS
+    if many_rows and x.dtype == torch.bfloat16 and "bf16_dots" in native.extensions():
+        return "ATen is as fast for many rows with this processor's bf16 instructions"
     return None
 
 
-def _attention(proposal: Rewrite) -> str | None:
-    result = value_of(proposal.results[0])
-    if result.requires_grad:
-        return "the op's backward repeats its forward"
-    if hint_of(result.shape[2]) > _FEW_QUERIES:
-        return "ATen is as fast for many queries"
-    return None
+def _block(proposal: Proposal, most_rows: int) -> str | None:
+    if _trains(proposal):
+        return _NO_BACKWARD
+    rows = _count(_arguments(proposal)[0].shape[:-1])
+    return "the single ops are as fast for this many rows" if rows > most_rows else None
 
 
-def _masked_fill(proposal: Rewrite) -> str | None:
-    self, mask, _ = _operands(proposal)
+def _cpu_block(proposal: Proposal) -> str | None:
+    weight = _arguments(proposal)[2]
+    too_small = _count(weight.shape) < _SMALLEST_WEIGHT
+    return _block(proposal, _MOST_BLOCK_ROWS) or (_TOO_SMALL if too_small else None)
+
+
+def _masked_fill(proposal: Proposal) -> str | None:
+    self, mask, _ = _arguments(proposal)
     if _count(self.shape) < SMALLEST_FILL:
         return _TOO_SMALL
     return _FUSES if _count(mask.shape[-1:]) == 1 else None
 
 
-def _is_view(node: Node) -> bool:
+def _aliases_its_input(node: Node) -> bool:
     pair = [value_of(each) for each in (node, *node.all_input_nodes[:1])]
     tensors = [value for value in pair if isinstance(value, torch.Tensor)]
     return len(tensors) == 2 and torch._C._is_alias_of(*tensors)  # type: ignore[attr-defined]
 
 
 def _ends_fusion(node: Node, neighbours: Callable[[Node], Any]) -> bool:
-    """Whether no loop of Inductor's reaches into the node, nor through it if it is a view."""
-    if _is_view(node):
+    """Whether the tensor is in memory at this node anyway. A view asks its own neighbours."""
+    if _aliases_its_input(node):
         return all(_ends_fusion(each, neighbours) for each in neighbours(node))
     products = ("linear", "scaled_dot_product_attention")
     return node.op in ("placeholder", "output") or name_of(node) in products
 
 
-def _rowwise(proposal: Rewrite) -> str | None:
-    """Our kernels beat Inductor's loops for these formulas, but not by a pass over memory."""
-    (node,) = proposal.results
-    result = value_of(node)
+def _rowwise(proposal: Proposal, *, inference: bool, training: bool) -> str | None:
+    """Our kernel beats Inductor's loop in the modes given, but by less than a pass over memory.
+
+    So it pays only where Inductor could not have fused the formula with a neighbour.
+    """
+    counts = {_count(value_of(node).shape) for node in proposal.results}
     large = [
-        arg
-        for arg in proposal.call.args
-        if isinstance(value_of(arg), torch.Tensor)
-        and _count(value_of(arg).shape) == _count(result.shape)
+        node
+        for node in proposal.call.operands()
+        if isinstance(value_of(node), torch.Tensor) and _count(value_of(node).shape) in counts
     ]
+    readers = [user for node in proposal.results for user in node.users]
     stands_alone = all(
-        _ends_fusion(arg, lambda view: view.all_input_nodes[:1]) for arg in large
-    ) and all(_ends_fusion(user, lambda view: view.users) for user in node.users)
-    if result.requires_grad or not stands_alone:
+        _ends_fusion(node, lambda view: view.all_input_nodes[:1]) for node in large
+    ) and all(_ends_fusion(node, lambda view: view.users) for node in readers)
+    if not stands_alone or not (training if _trains(proposal) else inference):
         return _FUSES
-    return _TOO_SMALL if _count(result.shape) < _SMALLEST_ROWWISE else None
+    return _TOO_SMALL if max(counts) < _SMALLEST_ROWWISE else None
+
+
+def _geglu(proposal: Proposal) -> str | None:
+    """Inductor's tanh is slow enough to outweigh any fusion."""
+    if _arguments(proposal)[2] == "tanh":
+        return None
+    return _rowwise(proposal, inference=True, training=True)
+
+
+def _without_gradients(proposal: Proposal) -> str | None:
+    return _NO_BACKWARD if _trains(proposal) else None
 
 
 # A rule that is not here is off on the CPU.
-_CPU_RULES: dict[str, Callable[[Rewrite], str | None]] = {
+_ON_THE_CPU: dict[str, Callable[[Proposal], str | None]] = {
+    **dict.fromkeys(("attention", "causal_conv1d", "mhc_pre", "mhc_post"), _always),
+    **dict.fromkeys(_BLOCKS, _cpu_block),
+    **dict.fromkeys(("rms_norm", "rope"), partial(_rowwise, inference=True, training=False)),
+    **dict.fromkeys(
+        ("gated_rms_norm", "qk_norm_rope"), partial(_rowwise, inference=False, training=True)
+    ),
+    "swiglu": partial(_rowwise, inference=True, training=True),
+    "geglu": _geglu,
+    "causal_conv1d_update": _without_gradients,
+    "linear_cross_entropy": _loss,
     "sinkhorn": _sinkhorn,
     "linear": _linear,
-    "attention": _attention,
     "masked_fill": _masked_fill,
-    **dict.fromkeys(("rms_norm", "rope", "swiglu"), _rowwise),
 }
 
 
-def why_slower(rule: str, proposal: Rewrite) -> str | None:
+def _one_launch(proposal: Proposal) -> str:
+    return "it is already one launch on the NPU"
+
+
+def _several_launches(proposal: Proposal) -> str | None:
+    return _one_launch(proposal) if len(proposal.steps) == 1 else None
+
+
+# A rule that is not here is on wherever it replaces several launches.
+_ON_THE_NPU: dict[str, Callable[[Proposal], str | None]] = {
+    **dict.fromkeys(_BLOCKS, partial(_block, most_rows=1)),
+    "attention": _one_launch,
+    "causal_conv1d_update": _without_gradients,
+    "linear_cross_entropy": _loss,
+}
+
+
+def why_slower(rule: str, proposal: Proposal) -> str | None:
     """Why the formula is better left as it is, or None if the op is expected to be faster."""
-    result = value_of(proposal.results[0])
-    if result.device.type == "cpu":
-        return _CPU_RULES[rule](proposal) if rule in _CPU_RULES else _FUSES
-    if result.device.type != "npu":
-        return f"there is no kernel for {result.device.type}"
-    if result.dtype not in (torch.float32, *_HALVES):
-        return f"there is no NPU kernel for {result.dtype}"
-    return "it is already one launch on the NPU" if len(proposal.nodes) == 1 else None
+    operand = _arguments(proposal)[0]
+    if operand.device.type == "cpu":
+        return _ON_THE_CPU[rule](proposal) if rule in _ON_THE_CPU else _FUSES
+    if operand.device.type != "npu":
+        return f"there is no kernel for {operand.device.type}"
+    if operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"there is no NPU kernel for {operand.dtype}"
+    return _ON_THE_NPU.get(rule, _several_launches)(proposal)

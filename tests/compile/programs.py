@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+import transformers
 
 
 def sinkhorn(x, rounds=3, eps=1e-6):
@@ -29,3 +30,20 @@ def rope(x, cos, sin):
 
 def swiglu(gate, up):
     return F.silu(gate) * up
+
+
+TINY = {
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "initializer_range": 0.2,
+}
+
+
+def tiny(family, **config):
+    cls = getattr(transformers, f"{family}ForCausalLM")
+    return cls(cls.config_class(**TINY | config))

@@ -48,7 +48,7 @@ Left as it is:
 def test_takes_a_module():
     with torch.no_grad():
         found = explain(torch.nn.Sequential(torch.nn.Linear(512, 512)), torch.randn(1, 512))
-    assert [finding.rule for finding in found.rewritten] == ["linear"]
+    assert [occurrence.rule for occurrence in found.rewritten] == ["linear"]
 
 
 def test_calls_the_function_once_each_time_without_using_up_its_recompiles():

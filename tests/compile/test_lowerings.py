@@ -1,6 +1,5 @@
 """Our ops under plain `torch.compile`, with the real Inductor."""
 
-import re
 from unittest import mock
 
 import pytest
@@ -10,6 +9,8 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves
 
 from pypto_ops.testing.maker import copy_to
+
+from .tracing import kernel_calls
 
 ops = torch.ops.pypto
 
@@ -26,10 +27,6 @@ def compile_and_compare(fn, *args, exact=True, dynamic=False):
         **({"rtol": 0, "atol": 0} if exact else {}),
     )
     return code
-
-
-def kernel_calls(code):
-    return re.findall(r"^\s*(?:\w+ = )?torch\.ops\.pypto\.(\w+)", code, re.MULTILINE)
 
 
 def loops(code):

@@ -1,39 +1,14 @@
 """Each formula is found however it is spelt, and each near miss keeps its meaning."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from pypto_ops.testing.compare import assert_accurate
-from pypto_ops.testing.maker import copy_to, to_fp64
-
 from .programs import normed, rms_norm, rope, sinkhorn, swiglu
-from .tracing import Rewriting
+from .tracing import Rewriting, assert_trains_like_eager, cases, check
 
 BF16 = torch.bfloat16
-
-
-def check(fn, *args, dynamic=False):
-    """Compares results, their strides and the arguments afterwards with eager's."""
-    backend = Rewriting()
-    ours, theirs, wide = copy_to(args, "cpu"), copy_to(args, "cpu"), to_fp64(args)
-    actual = tree_leaves((backend.compile(fn, dynamic=dynamic)(*ours), ours))
-    eager = tree_leaves((fn(*theirs), theirs))
-    truth = tree_leaves((fn(*wide), wide))
-    for result, expected, exact in zip(actual, eager, truth, strict=True):
-        if isinstance(expected, torch.Tensor):
-            if not torch.equal(result, expected):
-                assert_accurate(result, expected, exact)
-            assert result.dtype == expected.dtype
-            assert result.squeeze().stride() == expected.squeeze().stride()
-    return backend
-
-
-def cases(table):
-    return pytest.mark.parametrize(("fn", "expected"), table.values(), ids=table)
 
 
 def test_sinkhorn_graph():
@@ -286,6 +261,9 @@ def transposed_afterwards(x, y):
         "swiglu, clamped": (lambda x, y: swiglu(x.clamp(max=0.5), y.clamp(-0.5, 0.5)), ["swiglu"]),
         "swiglu, lopsided": (lambda x, y: swiglu(x.clamp(max=0.5), y.clamp(-1, 0.5)), ["swiglu"]),
         "swiglu, promoted": (lambda x, y: swiglu(x.bfloat16(), y), []),
+        "geglu": (lambda x, y: F.gelu(x) * y, ["geglu"]),
+        "geglu, tanh": (lambda x, y: y[0] * F.gelu(x, approximate="tanh"), ["geglu"]),
+        "geglu, gate broadcasts": (lambda x, y: F.gelu(x[0]) * y, []),
         "silu in place": (lambda x, y: F.silu(x, True) * y, []),
         "silu is kept": (activation_is_kept, []),
         "fill above": (lambda x, y: x.masked_fill_(0.5 < x, 2), ["masked_fill_gt"]),  # noqa: SIM300
@@ -316,7 +294,11 @@ def test_autocast_keeps_its_dtypes():
             narrow = F.linear(x, weight)
             return narrow, swiglu(narrow, narrow), rms_norm(narrow, weight[0])
 
-    assert check(fn, torch.randn(1, 8), torch.randn(8, 8)).applied == ["rms_norm", "swiglu"]
+    assert check(fn, torch.randn(1, 8), torch.randn(8, 8)).applied == [
+        "rms_norm",
+        "swiglu",
+        "linear",
+    ]
 
 
 def test_attention_with_dropout_stays():
@@ -339,15 +321,7 @@ def layer(x, weight, cos, sin, eps):
     return sinkhorn((x.sin() + 0.5 * x).unflatten(-1, (4, 4)), eps=eps)
 
 
-LAYER_RULES = ["sinkhorn", "rms_norm", "add_rms_norm", "rope", "swiglu", "masked_fill_gt", "axpy"]
-
-
-def assert_trains_like_eager(compiled, fn, *args):
-    tensors = [arg.requires_grad_() for arg in args if isinstance(arg, torch.Tensor)]
-    actual, expected = compiled(*args), fn(*args)
-    grad = torch.randn_like(expected)
-    torch.testing.assert_close(actual, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(y, tensors, grad) for y in (actual, expected)))
+LAYER_RULES = ["sinkhorn", "add_rms_norm", "rope", "swiglu", "masked_fill_gt", "axpy"]
 
 
 def test_training_with_dynamic_shapes_compiles_once():

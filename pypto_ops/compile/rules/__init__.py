@@ -1,16 +1,41 @@
 """The formulas that the backend recognises, by the name of the op that replaces each."""
 
-from pypto_ops.compile.patterns import Rule
-from pypto_ops.compile.rules import matmul, norm, pointwise, rope, sinkhorn
+from collections.abc import Callable, Iterator
 
-# In the order in which they run: `add_rms_norm` extends what `rms_norm` made, and `axpy` goes
-# last because it matches pieces of larger formulas.
-RULES: dict[str, Rule] = {
+from torch.fx import Node
+
+from pypto_ops.compile.proposals import Proposal
+from pypto_ops.compile.rules import (
+    blocks,
+    convolution,
+    loss,
+    matmul,
+    mhc,
+    norm,
+    pointwise,
+    rope,
+    sinkhorn,
+)
+
+# A rule yields its proposals for a node, best first. Rules run in this order, so a formula comes
+# before those that it is made of.
+RULES: dict[str, Callable[[Node], Iterator[Proposal]]] = {
+    "linear_cross_entropy": loss.linear_cross_entropy,
+    "mhc_pre": mhc.mhc_pre,
+    "mhc_post": mhc.mhc_post,
     "sinkhorn": sinkhorn.sinkhorn,
-    "rms_norm": norm.rms_norm,
+    "mlp_block": blocks.mlp_block,
+    "qkv_block": blocks.qkv_block,
+    "output_block": blocks.output_block,
+    "causal_conv1d_update": convolution.causal_conv1d_update,
+    "causal_conv1d": convolution.causal_conv1d,
+    "qk_norm_rope": rope.qk_norm_rope,
+    "gated_rms_norm": norm.gated_rms_norm,
     "add_rms_norm": norm.add_rms_norm,
+    "rms_norm": norm.rms_norm,
     "rope": rope.rope,
     "swiglu": pointwise.swiglu,
+    "geglu": pointwise.geglu,
     "linear": matmul.linear,
     "attention": matmul.attention,
     "masked_fill_gt": pointwise.masked_fill_gt,

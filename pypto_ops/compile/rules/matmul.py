@@ -1,12 +1,22 @@
-"""`F.linear` and `F.scaled_dot_product_attention`, which map one to one onto our ops."""
+"""`F.linear` and `F.scaled_dot_product_attention`."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import Node
 
-from pypto_ops.compile.nodes import value_of
-from pypto_ops.compile.patterns import Call, Match, Rewrite, anything, call, tensor
+from pypto_ops.compile.nodes import same_sizes, value_of
+from pypto_ops.compile.patterns import (
+    Match,
+    anything,
+    call,
+    either,
+    named,
+    reshaped,
+    tensor,
+)
+from pypto_ops.compile.proposals import Expression, Proposal, cast, method, propose
 
 _LINEAR = call("linear", tensor("x"), tensor("weight"), anything("bias"))
 _ATTENTION = call(
@@ -18,23 +28,52 @@ _ATTENTION = call(
     anything("scale"),
 )
 
+_HEADS, _ALL = tensor("heads"), slice(None)
+_WITH_NEW_AXIS = either(
+    call("unsqueeze", _HEADS, -3),
+    *(call("getitem", _HEADS, (_ALL, _ALL, None, *[_ALL] * count)) for count in range(3)),
+)
+_REPEATED = either(
+    reshaped(named("expanded", call("expand", _WITH_NEW_AXIS))),
+    call("repeat_interleave", _HEADS, -3),
+)
 
-def _was_autocast(node: Node, match: Match) -> bool:
-    operands = (value_of(arg) for arg in match.names.values())
-    dtypes = {operand.dtype for operand in operands if isinstance(operand, torch.Tensor)}
-    return dtypes - {torch.bool} != {value_of(node).dtype}
 
-
-def linear(node: Node) -> Iterator[Rewrite]:
+def linear(node: Node) -> Iterator[Proposal]:
     for match in _LINEAR(node, Match()):
-        if not _was_autocast(node, match):
-            args = (match["x"], match["weight"], match["bias"])
-            yield Rewrite(Call(torch.ops.pypto.linear.default, args), match.nodes, (node,))
+        # The result's dtype tells what autocast made of the operands.
+        args = (cast(match[name], value_of(node).dtype) for name in ("x", "weight", "bias"))
+        yield propose(torch.ops.pypto.linear.default, tuple(args), match.nodes, node)
 
 
-def attention(node: Node) -> Iterator[Rewrite]:
-    for match in _ATTENTION(node, Match()):
-        if not _was_autocast(node, match) and isinstance(match["is_causal"], bool):
-            names = ("query", "key", "value", "mask", "is_causal", "scale")
-            args = tuple(match[name] for name in names)
-            yield Rewrite(Call(torch.ops.pypto.attention.default, args), match.nodes, (node,))
+def _before_repetition(repeated: Node) -> Match | None:
+    """transformers' `repeat_kv` copies each head for its group of queries. The op needs no copy."""
+    for match in _REPEATED(repeated, Match()):
+        heads, result = (value_of(node).shape for node in (match["heads"], repeated))
+        if len(heads) == 4 and same_sizes((heads[0], *heads[2:]), (result[0], *result[2:])):
+            expanded = value_of(match.get("expanded"))
+            if expanded is None or same_sizes(expanded.shape[:2] + expanded.shape[3:], heads):
+                return match
+    return None
+
+
+def attention(node: Node) -> Iterator[Proposal]:
+    match = next(_ATTENTION(node, Match()), None)
+    if match is None or not isinstance(match["is_causal"], bool):
+        return
+    dtype, mask = value_of(node).dtype, match["mask"]
+    if any(match.dtype(name) != dtype for name in ("query", "key", "value")):  # Under autocast.
+        mask = cast(mask, dtype)
+
+    def proposals(key: Any, value: Any, steps: frozenset[Node]) -> Iterator[Proposal]:
+        operands = (cast(operand, dtype) for operand in (match["query"], key, value))
+        args = (*operands, mask, match["is_causal"], match["scale"])
+        fused = Expression(torch.ops.pypto.attention.default, args)
+        # The op stores its result token by token, and SDPA in the order of its queries.
+        for result in (fused, method("contiguous", fused)):
+            yield Proposal(fused, steps, {node: result})
+
+    key, value = _before_repetition(match["key"]), _before_repetition(match["value"])
+    if key and value:
+        yield from proposals(key["heads"], value["heads"], match.nodes | key.nodes | value.nodes)
+    yield from proposals(match["key"], match["value"], match.nodes)

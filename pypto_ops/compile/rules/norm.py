@@ -1,23 +1,24 @@
-"""RMSNorm, in each model family's casting order."""
+"""RMSNorm, in each model family's casting order, and fused with a sum or a gate."""
 
 from collections.abc import Iterator
 
 import torch
 from torch.fx import Node
 
-from pypto_ops.compile.nodes import name_of, same_shape, value_of
+from pypto_ops.compile.nodes import name_of, same_sizes, value_of
 from pypto_ops.compile.patterns import (
-    Call,
     Match,
-    Rewrite,
     anything,
     call,
     either,
+    formula,
     maybe_cast,
     named,
     number,
     tensor,
 )
+from pypto_ops.compile.proposals import Proposal, propose
+from pypto_ops.compile.rules.pointwise import silu
 
 _X = maybe_cast(tensor("x"))
 _WIDE_X = named("wide", _X)
@@ -27,7 +28,7 @@ _SCALED_X = named("scaled", _X)
 _NORMED = named(
     "normed",
     either(
-        call("mul", _SCALED_X, call("rsqrt", _VARIANCE)),
+        call("mul", _SCALED_X, named("scale", maybe_cast(call("rsqrt", _VARIANCE)))),
         call("div", _SCALED_X, call("sqrt", _VARIANCE)),
     ),
 )
@@ -41,7 +42,6 @@ _FORMS = (
     ("cast_first", named("narrow", maybe_cast(_NORMED))),
 )
 _BUILT_IN = call("rms_norm", tensor("x"), 1, anything("weight"), anything("eps"))
-_SUM = call("add", tensor("x"), tensor("residual"))
 
 
 def _wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -53,6 +53,8 @@ def _rounds_as_the_op_does(match: Match, style: str) -> bool:
     wide = _wide_dtype(dtype)
     if match.dtype("narrow") != dtype or match.dtype("scaled") not in (dtype, wide):
         return False
+    if "scale" in match.names and match.dtype("scale") != wide:
+        return False
     if "factor" in match.names:
         factor, weight = match.dtype("factor"), match.dtype("weight")
         if factor != wide and (style == "one_plus" or factor != weight):
@@ -62,32 +64,41 @@ def _rounds_as_the_op_does(match: Match, style: str) -> bool:
     return match.dtype("wide") == wide
 
 
-def rms_norm(node: Node) -> Iterator[Rewrite]:
+def rms_norm(node: Node) -> Iterator[Proposal]:
     op = torch.ops.pypto.rms_norm.default
     for match in _BUILT_IN(node, Match()):
         eps = match["eps"]
         if eps is None:
             eps = torch.finfo(_wide_dtype(match.dtype("x"))).eps
-        yield Rewrite(
-            Call(op, (match["x"], match["weight"], eps, "cast_last")), match.nodes, (node,)
-        )
+        yield propose(op, (match["x"], match["weight"], eps, "cast_last"), match.nodes, node)
     if name_of(node) not in ("mul", "div", "cast"):
         return
     for style, form in _FORMS:
         for match in form(node, Match()):
             if _rounds_as_the_op_does(match, style):
                 args = (match["x"], match.get("weight"), match["eps"], style)
-                yield Rewrite(Call(op, args), match.nodes, (node,))
+                yield propose(op, args, match.nodes, node)
 
 
-def add_rms_norm(node: Node) -> Iterator[Rewrite]:
+_SUM = named("sum", call("add", tensor("x"), tensor("residual")))
+_NORM_OF_SUM = formula(rms_norm, _SUM, anything("weight"), anything("eps"), anything("style"))
+_UNGATED = formula(rms_norm, tensor("x"), tensor("weight"), anything("eps"), "cast_first")
+_GATED = maybe_cast(call("mul", _UNGATED, silu(maybe_cast(tensor("gate")))))
+
+
+def add_rms_norm(node: Node) -> Iterator[Proposal]:
     """`rms_norm(x + residual)`. The op returns the sum too, for its later users."""
-    if node.target is not torch.ops.pypto.rms_norm.default or node.kwargs:
-        return
-    total, *rest = node.args
-    match = next(_SUM(total, Match()), None)
-    if match is None or match.dtype("x") != match.dtype("residual"):
-        return
-    if isinstance(total, Node) and same_shape(value_of(match["x"]), value_of(match["residual"])):
-        fused = Call(torch.ops.pypto.add_rms_norm.default, (match["x"], match["residual"], *rest))
-        yield Rewrite(fused, match.nodes | {node}, (node, total))
+    for match in _NORM_OF_SUM(node, Match()):
+        x, residual = value_of(match["x"]), value_of(match["residual"])
+        if x.dtype == residual.dtype and same_sizes(x.shape, residual.shape):
+            args = tuple(match[name] for name in ("x", "residual", "weight", "eps", "style"))
+            op = torch.ops.pypto.add_rms_norm.default
+            yield propose(op, args, match.nodes, node, match["sum"])
+
+
+def gated_rms_norm(node: Node) -> Iterator[Proposal]:
+    for match in _GATED(node, Match()):
+        dtype, activated = match.dtype("x"), match.dtype("activated")
+        if activated in (dtype, _wide_dtype(dtype)) and match.dtype("gate") in (dtype, activated):
+            args = tuple(match[name] for name in ("x", "gate", "weight", "eps"))
+            yield propose(torch.ops.pypto.gated_rms_norm.default, args, match.nodes, node)

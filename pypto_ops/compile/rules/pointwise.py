@@ -1,4 +1,4 @@
-"""SwiGLU, the fills and axpy."""
+"""SwiGLU, GEGLU, the fills and axpy."""
 
 from collections.abc import Iterator
 
@@ -7,10 +7,9 @@ from torch.fx import Node
 
 from pypto_ops.compile.nodes import value_of
 from pypto_ops.compile.patterns import (
-    Call,
     Match,
     Pattern,
-    Rewrite,
+    anything,
     call,
     either,
     named,
@@ -18,6 +17,7 @@ from pypto_ops.compile.patterns import (
     tensor,
     where,
 )
+from pypto_ops.compile.proposals import Expression, Proposal, propose
 
 
 def _constant(name: str) -> Pattern:
@@ -26,10 +26,13 @@ def _constant(name: str) -> Pattern:
     return named(name, where(lambda value: isinstance(value, (int, float))))
 
 
-def _gated(gate: Pattern, up: Pattern) -> Pattern:
+def silu(gate: Pattern) -> Pattern:
     gate = named("activated", gate)
-    silu = either(call("silu", gate, False), call("mul", gate, call("sigmoid", gate)))
-    return call("mul", silu, up)
+    return either(call("silu", gate, False), call("mul", gate, call("sigmoid", gate)))
+
+
+def _gated(gate: Pattern, up: Pattern) -> Pattern:
+    return call("mul", silu(gate), up)
 
 
 _SWIGLU = _gated(tensor("gate"), tensor("up"))
@@ -37,6 +40,7 @@ _CLAMPED_SWIGLU = _gated(
     call("clamp", tensor("gate"), None, number("limit")),
     call("clamp", tensor("up"), number("lower"), number("limit")),
 )
+_GEGLU = call("mul", call("gelu", tensor("gate"), anything("approximate")), tensor("up"))
 
 _ABOVE = either(
     call("gt", tensor("self"), _constant("threshold")),
@@ -68,39 +72,46 @@ def _is_symmetric(match: Match) -> bool:
     return isinstance(lower, (int, float)) and isinstance(limit, (int, float)) and lower == -limit
 
 
-def swiglu(node: Node) -> Iterator[Rewrite]:
+def swiglu(node: Node) -> Iterator[Proposal]:
     clamped = filter(_is_symmetric, _CLAMPED_SWIGLU(node, Match()))
     for match in (*clamped, *_SWIGLU(node, Match())):
         if match.dtype("gate") == match.dtype("up"):
             args = (match["gate"], match["up"], match.get("limit"))
-            yield Rewrite(Call(torch.ops.pypto.swiglu.default, args), match.nodes, (node,))
+            yield propose(torch.ops.pypto.swiglu.default, args, match.nodes, node)
 
 
-def masked_fill_gt(node: Node) -> Iterator[Rewrite]:
-    def proposal(match: Match, target: Node | Call) -> Rewrite:
+def geglu(node: Node) -> Iterator[Proposal]:
+    for match in _GEGLU(node, Match()):
+        if match.dtype("gate") == match.dtype("up"):
+            args = (match["gate"], match["up"], match["approximate"])
+            yield propose(torch.ops.pypto.geglu.default, args, match.nodes, node)
+
+
+def masked_fill_gt(node: Node) -> Iterator[Proposal]:
+    def proposal(match: Match, target: Node | Expression) -> Proposal:
         args = (target, match["threshold"], match["value"])
-        return Rewrite(Call(torch.ops.pypto.masked_fill_gt_.default, args), match.nodes, (node,))
+        return propose(torch.ops.pypto.masked_fill_gt_.default, args, match.nodes, node)
 
     for match in _FILL_ABOVE_IN_PLACE(node, Match()):
         yield proposal(match, match["self"])
     for match in _FILL_ABOVE(node, Match()):
         contiguous = {"memory_format": torch.contiguous_format}
-        yield proposal(match, Call(torch.clone, (match["self"],), contiguous))
+        yield proposal(match, Expression(torch.clone, (match["self"],), contiguous))
 
 
-def masked_fill(node: Node) -> Iterator[Rewrite]:
+def masked_fill(node: Node) -> Iterator[Proposal]:
     for name, pattern in _FILLS.items():
         for match in pattern(node, Match()):
             packet = getattr(torch.ops.pypto, name)
             op = packet.Tensor if isinstance(match["value"], Node) else packet.default
             args = (match["self"], match["mask"], match["value"])
-            yield Rewrite(Call(op, args), match.nodes, (node,))
+            yield propose(op, args, match.nodes, node)
 
 
-def axpy(node: Node) -> Iterator[Rewrite]:
+def axpy(node: Node) -> Iterator[Proposal]:
     for pattern, name, sign in _AXPY_FORMS:
         for match in pattern(node, Match()):
             if match.dtype("y") == match.dtype("x") == match.dtype("scaled"):
                 args = (match["y"], match["x"], sign * match["alpha"])
                 op = getattr(torch.ops.pypto, name).default
-                yield Rewrite(Call(op, args), match.nodes, (node,))
+                yield propose(op, args, match.nodes, node)

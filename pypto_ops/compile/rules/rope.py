@@ -1,24 +1,27 @@
-"""Rotary embedding: `x * cos + rotate(x) * sin`, half-split or interleaved."""
+"""Rotary embedding: `x * cos + rotate(x) * sin`, alone or after a norm."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pypto_ops.compile.nodes import value_of
+from pypto_ops.compile.nodes import slices_last_axis, value_of
 from pypto_ops.compile.patterns import (
-    Call,
     Match,
     Pattern,
-    Rewrite,
     anything,
     call,
+    downstream,
+    either,
+    formula,
     maybe_cast,
     named,
+    number,
     tensor,
 )
+from pypto_ops.compile.proposals import Proposal, method, propose
+from pypto_ops.compile.rules.norm import rms_norm
 
 _X = tensor("x")
 
@@ -42,19 +45,6 @@ _CHUNKED_HALVES = _rotation(
 _PAIRS = _rotation(call("flatten", call("stack", call("neg", _SECOND), _FIRST, -1), -2, -1))
 
 
-def _selects(x: torch.Tensor, index: Any, start: Any, stop: Any, step: int) -> bool:
-    """Whether `x[index]` is `x[..., start:stop:step]`."""
-    *leading, last = index if isinstance(index, tuple) else (index,)
-    if not isinstance(last, slice) or leading not in ([...], [slice(None)] * (x.dim() - 1)):
-        return False
-    bounds = (last.start, 0, start), (last.stop, x.shape[-1], stop), (last.step, 1, step)
-    for given, default, wanted in bounds:
-        bound = default if given is None else value_of(given)
-        if not isinstance(bound, (int, torch.SymInt)) or not statically_known_true(bound == wanted):
-            return False
-    return True
-
-
 def _matches(node: Node) -> Iterator[tuple[Match, bool]]:
     """Each match, and whether it is interleaved."""
     for match in _CHUNKED_HALVES(node, Match()):
@@ -67,11 +57,13 @@ def _matches(node: Node) -> Iterator[tuple[Match, bool]]:
                 first, second = (0, width, 2), (1, width, 2)
             else:
                 first, second = (0, width // 2, 1), (width // 2, width, 1)
-            if _selects(x, match["first"], *first) and _selects(x, match["second"], *second):
+            if slices_last_axis(x, match["first"], *first) and slices_last_axis(
+                x, match["second"], *second
+            ):
                 yield match, interleaved
 
 
-def rope(node: Node) -> Iterator[Rewrite]:
+def rope(node: Node) -> Iterator[Proposal]:
     for match, interleaved in _matches(node):
         x, cos, sin = (value_of(match[name]) for name in ("x", "cos", "sin"))
         if {match.dtype("turned"), match.dtype("straight")} - {x.dtype, value_of(node).dtype}:
@@ -82,4 +74,35 @@ def rope(node: Node) -> Iterator[Rewrite]:
             for table in (cos, sin)
         ):
             args = (match["x"], match["cos"], match["sin"], interleaved)
-            yield Rewrite(Call(torch.ops.pypto.rope.default, args), match.nodes, (node,))
+            yield propose(torch.ops.pypto.rope.default, args, match.nodes, node)
+
+
+def _normed_and_rotated(name: str) -> Pattern:
+    """transformers moves the heads' axis between the two steps."""
+    norm = formula(
+        rms_norm, tensor(name), tensor(f"{name}_weight"), number("eps"), anything("style")
+    )
+    moved = named(f"{name} moved", call("transpose", norm, -3, -2))
+    return formula(rope, either(moved, norm), tensor("cos"), tensor("sin"), False, 0)
+
+
+_QUERIES, _KEYS = _normed_and_rotated("q"), _normed_and_rotated("k")
+
+
+def qk_norm_rope(node: Node) -> Iterator[Proposal]:
+    """Starts from the keys, and looks among the readers of their table for the queries."""
+    for keys in _KEYS(node, Match()):
+        for queries in (other for other in downstream(keys["cos"], 2) if other < node):
+            for match in _QUERIES(queries, keys):
+                q, k = (
+                    method("transpose", match[name], -3, -2)
+                    if match.get(f"{name} moved")
+                    else match[name]
+                    for name in ("q", "k")
+                )
+                rest = (
+                    match[name] for name in ("q_weight", "k_weight", "cos", "sin", "eps", "style")
+                )
+                op = torch.ops.pypto.qk_norm_rope.default
+                yield propose(op, (q, k, *rest), match.nodes, queries, node)
+                return

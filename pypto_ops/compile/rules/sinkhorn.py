@@ -8,16 +8,15 @@ from torch.fx import Node
 
 from pypto_ops.compile.nodes import value_of
 from pypto_ops.compile.patterns import (
-    Call,
     Match,
     Pattern,
-    Rewrite,
     call,
     either,
     named,
     number,
     tensor,
 )
+from pypto_ops.compile.proposals import Proposal, propose
 
 _SOFTMAX = call("softmax", tensor("x"), -1)
 
@@ -39,7 +38,7 @@ def _next_step(matrix: Node, pattern: Pattern, eps: dict[str, object]) -> Match 
     return next((match for user in matrix.users for match in step(user, start)), None)
 
 
-def sinkhorn(node: Node) -> Iterator[Rewrite]:
+def sinkhorn(node: Node) -> Iterator[Proposal]:
     """Walks forward from a softmax, for as many whole rounds as keep to the formula.
 
     Rounds after one that differs, or after a value that is used elsewhere, stay as they are.
@@ -52,7 +51,7 @@ def sinkhorn(node: Node) -> Iterator[Rewrite]:
     if shifted := _next_step(node, _plus_eps(tensor("matrix")), eps):
         matrix, nodes, eps = shifted["result"], nodes | shifted.nodes, {"eps": shifted["eps"]}
 
-    proposals: list[Rewrite] = []
+    proposals: list[Proposal] = []
     for axis in itertools.cycle((-2, -1)):
         step = _next_step(matrix, _normalisation(axis, with_eps=bool(eps)), eps)
         if step is None or (proposals and not step.nodes.issuperset(matrix.users)):
@@ -60,7 +59,5 @@ def sinkhorn(node: Node) -> Iterator[Rewrite]:
         matrix, nodes = step["result"], nodes | step.nodes
         if axis == -2:
             args = (softmax["x"], len(proposals) + 1, eps.get("eps", 0.0))
-            proposals.append(
-                Rewrite(Call(torch.ops.pypto.sinkhorn.default, args), nodes, (matrix,))
-            )
+            proposals.append(propose(torch.ops.pypto.sinkhorn.default, args, nodes, matrix))
     yield from reversed(proposals)

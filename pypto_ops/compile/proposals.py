@@ -1,0 +1,114 @@
+"""What a rule proposes: the nodes to take out of a graph, and the calls to put in."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+
+from pypto_ops.compile.nodes import hint_of, invoke, value_of
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """A call that is not in the graph yet, of a function or of a method by its name.
+
+    Its arguments are nodes, literals and other expressions.
+    """
+
+    target: Callable[..., Any] | str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def operands(self) -> Iterator[Node]:
+        """The nodes that it reads, through other expressions too."""
+        leaves: list[Any] = []
+        map_aggregate(self.args, leaves.append)
+        for leaf in leaves:
+            if isinstance(leaf, Expression):
+                yield from leaf.operands()
+            elif isinstance(leaf, Node):
+                yield leaf
+
+    @cached_property
+    def value(self) -> Any:
+        """Its result on fake tensors."""
+        args = map_aggregate(self.args, fake_of)
+        tensor = value_of(next(self.operands()))
+        with tensor.fake_mode, enable_python_dispatcher(), torch.no_grad():
+            return invoke(self.target, args, self.kwargs)
+
+
+def fake_of(arg: Any) -> Any:
+    """The value of an expression's argument. A symbolic float is read without a guard."""
+    value = arg.value if isinstance(arg, Expression) else value_of(arg)
+    return hint_of(value) if isinstance(value, torch.SymFloat) else value
+
+
+def method(name: str, *args: Any) -> Expression:
+    return Expression(name, args)
+
+
+def cast(arg: Any, dtype: torch.dtype) -> Any:
+    """`arg` in this dtype, if it is a floating tensor."""
+    value = fake_of(arg)
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != dtype:
+        return method("to", arg, dtype)
+    return arg
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """`call`, of one of our ops, takes the place of `steps`.
+
+    `results` has the steps that the rest of the graph may read, and what it will read instead.
+    """
+
+    call: Expression
+    steps: frozenset[Node]
+    results: Mapping[Node, Expression]
+
+    @property
+    def last(self) -> Node:
+        """Where the call goes."""
+        return max(self.results)
+
+    def apply(self, graph: Graph) -> None:
+        last, emitted = self.last, {}
+
+        def emit(arg: Any) -> Any:
+            if not isinstance(arg, Expression):
+                return arg
+            if isinstance(arg.value, int):  # A static size.
+                return arg.value
+            if arg not in emitted:
+                kind = "call_method" if isinstance(arg.target, str) else "call_function"
+                args = map_aggregate(arg.args, emit)
+                emitted[arg] = graph.create_node(kind, arg.target, args, dict(arg.kwargs))
+                emitted[arg].meta = {**last.meta, "example_value": arg.value}
+            return emitted[arg]
+
+        with graph.inserting_before(last):
+            replacements = {old: emit(new) for old, new in self.results.items()}
+        for old, new in replacements.items():
+            new.meta["example_value"] = value_of(old)
+            old.replace_all_uses_with(new)
+        for node in sorted(self.steps, reverse=True):
+            graph.erase_node(node)
+
+
+def propose(
+    op: OpOverload, args: tuple[Any, ...], steps: frozenset[Node], *results: Node
+) -> Proposal:
+    """The usual proposal, in which the op returns the values of `results` as they are."""
+    call = Expression(op, args)
+    if len(results) == 1:
+        return Proposal(call, steps, {results[0]: call})
+    items = {node: Expression(operator.getitem, (call, i)) for i, node in enumerate(results)}
+    return Proposal(call, steps, items)
