@@ -70,10 +70,14 @@ def window(
 
 
 def product(
-    left: pypto.Tensor, right: pypto.Tensor, dtype: pypto.DataType, transposed: bool = False
+    left: pypto.Tensor,
+    right: pypto.Tensor,
+    dtype: pypto.DataType,
+    transposed: bool = False,
+    left_transposed: bool = False,
 ) -> pypto.Tensor:
     """In the largest tiles that a cube core holds, since each load has a fixed cost."""
-    rows, depth = left.shape
+    rows, depth = left.shape[::-1] if left_transposed else left.shape
     columns = right.shape[0 if transposed else 1]
     itemsize = 4 if left.dtype == FP32 else 2
     m = min(rows, 128)
@@ -82,7 +86,7 @@ def product(
     most = LONG_LOAD_BYTES if rows <= FEW_ROWS else LOAD_BYTES
     loaded = k * min(-(-depth // k), most // _OPERAND_BYTES)
     pypto.set_cube_tile_shapes([m, m], [k, loaded], [n, n])
-    return pypto.matmul(left, right, dtype, b_trans=transposed)
+    return pypto.matmul(left, right, dtype, a_trans=left_transposed, b_trans=transposed)
 
 
 def masked(scores: pypto.Tensor, mask: pypto.Tensor) -> pypto.Tensor:

@@ -46,6 +46,9 @@ class Rows(ABC):
     @abstractmethod
     def values(self, start: Index, keys: Index) -> pypto.Tensor: ...
 
+    def keep(self, top: pypto.Tensor, total: pypto.Tensor) -> None:  # noqa: B027
+        """Is given the rows' last top and total."""
+
     def tile_for(self, matrix: pypto.Tensor) -> None:
         """Whole rows, so that a row's reduction stays in one tile.
 
@@ -86,6 +89,7 @@ class Rows(ABC):
         weights = pypto.exp(scores - top)
         total = pypto.sum(weights, -1, keepdim=True)
         if is_first and is_last:  # Dividing early lets the cube write the result.
+            self.keep(top, total)
             weights = cast_to(shares(weights, total), values.dtype)
             self._write(product(weights, values, values.dtype))
             return
@@ -96,6 +100,7 @@ class Rows(ABC):
             self.tile_for(sums)
             sums = sums + self._carried(self.sums, self.value_size) * fade
         if is_last:
+            self.keep(top, total)
             self._write(cast_to(shares(sums, total), values.dtype))
         else:
             self.top[:], self.total[:], self.sums[:] = top, total, sums

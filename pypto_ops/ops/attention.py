@@ -131,8 +131,8 @@ def _samples(make: Maker) -> Iterator[Args]:
     queries, keys = make.size(3, 40), make.size(5, 150)
     yield *inputs(1, queries, keys), None, True
     yield *inputs(2, 1, keys), make(2, 1, 1, keys, dtype=torch.bool)
-    yield make.falls_back(*inputs(2, 9, 9), make(4, 9, 9), False, None, sample_offsets(make, 9, 2))
-    yield make.falls_back(*inputs(2, keys, keys), None, True, None, sample_offsets(make, keys))
+    yield *inputs(2, 9, 9, 5, 7), make(4, 9, 9), False, 0.3, sample_offsets(make, 9, 2)
+    yield *inputs(2, keys, keys), None, True, None, sample_offsets(make, keys)
     yield *inputs(1, queries, 3, 5, 7), make(4, queries, 3), False, 0.3
     yield *inputs(1, 3, 4), make(3, 4, dtype=torch.bool), True
     yield make.falls_back(*inputs(1, 2, 0))
@@ -142,6 +142,8 @@ def _samples(make: Maker) -> Iterator[Args]:
         yield *inputs(2, 1, 2100), make(2, 1, 1, 2100, dtype=torch.bool)
         yield *inputs(2, 260, 1030, 5, 7), make(2, 4, 260, 1030), False, 0.3
         yield *inputs(2, 1, 1030), make(2, 4, 1, 1030)
+        offsets = torch.tensor([0, 3, 3, 4, 534, 600])
+        yield *inputs(1, 600, 600), make(600, 600, dtype=torch.bool), True, None, offsets
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
@@ -204,6 +206,7 @@ _attention_backward = define_op(
     f"pypto::_attention_backward(Tensor grad, {_ARGUMENTS}, Tensor? out=None, Tensor? top=None, "
     "Tensor? total=None, Tensor? offsets=None) -> (Tensor, Tensor, Tensor)",
     reference=backward_reference,
+    npu=host_wrapper("attention_backward", "attention_backward"),
     fake=_backward_fake,
     axes=f"b h _ _, {_QKV}, ~b h _ _, {_RESULTS}, ~b _ -> {_QKV}",
     flops=_backward_flops,

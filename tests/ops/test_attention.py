@@ -38,16 +38,20 @@ def result_and_gradients(function, args, grad):
     return out, *torch.autograd.grad(out, leaves, grad.to(out))
 
 
-def assert_as_sdpa(*args, device="cpu"):
-    """In the result and in all three gradients."""
+def assert_as_sdpa(*args, device="cpu", trains=True):
+    """In inference, and in training's result and three gradients."""
     grad = torch.randn(*args[0].shape[:3], args[2].shape[3]).to(args[0].dtype)
     moved = [arg.to(device) if torch.is_tensor(arg) else arg for arg in args]
     with pypto_ops.record() as calls:
-        ours = result_and_gradients(attention, moved, grad)
-    assert not any(call.fallback for call in calls if call.op == "attention")
-    assert ours[0].transpose(1, 2).is_contiguous()
-    names = ["out", "dq", "dk", "dv"]
-    assert_computes(ours, lambda *each: result_and_gradients(sdpa, each, grad), args, names)
+        ours = attention(*moved), *(result_and_gradients(attention, moved, grad) if trains else ())
+    assert not any(call.fallback for call in calls)
+    assert all(each.transpose(1, 2).is_contiguous() for each in ours)
+
+    def formula(*each):
+        results = result_and_gradients(sdpa, each, grad) if trains else [sdpa(*each)]
+        return (results[0], *results)[: len(ours)]
+
+    assert_computes(ours, formula, args, ["inference", "out", "dq", "dk", "dv"])
 
 
 def window(queries, keys, width):
@@ -57,11 +61,15 @@ def window(queries, keys, width):
 
 def test_a_fully_masked_row_is_zero_with_finite_gradients(device):
     visible = torch.tensor([[False, False], [True, True]], device=device)
-    for mask in visible, visible.float().log():
-        ones = [torch.ones(1, 1, 2, 2, device=device)] * 3
-        out, *grads = result_and_gradients(attention, [*ones, mask], ones[0])
-        assert out[0, 0].tolist() == [[0, 0], [1, 1]]
-        assert [grad.unique().tolist() for grad in (g.cpu() for g in grads)] == [[0], [0], [0.5]]
+    # The options and sizes are those of the op's samples, whose kernels are compiled already.
+    for sizes, *options in ((16, 16), visible, True), ((5, 7), visible.float().log(), False, 0.3):
+        ones = [each.fill_(1).to(device) for each in inputs(2, 2, 4, 2, *sizes)]
+        out, *grads = result_and_gradients(
+            attention, [*ones, *options], torch.ones(1, 4, 2, sizes[1])
+        )
+        for each in out, attention(*ones, *options):
+            assert each[0, :, :, 0].tolist() == [[0, 1]] * 4
+        assert [grad.unique().tolist() for grad in (g.cpu() for g in grads)] == [[0], [0], [1]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -114,8 +122,9 @@ def test_left_padding_as_transformers_eager_mask_has_it(device, matrix_units):
     """A row of nothing but the lowest number attends evenly, in its gradient too."""
     hidden = ~window(18, 18, 18)
     hidden[:, :3] = True
-    mask = hidden.to(torch.bfloat16) * torch.finfo(torch.bfloat16).min
-    assert_as_sdpa(*inputs(18, 18, dtype=torch.bfloat16), mask, device=device)
+    dtype, sizes = (torch.bfloat16, (16, 16)) if device == "cpu" else (torch.float32, (5, 7))
+    mask = hidden.to(dtype) * torch.finfo(dtype).min
+    assert_as_sdpa(*inputs(18, 18, 4, 2, *sizes, dtype=dtype), mask, False, 0.3, device=device)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1100), (20, 300)])
@@ -235,7 +244,9 @@ def test_npu_crosses_its_blocks(npu, queries, keys, mask_shape, is_causal):
     if keys > 1000:
         mask[0, ..., : keys // 2] = False
     heads = (4, 2) if queries < 100 else (2, 1)
-    assert_as_sdpa(*inputs(queries, keys, *heads, batch=2), mask, is_causal, device=npu)
+    assert_as_sdpa(
+        *inputs(queries, keys, *heads, batch=2), mask, is_causal, device=npu, trains=False
+    )
 
 
 @pytest.mark.parametrize("keys", [512, 513, 1025, 3072, 3073, 6200])

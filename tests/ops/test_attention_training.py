@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
+from pypto_ops.npu.launch import capture
 from pypto_ops.ops._attention_reference import reference
 from pypto_ops.testing.compare import assert_computes
 
@@ -182,3 +183,57 @@ def test_sharp_rows_and_a_large_mean_keep_their_gradients(product_path, queries)
     for tensors in (query * 1e4, key, value), (query, key, value + 100):
         args = *tensors, grad, None, False, None
         assert_computes(step(ops.attention, *args), partial(step, reference), args, NAMES)
+
+
+# The NPU's cases keep to the kernels that the op's samples compile.
+
+
+def test_npu_documents_across_blocks(npu):
+    offsets = offsets_of([0, 1, 513, 46], [257, 1, 302, 0])
+    tensors = inputs(2, 560)
+    assert_as_sdpa(*tensors, None, True, None, offsets, device=npu)
+    query, key, _, _ = inputs(2, 560, size=5)
+    _, _, value, grad = inputs(2, 560, size=7)
+    bias = torch.randn(2, 1, 560, 560)
+    assert_as_sdpa(query, key, value, grad, bias, False, 0.3, offsets, device=npu)
+    assert_documents_stay_apart(ops.attention, npu, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "keys", "sharpness", "mean"),
+    [
+        (torch.float32, 780, 20, 1, 0),
+        (torch.float32, 20, 530, 1, 0),
+        (torch.float32, 780, 520, 1, 0),
+        (torch.float16, 530, 530, 1, 0),
+        (torch.bfloat16, 600, 600, 1, 100),
+        (torch.bfloat16, 530, 530, 1e4, 0),
+    ],
+)
+def test_npu_gradients_of_near_and_far_queries(npu, dtype, queries, keys, sharpness, mean):
+    query, _, _, grad = inputs(1, queries, dtype=dtype)
+    _, key, value, _ = inputs(1, keys, dtype=dtype)
+    args = query * sharpness, key, value + mean, grad
+    ours = step(ops.attention, *(each.to(npu) for each in args), None, True)
+    assert_computes(ours, partial(step, reference), (*args, None, True, None), NAMES)
+
+
+def test_npu_backward_is_one_kernel_unless_it_is_given_no_results(npu):
+    *tensors, grad = (each.to(npu) for each in inputs(1, 9))
+    with capture() as calls, pypto_ops.record() as records:
+        step(ops.attention, *tensors, grad, None, True)
+    assert [call.kernel.__name__ for call in calls] == [
+        "attention_kernel",
+        "attention_backward_kernel",
+    ]
+    assert [call.op for call in records] == ["attention", "_attention_backward"]
+    alone = ops._attention_backward(grad, *tensors, None, True, None)
+    assert all(map(torch.equal, alone, step(ops.attention, *tensors, grad, None, True)[1:]))
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float32, 1024)])
+def test_npu_backward_fits_a_card(npu, fits_a_card, dtype, size):
+    tensors = (each.to(npu) for each in inputs(1, 3, size=size, dtype=dtype))
+    with capture() as calls:
+        step(ops.attention, *tensors, None, True)
+    fits_a_card(calls[1])

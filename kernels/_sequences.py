@@ -1,0 +1,137 @@
+"""What attention's prefill and backward share: which queries meet which keys, and their masks."""
+
+from dataclasses import dataclass
+
+import pypto
+import torch
+
+from pypto_ops.kernels._attention import Index, mask_type, masked, unexpanded, window
+from pypto_ops.kernels._common import check_size
+from pypto_ops.ops._offsets import read_offsets, send_table
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What is compiled in."""
+
+    dtype: torch.dtype
+    heads: int
+    group: int
+    size: int
+    value_size: int
+    is_causal: bool
+    mask_dtype: torch.dtype | None
+    mask_has_rows: bool
+
+    @classmethod
+    def of(
+        cls, query: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, is_causal: bool
+    ) -> "Variant":
+        """``mask`` is from `compact_mask`."""
+        return cls(
+            dtype=query.dtype,
+            heads=query.shape[1],
+            group=query.shape[1] // value.shape[1],
+            size=query.shape[3],
+            value_size=value.shape[3],
+            is_causal=is_causal,
+            mask_dtype=None if mask is None else mask.dtype,
+            mask_has_rows=mask is not None and mask.shape[2] > 1,
+        )
+
+    @property
+    def mask_type(self) -> pypto.DataType:
+        return mask_type(self.mask_dtype or self.dtype)
+
+
+def compact_mask(mask: torch.Tensor | None, keys: int) -> torch.Tensor | None:
+    if mask is None:
+        return None
+    mask = unexpanded(mask, keys)
+    check_size(mask)
+    return mask.contiguous()
+
+
+def mask_arguments(mask: torch.Tensor | None, rows: torch.Tensor) -> list[torch.Tensor]:
+    """As a matrix, and again for its sizes alone: a reshape in the kernel would be a task."""
+    if mask is None:
+        mask = rows.view(-1)[:1].view(1, 1, 1, 1)  # Never read.
+    return [mask.flatten(0, -2), mask]
+
+
+def by_token(tensor: torch.Tensor) -> torch.Tensor:
+    """[batch, heads, tokens, size] as a matrix with a row for each token."""
+    batch, _, tokens, _ = tensor.shape
+    return tensor.transpose(1, 2).contiguous().view(batch * tokens, -1)
+
+
+def sequence_starts(offsets: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor:
+    """The bounds of the sequences that are not empty, among all the batch's queries."""
+    batch, _, tokens, _ = query.shape
+    if offsets is None:
+        return torch.arange(0, batch * tokens + 1, tokens, dtype=torch.int32, device=query.device)
+    rows = read_offsets(offsets, batch, tokens)
+    starts = rows + tokens * torch.arange(batch, device="cpu")[:, None]
+    return send_table(starts.flatten().unique_consecutive(), query.device)
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """A document, or all of an entry of the batch."""
+
+    entry: Index
+    begin: Index
+    queries: pypto.SymbolicScalar
+    keys: pypto.SymbolicScalar
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The sizes and the mask of a launch."""
+
+    variant: Variant
+    entries: pypto.SymbolicScalar
+    queries: pypto.SymbolicScalar
+    keys: pypto.SymbolicScalar
+    mask: pypto.Tensor
+    mask_shape: list[pypto.SymbolicScalar]
+
+    def whole(self, entry: Index) -> Sequence:
+        return Sequence(entry, 0, self.queries, self.keys)
+
+    def listed(self, starts: pypto.Tensor, index: Index) -> Sequence:
+        """From `sequence_starts`. There are documents only if keys and queries are as many."""
+        first, queries = starts[index], starts[index + 1] - starts[index]
+        keys = queries + self.keys - self.queries
+        return Sequence(first // self.queries, first % self.queries, queries, keys)
+
+    def token(self, sequence: Sequence, row: Index) -> Index:
+        """A query's row in `by_token`."""
+        return sequence.entry * self.queries + sequence.begin + row
+
+    def place(self, sequence: Sequence, head: Index, row: Index) -> list[Index]:
+        """A query's corner in [batch, heads, queries] as one column."""
+        plane = sequence.entry * self.variant.heads + head
+        return [plane * self.queries + sequence.begin + row, 0]
+
+    def hide(
+        self,
+        scores: pypto.Tensor,
+        sequence: Sequence,
+        head: Index,
+        corner: list[Index],
+        valid: list[Index],
+    ) -> pypto.Tensor:
+        """Applies the mask to a block of scores, whose ``corner`` counts within the sequence."""
+        if self.variant.mask_dtype is None:
+            return scores
+        entries, heads, rows, _ = self.mask_shape
+        plane = (
+            sequence.entry * entries // self.entries * heads + head * heads // self.variant.heads
+        )
+        row, key = (sequence.begin + each for each in corner)
+        if self.variant.mask_has_rows:
+            seen = window(self.mask, [plane * rows + row, key], scores.shape, valid)
+        else:
+            seen = window(self.mask, [plane, key], [1, scores.shape[1]], [1, valid[1]])
+        return masked(scores, seen)

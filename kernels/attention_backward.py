@@ -1,0 +1,349 @@
+"""The gradients of `attention` on the NPU, from blocks of scores that are computed again.
+
+No two steps may add to one place. So the main stage takes each block of keys through its queries,
+and finds the gradients only of the near queries, which see one block of keys. A stage before it
+takes each block of the far queries through its keys.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import pypto
+import torch
+
+from pypto_ops.kernels._attention import (
+    TILE_ELEMENTS,
+    Index,
+    check_heads,
+    masked,
+    product,
+    shares,
+    window,
+)
+from pypto_ops.kernels._common import (
+    FP32,
+    aligned,
+    cast_to,
+    check_matmul_row,
+    check_size,
+    excess,
+    jit_options,
+    pto_dtype,
+    steps_within_workspace,
+)
+from pypto_ops.kernels._sequences import (
+    Batch,
+    Sequence,
+    Variant,
+    by_token,
+    compact_mask,
+    mask_arguments,
+    sequence_starts,
+)
+from pypto_ops.kernels.attention import PREFILL_BLOCK, attention_forward
+from pypto_ops.npu.graphs import once_per_device
+from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
+from pypto_ops.ops._attention_reference import scale_or_default
+
+# As in the forward, whose scores must come out again bit for bit.
+ROWS, KEYS = PREFILL_BLOCK.rows, PREFILL_BLOCK.keys
+TILES_PER_TASK, PRODUCT_TILES_PER_TASK = 2, 4
+
+
+@once_per_device
+def _triangle(device: torch.device) -> torch.Tensor:
+    """Of which every block's causal mask is a window."""
+    return torch.ones(ROWS, 2 * KEYS, dtype=torch.bool, device=device).tril(KEYS)
+
+
+def _tile_for(shape: list[int]) -> None:
+    """Whole rows, so that a row's sum stays in one tile."""
+    width = aligned(shape[1], itemsize=1)
+    pypto.set_vec_tile_shapes(min(shape[0], TILE_ELEMENTS // width // 8 * 8), width)
+
+
+@dataclass(frozen=True)
+class _Span:
+    """A block of one head's queries or keys, of which ``valid`` exist from ``start`` on."""
+
+    head: Index
+    start: Index  # Within the sequence.
+    token: Index  # Within the batch.
+    count: int
+    valid: Index
+
+    def read(self, matrix: pypto.Tensor, size: int) -> pypto.Tensor:
+        corner = [self.token, self.head * size]
+        return window(matrix, corner, [self.count, aligned(size)], [self.valid, size])
+
+    def write(self, block: pypto.Tensor, matrix: pypto.Tensor, size: int) -> None:
+        pypto.assemble(cast_to(block, matrix.dtype), [self.token, self.head * size], matrix)
+
+
+class _Sum:
+    """What a block's rows carry from step to step."""
+
+    def __init__(self, span: _Span, size: int | None = None) -> None:
+        """Without a size it is a column."""
+        self.valid = [span.valid, size or 1]
+        self.state = pypto.tensor([span.count, aligned(size) if size else 1], FP32)
+
+    def read(self) -> pypto.Tensor:
+        """A `pypto.tensor` does not remember how much of it is valid."""
+        return window(self.state, [0, 0], self.state.shape, self.valid)
+
+    def clear(self) -> None:
+        _tile_for(self.state.shape)
+        self.state[:] = pypto.full(self.state.shape, 0.0, FP32)
+
+    def add(self, term: pypto.Tensor) -> None:
+        _tile_for(self.state.shape)
+        self.state[:] = term + self.read()
+
+
+@dataclass(frozen=True)
+class _Tensors:
+    grad: pypto.Tensor
+    query: pypto.Tensor
+    key: pypto.Tensor
+    value: pypto.Tensor
+    out: pypto.Tensor
+    top: pypto.Tensor
+    total: pypto.Tensor
+    triangle: pypto.Tensor
+    mean: pypto.Tensor
+    grad_query: pypto.Tensor
+    grad_key: pypto.Tensor
+    grad_value: pypto.Tensor
+
+
+class _Gradients:
+    """Of one sequence."""
+
+    def __init__(self, batch: Batch, tensors: _Tensors, scale: float, sequence: Sequence) -> None:
+        self.batch, self.tensors, self.scale, self.sequence = batch, tensors, scale, sequence
+        self.variant, self.dtype = batch.variant, tensors.query.dtype
+        self.size, self.value_size = batch.variant.size, batch.variant.value_size
+        # The queries before this one are near.
+        self.far = sequence.queries * (KEYS // sequence.keys).min(1)
+        if self.variant.is_causal:
+            self.far = self.far.max(sequence.queries.min(KEYS))
+
+    def _queries(self, head: Index, row: Index) -> _Span:
+        valid = (self.sequence.queries - row).min(ROWS)
+        return _Span(head, row, self.batch.token(self.sequence, row), ROWS, valid)
+
+    def _keys(self, head: Index, start: Index, end: pypto.SymbolicScalar) -> _Span:
+        token = self.sequence.entry * self.batch.keys + self.sequence.begin + start
+        return _Span(head, start, token, KEYS, (end - start).min(KEYS))
+
+    def _reach(self, rows: _Span) -> pypto.SymbolicScalar:
+        keys = self.sequence.keys
+        return keys.min(rows.start + rows.valid) if self.variant.is_causal else keys
+
+    def _place(self, rows: _Span) -> list[Index]:
+        return self.batch.place(self.sequence, rows.head, rows.start)
+
+    def _column(self, tensor: pypto.Tensor, rows: _Span) -> pypto.Tensor:
+        return window(tensor, self._place(rows), [rows.count, 1], [rows.valid, 1])
+
+    def _weigh(self, rows: _Span, keys: _Span, on_diagonal: bool) -> list[pypto.Tensor]:
+        """The weights, not yet divided by their total, and their gradients."""
+        tensors, valid = self.tensors, [rows.valid, keys.valid]
+        scores, grads = (
+            product(rows.read(left, size), keys.read(right, size), FP32, transposed=True)
+            for left, right, size in (
+                (tensors.query, tensors.key, self.size),
+                (tensors.grad, tensors.value, self.value_size),
+            )
+        )
+        _tile_for(scores.shape)
+        scores = scores * self.scale
+        scores = self.batch.hide(scores, self.sequence, rows.head, [rows.start, keys.start], valid)
+        if on_diagonal:
+            corner = [0, excess(keys.start + KEYS, rows.start)]
+            scores = masked(scores, window(tensors.triangle, corner, scores.shape, valid))
+        return [pypto.exp(scores - self._column(tensors.top, rows)), grads]
+
+    def _times_keys(self, block: pypto.Tensor, keys: _Span) -> pypto.Tensor:
+        return product(block, keys.read(self.tensors.key, self.size), FP32)
+
+    def _near_queries(self, rows: _Span, keys: _Span) -> list[pypto.Tensor]:
+        """Writes their gradient. Returns the weights and the scores' gradients, rounded."""
+        weights, grads = self._weigh(rows, keys, self.variant.is_causal)
+        weights = shares(weights, pypto.sum(weights, -1, keepdim=True))  # Cheaper than a load.
+        rounded, weighted = cast_to(weights, self.dtype), weights * grads
+        grads = cast_to(weighted - weights * pypto.sum(weighted, -1, keepdim=True), self.dtype)
+        sums = self._times_keys(grads, keys)
+        _tile_for(sums.shape)
+        rows.write(sums * self.scale, self.tensors.grad_query, self.size)
+        return [rounded, grads]
+
+    def _rounded(self, rows: _Span, keys: _Span, on_diagonal: bool) -> list[pypto.Tensor]:
+        """The same two for far queries."""
+        weights, grads = self._weigh(rows, keys, on_diagonal)
+        weights = shares(weights, self._column(self.tensors.total, rows))
+        grads = weights * (grads - self._column(self.tensors.mean, rows))
+        return [cast_to(weights, self.dtype), cast_to(grads, self.dtype)]
+
+    def _far_queries(self, rows: _Span) -> None:
+        """Rows that need their mean before they have met all their keys.
+
+        The rounded result gives a guess, which alone would lose a sharp row's gradient. The scores'
+        gradients add up to the guess's error, and the weighted keys tell what that did to the sums.
+        """
+        tensors, reach = self.tensors, self._reach(rows)
+        guess, error = _Sum(rows), _Sum(rows)
+        sums, weighted_keys = _Sum(rows, self.size), _Sum(rows, self.size)
+
+        def step(keys: _Span, on_diagonal: bool) -> None:
+            weights, grads = self._weigh(rows, keys, on_diagonal)
+            weights = shares(weights, self._column(tensors.total, rows))
+            grads = weights * (grads - guess.read())
+            error.state[:] = pypto.sum(grads, -1, keepdim=True) + error.read()
+            weights, grads = cast_to(weights, self.dtype), cast_to(grads, self.dtype)
+            sums.add(self._times_keys(grads, keys))
+            weighted_keys.add(self._times_keys(weights, keys))
+
+        for _ in pypto.loop(1):
+            grad, out = (rows.read(each, self.value_size) for each in (tensors.grad, tensors.out))
+            _tile_for(out.shape)
+            guess.state[:] = pypto.sum(cast_to(grad, FP32) * cast_to(out, FP32), -1, keepdim=True)
+            for each in error, sums, weighted_keys:
+                each.clear()
+        for index in pypto.loop((reach + KEYS - 1) // KEYS):
+            keys = self._keys(rows.head // self.variant.group, index * KEYS, reach)
+            if self.variant.is_causal and pypto.cond(pypto.is_loop_end(index)):
+                step(keys, on_diagonal=True)
+            else:
+                step(keys, on_diagonal=False)
+        for _ in pypto.loop(1):
+            _tile_for(sums.state.shape)
+            pypto.assemble(guess.read() + error.read(), self._place(rows), tensors.mean)
+            corrected = sums.read() - weighted_keys.read() * error.read()
+            rows.write(corrected * self.scale, tensors.grad_query, self.size)
+
+    def of_far_queries(self, head: Index) -> None:
+        for row in pypto.loop(0, self.sequence.queries - self.far, ROWS):
+            self._far_queries(self._queries(head, self.far + row))
+
+    def _of_key_block(self, keys: _Span) -> None:
+        tensors, group, is_causal = self.tensors, self.variant.group, self.variant.is_causal
+        key_sums, value_sums = _Sum(keys, self.size), _Sum(keys, self.value_size)
+        first = keys.start if is_causal else 0
+
+        def add(rows: _Span, weights: pypto.Tensor, grads: pypto.Tensor) -> None:
+            queries = rows.read(tensors.query, self.size)
+            out_grads = rows.read(tensors.grad, self.value_size)
+            key_sums.add(product(grads, queries, FP32, left_transposed=True))
+            value_sums.add(product(weights, out_grads, FP32, left_transposed=True))
+
+        for _ in pypto.loop(1):
+            key_sums.clear()
+            value_sums.clear()
+        for index in pypto.loop((excess(self.sequence.queries, first) + ROWS - 1) // ROWS * group):
+            rows = self._queries(keys.head * group + index % group, first + index // group * ROWS)
+            if pypto.cond(rows.start < self.far):
+                add(rows, *self._near_queries(rows, keys))
+            elif is_causal and pypto.cond(rows.start < first + KEYS):
+                add(rows, *self._rounded(rows, keys, on_diagonal=True))
+            else:
+                add(rows, *self._rounded(rows, keys, on_diagonal=False))
+        for _ in pypto.loop(1):
+            _tile_for(key_sums.state.shape)
+            keys.write(key_sums.read() * self.scale, tensors.grad_key, self.size)
+            _tile_for(value_sums.state.shape)
+            keys.write(value_sums.read() * 1.0, tensors.grad_value, self.value_size)
+
+    def of_keys(self, head: Index) -> None:
+        for start in pypto.loop(0, self.sequence.keys, KEYS):
+            self._of_key_block(self._keys(head, start, self.sequence.keys))
+
+
+@functools.cache
+def _kernel(variant: Variant, scale: float) -> Kernel:
+    """The scale is compiled in: to load it with every tile would cost as much as the scores."""
+    dtype, dynamic = pto_dtype(variant.dtype), pypto.DYNAMIC
+    heads, key_heads = variant.heads, variant.heads // variant.group
+    size, value_size = variant.size, variant.value_size
+    # A wide head's products are long enough as they are.
+    tiles, products = TILES_PER_TASK, PRODUCT_TILES_PER_TASK if max(size, value_size) <= 256 else 1
+    step_bytes = 4 * ROWS * (3 * KEYS + 20 * aligned(max(size, value_size)))
+
+    @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
+    def attention_backward_kernel(
+        grad: pypto.Tensor([dynamic, heads * value_size], dtype),
+        query: pypto.Tensor([dynamic, heads * size], dtype),
+        key: pypto.Tensor([dynamic, key_heads * size], dtype),
+        value: pypto.Tensor([dynamic, key_heads * value_size], dtype),
+        out: pypto.Tensor([dynamic, heads * value_size], dtype),
+        top: pypto.Tensor([dynamic, 1], FP32),
+        total: pypto.Tensor([dynamic, 1], FP32),
+        mask: pypto.Tensor([dynamic, dynamic], variant.mask_type),
+        mask_4d: pypto.Tensor([dynamic, dynamic, dynamic, dynamic], variant.mask_type),
+        query_3d: pypto.Tensor([dynamic, dynamic, heads * size], dtype),  # For its sizes alone.
+        triangle: pypto.Tensor([dynamic, dynamic], pypto.DT_BOOL),
+        starts: pypto.Tensor([dynamic], pypto.DT_INT32),
+        mean: pypto.Tensor([dynamic, 1], FP32),
+        grad_query: pypto.Tensor([dynamic, heads * size], dtype),
+        grad_key: pypto.Tensor([dynamic, key_heads * size], dtype),
+        grad_value: pypto.Tensor([dynamic, key_heads * value_size], dtype),
+    ):
+        pypto.experimental.set_operation_options(combine_axis=True)
+        # With the key -2, PyPTO also merges tiles that share no neighbouring task.
+        pypto.set_pass_options(
+            vec_nbuffer_setting={-2: 1, -1: tiles}, cube_l1_reuse_setting={-1: products}
+        )
+        entries, sequences = query_3d.shape[0], starts.shape[0] - 1
+        sizes = entries, query_3d.shape[1], key.shape[0] // entries
+        batch = Batch(variant, *sizes, mask, mask_4d.shape)
+        read = grad, query, key, value, out, top, total, triangle
+        tensors = _Tensors(*read, mean, grad_query, grad_key, grad_value)
+        for index in pypto.loop(sequences * heads):
+            sequence = batch.listed(starts, index // heads)
+            _Gradients(batch, tensors, scale, sequence).of_far_queries(index % heads)
+        for index in pypto.loop(sequences * key_heads, submit_before_loop=True):
+            sequence = batch.listed(starts, index // key_heads)
+            _Gradients(batch, tensors, scale, sequence).of_keys(index % key_heads)
+
+    return attention_backward_kernel
+
+
+def attention_backward(
+    grad: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    out: torch.Tensor | None,
+    top: torch.Tensor | None,
+    total: torch.Tensor | None,
+    offsets: torch.Tensor | None,
+) -> list[torch.Tensor]:
+    batch, heads, tokens, size = query.shape
+    _, _, keys, value_size = value.shape
+    check_heads(query.dtype, min(keys, grad.numel()), size, value_size)
+    check_size(grad, query, key, value)
+    check_matmul_row(heads * max(size, value_size))
+    scale = scale_or_default(query, scale)
+    if not abs(scale) <= torch.finfo(torch.float32).max:
+        raise Unsupported("PyPTO multiplies by no infinite or NaN scalar")
+    if out is None:
+        out, top, total = attention_forward(query, key, value, mask, is_causal, scale, offsets)
+    starts, mask = sequence_starts(offsets, query), compact_mask(mask, keys)
+    matrices = [by_token(each) for each in (grad, query, key, value, out)]
+    columns = [each.contiguous().view(-1, 1) for each in (top, total)]
+    grads = [torch.empty_like(each) for each in matrices[1:4]]
+    launch(
+        _kernel(Variant.of(query, value, mask, is_causal), scale),
+        *(*matrices, *columns, *mask_arguments(mask, matrices[1])),
+        *(matrices[1].view(batch, tokens, -1), _triangle(query.device), starts),
+        *(torch.empty_like(columns[0]), *grads),
+    )
+    return [
+        each.view(like.transpose(1, 2).shape).transpose(1, 2)
+        for each, like in zip(grads, (query, key, value), strict=True)
+    ]
