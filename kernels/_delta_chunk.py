@@ -15,15 +15,16 @@ from typing import NamedTuple
 
 import pypto
 
-from pypto_ops.kernels._common import FP32, MAX_MATMUL_ROW, cast_to, own_task, trimmed
-from pypto_ops.kernels._delta_heads import as_column, column_sums
+from pypto_ops.kernels._common import FP32, MAX_MATMUL_ROW, cast_to, own_task, part_of, trimmed
+from pypto_ops.kernels._delta_heads import as_column, as_row
 from pypto_ops.kernels._delta_plan import (
     BEFORE,
     CHUNK,
     FIRST_JOIN,
     JOINS,
-    SAME,
-    UNJOINED,
+    LEAF,
+    SAME_LEAF,
+    SAME_PLACE,
     UP_TO,
     Index,
     Plan,
@@ -58,6 +59,15 @@ def filled(ragged: pypto.Tensor) -> pypto.Tensor:
     return pypto.fillpad(ragged, "constant", 0.0)
 
 
+def divided(x: pypto.Tensor, lengths: pypto.Tensor | None) -> pypto.Tensor:
+    return x if lengths is None else x / lengths
+
+
+def _copy(view: pypto.Tensor) -> pypto.Tensor:
+    """On chip, with a buffer of its own to reshape."""
+    return view + 0.0
+
+
 @dataclass
 class Operands:
     """A kernel's arguments, laid out by ``_delta_plan.py``."""
@@ -81,13 +91,15 @@ class Operands:
             yield [Chunk(self, head + first + i, key_head, row, tokens) for i in range(group)]
 
 
-class Gates(NamedTuple):
-    """Columns. The state has a row for each element of a key, and so has ``across``."""
+class Keys(NamedTuple):
+    """A chunk's keys, normalised if asked, and its gates."""
 
-    beta: pypto.Tensor
-    from_start: pypto.Tensor
-    to_end: pypto.Tensor
-    across: pypto.Tensor
+    lengths: pypto.Tensor | None  # A column: what each key was divided by.
+    from_start: pypto.Tensor  # A column of decays.
+    across: pypto.Tensor  # The whole chunk's decay, as a column for the state.
+    recalling: pypto.Tensor  # The keys that read the first state.
+    writing: pypto.Tensor  # The keys that write to the last one, with beta.
+    weights: pypto.Tensor  # Takes a `with_keys` to what each row sees of each residual.
 
 
 @dataclass
@@ -146,16 +158,6 @@ class Chunk:
 
     # Arithmetic
 
-    def gates(self) -> Gates:
-        g = self._g()
-        up_to = self.mask(UP_TO) * g
-        return Gates(
-            beta=as_column(self.beta()),
-            from_start=pypto.exp(row_sums(up_to)),
-            to_end=pypto.exp(row_sums(up_to - g) * -1.0),
-            across=pypto.exp(row_sums(pypto.expand_clone(g, [self.heads.key_size, CHUNK]))),
-        )
-
     def with_keys(self, *directions: pypto.Tensor) -> list[pypto.Tensor]:
         """``x @ k.T`` for each, to be `filled`. It is taken before `l2norm`, in the inputs' dtype,
         which loses nothing: the cube multiplies 16-bit numbers exactly, and adds up in fp32."""
@@ -169,33 +171,93 @@ class Chunk:
         with self.task():
             return [product(x, k, b_trans=True) for x in lefts]
 
-    def decay(self) -> pypto.Tensor:
+    def decays(self) -> tuple[pypto.Tensor, ...]:
+        """From token to token, from the start (a column), to the end (a row), and across."""
+        g = self._g()
+        column, up_to = as_column(g), self.mask(UP_TO)
         # Sums over each span: differences of one running sum would cancel under strong decay.
-        spans = pypto.cumsum(self.mask(BEFORE) * as_column(self._g()), 0)
-        return pypto.exp(spans) * self.mask(UP_TO)
+        decay = pypto.exp(pypto.cumsum(self.mask(BEFORE) * column, 0)) * up_to
+        across = pypto.expand_clone(pypto.exp(row_sums(g)), [1, self.heads.key_size])
+        return (
+            decay,
+            pypto.exp(row_sums(up_to * g)),
+            part_of(decay, 0, CHUNK - 1, 1),
+            as_column(across),
+        )
 
-    def overlap(self, kk: pypto.Tensor, decay: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
-        """Given the product of the keys. Also the weights that take any `with_keys` to scores."""
-        kk = filled(kk)
-        if not self.heads.l2norm:
-            return kk * decay * self.mask(BEFORE), decay
-        lengths = pypto.sqrt(column_sums(kk * self.mask(SAME)) + L2NORM_EPS)
-        weights = decay / lengths
-        return kk * weights * self.mask(BEFORE) / as_column(lengths), weights
+    def keys(self) -> Keys:
+        with self.task():
+            decay, from_start, to_end, across = self.decays()
+            (k, lengths), beta = self.load_direction(self.operands.k), self.beta()
+            k = divided(k, lengths)
+            weights = decay * (beta if lengths is None else beta / as_row(lengths))
+            return Keys(
+                lengths, from_start, across, k * from_start, k * as_column(to_end * beta), weights
+            )
 
-    def inverse(self, work: pypto.Tensor, step: pypto.Tensor) -> pypto.Tensor:
-        for level in range(1, JOINS):
-            work = product(step, work)
+    def system(self, kk: pypto.Tensor, keys: Keys) -> tuple[pypto.Tensor, pypto.Tensor]:
+        """The strictly lower matrix that ties the residuals, and the inverse of it plus one."""
+        with self.task():
+            lower = divided(filled(kk) * keys.weights, keys.lengths) * self.mask(BEFORE)
+            inverse = self._invert_leaves(lower)
+        # A power series would take as many products, and overflows when keys repeat. And on nearly
+        # equal keys, the other order of the two products doubles the error.
+        for level in range(JOINS):
             with self.task():
-                step = work * self.mask(FIRST_JOIN + level)
-                if level == JOINS - 1:
-                    work = work * self.mask(UNJOINED)
-        return product(step, work)
+                corners = product(inverse, product(lower, inverse))
+            with self.task():
+                inverse = inverse - corners * self.mask(FIRST_JOIN + level)
+        return lower, inverse
 
-    def start_inverse(self, lower: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
-        work = lower + self.mask(SAME) * 2.0
-        return work, work * self.mask(FIRST_JOIN)
+    def _invert_leaves(self, lower: pypto.Tensor) -> pypto.Tensor:
+        """By substitution, in all of them at once, as ``[row, leaf, column]``."""
+        count, same_leaf = CHUNK // LEAF, self.mask(SAME_LEAF)
+        shape, stacked = [LEAF, count, LEAF], [count, LEAF, CHUNK]
+        leaves = lower * same_leaf
+        while (half := leaves.shape[0] // 2) >= LEAF:
+            leaves = part_of(leaves, 0, 0, half) + part_of(leaves, 0, half, half)
+        columns = pypto.transpose(pypto.reshape(leaves, [CHUNK, LEAF]), 0, 1)
+        identity = _copy(pypto.view(self.operands.masks, [LEAF, CHUNK], [SAME_PLACE * CHUNK, 0]))
+        inverse = pypto.reshape(identity, shape)
+        for row in range(LEAF - 1):
+            pypto.set_vec_tile_shapes(CHUNK, TILE_COLUMNS)
+            factors = pypto.reshape(_copy(part_of(columns, 0, row, 1)), [LEAF, count, 1])
+            pypto.set_vec_tile_shapes(*shape)
+            inverse = inverse - pypto.expand_clone(part_of(inverse, 0, row, 1), shape) * factors
+        inverse = pypto.reshape(inverse, [1, LEAF, CHUNK])
+        pypto.set_vec_tile_shapes(*stacked)
+        repeated = pypto.reshape(pypto.expand_clone(inverse, stacked), [CHUNK, CHUNK])
+        pypto.set_vec_tile_shapes(CHUNK, TILE_COLUMNS)
+        return repeated * same_leaf
 
+    def solve(
+        self,
+        lower: pypto.Tensor,
+        inverse: pypto.Tensor,
+        given: pypto.Tensor,
+        transposed: bool = False,
+    ) -> pypto.Tensor:
+        """``inverse @ given``, refined once: on nearly equal keys its error would show in fp32."""
+        with self.task():
+            guess = product(inverse, given, a_trans=transposed)
+            others = product(lower, guess, a_trans=transposed)
+        with self.task():
+            unexplained = given - guess - others
+        with self.task():
+            correction = product(inverse, unexplained, a_trans=transposed)
+        with self.task():
+            return guess + correction
 
-def divided(x: pypto.Tensor, lengths: pypto.Tensor | None) -> pypto.Tensor:
-    return x if lengths is None else x / lengths
+    def advance(
+        self, keys: Keys, lower: pypto.Tensor, inverse: pypto.Tensor, state: pypto.Tensor
+    ) -> tuple[pypto.Tensor, pypto.Tensor]:
+        """The residuals and the next state."""
+        with self.task():
+            recalled = product(keys.recalling, state)
+        with self.task():
+            missing = self.load_values(self.operands.v) - recalled
+        residual = self.solve(lower, inverse, missing)
+        with self.task():
+            written = product(keys.writing, residual, a_trans=True)
+        with self.task():
+            return residual, state * keys.across + written

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pypto
 import torch
 
-from pypto_ops.kernels._common import aligned, check_size
+from pypto_ops.kernels._common import aligned, check_size, part_of
 
 TILE_ROWS = 128
 
@@ -62,6 +62,14 @@ def as_column(row: pypto.Tensor) -> pypto.Tensor:
     column = pypto.amax(spread, -1, keepdim=True)
     pypto.set_vec_tile_shapes(*tile)
     return column
+
+
+def as_row(column: pypto.Tensor) -> pypto.Tensor:
+    block, tile = aligned(1, itemsize=4), pypto.get_vec_tile_shapes()
+    pypto.set_vec_tile_shapes(TILE_ROWS, block)
+    spread = pypto.transpose(pypto.expand_clone(column, [column.shape[0], block]), 0, 1)
+    pypto.set_vec_tile_shapes(*tile)
+    return part_of(spread, 0, 0, 1)
 
 
 def column_sums(x: pypto.Tensor) -> pypto.Tensor:

@@ -22,9 +22,12 @@ CHUNK = 128
 MOST_HEADS = 16
 LEAST_STEPS = 4
 
-# The masks, in the order in which they are stacked. The rest join blocks of 1, 2, 4... tokens.
-UP_TO, BEFORE, SAME, UNJOINED, FIRST_JOIN = range(5)
-JOINS = CHUNK.bit_length() - 1
+# A chunk's system is inverted in diagonal blocks of this size, which are then joined in pairs.
+LEAF = 16
+JOINS = (CHUNK // LEAF).bit_length() - 1
+
+# The masks, in the order in which they are stacked.
+UP_TO, BEFORE, SAME_PLACE, SAME_LEAF, FIRST_JOIN = range(5)
 MASKS_SHAPE = [(FIRST_JOIN + JOINS) * CHUNK, CHUNK]
 
 Index = pypto.SymbolicScalar | int
@@ -94,9 +97,6 @@ def stacked_masks(device: torch.device) -> torch.Tensor:
     """Entry ``[i, j]`` of each tells how token j stands to token i."""
     j = torch.arange(CHUNK, dtype=torch.int32, device=device)
     i = j[:, None]
-    blocks = [i // 2**level == j // 2**level for level in range(JOINS + 1)]
-    up_to, before, same = (mask.float() for mask in (j <= i, j < i, j == i))
-    corners = [before * (whole & ~half) for half, whole in itertools.pairwise(blocks)]
-    half = same / 2
-    joins = (half - corner for corner in corners)
-    return torch.cat([up_to, before, same, 1 - half - corners[-1], *joins])
+    blocks = [i // (LEAF << level) == j // (LEAF << level) for level in range(JOINS + 1)]
+    corners = [(j < i) & whole & ~half for half, whole in itertools.pairwise(blocks)]
+    return torch.cat([j <= i, j < i, j % LEAF == i % LEAF, blocks[0], *corners]).float()

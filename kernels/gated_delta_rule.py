@@ -6,7 +6,15 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import FP32, cast_to, jit_options, pto_dtype
-from pypto_ops.kernels._delta_chunk import Chunk, Operands, divided, filled, product, set_options
+from pypto_ops.kernels._delta_chunk import (
+    Chunk,
+    Keys,
+    Operands,
+    divided,
+    filled,
+    product,
+    set_options,
+)
 from pypto_ops.kernels._delta_heads import Heads, padded, states_of
 from pypto_ops.kernels._delta_plan import (
     CHUNK,
@@ -22,40 +30,62 @@ from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._offsets import check_offsets
 
 
+def _advance_quickly(
+    chunk: Chunk,
+    keys: Keys,
+    inverse: pypto.Tensor,
+    v: pypto.Tensor,
+    scores: pypto.Tensor,
+    state: pypto.Tensor,
+) -> tuple[pypto.Tensor, ...]:
+    """For a 16-bit result: two factors of what it reads within the chunk, and the next state.
+
+    The inverse goes into the keys and the scores, which leaves two tasks between one state and the
+    next. It also lets the factors be rounded to bf16. The residuals could not be: on nearly equal
+    keys they are large, and cancel.
+    """
+    narrow = _narrow(chunk)
+    with chunk.task():
+        writing = product(inverse, keys.writing, a_trans=True)
+        shares = product(scores, inverse, narrow)
+        written = product(writing, v, a_trans=True)
+    with chunk.task():
+        recalled = product(keys.recalling, state)
+        erased = product(writing, recalled, a_trans=True)
+    with chunk.task():
+        missing = cast_to(v - recalled, narrow)
+    with chunk.task():
+        return shares, missing, state * keys.across + written - erased
+
+
+def _narrow(chunk: Chunk) -> pypto.DataType:
+    """For the products that only the result depends on. A state may leave the range of fp16."""
+    return pypto.DT_BF16 if chunk.operands.v.dtype == pypto.DT_BF16 else FP32
+
+
 def _run_chunk(
     chunk: Chunk, qk: pypto.Tensor, kk: pypto.Tensor, state: pypto.Tensor, out: pypto.Tensor
 ) -> pypto.Tensor:
     """Stores the chunk's results, and returns the next state."""
-    operands, narrow = chunk.operands, pypto.DT_BF16 if out.dtype == pypto.DT_BF16 else FP32
+    keys = chunk.keys()
+    lower, inverse = chunk.system(kk, keys)
     with chunk.task():
-        gates = chunk.gates()
-        k = divided(*chunk.load_direction(operands.k))
-        recalling, writing = k * gates.from_start, k * (gates.to_end * gates.beta)
-        q, q_lengths = chunk.load_direction(operands.q)
-        reading = cast_to(q * gates.from_start, narrow)
+        ones = pypto.full([CHUNK, 1], 1.0, FP32)  # Ties the values to the rest of this task.
+        q, lengths = chunk.load_direction(chunk.operands.q)
+        scale = divided(ones * chunk.heads.query_scale, lengths)
+        reading = cast_to(q * (keys.from_start * scale), _narrow(chunk))
+        scores = filled(qk) * keys.weights * scale
+        v = None if out.dtype == FP32 else chunk.load_values(chunk.operands.v) * ones
+    if v is None:
+        seen, next_state = chunk.advance(keys, lower, inverse, state)
+    else:
+        scores, seen, next_state = _advance_quickly(chunk, keys, inverse, v, scores, state)
     with chunk.task():
-        beta = chunk.beta()
-        overlap, weights = chunk.overlap(kk, chunk.decay())
-        scores = filled(qk) * weights * beta
-        started = chunk.start_inverse(overlap * beta)
-    inverse = chunk.inverse(*started)
+        state = cast_to(state, reading.dtype)
     with chunk.task():
-        writing = product(inverse, writing, a_trans=True)
-        scores = product(scores, inverse, narrow)
-
+        old, new = product(reading, state), product(scores, seen)
     with chunk.task():
-        recalled = product(recalling, state)
-    with chunk.task():
-        missing = chunk.load_values(operands.v) - recalled
-        narrow_missing = cast_to(missing, narrow)
-    with chunk.task():
-        written = product(writing, missing, a_trans=True)
-    with chunk.task():
-        next_state, narrow_state = state * gates.across + written, cast_to(state, narrow)
-    with chunk.task():
-        old, new = product(reading, narrow_state), product(scores, narrow_missing)
-    with chunk.task():
-        chunk.store(divided(old + new, q_lengths) * chunk.heads.query_scale, chunk.head, out)
+        chunk.store(old + new, chunk.head, out)
     return next_state
 
 

@@ -21,12 +21,11 @@ from pypto_ops.kernels._delta_chunk import (
     row_sums,
     set_options,
 )
-from pypto_ops.kernels._delta_heads import Heads, column_sums, states_of
+from pypto_ops.kernels._delta_heads import Heads, as_column, as_row, column_sums, states_of
 from pypto_ops.kernels._delta_plan import (
     BEFORE,
     CHUNK,
     MASKS_SHAPE,
-    SAME,
     UP_TO,
     Index,
     Plan,
@@ -37,6 +36,9 @@ from pypto_ops.kernels._delta_plan import (
 )
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._offsets import check_offsets
+
+# The gradient of v is beta times that of the update. Below this, beta is not divided out of it.
+_LEAST_DIVISOR = 2.0**-10
 
 
 class _Entry(NamedTuple):
@@ -78,26 +80,6 @@ class _Gradients:
     beta: pypto.Tensor
 
 
-def _advance(chunk: Chunk, kk: pypto.Tensor, state: pypto.Tensor) -> tuple[_Entry, pypto.Tensor]:
-    """The chunk's entry, and the next state."""
-    with chunk.task():
-        gates = chunk.gates()
-        k = divided(*chunk.load_direction(chunk.operands.k))
-        recalling, writing = k * gates.from_start, k * (gates.to_end * gates.beta)
-    with chunk.task():
-        started = chunk.start_inverse(chunk.overlap(kk, chunk.decay())[0] * chunk.beta())
-    inverse = chunk.inverse(*started)
-    with chunk.task():
-        recalled = product(recalling, state)
-    with chunk.task():
-        missing = chunk.load_values(chunk.operands.v) - recalled
-    with chunk.task():
-        residual = product(inverse, missing)
-        written = product(writing, residual, a_trans=True)
-    with chunk.task():
-        return _Entry(state, inverse, residual), state * gates.across + written
-
-
 class _Directions(NamedTuple):
     """A key head's chunk. Both are normalised if asked, and neither is scaled."""
 
@@ -117,25 +99,39 @@ class _Directions(NamedTuple):
         return cls(q, k, q_lengths, k_lengths, *chunk.with_keys(*given))
 
 
+class _Gates(NamedTuple):
+    """Columns."""
+
+    beta: pypto.Tensor
+    from_start: pypto.Tensor
+    to_end: pypto.Tensor
+    across: pypto.Tensor
+
+
 class _Backward:
     """One value head's chunk. The queries' scale is applied to the gradient of the result.
 
-    ``scores`` and ``overlap`` lack beta, so that its gradient needs no division by it.
+    ``scores`` and ``overlap`` lack beta, so that it has a gradient where it is zero.
     """
 
     def __init__(self, chunk: Chunk, keys: _Directions, entry: _Entry, grads: _Gradients) -> None:
         self.chunk, self.keys, self.entry, self.grads = chunk, keys, entry, grads
         with chunk.task():
-            self.gates = gates = chunk.gates()
+            decay, from_start, to_end, across = chunk.decays()
+            beta = chunk.beta()
+            self.gates = gates = _Gates(as_column(beta), from_start, as_column(to_end), across)
+            self.shares = decay * beta
+            weights = decay if keys.k_lengths is None else decay / as_row(keys.k_lengths)
+        with chunk.task():
             self.recalling = keys.k * gates.from_start
             self.writing = keys.k * (gates.to_end * gates.beta)
             self.d_out = chunk.load_values(grads.out) * chunk.heads.query_scale
             self.d_read = self.d_out * gates.from_start
         with chunk.task():
-            decay, beta = chunk.decay(), chunk.beta()
-            self.overlap, weights = chunk.overlap(keys.kk, decay)
+            beta = chunk.beta()
+            self.overlap = divided(filled(keys.kk) * weights, keys.k_lengths) * chunk.mask(BEFORE)
             self.scores = divided(filled(keys.qk) * weights, keys.q_lengths)
-            self.shares, self.full_scores = decay * beta, self.scores * beta
+            self.lower, self.full_scores = self.overlap * beta, self.scores * beta
 
     def to_start(self, d_next: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
         """The gradients of the values and of the chunk's first state."""
@@ -146,8 +142,8 @@ class _Backward:
             via_next = product(self.writing, d_next)
         with chunk.task():
             d_residual = via_out + via_next
+        dv = chunk.solve(self.lower, self.entry.inverse, d_residual, transposed=True)
         with chunk.task():
-            dv = product(self.entry.inverse, d_residual, a_trans=True)
             recalled = product(self.recalling, dv, a_trans=True)
         with chunk.task():
             read = product(self.keys.q, self.d_read, a_trans=True)
@@ -183,7 +179,11 @@ class _Backward:
             dq = q_read + q_within
             dk = k_written * gates.beta - k_read + k_within - k_later - k_earlier
         with chunk.task():
-            chunk.store_gate(by_origin + column_sums(chunk.mask(SAME) * by_end), self.grads.beta)
+            # The quotient is the more accurate, since the sum may cancel.
+            beta, summed = chunk.beta(), by_origin + as_row(by_end)
+            quotient = as_row(row_sums(dv * residual)) / beta
+            d_beta = pypto.where(pypto.gt(pypto.abs(beta), _LEAST_DIVISOR), quotient, summed)
+            chunk.store_gate(d_beta, self.grads.beta)
             # g[t] is in every decay whose span holds token t. Summing just those keeps the
             # gradient's relative precision under strong decay, where it is tiny.
             up_to = chunk.mask(UP_TO)
@@ -221,8 +221,10 @@ class _Passes:
         for group in self.operands.groups(first % count, row, left):
             (kk,) = group[0].with_keys(self.operands.k)
             for chunk, state in zip(group, carried, strict=False):
-                entry, next_state = _advance(chunk, kk, state)
-                self.tape.write(chunk, first // count, entry)
+                keys = chunk.keys()
+                lower, inverse = chunk.system(kk, keys)
+                residual, next_state = chunk.advance(keys, lower, inverse, state)
+                self.tape.write(chunk, first // count, _Entry(state, inverse, residual))
                 state[:] = next_state
 
     def backward(self, first: Index, row: Index, left: Index, d_states: list[pypto.Tensor]) -> None:

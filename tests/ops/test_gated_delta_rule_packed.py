@@ -15,7 +15,7 @@ BACKWARD = OPS[torch.ops.pypto._gated_delta_rule_backward.default]
 ROWS = [[0, 0, 1, 129, 130, 135, 270], [0, 33, 33, 33, 269, 270, 270]]
 
 
-def packed(offsets, heads=(1, 2), sizes=(16, 24)):
+def packed(offsets, heads=(2, 4), sizes=(16, 12)):
     """The arguments up to the initial state, and the gradients of both results."""
     batch, tokens = len(offsets), offsets[0][-1]
     q, k = torch.randn(2, batch, tokens, heads[0], sizes[0])
