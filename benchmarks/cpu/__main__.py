@@ -22,14 +22,17 @@ def main() -> None:
     parser.add_argument("topics", nargs="*", metavar="TOPIC", help=f"of {', '.join(topics)}")
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases with this in their name")
     parser.add_argument("--warm", action="store_true", help="fill Inductor's cache; time nothing")
-    parser.add_argument("--record", action="store_true", help="store the results in recorded/")
+    parser.add_argument(
+        "--record", action="store_true", help="store the results; rewrite the pages"
+    )
+    parser.add_argument("--pages", action="store_true", help="only rewrite the pages and chart")
     options = parser.parse_args()
     if unknown := set(options.topics) - set(topics):
         parser.error(f"no such topic: {', '.join(unknown)}")
 
     torch.set_num_threads(THREADS)
     keep_freed_memory()
-    for topic in options.topics or topics:
+    for topic in [] if options.pages else options.topics or topics:
         cases = list(importlib.import_module(f"benchmarks.cpu.{topic}").cases())
         for case in cases:
             if options.k not in case.name:
@@ -45,6 +48,8 @@ def main() -> None:
             print(report.row(record), flush=True)
             if options.record:
                 records.store(topic, record, (case.name for case in cases))
+    if options.record or options.pages:
+        report.publish()
 
 
 if __name__ == "__main__":

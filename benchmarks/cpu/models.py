@@ -123,7 +123,7 @@ def decode(
     return runs
 
 
-def prefill(name: str, layers: int, inductor: bool = False) -> dict[str, Run]:
+def prefill(name: str, layers: int | None, inductor: bool = False) -> dict[str, Run]:
     models, tokens = contenders(name, torch.bfloat16, layers), prompt()
     runs: dict[str, Run] = {
         label: partial(torch.no_grad()(model), tokens, use_cache=True, logits_to_keep=1)
@@ -156,7 +156,7 @@ def cases() -> Iterator[Case]:
     targets = {"stock": 1.9, NO_MKLDNN: 1.25}
     yield Case(f"{name} bf16 decode", partial(decode, name, bf16), targets, 9)
     yield Case(f"{name} fp32 decode", partial(decode, name, fp32), {"stock": 1.6}, 9)
-    yield Case(f"{name} bf16 prefill, 2 layers", partial(prefill, name, 2), {"stock": 1.1}, 3)
+    yield Case(f"{name} bf16 prefill", partial(prefill, name, None, True), {"stock": 1.1}, 5)
     yield Case(f"{name} fp32 training step, 2 layers", partial(train, name, 2), {"stock": 1}, 5)
 
     name = "Qwen3.5-0.8B"

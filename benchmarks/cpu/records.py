@@ -44,12 +44,23 @@ class Record:
     def median(self, contender: str) -> float:
         return statistics.median(self.rounds[contender])
 
+    def _ratios(self, peer: str) -> list[float]:
+        """Round by round, so that both sides of each met the same load from the neighbours."""
+        return [a / b for a, b in zip(self.rounds[peer], self.rounds[OURS], strict=True)]
+
     def ratio(self, peer: str) -> float:
-        return self.median(peer) / self.median(OURS)
+        return statistics.median(self._ratios(peer))
+
+    def spread(self, peer: str) -> tuple[float, float] | None:
+        """Where the middle half of the rounds' ratios lie, if there are enough rounds."""
+        if len(ratios := self._ratios(peer)) < 3:
+            return None
+        low, _, high = statistics.quantiles(ratios, method="inclusive")
+        return low, high
 
     def best(self, peers: str) -> str:
         """The strongest of some peers that "|" joins."""
-        return min(peers.split("|"), key=self.median)
+        return min(peers.split("|"), key=self.ratio)
 
 
 def machine() -> str:

@@ -1,7 +1,15 @@
-"""Turns records into the rows of a table."""
+"""Turns the records into the manual's tables and its chart."""
 
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import pages
+from benchmarks.cpu import _chart, _headlines, records
 from benchmarks.cpu.harness import OURS
 from benchmarks.cpu.records import Record
+
+SUMMARY, FULL = pages.DOCS / "performance.md", pages.DOCS / "performance-tables.md"
 
 
 def amount(record: Record, contender: str) -> str:
@@ -12,14 +20,56 @@ def amount(record: Record, contender: str) -> str:
     return f"{value * scale:.3g} {unit}"
 
 
-def row(record: Record) -> str:
+def row(record: Record, mark: str = "") -> str:
     verdicts = []
     for peers, target in record.targets.items():
         if target is not None:
             peer = record.best(peers)
             short = 1 - record.ratio(peer) / target
-            verdict = f"**missed by {short:.0%}**" if short > 0 else "met"
+            verdict = f"**missed by {max(short, 0.01):.0%}**" if short > 0 else "met"
             verdicts.append(f"{target:.3g}× {peer}: {verdict}")
-    order = dict.fromkeys([*map(record.best, record.targets), *record.peers])
-    ratios = ", ".join(f"{record.ratio(peer):.3g}× {peer}" for peer in order)
-    return f"| {record.name} | {amount(record, OURS)} | {ratios} | {'; '.join(verdicts)} |"
+    peers = sorted(record.peers, key=record.ratio)
+    ratios = [f"{record.ratio(peer):.3g}× {peer}" for peer in peers]
+    if peers and (spread := record.spread(peers[0])):
+        ratios[0] += " ({:.3g} to {:.3g})".format(*spread)
+    cells = record.name + mark, amount(record, OURS), ", ".join(ratios), "; ".join(verdicts)
+    return f"| {' | '.join(cells)} |"
+
+
+def headlines() -> Iterator[str]:
+    yield "| Case | Ours | Times better | Than | What it means |"
+    yield "|---|--:|--:|---|---|"
+    for headline, record in _headlines.shown():
+        cells = (
+            headline.label,
+            amount(record, OURS),
+            headline.ratio(record),
+            headline.against(record),
+        )
+        yield f"| {' | '.join(cells)} | {headline.meaning} |"
+
+
+def tables() -> dict[str, list[str]]:
+    """Each topic's table, and the list of the set-ups that their rows come from."""
+    every = {topic: records.load(topic).values() for topic in records.topics()}
+    counts = Counter(record.machine for topic in every.values() for record in topic)
+    marks = {
+        machine: " " * bool(i) + "†" * i for i, (machine, _) in enumerate(counts.most_common())
+    }
+    header = ["| Case | Ours | Peer ÷ ours | Target |", "|---|--:|---|---|"]
+    return {
+        "machines": [f"-{mark or ' Unmarked'}: {machine}." for machine, mark in marks.items()],
+        **{t: header + [row(r, marks[r.machine]) for r in found] for t, found in every.items()},
+    }
+
+
+def texts() -> dict[Path, str]:
+    return {
+        SUMMARY: pages.filled(SUMMARY, {"headlines": headlines()}),
+        FULL: pages.filled(FULL, tables()),
+    }
+
+
+def publish() -> None:
+    pages.write(texts())
+    _chart.save(_chart.draw(list(_headlines.shown())))

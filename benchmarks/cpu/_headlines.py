@@ -1,0 +1,115 @@
+"""The rows that open docs/performance.md: ordinary inputs, each against its strongest peer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from benchmarks.cpu import records
+from benchmarks.cpu.records import Record
+
+SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Headline:
+    label: str
+    topic: str
+    case: str
+    meaning: str
+    peer_prefix: str = ""  # For peers whose names say nothing outside their own table.
+    yardstick: str = ""  # A contender that does other work, and so is no peer.
+
+    def strongest(self, record: Record) -> str:
+        return min((peer for peer in record.peers if peer != self.yardstick), key=record.ratio)
+
+    def ratio(self, record: Record) -> str:
+        return f"{record.ratio(self.strongest(record)):#.2g}".rstrip(".")
+
+    def against(self, record: Record) -> str:
+        return self.peer_prefix + self.strongest(record)
+
+
+HEADLINES = [
+    Headline(
+        "A training step of Qwen3-0.6B, 2,048 packed tokens",
+        "training",
+        "Qwen3-0.6B full step",
+        "What `patch(model, fused_loss=True)` gives a whole forward and backward pass.",
+    ),
+    Headline(
+        "The peak memory of that step",
+        "training",
+        "Qwen3-0.6B full step, memory",
+        "The fused loss never holds all the logits.",
+    ),
+    Headline(
+        "Prefill of patched Qwen3-0.6B, 512 tokens",
+        "models",
+        "Qwen3-0.6B bf16 prefill",
+        "Most of it is matrix products, where torch is as fast as we are. llama.cpp is slower.",
+    ),
+    Headline(
+        "Decoding 16 tokens after that prompt",
+        "llama",
+        "Qwen3-0.6B bf16 decode, 16 tokens",
+        "Level. Both wait for the weights to come from memory.",
+        "llama.cpp ",
+    ),
+    Headline(
+        "`attention` and its backward, 512 tokens, causal",
+        "attention",
+        "`attention` bf16, 512 tokens, causal, with backward",
+        "Against PyTorch's own fused kernel. The gain is smaller in fp32.",
+    ),
+    Headline(
+        "Training one mixture-of-experts layer, 256 tokens",
+        "moe",
+        "MoE layer bf16 (2048, 768, top 8 of 128), training on 256 tokens",
+        "A layer of Qwen3-30B-A3B, with the gradient of every weight.",
+        "transformers' ",
+    ),
+    Headline(
+        "`gated_delta_rule`, 512 tokens",
+        "delta",
+        "`gated_delta_rule` bf16, 16 heads of 128, 512 tokens",
+        "Qwen3.5's linear attention. Ours walks the tokens with the state in cache.",
+    ),
+    Headline(
+        "`rms_norm`, 512 tokens",
+        "rows",
+        "`rms_norm` bf16 [512, 1024]",
+        "Inductor fuses such an op too, so little is left to gain. RoPE and SwiGLU are alike.",
+    ),
+    Headline(
+        "`mhc_pre`, 512 tokens",
+        "mhc",
+        "`mhc_pre` bf16 [512, 4, 4096]",
+        "DeepSeek-V4's hyper-connection: a norm, a product and Sinkhorn's rounds in one op.",
+    ),
+    Headline(
+        "`masked_fill_`, fp32, 16M elements, causal mask",
+        "pointwise",
+        "`masked_fill_` fp32 [16, 1024, 1024], causal mask",
+        "It runs at the speed of memory.",
+        yardstick="`mul_(1)`",
+    ),
+    Headline(
+        "Decoding 16 tokens with 4-bit weights",
+        "llama",
+        "Qwen3-0.6B W4A16 decode, 16 tokens",
+        "Level with llama.cpp here too.",
+        "llama.cpp ",
+    ),
+    Headline(
+        "`sinkhorn`, fp32, 8,192 matrices of 4 × 4",
+        "sinkhorn",
+        "`sinkhorn` fp32 [8192, 4, 4]",
+        "All 20 rounds stay in registers.",
+    ),
+]
+
+
+def shown() -> Iterator[tuple[Headline, Record]]:
+    """The first ten that have been measured."""
+    found = ((each, records.load(each.topic).get(each.case)) for each in HEADLINES)
+    return islice(((each, record) for each, record in found if record), SHOWN)
