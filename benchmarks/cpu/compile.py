@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.cpu.harness import OURS, Case, Run, inductor
+from pypto_ops._extras import require
+from pypto_ops.core.op import tensors_in
 from pypto_ops.ops import sinkhorn
 
 NO_SLOWER = {"Inductor": 1 / 1.05}
@@ -20,17 +22,34 @@ BF16 = torch.bfloat16
 
 
 def contenders(
-    function: Callable[..., object], *args: Tensor, forced: list[str] | None = None
+    function: Callable[..., Any], *args: Tensor, forced: list[str] | None = None
 ) -> dict[str, Run]:
-    def backend(rewrites: list[str] | None) -> Run:
-        options: dict[str, Any] = {"rewrites": rewrites}
-        compiled = torch.compile(
-            function, backend="pypto", dynamic=False, fullgraph=True, options=options
-        )
-        return lambda: compiled(*args)
+    """A call of the function, and its backward if any argument requires grad."""
+    leaves = [arg for arg in args if arg.requires_grad]
 
-    runs = {OURS: backend(None), "Inductor": inductor(function, *args)}
-    return runs | {"forced": backend(forced)} if forced else runs
+    def compiled(**how: Any) -> Run:
+        forward = partial(torch.compile(function, dynamic=False, fullgraph=True, **how), *args)
+
+        def train() -> None:
+            results = tensors_in(forward())
+            torch.autograd.grad(results, leaves, [result.detach() for result in results])
+
+        return train if leaves else forward
+
+    runs = {OURS: compiled(backend="pypto"), "Inductor": compiled()}
+    if forced:
+        runs["forced"] = compiled(backend="pypto", options={"rewrites": forced})
+    return runs
+
+
+def on_random(
+    function: Callable[..., Any],
+    *shapes: tuple[int, ...],
+    train: bool = False,
+    forced: list[str] | None = None,
+) -> dict[str, Run]:
+    args = (torch.randn(shape, dtype=BF16, requires_grad=train) for shape in shapes)
+    return contenders(function, *args, forced=forced)
 
 
 def sinkhorn_loop(count: int, n: int, rounds: int, forced: bool = False) -> dict[str, Run]:
@@ -46,13 +65,22 @@ def linear(rows: int, size: int, dtype: torch.dtype, forced: bool = False) -> di
     return contenders(lambda x, w: F.linear(x, w), x, weight, forced=["linear"] if forced else None)
 
 
-def attention(queries: int, dtype: torch.dtype, forced: bool = False) -> dict[str, Run]:
-    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(query, key, value, enable_gqa=True)
+def attention(queries: int, dtype: torch.dtype, train: bool = False) -> dict[str, Run]:
+    def attend(*qkv: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(*qkv, is_causal=queries > 1, enable_gqa=True)
 
-    query = torch.randn(1, 16, queries, 128, dtype=dtype)
-    key, value = (torch.randn(1, 8, 512, 128, dtype=dtype) for _ in range(2))
-    return contenders(attend, query, key, value, forced=["attention"] if forced else None)
+    query, key, value = (
+        torch.randn(1, tokens, heads, 128, dtype=dtype).transpose(1, 2).requires_grad_(train)
+        for tokens, heads in ((queries, 16), (512, 8), (512, 8))
+    )
+    return contenders(attend, query, key, value)
+
+
+def loss(train_weight: bool) -> dict[str, Run]:
+    x = torch.randn(512, 1024, dtype=BF16, requires_grad=True)
+    weight = (torch.randn(32000, 1024) / 32).to(BF16).requires_grad_(train_weight)
+    target = torch.randint(32000, (512,))
+    return contenders(lambda x, w: F.cross_entropy(F.linear(x, w).float(), target), x, weight)
 
 
 def norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -62,6 +90,48 @@ def norm(x: Tensor, weight: Tensor) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return x * cos + torch.cat((-x[..., 64:], x[..., :64]), -1) * sin
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+    return (norm(x, weight) * F.silu(gate.float())).to(x.dtype)
+
+
+def norm_and_rotate(train: bool) -> dict[str, Run]:
+    cos, sin = torch.randn(2, 512, 1, 128, dtype=BF16)
+    return on_random(
+        lambda q, k, w: (rotate(norm(q, w), cos, sin), rotate(norm(k, w), cos, sin)),
+        (512, 16, 128),
+        (512, 8, 128),
+        (128,),
+        train=train,
+        forced=None if train else ["qk_norm_rope"],
+    )
+
+
+def convolve(x: Tensor, weight: Tensor) -> Tensor:
+    """As in Qwen3.5, channels are last on the way in and on the way out."""
+    padded = F.conv1d(x.mT, weight, padding=3, groups=len(weight))
+    return F.silu(padded[:, :, : x.shape[1]]).mT.contiguous()
+
+
+def convolve_from_state(x: Tensor, weight: Tensor, state: Tensor) -> Tensor:
+    history = torch.cat([state, x], -1)
+    state.copy_(history[:, :, -4:])
+    return F.silu(F.conv1d(history, weight, groups=len(weight))[:, :, -1:])
+
+
+def mix_streams(x: Tensor, streams: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    return post.unsqueeze(-1) * x.unsqueeze(-2) + comb.mT @ streams
+
+
+def hyper_connection() -> dict[str, Run]:
+    """transformers' layer, with few rounds of Sinkhorn, which spares Inductor the most."""
+    models = require("transformers").models.deepseek_v4
+    config = models.DeepseekV4Config(hidden_size=1024, hc_sinkhorn_iters=3)
+    layer = models.modeling_deepseek_v4.DeepseekV4HyperConnection(config).requires_grad_(False)
+    for parameter in layer.parameters():
+        parameter.normal_(std=0.02)
+    return on_random(layer, (1, 512, 4, 1024))
 
 
 def rowwise(
@@ -97,23 +167,50 @@ def cases() -> Iterator[Case]:
     fp32 = torch.float32
     name = "Sinkhorn loop, fp32 [8192, 4, 4]"
     yield Case(name, partial(sinkhorn_loop, 8192, 4, 20), {"Inductor": 6}, headline=True)
+    name = "Loss bf16, 512 tokens, 32,000 words, with backward"
+    yield Case(f"{name}, frozen weight", partial(loss, False), NO_SLOWER, 5)
+    yield Case(name, partial(loss, True), NO_SLOWER, 5)
+    yield Case(f"{name}: peak memory", partial(loss, True), {"Inductor": 1}, memory=True)
+    gated = partial(on_random, gated_norm, (8192, 128), (8192, 128), (128,))
     rows: dict[str, Callable[[], dict[str, Run]]] = {
         "Sinkhorn loop, fp32 [1024, 8, 8], 5 rounds": partial(sinkhorn_loop, 1024, 8, 5),
         "Sinkhorn loop, fp32 [512, 16, 16], 3 rounds": partial(sinkhorn_loop, 512, 16, 3, True),
         "`F.linear` bf16, 1 row of 1024": partial(linear, 1, 1024, BF16),
-        "`F.linear` bf16, 128 rows of 1024": partial(linear, 128, 1024, BF16),
+        "`F.linear` bf16, 64 rows of 1024": partial(linear, 64, 1024, BF16),
+        "`F.linear` bf16, 512 rows of 1024": partial(linear, 512, 1024, BF16, True),
         "`F.linear` fp32, 1 row of 1024": partial(linear, 1, 1024, fp32),
-        "`F.linear` fp32, 64 rows of 1024": partial(linear, 64, 1024, fp32),
-        "`F.linear` fp32, 128 rows of 1024": partial(linear, 128, 1024, fp32, True),
+        "`F.linear` fp32, 512 rows of 1024": partial(linear, 512, 1024, fp32),
         "`F.linear` fp32, 1 row of 160": partial(linear, 1, 160, fp32),
         "`F.linear` fp32, 1 row of 32": partial(linear, 1, 32, fp32, True),
         "attention bf16, 1 query, 512 keys": partial(attention, 1, BF16),
         "attention fp32, 1 query, 512 keys": partial(attention, 1, fp32),
-        "attention fp32, 16 queries, 512 keys": partial(attention, 16, fp32),
-        "attention fp32, 512 queries, 512 keys": partial(attention, 512, fp32, True),
+        "causal attention bf16, 512 tokens": partial(attention, 512, BF16),
+        "causal attention fp32, 512 tokens": partial(attention, 512, fp32),
+        "causal attention bf16, 512 tokens, with backward": partial(attention, 512, BF16, True),
+        "causal attention fp32, 512 tokens, with backward": partial(attention, 512, fp32, True),
         "RMSNorm bf16 [512, 16, 128]": partial(rowwise, lambda x, y, w, *_: norm(x, w), 512),
         "RoPE bf16 [512, 16, 128]": partial(rowwise, lambda x, y, w, *t: rotate(x, *t), 512),
         "SwiGLU bf16 [512, 16, 128]": partial(rowwise, lambda x, y, *_: F.silu(x) * y, 512),
+        "SwiGLU bf16 [512, 3072], with backward": partial(
+            on_random, lambda x, y: F.silu(x) * y, *[(512, 3072)] * 2, train=True
+        ),
+        "GEGLU with tanh, bf16 [512, 3072]": partial(
+            on_random, lambda x, y: F.gelu(x, approximate="tanh") * y, *[(512, 3072)] * 2
+        ),
+        "gated RMSNorm bf16 [8192, 128]": partial(gated, forced=["gated_rms_norm"]),
+        "gated RMSNorm bf16 [8192, 128], with backward": partial(gated, train=True),
+        "head norms and RoPE, bf16, 512 tokens": partial(norm_and_rotate, False),
+        "head norms and RoPE, bf16, 512 tokens, with backward": partial(norm_and_rotate, True),
+        "causal convolution bf16, 512 tokens of 6144": partial(
+            on_random, convolve, (1, 512, 6144), (6144, 1, 4)
+        ),
+        "causal convolution bf16, 1 token from a state": partial(
+            on_random, convolve_from_state, (1, 6144, 1), (6144, 1, 4), (1, 6144, 4)
+        ),
+        "mHC before a block, bf16 [512, 4, 1024], 3 rounds": hyper_connection,
+        "mHC after a block, bf16 [512, 4, 1024]": partial(
+            on_random, mix_streams, (512, 1024), (512, 4, 1024), (512, 4), (512, 4, 4)
+        ),
         **{
             f"add, RMSNorm and RoPE, bf16 [{tokens}, 16, 128]": partial(
                 rowwise,
@@ -144,7 +241,7 @@ def cases() -> Iterator[Case]:
         ),
     }
     for name, setup in rows.items():
-        yield Case(name, setup, NO_SLOWER)
+        yield Case(name, setup, NO_SLOWER, 9)
     yield Case(
         "`axpy` lowered between `mul` and `relu`, fp32 [1024, 1024]", lowering, {"a call": 1}
     )
