@@ -1,13 +1,14 @@
 """Keeps Inductor from fusing a write with a loop that reads other elements of the same tensor.
 
-Inductor checks for that by the tensor's name, but renames the tensor at each write, so its check
-sees nothing from the second write on. `axpy_(y, x); y.copy_(y.t() * 2)` would then overwrite
-elements of `y` before it read them. A graph in which one of our ops writes gets a scheduler of its
-own; Inductor's class is not changed.
+Before torch 2.15, Inductor checks for that by the tensor's name, but renames the tensor at each
+write, so its check sees nothing from the second write on. `axpy_(y, x); y.copy_(y.t() * 2)` would
+then overwrite elements of `y` before it read them. A graph in which one of our ops writes gets a
+scheduler of its own; Inductor's class is not changed.
 """
 
 from typing import Any
 
+import torch
 from torch._inductor import config
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import Scheduler
@@ -35,4 +36,5 @@ def order_writes_strictly(graph: Any) -> None:
         with config.patch("triton.store_cubin", False):
             graph.scheduler = _StrictScheduler(graph.operations)
 
-    graph._update_scheduler = update_scheduler
+    if torch.__version__ < "2.15":
+        graph._update_scheduler = update_scheduler

@@ -11,13 +11,27 @@ import pytest
 import pypto_ops
 from pypto_ops.compile.cache import fingerprint
 
+# Each run is a process of its own, forked after the import of Inductor, which takes seconds.
 PROGRAM = """
-import torch, pypto_ops
+import multiprocessing, torch, torch._inductor.compile_fx
 from torch._dynamo.utils import counters
 
-y, x = torch.ones(8), torch.ones(8)
-result = torch.compile(lambda y, x: torch.ops.pypto.axpy(y, x, 2), backend="{backend}")(y, x)
-print(result[0].item(), counters["inductor"]["fxgraph_cache_hit"])
+def compile_and_call(backend):
+    import pypto_ops
+    y, x = torch.ones(8), torch.ones(8)
+    result = torch.compile(lambda y, x: torch.ops.pypto.axpy(y, x, 2), backend=backend)(y, x)
+    print(result[0].item(), counters["inductor"]["fxgraph_cache_hit"], flush=True)
+
+def run(backend):
+    process = multiprocessing.get_context("fork").Process(target=compile_and_call, args=[backend])
+    process.start()
+    process.join()
+
+run("inductor")
+run("pypto")
+with open("pypto_ops/compile/lowerings.py", "a") as source:
+    source.write("_lower = lambda op, _, y, x, alpha: kernel_calls.call_kernel(op, y, x, -alpha)")
+run("inductor")
 """
 
 
@@ -26,19 +40,8 @@ def test_changed_lowering_meets_no_stale_code(tmp_path):
     package = shutil.copytree(Path(pypto_ops.__file__).parent, tmp_path / "pypto_ops")
     # Makes the copy new to the cache. An empty cache would cost Inductor's probes of the compiler.
     (package / "unique.py").write_text(f"# {uuid.uuid4()}")
-
-    def run(backend):
-        command = [sys.executable, "-c", PROGRAM.format(backend=backend)]
-        return subprocess.check_output(command, cwd=tmp_path, text=True).split()
-
-    assert run("inductor") == ["3.0", "0"]
-    assert run("pypto") == ["3.0", "1"]
-    with (package / "compile" / "lowerings.py").open("a") as source:
-        source.write(
-            "def _lower(op, body, y, x, alpha):\n"
-            "    return kernel_calls.call_kernel(op, y, x, -alpha)\n"
-        )
-    assert run("inductor") == ["-1.0", "0"]
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM], cwd=tmp_path, text=True)
+    assert output.splitlines() == ["3.0 0", "3.0 1", "-1.0 0"]
 
 
 @pytest.mark.parametrize("name", ["compile/rules/norm.py", "ops/new.py", "libpypto_ops.so"])

@@ -127,11 +127,11 @@ def test_other_graphs_get_inductors_own_scheduler():
                 torch.compile(fn, options={"fx_graph_cache": False})(*inputs())
             return type(stop.call_args.args[0])
 
-    assert scheduler_of(lambda y, x, _: ops.axpy_(y, x)) is not Scheduler
-    assert (
-        scheduler_of(lambda y, x, _: ops.causal_conv1d_update(x[None], y[None], x[:, :2]))
-        is not Scheduler
-    )
+    for writes in (
+        lambda y, x, _: ops.axpy_(y, x),
+        lambda y, x, _: ops.causal_conv1d_update(x[None], y[None], x[:, :2]),
+    ):
+        assert (scheduler_of(writes) is Scheduler) == (torch.__version__ >= "2.15")
     assert scheduler_of(lambda y, x, _: y.add_(ops.axpy(y, x))) is Scheduler
     assert Scheduler.fusable_weak_dep.__module__ == Scheduler.__module__
 
