@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import logging
+import os
 import re
 
 import pytest
@@ -20,6 +21,8 @@ def pytest_configure():
     # pytest gives a handler to each logger that does not propagate. With one on this logger,
     # torch.compile renders every graph for its trace, which takes a third of its time.
     logging.getLogger("torch.__trace").propagate = True
+    # Inductor would try each instruction set that the processor lists, in a new Python each.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 
 def pytest_collection_finish():
