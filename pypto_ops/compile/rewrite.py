@@ -57,7 +57,7 @@ def _sweep(graph: Graph, rule: str, effects: Effects, by_speed: bool) -> list[De
     # Last node first, so that a whole formula is tried before the parts inside it.
     for node in reversed(graph.nodes):
         left: tuple[Proposal, str] | None = None
-        for proposal in map(_with_size_queries, filter(_op_accepts, RULES[rule](node))):
+        for proposal in map(_with_queries, filter(_op_accepts, RULES[rule](node))):
             reason = _why_unsafe(proposal, effects)
             if reason is None and by_speed:
                 reason = why_slower(rule, proposal)
@@ -90,19 +90,22 @@ def _op_accepts(proposal: Proposal) -> bool:
     )
 
 
-def _with_size_queries(proposal: Proposal) -> Proposal:
-    """Counts as steps the nodes that read a step's dynamic sizes only for other steps."""
+def _with_queries(proposal: Proposal) -> Proposal:
+    """Counts as steps the nodes that ask for a step's sizes or attributes only for other steps."""
 
     def serving(node: Node) -> set[Node] | None:
         """The node and the arithmetic after it, or None if that reaches beyond the formula."""
         if node in proposal.steps:
             return set()
+        if node.target is getattr and not node.users:  # Dynamo leaves `x.is_cpu` in the graph.
+            return {node}
         if not isinstance(value_of(node), (torch.Size, torch.SymInt)):
             return None
         found = [serving(user) for user in node.users]
         return None if None in found else {node}.union(*filter(None, found))
 
-    users = (user for step in proposal.steps - proposal.results.keys() for user in step.users)
+    inner = proposal.steps - proposal.results.keys()
+    users = (user for step in inner for user in step.users if user < proposal.last)
     return replace(proposal, steps=proposal.steps.union(*filter(None, map(serving, users))))
 
 

@@ -19,6 +19,7 @@ def mlp(x, w, *, residual=None, other=None):
 
 def mlp_of_our_ops(x, w):
     normed = ops.rms_norm(x, w[0])
+    assert normed.is_cpu
     return x + ops.linear(ops.swiglu(ops.linear(normed, w), ops.linear(normed, w.t())), w)
 
 
