@@ -207,6 +207,11 @@ def cast_to(tile: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     return tile if tile.dtype == dtype else pypto.cast(tile, dtype)
 
 
+def widened(tile: pypto.Tensor) -> pypto.Tensor:
+    """In fp32, by an operation even if it is already: or else each use would load it again."""
+    return tile * 1.0 if tile.dtype == FP32 else pypto.cast(tile, FP32)
+
+
 def to_columns(rows: pypto.Tensor) -> pypto.Tensor:
     """Many short rows, transposed into fp32, so that they lie side by side in the vector lanes."""
     count, size = rows.shape

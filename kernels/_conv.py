@@ -14,7 +14,6 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import (
-    FP32,
     TASK_OPERATIONS,
     aligned,
     cast_to,
@@ -25,6 +24,7 @@ from pypto_ops.kernels._common import (
     part_of,
     pto_dtype,
     shared,
+    widened,
 )
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._offsets import read_offsets, send_table
@@ -69,11 +69,6 @@ def load(
     x: pypto.Tensor, row: pypto.SymInt, column: pypto.SymInt, shape: list[int], *valid: pypto.SymInt
 ) -> pypto.Tensor:
     return pypto.view(x, shape, [row, column], valid_shape=list(valid))
-
-
-def widened(tile: pypto.Tensor) -> pypto.Tensor:
-    """Without an operation between, each view of a loaded tile would be a load of its own."""
-    return tile * 1.0 if tile.dtype == FP32 else cast_to(tile, FP32)
 
 
 def shifted(window: pypto.Tensor, first: int, like: pypto.Tensor) -> pypto.Tensor:
@@ -122,7 +117,8 @@ class Tile:
         newest = self.load(x, count)
         if self.history is None:
             return [newest]
-        window = pypto.concat([self.history, newest], 0)
+        # `concat` has an operation write into the window, but takes a view through device memory.
+        window = pypto.concat([widened(self.history), newest], 0)
         return [*(shifted(window, tap, newest) for tap in range(self.history.shape[0])), newest]
 
 
@@ -180,8 +176,7 @@ class Tiling:
                 earlier = load(
                     x, excess(row, reach), start, [reach, span], before.min(reach), width
                 )
-                # Padded before `concat` sees it: the padding may run to the end of its buffer.
-                history = widened(pypto.fillpad(earlier))
+                history = pypto.fillpad(earlier)
             pypto.set_vec_tile_shapes(self.tokens + 2 * reach, self.columns)
             for first in range(0, span, self.columns):
                 yield Tile(

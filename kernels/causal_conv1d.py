@@ -29,6 +29,7 @@ from pypto_ops.kernels._common import (
     silu,
     to_columns,
     trimmed,
+    widened,
 )
 from pypto_ops.npu.launch import Kernel, launch
 
@@ -90,7 +91,7 @@ def _sequence_kernel(
             start = (row + first).min(x.shape[0] - 1)
             source = (x, excess(start, taps - 1)) if first else first_window
             window = _conv.load(*source, channel, [window_rows, columns], loaded, width)
-            result = _convolve_tile(_conv.widened(window), weights, taps, activate, valid)
+            result = _convolve_tile(widened(window), weights, taps, activate, valid)
             pypto.assemble(cast_to(result, dtype), [start, channel], out)
 
     @pypto.frontend.jit(**jit_options())

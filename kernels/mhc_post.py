@@ -23,40 +23,18 @@ from pypto_ops.npu.launch import Kernel, launch
 TILES_PER_TASK = 8
 
 
-def _mix(
-    x: pypto.Tensor,
-    streams: pypto.Tensor,
-    post: pypto.Tensor,
-    comb: pypto.Tensor,
-    out: pypto.Tensor,
-    corner: list[pypto.SymInt],
-    shape: list[int],
-) -> None:
+def _mix(block: _mhc.Block, inputs: list[pypto.Tensor], out: pypto.Tensor) -> None:
     """One task's block of ``out``: each old stream is spread over the new ones, and weighted."""
-    (start, _, channel), (count, n, span) = corner, shape
-    tokens, _, hidden = streams.shape
-    valid = [(tokens - start).min(count), n, (hidden - channel).min(span)]
-
-    def gates(table: pypto.Tensor, row: int) -> pypto.Tensor:
-        block = pypto.view(table, [count, n, 1], [start, row * n, 0], valid_shape=[valid[0], n, 1])
-        return _mhc.shared_gates(block, count)
-
-    def load(tensor: pypto.Tensor) -> pypto.Tensor:
-        rows = tensor.shape[1]
-        extent = [valid[0], rows, valid[2]]
-        return cast_to(pypto.view(tensor, [count, rows, span], corner, valid_shape=extent), FP32)
-
+    x, streams, post, comb = inputs
+    _, n, hidden = streams.shape
     fuse_into_one_task()
-    written, mixed = gates(post, 0), [gates(comb, i) for i in range(n)]
+    written, mixed = block.gates(post, 0), [block.gates(comb, i) for i in range(n)]
     pypto.set_vec_tile_shapes(*_mhc.stream_tile(n, hidden))
-
-    def spread(stream: pypto.Tensor) -> pypto.Tensor:
-        return stream if n == 1 else pypto.expand_clone(stream, shape, valid_shape=valid)
-
-    old, total = load(streams), spread(load(x)) * written
+    old, new = (cast_to(block.load(tensor), FP32) for tensor in (streams, x))
+    total = block.spread(new) * written
     for i in range(n):
-        total = total + spread(part_of(old, 1, i, 1)) * mixed[i]
-    pypto.assemble(cast_to(total, out.dtype), corner, out)
+        total = total + block.spread(part_of(old, 1, i, 1)) * mixed[i]
+    pypto.assemble(cast_to(total, out.dtype), block.corner, out)
 
 
 @functools.cache
@@ -76,13 +54,13 @@ def _kernel(dtype: pypto.DataType, n: int, hidden: int) -> Kernel:
         out: pypto.Tensor([pypto.DYNAMIC, n, hidden], dtype),
     ):
         _mhc.set_options(n, hidden)
-        tokens = streams.shape[0]
+        tokens, inputs = streams.shape[0], [x, streams, post, comb]
         for start in pypto.loop(0, tokens // long * long, long):
             for channel in pypto.loop(0, hidden, span):
-                _mix(x, streams, post, comb, out, [start, 0, channel], [long, n, span])
+                _mix(_mhc.Block.of(streams, start, channel, [long, n, span]), inputs, out)
         for start in pypto.loop(tokens // long * long, tokens, short):
             for channel in pypto.loop(0, hidden, span):
-                _mix(x, streams, post, comb, out, [start, 0, channel], [short, n, span])
+                _mix(_mhc.Block.of(streams, start, channel, [short, n, span]), inputs, out)
 
     return mhc_post_kernel
 
@@ -91,15 +69,7 @@ def mhc_post(
     x: torch.Tensor, streams: torch.Tensor, post: torch.Tensor, comb: torch.Tensor
 ) -> torch.Tensor:
     dtype = pto_dtype(streams.dtype)
-    tokens = _mhc.as_tokens(streams)
-    _, n, hidden = tokens.shape
-    out = torch.empty_like(tokens)
-    launch(
-        _kernel(dtype, n, hidden),
-        x.to(streams.dtype).contiguous().view(-1, 1, hidden),
-        tokens,
-        post.float().contiguous().view(-1, n, 1),
-        comb.float().contiguous().view(-1, n * n, 1),
-        out,
-    )
+    operands = _mhc.post_operands(x, streams, post, comb)
+    out = torch.empty_like(operands[1])
+    launch(_kernel(dtype, *streams.shape[-2:]), *operands, out)
     return out.view(streams.shape)

@@ -26,7 +26,6 @@ from pypto_ops.kernels._common import (
     own_task,
     part_of,
     pto_dtype,
-    sigmoid_divisor,
 )
 from pypto_ops.npu.launch import Kernel, launch
 
@@ -61,19 +60,6 @@ class _Tensors:
     collapsed: pypto.Tensor
 
 
-@dataclass(frozen=True)
-class _Constants:
-    num_iters: int
-    eps: float
-    norm_eps: float
-
-
-def _times_sigmoid(numerator: float, x: pypto.Tensor) -> pypto.Tensor:
-    """``numerator * sigmoid(x)``."""
-    above = pypto.full(x.shape, numerator, FP32, valid_shape=x.valid_shape)
-    return above / sigmoid_divisor(x)
-
-
 def _widen(flat: pypto.Tensor, task_tokens: int) -> tuple[pypto.Tensor, pypto.Tensor]:
     """``flat`` in fp32, and each token's sum of squares as ``[1, tokens]``."""
     tokens, width = flat.shape
@@ -103,28 +89,19 @@ def _multiply(weight: pypto.Tensor, flat: pypto.Tensor) -> list[pypto.Tensor]:
 
 
 def _gates(
-    io: _Tensors, terms: list[pypto.Tensor], squares: pypto.Tensor, constants: _Constants
+    io: _Tensors, terms: list[pypto.Tensor], squares: pypto.Tensor, constants: _mhc.Constants
 ) -> tuple[pypto.Tensor, pypto.Tensor, pypto.Tensor]:
     """pre and post as ``[tokens, n]``, and the logits of comb as ``[n * n, tokens]``."""
     _, n, hidden = io.streams.shape
-    rows, tokens, valid = n * (n + 2), squares.shape[1], squares.valid_shape[1]
-
-    def each_token(column: pypto.Tensor) -> pypto.Tensor:
-        count = column.shape[0]
-        return pypto.expand_clone(column, [count, tokens], valid_shape=[count, valid])
-
+    rows, tokens = n * (n + 2), squares.shape[1]
     pypto.set_vec_tile_shapes(aligned(rows), tokens)
     with own_task(2):
         rms = pypto.sqrt(squares / float(n * hidden) + constants.norm_eps)
         projected = part_of(functools.reduce(operator.add, terms), 0, 0, rows) / rms
-        scale, bias = each_token(io.scale), each_token(io.bias)
-        pre, post, comb = (
-            part_of(projected, 0, part * n, count) * part_of(scale, 0, part, 1)
-            + part_of(bias, 0, part * n, count)
-            for part, count in enumerate([n, n, n * n])
-        )
-        pre = _times_sigmoid(1.0, pre) + constants.eps
-        post = _times_sigmoid(2.0, post)
+        scale, bias = (_mhc.each_token(column, squares) for column in (io.scale, io.bias))
+        pre, post, comb = _mhc.logits(projected, scale, bias, n)
+        pre = _mhc.times_sigmoid(1.0, pre) + constants.eps
+        post = _mhc.times_sigmoid(2.0, post)
         return pypto.transpose(pre, 0, 1), pypto.transpose(post, 0, 1), comb
 
 
@@ -139,7 +116,9 @@ def _collapse(streams: pypto.Tensor, pre: pypto.Tensor, task_tokens: int) -> pyp
         return cast_to(pypto.sum(cast_to(streams, FP32) * gates, 1, keepdim=True), streams.dtype)
 
 
-def _step(io: _Tensors, start: pypto.SymbolicScalar, tokens: int, constants: _Constants) -> None:
+def _step(
+    io: _Tensors, start: pypto.SymbolicScalar, tokens: int, constants: _mhc.Constants
+) -> None:
     _, n, hidden = io.streams.shape
     task_tokens = _mhc.power_of_two(max(1, min(tokens, tokens * WIDTH_PER_TASK // (n * hidden))))
     flat = load_rows(io.flat, start, tokens)
@@ -156,7 +135,11 @@ def _step(io: _Tensors, start: pypto.SymbolicScalar, tokens: int, constants: _Co
 
 @functools.cache
 def _kernel(
-    dtype: pypto.DataType, weight_dtype: pypto.DataType, n: int, hidden: int, constants: _Constants
+    dtype: pypto.DataType,
+    weight_dtype: pypto.DataType,
+    n: int,
+    hidden: int,
+    constants: _mhc.Constants,
 ) -> Kernel:
     rows, short = n * (n + 2), SHORT_STEP
     long = min(LONG_STEP, sinkhorn.BLOCK_ELEMENTS // n**2, STEP_ELEMENTS // (n * hidden))
@@ -205,7 +188,9 @@ def mhc_pre(
     comb = tokens.new_empty(count, n * n, dtype=torch.float32)
     collapsed = tokens.new_empty(count, 1, hidden)
     launch(
-        _kernel(dtype, pto_dtype(weight.dtype), n, hidden, _Constants(num_iters, eps, norm_eps)),
+        _kernel(
+            dtype, pto_dtype(weight.dtype), n, hidden, _mhc.Constants(num_iters, eps, norm_eps)
+        ),
         tokens.view(count, -1),
         tokens,
         weight.contiguous(),

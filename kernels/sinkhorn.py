@@ -44,7 +44,7 @@ _ROW, _COLUMN = 1, 0
 _FORWARD_OPERATIONS, _BACKWARD_OPERATIONS = 4, 13
 
 
-def _block_tokens(size: int, elements: int) -> int:
+def block_tokens(size: int, elements: int) -> int:
     return min(aligned(max(elements // size**2, 1), itemsize=4), 256)
 
 
@@ -128,7 +128,7 @@ def normalise_backward(
 
 @functools.cache
 def _forward_kernel(dtype: pypto.DataType, size: int, num_iters: int, eps: float) -> Kernel:
-    tokens = _block_tokens(size, BLOCK_ELEMENTS)
+    tokens = block_tokens(size, BLOCK_ELEMENTS)
 
     @pypto.frontend.jit(**jit_options(MOST_STEPS_IN_FLIGHT))
     def sinkhorn_kernel(
@@ -147,7 +147,7 @@ def _forward_kernel(dtype: pypto.DataType, size: int, num_iters: int, eps: float
 
 @functools.cache
 def _backward_kernel(dtype: pypto.DataType, size: int, num_iters: int, eps: float) -> Kernel:
-    tokens = _block_tokens(size, BACKWARD_BLOCK_ELEMENTS)
+    tokens = block_tokens(size, BACKWARD_BLOCK_ELEMENTS)
 
     @pypto.frontend.jit(**jit_options(MOST_STEPS_IN_FLIGHT))
     def sinkhorn_backward_kernel(

@@ -37,8 +37,8 @@ def test_results_and_gradients_are_those_of_plain_pytorch(device):
     streams = torch.randn(2, 3, 4, 8)
     with pypto_ops.record() as calls:
         assert_close(run(ours.to(device), streams.to(device)), run(plain, streams))
-    forward = [("mhc_pre", None), ("mhc_post", None)] if device != "cpu" else []
-    assert [(call.op, call.fallback) for call in calls[:2]] == forward
+    step = ["mhc_pre", "mhc_post", "_mhc_post_backward", "_mhc_pre_backward"] * (device != "cpu")
+    assert [(call.op, call.fallback) for call in calls] == [(op, None) for op in step]
 
 
 @pytest.mark.parametrize("num_streams", [2, 4, 7])

@@ -33,6 +33,19 @@ def convolution(tokens: int, backward: bool = False) -> dict[str, Run]:
     return contenders(ours, theirs, args, backward, compiled=True) | {SHIFTS: shifts}
 
 
+def packed(documents: int, tokens: int) -> dict[str, Run]:
+    """With backward. Stock cannot pack, so the peers get the documents as a batch."""
+    offsets = torch.arange(documents + 1) * tokens
+
+    def ours(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        row = x.mT.flatten(0, 1).T[None]
+        return torch.ops.pypto.causal_conv1d(row, weight, None, True, offsets)
+
+    args = randn(documents, tokens, CHANNELS).mT, randn(CHANNELS, TAPS)
+    runs = contenders(ours, partial(stock.causal_conv1d_fn, activation="silu"), args, True, False)
+    return runs | {SHIFTS: contenders(ours, shifted_products, args, True, True)["Inductor"]}
+
+
 def update() -> dict[str, Run]:
     args = randn(1, 1, CHANNELS).mT, randn(1, CHANNELS, TAPS), randn(CHANNELS, TAPS)
     ours = torch.ops.pypto.causal_conv1d_update
@@ -45,4 +58,6 @@ def cases() -> Iterator[Case]:
     name, peers = "`causal_conv1d` bf16, 6144 channels, 512 tokens", f"{PEER}|Inductor|{SHIFTS}"
     yield Case(name, partial(convolution, 512), {peers: None}, 5)
     yield Case(f"{name}, with backward", partial(convolution, 512, True), {peers: None}, 5)
+    packed_name = f"{name} in 8 documents, with backward"
+    yield Case(packed_name, partial(packed, 8, 64), {f"{PEER}|{SHIFTS}": None}, 5)
     yield Case("`causal_conv1d_update` bf16, 6144 channels, 1 token", update, {peers: None})

@@ -156,6 +156,8 @@ def _samples(make: Maker) -> Iterator[Args]:
     if make.long:
         yield make(3, 1100, channels).mT, make(channels, 4), make(channels)
         yield make(2, 70, 300).mT, make(300, 4)
+        x, offsets = make(2, 400, channels).mT, sample_offsets(make, 400, 2)
+        yield x, make(channels, 4), make(channels), True, offsets
 
 
 def _update_samples(make: Maker) -> Iterator[Args]:

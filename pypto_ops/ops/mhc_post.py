@@ -93,6 +93,7 @@ _mhc_post_backward = define_op(
     "pypto::_mhc_post_backward(Tensor grad, Tensor x, Tensor streams, Tensor post, Tensor comb)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     reference=_backward_reference,
+    npu=host_wrapper("mhc_post_backward", "mhc_post_backward"),
     fake=_backward_fake,
     axes=f"... _ _, {_INPUTS} -> {_INPUTS}",
     flops=lambda grad, *args: 2 * _flops(*args),

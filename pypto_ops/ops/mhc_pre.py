@@ -164,7 +164,7 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield *_arguments(make, 1, 3), 1
     yield _arguments(make, 0, 4, 8)
     if make.long:
-        yield *_arguments(make, 421, 4, 8, parameters=wide), 3
+        yield *_arguments(make, 1100, 4, 8, parameters=wide), 3
         yield *_arguments(make, 3, 2, 4101), 1  # Three chunks of the product.
 
 
@@ -200,6 +200,7 @@ _mhc_pre_backward = define_op(
     " Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters, float eps,"
     " float norm_eps) -> (Tensor, Tensor, Tensor, Tensor)",
     reference=_backward_reference,
+    npu=host_wrapper("mhc_pre_backward", "mhc_pre_backward"),
     fake=_backward_fake,
     axes="... _, ... _ _, ... _, ... _ _, _ _, _, _ -> ... _ _, _ _, _, _",
     flops=lambda grad_post, grad_comb, grad_collapsed, *args: 2 * _flops(*args),

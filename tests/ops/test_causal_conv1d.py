@@ -1,4 +1,6 @@
+import itertools
 import math
+import platform
 
 import pytest
 import torch
@@ -11,11 +13,13 @@ from pypto_ops.core.op import OPS
 from pypto_ops.kernels import causal_conv1d as kernels
 from pypto_ops.kernels._conv import MAX_TAPS
 from pypto_ops.npu.launch import capture
+from pypto_ops.sim._code import demands
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
 conv, update = torch.ops.pypto.causal_conv1d, torch.ops.pypto.causal_conv1d_update
 CONV, UPDATE = OPS[conv.default], OPS[update.default]
+BACKWARD = OPS[torch.ops.pypto._causal_conv1d_backward.default]
 
 
 def inputs(batch, channels, tokens, taps=4, **options):
@@ -62,6 +66,63 @@ def test_nan_reaches_only_as_far_as_the_taps(device):
     assert torch.equal(conv(*(t.to(device) for t in (x, weight, bias))).isnan().cpu(), expected)
 
 
+def result_and_gradients(grad, x, weight, bias, offsets=None):
+    leaves = [t.detach().requires_grad_() for t in (x, weight, bias)]
+    out = conv(*leaves, True, offsets)
+    return [t.cpu() for t in (out, *torch.autograd.grad(out, leaves, grad))]
+
+
+# Empty documents, those shorter than the taps, and boundaries on and beside the edges of tiles.
+OFFSETS = [[0, 0, 1, 3, 3, 6, 54, 103, 167, 255, 257, 300], [0, 2, 67, 256, 299, *[300] * 7]]
+
+
+def test_each_document_is_convolved_as_if_alone(device):
+    (x, weight, bias), grad = inputs(2, 20, 300), torch.randn(2, 20, 300)
+    moved = (t.to(device) for t in (grad, x, weight, bias))
+    out, grad_x, *sums = result_and_gradients(*moved, torch.tensor(OFFSETS))
+    totals = [0, 0]
+    for row, offsets in enumerate(OFFSETS):
+        for begin, end in itertools.pairwise(offsets):
+            part = slice(row, row + 1), slice(None), slice(begin, end)
+            alone = result_and_gradients(*(t.double() for t in (grad[part], x[part], weight, bias)))
+            assert_close(
+                (out[part], grad_x[part]), alone[:2], check_dtype=False, rtol=1e-5, atol=1e-5
+            )
+            totals = [total + share for total, share in zip(totals, alone[2:], strict=True)]
+    # 600 terms of order one.
+    assert_close(sums, totals, check_dtype=False, rtol=1e-5, atol=1e-5 * math.sqrt(600))
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_bad_document_leaves_the_others_alone(value, device):
+    (x, weight, bias), grad = inputs(2, 20, 300), torch.randn(2, 20, 300)
+    spoiled = torch.zeros(2, 20, 300, dtype=torch.bool)
+    spoiled[0, :, 1:3] = spoiled[0, :, 54:103] = spoiled[0, :, 257:] = spoiled[1, :, 256:299] = True
+    runs = [
+        result_and_gradients(*(t.to(device) for t in (*pair, weight, bias)), torch.tensor(OFFSETS))
+        for pair in ((grad, x), (grad.masked_fill(spoiled, value), x.masked_fill(spoiled, value)))
+    ]
+    for clean, actual in zip(runs[0][:2], runs[1][:2], strict=True):
+        assert torch.equal(actual[~spoiled], clean[~spoiled])
+        assert not actual[spoiled].isfinite().any()
+
+
+def test_a_documents_last_token_reaches_only_the_last_taps_gradient(device):
+    (x, weight, bias), grad = inputs(1, 20, 9), torch.randn(1, 20, 9)
+    x[..., 4] = math.inf
+    args = (t.to(device) for t in (grad, x, weight, bias))
+    sums = BACKWARD(*args, False, torch.tensor([0, 5, 9]))[1]
+    assert sums.isfinite().tolist() == [[True, True, True, False]] * 20
+
+
+def test_x86_takes_subnormal_numbers_for_zero_but_the_state_keeps_them(isa):
+    x, weight, state = torch.full((1, 20, 4), 1e-39), torch.ones(20, 4), torch.zeros(1, 20, 4)
+    results = update(x, state, weight), BACKWARD(x, torch.ones_like(x), weight, None, False)[0]
+    assert [bool(result.any()) for result in results] == [platform.machine() != "x86_64"] * 2
+    assert torch.equal(state, x)
+    assert (x * 2).all()
+
+
 def test_silu_of_large_values(device):
     x = torch.tensor([[[-1e30, -200, 0, 200, 1e30]]])
     assert_close(conv(x.to(device), torch.ones(1, 1, device=device)).cpu(), x.relu())
@@ -86,6 +147,9 @@ def test_cpu_tiles_cover_the_tensor(channels, tokens, taps, isa):
     x, weight, bias = inputs(2, channels, tokens, taps)
     check_call(CONV, (x, weight, bias, True, None), "cpu")
     check_backward(CONV, (x, weight, bias, True, None), "cpu")
+    offsets = torch.tensor([0, 1, tokens // 3, tokens - 2, tokens])
+    check_call(CONV, (x, weight, bias, True, offsets), "cpu")
+    check_backward(CONV, (x, weight, bias, True, offsets), "cpu")
     for piece in (x[..., :1], x):
         check_call(UPDATE, (piece, torch.randn(2, channels, taps), weight, bias, True), "cpu")
 
@@ -118,7 +182,24 @@ def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu, f
     fits_a_card(decoding)
 
 
+@pytest.mark.parametrize(("channels", "taps"), [(6144, 4), (200, MAX_TAPS), (3, 1)])
+def test_packed_training_fits_a_card_and_needs_two_compiles(channels, taps, npu, fits_a_card):
+    x, weight, _ = inputs(1, channels, 70, taps, dtype=torch.bfloat16)
+    check_backward(CONV, (x, weight, None, True, torch.tensor([0, 2, 70])), npu)
+    with capture() as calls:
+        for batch, offsets in [(1, [0, 2, 70]), (2, [0, 1, 1, 5, 9])]:
+            x, weight, _ = inputs(batch, channels, offsets[-1], taps, dtype=x.dtype, device=npu)
+            conv(x, weight, None, True, torch.tensor(offsets))
+            BACKWARD(x, x, weight, None, True, torch.tensor(offsets))
+    variants = {call.variant: call for call in calls}.values()
+    assert len(variants) == 2
+    fits_a_card(*variants)
+    # PyPTO reloads a spilled window from the wrong place.
+    assert [demands(call).workspace for call in variants] == [0, 0]
+
+
 def test_npu_falls_back_beyond_its_taps(npu):
     with pypto_ops.record() as calls:
         check_call(CONV, (*inputs(1, 3, 20, MAX_TAPS + 1), True, None), npu)
-    assert "taps" in calls[0].fallback
+        check_backward(CONV, (*inputs(1, 3, 20, MAX_TAPS + 1), True, torch.tensor([0, 3, 20])), npu)
+    assert ["taps" in call.fallback for call in calls] == [True] * 3

@@ -8,13 +8,15 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Hyper
 
 import pypto_ops
 from benchmarks.modelled.harness.sweep import overridden
-from pypto_ops.core.op import OPS
+from pypto_ops.core.op import OPS, tensors_in
 from pypto_ops.npu.launch import capture
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
 mhc_pre, mhc_post = torch.ops.pypto.mhc_pre, torch.ops.pypto.mhc_post
 PRE, POST = OPS[mhc_pre.default], OPS[mhc_post.default]
+PRE_BACKWARD = OPS[torch.ops.pypto._mhc_pre_backward.default]
+POST_BACKWARD = OPS[torch.ops.pypto._mhc_post_backward.default]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
@@ -28,6 +30,11 @@ def pre_args(tokens, n, hidden, dtype=FP32, weight_dtype=FP32, num_iters=3):
 def post_args(tokens, n, hidden, dtype=FP32):
     x, streams = torch.randn(tokens, hidden), torch.randn(tokens, n, hidden)
     return x.to(dtype), streams.to(dtype), torch.rand(tokens, n), torch.rand(tokens, n, n)
+
+
+def with_grads(op, args):
+    """The arguments of the op's backward."""
+    return *map(torch.randn_like, tensors_in(op.fake(*args))), *args
 
 
 def on(device, args):
@@ -158,6 +165,28 @@ def test_wide_and_many_streams_fit_on_chip(n, hidden, dtype, npu, fits_a_card):
         fits_a_card(call)
 
 
+@pytest.mark.parametrize(
+    ("n", "hidden", "dtype", "rounds"), [(4, 4096, BF16, 20), (8, 530, FP16, 1)]
+)
+def test_npu_backward_of_wide_and_many_streams(n, hidden, dtype, rounds, npu, fits_a_card):
+    pre = with_grads(PRE, pre_args(5, n, hidden, dtype, num_iters=rounds))
+    for op, args in (
+        (PRE_BACKWARD, pre),
+        (POST_BACKWARD, with_grads(POST, post_args(5, n, hidden, dtype))),
+    ):
+        assert fallback_of(op, args, npu) is None
+        with capture() as calls:
+            op(*on(npu, args))
+        fits_a_card(*calls)
+
+
+def test_a_bad_token_spoils_only_its_own_streams_gradient(device):
+    args = with_grads(PRE, pre_args(5, 4, 8))
+    args[3][2, 1, 7] = math.nan
+    nan = PRE_BACKWARD(*on(device, args))[0].cpu().isnan().flatten(1)
+    assert nan.all(1).tolist() == nan.any(1).tolist() == [False, False, True, False, False]
+
+
 def test_new_lengths_need_no_new_compile(npu):
     with capture() as calls:
         for tokens in 1, 7, 900:
@@ -171,4 +200,7 @@ def test_npu_falls_back_beyond_its_limits(npu):
     assert "8 streams" in fallback_of(POST, post_args(2, 9, 8), npu)
     assert "8 streams" in fallback_of(PRE, pre_args(2, 9, 8), npu)
     assert "64 rounds" in fallback_of(PRE, pre_args(2, 2, 8, num_iters=65), npu)
+    assert "8 streams" in fallback_of(POST_BACKWARD, with_grads(POST, post_args(2, 9, 8)), npu)
+    many_rounds = with_grads(PRE, pre_args(2, 2, 8, num_iters=33))
+    assert "32 rounds" in fallback_of(PRE_BACKWARD, many_rounds, npu)
     assert "65520 elements" in fallback_of(PRE, pre_args(1, 1, 65536), npu)
