@@ -27,8 +27,6 @@ UNFLUSHED = ("axpy", "masked_fill", "filter_logits")
 PENDING = (
     "attention",
     "",
-    "causal_conv1d",
-    "mhc_",
     "",
     "delta",
     "",

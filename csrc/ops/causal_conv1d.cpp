@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include "cpu/causal_conv1d.h"
+#include "ops/flushing.h"
 #include "ops/offsets.h"
 #include "ops/strided.h"
 
@@ -52,7 +53,7 @@ void run(const cpu::ConvInputs& in, const cpu::ConvState& state, const Tensor& o
   const int64_t span = state.size > 0 ? in.tokens : std::min(in.tokens, kTokensPerTile);
   const int64_t spans = (in.tokens + span - 1) / span, blocks = channel_blocks(in);
   const int64_t cost = (span + 2) * in.taps * std::min(in.channels, cpu::kConvChannels);
-  at::parallel_for(0, in.batch * spans * blocks, grain(cost), [&](int64_t begin, int64_t end) {
+  parallel_for(0, in.batch * spans * blocks, grain(cost), [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       const int64_t token = i / blocks % spans * span;
       const cpu::ConvTile tile{.batch = i / blocks / spans,
@@ -69,6 +70,7 @@ Tensor forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   const cpu::ConvInputs in = checked(x, weight, bias, silu);
   const Documents documents(offsets, in.batch, in.tokens);
   Tensor out = channels_innermost_like(x);
+  const MayFlush flush({x, weight});
   run(cut_into(documents, in), {}, out);
   return out;
 }
@@ -90,6 +92,7 @@ Tensor update(const Tensor& given_x, Tensor& state, const Tensor& given_weight,
   dense_state.mutable_data_ptr();  // A lazy clone must stop sharing its memory.
   Tensor out = channels_innermost_like(x);
   const Documents documents(std::nullopt, in.batch, in.tokens);
+  const MayFlush flush({x, weight});
   run(cut_into(documents, in), {.tokens = strided(dense_state, "state"), .size = size}, out);
   if (!dense_state.is_same(state)) state.copy_(dense_state);
   return out;
@@ -109,8 +112,9 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& x,
                                  .x = strided(dx, "x"),
                                  .weight = strided(dweight, "weight"),
                                  .bias = strided(dbias, "bias")};
+  const MayFlush flush({grad, x, weight});
   const int64_t cost = in.batch * in.tokens * in.taps * cpu::kConvChannels;
-  at::parallel_for(0, channel_blocks(in), grain(cost), [&](int64_t begin, int64_t end) {
+  parallel_for(0, channel_blocks(in), grain(cost), [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
       PYPTO_LOOP(causal_conv1d_backward)(cut_into(documents, in), grads,
                                          block * cpu::kConvChannels);

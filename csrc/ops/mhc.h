@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/mhc.h"
-#include "ops/common.h"
+#include "ops/flushing.h"
 
 namespace pypto_ops::mhc {
 
@@ -33,8 +33,8 @@ struct Streams {
   // Calls body(cpu::MhcRange) on runs of tokens, in parallel.
   template <class Body>
   void for_tokens(Body body) const {
-    at::parallel_for(0, tokens, grain(n * hidden),
-                     [&](int64_t begin, int64_t end) { body(cpu::MhcRange{begin, end}); });
+    parallel_for(0, tokens, grain(n * hidden),
+                 [&](int64_t begin, int64_t end) { body(cpu::MhcRange{begin, end}); });
   }
 
   const at::ScalarType dtype, wide = dtype == at::kDouble ? at::kDouble : at::kFloat;

@@ -6,10 +6,10 @@ namespace pypto_ops::mhc::pre {
 // Calls body(cpu::MhcRange) in parallel on runs of whole groups out of `count` items.
 template <class Body>
 void for_groups(int64_t count, int64_t group, int64_t item_cost, Body body) {
-  at::parallel_for(0, at::divup(count, group), grain(group * item_cost),
-                   [&](int64_t begin, int64_t end) {
-                     body(cpu::MhcRange{begin * group, std::min(end * group, count)});
-                   });
+  parallel_for(0, at::divup(count, group), grain(group * item_cost),
+               [&](int64_t begin, int64_t end) {
+                 body(cpu::MhcRange{begin * group, std::min(end * group, count)});
+               });
 }
 
 struct Inputs {
@@ -64,6 +64,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& streams, const Tensor& 
   const Tensor collapsed = empty(s.per_token({s.hidden}), s.dtype);
   const cpu::MhcPreResults results{post.mutable_data_ptr(), comb.mutable_data_ptr(),
                                    collapsed.mutable_data_ptr()};
+  const MayFlush flush({streams, eps, norm_eps});
   in.project();
   s.for_tokens([&](cpu::MhcRange tokens) { PYPTO_LOOP(mhc_gates)(in.args, results, tokens); });
   return {post, comb, collapsed};
@@ -74,7 +75,7 @@ void project_backward(const Inputs& in, const cpu::MhcPreGrads& grads) {
   constexpr int64_t kChannels = 128;  // A piece of the weight stays in the L1 cache.
   const int64_t hidden = in.s.hidden, pieces = at::divup(hidden, kChannels);
   const int64_t cost = in.s.tokens * in.rows * std::min(hidden, kChannels) / 2;
-  at::parallel_for(0, in.s.n * pieces, grain(cost), [&](int64_t begin, int64_t end) {
+  parallel_for(0, in.s.n * pieces, grain(cost), [&](int64_t begin, int64_t end) {
     for (int64_t piece = begin; piece < end; ++piece) {
       const int64_t first = piece % pieces * kChannels;
       const cpu::MhcRange channels{first, std::min(first + kChannels, hidden)};
@@ -107,11 +108,12 @@ Gradients backward(const Tensor& grad_post, const Tensor& grad_comb, const Tenso
                                .weight = grad_weight.mutable_data_ptr(),
                                .bias = grad_bias.mutable_data_ptr(),
                                .scale = grad_scale.mutable_data_ptr()};
+  const MayFlush flush({grad_collapsed, streams, weight, scale, eps, norm_eps});
   in.project();
   s.for_tokens(
       [&](cpu::MhcRange tokens) { PYPTO_LOOP(mhc_gates_backward)(in.args, grads, tokens); });
   project_backward(in, grads);
-  PYPTO_LOOP(mhc_affine_backward)(in.args, grads);
+  on_this_thread([&] { PYPTO_LOOP(mhc_affine_backward)(in.args, grads); });
   return {grad_streams, converted(grad_weight, weight.scalar_type()),
           converted(grad_bias, bias.scalar_type()), converted(grad_scale, scale.scalar_type())};
 }

@@ -1,6 +1,5 @@
 import itertools
 import math
-import platform
 
 import pytest
 import torch
@@ -115,12 +114,11 @@ def test_a_documents_last_token_reaches_only_the_last_taps_gradient(device):
     assert sums.isfinite().tolist() == [[True, True, True, False]] * 20
 
 
-def test_x86_takes_subnormal_numbers_for_zero_but_the_state_keeps_them(isa):
-    x, weight, state = torch.full((1, 20, 4), 1e-39), torch.ones(20, 4), torch.zeros(1, 20, 4)
-    results = update(x, state, weight), BACKWARD(x, torch.ones_like(x), weight, None, False)[0]
-    assert [bool(result.any()) for result in results] == [platform.machine() != "x86_64"] * 2
+def test_the_state_keeps_subnormal_numbers(isa):
+    (x, weight, _), state = inputs(1, 20, 4), torch.zeros(1, 20, 4)
+    x[:, ::3] *= 1e-39
+    update(x, state, weight)
     assert torch.equal(state, x)
-    assert (x * 2).all()
 
 
 def test_silu_of_large_values(device):
