@@ -3,7 +3,6 @@
 #include "cpu/linear_cross_entropy.h"
 
 #include "cpu/products/sweep.h"
-#include "cpu/subnormals.h"
 
 namespace pypto_ops::cpu {
 namespace {
@@ -57,17 +56,15 @@ class WordTally {
         sweep(args.weight, args.words, args.hidden, tokens.size(), sum_count) {}
 
   void run() const {
-    const SubnormalsAsZero guard;
     std::fill_n(part.tallies, tokens.size(), Tally{kNever<double>, 0, 0, 0});
     sweep.read_rows(args.input, tokens);
     sweep.sums.clear(sum_count);
     for (int64_t first = part.words.begin; first < part.words.end; first += sweep.kColumns) {
       const Range block{first, std::min(part.words.end, first + sweep.kColumns)};
-      sweep.score(tokens.size(), block);
-      for (int64_t row = 0; row < tokens.size(); ++row) {
-        make_logits(row, block);
-        exponentiate(row, block.size());
-      }
+      sweep.score(tokens.size(), block, [&](int64_t row, A* scores) {
+        make_logits(row, scores, block);
+        exponentiate(row, scores, block.size());
+      });
       if (sum_count) sweep.add_up(sum_count, block, Write::add);
     }
     for (int64_t row = 0; row < sum_count; ++row) {
@@ -77,8 +74,7 @@ class WordTally {
 
  private:
   // Leaves kNever in the target's place, and in the rest of the last register.
-  void make_logits(int64_t row, Range block) const {
-    A* const logits = sweep.scores[row];
+  void make_logits(int64_t row, A* logits, Range block) const {
     const A* const bias = static_cast<const A*>(args.bias);
     const Cap<A> cap(args);
     Tally& tally = part.tallies[row];
@@ -102,8 +98,7 @@ class WordTally {
     }
   }
 
-  void exponentiate(int64_t row, int64_t size) const {
-    const A* const logits = sweep.scores[row];
+  void exponentiate(int64_t row, const A* logits, int64_t size) const {
     const Cap<A> cap(args);
     Tally& tally = part.tallies[row];
     Vec<A> tops = splat<A>(tally.top);
@@ -156,20 +151,18 @@ class WordGradients {
 
  private:
   void sum_over_tokens(Range words) const {
-    const SubnormalsAsZero guard;
     A* const grad_bias = static_cast<A*>(gradients.bias);
     if (grad_bias) std::fill_n(grad_bias + words.begin, words.size(), 0);
     sweep.read_rows(args.weight, words);
     for (int64_t first = 0; first < args.tokens; first += sweep.kColumns) {
       const Range block{first, std::min(args.tokens, first + sweep.kColumns)};
-      sweep.score(words.size(), block);
       for (int64_t j = 0; j < block.size(); ++j) {
         target_rows.data[j] = args.target[first + j] - words.begin;
       }
-      for (int64_t row = 0; row < words.size(); ++row) {
-        const A sum = differentiate(row, words.begin + row, block);
+      sweep.score(words.size(), block, [&](int64_t row, const A* scores) {
+        const A sum = differentiate(row, words.begin + row, scores, block);
         if (grad_bias) grad_bias[words.begin + row] += sum;
-      }
+      });
       if (gradients.weight.data) {
         sweep.add_up(words.size(), block, first == 0 ? Write::assign : Write::add);
       }
@@ -177,11 +170,11 @@ class WordGradients {
   }
 
   // Makes the gradients by one word's logits its factors, and returns their sum.
-  A differentiate(int64_t row, int64_t word, Range block) const {
+  A differentiate(int64_t row, int64_t word, const A* scores, Range block) const {
     const auto of_block = [&](const void* all) { return static_cast<const A*>(all) + block.begin; };
     const A *const grad = of_block(gradients.grad), *const top = of_block(gradients.top),
                    *const log_total = of_block(gradients.log_total);
-    const A *const scores = sweep.scores[row], *const targets = target_rows.data;
+    const A* const targets = target_rows.data;
     const A bias = args.bias ? static_cast<const A*>(args.bias)[word] : 0;
     const Vec<A> even = splat<A>(args.smoothing / args.words), most = even + A(1 - args.smoothing);
     const Cap<A> cap(args);
@@ -238,7 +231,6 @@ template <class T>
 void finish(const LossArgs& args, Range tokens, int64_t row, const LossPart* parts, int64_t count,
             TokenResults results) {
   using A = Acc<T>;
-  const SubnormalsAsZero guard;
   double target_logit = 0, logit_sum = 0, top = kNever<double>, others = 0;
   for (int64_t i = 0; i < count; ++i) {
     target_logit += parts[i].tallies[row].target_logit;

@@ -38,7 +38,7 @@ inline int64_t even_rows(const LossArgs& args, int64_t tokens) {
 }
 
 // A block of the other operand is packed once for this many tokens, or in the backward words.
-constexpr int64_t kLossRows = 768;
+constexpr int64_t kLossRows = 1024;
 
 // Where one token's wide results go. `slope` is optional.
 struct TokenResults {

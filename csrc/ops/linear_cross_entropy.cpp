@@ -2,6 +2,7 @@
 
 #include <cfloat>
 
+#include "ops/flushing.h"
 #include "ops/products.h"
 
 namespace pypto_ops::linear_cross_entropy {
@@ -121,6 +122,7 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const Tensor& we
   if (!kept.is_all) losses.zero_(), statistics.zero_(), slope.zero_();
   if (args.tokens == 0) return {losses, statistics, slope};
 
+  const MayFlush flush({input, weight});
   const int64_t block = at::divup(args.tokens, at::divup(args.tokens, cpu::kLossRows));
   const std::vector<cpu::Range> ranges = share_words(args, block);
   const int64_t count = std::ssize(ranges);
@@ -136,10 +138,10 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const Tensor& we
   };
   for (int64_t first = 0; first < args.tokens; first += block) {
     const cpu::Range tokens{first, std::min(args.tokens, first + block)};
-    at::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+    parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) PYPTO_LOOP(tally_words)(args, tokens, parts[i]);
     });
-    at::parallel_for(0, tokens.size(), grain(count * args.hidden), [&](int64_t begin, int64_t end) {
+    parallel_for(0, tokens.size(), grain(count * args.hidden), [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         const int64_t token = first + row;
         const cpu::TokenResults results{of_token(losses, 1, token), of_token(statistics, 2, token),
@@ -177,8 +179,9 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& statistics
       .log_total = log_total.const_data_ptr(),
       .weight = grad_weight.numel() ? rows_of(grad_weight) : cpu::Rows{},
       .bias = bias ? grad_bias.mutable_data_ptr() : nullptr};
+  const MayFlush flush({grads, input});
   const std::vector<cpu::Range> ranges = share_words(args, args.tokens);
-  at::parallel_for(0, std::ssize(ranges), 1, [&](int64_t begin, int64_t end) {
+  parallel_for(0, std::ssize(ranges), 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) PYPTO_LOOP(word_gradients)(args, ranges[i], gradients);
   });
   return {grad_weight, grad_bias.to(input.scalar_type())};
