@@ -29,8 +29,6 @@ PENDING = (
     "",
     "",
     "delta",
-    "",
-    "linear_cross_entropy",
 )
 CHECKED = [op for op in library_ops() if not any(n and n in op.name for n in UNFLUSHED + PENDING)]
 every_op = pytest.mark.parametrize("op", CHECKED, ids=lambda op: op.name)

@@ -35,7 +35,7 @@ def define_composite(
         inner=overload,
         reference=reference,
         fake=body,
-        npu=None,
+        npu=body,
         save=None,
         backward=None,
         samples=samples,

@@ -19,7 +19,8 @@ from torch import Tensor
 from pypto_ops.core.composite import define_composite
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
-from pypto_ops.core.op import Args
+from pypto_ops.core.op import Args, Function
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_dtype, check_float, check_grad, check_shape, widen
 from pypto_ops.ops._workloads import HIDDEN, TOKENS
 from pypto_ops.ops.linear import as_rows
@@ -72,16 +73,17 @@ class _Softmax:
         pair = torch.cat([largest, (self.logits - largest).logsumexp(-1, keepdim=True)], -1)
         return pair.where(self.kept, 0)
 
-    def grad_logits(self, grad: Tensor | float) -> Tensor:
+    def grad_logits(self, grad: Tensor | float, statistics: Tensor) -> Tensor:
         """The gradient by the logits before their cap."""
+        shares = (self.logits - statistics[..., :1] - statistics[..., 1:]).exp()
         words = self.weight.shape[0]
         is_target = torch.arange(words, device=self.target.device) == self.target
         wanted = is_target.to(self.logits.dtype) * (1 - self.smoothing) + self.smoothing / words
-        grads = (self.logits.softmax(-1) - wanted).where(self.kept, 0) * grad
+        grads = (shares - wanted).where(self.kept, 0) * grad
         return grads if self.softcap is None else grads * (1 - (self.logits / self.softcap) ** 2)
 
     def slope(self) -> Tensor:
-        return self.grad_logits(1) @ widen(self.weight)
+        return self.grad_logits(1, self.statistics()) @ widen(self.weight)
 
 
 def _reduce(losses: Tensor, target: Tensor, reduction: str, ignore_index: int) -> Tensor:
@@ -130,7 +132,8 @@ def _forward_reference(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 def _backward_reference(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     softmax, frozen = _Softmax(*args[:-1]), args[-1]
     weight, bias = args[1], args[3]
-    grads = as_rows(softmax.grad_logits(grad[..., None].where(softmax.kept, 0))).to(weight.dtype)
+    grads = softmax.grad_logits(grad[..., None].where(softmax.kept, 0), statistics)
+    grads = as_rows(grads).to(weight.dtype)
     return (
         weight[:0].clone() if frozen else grads.T @ as_rows(softmax.input),
         weight.new_empty(0) if bias is None else grads.sum(0),
@@ -141,17 +144,19 @@ def _gradients(needs: Sequence[bool], grad: Tensor, _: Tensor, __: Tensor, *save
     *args, with_slope, statistics, slope = saved
     input, _, target, _, ignore_index, *_ = args
     grad_input = grad_weight = grad_bias = None
+    backward: Function = _backward
+    if torch.is_grad_enabled():  # The saved results have no derivatives of their own.
+        softmax, backward = _Softmax(*args), _backward_reference
+        statistics, slope = softmax.statistics(), softmax.slope()
+    elif needs[0] and not with_slope:  # Under vmap, or exported for an input with no gradient.
+        slope = _forward(*args, True)[2]
     if needs[0]:
-        if torch.is_grad_enabled():  # The saved slope has no derivatives of its own.
-            slope = _Softmax(*args).slope()
-        elif not with_slope:  # Under vmap, or exported from an input that needed no gradient.
-            slope = _forward(*args, True)[2]
         # The mean of no tokens sends an infinite gradient to each.
         grad_input = (slope * grad.masked_fill(target == ignore_index, 0)[..., None]).to(
             input.dtype
         )
     if needs[1] or needs[3]:
-        grad_weight, grad_bias = _backward(grad, statistics, *args, not needs[1])
+        grad_weight, grad_bias = backward(grad, statistics, *args, not needs[1])
     return grad_input, grad_weight, None, grad_bias
 
 
@@ -231,6 +236,8 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield x, weight, target.where(target >= 0, 2), None, "sum", 2
     yield make_head(make)
     yield *make_head(make, 0), None, "sum"
+    if make.long:
+        yield *make_head(make, 450, words=300), make(300), "none", -100, 0.1, 3.0
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
@@ -260,6 +267,7 @@ _backward = define_op(
     f"pypto::_linear_cross_entropy_backward(Tensor grad, Tensor statistics, {_OPERANDS},"
     f" {_OPTIONS}, bool frozen) -> (Tensor, Tensor)",
     reference=_backward_reference,
+    npu=host_wrapper("linear_cross_entropy_backward", "linear_cross_entropy_backward"),
     fake=_backward_fake,
     axes=f"..., ... _, {_AXES} -> _ _, _",
     flops=lambda grad, statistics, *args: (1 if args[-1] else 2) * _product_flops(*args),
@@ -269,6 +277,7 @@ _forward = define_op(
     f"pypto::_linear_cross_entropy({_OPERANDS}, {_OPTIONS}, bool with_slope)"
     " -> (Tensor, Tensor, Tensor)",
     reference=_forward_reference,
+    npu=host_wrapper("linear_cross_entropy", "linear_cross_entropy"),
     fake=_forward_fake,
     backward=_gradients,
     save_results=(1, 2),

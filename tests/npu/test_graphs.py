@@ -28,7 +28,11 @@ def test_a_replay_computes_on_new_values(backend):
         assert torch.equal(y.cpu(), expected_y)
 
 
-@pytest.mark.parametrize("op", [op for op in library_ops() if op.npu], ids=lambda op: op.name)
+# The loss reads its targets, to refuse bad ones and to leave out the ignored.
+CAPTURABLE = [op for op in library_ops() if op.npu and op.name != "linear_cross_entropy"]
+
+
+@pytest.mark.parametrize("op", CAPTURABLE, ids=lambda op: op.name)
 def test_no_host_wrapper_waits_for_the_device_or_copies_from_the_host(op, stand_in):
     every = [copy_to(args, "npu") for args in samples(op, op.dtypes[0])]
     with capture() as calls, stand_in.graph():

@@ -1,0 +1,194 @@
+"""Each token's loss on the NPU, and its gradient by the token's input.
+
+The kernel tallies each block of words apart, and leaves the target out, as the CPU's does. ATen
+merges the tallies, which are a few numbers for each token and block.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import pypto
+import torch
+
+from pypto_ops.kernels._attention import FLOOR
+from pypto_ops.kernels._common import FP32, check_size, jit_options, part_of
+from pypto_ops.kernels._experts import Index
+from pypto_ops.kernels._logits import Kept, Sweep, checked_rows, column, matches, row
+from pypto_ops.npu.launch import Kernel, launch
+
+# Terms of at most 1 are lifted by this before they are rounded to fp16, whose range is short.
+FP16_LIFT = 2.0**15
+TILE_OPERATIONS = 29
+
+
+@dataclass(frozen=True)
+class _Tallies:
+    """Each has a number for each block of words and each token."""
+
+    top: pypto.Tensor
+    total: pypto.Tensor
+    target_logit: pypto.Tensor
+    logit_sum: pypto.Tensor
+
+
+class _Tokens:
+    """A block of tokens, and the sums that it carries from one block of words to the next."""
+
+    def __init__(
+        self, sweep: Sweep, x: pypto.Tensor, target: pypto.Tensor, start: Index, valid: Index
+    ) -> None:
+        self.sweep, self.x, self.target, self.start, self.valid = sweep, x, target, start, valid
+        if sweep.adds_up:
+            self.top, self.sums = sweep.carry(1, FLOOR), sweep.carry(sweep.width)
+        if _has_even_sums(sweep):
+            self.even_sums = sweep.carry(sweep.width)
+
+    def take(
+        self, weight: pypto.Tensor, table: pypto.Tensor, block: tuple[Index, ...], out: _Tallies
+    ) -> None:
+        sweep, (step, first, count) = self.sweep, block
+        words = sweep.rows(weight, first, count, sweep.passing)
+        x = sweep.rows(self.x, self.start, self.valid, sweep.held)
+        bias = row(table, 1, first, count, sweep.passing) if sweep.has_bias else None
+        logits, derivative = sweep.logits(x, words, bias)
+        target = column(self.target, self.start, self.valid, sweep.held)
+        is_target = matches(row(table, 0, first, count, sweep.passing), target, logits)
+        corner = [step * self.x.shape[0] + self.start, 0]
+        pypto.assemble(_sum(pypto.where(is_target, logits, 0.0)), corner, out.target_logit)
+        if sweep.smooths:
+            pypto.assemble(_sum(logits), corner, out.logit_sum)
+        others = pypto.where(is_target, pypto.Element(FP32, -math.inf), logits)
+        top = pypto.maximum(pypto.amax(others, -1, keepdim=True), FLOOR)
+        terms = pypto.exp(others - top)
+        pypto.assemble(top, corner, out.top)
+        pypto.assemble(_sum(terms), corner, out.total)
+        if sweep.adds_up:
+            terms = terms if derivative is None else terms * derivative
+            self._add(sweep.added_up(_lifted(sweep, terms), words), top)
+        if _has_even_sums(sweep):
+            more = sweep.added_up(derivative, words)
+            self.even_sums[:] = more + sweep.carried(self.even_sums, self.valid)
+
+    def _add(self, more: pypto.Tensor, its_top: pypto.Tensor) -> None:
+        old_top, old = (self.sweep.carried(state, self.valid) for state in (self.top, self.sums))
+        # What waits for the step before must not join the task that made `its_top`, or that would
+        # wait too. So it depends on the product between them. `own_task` would swallow the product.
+        its_top = its_top + part_of(more, 1, 0, 1) * 0.0
+        top = pypto.maximum(its_top, old_top)
+        sums = more * pypto.exp(its_top - top) + old * pypto.exp(old_top - top)
+        self.top[:], self.sums[:] = top, sums
+
+
+def _sum(values: pypto.Tensor) -> pypto.Tensor:
+    return pypto.sum(values, -1, keepdim=True)
+
+
+def _lifted(sweep: Sweep, terms: pypto.Tensor) -> pypto.Tensor:
+    return terms * FP16_LIFT if sweep.dtype == pypto.DT_FP16 else terms
+
+
+def _has_even_sums(sweep: Sweep) -> bool:
+    """Smoothing adds up all of the weight's rows, and under a cap differently for each token."""
+    return sweep.adds_up and sweep.smooths and sweep.softcap is not None
+
+
+@functools.cache
+def _kernel(sweep: Sweep) -> Kernel:
+    dtype, hidden, dynamic = sweep.dtype, sweep.hidden, pypto.DYNAMIC
+
+    @pypto.frontend.jit(**jit_options(sweep.steps_in_flight(sweep.adds_up + _has_even_sums(sweep))))
+    def linear_cross_entropy_kernel(
+        x: pypto.Tensor([dynamic, hidden], dtype),
+        weight: pypto.Tensor([dynamic, hidden], dtype),
+        target: pypto.Tensor([dynamic, 1], FP32),
+        # The words' numbers, and their bias.
+        table: pypto.Tensor([1 + sweep.has_bias, dynamic], FP32),
+        top: pypto.Tensor([dynamic, 1], FP32),
+        total: pypto.Tensor([dynamic, 1], FP32),
+        target_logit: pypto.Tensor([dynamic, 1], FP32),
+        logit_sum: pypto.Tensor([dynamic, 1], FP32),
+        sums: pypto.Tensor([dynamic, hidden], FP32),
+        even_sums: pypto.Tensor([dynamic, hidden], FP32),
+    ):
+        sweep.begin(TILE_OPERATIONS)
+        tallies = _Tallies(top, total, target_logit, logit_sum)
+        for _, start, valid in sweep.blocks(x.shape[0], sweep.held):
+            tokens = _Tokens(sweep, x, target, start, valid)
+            for block in sweep.blocks(weight.shape[0], sweep.passing):
+                tokens.take(weight, table, block, tallies)
+            if sweep.adds_up:
+                sweep.write(tokens.sums, start, valid, sums)
+            if _has_even_sums(sweep):
+                sweep.write(tokens.even_sums, start, valid, even_sums)
+
+    return linear_cross_entropy_kernel
+
+
+def _results(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    target: torch.Tensor,
+    bias: torch.Tensor | None,
+    smoothing: float,
+    softcap: float | None,
+    with_slope: bool,
+) -> tuple[torch.Tensor, ...]:
+    """For rows of tokens that all count."""
+    sweep = Sweep.of(x, weight, bias is not None, smoothing > 0, softcap, with_slope)
+    (tokens, hidden), words = x.shape, len(weight)
+    empty = functools.partial(x.new_empty, dtype=torch.float32)
+    numbers = torch.arange(words, dtype=torch.float32, device=x.device)
+    table = numbers[None] if bias is None else torch.stack([numbers, bias.float()])
+    tallies = [empty(-(-words // sweep.passing), tokens) for _ in range(4)]
+    check_size(*tallies)
+    # PyPTO takes no empty tensor, so sums that are not wanted have one row.
+    sums, even_sums = (
+        empty(tokens if on else 1, hidden) for on in (with_slope, _has_even_sums(sweep))
+    )
+    columns = (tally.view(-1, 1) for tally in tallies)
+    launch(_kernel(sweep), x, weight, target.float()[:, None], table, *columns, sums, even_sums)
+
+    tops, totals, target_logits, logit_sums = tallies
+    target_logit, others_top = target_logits.sum(0), tops.amax(0)
+    top = others_top.maximum(target_logit)
+    others, lag = (totals * (tops - top).exp()).sum(0), target_logit - top
+    log_total = (others + lag.expm1()).log1p()
+    losses = log_total - lag
+    if smoothing:
+        losses = (1 - smoothing) * losses + smoothing * (
+            top - logit_sums.sum(0) / words + log_total
+        )
+    statistics = torch.stack([top, log_total], 1)
+    if not with_slope:
+        return losses, statistics, empty(tokens, 0)
+
+    total = others + lag.exp()
+    excess = smoothing - others / total
+    if softcap is not None:
+        excess *= 1 - (target_logit / softcap) ** 2
+    lift = FP16_LIFT if x.dtype == torch.float16 else 1
+    slope = sums.mul_(((others_top - top).exp() / (total * lift))[:, None])
+    slope.addcmul_(weight.index_select(0, target).float(), excess[:, None])
+    if smoothing:
+        even = weight.sum(0, dtype=torch.float32) if softcap is None else even_sums
+        slope.sub_(even, alpha=smoothing / words)
+    return losses, statistics, slope
+
+
+def linear_cross_entropy(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    target: torch.Tensor,
+    bias: torch.Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    softcap: float | None,
+    with_slope: bool,
+) -> tuple[torch.Tensor, ...]:
+    weight, kept = checked_rows(x, weight), Kept(target, len(weight), ignore_index)
+    if not kept.count:
+        rests = (), (2,), (x.shape[-1] if with_slope else 0,)
+        return tuple(x.new_zeros((*target.shape, *rest), dtype=torch.float32) for rest in rests)
+    results = _results(kept.select(x), weight, kept.target, bias, smoothing, softcap, with_slope)
+    return tuple(map(kept.spread, results))

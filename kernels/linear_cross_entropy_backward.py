@@ -1,0 +1,110 @@
+"""The gradients of `linear_cross_entropy`'s weight and bias on the NPU.
+
+A block of words carries its gradient in fp32 past all the tokens, and rounds it once. If one step
+takes them all, the cube writes it.
+"""
+
+import functools
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import FP32, check_size, jit_options
+from pypto_ops.kernels._experts import Index
+from pypto_ops.kernels._logits import Kept, Sweep, checked_rows, column, matches, row
+from pypto_ops.npu.launch import Kernel, launch
+
+TILE_OPERATIONS = 26
+
+
+def _grad_logits(
+    sweep: Sweep,
+    logits: pypto.Tensor,
+    numbers: pypto.Tensor,
+    table: pypto.Tensor,
+    first: Index,
+    count: Index,
+) -> pypto.Tensor:
+    target, top, log_total, grad, sure, even = (
+        row(table, index, first, count, sweep.passing) for index in range(6)
+    )
+    shares = pypto.exp(logits - top - log_total)
+    excess = pypto.where(matches(target, numbers, logits), shares - sure, shares)
+    return (excess - even if sweep.smooths else excess) * grad
+
+
+@functools.cache
+def _kernel(sweep: Sweep, carries: bool) -> Kernel:
+    dtype, hidden, dynamic = sweep.dtype, sweep.hidden, pypto.DYNAMIC
+
+    @pypto.frontend.jit(**jit_options(sweep.steps_in_flight(carries)))
+    def linear_cross_entropy_backward_kernel(
+        x: pypto.Tensor([dynamic, hidden], dtype),
+        weight: pypto.Tensor([dynamic, hidden], dtype),
+        numbers: pypto.Tensor([dynamic, 1], FP32),
+        bias: pypto.Tensor([dynamic, 1], FP32),
+        # For each token: its target, its statistics, its gradient, and what smoothing leaves to
+        # the target and gives to every word.
+        table: pypto.Tensor([6, dynamic], FP32),
+        grad_weight: pypto.Tensor([dynamic, hidden], dtype),
+        # For each block of tokens and each word.
+        grad_bias: pypto.Tensor([dynamic, 1], FP32),
+    ):
+        sweep.begin(TILE_OPERATIONS)
+        for _, start, valid in sweep.blocks(weight.shape[0], sweep.held):
+            sums = sweep.carry(sweep.width) if carries else None
+            for step, first, count in sweep.blocks(x.shape[0], sweep.passing):
+                tokens = sweep.rows(x, first, count, sweep.passing)
+                shift = column(bias, start, valid, sweep.held) if sweep.has_bias else None
+                words = sweep.rows(weight, start, valid, sweep.held)
+                logits, derivative = sweep.logits(words, tokens, shift)
+                own = column(numbers, start, valid, sweep.held)
+                grads = _grad_logits(sweep, logits, own, table, first, count)
+                if derivative is not None:
+                    grads = grads * derivative
+                if sweep.has_bias:
+                    corner = [step * weight.shape[0] + start, 0]
+                    pypto.assemble(pypto.sum(grads, -1, keepdim=True), corner, grad_bias)
+                if carries:
+                    sums[:] = sweep.added_up(grads, tokens) + sweep.carried(sums, valid)
+                elif sweep.adds_up:
+                    pypto.assemble(sweep.added_up(grads, tokens, dtype), [start, 0], grad_weight)
+            if carries:
+                sweep.write(sums, start, valid, grad_weight)
+
+    return linear_cross_entropy_backward_kernel
+
+
+def linear_cross_entropy_backward(
+    grad: torch.Tensor,
+    statistics: torch.Tensor,
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    target: torch.Tensor,
+    bias: torch.Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    softcap: float | None,
+    frozen: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    weight, kept = checked_rows(x, weight), Kept(target, len(weight), ignore_index)
+    words, hidden = weight.shape
+    if not kept.count:
+        grad_weight = weight.new_zeros(0 if frozen else words, hidden)
+        return grad_weight, weight.new_zeros(0 if bias is None else words)
+    rows, grads = kept.select(x), kept.select(grad)
+    sweep = Sweep.of(weight, rows, bias is not None, smoothing > 0, softcap, not frozen)
+    shares = (torch.full_like(grads, share) for share in (1 - smoothing, smoothing / words))
+    table = torch.stack([kept.target.float(), *kept.select(statistics).unbind(1), grads, *shares])
+    numbers = torch.arange(words, dtype=torch.float32, device=x.device)[:, None]
+    # PyPTO takes no empty tensor, so a gradient that is not wanted has one row.
+    grad_weight = weight.new_empty(1 if frozen else words, hidden)
+    parts = grads.new_empty(1 if bias is None else -(-kept.count // sweep.passing) * words, 1)
+    check_size(parts)
+    shift = numbers if bias is None else bias.float().contiguous()[:, None]
+    carries = not frozen and kept.count > sweep.passing
+    launch(_kernel(sweep, carries), rows, weight, numbers, shift, table, grad_weight, parts)
+    return (
+        weight.new_empty(0, hidden) if frozen else grad_weight,
+        weight.new_empty(0) if bias is None else parts.view(-1, words).sum(0).to(bias.dtype),
+    )

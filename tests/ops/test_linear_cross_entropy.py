@@ -1,0 +1,216 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+import pypto_ops
+from pypto_ops.core.maker import Maker
+from pypto_ops.npu.launch import capture
+from pypto_ops.ops.linear_cross_entropy import make_head
+from pypto_ops.testing.compare import assert_computes
+from pypto_ops.testing.maker import copy_to
+
+loss = torch.ops.pypto.linear_cross_entropy
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+
+
+def stock(x, weight, target, bias=None, reduction="mean", ignored=-100, smoothing=0.0, cap=None):
+    logits = F.linear(x, weight, bias)
+    logits = logits if logits.dtype == torch.float64 else logits.float()
+    if cap is not None:
+        logits = (logits / cap).tanh() * cap
+    return F.cross_entropy(
+        logits, target, reduction=reduction, ignore_index=ignored, label_smoothing=smoothing
+    )
+
+
+def step(function, *args, scale=1.0):
+    """The loss, and the gradients of all floating arguments."""
+    leaves = [a.requires_grad_() for a in args if torch.is_tensor(a) and a.is_floating_point()]
+    result = function(*args)
+    grad = torch.linspace(scale, -2 * scale, result.numel()).view(result.shape).to(result)
+    return result.detach(), *torch.autograd.grad(result, leaves, grad)
+
+
+def assert_steps_like_stock(args, device="cpu", scale=1.0):
+    with pypto_ops.record() as calls:
+        actual = step(loss, *copy_to(args, device), scale=scale)
+    assert not [call.fallback for call in calls if call.fallback]
+    assert_computes(actual, lambda *at: step(stock, *at, scale=scale), args)
+    return [result.cpu() for result in actual]
+
+
+def relative_error(actual, truth):
+    return ((actual.cpu() - truth).norm() / truth.norm()).item()
+
+
+def in_fp64(args):
+    return [a.detach().double() if a.is_floating_point() else a for a in args]
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize(
+    ("tokens", "words", "hidden", "options"),
+    [
+        (1700, 75, 17, ("none", -100, 0.2, 2.0)),
+        (21, 3301, 33, ("mean", -100, 0.1)),
+        (45, 131, 1091, ("sum",)),
+    ],
+)
+def test_several_blocks_of_each_axis(product_path, dtype, tokens, words, hidden, options):
+    make = Maker(dtype)
+    head = make_head(make, tokens, words=words, hidden=hidden)
+    assert_steps_like_stock((*head, make(words), *options))
+
+
+def test_on_the_librarys_products(matrix_units):
+    assert_steps_like_stock(make_head(Maker(BF16), 70, words=600, hidden=64))
+
+
+@pytest.mark.parametrize("threads", [1, 7])
+def test_any_number_of_threads(with_threads, threads):
+    make = Maker(FP32)
+    args = *make_head(make, 1700, words=300), make(300), "none", -100, 0.1
+    with_threads(threads, lambda: assert_steps_like_stock(args))
+
+
+def test_holds_no_logits_and_no_gradient_for_a_frozen_weight(largest_allocation):
+    x, weight, target = make_head(Maker(BF16), 100, words=20_000, hidden=16)
+    x.requires_grad_()
+    assert largest_allocation(lambda: loss(x, weight, target).backward()) < weight.nbytes / 4
+    assert largest_allocation(lambda: step(loss, x, weight, target)) == weight.nbytes
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_gradients_are_as_accurate_as_stocks(device, dtype):
+    """Many blocks of tokens add to each word, and a loss scale lifts fp16's small numbers."""
+    head = make_head(Maker(dtype), 3000 if device == "cpu" else 570)
+    truth = step(stock, *in_fp64(head), scale=1024)
+    ours = step(loss, *copy_to(head, device), scale=1024)
+    theirs = step(stock, *copy_to(head, "cpu"), scale=1024)
+    assert relative_error(ours[0], truth[0]) < 1e-6
+    for index in (1, 2):
+        errors = (relative_error(run[index], truth[index]) for run in (ours, theirs))
+        assert next(errors) <= next(errors)
+
+
+def test_a_loss_scale_rescues_fp16s_unlikely_words(device):
+    """Their probabilities near 1e-7 have no digits in fp16 until they are scaled."""
+    x, weight, target = make_head(Maker(FP16), 4)
+    x[:, 0], weight[:, 0], weight[0, 0] = 20, 0, 1
+    head = x / 1.25, weight, target.clamp(max=0)
+    truth = step(stock, *in_fp64(head), None, "sum", scale=2.0**15)
+    ours = step(loss, *copy_to(head, device), None, "sum", scale=2.0**15)
+    assert relative_error(ours[1][:, 1:], truth[1][:, 1:]) < 0.01
+    assert relative_error(ours[2][1:], truth[2][1:]) < 0.01
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_no_token_counts(device, reduction, tokens):
+    make = Maker(FP32)
+    x, weight, target = make_head(make, tokens)
+    args = x, weight, target.fill_(-100), make(37), reduction, -100, 0.1, 3.0
+    expected = step(stock, *copy_to(args, "cpu"))
+    actual = step(loss, *copy_to(args, device))
+    torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
+
+
+def test_an_ignored_token_is_never_read(device):
+    x, weight, target = make_head(Maker(FP32), 9)
+    expected = step(loss, *copy_to((x, weight, target), device))
+    x[target == -100] = math.nan
+    assert all(map(torch.equal, step(loss, *copy_to((x, weight, target), device)), expected))
+
+
+@pytest.mark.parametrize("bad", [37, -1, 2**32, -(2**63)])
+def test_a_target_out_of_range_is_refused(device, bad):
+    x, weight, target = make_head(Maker(FP32), 5)
+    target[3] = bad
+    with pytest.raises(RuntimeError, match=f"target must be from 0 to 36 .* got {bad}"):
+        loss(*copy_to((x, weight, target), device))
+
+
+@pytest.mark.parametrize("options", [(-100, 0.1), (-100, 0.1, 3.0)])
+def test_words_that_the_bias_forbids(device, options):
+    """Whole blocks of them come first. One token's target is among them."""
+    make = Maker(FP32)
+    words = 1500 if device == "cpu" else 380
+    x, weight, target = make_head(make, 6, words=words)
+    target[0], target[2] = words - 1, 7
+    bias = make(words).index_fill(0, torch.arange(words - 100), -math.inf)
+    losses, *grads = assert_steps_like_stock((x, weight, target, bias, "none", *options), device)
+    assert losses[2].isinf() == (len(options) < 3)
+    assert all(grad.isfinite().all() for grad in grads)
+    plain = copy_to((x, weight, target, bias, "none"), device)
+    torch.testing.assert_close(loss(*plain), stock(*copy_to(plain, "cpu")), check_device=False)
+
+
+@pytest.mark.parametrize("scale", [30, 1e6])
+def test_sharp_logits(device, scale):
+    x, weight, target = make_head(Maker(FP32), 12)
+    target[:6] = (x[:6] @ weight.T).argmax(-1)
+    assert_steps_like_stock((x * scale, weight, target, None, "none"), device)
+
+
+def test_a_wide_cap_changes_nothing(device):
+    assert_steps_like_stock((*make_head(Maker(FP32), 12), None, "none", -100, 0.0, 1e6), device)
+
+
+def test_a_second_backward_gives_the_same(device):
+    x, weight, target = copy_to(make_head(Maker(FP32), 9), device)
+    leaves = x.requires_grad_(), weight.requires_grad_()
+    result = loss(x, weight, target)
+    first = torch.autograd.grad(result * 2, leaves, retain_graph=True)
+    second = torch.autograd.grad(result, leaves)
+    assert all(torch.equal(a, 2 * b) for a, b in zip(first, second, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("trained", "products"), [((), 1), ((0,), 2), ((0, 3), 3), ((1, 3), 3), ((0, 1, 3), 4)]
+)
+def test_only_wanted_gradients_cost_anything(device, trained, products):
+    make = Maker(FP32)
+    args = *make_head(make, 9), make(37), "mean", -100, 0.1, 3.0
+    _, *truth = step(stock, *copy_to(args, "cpu"))
+    args = copy_to(args, device)
+    leaves = [args[i].requires_grad_() for i in trained]
+    with FlopCounterMode(display=False) as counter:
+        result = loss(*args)
+        grads = torch.autograd.grad(result, leaves) if leaves else ()
+    assert counter.get_total_flops() == products * 2 * 9 * 37 * 48
+    expected = tuple(truth[min(i, 2)] for i in trained)
+    torch.testing.assert_close(grads, expected, check_device=False)
+
+
+def test_a_program_exported_for_inference_trains():
+    class Head(torch.nn.Module):
+        def forward(self, *args):
+            return loss(*args)
+
+    head = make_head(Maker(FP32), 9)
+    program = torch.export.export(Head(), head).run_decompositions()
+    torch.testing.assert_close(step(program.module(), *head), step(stock, *head))
+
+
+def test_autocast_lowers_the_product_but_not_the_loss(device):
+    head = make_head(Maker(FP32), 9)
+    with torch.autocast(device, BF16):
+        actual = step(loss, *copy_to(head, device))
+    x, weight, target = copy_to(head, device)
+    expected = step(loss, x.to(BF16), weight.to(BF16), target)
+    assert [result.dtype for result in actual] == [FP32] * 3
+    assert all(torch.equal(a, b.float()) for a, b in zip(actual, expected, strict=True))
+
+
+def test_a_real_vocabulary(device):
+    assert_steps_like_stock(make_head(Maker(BF16), 4, words=151_936, hidden=8), device)
+
+
+def test_a_real_head_fits_a_card(npu, fits_a_card):
+    x, weight = (torch.empty(rows, 1024, dtype=BF16, device=npu) for rows in (2048, 151_936))
+    with capture() as calls:
+        step(loss, x, weight, torch.zeros(2048, dtype=torch.int64, device=npu))
+    fits_a_card(*calls)
