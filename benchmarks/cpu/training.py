@@ -5,7 +5,7 @@ python -m benchmarks.cpu.training [--layers N] [--rounds N] [--every-batch] [-k 
 A step is a forward and a backward pass, in bf16 and under autocast as `Trainer` runs it, with
 gradient checkpointing. It adds to gradients that exist, so its peak memory is that of activations
 and temporaries. Stock Qwen3.5 cannot keep packed documents apart, and gets them padded. With fewer
-layers the vocabulary is smaller by the same factor.
+layers the vocabulary is smaller by the same factor. The full depth needs 16 GB.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import pypto_ops
 from benchmarks.cpu import records, report
-from benchmarks.cpu.harness import OURS, THREADS, Case, Run
+from benchmarks.cpu.harness import OURS, THREADS, Case, Run, keep_freed_memory
 from benchmarks.cpu.models import SHAPES, build
 
 LENGTHS = 352, 171, 290, 236, 318, 203, 265, 213
@@ -55,20 +55,28 @@ def contenders(
     # The two share their weights and gradients.
     model = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
     pypto_ops.patch(model, strict=True, fused_loss=True)
-    # Before memory is measured, a first call need only make the gradients.
-    whole, first = batches(LENGTHS), batches((8, 8))
+    # A step is long, so the first call, which makes the gradients and is not measured, is short.
+    whole, first = batches(LENGTHS), batches((8, 8) if memory else (128, 128))
+    if not memory:
+        # No timed step then pays for fresh pages. Stock holds 14 bytes for each logit.
+        keep_freed_memory()
+        tokens = max(whole[peer]["input_ids"].numel() for peer in peers)
+        torch.ones(16 * tokens * stock.config.vocab_size + (1 << 30), dtype=torch.uint8)
 
     def run(model: Any, kind: str) -> Run:
-        return partial(step, model, chain([first[kind]] * memory, repeat(whole[kind])))
+        return partial(step, model, chain([first[kind]], repeat(whole[kind])))
 
     return {OURS: run(model, PACKED)} | {peer: run(stock, peer) for peer in peers}
 
 
 def cases(layers: int | None = None, rounds: int = 1, every_batch: bool = False) -> Iterator[Case]:
-    for memory, name, lora in product((False, True), SHAPES, (False, True)):
+    # Memory is first: it is measured in another process, and this one keeps all that it has used.
+    for memory, name, lora in product((True, False), SHAPES, (False, True)):
         peers = [PACKED, PADDED] if every_batch else [PEERS[name]]
         depth = f", {layers} layers" if layers else ""
-        title = f"{name} {'LoRA' if lora else 'full'} step{depth}{', memory' * memory}"
+        title = (
+            f"{name} {'LoRA' if lora else 'full'} step{depth}{', memory' if memory else ', time'}"
+        )
         setup = partial(contenders, name, lora, layers, peers, memory)
         yield Case(title, setup, {PEERS[name]: 2 if memory else 1.3}, rounds, memory=memory)
 
@@ -76,7 +84,7 @@ def cases(layers: int | None = None, rounds: int = 1, every_batch: bool = False)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, help="default: all; Qwen3.5 repeats after 4")
-    parser.add_argument("--rounds", type=int, default=1, help="timed steps, after one that is not")
+    parser.add_argument("--rounds", type=int, default=1, help="timed steps for each contender")
     parser.add_argument("--every-batch", action="store_true", help="stock both packed and padded")
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases with this in their name")
     parser.add_argument("--record", action="store_true", help="store the results in recorded/")
