@@ -30,6 +30,8 @@ CLASSES = dict(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) | {
 WORDS, LAYERS, MOST_WEIGHTS = 128, 4, 30e6
 # In fp32, sums in another order move a result by about 1e-6 of its norm, and a gradient by 1e-5.
 TOLERANCE = 2e-4
+# The first is longer than a sliding window.
+DOCUMENTS = [[9, 4, 70, 23, 5, 88, 41, 12], [31, 6], [17, 99, 3, 54]]
 
 # A setting gets the size of the first pattern that its name matches, if that is smaller.
 SIZES = {
@@ -170,6 +172,52 @@ def results(model: Any) -> dict[str, Any]:
     return found
 
 
+def packed_logits(model: Any, source: str) -> Any:
+    """Return the logits of `DOCUMENTS` in a row, or the error. `source` gives the boundaries."""
+    options = {"return_seq_idx": True, "return_flash_attn_kwargs": True}
+    collate = transformers.DataCollatorWithFlattening(**options)
+    batch = collate([{"input_ids": document} for document in DOCUMENTS])
+    try:
+        with torch.no_grad():
+            if source == "alone":
+                rows = (model(input_ids=torch.tensor([x]), use_cache=False) for x in DOCUMENTS)
+                return torch.cat([row.logits for row in rows], 1)
+            inputs = {name: batch[name] for name in ("input_ids", "position_ids", source)}
+            return model(**inputs, use_cache=False).logits
+    except Exception as error:
+        return error
+
+
+def packing(model: Any, stock: Any) -> tuple[bool, list[str]]:
+    """Tell whether documents stay apart, and where they do not although stock's do or it raises."""
+    alone, is_apart, worse = packed_logits(stock, "alone"), True, []
+    for source in ("position_ids", "seq_idx", "cu_seq_lens_q"):
+        ours, theirs = packed_logits(model, source), packed_logits(stock, source)
+        if torch.is_tensor(alone) and distance(ours, alone) <= TOLERANCE:
+            continue
+        is_apart = False
+        is_loud = isinstance(theirs, Exception) != isinstance(ours, Exception)
+        is_right = torch.is_tensor(theirs) and distance(theirs, alone) <= TOLERANCE
+        if is_loud or (is_right and distance(ours, theirs) > TOLERANCE):
+            worse.append(f"packing by {source}: {ours if isinstance(ours, Exception) else 'leaks'}")
+    return is_apart, worse
+
+
+def fusing(model: Any) -> tuple[bool, list[str]]:
+    """Tell whether the loss is fused, and whether that changes it or the head's gradient."""
+    tokens, outputs = torch.tensor(DOCUMENTS[:1]), []
+    if pypto_ops.patch(model, [], fused_loss=True).skipped:
+        return False, []
+    for fused_loss in (False, True):
+        pypto_ops.patch(model, [], fused_loss=fused_loss)
+        torch.manual_seed(0)
+        output = model.train()(input_ids=tokens, labels=tokens, use_cache=False)
+        (gradient,) = torch.autograd.grad(output.loss, model.get_output_embeddings().weight)
+        outputs.append((output.loss.detach(), gradient))
+    is_same = output.logits is None and max(map(distance, *outputs)) <= TOLERANCE
+    return True, [] if is_same else ["the fused loss"]
+
+
 def distance(ours: Any, stock: Any) -> float:
     """Return the relative difference of two results. What stock itself fails is not compared."""
     if not (torch.is_tensor(ours) and torch.is_tensor(stock)):
@@ -199,6 +247,8 @@ class Outcome(NamedTuple):
     ops: tuple[str, ...]
     different: list[str]
     untried: list[str]
+    packs: bool = False
+    fuses: bool = False
 
 
 def compare(model: Any, stock: dict[str, Any]) -> Outcome:
@@ -216,10 +266,14 @@ def compare(model: Any, stock: dict[str, Any]) -> Outcome:
             far = {k: gap for k, gap in far.items() if not gap < 4 * distance(noise[k], stock[k])}
     with Calls() as calls, torch.no_grad():
         model(input_ids=torch.tensor([[3, 4, 5]]), use_cache=False)
+    gaps = [f"{k}: {gap if torch.is_tensor(ours[k]) else repr(ours[k])}" for k, gap in far.items()]
+    (packs, leaks), (fuses, losses) = packing(model, original), fusing(model)
     return Outcome(
         tuple(op for op in OPS if op in calls.names),
-        [f"{k}: {gap if torch.is_tensor(ours[k]) else repr(ours[k])}" for k, gap in far.items()],
+        [*gaps, *leaks, *losses],
         [name for name, result in stock.items() if isinstance(result, Exception)],
+        packs,
+        fuses,
     )
 
 
@@ -231,9 +285,14 @@ def table(outcomes: dict[str, Outcome], unbuilt: list[str]) -> str:
         f"| {', '.join(f'`{op}`' for op in ops) or 'none'} | {', '.join(names)} |\n"
         for ops, names in sorted(groups.items(), key=lambda group: (-len(group[0]), group[0]))
     )
+    leaking = [name for name, outcome in outcomes.items() if not outcome.packs]
+    unfused = [name for name, outcome in outcomes.items() if not outcome.fuses]
     return (
         f"With transformers {transformers.__version__}, {len(outcomes)} models were compared, and "
         f"none differed.\n\n| Ops that ran | Model types |\n|---|---|\n{''.join(rows)}\n"
+        f"All keep [packed documents](patching.md#packed-sequences) apart but these, which for "
+        f"some form of the boundaries leak or raise, as stock does: {', '.join(leaking) or 'none'}.\n\n"
+        f"All have a [fused loss](patching.md#fused-loss) but these: {', '.join(unfused)}.\n\n"
         f"These do not run as stock from a shrunk config: {', '.join(unbuilt) or 'none'}.\n"
     )
 
@@ -262,9 +321,9 @@ def main() -> None:
             outcomes[name] = compare(*built)
         except Exception as error:
             outcomes[name] = Outcome((), [f"{error!r:.200}"], [])
-        ops, different, untried = outcomes[name]
+        ops, different, untried, packs, fuses = outcomes[name]
         notes = [*(f"DIFFERS in {x}" for x in different), *(f"(no stock {x})" for x in untried)]
-        print(name, *ops, *notes, flush=True)
+        print(name, *ops, *["(packs)"] * packs, *["(fused loss)"] * fuses, *notes, flush=True)
     if failed := [name for name, outcome in outcomes.items() if outcome.different]:
         sys.exit(f"These differ: {', '.join(failed)}")
     if options.publish:
