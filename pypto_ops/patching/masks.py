@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.utils._pytree import tree_map_only
 
 from pypto_ops.patching.dense_weight import FACTS, name_of
@@ -27,7 +28,7 @@ class Packed:
         tokens = documents.index.shape[1]
         # The ops have no window. Each band is a range of keys, and the mask of some queries on it.
         self.bands = []
-        for start in range(0, tokens, BAND) if window else ():
+        for start in range(0, tokens, BAND) if window and has_static_value(tokens) else ():
             keys = slice(max(start - window + 1, 0), start + BAND)  # type: ignore[operator]
             self.bands.append((keys, self.part(slice(start, start + BAND), keys)))
 
@@ -57,9 +58,12 @@ class Packed:
         return query.shape[0] == batch and query.shape[2] == key.shape[2] == tokens
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        if not self.bands:
+        offsets = self.documents.offsets
+        if not self.window:
             mask = None if self.kept is None else self.kept[:, None, None]
-            return ops.attention(query, key, value, mask, True, scale, self.documents.offsets)
+            return ops.attention(query, key, value, mask, True, scale, offsets)
+        if not has_static_value(query.shape[2]):  # A graph has no loop for any number of bands.
+            return ops.attention(query, key, value, self.whole(), True, scale, offsets)
         parts = [
             ops.attention(rows, key[:, :, keys], value[:, :, keys], mask, False, scale)
             for rows, (keys, mask) in zip(query.split(BAND, 2), self.bands, strict=True)

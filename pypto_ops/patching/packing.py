@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pypto_ops.patching import documents, guards, masks, source
 from pypto_ops.patching.documents import Documents
@@ -101,8 +101,7 @@ class Pass:
         kept = None if given is None else given.to(like.device, torch.bool)
         if self._is_ours(stock, named):
             window = _window(named["config"], found) if stock.__name__ == _SLIDING else None
-            if window is None or has_static_value(like.shape[1]):
-                return masks.mask_of(masks.Packed(found, kept, window))
+            return masks.mask_of(masks.Packed(found, kept, window))
         is_seen = all([named.get(name) is None for name in _CACHES])
         if is_seen and not documents.are_declared(self.keywords):
             return stock(**named)

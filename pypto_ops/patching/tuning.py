@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pypto_ops.patching import loss
+from pypto_ops.patching import documents, loss
 from pypto_ops.patching.engine import patch, survey, unpatch
 from pypto_ops.patching.formulas import OPS
 from pypto_ops.patching.guards import PLAN
@@ -83,8 +83,11 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
         usable -= {"filter_logits"}
     # One run without it would have compressed-tensors expand the weights for good.
     kept = [op for op in ["quantized_linear"] if op in usable]
-    if inputs.keys() & {"position_ids", "seq_idx", "cu_seq_lens_q"}:
-        kept += usable & {"gated_delta_rule"}  # Stock code cannot keep documents apart.
+    # Without these, the documents of a packed batch would not stay apart.
+    if documents.are_declared(inputs):
+        kept += sorted(usable & {"attention", "gated_delta_rule"})
+    elif "position_ids" in inputs:
+        kept += usable & {"gated_delta_rule"}
     reasons = {}
     try:
         for op in (op for op in OPS if op in usable and op not in kept):

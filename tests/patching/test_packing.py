@@ -153,6 +153,15 @@ def test_either_recurrent_op_is_enough(ops, pair, tokens, calls, close):
     assert set(calls(model, tokens)) == {ops}
 
 
+@torch.no_grad()
+def test_tune_keeps_documents_apart(pair, close, monkeypatch):
+    monkeypatch.setattr("pypto_ops.patching.tuning._speed_up", lambda *_: 0.5)
+    stock, model = pair("qwen3_5")
+    for source in SOURCES[:2]:
+        pypto_ops.tune(model, **packed(source))
+        close(model(**packed(source)).logits, alone(stock))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_recomputes_each_batch_with_its_documents(
     reentrant, pair, close, monkeypatch
@@ -265,6 +274,18 @@ def test_one_compiled_graph_serves_any_boundaries(family, source, settings, pair
         logits = model(**packed(source, lengths=lengths), use_cache=False).logits
         close(with_gradients(model, logits), with_gradients(stock, alone(stock, lengths)))
     assert [has_square(graph) for graph in graphs] == [False]
+
+
+@torch.no_grad()
+def test_a_sliding_window_compiles_for_any_length(pair, compiler, close, monkeypatch):
+    monkeypatch.setattr(masks, "BAND", 8)
+    backend, graphs = compiler
+    stock, model = pair("mistral", num_hidden_layers=1, **WINDOW)
+    model.compile(backend=backend, fullgraph=True)
+    for lengths in ((9, 2, 6), (7, 5), LENGTHS):
+        inputs = packed("position_ids", lengths=lengths)
+        close(model(**inputs, use_cache=False).logits, alone(stock, lengths))
+    assert len(graphs) == 2
 
 
 @pytest.mark.parametrize("is_patched", [True, False])
