@@ -15,6 +15,13 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def overwrite(state: Tensor, value: Tensor) -> None:
+    """`copy_`. From torch 2.14 on, DTensor's will not shard `value` along a very short axis."""
+    if hasattr(state, "placements"):
+        value = value.redistribute(placements=state.placements)  # type: ignore[attr-defined]
+    state.copy_(value)
+
+
 def silu_slope(x: Tensor) -> Tensor:
     share = x.sigmoid()
     return share * (1 + x * (1 - share))

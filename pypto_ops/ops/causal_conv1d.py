@@ -16,6 +16,7 @@ from pypto_ops.ops._common import (
     check_grad,
     check_shape,
     check_writable,
+    overwrite,
     silu_slope,
     widen,
 )
@@ -74,7 +75,7 @@ def update_reference(
     wide = widen(x)
     history = state[..., state.shape[2] - weight.shape[1] + 1 :].to(wide.dtype)
     total = _convolve(torch.cat([history, wide], 2), weight, bias)
-    state.copy_(torch.cat([state, x.to(state.dtype)], 2)[..., x.shape[2] :])
+    overwrite(state, torch.cat([state, x.to(state.dtype)], 2)[..., x.shape[2] :])
     return (F.silu(total) if silu else total).to(x.dtype)
 
 
