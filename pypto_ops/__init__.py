@@ -6,6 +6,7 @@ from pypto_ops import _imports
 if not _imports.is_starting_command_line():
     from pypto_ops import batching as batching
     from pypto_ops import nn as nn
+    from pypto_ops import onnx as _onnx  # noqa: F401
     from pypto_ops import ops as ops
     from pypto_ops import sim as sim
     from pypto_ops.compile.explain import explain

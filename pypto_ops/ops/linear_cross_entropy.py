@@ -50,7 +50,8 @@ class _Softmax:
         label_smoothing: float,
         softcap: float | None,
     ) -> None:
-        if not torch._C._are_functorch_transforms_active():  # There, `gather` has to refuse them.
+        # Under a transform or the ONNX exporter, `gather` has to refuse them.
+        if type(target) is Tensor and not torch._C._are_functorch_transforms_active():
             check_targets(target, weight.shape[0], ignore_index)
         self.kept = (target != ignore_index)[..., None]
         self.input, self.weight = input.where(self.kept, 0), weight

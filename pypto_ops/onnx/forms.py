@@ -1,0 +1,66 @@
+"""What is exported where a reference loops in Python over a size or a value of its inputs.
+
+Such a loop becomes ONNX's `Scan`, so that one graph serves every length and every routing.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._higher_order_ops.scan import scan_op
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from pypto_ops.core.op import Args, Function
+from pypto_ops.ops import gated_delta_rule, moe_experts
+from pypto_ops.ops._common import widen
+from pypto_ops.ops.linear import as_rows
+
+
+def _scan(step: Function, carried: Tensor, stepped: Args, whole: Args = ()) -> Any:
+    """The exporter would differentiate a scan over parameters, and fail on its dynamic sizes."""
+    return scan_op(step, *([x.detach() for x in group] for group in ([carried], stepped, whole)))
+
+
+def _gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    if statically_known_true(v.shape[1] == 0):  # A scan needs a step.
+        return gated_delta_rule.reference(q, k, v, *args)
+    *sequences, states = gated_delta_rule._operands(q, k, v, *args)
+    if (offsets := args[-1]) is not None:
+        sequences.append(gated_delta_rule._owners(offsets, v))
+
+    def step(states: Tensor, *token: Tensor) -> list[Tensor]:
+        owners = token[5:]
+        out, state = gated_delta_rule._step(*token[:5], states[owners] if owners else states)
+        return [states.index_put(owners, state) if owners else state, out]
+
+    states, outs = _scan(step, states, tuple(x.transpose(0, 1) for x in sequences))
+    return outs.transpose(0, 1).to(v.dtype), states
+
+
+def _moe_experts(
+    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *options: Any
+) -> Tensor:
+    """Each expert multiplies only its own tokens."""
+
+    def step(total: Tensor, expert: Tensor, gate_up: Tensor, down: Tensor, *inputs: Tensor) -> Any:
+        rows, experts, weights = inputs
+        is_chosen = experts == expert
+        tokens = is_chosen.any(-1).nonzero()[:, 0]
+        gate, up = F.linear(rows[tokens], gate_up).chunk(2, -1)
+        results = widen(F.linear(moe_experts.gated(gate, up, *options), down))
+        shares = weights.where(is_chosen, 0).sum(-1, keepdim=True)[tokens]
+        return [total.index_put((tokens,), total[tokens] + results * shares)]
+
+    rows = as_rows(x)
+    total = torch.zeros_like(widen(rows))
+    routing = as_rows(experts), as_rows(weights.to(total.dtype))
+    numbers = torch.arange(gate_up.shape[0], device=x.device)
+    (total,) = _scan(step, total, (numbers, gate_up, down), (rows, *routing))
+    return total.reshape(x.shape).to(x.dtype)
+
+
+FORMS: dict[Any, Function] = {
+    torch.ops.pypto.gated_delta_rule.default: _gated_delta_rule,
+    torch.ops.pypto.moe_experts.default: _moe_experts,
+}

@@ -1,0 +1,107 @@
+"""Every op exports to ONNX, and onnxruntime gives the kernel's results."""
+
+import functools
+
+import pytest
+import torch
+from torch.export import Dim
+
+import pypto_ops
+from pypto_ops.core.op import tensors_in
+from pypto_ops.testing.contract import library_ops
+from pypto_ops.testing.maker import map_tensors, samples
+
+ops = torch.ops.pypto
+close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=2e-5, equal_nan=True)
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def export(function, *tensors, axes=None):
+    shapes = axes and (tuple(axes),)
+    return torch.onnx.export(Calling(function), tensors, dynamic_shapes=shapes, verbose=False)
+
+
+def run(program, *tensors):
+    return tuple(program(*(tensor.contiguous() for tensor in tensors)))
+
+
+def results_and_writes(calls, *tensors):
+    given, outputs = iter(tensors), {}
+    for number, (op, args) in enumerate(calls):
+        args = map_tensors(lambda _: next(given).clone(), args)
+        effects = *tensors_in(op.overload(*args)), *(args[i] for i in op.mutated)
+        outputs |= {f"{op.name} {number}.{i}": tensor for i, tensor in enumerate(effects)}
+    return outputs
+
+
+def test_every_op():
+    """In one graph, since each export starts with a second's work."""
+    calls = [(op, samples(op, torch.float32)[0]) for op in library_ops()]
+    calls += [(op, samples(op, torch.float32)[2]) for op, _ in calls if "quantized" in op.name]
+    tensors = [tensor.clone() for _, args in calls for tensor in tensors_in(args)]
+    function = functools.partial(results_and_writes, calls)
+    expected, actual = function(*tensors), run(export(function, *tensors), *tensors)
+    close(dict(zip(expected, actual, strict=True)), expected)
+
+
+def test_packed_sequences_take_any_length_and_any_offsets():
+    def function(x, offsets):
+        heads = ops.causal_conv1d(x.flatten(2).mT, x.new_ones(16, 3), None, True, offsets)
+        heads = heads.mT.unflatten(2, (2, 8))
+        gates = x[..., 0].sigmoid()
+        out, states = ops.gated_delta_rule(heads, x, x, -gates, gates, None, True, offsets)
+        out = out.transpose(1, 2)
+        return ops.attention(out, out, out, None, True, None, offsets), states
+
+    example = torch.randn(2, 7, 2, 8), torch.tensor([0, 3, 3, 7])
+    program = export(function, *example, axes=[{1: Dim.DYNAMIC}, {}])
+    for offsets in [0, 0, 1, 1], [0, 2, 69, 70]:
+        inputs = torch.randn(2, offsets[-1], 2, 8), torch.tensor(offsets)
+        close(run(program, *inputs), function(*inputs))
+
+
+def test_experts_take_any_routing_and_ties_go_to_the_first():
+    gate_up, down = torch.randn(4, 12, 8) / 3, torch.randn(4, 8, 6) / 3
+
+    def function(x, logits):
+        weights, experts = ops.moe_route(logits, 2)
+        return ops.moe_experts(x, experts, weights, gate_up, down), experts
+
+    program = export(function, torch.randn(5, 8), torch.randn(5, 4), axes=[{0: Dim.DYNAMIC}] * 2)
+    for logits in torch.zeros(3, 4), torch.randn(1, 4), torch.randn(40, 4):
+        x = torch.randn(len(logits), 8)
+        close(run(program, x, logits), function(x, logits))
+
+
+def test_an_exported_program_converts_with_writes_through_views():
+    def function(y, x):
+        y = y.clone()
+        ops.axpy_(ops.axpy_(y[:, ::2], x), x)
+        return y
+
+    inputs = torch.ones(2, 4), torch.ones(2, 2)
+    exported = torch.export.export(Calling(function), inputs)
+    (result,) = run(torch.onnx.export(exported, verbose=False), *inputs)
+    assert result.tolist() == [[3, 1, 3, 1]] * 2
+    assert "pypto" in str(exported.run_decompositions().graph)  # Other exports keep the op.
+
+
+def test_a_users_op_exports_unless_it_would_fix_a_dynamic_axis():
+    op = pypto_ops.define_op(
+        "exported::total(Tensor x) -> Tensor",
+        reference=lambda x: sum(x.unbind(0)),
+        fake=lambda x: x.new_empty(x.shape[1:]),
+    )
+    program = export(op, torch.ones(3, 4), axes=[{1: Dim.DYNAMIC}])
+    assert run(program, torch.ones(3, 2))[0].tolist() == [3, 3]
+    with pytest.raises(torch.onnx.OnnxExporterError, match="axis 0 of x cannot be dynamic"):
+        export(op, torch.ones(3, 4), axes=[{0: Dim.DYNAMIC}])
