@@ -28,7 +28,7 @@ def require(module: str) -> ModuleType:
             raise
         raise ModuleNotFoundError(
             f"This needs {package}, which comes with the `{_EXTRAS[package]}` extra of pypto_ops: "
-            f"pip install --no-build-isolation '.[{_EXTRAS[package]}]' in its source folder",
+            f"pip install '.[{_EXTRAS[package]}]' in its source folder",
             name=package,
         ) from error
     finally:

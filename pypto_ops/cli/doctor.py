@@ -10,7 +10,7 @@ from pypto_ops.cli.machine import Machine, survey
 _OLDEST_CANN = (8, 5, 0)
 _SET_UP_CANN = "install CANN 8.5 or later, then: source /usr/local/Ascend/ascend-toolkit/set_env.sh"
 _FITTING = f"{SIMULATED_PYPTO} for the simulator or CANN up to 9.0; {BUNDLED_PYPTO} for CANN 9.1 on"
-_INSTALL_NPU = "in the source folder of pypto_ops: pip install --no-build-isolation '.[npu]'"
+_INSTALL_NPU = "in the source folder of pypto_ops: pip install '.[npu]'"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +49,7 @@ def diagnose(machine: Machine) -> Iterator[tuple[str, str]]:
     elif machine.library_error:
         yield (
             f"the ops do not load: {machine.library_error.partition(' Rebuild')[0]}",
-            "in the source folder: pip install --no-build-isolation --no-deps --force-reinstall .",
+            "in the source folder: pip install --no-deps --force-reinstall .",
         )
     if not machine.compiler:
         yield (

@@ -4,10 +4,7 @@ from pathlib import Path
 
 import torch
 
-_REBUILD = (
-    "Rebuild it from its source folder: "
-    "pip install --no-build-isolation --no-deps --force-reinstall ."
-)
+_REBUILD = "Rebuild it from its source folder: pip install --no-deps --force-reinstall ."
 
 try:
     import pypto_ops._build as build
