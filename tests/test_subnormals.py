@@ -25,7 +25,6 @@ SUBNORMAL_OPERAND, UNDERFLOW = 0x02, 0x10
 # These give the very bits of ATen or transformers, so subnormal inputs must keep their values.
 UNFLUSHED = ("axpy", "masked_fill", "filter_logits")
 PENDING = (
-    "attention",
     "",
     "",
     "delta",

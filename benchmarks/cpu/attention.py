@@ -1,4 +1,4 @@
-"""attention, with Qwen3-0.6B's 16 query heads and 8 key heads of 128."""
+"""attention, with Qwen3-0.6B's 16 query heads and 8 key heads of 128, or Qwen3.5-0.8B's."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,28 +7,68 @@ import torch
 import torch.nn.functional as F
 
 import pypto_ops  # noqa: F401
-from benchmarks.cpu.harness import OURS, Case, Run
+from benchmarks.cpu.harness import OURS, Case, Run, growth
 
-HEADS, KEY_HEADS, SIZE = 16, 8, 128
-PEER = "SDPA"
+Heads = tuple[int, int, int]  # Of the query, of the key, and their size.
+QWEN3 = HEADS, KEY_HEADS, SIZE = 16, 8, 128
+QWEN3_5 = 8, 2, 256
+DOCUMENT = 512
+PEER, PER_DOCUMENT, SEPARATE = "SDPA", "SDPA on each", "ours on each"
+
+_ours = partial(torch.ops.pypto.attention, is_causal=True)
+_sdpa = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
 
 
-def setup(queries: int, keys: int, dtype: torch.dtype, backward: bool = False) -> dict[str, Run]:
+def setup(queries: int, keys: int, dtype: torch.dtype) -> dict[str, Run]:
     query = torch.randn(1, queries, HEADS, SIZE, dtype=dtype).transpose(1, 2)
     key, value = torch.randn(2, 1, KEY_HEADS, keys, SIZE, dtype=dtype)
-    inputs = [tensor.detach().requires_grad_(backward) for tensor in (query, key, value)]
-
-    def run(function: Callable[..., torch.Tensor]) -> object:
-        result = function(*inputs, is_causal=queries > 1)
-        return torch.autograd.grad(result, inputs, query) if backward else result
-
     runs: dict[str, Run] = {
-        OURS: partial(run, torch.ops.pypto.attention),
-        PEER: partial(run, partial(F.scaled_dot_product_attention, enable_gqa=True)),
+        OURS: partial(_ours, query, key, value, is_causal=queries > 1),
+        PEER: partial(_sdpa, query, key, value, is_causal=queries > 1),
     }
     if queries == 1:
         rows = query.view(1, KEY_HEADS, -1, SIZE)
         runs["SDPA with groups as rows"] = partial(F.scaled_dot_product_attention, rows, key, value)
+    return runs
+
+
+def _step(function: Callable[..., torch.Tensor], inputs: list[torch.Tensor]) -> object:
+    result = function(*inputs)
+    return torch.autograd.grad(result, inputs, inputs[0]) if result.requires_grad else result
+
+
+def _projections(
+    tokens: int, dtype: torch.dtype, backward: bool, heads: Heads = QWEN3
+) -> list[torch.Tensor]:
+    """Query, key and value as a model has them, with the heads of a token side by side."""
+    count, key_count, size = heads
+    tensors = (torch.randn(1, tokens, n, size, dtype=dtype) for n in (count, key_count, key_count))
+    return [tensor.transpose(1, 2).requires_grad_(backward) for tensor in tensors]
+
+
+def training(tokens: int, dtype: torch.dtype, heads: Heads) -> dict[str, Run]:
+    inputs = _projections(tokens, dtype, True, heads)
+    return {OURS: partial(_step, _ours, inputs), PEER: partial(_step, _sdpa, inputs)}
+
+
+def _packed_call(documents: int, tokens: int, dtype: torch.dtype, backward: bool) -> Run:
+    function = partial(_ours, offsets=torch.arange(documents + 1) * tokens)
+    return partial(_step, function, _projections(documents * tokens, dtype, backward))
+
+
+def packed(documents: int, dtype: torch.dtype, backward: bool, masked: bool) -> dict[str, Run]:
+    """The separate calls have tensors of their own, and nothing joins their results."""
+    apart = [_projections(DOCUMENT, dtype, backward) for _ in range(documents)]
+    runs = {
+        OURS: _packed_call(documents, DOCUMENT, dtype, backward),
+        SEPARATE: lambda: [_step(_ours, inputs) for inputs in apart],
+        PER_DOCUMENT: lambda: [_step(_sdpa, inputs) for inputs in apart],
+    }
+    if masked:
+        mask = torch.block_diag(*[torch.ones(DOCUMENT, DOCUMENT, dtype=torch.bool)] * documents)
+        function = partial(_sdpa, attn_mask=mask.tril(), is_causal=False)
+        inputs = _projections(documents * DOCUMENT, dtype, backward)
+        runs["SDPA with a block mask"] = partial(_step, function, inputs)
     return runs
 
 
@@ -41,4 +81,14 @@ def cases() -> Iterator[Case]:
             )
         name += ", 512 tokens, causal"
         yield Case(name, partial(setup, 512, 512, dtype), {PEER: None}, 5)
-        yield Case(f"{name}, with backward", partial(setup, 512, 512, dtype, True), {PEER: None}, 3)
+        for tokens, heads in (512, QWEN3), (2048, QWEN3), (512, QWEN3_5), (2048, QWEN3_5):
+            wide = "" if heads == QWEN3 else ", 8 heads of 256"
+            name = f"`attention` {label}{wide}, {tokens} tokens, causal, with backward"
+            yield Case(name, partial(training, tokens, dtype, heads), {PEER: 1}, 5)
+        name = f"`attention` {label}, 16 documents of {DOCUMENT}"
+        targets = {SEPARATE: 1 / 1.15, PER_DOCUMENT: 1}
+        # The block mask takes many seconds a call, so only one case has it.
+        yield Case(name, partial(packed, 16, dtype, False, label == "bf16"), targets, 3)
+        yield Case(f"{name}, with backward", partial(packed, 16, dtype, True, False), targets, 3)
+    call = partial(_packed_call, tokens=64, dtype=torch.bfloat16, backward=True)
+    yield growth("`attention` bf16, 100 documents of 64, with backward", call, 100)

@@ -188,7 +188,6 @@ void attention<kIsa>(const AttentionArgs& args, const AttentionOutput& output,
 
 template <>
 void attention_merge<kIsa>(const AttentionArgs& args, const AttentionOutput& output) {
-  [[maybe_unused]] const NoSubnormals guard;
   with_float(args.dtype, [&]<class T>(T) { merge<T>(args, output); });
 }
 

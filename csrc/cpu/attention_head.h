@@ -16,23 +16,9 @@ constexpr int64_t kFewRows = 8;
 template <class A>
 constexpr A kHidden = -std::numeric_limits<A>::infinity();
 
-// Keys that score 87 below the best have subnormal weights, on which x86 can be thirty times
-// slower. While this object lives, this thread's results in that range are zero.
-class NoSubnormals {
-#if defined(__x86_64__)
- public:
-  NoSubnormals() { _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON); }
-  ~NoSubnormals() { _MM_SET_FLUSH_ZERO_MODE(before); }
-
- private:
-  const unsigned before = _MM_GET_FLUSH_ZERO_MODE();
-#endif
-};
-
 // Calls body(T{}, W{}) with the storage type, and the words that its products are made of.
 template <class Body>
 void with_types(const AttentionArgs& args, Body&& body) {
-  [[maybe_unused]] const NoSubnormals guard;
   if constexpr (kIsa == Isa::avx512) {
     if (args.dtype == DType::bf16 && args.queries * args.group > kFewRows &&
         uses(Extension::bf16_dots)) {

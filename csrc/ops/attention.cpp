@@ -1,6 +1,7 @@
 #include <deque>
 
 #include "ops/attention_aten.h"
+#include "ops/flushing.h"
 
 namespace pypto_ops::attention {
 
@@ -91,7 +92,7 @@ void run_all(Jobs& jobs) {
   double cost = 0;
   for (const Job& job : jobs) tasks += job.tasks, cost += job.part.cost();
   if (tasks == 0) return;
-  at::parallel_for(0, tasks, grain(std::min(cost / tasks, 1e9)), [&](int64_t, int64_t) {
+  parallel_for(0, tasks, grain(std::min(cost / tasks, 1e9)), [&](int64_t, int64_t) {
     for (auto& job : jobs) {
       if (job.next < job.tasks) job.run();
     }
@@ -110,6 +111,8 @@ Results attend(const Problem& problem, bool for_backward) {
       if (each.defined()) each.zero_();
     }
   }
+  // Keys that score 87 below the best have subnormal weights.
+  const MayFlush flush({problem.query, problem.key, problem.value});
   std::deque<ForwardJob> jobs;
   for (const Part& part : problem.parts) {
     if (suits_aten(problem, part, for_backward)) {
@@ -120,7 +123,8 @@ Results attend(const Problem& problem, bool for_backward) {
   }
   run_all(jobs);
   for (const ForwardJob& job : jobs) {
-    if (job.output.splits > 1) PYPTO_LOOP(attention_merge)(job.part.args, job.output);
+    if (job.output.splits > 1)
+      on_this_thread([&] { PYPTO_LOOP(attention_merge)(job.part.args, job.output); });
   }
   return results;
 }
@@ -171,6 +175,7 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& qu
 
   double cost = 0;
   for (const Part& part : problem.parts) cost += part.cost();
+  const MayFlush flush({grad, query, key, value, problem.parts[0].args.scale});
   std::deque<BackwardJob> jobs;
   for (const Part& part : problem.parts) {
     if (suits_aten(problem, part, true)) {

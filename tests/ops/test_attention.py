@@ -199,10 +199,11 @@ def test_no_bit_depends_on_the_threads(
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1100), (20, 40)])
 def test_subnormal_weights_are_dropped_on_x86(isa, queries, keys):
     """They would stall the processor. The threads' own arithmetic must be left as it was."""
-    query, key, value = (tensor.zero_() for tensor in inputs(queries, keys))
+    query, key, value = (tensor.fill_(1) for tensor in inputs(queries, keys))
+    value.zero_()
     bias = torch.zeros(keys)
     bias[keys // 2 :], value[:, :, keys // 2 :] = -95, 1e30
-    out, _, _, value_grad = result_and_gradients(attention, [query, key, value, bias], query + 1)
+    out, _, _, value_grad = result_and_gradients(attention, [query, key, value, bias], query)
     dropped = not out.any() and not value_grad[:, :, keys // 2 :].any()
     assert dropped == (platform.machine() == "x86_64")
     assert (torch.full((1 << 17,), 1e-30) * 1e-10).all()

@@ -29,8 +29,7 @@ def test_qwen3_runs_on_pypto_kernels(npu, pair, padded, step, close):
 
     gradients, _, fallbacks = recorded(step, patched, **inputs)
     close(gradients, step(stock, **padded), check_device=False)
-    # Attention's backward is ATen's ops by design, and is recorded as such.
-    assert {call.op for call in fallbacks} == {"_attention_backward"}
+    assert not fallbacks
 
 
 @pytest.mark.parametrize(
