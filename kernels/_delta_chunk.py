@@ -63,8 +63,8 @@ def divided(x: pypto.Tensor, lengths: pypto.Tensor | None) -> pypto.Tensor:
     return x if lengths is None else x / lengths
 
 
-def _copy(view: pypto.Tensor) -> pypto.Tensor:
-    """On chip, with a buffer of its own to reshape."""
+def on_chip(view: pypto.Tensor) -> pypto.Tensor:
+    """A copy in a buffer of its own, which can be reshaped or shared."""
     return view + 0.0
 
 
@@ -217,11 +217,11 @@ class Chunk:
         while (half := leaves.shape[0] // 2) >= LEAF:
             leaves = part_of(leaves, 0, 0, half) + part_of(leaves, 0, half, half)
         columns = pypto.transpose(pypto.reshape(leaves, [CHUNK, LEAF]), 0, 1)
-        identity = _copy(pypto.view(self.operands.masks, [LEAF, CHUNK], [SAME_PLACE * CHUNK, 0]))
+        identity = on_chip(pypto.view(self.operands.masks, [LEAF, CHUNK], [SAME_PLACE * CHUNK, 0]))
         inverse = pypto.reshape(identity, shape)
         for row in range(LEAF - 1):
             pypto.set_vec_tile_shapes(CHUNK, TILE_COLUMNS)
-            factors = pypto.reshape(_copy(part_of(columns, 0, row, 1)), [LEAF, count, 1])
+            factors = pypto.reshape(on_chip(part_of(columns, 0, row, 1)), [LEAF, count, 1])
             pypto.set_vec_tile_shapes(*shape)
             inverse = inverse - pypto.expand_clone(part_of(inverse, 0, row, 1), shape) * factors
         inverse = pypto.reshape(inverse, [1, LEAF, CHUNK])

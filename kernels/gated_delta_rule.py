@@ -12,6 +12,7 @@ from pypto_ops.kernels._delta_chunk import (
     Operands,
     divided,
     filled,
+    on_chip,
     product,
     set_options,
 )
@@ -38,7 +39,8 @@ def _advance_quickly(
     scores: pypto.Tensor,
     state: pypto.Tensor,
 ) -> tuple[pypto.Tensor, ...]:
-    """For a 16-bit result: two factors of what it reads within the chunk, and the next state.
+    """For a 16-bit result: both factors of what it reads in the chunk, the state that it reads,
+    and the next state.
 
     The inverse goes into the keys and the scores, which leaves two tasks between one state and the
     next. It also lets the factors be rounded to bf16. The residuals could not be: on nearly equal
@@ -55,7 +57,9 @@ def _advance_quickly(
     with chunk.task():
         missing = cast_to(v - recalled, narrow)
     with chunk.task():
-        return shares, missing, state * keys.across + written - erased
+        state = on_chip(state)  # Ties its two uses into one task.
+        rounded = cast_to(state, narrow)
+        return shares, missing, rounded, state * keys.across + written - erased
 
 
 def _narrow(chunk: Chunk) -> pypto.DataType:
@@ -79,9 +83,7 @@ def _run_chunk(
     if v is None:
         seen, next_state = chunk.advance(keys, lower, inverse, state)
     else:
-        scores, seen, next_state = _advance_quickly(chunk, keys, inverse, v, scores, state)
-    with chunk.task():
-        state = cast_to(state, reading.dtype)
+        scores, seen, state, next_state = _advance_quickly(chunk, keys, inverse, v, scores, state)
     with chunk.task():
         old, new = product(reading, state), product(scores, seen)
     with chunk.task():

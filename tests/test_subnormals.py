@@ -24,12 +24,7 @@ ON_X86 = platform.machine() == "x86_64"  # Other processors have no such stall.
 SUBNORMAL_OPERAND, UNDERFLOW = 0x02, 0x10
 # These give the very bits of ATen or transformers, so subnormal inputs must keep their values.
 UNFLUSHED = ("axpy", "masked_fill", "filter_logits")
-PENDING = (
-    "",
-    "",
-    "delta",
-)
-CHECKED = [op for op in library_ops() if not any(n and n in op.name for n in UNFLUSHED + PENDING)]
+CHECKED = [op for op in library_ops() if not any(name in op.name for name in UNFLUSHED)]
 every_op = pytest.mark.parametrize("op", CHECKED, ids=lambda op: op.name)
 
 

@@ -200,7 +200,6 @@ void run_parts(const DeltaInputs& in, const DeltaResults& results, int64_t begin
 template <>
 void gated_delta_rule<kIsa>(const DeltaInputs& in, const DeltaResults& results, int64_t begin,
                             int64_t end) {
-  const FlushSubnormals flush;
   (in.q.dtype == DType::f64 ? run_parts<double> : run_parts<float>)(in, results, begin, end);
 }
 

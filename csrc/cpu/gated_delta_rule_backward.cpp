@@ -306,7 +306,6 @@ void run_heads(const DeltaInputs& in, const DeltaGradients& grads, int64_t begin
 template <>
 void gated_delta_rule_backward<kIsa>(const DeltaInputs& in, const DeltaGradients& grads,
                                      int64_t begin, int64_t end) {
-  const FlushSubnormals flush;
   (in.q.dtype == DType::f64 ? run_heads<double> : run_heads<float>)(in, grads, begin, end);
 }
 

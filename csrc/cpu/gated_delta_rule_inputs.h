@@ -7,34 +7,6 @@
 namespace pypto_ops::cpu {
 namespace {
 
-// While it lives, this thread takes subnormal numbers for zero. A decaying state passes through
-// them, and on x86 each operation on one takes over a hundred cycles.
-class FlushSubnormals {
- public:
-  FlushSubnormals() : before_(control()) { set_control(before_ | kFlush); }
-  ~FlushSubnormals() { set_control(before_); }
-
- private:
-#if defined(__x86_64__)
-  static constexpr uint64_t kFlush = _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON;
-  static uint64_t control() { return _mm_getcsr(); }
-  static void set_control(uint64_t bits) { _mm_setcsr(bits); }
-#elif defined(__aarch64__)
-  static constexpr uint64_t kFlush = 1 << 24;
-  static uint64_t control() {
-    uint64_t bits;
-    asm volatile("mrs %0, fpcr" : "=r"(bits));
-    return bits;
-  }
-  static void set_control(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits) : "memory"); }
-#else
-  static constexpr uint64_t kFlush = 0;
-  static uint64_t control() { return 0; }
-  static void set_control(uint64_t) {}
-#endif
-  const uint64_t before_;
-};
-
 // A document: its tokens within the row, and which of the states is its own.
 struct Span {
   int64_t begin, end, state;

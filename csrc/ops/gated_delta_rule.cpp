@@ -1,5 +1,6 @@
 #include "ops/gated_delta_rule.h"
 
+#include "ops/flushing.h"
 #include "ops/offsets.h"
 #include "ops/strided.h"
 
@@ -60,7 +61,7 @@ struct Call {
 
 void run(const cpu::DeltaInputs& in, const cpu::DeltaResults& results, int64_t batch) {
   const int64_t per_head = (in.value_size + cpu::kDeltaColumns - 1) / cpu::kDeltaColumns;
-  at::parallel_for(
+  parallel_for(
       0, batch * in.value_heads * per_head, grain(in.tokens * in.key_size * cpu::kDeltaColumns),
       [&](int64_t begin, int64_t end) { PYPTO_LOOP(gated_delta_rule)(in, results, begin, end); });
 }
@@ -71,6 +72,7 @@ std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tenso
                                    const OptionalTensor& offsets) {
   const Call call(q, k, v, g, beta, initial_state, l2norm, offsets);
   Tensor out = empty(v.sizes(), v.scalar_type()), state = empty(call.state_shape, call.state_dtype);
+  const MayFlush flush({q, k, v, beta});  // A decaying state passes through the subnormals.
   run(call.inputs, {.out = strided(out, "out"), .state = state.mutable_data_ptr()}, v.size(0));
   return {std::move(out), std::move(state)};
 }
@@ -98,10 +100,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> backward(
                                   .g = strided(dg, "g"),
                                   .beta = strided(dbeta, "beta"),
                                   .initial_state = dstate.mutable_data_ptr()};
-  at::parallel_for(0, k.size(0) * in.key_heads, grain(in.tokens * in.key_size * in.value_size),
-                   [&](int64_t begin, int64_t end) {
-                     PYPTO_LOOP(gated_delta_rule_backward)(in, grads, begin, end);
-                   });
+  const MayFlush flush({grad_out, q, k, v, beta});
+  parallel_for(0, k.size(0) * in.key_heads, grain(in.tokens * in.key_size * in.value_size),
+               [&](int64_t begin, int64_t end) {
+                 PYPTO_LOOP(gated_delta_rule_backward)(in, grads, begin, end);
+               });
   return {dq, dk, dv, dg, dbeta, dstate};
 }
 

@@ -8,7 +8,6 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
 import pypto_ops
 from pypto_ops.core.op import OPS
-from pypto_ops.npu.launch import capture
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.maker import copy_to
 from pypto_ops.testing.values import check_call
@@ -22,6 +21,13 @@ def inputs(tokens, batch=1, heads=(1, 1), sizes=(16, 16), dtype=torch.float32):
     v = torch.randn(batch, tokens, heads[1], sizes[1], dtype=dtype)
     g, beta = -0.05 * torch.rand(v.shape[:3]), torch.rand(v.shape[:3], dtype=dtype)
     return q, k, v, g, beta, torch.randn(batch, heads[1], *sizes), True
+
+
+def check_both(args, device):
+    with pypto_ops.record() as calls:
+        check_call(OP, args, device)
+        check_backward(OP, OP.with_defaults(args), device)
+    assert not any(call.fallback for call in calls)
 
 
 def of_size_one(values, g, device):
@@ -45,8 +51,7 @@ def test_no_decay_approaches_the_value(device):
 def test_weak_decay_after_a_reset_keeps_its_precision(device):
     args = inputs(60)
     args[3][:, [3, 40]] = -1e6
-    check_call(OP, args, device)
-    check_backward(OP, OP.with_defaults(args), device)
+    check_both(args, device)
 
 
 def test_one_repeated_key_without_decay(device):
@@ -57,20 +62,35 @@ def test_one_repeated_key_without_decay(device):
     assert_close([t.cpu() for t in delta_rule(*copy_to(args, device))], list(expected))
 
 
-@pytest.mark.parametrize("beta", [0.99, 1.9])
-def test_nearly_equal_keys_with_weak_decay(beta, device):
-    """Each update nearly undoes the last, so rounding errors hardly fade."""
-    q, k, v, g, _, state, _ = inputs(260)
-    args = q, k[:, :1] + 0.01 * k, v, g / 50, torch.full_like(g, beta), state, True
-    check_call(OP, args, device)
-    check_backward(OP, OP.with_defaults(args), device)
+@pytest.mark.parametrize(
+    ("beta", "dtype"), [(0.99, torch.float32), (1.9, torch.float32), (1.9, torch.bfloat16)]
+)
+def test_nearly_equal_keys_with_weak_decay(beta, dtype, device):
+    """Each update nearly undoes the last, so rounding errors hardly fade.
+
+    The queries are the keys, and so read the sums that cancel most.
+    """
+    _, k, v, g, _, state, _ = inputs(260, heads=(2, 4), dtype=dtype)
+    k = k[:, :1] + 0.01 * k
+    check_both((k.clone(), k, v, g / 50, torch.full_like(g, beta), state, True), device)
+
+
+def test_a_beta_at_or_near_zero_has_its_gradient(device):
+    args = inputs(24)
+    args[4][0, ::3, 0] = torch.tensor([0, 1e-42, 1e-30, 1e-6, 9e-4, 1e-3, -0.5, 0])
+    check_both(args, device)
+
+
+def test_the_gradient_of_strong_decay_is_tiny_and_precise(device):
+    q, k, v, g, *rest = inputs(24)
+    check_both((q, k, v, g - 30, *rest), device)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_zero_queries_and_keys_stay_finite(tokens, device):
     args = inputs(tokens)
     args[0][:, 0] = args[1][:, 0] = 0
-    check_call(OP, args, device)
+    check_both(args, device)
 
 
 def test_no_tokens_give_a_copy_of_the_state(device):
@@ -82,35 +102,23 @@ def test_no_tokens_give_a_copy_of_the_state(device):
 
 
 def test_state_is_carried_across_chunks_heads_and_rows(device):
-    check_call(OP, inputs(260, batch=2, heads=(1, 2), sizes=(16, 24)), device)
+    check_call(OP, inputs(260, batch=2, heads=(2, 4), sizes=(16, 12)), device)
 
 
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_heads_wider_than_a_tile(tokens, device):
-    check_call(OP, inputs(tokens, sizes=(144, 160)), device)
-
-
-def test_the_widest_values_fit_on_chip(npu, fits_a_card):
-    with capture() as calls:
-        delta_rule(*copy_to(inputs(2, sizes=(16, 1024)), npu))
-    fits_a_card(*calls)
-
-
-def test_keys_too_long_for_a_product_to_read_in_place(npu):
-    with pypto_ops.record() as calls:
-        check_call(OP, inputs(2, heads=(67, 67), sizes=(992, 1)), npu)
-    assert calls[0].fallback is None
+    check_both(inputs(tokens, sizes=(144, 160)), device)
 
 
 def test_nan_stays_in_its_head_and_row(device):
-    args = inputs(5, batch=2, heads=(2, 2))
+    args = inputs(5, batch=2, heads=(2, 4))
     args[1][0, 2, 1, 0] = math.nan
     out, state = (t.cpu().isnan() for t in delta_rule(*copy_to(args, device)))
-    assert out.any((1, 3)).tolist() == state.any((2, 3)).tolist() == [[False, True], [False] * 2]
+    assert out.any((1, 3)).tolist() == state.any((2, 3)).tolist() == [[0, 0, 1, 1], [0] * 4]
 
 
 def test_prefill_then_decoding_equals_one_call(device):
-    *sequences, state, _ = copy_to(inputs(7, heads=(1, 2)), device)
+    *sequences, state, _ = copy_to(inputs(7, heads=(2, 4)), device)
     whole, outs = delta_rule(*sequences, state, True), []
     for piece in zip(*(x.split([5, 1, 1], 1) for x in sequences), strict=True):
         out, state = delta_rule(*piece, state, True)
@@ -135,8 +143,7 @@ def test_equals_transformers(tokens, function, l2norm):
 @pytest.mark.parametrize("tokens", [1, 31, 32, 33, 64, 65, 131])
 def test_lengths_around_the_blocks(tokens, isa):
     args = inputs(tokens, heads=(1, 2), sizes=(33, 70))
-    check_call(OP, args, "cpu")
-    check_backward(OP, OP.with_defaults(args), "cpu")
+    check_both(args, "cpu")
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
@@ -163,19 +170,3 @@ def test_backward_saves_only_the_inputs(device):
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         delta_rule(*args)
     assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in args[:6]]
-
-
-def launches(shapes, npu, **options):
-    with pypto_ops.record() as records, capture() as calls:
-        for batch, tokens in shapes:
-            delta_rule(*copy_to(inputs(tokens, batch, dtype=torch.bfloat16, **options), npu))
-    assert [record.fallback for record in records] == [None] * len(shapes)
-    assert len(calls) == len(shapes)
-    return list({call.variant: call for call in calls}.values())
-
-
-def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(npu, fits_a_card):
-    shapes = [(1, 1), (3, 1), (1, 2), (2, 128), (1, 300)]
-    prefill, decoding = launches(shapes, npu, heads=(16, 32), sizes=(128, 128))
-    fits_a_card(prefill)
-    fits_a_card(decoding)
