@@ -1,5 +1,7 @@
 """Patched models on the NPU, and moved between devices."""
 
+import copy
+
 import pytest
 import torch
 
@@ -106,3 +108,24 @@ def test_attention_decodes_a_long_cache_on_the_npu_unasked(npu, pair, padded, mo
         tokens = patched.to(npu).generate(**inputs, max_new_tokens=4)  # 9, 10, 11 and 12 keys.
     assert [call.launches for call in calls if call.op == "attention"] == [1, 1]
     assert torch.equal(tokens.cpu(), stock.generate(**padded, max_new_tokens=4))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3", {"num_hidden_layers": 1}),
+        ("qwen3_5", {"head_dim": 16, "partial_rotary_factor": 0.5}),
+        ("qwen3_moe", {"experts_implementation": "batched_mm"}),
+    ],
+)
+def test_a_packed_training_step_has_no_fallback(family, settings, npu, pair, tokens, step, close):
+    model = pair(family, fused_loss=True, **settings)[1]
+    model.activation_checkpointing_enable()
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4], [0, 0, 1, 2, 3, 4, 5, 6, 7]])
+    on_npu = copy.deepcopy(model).to(npu)
+    inputs = {"input_ids": tokens.to(npu), "position_ids": positions.to(npu)}
+    gradients, ops, fallbacks = recorded(step, on_npu, **inputs)
+    close(gradients, step(model, tokens, position_ids=positions), check_device=False)
+    assert not fallbacks
+    assert ops >= {"_attention_backward", "_linear_cross_entropy_backward"}
+    assert ("_gated_delta_rule_backward" in ops) == (family == "qwen3_5")
