@@ -46,13 +46,13 @@ HEADLINES = [
         "Prefill of patched Qwen3-0.6B, 512 tokens",
         "models",
         "Qwen3-0.6B bf16 prefill",
-        "Most of it is matrix products, where torch is as fast as we are. llama.cpp is slower.",
+        "Torch's matrix products are as fast as ours, so the gain is in the rest of a layer.",
     ),
     Headline(
         "Decoding 16 tokens after that prompt",
         "llama",
         "Qwen3-0.6B bf16 decode, 16 tokens",
-        "Level. Both wait for the weights to come from memory.",
+        "Level. Each token must read all the weights from memory, on both sides.",
         "llama.cpp ",
     ),
     Headline(
