@@ -33,7 +33,7 @@ HEADLINES = [
     Headline(
         "A training step of Qwen3-0.6B, 2,048 packed tokens",
         "training",
-        "Qwen3-0.6B full step",
+        "Qwen3-0.6B full step, time",
         "What `patch(model, fused_loss=True)` gives a whole forward and backward pass.",
     ),
     Headline(

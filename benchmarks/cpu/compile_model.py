@@ -54,7 +54,7 @@ def compile_time() -> dict[str, Run]:
 
 
 def cases() -> Iterator[Case]:
-    yield Case(f"Unpatched {NAME} bf16 decode", decode, {"Inductor": 1.3}, headline=True)
+    yield Case(f"Unpatched {NAME} bf16 decode", decode, {"Inductor": 1.3})
     for work, train in (("prefill", False), ("training step", True)):
         name = f"Unpatched {NAME} bf16 {work}, 2 layers"
         yield Case(name, partial(on_a_prompt, train), {"Inductor": 1}, 7)

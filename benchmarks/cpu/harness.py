@@ -44,7 +44,6 @@ class Case:
     setup: Setup
     targets: Mapping[str, float | None] = field(default_factory=dict)
     rounds: int = 15
-    headline: bool = False  # Whether the README's chart shows it.
     memory: bool = False  # Whether the row compares `peak_bytes` instead of times.
 
 

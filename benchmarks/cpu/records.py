@@ -64,9 +64,14 @@ class Record:
 
 
 def machine() -> str:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    processor = re.findall(r"model name\s*: (.*)", cpuinfo)[:1]
+    # A virtual machine's name for its processor may leave out the generation.
+    processor += [f"family {n}" for n in re.findall(r"cpu family\s*: (.*)", cpuinfo)[:1]]
+    has_bf16 = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+    vectors = f"{torch.backends.cpu.get_cpu_capability()} {'with' if has_bf16 else 'without'} bf16"
     software = [f"{name} {version(name).partition('+')[0]}" for name in ("torch", "transformers")]
-    return ", ".join([*processor, torch.backends.cpu.get_cpu_capability(), *software])
+    return ", ".join([*processor, vectors, *software])
 
 
 def topics() -> list[str]:

@@ -92,8 +92,7 @@ def main() -> None:
     if options.record and options.layers:
         parser.error("--record takes the full depth")
     torch.set_num_threads(THREADS)
-    has_bf16 = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
-    print(f"{records.machine()}, {'with' if has_bf16 else 'without'} bf16 instructions", flush=True)
+    print(records.machine(), flush=True)
     chosen = list(cases(options.layers, options.rounds, options.every_batch))
     for case in (case for case in chosen if options.k in case.name):
         torch.manual_seed(0)
