@@ -20,8 +20,6 @@ FLOOR = pypto.Element(FP32, torch.finfo(torch.float32).min)
 # A cube core's buffers for one operand and for the fp32 result.
 _OPERAND_BYTES, _RESULT_BYTES = 64 << 10, 128 << 10
 
-Index = pypto.SymbolicScalar | int
-
 
 def check_heads(dtype: torch.dtype, keys: int, size: int, value_size: int) -> None:
     pto_dtype(dtype)
@@ -58,13 +56,15 @@ def cache_rows(cache: torch.Tensor) -> torch.Tensor:
     return cache.contiguous().view(-1, size)
 
 
-def first_key(rows: pypto.Tensor, head: Index, heads: pypto.SymbolicScalar, keys: Index) -> Index:
+def first_key(
+    rows: pypto.Tensor, head: pypto.SymInt, heads: pypto.SymbolicScalar, keys: pypto.SymInt
+) -> pypto.SymInt:
     """Where one of all the batch's key heads begins in `cache_rows`."""
     return head * ((rows.shape[0] - keys) // (heads - 1).max(1))
 
 
 def window(
-    matrix: pypto.Tensor, corner: list[Index], shape: list[int], valid: list[Index]
+    matrix: pypto.Tensor, corner: list[pypto.SymInt], shape: list[int], valid: list[pypto.SymInt]
 ) -> pypto.Tensor:
     return pypto.view(matrix, shape, corner, valid_shape=valid)
 

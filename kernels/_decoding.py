@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pypto
 import torch
 
-from pypto_ops.kernels._attention import FLOOR, TILE_ELEMENTS, Index, product, shares, window
+from pypto_ops.kernels._attention import FLOOR, TILE_ELEMENTS, product, shares, window
 from pypto_ops.kernels._common import (
     FP32,
     aligned,
@@ -110,17 +110,21 @@ class Decoder(ABC):
     out: pypto.Tensor
 
     @abstractmethod
-    def length(self, row: Index) -> pypto.SymbolicScalar:
+    def length(self, row: pypto.SymInt) -> pypto.SymbolicScalar:
         """How many keys a query sees."""
 
     @abstractmethod
-    def read(self, row: Index, start: Index, keys: Index, span: int) -> list[pypto.Tensor]:
+    def read(
+        self, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt, span: int
+    ) -> list[pypto.Tensor]:
         """Keys and values from ``start``, in tiles that hold ``span``."""
 
-    def hide(self, scores: pypto.Tensor, row: Index, start: Index, keys: Index) -> pypto.Tensor:
+    def hide(
+        self, scores: pypto.Tensor, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt
+    ) -> pypto.Tensor:
         return scores
 
-    def _spans(self, row: Index, which: int) -> pypto.SymbolicScalar:
+    def _spans(self, row: pypto.SymInt, which: int) -> pypto.SymbolicScalar:
         """0 if the query takes another split. No step of this is negative: see `excess`."""
         split, length = self.splits[which], self.length(row)
         shorter = self.splits[which - 1].reach if which else 0
@@ -129,7 +133,7 @@ class Decoder(ABC):
         )
         return is_taken * ((length + split.keys - 1) // split.keys)
 
-    def _attend(self, row: Index, span: Index, split: Split) -> None:
+    def _attend(self, row: pypto.SymInt, span: pypto.SymInt, split: Split) -> None:
         heads, start = self.heads, span * split.keys
         keys, width = (self.length(row) - start).min(split.keys), aligned(split.keys, itemsize=1)
         # Each product is one task, since the scheduler takes longer over a task than a core does.
@@ -151,7 +155,7 @@ class Decoder(ABC):
         for part, column in (sums, 0), (top, heads.top_column), (total, heads.top_column + _BLOCK):
             pypto.assemble(part, [row, span * heads.partial_width + column], self.by_query)
 
-    def _merge(self, row: Index, spans: Index) -> None:
+    def _merge(self, row: pypto.SymInt, spans: pypto.SymInt) -> None:
         heads, first = self.heads, row * (self.by_span.shape[0] // self.query.shape[0])
 
         def part(column: int, count: int) -> pypto.Tensor:
@@ -165,7 +169,7 @@ class Decoder(ABC):
         sums = pypto.sum(part(0, heads.value_size) * fades, 0, keepdim=True)
         pypto.assemble(cast_to(shares(sums, total), pto_dtype(heads.dtype)), [row, 0], self.out)
 
-    def _clear(self, row: Index) -> None:
+    def _clear(self, row: pypto.SymInt) -> None:
         heads = self.heads
         pypto.set_vec_tile_shapes(heads.rows, aligned(heads.value_size))
         zeros = pypto.full([heads.rows, heads.value_size], 0.0, FP32)

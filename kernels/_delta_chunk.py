@@ -26,7 +26,6 @@ from pypto_ops.kernels._delta_plan import (
     SAME_LEAF,
     SAME_PLACE,
     UP_TO,
-    Index,
     Plan,
 )
 from pypto_ops.ops.gated_delta_rule import L2NORM_EPS
@@ -82,7 +81,7 @@ class Operands:
     stages: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     def groups(
-        self, head: Index, row: Index, left: pypto.SymbolicScalar
+        self, head: pypto.SymInt, row: pypto.SymInt, left: pypto.SymbolicScalar
     ) -> Iterator[list["Chunk"]]:
         """A step's chunks by key head. Its document has ``left`` tokens from ``row`` on."""
         group, tokens = self.plan.heads.group, left.min(CHUNK)
@@ -107,9 +106,9 @@ class Chunk:
     """One value head's ``tokens`` from ``row`` on."""
 
     operands: Operands
-    head: Index
-    key_head: Index
-    row: Index
+    head: pypto.SymInt
+    key_head: pypto.SymInt
+    row: pypto.SymInt
     tokens: pypto.SymbolicScalar
 
     def __post_init__(self) -> None:
@@ -123,7 +122,7 @@ class Chunk:
     def mask(self, index: int) -> pypto.Tensor:
         return pypto.view(self.operands.masks, [CHUNK, CHUNK], [index * CHUNK, 0])
 
-    def _rows(self, x: pypto.Tensor, head: Index, size: int) -> pypto.Tensor:
+    def _rows(self, x: pypto.Tensor, head: pypto.SymInt, size: int) -> pypto.Tensor:
         return pypto.view(
             x, [CHUNK, size], [self.row, head * size], valid_shape=[self.tokens, size]
         )
@@ -148,7 +147,7 @@ class Chunk:
     def _g(self) -> pypto.Tensor:
         return pypto.maximum(self._gate(self.operands.g), _LEAST_G)
 
-    def store(self, value: pypto.Tensor, head: Index, to: pypto.Tensor) -> None:
+    def store(self, value: pypto.Tensor, head: pypto.SymInt, to: pypto.Tensor) -> None:
         size = value.shape[1]
         kept = trimmed(value, [self.tokens, size])
         pypto.assemble(cast_to(kept, to.dtype), [self.row, head * size], to)

@@ -30,8 +30,6 @@ JOINS = (CHUNK // LEAF).bit_length() - 1
 UP_TO, BEFORE, SAME_PLACE, SAME_LEAF, FIRST_JOIN = range(5)
 MASKS_SHAPE = [(FIRST_JOIN + JOINS) * CHUNK, CHUNK]
 
-Index = pypto.SymbolicScalar | int
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -60,7 +58,7 @@ class Plan:
         repeats = self.heads.keys // x.shape[2]
         return token_rows(x[:, :, :, None].expand(-1, -1, -1, repeats, -1), self.heads.key_size)
 
-    def load_states(self, states: pypto.Tensor, first: Index) -> list[pypto.Tensor]:
+    def load_states(self, states: pypto.Tensor, first: pypto.SymInt) -> list[pypto.Tensor]:
         """Tensors for a loop to carry, from the state ``first`` on."""
         shape = [self.heads.key_size, self.heads.value_size]
         carried = [pypto.tensor(shape, FP32) for _ in range(self.together)]
@@ -68,7 +66,9 @@ class Plan:
             state[:] = pypto.view(states, shape, [(first + member) * shape[0], 0])
         return carried
 
-    def store_states(self, carried: list[pypto.Tensor], first: Index, states: pypto.Tensor) -> None:
+    def store_states(
+        self, carried: list[pypto.Tensor], first: pypto.SymInt, states: pypto.Tensor
+    ) -> None:
         for member, state in enumerate(carried):
             pypto.assemble(state, [(first + member) * self.heads.key_size, 0], states)
 

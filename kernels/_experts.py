@@ -44,8 +44,6 @@ MAX_TOP_K = 32
 _OPERAND_BYTES = 64 << 10
 _MOST_DEPTH_TILES = TASK_OPERATIONS // 4
 
-Index = pypto.SymbolicScalar | int
-
 
 class Sorted(NamedTuple):
     """The pairs in their experts' order."""
@@ -110,17 +108,17 @@ class Layer:
         return cls(pto_dtype(down.dtype), count, hidden, inner, top_k, limit, activation)
 
     def gate_and_up(
-        self, x: pypto.Tensor, gate_up: pypto.Tensor, expert: Index
+        self, x: pypto.Tensor, gate_up: pypto.Tensor, expert: pypto.SymInt
     ) -> list[pypto.Tensor]:
         halves = (self.half(gate_up, expert, which) for which in range(2))
         return [product(x, half, FP32, b_trans=True) for half in halves]
 
-    def half(self, gate_up: pypto.Tensor, expert: Index, which: int) -> pypto.Tensor:
+    def half(self, gate_up: pypto.Tensor, expert: pypto.SymInt, which: int) -> pypto.Tensor:
         return pypto.view(
             gate_up, [self.inner, self.hidden], [(2 * expert + which) * self.inner, 0]
         )
 
-    def down(self, down: pypto.Tensor, expert: Index) -> pypto.Tensor:
+    def down(self, down: pypto.Tensor, expert: pypto.SymInt) -> pypto.Tensor:
         return pypto.view(down, [self.hidden, self.inner], [expert * self.hidden, 0])
 
     def clamped(self, gate: pypto.Tensor, up: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
@@ -140,7 +138,7 @@ class Layer:
         x: pypto.Tensor,
         gate_up: pypto.Tensor,
         down: pypto.Tensor,
-        expert: Index,
+        expert: pypto.SymInt,
         dtype: pypto.DataType,
     ) -> pypto.Tensor:
         gate, up = self.gate_and_up(x, gate_up, expert)
@@ -178,7 +176,11 @@ def product(
 
 
 def window(
-    tensor: pypto.Tensor, start: Index, valid: Index, rows: int, columns: slice = slice(None)
+    tensor: pypto.Tensor,
+    start: pypto.SymInt,
+    valid: pypto.SymInt,
+    rows: int,
+    columns: slice = slice(None),
 ) -> pypto.Tensor:
     first, last, _ = columns.indices(tensor.shape[1])
     width = last - first
@@ -186,7 +188,7 @@ def window(
 
 
 def gather_rows(
-    source: pypto.Tensor, index: pypto.Tensor, start: Index, valid: Index, rows: int
+    source: pypto.Tensor, index: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt, rows: int
 ) -> pypto.Tensor:
     tile_for([rows, source.shape[1]])
     # Given a tensor with a dynamic axis, PyPTO generates code that reads from a wrong address.
@@ -199,7 +201,7 @@ def add_up_pairs(
     pairs: pypto.Tensor,
     places: pypto.Tensor,
     weights: pypto.Tensor | None,
-    token: Index,
+    token: pypto.SymInt,
     out: pypto.Tensor,
 ) -> None:
     """Writes a step's tokens: each is the sum of its pairs' rows, times their weights if given."""

@@ -23,7 +23,7 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     steps_within_workspace,
 )
-from pypto_ops.kernels._experts import Index, product
+from pypto_ops.kernels._experts import product
 from pypto_ops.kernels._quantized import power_of_two_within
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._offsets import send_table
@@ -113,12 +113,14 @@ class Sweep:
         values = 2 * self.passing * max(carried, 1) + 6 * self.width * carried
         return steps_within_workspace(4 * self.held * values)
 
-    def blocks(self, count: pypto.SymbolicScalar, size: int) -> Iterator[tuple[Index, ...]]:
+    def blocks(self, count: pypto.SymbolicScalar, size: int) -> Iterator[tuple[pypto.SymInt, ...]]:
         """Loops over an operand's rows, and gives each step's number, start and length."""
         for step in pypto.loop((count + size - 1) // size):
             yield step, step * size, (count - step * size).min(size)
 
-    def rows(self, tensor: pypto.Tensor, start: Index, valid: Index, size: int) -> pypto.Tensor:
+    def rows(
+        self, tensor: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt, size: int
+    ) -> pypto.Tensor:
         return pypto.view(tensor, [size, self.width], [start, 0], valid_shape=[valid, self.hidden])
 
     def tile(self, columns: int) -> None:
@@ -171,22 +173,28 @@ class Sweep:
             state[:] = pypto.full(state.shape, start, FP32)
         return state
 
-    def carried(self, state: pypto.Tensor, valid: Index) -> pypto.Tensor:
+    def carried(self, state: pypto.Tensor, valid: pypto.SymInt) -> pypto.Tensor:
         """What the last step left. A `pypto.tensor` does not remember how much of it is valid."""
         columns = min(state.shape[1], self.hidden)
         return pypto.view(state, state.shape, [0, 0], valid_shape=[valid, columns])
 
-    def write(self, state: pypto.Tensor, start: Index, valid: Index, out: pypto.Tensor) -> None:
+    def write(
+        self, state: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt, out: pypto.Tensor
+    ) -> None:
         for _ in pypto.loop(1):
             self.tile(self.width)
             pypto.assemble(cast_to(self.carried(state, valid) * 1.0, out.dtype), [start, 0], out)
 
 
-def column(tensor: pypto.Tensor, start: Index, valid: Index, size: int) -> pypto.Tensor:
+def column(
+    tensor: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt, size: int
+) -> pypto.Tensor:
     return pypto.view(tensor, [size, 1], [start, 0], valid_shape=[valid, 1])
 
 
-def row(tensor: pypto.Tensor, index: int, start: Index, valid: Index, size: int) -> pypto.Tensor:
+def row(
+    tensor: pypto.Tensor, index: int, start: pypto.SymInt, valid: pypto.SymInt, size: int
+) -> pypto.Tensor:
     return pypto.view(tensor, [1, size], [index, start], valid_shape=[1, valid])
 
 

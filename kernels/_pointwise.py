@@ -25,8 +25,6 @@ BROADCAST_COLUMNS = 512
 MIN_COLUMNS = 64
 COMBINE_AXIS = False
 
-Index = Sequence[pypto.SymbolicScalar]
-
 
 # These are not named tuples because PyPTO's parser would hand a kernel plain tuples for those.
 @dataclass(frozen=True)
@@ -134,8 +132,8 @@ class Tile:
     """One tile of the output."""
 
     shape: tuple[int, int, int]
-    offsets: Index
-    valid: Index
+    offsets: Sequence[pypto.SymbolicScalar]
+    valid: Sequence[pypto.SymbolicScalar]
 
     def load(self, tensor: pypto.Tensor, broadcast: Broadcast) -> pypto.Tensor:
         """This tile's part of an operand, repeated to the tile's shape."""

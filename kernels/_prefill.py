@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pypto
 
-from pypto_ops.kernels._attention import FLOOR, TILE_ELEMENTS, Index, product, shares, window
+from pypto_ops.kernels._attention import FLOOR, TILE_ELEMENTS, product, shares, window
 from pypto_ops.kernels._common import FP32, aligned, cast_to
 
 
@@ -31,7 +31,7 @@ class Rows(ABC):
         rows_left: pypto.SymbolicScalar,
         value_size: int,
         out: pypto.Tensor,
-        corner: list[Index],
+        corner: list[pypto.SymInt],
     ) -> None:
         self.block, self.value_size, self.out, self.corner = block, value_size, out, corner
         self.rows = rows_left.min(block.rows)
@@ -40,11 +40,11 @@ class Rows(ABC):
         self.sums = pypto.tensor([block.rows, aligned(value_size)], FP32)
 
     @abstractmethod
-    def scores(self, start: Index, keys: Index, is_last: bool) -> pypto.Tensor:
+    def scores(self, start: pypto.SymInt, keys: pypto.SymInt, is_last: bool) -> pypto.Tensor:
         """Scaled and masked."""
 
     @abstractmethod
-    def values(self, start: Index, keys: Index) -> pypto.Tensor: ...
+    def values(self, start: pypto.SymInt, keys: pypto.SymInt) -> pypto.Tensor: ...
 
     def keep(self, top: pypto.Tensor, total: pypto.Tensor) -> None:  # noqa: B027
         """Is given the rows' last top and total."""
@@ -81,7 +81,7 @@ class Rows(ABC):
             else:
                 self._step(start, keys, is_first=False, is_last=False)
 
-    def _step(self, start: Index, keys: Index, is_first: bool, is_last: bool) -> None:
+    def _step(self, start: pypto.SymInt, keys: pypto.SymInt, is_first: bool, is_last: bool) -> None:
         values = self.values(start, keys)
         scores = self.scores(start, keys, is_last)
         old_top = FLOOR if is_first else self._carried(self.top)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pypto
 import torch
 
-from pypto_ops.kernels._attention import Index, mask_type, masked, unexpanded, window
+from pypto_ops.kernels._attention import mask_type, masked, unexpanded, window
 from pypto_ops.kernels._common import check_size
 from pypto_ops.ops._offsets import read_offsets, send_table
 
@@ -79,8 +79,8 @@ def sequence_starts(offsets: torch.Tensor | None, query: torch.Tensor) -> torch.
 class Sequence:
     """A document, or all of an entry of the batch."""
 
-    entry: Index
-    begin: Index
+    entry: pypto.SymInt
+    begin: pypto.SymInt
     queries: pypto.SymbolicScalar
     keys: pypto.SymbolicScalar
 
@@ -96,20 +96,22 @@ class Batch:
     mask: pypto.Tensor
     mask_shape: list[pypto.SymbolicScalar]
 
-    def whole(self, entry: Index) -> Sequence:
+    def whole(self, entry: pypto.SymInt) -> Sequence:
         return Sequence(entry, 0, self.queries, self.keys)
 
-    def listed(self, starts: pypto.Tensor, index: Index) -> Sequence:
+    def listed(self, starts: pypto.Tensor, index: pypto.SymInt) -> Sequence:
         """From `sequence_starts`. There are documents only if keys and queries are as many."""
         first, queries = starts[index], starts[index + 1] - starts[index]
         keys = queries + self.keys - self.queries
         return Sequence(first // self.queries, first % self.queries, queries, keys)
 
-    def token(self, sequence: Sequence, row: Index) -> Index:
+    def token(self, sequence: Sequence, row: pypto.SymInt) -> pypto.SymInt:
         """A query's row in `by_token`."""
         return sequence.entry * self.queries + sequence.begin + row
 
-    def place(self, sequence: Sequence, head: Index, row: Index) -> list[Index]:
+    def place(
+        self, sequence: Sequence, head: pypto.SymInt, row: pypto.SymInt
+    ) -> list[pypto.SymInt]:
         """A query's corner in [batch, heads, queries] as one column."""
         plane = sequence.entry * self.variant.heads + head
         return [plane * self.queries + sequence.begin + row, 0]
@@ -118,9 +120,9 @@ class Batch:
         self,
         scores: pypto.Tensor,
         sequence: Sequence,
-        head: Index,
-        corner: list[Index],
-        valid: list[Index],
+        head: pypto.SymInt,
+        corner: list[pypto.SymInt],
+        valid: list[pypto.SymInt],
     ) -> pypto.Tensor:
         """Applies the mask to a block of scores, whose ``corner`` counts within the sequence."""
         if self.variant.mask_dtype is None:

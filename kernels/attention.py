@@ -8,7 +8,6 @@ import pypto
 import torch
 
 from pypto_ops.kernels._attention import (
-    Index,
     cache_rows,
     check_heads,
     first_key,
@@ -72,8 +71,8 @@ class _Queries(Rows):
         batch: Batch,
         tensors: _Tensors,
         sequence: Sequence,
-        head: Index,
-        row: Index,
+        head: pypto.SymInt,
+        row: pypto.SymInt,
     ) -> None:
         self.batch, self.tensors, self.variant = batch, tensors, batch.variant
         self.sequence, self.head, self.row = sequence, head, row
@@ -81,7 +80,7 @@ class _Queries(Rows):
         corner = [batch.token(sequence, row), head * value_size]
         super().__init__(block, sequence.queries - row, value_size, tensors.out, corner)
 
-    def _cached(self, cache: pypto.Tensor, start: Index, keys: Index) -> pypto.Tensor:
+    def _cached(self, cache: pypto.Tensor, start: pypto.SymInt, keys: pypto.SymInt) -> pypto.Tensor:
         group, size = self.variant.group, cache.shape[1]
         heads = self.variant.heads // group
         head = self.sequence.entry * heads + self.head // group
@@ -89,10 +88,12 @@ class _Queries(Rows):
         corner = [first + self.sequence.begin + start, 0]
         return window(cache, corner, [self.block.keys, aligned(size)], [keys, size])
 
-    def values(self, start: Index, keys: Index) -> pypto.Tensor:
+    def values(self, start: pypto.SymInt, keys: pypto.SymInt) -> pypto.Tensor:
         return self._cached(self.tensors.value, start, keys)
 
-    def scores(self, start: pypto.SymbolicScalar, keys: Index, is_last: bool) -> pypto.Tensor:
+    def scores(
+        self, start: pypto.SymbolicScalar, keys: pypto.SymInt, is_last: bool
+    ) -> pypto.Tensor:
         size, tensors, block = self.variant.size, self.tensors, self.block
         corner, valid = [self.corner[0], self.head * size], [self.rows, keys]
         queries = window(tensors.query, corner, [block.rows, aligned(size)], [self.rows, size])

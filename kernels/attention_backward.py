@@ -13,7 +13,6 @@ import torch
 
 from pypto_ops.kernels._attention import (
     TILE_ELEMENTS,
-    Index,
     check_heads,
     masked,
     product,
@@ -67,11 +66,11 @@ def _tile_for(shape: list[int]) -> None:
 class _Span:
     """A block of one head's queries or keys, of which ``valid`` exist from ``start`` on."""
 
-    head: Index
-    start: Index  # Within the sequence.
-    token: Index  # Within the batch.
+    head: pypto.SymInt
+    start: pypto.SymInt  # Within the sequence.
+    token: pypto.SymInt  # Within the batch.
     count: int
-    valid: Index
+    valid: pypto.SymInt
 
     def read(self, matrix: pypto.Tensor, size: int) -> pypto.Tensor:
         corner = [self.token, self.head * size]
@@ -130,11 +129,11 @@ class _Gradients:
         if self.variant.is_causal:
             self.far = self.far.max(sequence.queries.min(KEYS))
 
-    def _queries(self, head: Index, row: Index) -> _Span:
+    def _queries(self, head: pypto.SymInt, row: pypto.SymInt) -> _Span:
         valid = (self.sequence.queries - row).min(ROWS)
         return _Span(head, row, self.batch.token(self.sequence, row), ROWS, valid)
 
-    def _keys(self, head: Index, start: Index, end: pypto.SymbolicScalar) -> _Span:
+    def _keys(self, head: pypto.SymInt, start: pypto.SymInt, end: pypto.SymbolicScalar) -> _Span:
         token = self.sequence.entry * self.batch.keys + self.sequence.begin + start
         return _Span(head, start, token, KEYS, (end - start).min(KEYS))
 
@@ -142,7 +141,7 @@ class _Gradients:
         keys = self.sequence.keys
         return keys.min(rows.start + rows.valid) if self.variant.is_causal else keys
 
-    def _place(self, rows: _Span) -> list[Index]:
+    def _place(self, rows: _Span) -> list[pypto.SymInt]:
         return self.batch.place(self.sequence, rows.head, rows.start)
 
     def _column(self, tensor: pypto.Tensor, rows: _Span) -> pypto.Tensor:
@@ -224,7 +223,7 @@ class _Gradients:
             corrected = sums.read() - weighted_keys.read() * error.read()
             rows.write(corrected * self.scale, tensors.grad_query, self.size)
 
-    def of_far_queries(self, head: Index) -> None:
+    def of_far_queries(self, head: pypto.SymInt) -> None:
         for row in pypto.loop(0, self.sequence.queries - self.far, ROWS):
             self._far_queries(self._queries(head, self.far + row))
 
@@ -256,7 +255,7 @@ class _Gradients:
             _tile_for(value_sums.state.shape)
             keys.write(value_sums.read() * 1.0, tensors.grad_value, self.value_size)
 
-    def of_keys(self, head: Index) -> None:
+    def of_keys(self, head: pypto.SymInt) -> None:
         for start in pypto.loop(0, self.sequence.keys, KEYS):
             self._of_key_block(self._keys(head, start, self.sequence.keys))
 

@@ -7,7 +7,6 @@ import pypto
 import torch
 
 from pypto_ops.kernels._attention import (
-    Index,
     cache_rows,
     first_key,
     mask_type,
@@ -40,10 +39,12 @@ class _Slices(Decoder):
     mask_has_heads: bool
     batch: pypto.SymbolicScalar
 
-    def length(self, row: Index) -> pypto.SymbolicScalar:
+    def length(self, row: pypto.SymInt) -> pypto.SymbolicScalar:
         return self.keys
 
-    def read(self, row: Index, start: Index, keys: Index, span: int) -> list[pypto.Tensor]:
+    def read(
+        self, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt, span: int
+    ) -> list[pypto.Tensor]:
         head, heads = row // self.heads.group, self.query.shape[0] // self.heads.group
         return [
             window(
@@ -55,7 +56,9 @@ class _Slices(Decoder):
             for rows in (self.key, self.value)
         ]
 
-    def hide(self, scores: pypto.Tensor, row: Index, start: Index, keys: Index) -> pypto.Tensor:
+    def hide(
+        self, scores: pypto.Tensor, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt
+    ) -> pypto.Tensor:
         if self.mask is None:
             return scores
         # A mask that the batch shares has fewer rows, and so wraps around.

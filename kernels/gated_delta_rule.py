@@ -20,7 +20,6 @@ from pypto_ops.kernels._delta_heads import Heads, padded, states_of
 from pypto_ops.kernels._delta_plan import (
     CHUNK,
     MASKS_SHAPE,
-    Index,
     Plan,
     document_starts,
     head_rows,
@@ -93,9 +92,9 @@ def _run_chunk(
 
 def _run_step(
     operands: Operands,
-    head: Index,
-    row: Index,
-    left: Index,
+    head: pypto.SymInt,
+    row: pypto.SymInt,
+    left: pypto.SymInt,
     states: list[pypto.Tensor],
     out: pypto.Tensor,
 ) -> None:

@@ -27,7 +27,6 @@ from pypto_ops.kernels._delta_plan import (
     CHUNK,
     MASKS_SHAPE,
     UP_TO,
-    Index,
     Plan,
     document_starts,
     head_rows,
@@ -56,16 +55,18 @@ class _Tape:
     heads: Heads
     tensors: _Entry
 
-    def _places(self, chunk: Chunk, document: Index) -> list[tuple[pypto.Tensor, int, Index]]:
+    def _places(
+        self, chunk: Chunk, document: pypto.SymInt
+    ) -> list[tuple[pypto.Tensor, int, pypto.SymInt]]:
         index = (chunk.row // CHUNK + document) * self.heads.values + chunk.head
         heights = self.heads.key_size, CHUNK, CHUNK
         return [(x, rows, index * rows) for x, rows in zip(self.tensors, heights, strict=True)]
 
-    def write(self, chunk: Chunk, document: Index, entry: _Entry) -> None:
+    def write(self, chunk: Chunk, document: pypto.SymInt, entry: _Entry) -> None:
         for value, (tensor, _, row) in zip(entry, self._places(chunk, document), strict=True):
             pypto.assemble(value, [row, 0], tensor)
 
-    def read(self, chunk: Chunk, document: Index) -> _Entry:
+    def read(self, chunk: Chunk, document: pypto.SymInt) -> _Entry:
         places = self._places(chunk, document)
         return _Entry(*(pypto.view(x, [rows, x.shape[1]], [row, 0]) for x, rows, row in places))
 
@@ -216,7 +217,9 @@ class _Passes:
     tape: _Tape
     grads: _Gradients
 
-    def forward(self, first: Index, row: Index, left: Index, states: list[pypto.Tensor]) -> None:
+    def forward(
+        self, first: pypto.SymInt, row: pypto.SymInt, left: pypto.SymInt, states: list[pypto.Tensor]
+    ) -> None:
         count, carried = self.tape.heads.values, iter(states)
         for group in self.operands.groups(first % count, row, left):
             (kk,) = group[0].with_keys(self.operands.k)
@@ -227,7 +230,13 @@ class _Passes:
                 self.tape.write(chunk, first // count, _Entry(state, inverse, residual))
                 state[:] = next_state
 
-    def backward(self, first: Index, row: Index, left: Index, d_states: list[pypto.Tensor]) -> None:
+    def backward(
+        self,
+        first: pypto.SymInt,
+        row: pypto.SymInt,
+        left: pypto.SymInt,
+        d_states: list[pypto.Tensor],
+    ) -> None:
         count, carried = self.tape.heads.values, iter(d_states)
         for group in self.operands.groups(first % count, row, left):
             keys, dqs, dks = _Directions.of(group[0]), [], []

@@ -13,7 +13,6 @@ import torch
 
 from pypto_ops.kernels._attention import FLOOR
 from pypto_ops.kernels._common import FP32, check_size, jit_options, part_of
-from pypto_ops.kernels._experts import Index
 from pypto_ops.kernels._logits import Kept, Sweep, checked_rows, column, matches, row
 from pypto_ops.npu.launch import Kernel, launch
 
@@ -36,7 +35,12 @@ class _Tokens:
     """A block of tokens, and the sums that it carries from one block of words to the next."""
 
     def __init__(
-        self, sweep: Sweep, x: pypto.Tensor, target: pypto.Tensor, start: Index, valid: Index
+        self,
+        sweep: Sweep,
+        x: pypto.Tensor,
+        target: pypto.Tensor,
+        start: pypto.SymInt,
+        valid: pypto.SymInt,
     ) -> None:
         self.sweep, self.x, self.target, self.start, self.valid = sweep, x, target, start, valid
         if sweep.adds_up:
@@ -45,7 +49,11 @@ class _Tokens:
             self.even_sums = sweep.carry(sweep.width)
 
     def take(
-        self, weight: pypto.Tensor, table: pypto.Tensor, block: tuple[Index, ...], out: _Tallies
+        self,
+        weight: pypto.Tensor,
+        table: pypto.Tensor,
+        block: tuple[pypto.SymInt, ...],
+        out: _Tallies,
     ) -> None:
         sweep, (step, first, count) = self.sweep, block
         words = sweep.rows(weight, first, count, sweep.passing)

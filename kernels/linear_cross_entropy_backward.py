@@ -10,7 +10,6 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import FP32, check_size, jit_options
-from pypto_ops.kernels._experts import Index
 from pypto_ops.kernels._logits import Kept, Sweep, checked_rows, column, matches, row
 from pypto_ops.npu.launch import Kernel, launch
 
@@ -22,8 +21,8 @@ def _grad_logits(
     logits: pypto.Tensor,
     numbers: pypto.Tensor,
     table: pypto.Tensor,
-    first: Index,
-    count: Index,
+    first: pypto.SymInt,
+    count: pypto.SymInt,
 ) -> pypto.Tensor:
     target, top, log_total, grad, sure, even = (
         row(table, index, first, count, sweep.passing) for index in range(6)

@@ -17,12 +17,12 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     steps_within_workspace,
 )
-from pypto_ops.kernels._experts import Index, Layer, add_up_pairs, gather_rows, tile_for, window
+from pypto_ops.kernels._experts import Layer, add_up_pairs, gather_rows, tile_for, window
 from pypto_ops.npu.launch import Kernel, launch
 
 
 def _shares(
-    layer: Layer, experts: pypto.Tensor, weights: pypto.Tensor, token: Index
+    layer: Layer, experts: pypto.Tensor, weights: pypto.Tensor, token: pypto.SymInt
 ) -> pypto.Tensor:
     """A token's weights, with NaN for an expert that does not exist."""
     pypto.set_vec_tile_shapes(1, aligned(layer.top_k, itemsize=1))
@@ -31,7 +31,7 @@ def _shares(
     return pypto.where(pypto.eq(chosen - inside, 0.0), shares, pypto.Element(FP32, math.nan))
 
 
-def _chosen(layer: Layer, words: pypto.Tensor, token: Index) -> list[Index]:
+def _chosen(layer: Layer, words: pypto.Tensor, token: pypto.SymInt) -> list[pypto.SymInt]:
     """A token's experts. Whether `max` is signed or not, each is one that exists."""
     return [words[token, 2 * slot].max(0).min(layer.count - 1) for slot in range(layer.top_k)]
 
@@ -39,7 +39,7 @@ def _chosen(layer: Layer, words: pypto.Tensor, token: Index) -> list[Index]:
 def _weighted_sum(
     layer: Layer,
     row: pypto.Tensor,
-    chosen: list[Index],
+    chosen: list[pypto.SymInt],
     shares: pypto.Tensor,
     gate_up: pypto.Tensor,
     down: pypto.Tensor,

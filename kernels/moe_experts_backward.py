@@ -22,7 +22,6 @@ from pypto_ops.kernels._common import (
     steps_within_workspace,
 )
 from pypto_ops.kernels._experts import (
-    Index,
     Layer,
     add_up_pairs,
     gather_rows,
@@ -71,9 +70,9 @@ def _pull_back(
     layer: Layer,
     frozen: bool,
     inputs: list[pypto.Tensor],
-    expert: Index,
-    start: Index,
-    valid: Index,
+    expert: pypto.SymInt,
+    start: pypto.SymInt,
+    valid: pypto.SymInt,
     pairs: _Pairs,
 ) -> None:
     all_grads, all_x, tokens, weights, gate_up, down = inputs
@@ -111,12 +110,14 @@ class _OuterSums:
         height, width = self.left.shape[1], self.right.shape[1]
         return [16 * largest_divisor(height // 16, BLOCK_ELEMENTS // (16 * width)), width]
 
-    def _term(self, row: Index, start: Index, last: Index, dtype: pypto.DataType) -> pypto.Tensor:
+    def _term(
+        self, row: pypto.SymInt, start: pypto.SymInt, last: pypto.SymInt, dtype: pypto.DataType
+    ) -> pypto.Tensor:
         rows, valid = self.block[0], (last - start).min(DEPTH)
         left = pypto.view(self.left, [DEPTH, rows], [start, row], valid_shape=[valid, rows])
         return product(left, window(self.right, start, valid, DEPTH), dtype, a_trans=True)
 
-    def _write(self, block: pypto.Tensor, expert: Index, row: Index) -> None:
+    def _write(self, block: pypto.Tensor, expert: pypto.SymInt, row: pypto.SymInt) -> None:
         corner = [expert * self.left.shape[1] + row, 0]
         pypto.assemble(cast_to(block, self.out.dtype), corner, self.out)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pypto
 import torch
 
-from pypto_ops.kernels._attention import Index, check_heads, masked, product, window
+from pypto_ops.kernels._attention import check_heads, masked, product, window
 from pypto_ops.kernels._common import (
     FP32,
     aligned,
@@ -54,7 +54,7 @@ class _Layout:
         return [Split(self.span(split.keys), split.spans) for split in SPLITS]
 
 
-def _within(number: pypto.SymbolicScalar, most: Index) -> pypto.SymbolicScalar:
+def _within(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.SymbolicScalar:
     """From 0 to ``most``, whether `max` is signed or not."""
     return number.max(0).min(most)
 
@@ -67,16 +67,16 @@ class _Cache:
     table: pypto.Tensor
     lengths: pypto.Tensor
 
-    def length(self, sequence: Index) -> pypto.SymbolicScalar:
+    def length(self, sequence: pypto.SymInt) -> pypto.SymbolicScalar:
         return _within(self.lengths[sequence], self.table.shape[1] * self.layout.block_size)
 
     def read(
         self,
         cache: pypto.Tensor,
-        sequence: Index,
-        head: Index,
-        start: Index,
-        keys: Index,
+        sequence: pypto.SymInt,
+        head: pypto.SymInt,
+        start: pypto.SymInt,
+        keys: pypto.SymInt,
         span: int,
     ) -> pypto.Tensor:
         """A key head's rows of either cache, side by side as a product needs them."""
@@ -99,13 +99,15 @@ class _Cache:
 class _Pages(Decoder):
     cache: _Cache
 
-    def _sequence(self, row: Index) -> Index:
+    def _sequence(self, row: pypto.SymInt) -> pypto.SymInt:
         return row // (self.heads.group * self.cache.layout.key_heads)
 
-    def length(self, row: Index) -> pypto.SymbolicScalar:
+    def length(self, row: pypto.SymInt) -> pypto.SymbolicScalar:
         return self.cache.length(self._sequence(row))
 
-    def read(self, row: Index, start: Index, keys: Index, span: int) -> list[pypto.Tensor]:
+    def read(
+        self, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt, span: int
+    ) -> list[pypto.Tensor]:
         cache = self.cache
         place = self._sequence(row), row // self.heads.group % cache.layout.key_heads
         return [cache.read(rows, *place, start, keys, span) for rows in (cache.key, cache.value)]
@@ -149,9 +151,9 @@ class _Queries(Rows):
         block: Block,
         cache: _Cache,
         tensors: list[pypto.Tensor],
-        sequence: Index,
-        head: Index,
-        token: Index,
+        sequence: pypto.SymInt,
+        head: pypto.SymInt,
+        token: pypto.SymInt,
         rows_left: pypto.SymbolicScalar,
     ) -> None:
         (self.query, self.triangle, out), self.heads = tensors, cache.layout.heads
@@ -162,10 +164,10 @@ class _Queries(Rows):
         self.length, self.rows_left = cache.length(sequence), rows_left
         self.reach = excess(self.length + self.rows, rows_left)
 
-    def values(self, start: Index, keys: Index) -> pypto.Tensor:
+    def values(self, start: pypto.SymInt, keys: pypto.SymInt) -> pypto.Tensor:
         return self.cache.read(self.cache.value, *self.place, start, keys, self.block.keys)
 
-    def scores(self, start: Index, keys: Index, is_last: bool) -> pypto.Tensor:
+    def scores(self, start: pypto.SymInt, keys: pypto.SymInt, is_last: bool) -> pypto.Tensor:
         size, key = self.heads.size, self.cache.key
         shape = [self.block.rows, aligned(size)]
         queries = window(self.query, self.query_corner, shape, [self.rows, size])

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import pypto
 import torch
@@ -31,8 +31,6 @@ MAX_HEAD = 512
 # One task finishes all the heads of a step.
 HEADS_PER_STEP = 4
 
-Index: TypeAlias = pypto.SymbolicScalar | int
-
 
 @dataclass(frozen=True)
 class _Heads:
@@ -52,12 +50,14 @@ class _Block:
     or else, when decoding, one token of each sequence."""
 
     heads: _Heads
-    row: Index
-    valid: Index
+    row: pypto.SymInt
+    valid: pypto.SymInt
     x: pypto.Tensor
     norm_weight: pypto.Tensor
 
-    def heads_of(self, stage: Stage, layer: Layer, width: int) -> Iterator[tuple[Index, Any]]:
+    def heads_of(
+        self, stage: Stage, layer: Layer, width: int
+    ) -> Iterator[tuple[pypto.SymInt, Any]]:
         """The stage's loops. Gives each head's number and its ``width`` features."""
         size, product = self.x.shape[1], layer.product
         for first, count in stage.steps():
@@ -85,7 +85,7 @@ class _Block:
         return _heads.turn(wide, *(window(table, corner, shape, valid) for table in tables))
 
 
-def _store(pieces: Pieces, row: Index, column: Index, out: pypto.Tensor) -> None:
+def _store(pieces: Pieces, row: pypto.SymInt, column: pypto.SymInt, out: pypto.Tensor) -> None:
     for first, piece in pieces.items():
         pypto.assemble(cast_to(piece, out.dtype), [row, column + first], out)
 
@@ -122,14 +122,14 @@ def _kernel(heads: _Heads, q: Product, k: Product, v: Product) -> Kernel:
         layers: list[Layer],
         inputs: list[pypto.Tensor],
         caches: list[pypto.Tensor],
-        tokens: Index,
-        position: Index,
+        tokens: pypto.SymInt,
+        position: pypto.SymInt,
     ) -> None:
         weight = inputs[0] if heads.normed[1] else None
         count, (height, pitch) = k.features // size, caches[0].shape
         capacity = height * pitch // (block.x.shape[0] // tokens * k.features)
 
-        def place(head: Index) -> tuple[Index, Index]:
+        def place(head: pypto.SymInt) -> tuple[pypto.SymInt, pypto.SymInt]:
             sequence, token = block.row // tokens, block.row % tokens
             element = ((sequence * count + head) * capacity + position + token) * size
             return element // pitch, element % pitch
