@@ -207,9 +207,14 @@ def cast_to(tile: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
     return tile if tile.dtype == dtype else pypto.cast(tile, dtype)
 
 
+def on_chip(tile: pypto.Tensor) -> pypto.Tensor:
+    """A copy in a buffer of its own, which can be reshaped, shared or stored. It keeps -0."""
+    return tile * 1.0
+
+
 def widened(tile: pypto.Tensor) -> pypto.Tensor:
     """In fp32, by an operation even if it is already: or else each use would load it again."""
-    return tile * 1.0 if tile.dtype == FP32 else pypto.cast(tile, FP32)
+    return on_chip(tile) if tile.dtype == FP32 else pypto.cast(tile, FP32)
 
 
 def to_columns(rows: pypto.Tensor) -> pypto.Tensor:

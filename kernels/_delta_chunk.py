@@ -15,7 +15,15 @@ from typing import NamedTuple
 
 import pypto
 
-from pypto_ops.kernels._common import FP32, MAX_MATMUL_ROW, cast_to, own_task, part_of, trimmed
+from pypto_ops.kernels._common import (
+    FP32,
+    MAX_MATMUL_ROW,
+    cast_to,
+    on_chip,
+    own_task,
+    part_of,
+    trimmed,
+)
 from pypto_ops.kernels._delta_heads import as_column, as_row
 from pypto_ops.kernels._delta_plan import (
     BEFORE,
@@ -60,11 +68,6 @@ def filled(ragged: pypto.Tensor) -> pypto.Tensor:
 
 def divided(x: pypto.Tensor, lengths: pypto.Tensor | None) -> pypto.Tensor:
     return x if lengths is None else x / lengths
-
-
-def on_chip(view: pypto.Tensor) -> pypto.Tensor:
-    """A copy in a buffer of its own, which can be reshaped or shared."""
-    return view + 0.0
 
 
 @dataclass

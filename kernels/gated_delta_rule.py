@@ -5,14 +5,13 @@ import functools
 import pypto
 import torch
 
-from pypto_ops.kernels._common import FP32, cast_to, jit_options, pto_dtype
+from pypto_ops.kernels._common import FP32, cast_to, jit_options, on_chip, pto_dtype
 from pypto_ops.kernels._delta_chunk import (
     Chunk,
     Keys,
     Operands,
     divided,
     filled,
-    on_chip,
     product,
     set_options,
 )
