@@ -29,10 +29,10 @@ def serves(y: torch.Tensor, alpha: float) -> bool:
             f"{SWITCH}=1 asks for the vf.axpy kernel, which needs {' and '.join(missing)}. "
             f"Unset {SWITCH} to use the kernel that runs on every chip."
         )
-    return takes(y.dtype, alpha)
+    return _instruction_suits(y.dtype, alpha)
 
 
-def takes(dtype: torch.dtype, alpha: float) -> bool:
+def _instruction_suits(dtype: torch.dtype, alpha: float) -> bool:
     """The instruction holds ``alpha`` in the tensors' dtype, where the op promises fp32."""
     if dtype == torch.float16:
         return bool(torch.tensor(alpha, dtype=torch.float64).half().item() == alpha)

@@ -17,6 +17,7 @@ from pypto_ops.kernels._common import (
     FP32,
     aligned,
     cast_to,
+    keep_cube_tasks_apart,
     own_task,
     steps_within_workspace,
 )
@@ -30,7 +31,7 @@ from pypto_ops.ops._blocks import Projection
 
 # Tokens are taken singly if there is one, and otherwise in blocks of this many.
 ROWS = 16
-# A stage aims for one loop step to a core, of no fewer features than LEAST_STEP.
+# A stage aims to give each core one loop step, of at least LEAST_STEP features.
 CUBE_CORES = 24
 VECTOR_CORES = 48
 LEAST_STEP = 16
@@ -47,7 +48,7 @@ MOST_FUSED_TILES = 4
 NARROW = 64
 
 
-def prepare(
+def products_of(
     layers: Sequence[Projection], sizes: Sequence[int], x: torch.Tensor, quantize_input: bool
 ) -> tuple[list[Product], list[torch.Tensor]]:
     """The products of layers with ``sizes`` input features, and all of their operands."""
@@ -103,8 +104,7 @@ class Stage:
 
     def steps(self) -> Iterator[tuple[pypto.SymInt, int]]:
         for step in steps(self.products[0].features, self.step):
-            # Left alone, PyPTO may merge the cube tasks of a step, as they read the same tokens.
-            pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
+            keep_cube_tasks_apart()
             yield step
 
 
@@ -113,7 +113,7 @@ def steps_in_flight(*stages: Stage) -> int:
     return min(steps_within_workspace(most), STEPS_IN_FLIGHT)
 
 
-def window(
+def load_fp32(
     tensor: pypto.Tensor, corner: Sequence[pypto.SymInt], shape: Sequence[int], rows: pypto.SymInt
 ) -> pypto.Tensor:
     """A part of a matrix with that many valid rows, in fp32."""
@@ -122,7 +122,7 @@ def window(
 
 
 def preparing(tokens: pypto.Tensor) -> AbstractContextManager[None]:
-    """For the operations on a block of tokens that come before its products."""
+    """Makes the operations before a block's products one task, if they are few enough for one."""
     tile = token_tile(tokens)
     pypto.set_vec_tile_shapes(*tile)
     tiles = math.prod(-(-size // part) for size, part in zip(tokens.shape, tile, strict=True))
@@ -130,7 +130,11 @@ def preparing(tokens: pypto.Tensor) -> AbstractContextManager[None]:
 
 
 def finishing(product: Product) -> AbstractContextManager[None]:
-    """For those that come after. A tile that spans cube tasks would draw them into its own task."""
+    """Makes the operations after a product part of its task, if that runs on a vector core.
+
+    After a product on the cube cores they are left to PyPTO: it would merge into one task all the
+    cube tasks that a fused tile spans.
+    """
     return own_task() if product.on_vector_core else nullcontext()
 
 
@@ -140,7 +144,7 @@ class Norm:
     style: str
 
     def of(self, x: pypto.Tensor, weight: pypto.Tensor) -> pypto.Tensor:
-        """In the weight's dtype."""
+        """The norm of x, in the weight's dtype."""
         normed = Normed(cast_to(x, FP32), weight.dtype, weight, self.eps, self.style)
         return cast_to(normed.result(), weight.dtype)
 
@@ -152,7 +156,11 @@ class Norm:
 def normed_sums(
     layers: Sequence[Layer], tokens: Tokens, first: pypto.SymInt, count: int, head: int = NARROW + 1
 ) -> list[Sums]:
-    """For a loop step that also has the tokens' norm, and perhaps that of a ``head``."""
+    """Each layer's `Layer.sums`, in a step that also normalises the tokens, and perhaps each head.
+
+    `combine_axis` holds for a whole step, so it is used only if the layers have one format, and
+    both the tokens and a ``head`` are wider than `NARROW`.
+    """
     forms = {layer.product.form for layer in layers}
     combine = len(forms) == 1 and min(layers[0].product.size, head) > NARROW
     return [layer.sums(tokens, first, count, combine) for layer in layers]
@@ -170,5 +178,5 @@ def add_product(
     sums = layer.sums(tokens, corner[1], count)
     with finishing(layer.product):
         value = cast_to(sums.result(), FP32)
-        total = window(residual, corner, value.shape, tokens.values.valid_shape[0]) + value
+        total = load_fp32(residual, corner, value.shape, tokens.values.valid_shape[0]) + value
         pypto.assemble(cast_to(total, out.dtype), list(corner), out)

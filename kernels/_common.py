@@ -26,6 +26,7 @@ MOST_STEPS_IN_FLIGHT = 128
 
 FP32 = pypto.DT_FP32
 
+# fp32 tiles of the same size as the 8 x 8 block that a broadcast under `combine_axis` makes.
 _LIKE_A_BLOCK = ((1, 64), (2, 32), (4, 16))
 _DTYPES = {
     torch.float32: FP32,
@@ -59,7 +60,7 @@ def jit_options(steps_in_flight: int | None = None) -> dict[str, Any]:
         options["stitch_function_max_num"] = steps_in_flight
     elif pypto_version() != SIMULATED_PYPTO:
         options["stitch_function_max_num"] = 10  # Later releases would keep workspace for 128.
-    # Master's new front end is its default. The kernels are written for the one that it also keeps.
+    # PyPTO's master branch defaults to a new front end. The kernels are written for the old one.
     if "new_ir" in inspect.signature(pypto.frontend.jit).parameters:
         return {"runtime_options": options, "new_ir": False}
     return {"runtime_options": options}
@@ -71,8 +72,16 @@ def steps_within_workspace(step_bytes: int) -> int:
 
 
 def largest_divisor(number: int, most: int) -> int:
-    """At least 1. Steps of this size leave no rest, and so need no second loop body."""
+    """The largest divisor of ``number`` up to ``most``, or 1.
+
+    Steps of this size leave no remainder, and so need no second loop body.
+    """
     return next(size for size in range(max(most, 1), 0, -1) if number % size == 0)
+
+
+def power_of_two_within(most: int) -> int:
+    """The largest power of two up to ``most``, or 1."""
+    return 1 << max(most.bit_length() - 1, 0)
 
 
 def check_size(*tensors: torch.Tensor) -> None:
@@ -147,6 +156,11 @@ class TaskChain:
             pypto.set_pass_options(sg_set_scope=self._stage)
 
 
+def keep_cube_tasks_apart() -> None:
+    """Left alone, PyPTO may merge the cube tasks of a step that read the same tokens into one."""
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
+
+
 def combine_axis(wanted: bool, tile: Sequence[int], *shapes: Sequence[int]) -> None:
     """Broadcast along the last axis on the vector unit, not row by row through the scalar unit.
 
@@ -186,10 +200,11 @@ def part_of(block: pypto.Tensor, axis: int, first: int, count: int) -> pypto.Ten
 
 
 def trimmed(value: pypto.Tensor, valid: Sequence[pypto.SymInt]) -> pypto.Tensor:
-    """A computed fp32 ``value``, of which only ``valid`` counts from here on.
+    """A computed fp32 ``value``, with ``valid`` as its valid shape.
 
-    A view's `valid_shape` is lost on chip. That of `full` is kept, and a product has its first
-    operand's. The view is for the interpreter, which wants both operands alike.
+    PyPTO's passes drop the `valid_shape` of a view of a computed value. They keep that of `full`,
+    and a product has its first operand's, so this multiplies ones by the value. The view is only
+    for the interpreter, which wants the same valid shape on both operands.
     """
     ones = pypto.full(value.shape, 1.0, FP32, valid_shape=list(valid))
     shape, origin, valid = value.shape, [0] * value.dim, list(valid)
@@ -198,12 +213,12 @@ def trimmed(value: pypto.Tensor, valid: Sequence[pypto.SymInt]) -> pypto.Tensor:
 
 
 def excess(value: pypto.SymbolicScalar, limit: pypto.SymInt) -> pypto.SymbolicScalar:
-    """``max(value - limit, 0)`` with no negative step, since a core's `max` is unsigned."""
+    """``max(value - limit, 0)`` with no negative value on the way: a core's `max` is unsigned."""
     return value.max(limit) - limit
 
 
 def cast_to(tile: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
-    """``pypto.cast``, but for the tile's own dtype, whose result PyPTO does not guarantee."""
+    """``pypto.cast``, unless the dtype is already right: PyPTO does not guarantee such a cast."""
     return tile if tile.dtype == dtype else pypto.cast(tile, dtype)
 
 
@@ -213,7 +228,7 @@ def on_chip(tile: pypto.Tensor) -> pypto.Tensor:
 
 
 def widened(tile: pypto.Tensor) -> pypto.Tensor:
-    """In fp32, by an operation even if it is already: or else each use would load it again."""
+    """``tile`` in fp32. An fp32 tile is copied, since each use of a mere view loads it again."""
     return on_chip(tile) if tile.dtype == FP32 else pypto.cast(tile, FP32)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pypto
 import torch
 
-from pypto_ops.kernels import _gelu
+from pypto_ops.kernels import _gating
 from pypto_ops.kernels._common import (
     FP32,
     TASK_OPERATIONS,
@@ -49,14 +49,14 @@ class Sorted(NamedTuple):
     """The pairs in their experts' order."""
 
     order: torch.Tensor  # [pairs]: each one's place among a token-major list.
-    tokens: torch.Tensor  # [pairs]
-    starts: torch.Tensor  # [experts + 1]: where each expert's begin.
+    tokens: torch.Tensor  # [pairs]: each one's token.
+    starts: torch.Tensor  # [experts + 1]: where each expert's pairs begin.
     places: torch.Tensor  # [top_k * tokens]: where each pair went, slot-major.
     weights: torch.Tensor  # [pairs], token-major, in fp32. NaN for an expert that does not exist.
 
 
 def sort_pairs(experts: torch.Tensor, weights: torch.Tensor, count: int) -> Sorted:
-    """On the device, with no wait for it. Keys are fp32, which its vector cores can sort."""
+    """Sorts on the device, without waiting for it. Keys are fp32, which vector cores can sort."""
     flat, top_k = experts.flatten(), experts.shape[-1]
     inside = flat.clamp(0, count - 1)
     keys, order = inside.float().sort(stable=True)
@@ -73,7 +73,7 @@ def sort_pairs(experts: torch.Tensor, weights: torch.Tensor, count: int) -> Sort
 
 
 @dataclass(frozen=True)
-class Layer:
+class MoeLayer:
     """What is compiled in."""
 
     dtype: pypto.DataType
@@ -92,7 +92,7 @@ class Layer:
         down: torch.Tensor,
         limit: float | None,
         activation: str,
-    ) -> "Layer":
+    ) -> "MoeLayer":
         count, hidden, inner = down.shape
         top_k = experts.shape[-1]
         check_size(gate_up)
@@ -111,7 +111,7 @@ class Layer:
         self, x: pypto.Tensor, gate_up: pypto.Tensor, expert: pypto.SymInt
     ) -> list[pypto.Tensor]:
         halves = (self.half(gate_up, expert, which) for which in range(2))
-        return [product(x, half, FP32, b_trans=True) for half in halves]
+        return [tiled_matmul(x, half, FP32, b_trans=True) for half in halves]
 
     def half(self, gate_up: pypto.Tensor, expert: pypto.SymInt, which: int) -> pypto.Tensor:
         return pypto.view(
@@ -121,16 +121,11 @@ class Layer:
     def down(self, down: pypto.Tensor, expert: pypto.SymInt) -> pypto.Tensor:
         return pypto.view(down, [self.hidden, self.inner], [expert * self.hidden, 0])
 
-    def clamped(self, gate: pypto.Tensor, up: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
-        if self.limit is None:
-            return gate, up
-        high, low = pypto.Element(FP32, self.limit), pypto.Element(FP32, -self.limit)
-        return pypto.minimum(gate, high), pypto.maximum(pypto.minimum(up, high), low)
-
     def gated(self, gate: pypto.Tensor, up: pypto.Tensor) -> pypto.Tensor:
         if self.activation == "gelu_tanh":
-            return _gelu.share(gate, True, ones_like(gate)) * gate * up
-        gate, up = self.clamped(gate, up)
+            return _gating.gelu_share(gate, True, ones_like(gate)) * gate * up
+        if self.limit is not None:
+            gate, up = _gating.clamped(gate, up, self.limit)
         return silu(gate) * up
 
     def mlp(
@@ -144,17 +139,17 @@ class Layer:
         gate, up = self.gate_and_up(x, gate_up, expert)
         tile_for(gate.shape)
         hidden = cast_to(self.gated(gate, up), self.dtype)
-        return product(hidden, self.down(down, expert), dtype, b_trans=True)
+        return tiled_matmul(hidden, self.down(down, expert), dtype, b_trans=True)
 
 
 def tile_for(shape: list[int], arrays: int = 1) -> None:
-    """``arrays`` divides the tile, for a formula that keeps many values on chip."""
+    """Sets the vector tile. It is ``arrays`` times smaller, if many values stay on chip."""
     columns = min(shape[1], 512)
     rows = TILE_ELEMENTS // arrays // columns // 8 * 8
     pypto.set_vec_tile_shapes(min(shape[0], rows, 128), columns)
 
 
-def product(
+def tiled_matmul(
     left: pypto.Tensor,
     right: pypto.Tensor,
     dtype: pypto.DataType,
@@ -162,6 +157,7 @@ def product(
     a_trans: bool = False,
     b_trans: bool = False,
 ) -> pypto.Tensor:
+    """``pypto.matmul``, in tiles that fit a cube core and keep its task's operations few."""
     rows, depth = left.shape[::-1] if a_trans else left.shape
     itemsize = 4 if left.dtype == FP32 else 2
     k = min(depth, DEPTH_BYTES // itemsize)
@@ -175,13 +171,14 @@ def product(
     return pypto.matmul(left, right, dtype, a_trans=a_trans, b_trans=b_trans)
 
 
-def window(
+def view_rows(
     tensor: pypto.Tensor,
     start: pypto.SymInt,
     valid: pypto.SymInt,
     rows: int,
     columns: slice = slice(None),
 ) -> pypto.Tensor:
+    """``rows`` rows from ``start``, of which the first ``valid`` count."""
     first, last, _ = columns.indices(tensor.shape[1])
     width = last - first
     return pypto.view(tensor, [rows, width], [start, first], valid_shape=[valid, width])
@@ -192,12 +189,13 @@ def gather_rows(
 ) -> pypto.Tensor:
     tile_for([rows, source.shape[1]])
     # Given a tensor with a dynamic axis, PyPTO generates code that reads from a wrong address.
-    whole = window(source, 0, source.shape[0], MAX_ELEMENTS // source.shape[1])
+    # So it is given a view of the greatest static height, with the real rows valid.
+    whole = view_rows(source, 0, source.shape[0], MAX_ELEMENTS // source.shape[1])
     return pypto.index_select(whole, 0, pypto.view(index, [rows], [start], valid_shape=[valid]))
 
 
 def add_up_pairs(
-    layer: Layer,
+    layer: MoeLayer,
     pairs: pypto.Tensor,
     places: pypto.Tensor,
     weights: pypto.Tensor | None,
@@ -210,6 +208,6 @@ def add_up_pairs(
     for slot in range(layer.top_k):
         term = cast_to(gather_rows(pairs, places, slot * tokens + token, valid, SUM_ROWS), FP32)
         if weights is not None:
-            term = term * window(weights, token, valid, SUM_ROWS, slice(slot, slot + 1))
+            term = term * view_rows(weights, token, valid, SUM_ROWS, slice(slot, slot + 1))
         total = term if total is None else total + term
     pypto.assemble(cast_to(total, layer.dtype), [token, 0], out)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pypto
 import torch
 
-from pypto_ops.kernels._common import aligned, check_size, part_of
+from pypto_ops.kernels._common import aligned, check_size, on_chip, part_of
 from pypto_ops.kernels._rows import Pieces
 from pypto_ops.npu.graphs import once_per_device
 
@@ -25,7 +25,7 @@ class HeadAxis:
 
     @classmethod
     def of(cls, cos: torch.Tensor, *tensors: torch.Tensor) -> "HeadAxis":
-        """The number of heads is compiled in, so the batch's axis is never taken for theirs."""
+        """The longest such axis, but never the batch's: the number of heads is compiled in."""
         rank = min(x.dim() for x in tensors)
         repeated = [
             axis
@@ -41,7 +41,7 @@ class HeadAxis:
         return self._heads_last(x).shape[:-2]
 
     def fold(self, x: torch.Tensor) -> torch.Tensor:
-        """A view, where x is a projection's ``[B, T, H, D]`` or its ``transpose(1, 2)``."""
+        """``[tokens, heads, width]``. A view, of a ``[B, T, H, D]`` or its ``transpose(1, 2)``."""
         check_size(x)
         moved = self._heads_last(x).contiguous()
         return moved.view(math.prod(moved.shape[:-2]), *moved.shape[-2:])
@@ -89,7 +89,8 @@ def _turn_neighbours(block: pypto.Tensor, is_first: pypto.Tensor) -> pypto.Tenso
     tokens, heads, channels = block.shape
     rows, valid = tokens * heads, block.valid_shape[0] * heads
     pairs, columns = channels // 2, min(aligned(channels), TRANSPOSE_COLUMNS)
-    lanes = aligned(min(rows, TRANSPOSE_ELEMENTS // columns), itemsize=1)  # The mask's bytes.
+    # Aligned for the mask, whose elements are single bytes.
+    lanes = aligned(min(rows, TRANSPOSE_ELEMENTS // columns), itemsize=1)
     flat = pypto.reshape(block, [rows, channels], valid_shape=[valid, channels])
     pypto.set_vec_tile_shapes(lanes, columns)
     paired = pypto.reshape(
@@ -132,6 +133,6 @@ def turn(
         pieces = {offset: part * cos + _turn_neighbours(part, pairs) * sin}
     for first, count in (0, offset), (end, width - end):
         if count:
-            # PyPTO would store a mere view in one piece, however large. A product is cut up.
-            pieces[first] = part_of(x, -1, first, count) * 1.0
+            # PyPTO would store a mere view in one piece, however large. It cuts a copy into tiles.
+            pieces[first] = on_chip(part_of(x, -1, first, count))
     return pieces

@@ -20,11 +20,11 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_size,
     combine_axis,
+    power_of_two_within,
     pto_dtype,
     steps_within_workspace,
 )
-from pypto_ops.kernels._experts import product
-from pypto_ops.kernels._quantized import power_of_two_within
+from pypto_ops.kernels._experts import tiled_matmul
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._offsets import send_table
 from pypto_ops.ops.linear_cross_entropy import check_targets
@@ -148,7 +148,7 @@ class Sweep:
         self, held: pypto.Tensor, passing: pypto.Tensor, bias: pypto.Tensor | None
     ) -> tuple[pypto.Tensor, pypto.Tensor | None]:
         """After the cap, and the cap's derivative."""
-        logits = product(held, passing, FP32, b_trans=True)
+        logits = tiled_matmul(held, passing, FP32, b_trans=True)
         self.tile(self.passing)
         if bias is not None:
             logits = logits + bias
@@ -161,7 +161,7 @@ class Sweep:
         self, factors: pypto.Tensor, passing: pypto.Tensor, dtype: pypto.DataType = FP32
     ) -> pypto.Tensor:
         self.tile(self.passing)
-        sums = product(cast_to(factors, self.dtype), passing, dtype)
+        sums = tiled_matmul(cast_to(factors, self.dtype), passing, dtype)
         self.tile(self.width)
         return sums
 

@@ -23,7 +23,7 @@ MIN_TILES_TO_GROUP = 96
 BROADCAST_COLUMNS = 512
 # Narrower rows would leave most of a tile idle, so their broadcast operands are expanded instead.
 MIN_COLUMNS = 64
-COMBINE_AXIS = False
+COMBINE_AXIS = False  # The modelled benchmarks also try it on.
 
 
 # These are not named tuples because PyPTO's parser would hand a kernel plain tuples for those.
@@ -47,7 +47,9 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Call:
+class Folded:
+    """The tensors of a launch, each contiguous and with three axes."""
+
     layout: Layout
     operands: list[torch.Tensor]
     out: torch.Tensor
@@ -93,7 +95,7 @@ def _fold(operands: Sequence[torch.Tensor]) -> tuple[Layout, list[torch.Tensor]]
 
 
 @contextlib.contextmanager
-def folded(*operands: torch.Tensor, in_place: bool) -> Iterator[Call]:
+def folded(*operands: torch.Tensor, in_place: bool) -> Iterator[Folded]:
     """Lay operands out for a launch inside the ``with`` block.
 
     The result has the first operand's dtype, and is written to that operand if ``in_place``.
@@ -114,7 +116,7 @@ def folded(*operands: torch.Tensor, in_place: bool) -> Iterator[Call]:
         out = first.new_empty(first.shape)
     layout, (flat_out, *flat_operands) = _fold([out, *expanded])
     result = out.permute([order.index(axis) for axis in range(len(order))])
-    yield Call(layout, flat_operands, flat_out, result)
+    yield Folded(layout, flat_operands, flat_out, result)
     if in_place and out is not first:
         first.copy_(out)
 
@@ -155,7 +157,10 @@ class Tile:
 
 
 def tasks(layout: Layout, out: pypto.Tensor) -> Iterator[list[Tile]]:
-    """Loop over ``out``, yielding the tiles of one task. A `shared` scalar must connect them."""
+    """Loop over ``out``, yielding the tiles of one step.
+
+    They become one task only if they all use one `shared` scalar.
+    """
     batches, rows, columns = out.shape
     _, tile_rows, tile_columns = layout.tile
     down, across = pypto.ceildiv(rows, tile_rows), pypto.ceildiv(columns, tile_columns)

@@ -18,8 +18,10 @@ from pypto_ops.kernels._common import (
     as_rows,
     cast_to,
     check_size,
+    on_chip,
     own_task,
     part_of,
+    power_of_two_within,
     pto_dtype,
 )
 from pypto_ops.kernels._quantized import (
@@ -29,7 +31,6 @@ from pypto_ops.kernels._quantized import (
     Weight,
     from_int8,
     in_plane_order,
-    power_of_two_within,
     quantize_tokens,
 )
 from pypto_ops.kernels.linear import DEPTH_BYTES, LOAD_BYTES, WEIGHT_BYTES
@@ -40,7 +41,7 @@ CUBE_TASKS = 24
 EXPANDING_TASKS = 24
 # The fewest features of a cube task.
 LEAST_BLOCK = 32
-# A cube core holds this much of each operand at once, and a task goes through this many such tiles.
+# A cube core holds this much of each operand at once. A task takes at most this many such tiles.
 OPERAND_BYTES = 64 << 10
 MOST_DEPTHS = 64
 # One tile of the result, in fp32.
@@ -71,7 +72,10 @@ Parameters = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch
 
 @dataclass(frozen=True)
 class Product:
-    """How blocks of ``rows`` tokens meet one weight. A plain one has no ``form``."""
+    """What is compiled in to multiply blocks of ``rows`` tokens by one weight.
+
+    The weight is ``[features, size]``. A plain one has no ``form``.
+    """
 
     features: int
     size: int
@@ -125,7 +129,7 @@ class Product:
 
     @property
     def itemsize(self) -> int:
-        """Of what the cube cores multiply."""
+        """The bytes of one element, as the cube cores multiply it."""
         return 1 if self.quantize_input else pypto.bytes_of(self.dtype)
 
     def features_within(self, weight_bytes: int) -> int:
@@ -133,8 +137,11 @@ class Product:
 
     @property
     def longest_step(self) -> int:
-        """In features. Each loop step prepares the tokens again, which costs less than waiting for
-        another step's: the scheduler pays for every pair of dependent tasks."""
+        """The most features in a loop step.
+
+        Each step prepares the tokens again, which costs less than waiting for another step to do
+        it: the scheduler pays for every pair of dependent tasks.
+        """
         if self.expanded:
             return EXPANDING_TASKS * self.expanded.task_rows
         return CUBE_TASKS * self.block
@@ -154,7 +161,7 @@ class Product:
         return min(DOT_TILE // aligned(self.size, 1), DOT_ROWS)
 
     def set_tiles(self, count: int) -> None:
-        """For ``count`` features, and for the vector operations on their sums."""
+        """Sets the cube tiles for ``count`` features, and the vector tile for their sums."""
         at_once = min(self.block, 256)
         # A long row is cut into deeper tiles, to keep a task's operations few.
         least = 2 * power_of_two_within((self.size * self.itemsize - 1) // MOST_DEPTHS)
@@ -177,7 +184,7 @@ class Tokens:
         self._copies: dict[pypto.DataType, pypto.Tensor] = {}
 
     def copies(self, token: pypto.Tensor, count: int) -> pypto.Tensor:
-        """Of one form of a single token. PyPTO's own broadcast would make some for every tile."""
+        """A single token repeated ``count`` times. A broadcast would repeat it for every tile."""
         if token.dtype not in self._copies:
             size = token.shape[1]
             pypto.set_vec_tile_shapes(count, aligned(size, 1))
@@ -249,7 +256,7 @@ class Layer:
             with own_task():
                 raw = _dots(tokens.copies(left, even_step(count, product.dot_rows, 1)), right)
                 # A reshape that is assembled with no cast or other step between gets wrong offsets.
-                raw = raw * 1.0 if product.dtype == FP32 else raw
+                raw = on_chip(raw) if product.dtype == FP32 else raw
         else:
             product.set_tiles(count)
             raw = pypto.matmul(left, right, dtype, b_trans=True)

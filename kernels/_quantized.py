@@ -18,8 +18,10 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_size,
     combine_axis,
+    on_chip,
     own_task,
     part_of,
+    power_of_two_within,
     pto_dtype,
     shared,
 )
@@ -105,7 +107,7 @@ class Format:
 
     @property
     def tile(self) -> tuple[int, int]:
-        """Of a plane. It is whole groups, of one row or else of whole rows, or is in one group."""
+        """The tile of a plane: whole rows, some whole groups of one row, or part of one group."""
         elements = TILE_BYTES // (2 if self.packed else 1) // self.padding
         if self.groups == 1:
             rows = max(power_of_two_within(elements // self.width), COLUMN_UNIT)
@@ -152,13 +154,8 @@ class Format:
         )
 
 
-def power_of_two_within(most: int) -> int:
-    """At least 1."""
-    return 1 << max(most.bit_length() - 1, 0)
-
-
 def _field(words: pypto.Tensor, index: int, bits: int) -> pypto.Tensor:
-    """Unsigned, in fp32."""
+    """Field ``index`` of each word, unsigned, in fp32."""
     shifted = pypto.bitwise_right_shift(words, index * bits) if index else words
     return pypto.cast(pypto.bitwise_and(shifted, 2**bits - 1), FP32)
 
@@ -177,7 +174,7 @@ class Weight:
     zero_point: pypto.Tensor
 
     def scales(self, first: pypto.SymInt, count: int) -> pypto.Tensor:
-        """A run of them, counted along the rows, as one row of fp32."""
+        """``count`` scales from ``first``, in row-major order, as one row of fp32."""
         return cast_to(pypto.view(self.scale, [1, count], [0, first]), FP32)
 
     def expand(
@@ -200,18 +197,18 @@ class Weight:
         combine_axis(combine and count % 2 == 0, form.grouped_tile, *shapes)
         for parts in tasks:
             with own_task():
-                # Multiplying every part's scales by this connects them.
+                # Every part multiplies its scales by these ones, which makes the parts one task.
                 pypto.set_vec_tile_shapes(1, aligned(parts[0].scales))
                 ones = pypto.full([1, parts[0].scales], 1.0, FP32)
                 for part in parts:
                     for index, plane in enumerate(self._planes(first, part, ones)):
                         place = [out_row + part.row, index * form.width + part.group * form.group]
                         # A reshape that is assembled with nothing between gets wrong offsets.
-                        values = plane * 1.0 if out.dtype == FP32 else pypto.cast(plane, out.dtype)
+                        values = on_chip(plane) if out.dtype == FP32 else cast_to(plane, out.dtype)
                         pypto.assemble(values, place, out)
 
     def _zero_points(self, first: pypto.SymInt, part: Part) -> pypto.Tensor:
-        """As a column, with the offset that the weight's own fields have."""
+        """The part's zero points as a column. Packed ones stay unsigned, as the weight's do."""
         form, row = self.format, first + part.row
         if not form.packed:
             pypto.set_vec_tile_shapes(1, aligned(part.scales, 1))
@@ -295,7 +292,8 @@ def quantize_tokens(tokens: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
         pypto.set_vec_tile_shapes(rows, columns)
         wide = cast_to(tokens, FP32)
         peak = pypto.amax(pypto.abs(wide), -1, keepdim=True)
-        steps = pypto.maximum(peak / half_span, torch.finfo(torch.float32).tiny) + peak * 0.0
-        quotients = pypto.minimum(wide / steps, 127.0)
+        # `peak * 0.0` is NaN if the peak is infinite or NaN.
+        worth = pypto.maximum(peak / half_span, torch.finfo(torch.float32).tiny) + peak * 0.0
+        quotients = pypto.minimum(wide / worth, 127.0)
         nearest = pypto.cast(quotients, pypto.DT_INT32, pypto.CastMode.CAST_RINT)
-        return pypto.cast(pypto.cast(nearest, pypto.DT_FP16), pypto.DT_INT8), steps
+        return pypto.cast(pypto.cast(nearest, pypto.DT_FP16), pypto.DT_INT8), worth

@@ -20,12 +20,13 @@ from pypto_ops.kernels._common import (
     combine_axis,
     fuse_into_one_task,
     load_rows,
+    on_chip,
     part_of,
-    sigmoid_divisor,
+    widened,
 )
 from pypto_ops.npu.records import Unsupported
 
-COMBINE_AXIS = True
+COMBINE_AXIS = True  # The modelled benchmarks also try it off.
 # With fewer groups of tiles than this, too many cores would stand idle.
 MIN_GROUPS = 24
 # Groups multiply compile time, which rows narrower than any real model's do not repay.
@@ -38,12 +39,13 @@ MAX_WIDTH = 65_536
 # A row of more tiles is too much for one task, and PyPTO is left to share it out.
 MAX_FUSED_TILES = 3
 
-# Runs of a block's columns, by their first column. They stay apart, as `concat` is not safe.
+# Runs of a block's columns, by their first column. They are stored one by one, because PyPTO's
+# `concat` goes wrong on ragged pieces and in a task that spills.
 Pieces = dict[int, pypto.Tensor]
 
 
 @dataclass(frozen=True)
-class Block:
+class RowBlock:
     """The entries of the first axis that one task computes."""
 
     index: pypto.SymbolicScalar
@@ -51,14 +53,18 @@ class Block:
     count: int
 
     def load(self, tensor: pypto.Tensor) -> pypto.Tensor:
-        """In fp32."""
+        """The block's entries of ``tensor``, in fp32."""
         return cast_to(load_rows(tensor, self.start, self.count), FP32)
 
     def load_table(self, table: pypto.Tensor) -> pypto.Tensor:
-        """As `load`, for ``[tokens, 1, channels]``. One load serves, and connects, many tiles."""
+        """As `load`, for a rotary table of ``[tokens, 1, channels]``.
+
+        Its tile is taller than the others, so that one load serves several of them, which also
+        connects them into one task.
+        """
         tokens, heads, width = pypto.get_vec_tile_shapes()
         pypto.set_vec_tile_shapes(tokens * max(heads // 2, 1), 1, width)
-        wide = self.load(table) * 1.0 if table.dtype == FP32 else self.load(table)
+        wide = widened(load_rows(table, self.start, self.count))
         pypto.set_vec_tile_shapes(tokens, heads, width)
         return wide
 
@@ -117,13 +123,13 @@ class Tiling:
     def block_count(self, rows: int) -> int:
         return sum(count for count, _ in self._runs(rows, min))
 
-    def blocks(self, rows: pypto.SymbolicScalar) -> Iterator[Block]:
-        """The kernel's loops."""
+    def blocks(self, rows: pypto.SymbolicScalar) -> Iterator[RowBlock]:
+        """Opens the kernel's loops, one for each size of block, and yields each step's block."""
         first, start = 0, 0
         for count, size in self._runs(rows, pypto.SymbolicScalar.min):
             for index in pypto.loop(count):
                 self._begin_task()
-                yield Block(index + first, index * size + start, size)
+                yield RowBlock(index + first, index * size + start, size)
             first, start = count + first, count * size + start
 
     def _begin_task(self) -> None:
@@ -142,7 +148,7 @@ def _even_share(size: int, most: int) -> int:
 
 
 def empty_partial_sums(x: torch.Tensor, row_shape: Sequence[int], tiling: Tiling) -> torch.Tensor:
-    """Room for each block's share of a weight's gradient. One total would serialise them."""
+    """Room for each block's share of a weight's gradient, so that none waits for another."""
     blocks = tiling.block_count(x.numel() // math.prod(row_shape))
     return x.new_empty(blocks, *row_shape, dtype=torch.float32)
 
@@ -151,6 +157,7 @@ def empty_partial_sums(x: torch.Tensor, row_shape: Sequence[int], tiling: Tiling
 
 
 def rounded(wide: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
+    """The fp32 value that storing as ``dtype`` and loading again would give."""
     return cast_to(cast_to(wide, dtype), FP32)
 
 
@@ -185,10 +192,10 @@ class Normed:
             self.weighted = rounded(self.unit, dtype) if style == "cast_first" else self.unit
 
     def result(self) -> pypto.Tensor:
-        """Not yet rounded to the result's dtype."""
+        """The norm in fp32, not yet rounded to the result's dtype."""
         return self.weighted * self.scale if self.style else self.unit
 
-    def backward(self, grad: Pieces, block: Block, sums: pypto.Tensor) -> Pieces:
+    def backward(self, grad: Pieces, block: RowBlock, sums: pypto.Tensor) -> Pieces:
         """The gradient of x. The block's share of the weight's goes to ``sums``."""
         scaled, units, dots = {}, {}, []
         for first, piece in grad.items():
@@ -198,17 +205,8 @@ class Normed:
                 pypto.assemble(share, [block.index, *[0] * (share.dim - 2), first], sums)
             scaled[first] = piece * part_of(self.scale, *columns) if self.style else piece
             unit = part_of(self.unit, *columns)
-            # A mere view would switch `combine_axis` off for the column that it meets.
-            units[first] = unit if unit is self.unit else unit * 1.0
+            # `combine_axis` skips a broadcast onto a view of some columns, so a part is copied.
+            units[first] = unit if unit is self.unit else on_chip(unit)
             dots.append(pypto.sum(scaled[first] * units[first], -1, keepdim=True))
         mean = functools.reduce(operator.add, dots) * (1 / self.unit.shape[-1])
         return {first: (scaled[first] - units[first] * mean) / self.rms for first in grad}
-
-
-def silu_gradients(
-    grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor
-) -> tuple[pypto.Tensor, pypto.Tensor]:
-    """The gradients of ``silu(gate) * up``."""
-    divisor = sigmoid_divisor(gate)
-    shared_grad = grad / divisor
-    return shared_grad * up * (gate - gate / divisor + 1.0), shared_grad * gate

@@ -73,9 +73,9 @@ def _axpy(
     dtype = pto_dtype(y.dtype)
     kernel, operands = (_kernel, (y, x)) if mask is None else (_masked_kernel, (y, x, mask))
     scale = scalar_tensor(alpha, y, rank=3)
-    with _pointwise.folded(*operands, in_place=in_place) as call:
-        launch(kernel(dtype, call.layout), *call.operands, scale, call.out)
-    return call.result
+    with _pointwise.folded(*operands, in_place=in_place) as folded:
+        launch(kernel(dtype, folded.layout), *folded.operands, scale, folded.out)
+    return folded.result
 
 
 def axpy(y: torch.Tensor, x: torch.Tensor, alpha: float, mask: torch.Tensor | None) -> torch.Tensor:

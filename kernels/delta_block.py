@@ -45,7 +45,7 @@ def _write_gates(
     outputs: list[pypto.Tensor],
 ) -> None:
     count = b.shape[1]
-    a_log, dt_bias = (_blocks.window(each, [0, corner[1]], [1, count], 1) for each in constants)
+    a_log, dt_bias = (_blocks.load_fp32(each, [0, corner[1]], [1, count], 1) for each in constants)
     beta = ones_like(b) / sigmoid_divisor(cast_to(b, FP32))
     g = _softplus(cast_to(a, FP32) + dt_bias) * (pypto.exp(a_log) * -1.0)
     for gate, out in zip((g, beta), outputs, strict=True):
@@ -168,7 +168,7 @@ def _recurrence_kernel(dtype: pypto.DataType, heads: rule.Heads, eps: float) -> 
 
 
 def _check_fits(x: torch.Tensor, conv_state: torch.Tensor, state: torch.Tensor) -> None:
-    """All that could refuse a later launch, before the first state is written."""
+    """Raises now what a later launch would: after a state is written, no fallback is right."""
     key_size, value_size = sizes = state.shape[2:]
     if x.shape[1] != 1:
         raise Unsupported(f"the kernels take one token of each sequence, not {x.shape[1]}")
@@ -184,7 +184,7 @@ def delta_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch
     layers, (conv_weight, a_log, dt_bias, head_weight, *rest) = projections(args, 4)
     conv_state, state, eps, style, quantize_input = rest
     _check_fits(x, conv_state, state)
-    products, operands = _blocks.prepare(layers, [x.shape[2]] * 4, x, quantize_input)
+    products, operands = _blocks.products_of(layers, [x.shape[2]] * 4, x, quantize_input)
     batch, count, key_size, value_size = state.shape
     mixed, gate = (x.new_empty(batch, product.features) for product in products[:2])
     g, beta = (x.new_empty(batch, count, dtype=torch.float32) for _ in range(2))

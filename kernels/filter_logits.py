@@ -18,7 +18,7 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     scalar_tensor,
 )
-from pypto_ops.npu.launch import launch
+from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 
 TILE = 8192
@@ -74,7 +74,8 @@ def _without_tail(
     limit = total * tail
 
     def goes(remaining: pypto.Tensor, rank: pypto.Tensor) -> pypto.Tensor:
-        """For a token with ``rank`` above it, and ``remaining`` weight in it and those below."""
+        """Whether a token is removed. ``rank`` tokens are above it, and ``remaining`` is its
+        weight plus that of all below it."""
         return pypto.le(pypto.where(pypto.lt(rank, float(min_keep)), 1.0, remaining - limit), 0.0)
 
     ranks = pypto.reshape(pypto.arange(0.0, float(best.shape[1]), 1.0), best.shape)
@@ -110,7 +111,7 @@ def _filtered(
 
 
 @functools.cache
-def _kernel(dtype: pypto.DataType, width: int, k: int, min_keep: int, cuts_tail: bool):
+def _kernel(dtype: pypto.DataType, width: int, k: int, min_keep: int, cuts_tail: bool) -> Kernel:
     @pypto.frontend.jit(**jit_options())
     def filter_logits_kernel(
         logits: pypto.Tensor([pypto.DYNAMIC, width], dtype),

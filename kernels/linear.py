@@ -15,6 +15,7 @@ from pypto_ops.kernels._common import (
     check_matmul_row,
     check_size,
     jit_options,
+    keep_cube_tasks_apart,
     pto_dtype,
 )
 from pypto_ops.npu.launch import Kernel, launch
@@ -29,8 +30,9 @@ DEPTH_BYTES = 512
 LOAD_BYTES = 480 << 10
 # The most bytes of a row in one task. Each DEPTH_BYTES of them are three operations.
 TASK_ROW_BYTES = 64 * DEPTH_BYTES
-# The scheduler pays for each loop step, so a weight that fills MIN_LONG_STEPS of this many tasks,
-# as a vocabulary does, takes them. Other features go one task to a step, which starts sooner.
+# The scheduler pays for each loop step, so a large weight, such as a vocabulary's, goes in long
+# steps of LONG_STEP_TASKS tasks, if it fills MIN_LONG_STEPS of them. Smaller weights and the
+# features left over go one task to a step, which starts sooner.
 LONG_STEP_TASKS = 8
 MIN_LONG_STEPS = 16
 
@@ -81,8 +83,7 @@ def _kernel(torch_dtype: torch.dtype, size: int, has_bias: bool) -> Kernel:
     ):
         pypto.set_cube_tile_shapes([ROWS, ROWS], [depth, loaded], [step, step])
         pypto.set_vec_tile_shapes(ROWS, step)
-        # Left alone, PyPTO would merge the tasks of a step, as they read the same rows of x.
-        pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
+        keep_cube_tasks_apart()
         inputs = [x, weight, bias] if has_bias else [x, weight]
         features = weight.shape[0]
         grouped = features // long * long * (features // (long * MIN_LONG_STEPS)).min(1)

@@ -83,9 +83,9 @@ def _fill(
 ) -> torch.Tensor:
     dtype = pto_dtype(self.dtype)
     fill = _value_tensor(value, self)
-    with _pointwise.folded(self, mask, in_place=in_place) as call:
-        launch(_fill_kernel(dtype, call.layout), *call.operands, fill, call.out)
-    return call.result
+    with _pointwise.folded(self, mask, in_place=in_place) as folded:
+        launch(_fill_kernel(dtype, folded.layout), *folded.operands, fill, folded.out)
+    return folded.result
 
 
 def masked_fill(
@@ -103,5 +103,5 @@ def masked_fill_gt_(self: torch.Tensor, threshold: float, value: float) -> None:
     # `self > threshold` rounds the threshold to self's dtype, up to infinity if need be.
     rounded = torch.tensor(threshold, dtype=self.dtype, device="cpu").item()
     scalars = _value_tensor(rounded, self), _value_tensor(value, self)
-    with _pointwise.folded(self, in_place=True) as call:
-        launch(_fill_gt_kernel(dtype, call.layout), *call.operands, *scalars, call.out)
+    with _pointwise.folded(self, in_place=True) as folded:
+        launch(_fill_gt_kernel(dtype, folded.layout), *folded.operands, *scalars, folded.out)

@@ -68,7 +68,7 @@ def _kernel(norm: Norm, gate: Product, up: Product, down: Product) -> Kernel:
 def mlp_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch.Tensor:
     layers, (eps, style, quantize_input) = projections(args, 3)
     sizes = x.shape[-1], x.shape[-1], len(layers[0].weight)
-    products, operands = _blocks.prepare(layers, sizes, x, quantize_input)
+    products, operands = _blocks.products_of(layers, sizes, x, quantize_input)
     rows, out = as_rows(x), x.new_empty(x.shape)
     inner = x.new_empty(len(rows), sizes[2])
     kernel = _kernel(Norm(eps, style), *products)

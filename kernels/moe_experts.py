@@ -17,27 +17,30 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     steps_within_workspace,
 )
-from pypto_ops.kernels._experts import Layer, add_up_pairs, gather_rows, tile_for, window
+from pypto_ops.kernels._experts import MoeLayer, add_up_pairs, gather_rows, tile_for, view_rows
 from pypto_ops.npu.launch import Kernel, launch
 
 
 def _shares(
-    layer: Layer, experts: pypto.Tensor, weights: pypto.Tensor, token: pypto.SymInt
+    layer: MoeLayer, experts: pypto.Tensor, weights: pypto.Tensor, token: pypto.SymInt
 ) -> pypto.Tensor:
     """A token's weights, with NaN for an expert that does not exist."""
     pypto.set_vec_tile_shapes(1, aligned(layer.top_k, itemsize=1))
-    chosen, shares = (cast_to(window(tensor, token, 1, 1), FP32) for tensor in (experts, weights))
+    chosen, shares = (
+        cast_to(view_rows(tensor, token, 1, 1), FP32) for tensor in (experts, weights)
+    )
     inside = pypto.minimum(pypto.maximum(chosen, 0.0), float(layer.count - 1))
     return pypto.where(pypto.eq(chosen - inside, 0.0), shares, pypto.Element(FP32, math.nan))
 
 
-def _chosen(layer: Layer, words: pypto.Tensor, token: pypto.SymInt) -> list[pypto.SymInt]:
-    """A token's experts. Whether `max` is signed or not, each is one that exists."""
+def _chosen(layer: MoeLayer, words: pypto.Tensor, token: pypto.SymInt) -> list[pypto.SymInt]:
+    """A token's experts, clamped to those that exist. A core's unsigned `max` leaves a negative
+    index huge, and the `min` then catches it."""
     return [words[token, 2 * slot].max(0).min(layer.count - 1) for slot in range(layer.top_k)]
 
 
 def _weighted_sum(
-    layer: Layer,
+    layer: MoeLayer,
     row: pypto.Tensor,
     chosen: list[pypto.SymInt],
     shares: pypto.Tensor,
@@ -51,7 +54,7 @@ def _weighted_sum(
 
 
 @functools.cache
-def _few_kernel(layer: Layer, weights_dtype: pypto.DataType) -> Kernel:
+def _few_kernel(layer: MoeLayer, weights_dtype: pypto.DataType) -> Kernel:
     dtype, hidden, inner, top_k = layer.dtype, layer.hidden, layer.inner, layer.top_k
 
     @pypto.frontend.jit(**jit_options())
@@ -66,7 +69,7 @@ def _few_kernel(layer: Layer, weights_dtype: pypto.DataType) -> Kernel:
         out: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
     ):
         for token in pypto.loop(x.shape[0]):
-            row, shares = window(x, token, 1, 1), _shares(layer, experts, weights, token)
+            row, shares = view_rows(x, token, 1, 1), _shares(layer, experts, weights, token)
             chosen = _chosen(layer, words, token)
             total = _weighted_sum(layer, row, chosen, shares, gate_up, down)
             pypto.assemble(cast_to(total, dtype), [token, 0], out)
@@ -75,7 +78,7 @@ def _few_kernel(layer: Layer, weights_dtype: pypto.DataType) -> Kernel:
 
 
 @functools.cache
-def _many_kernel(layer: Layer) -> Kernel:
+def _many_kernel(layer: MoeLayer) -> Kernel:
     dtype, hidden, inner, top_k = layer.dtype, layer.hidden, layer.inner, layer.top_k
     rows, sum_rows = _experts.ROWS, _experts.SUM_ROWS
     step_bytes = 4 * max(rows * (hidden + 3 * inner), sum_rows * top_k * hidden)
@@ -113,14 +116,14 @@ def moe_experts(
     limit: float | None,
     activation: str,
 ) -> torch.Tensor:
-    layer, weights_dtype = (
-        Layer.of(experts, gate_up, down, limit, activation),
-        pto_dtype(weights.dtype),
-    )
+    layer = MoeLayer.of(experts, gate_up, down, limit, activation)
+    weights_dtype = pto_dtype(weights.dtype)
     rows, matrices = as_rows(x), (as_rows(gate_up), as_rows(down))
     out = torch.empty_like(rows)
     # With few pairs, few share an expert's matrices, and sorting would cost more than it saves.
     if len(rows) == 1 or experts.numel() <= layer.count:
+        # Flattening first gives the last axis a stride of 1 even if its size is 1, which the view
+        # as int32 needs.
         chosen = as_rows(experts).view(-1).view(-1, layer.top_k)
         kernel = _few_kernel(layer, weights_dtype)
         launch(kernel, rows, chosen, chosen.view(torch.int32), as_rows(weights), *matrices, out)

@@ -1,7 +1,7 @@
 """The gradients of `moe_experts` on the NPU.
 
-The first stage takes each expert's pairs through its products again, and back. The second adds up
-each token's gradient, and the third each expert's matrices'.
+The first stage runs each expert's pairs through its products again, and then backwards. The second
+adds up each token's gradient, and the third the gradients of each expert's matrices.
 """
 
 import functools
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pypto
 import torch
 
-from pypto_ops.kernels import _experts, _gelu
+from pypto_ops.kernels import _experts, _gating
 from pypto_ops.kernels._common import (
     FP32,
     as_rows,
@@ -22,14 +22,13 @@ from pypto_ops.kernels._common import (
     steps_within_workspace,
 )
 from pypto_ops.kernels._experts import (
-    Layer,
+    MoeLayer,
     add_up_pairs,
     gather_rows,
-    product,
     tile_for,
-    window,
+    tiled_matmul,
+    view_rows,
 )
-from pypto_ops.kernels._rows import silu_gradients
 from pypto_ops.npu.launch import Kernel, launch
 
 # The pairs that a step adds to a matrix's gradient, and about how many elements of it a step takes.
@@ -51,23 +50,19 @@ class _Pairs:
 
 
 def _gate_gradients(
-    layer: Layer, grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor
+    layer: MoeLayer, grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor
 ) -> list[pypto.Tensor]:
     if layer.activation == "gelu_tanh":
-        results = _gelu.gradients(grad, gate, up, True, ones_like(gate))
+        results = _gating.gelu_gradients(grad, gate, up, True, ones_like(gate))
+    elif layer.limit is None:
+        results = _gating.silu_gradients(grad, gate, up)
     else:
-        results = silu_gradients(grad, *layer.clamped(gate, up))
-    if layer.limit is not None:
-        limit, zero = pypto.Element(FP32, layer.limit), pypto.Element(FP32, 0.0)
-        results = (
-            pypto.where(pypto.le(gate, limit), results[0], zero),
-            pypto.where(pypto.le(pypto.abs(up), limit), results[1], zero),
-        )
+        results = _gating.clamped_silu_gradients(grad, gate, up, layer.limit)
     return [cast_to(result, layer.dtype) for result in results]
 
 
 def _pull_back(
-    layer: Layer,
+    layer: MoeLayer,
     frozen: bool,
     inputs: list[pypto.Tensor],
     expert: pypto.SymInt,
@@ -79,9 +74,9 @@ def _pull_back(
     rows, corner = _experts.ROWS, [start, 0]
     grad, x = (gather_rows(source, tokens, start, valid, rows) for source in (all_grads, all_x))
     gate, up = layer.gate_and_up(x, gate_up, expert)
-    pulled = product(grad, layer.down(down, expert), FP32)
+    pulled = tiled_matmul(grad, layer.down(down, expert), FP32)
     tile_for(gate.shape, arrays=2)
-    shares = window(weights, start, valid, rows)
+    shares = view_rows(weights, start, valid, rows)
     hidden = layer.gated(gate, up)
     pypto.assemble(pypto.sum(pulled * hidden, -1, keepdim=True), corner, pairs.grad_weight)
     halves = _gate_gradients(layer, pulled * shares, gate, up)
@@ -89,7 +84,9 @@ def _pull_back(
         pypto.assemble(cast_to(hidden * shares, layer.dtype), corner, pairs.hidden)
         for which, half in enumerate(halves):
             pypto.assemble(half, [start, which * layer.inner], pairs.grad_gate_up)
-    parts = [product(half, layer.half(gate_up, expert, i), FP32) for i, half in enumerate(halves)]
+    parts = [
+        tiled_matmul(half, layer.half(gate_up, expert, i), FP32) for i, half in enumerate(halves)
+    ]
     tile_for(x.shape)
     pypto.assemble(cast_to(parts[0] + parts[1], layer.dtype), corner, pairs.grad_x)
     if not frozen:
@@ -115,7 +112,7 @@ class _OuterSums:
     ) -> pypto.Tensor:
         rows, valid = self.block[0], (last - start).min(DEPTH)
         left = pypto.view(self.left, [DEPTH, rows], [start, row], valid_shape=[valid, rows])
-        return product(left, window(self.right, start, valid, DEPTH), dtype, a_trans=True)
+        return tiled_matmul(left, view_rows(self.right, start, valid, DEPTH), dtype, a_trans=True)
 
     def _write(self, block: pypto.Tensor, expert: pypto.SymInt, row: pypto.SymInt) -> None:
         corner = [expert * self.left.shape[1] + row, 0]
@@ -127,7 +124,7 @@ class _OuterSums:
             first, last = starts[expert], starts[expert + 1]
             for row in pypto.loop(0, self.left.shape[1], self.block[0]):
                 total = pypto.tensor(self.block, FP32)
-                # An expert with no pair takes one step too.
+                # An expert with no pair takes one step too, which writes its zeros.
                 for step in pypto.loop(((last - first + DEPTH - 1) // DEPTH).max(1)):
                     where = row, first + step * DEPTH, last
                     tile_for(self.block)
@@ -144,7 +141,7 @@ class _OuterSums:
 
 
 @functools.cache
-def _kernel(layer: Layer, frozen: bool) -> Kernel:
+def _kernel(layer: MoeLayer, frozen: bool) -> Kernel:
     dtype, hidden, inner, dynamic = layer.dtype, layer.hidden, layer.inner, pypto.DYNAMIC
     rows, sum_rows = _experts.ROWS, _experts.SUM_ROWS
     inside = max(rows * (4 * hidden + 7 * inner), sum_rows * layer.top_k * hidden)
@@ -201,8 +198,8 @@ def moe_experts_backward(
     limit: float | None,
     activation: str,
 ) -> tuple[torch.Tensor, ...]:
-    layer = Layer.of(experts, gate_up, down, limit, activation)
-    pto_dtype(weights.dtype)
+    layer = MoeLayer.of(experts, gate_up, down, limit, activation)
+    pto_dtype(weights.dtype)  # Refuses fp64.
     pairs, count = _experts.sort_pairs(experts, weights, layer.count), experts.numel()
     grad_x, grad_weights = x.new_empty(x.shape), x.new_empty(count, 1, dtype=torch.float32)
     # PyPTO takes no empty tensor, so what frozen experts do not need has one row.

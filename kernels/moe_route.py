@@ -72,7 +72,10 @@ def _total(tile: pypto.Tensor) -> pypto.Tensor:
 
 
 def _sortable(keys: pypto.Tensor) -> pypto.Tensor:
-    """Finite and without -0. The sort pads with -inf, and its order for NaN is not documented."""
+    """The keys made finite, with NaN as the largest and -0 as 0.
+
+    The sort pads with -inf, and its order for NaN is not documented.
+    """
     largest = pypto.Element(FP32, _LARGEST)
     below = pypto.where(pypto.lt(keys, largest), keys, largest)
     return pypto.maximum(below, pypto.Element(FP32, -_LARGEST)) + 0.0

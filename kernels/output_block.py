@@ -53,7 +53,7 @@ def _kernel(product: Product, gated: bool) -> Kernel:
 
 def output_block(x: torch.Tensor, residual: torch.Tensor, *args: Any) -> torch.Tensor:
     layers, (gate, quantize_input) = projections(args, 1)
-    (product,), operands = _blocks.prepare(layers, x.shape[-1:], x, quantize_input)
+    (product,), operands = _blocks.products_of(layers, x.shape[-1:], x, quantize_input)
     rows, out = as_rows(x), residual.new_empty(residual.shape)
     inputs = rows, rows if gate is None else as_rows(gate), as_rows(residual)
     launch(_kernel(product, gate is not None), *inputs, *operands, as_rows(out))

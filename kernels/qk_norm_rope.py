@@ -10,7 +10,7 @@ import torch
 from pypto_ops.kernels import _heads, _rows
 from pypto_ops.kernels._common import FP32, dtypes_of, jit_options, pto_dtype
 from pypto_ops.kernels._heads import HeadAxis
-from pypto_ops.kernels._rows import Block, Normed, Tiling, rounded
+from pypto_ops.kernels._rows import Normed, RowBlock, Tiling, rounded
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.rms_norm import normed_dtype
@@ -50,7 +50,9 @@ class Side:
         return Tiling.of((self.heads, self.width), BACKWARD_TILE_ELEMENTS, BACKWARD_TILES_PER_TASK)
 
 
-def _forward_block(side: Side, block: Block, inputs: list[pypto.Tensor], out: pypto.Tensor) -> None:
+def _forward_block(
+    side: Side, block: RowBlock, inputs: list[pypto.Tensor], out: pypto.Tensor
+) -> None:
     x, weight, cos, sin = inputs
     normed = Normed(block.load(x), side.dtype, weight, side.eps, side.style)
     narrow = rounded(normed.result(), side.normed_dtype)
@@ -58,7 +60,7 @@ def _forward_block(side: Side, block: Block, inputs: list[pypto.Tensor], out: py
 
 
 def _backward_block(
-    side: Side, block: Block, inputs: list[pypto.Tensor], outputs: list[pypto.Tensor]
+    side: Side, block: RowBlock, inputs: list[pypto.Tensor], outputs: list[pypto.Tensor]
 ) -> None:
     grad, x, weight, cos, sin = inputs
     grad_x, partial_sums = outputs
@@ -129,7 +131,7 @@ def _backward_kernel(
     return qk_norm_rope_backward_kernel
 
 
-class _Call:
+class _Arguments:
     """The op's arguments, laid out for either kernel."""
 
     def __init__(self, *args: Any) -> None:
@@ -157,13 +159,13 @@ class _Call:
 
 
 def qk_norm_rope(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    call = _Call(q, k, *rest)
+    args = _Arguments(q, k, *rest)
     q_out, k_out = (
         torch.empty_like(rows, dtype=dtype)
-        for rows, dtype in zip(call.rows, call.out_dtypes, strict=True)
+        for rows, dtype in zip(args.rows, args.out_dtypes, strict=True)
     )
-    launch(_kernel(*call.variant), *call.inputs, q_out, k_out)
-    return call.axis.unfold(q_out, q), call.axis.unfold(k_out, k)
+    launch(_kernel(*args.variant), *args.inputs, q_out, k_out)
+    return args.axis.unfold(q_out, q), args.axis.unfold(k_out, k)
 
 
 def qk_norm_rope_backward(
@@ -172,17 +174,17 @@ def qk_norm_rope_backward(
     q_weight, k_weight = rest[:2]
     if not q.numel() and not k.numel():
         return torch.empty_like(q), torch.empty_like(k), *map(torch.zeros_like, rest[:2])
-    call = _Call(q, k, *rest)
-    q_grad, k_grad = map(torch.empty_like, call.rows)
+    args = _Arguments(q, k, *rest)
+    q_grad, k_grad = map(torch.empty_like, args.rows)
     q_sums, k_sums = (
         _rows.empty_partial_sums(rows, rows.shape[1:], side.backward_tiling)
-        for rows, side in zip(call.rows, call.sides, strict=True)
+        for rows, side in zip(args.rows, args.sides, strict=True)
     )
-    grads = call.axis.fold(grad_q), call.axis.fold(grad_k)
-    launch(_backward_kernel(*call.variant), *grads, *call.inputs, q_grad, k_grad, q_sums, k_sums)
+    grads = args.axis.fold(grad_q), args.axis.fold(grad_k)
+    launch(_backward_kernel(*args.variant), *grads, *args.inputs, q_grad, k_grad, q_sums, k_sums)
     return (
-        call.axis.unfold(q_grad, q),
-        call.axis.unfold(k_grad, k),
+        args.axis.unfold(q_grad, q),
+        args.axis.unfold(k_grad, k),
         q_sums.sum((0, 1)).to(q_weight.dtype),
         k_sums.sum((0, 1)).to(k_weight.dtype),
     )

@@ -9,7 +9,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _blocks, _heads
-from pypto_ops.kernels._blocks import Norm, Stage, window
+from pypto_ops.kernels._blocks import Norm, Stage, load_fp32
 from pypto_ops.kernels._common import (
     FP32,
     aligned,
@@ -17,6 +17,7 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_size,
     jit_options,
+    on_chip,
     own_task,
     part_of,
 )
@@ -38,14 +39,14 @@ class _Heads:
 
     norm: Norm
     size: int
-    channels: int  # That RoPE turns.
+    channels: int  # How many of a head's channels RoPE turns.
     gated: bool
-    normed: tuple[bool, bool]  # The queries, and the keys.
-    table_rows: int  # Of a block: its own, or one for all of them.
+    normed: tuple[bool, bool]  # Whether the queries' heads, and the keys', have a norm.
+    table_rows: int  # The rows of cos and sin for a block: one a token, or one for all.
 
 
 @dataclass(frozen=True)
-class _Block:
+class _TokenBlock:
     """Tokens whose entries for one head are equally spaced in the cache: those of one sequence,
     or else, when decoding, one token of each sequence."""
 
@@ -58,7 +59,7 @@ class _Block:
     def heads_of(
         self, stage: Stage, layer: Layer, width: int
     ) -> Iterator[tuple[pypto.SymInt, Any]]:
-        """The stage's loops. Gives each head's number and its ``width`` features."""
+        """Opens the stage's loops, and yields each head's number and its ``width`` features."""
         size, product = self.x.shape[1], layer.product
         for first, count in stage.steps():
             x = pypto.view(
@@ -67,10 +68,11 @@ class _Block:
             tokens = self.heads.norm.tokens(x, self.norm_weight)
             (sums,) = _blocks.normed_sums([layer], tokens, first, count, self.heads.size)
             if not product.on_vector_core:
-                # The first tiles of a task must lie within cube tasks, or it would draw them in.
+                # Each of the task's first tiles must come from one cube task. PyPTO would merge
+                # the cube tasks that a tile spans into this one.
                 pypto.set_vec_tile_shapes(stage.rows, product.block)
             with own_task(1 if product.on_vector_core else 2):
-                features = cast_to(sums.result(), FP32) * 1.0
+                features = on_chip(cast_to(sums.result(), FP32))
                 pypto.set_vec_tile_shapes(stage.rows, aligned(self.heads.size))
                 for head in range(count // width):
                     yield first // width + head, part_of(features, 1, head * width, width)
@@ -82,7 +84,7 @@ class _Block:
         wide = head if weight is None else cast_to(heads.norm.of(head, weight), FP32)
         corner, shape = [self.row % tables[0].shape[0], 0], [heads.table_rows, heads.channels]
         valid = 1 if heads.table_rows == 1 else self.valid
-        return _heads.turn(wide, *(window(table, corner, shape, valid) for table in tables))
+        return _heads.turn(wide, *(load_fp32(table, corner, shape, valid) for table in tables))
 
 
 def _store(pieces: Pieces, row: pypto.SymInt, column: pypto.SymInt, out: pypto.Tensor) -> None:
@@ -92,7 +94,7 @@ def _store(pieces: Pieces, row: pypto.SymInt, column: pypto.SymInt, out: pypto.T
 
 def _copied(head: pypto.Tensor) -> Pieces:
     """A view that is stored with no operation between would ignore its valid rows."""
-    return {0: head * 1.0}
+    return {0: on_chip(head)}
 
 
 @functools.cache
@@ -106,7 +108,7 @@ def _kernel(heads: _Heads, q: Product, k: Product, v: Product) -> Kernel:
     ]
 
     def write_queries(
-        block: _Block, layer: Layer, inputs: list[pypto.Tensor], outputs: list[pypto.Tensor]
+        block: _TokenBlock, layer: Layer, inputs: list[pypto.Tensor], outputs: list[pypto.Tensor]
     ) -> None:
         weight = inputs[0] if heads.normed[0] else None
         for head, features in block.heads_of(stages[0], layer, width):
@@ -118,7 +120,7 @@ def _kernel(heads: _Heads, q: Product, k: Product, v: Product) -> Kernel:
                 )
 
     def write_caches(
-        block: _Block,
+        block: _TokenBlock,
         layers: list[Layer],
         inputs: list[pypto.Tensor],
         caches: list[pypto.Tensor],
@@ -159,8 +161,8 @@ def _kernel(heads: _Heads, q: Product, k: Product, v: Product) -> Kernel:
         k_norm_weight: pypto.Tensor([1, size], dtype),
         cos: pypto.Tensor([pypto.DYNAMIC, heads.channels], dtype),
         sin: pypto.Tensor([pypto.DYNAMIC, heads.channels], dtype),
-        # Only the shapes of these two are read, so that no launch is spent on filling them: the
-        # tokens of a sequence and of a run of blocks, and the position plus one.
+        # These two pass integers in their shapes, so that no launch is spent on filling them.
+        # `lengths` is [tokens of a sequence, equally spaced tokens], `reached` [position + 1].
         lengths: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_INT8),
         reached: pypto.Tensor([pypto.DYNAMIC], pypto.DT_INT8),
         query: pypto.Tensor([pypto.DYNAMIC, queries], dtype),
@@ -176,7 +178,7 @@ def _kernel(heads: _Heads, q: Product, k: Product, v: Product) -> Kernel:
         tokens, run, position = lengths.shape[0], lengths.shape[1], reached.shape[0] - 1
         for index in pypto.loop(x.shape[0] // run):
             for row in pypto.loop(0, run, rows):
-                block = _Block(heads, index * run + row, (run - row).min(rows), x, norm_weight)
+                block = _TokenBlock(heads, index * run + row, (run - row).min(rows), x, norm_weight)
                 write_queries(block, layers[0], [q_norm_weight, cos, sin], [query, gate])
                 caches = [key_cache, value_cache]
                 write_caches(block, layers[1:], [k_norm_weight, cos, sin], caches, tokens, position)
@@ -198,7 +200,7 @@ def qkv_block(
         targets = [cache.narrow(2, position, tokens) for cache in caches]
         caches, position = [x.new_empty(target.shape) for target in targets], 0
     check_size(*caches)
-    products, operands = _blocks.prepare(layers, [hidden] * 3, x, quantize_input)
+    products, operands = _blocks.products_of(layers, [hidden] * 3, x, quantize_input)
     tables = as_rows(cos), as_rows(sin)
     table_rows = 1 if len(tables[0]) == 1 else products[0].rows
     normed = head_weights[0] is not None, head_weights[1] is not None
@@ -206,7 +208,7 @@ def qkv_block(
 
     query = x.new_empty(batch, tokens, products[0].features // (size * (1 + gated)), size)
     gate = torch.empty_like(query.flatten(2))
-    # The next row of a block is the next row of these views.
+    # In these views of the caches, a block's tokens go to consecutive rows.
     run, cache_shape = (batch, (batch, -1)) if tokens == 1 else (tokens, (-1, size))
     launch(
         _kernel(heads, *products),

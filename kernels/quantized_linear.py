@@ -14,6 +14,7 @@ from pypto_ops.kernels._common import (
     as_rows,
     check_size,
     jit_options,
+    keep_cube_tasks_apart,
     load_rows,
     pto_dtype,
     steps_within_workspace,
@@ -43,8 +44,7 @@ def _kernel(product: Product) -> Kernel:
         bias: product.operand(3),
         out: pypto.Tensor([pypto.DYNAMIC, product.features], product.dtype),
     ):
-        # Left alone, PyPTO may merge the cube tasks of a step, as they read the same tokens.
-        pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
+        keep_cube_tasks_apart()
         layer = Layer(product, words, scale, zero_point, bias)
         for row in pypto.loop(0, x.shape[0], product.rows):
             for first, count in steps(product.features, step):
@@ -72,7 +72,7 @@ def _expand_kernel(dtype: pypto.DataType, form: Format) -> Kernel:
 
 
 def _expanded(form: Format, operands: tuple[torch.Tensor, ...], like: torch.Tensor) -> torch.Tensor:
-    """The whole weight in the order of planes, for as long as one product takes."""
+    """The whole weight in ``like``'s dtype, in the order of planes. No call keeps it."""
     kernel = _expand_kernel(pto_dtype(like.dtype), form)
     planes = like.new_empty(form.features, form.size)
     launch(kernel, *operands, planes)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import pypto
 import torch
 
-from pypto_ops.kernels import _rows
+from pypto_ops.kernels import _gating, _rows
 from pypto_ops.kernels._common import FP32, as_rows, cast_to, dtypes_of, jit_options, silu
-from pypto_ops.kernels._rows import Block, Normed, Tiling, rounded
+from pypto_ops.kernels._rows import Normed, RowBlock, Tiling, rounded
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops.rms_norm import normed_dtype
 
@@ -29,7 +29,9 @@ def _backward_tiling(width: int) -> Tiling:
     return Tiling.of((width,), BACKWARD_TILE_ELEMENTS, BACKWARD_TILES_PER_TASK)
 
 
-def _grad_x(normed: Normed, grad: pypto.Tensor, block: Block, sums: pypto.Tensor) -> pypto.Tensor:
+def _grad_x(
+    normed: Normed, grad: pypto.Tensor, block: RowBlock, sums: pypto.Tensor
+) -> pypto.Tensor:
     return normed.backward({0: grad}, block, sums)[0]
 
 
@@ -165,10 +167,8 @@ def _gated_backward_kernel(width: int, eps: float, style: str, *dtypes: pypto.Da
     ):
         for block in tiling.blocks(x.shape[0]):
             normed = Normed(block.load(x), x_dtype, weight, eps, style)
-            for_gate, for_norm = _rows.silu_gradients(
-                block.load(grad),
-                block.load(gate),
-                _gated_factor(normed),
+            for_gate, for_norm = _gating.silu_gradients(
+                block.load(grad), block.load(gate), _gated_factor(normed)
             )
             block.store(for_gate, grad_gate)
             block.store(_grad_x(normed, for_norm, block, partial_sums), grad_x)

@@ -9,7 +9,7 @@ import torch
 from pypto_ops.kernels import _heads
 from pypto_ops.kernels._common import dtypes_of, jit_options
 from pypto_ops.kernels._heads import HeadAxis
-from pypto_ops.kernels._rows import Block, Tiling
+from pypto_ops.kernels._rows import RowBlock, Tiling
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.rope import result_dtype
@@ -34,7 +34,7 @@ class Rotation:
 
 
 def _turn_block(
-    rotation: Rotation, block: Block, inputs: list[pypto.Tensor], out: pypto.Tensor
+    rotation: Rotation, block: RowBlock, inputs: list[pypto.Tensor], out: pypto.Tensor
 ) -> None:
     x, (cos, sin) = block.load(inputs[0]), map(block.load_table, inputs[1:3])
     pairs = inputs[3] if rotation.interleaved else None

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pypto
 import torch
 
-from pypto_ops.kernels import _gelu, _pointwise, _rows
+from pypto_ops.kernels import _gating, _pointwise
 from pypto_ops.kernels._common import (
     FP32,
     cast_to,
@@ -67,15 +67,14 @@ def _operands(gate: Tensor, up: Tensor) -> tuple[bool, tuple[int, ...], list[Ten
 
 
 def _load(tile: Tile, tensor: pypto.Tensor, out: pypto.Tensor | None = None) -> pypto.Tensor:
-    """In fp32. Given ``out``, from as many of the tensor's last columns as that has."""
+    """The tile in fp32. Given ``out``, it is read from the last ``out.shape[2]`` columns.
+
+    That finds ``up`` both in a tensor of its own and in the second half of a fused projection.
+    """
     batch, row, column = tile.offsets
     if out is not None:
         column = column + tensor.shape[2] - out.shape[2]
     return cast_to(replace(tile, offsets=[batch, row, column]).load(tensor, FULL), FP32)
-
-
-def _clamp(x: pypto.Tensor, limit: pypto.Tensor) -> pypto.Tensor:
-    return pypto.maximum(pypto.minimum(x, limit), limit * -1.0)
 
 
 def _forward_tiles(
@@ -84,18 +83,19 @@ def _forward_tiles(
     gates, ups, limit = inputs
     scalar = _scalar(limit, gating)
     for tile in tiles:
-        gate, up, bound = _load(tile, gates), _load(tile, ups, out), tile.repeat(scalar)
+        gate, up, limit_or_one = _load(tile, gates), _load(tile, ups, out), tile.repeat(scalar)
         if gating == "clamped":
-            result = silu(pypto.minimum(gate, bound)) * _clamp(up, bound)
+            gate, up = _gating.clamped(gate, up, limit_or_one)
+            result = silu(gate) * up
         elif gating == "silu":
-            result = gate / (pypto.exp(gate * -1.0) + bound) * up
+            result = gate / (pypto.exp(gate * -1.0) + limit_or_one) * up
         else:
-            result = _gelu.share(gate, gating == "tanh", bound) * gate * up
+            result = _gating.gelu_share(gate, gating == "tanh", limit_or_one) * gate * up
         pypto.assemble(cast_to(result, out.dtype), tile.offsets, out)
 
 
 def _scalar(limit: pypto.Tensor, gating: str) -> pypto.Tensor:
-    """What connects a task's tiles: the limit, or else a 1 that is made on chip."""
+    """The limit, or else a 1. Every tile of a step uses it, which makes them one task."""
     return shared(limit) if gating == "clamped" else shared(pypto.full([1, 1, 1], 1.0, FP32))
 
 
@@ -106,18 +106,13 @@ def _backward_tiles(
     scalar = _scalar(limit, gating)
     for tile in tiles:
         grad, gate, up = _load(tile, grads), _load(tile, gates), _load(tile, ups, grads)
-        bound = tile.repeat(scalar)
+        limit_or_one = tile.repeat(scalar)
         if gating == "clamped":
-            zero = pypto.Element(FP32, 0.0)
-            free = _rows.silu_gradients(grad, pypto.minimum(gate, bound), _clamp(up, bound))
-            results = (
-                pypto.where(pypto.le(gate, bound), free[0], zero),
-                pypto.where(pypto.le(pypto.abs(up), bound), free[1], zero),
-            )
+            results = _gating.clamped_silu_gradients(grad, gate, up, limit_or_one)
         elif gating == "silu":
-            results = _rows.silu_gradients(grad * bound, gate, up)
+            results = _gating.silu_gradients(grad * limit_or_one, gate, up)
         else:
-            results = _gelu.gradients(grad, gate, up, gating == "tanh", bound)
+            results = _gating.gelu_gradients(grad, gate, up, gating == "tanh", limit_or_one)
         for result, out in zip(results, outputs, strict=True):
             pypto.assemble(cast_to(result, out.dtype), tile.offsets, out)
 

@@ -1,0 +1,69 @@
+"""The activations of ``activation(gate) * up`` and their gradients, on fp32 tiles."""
+
+import pypto
+
+from pypto_ops.kernels._common import FP32, sigmoid_divisor
+
+# GELU's tanh form is x * sigmoid(_LINEAR * x + _CUBIC * x**3).
+_LINEAR, _CUBIC = 1.5957691216057308, 0.07135481627260025
+# PyPTO has no erf. csrc/cpu/gelu.h describes this fit of the normal distribution's tail.
+_TAIL = (
+    *(0.0356787207, -0.157219189, 0.206380756, -0.0537083319),
+    *(0.128574514, 0.0999096303, 0.120754569, 0.119629259),
+)
+
+
+def silu_gradients(
+    grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """The gradients of ``silu(gate) * up``."""
+    divisor = sigmoid_divisor(gate)
+    shared_grad = grad / divisor
+    return shared_grad * up * (gate - gate / divisor + 1.0), shared_grad * gate
+
+
+def clamped(
+    gate: pypto.Tensor, up: pypto.Tensor, limit: pypto.Tensor | float
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """The gate is limited from above, and ``up`` on both sides."""
+    return pypto.minimum(gate, limit), pypto.maximum(pypto.minimum(up, limit), limit * -1.0)
+
+
+def clamped_silu_gradients(
+    grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor, limit: pypto.Tensor | float
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """As `silu_gradients`, of the `clamped` operands. One that is past the limit gets zero."""
+    for_gate, for_up = silu_gradients(grad, *clamped(gate, up, limit))
+    zero = pypto.Element(FP32, 0.0)
+    return (
+        pypto.where(pypto.le(gate, limit), for_gate, zero),
+        pypto.where(pypto.le(pypto.abs(up), limit), for_up, zero),
+    )
+
+
+def _bell(x: pypto.Tensor) -> pypto.Tensor:
+    return pypto.exp(x * x * -0.5)
+
+
+def gelu_share(x: pypto.Tensor, tanh: bool, one: pypto.Tensor) -> pypto.Tensor:
+    """``gelu(x) / x``, which is between 0 and 1. ``one`` is a tile of ones."""
+    if tanh:
+        return one / sigmoid_divisor((x * x * _CUBIC + _LINEAR) * x)
+    t = one / (pypto.abs(x) * 0.3 + 1.0)
+    tail = t * _TAIL[0]
+    for term in _TAIL[1:]:
+        tail = (tail + term) * t
+    tail = tail * _bell(x)
+    return pypto.where(pypto.gt(x, 0.0), tail * -1.0 + 1.0, tail)
+
+
+def gelu_gradients(
+    grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor, tanh: bool, one: pypto.Tensor
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """The gradients of ``gelu(gate) * up``."""
+    part = gelu_share(gate, tanh, one)
+    if tanh:
+        slope = part * (part * -1.0 + 1.0) * (gate * gate * (3 * _CUBIC) + _LINEAR)
+    else:
+        slope = _bell(gate) * 0.3989422804014327
+    return (slope * gate + part) * up * grad, part * gate * grad
