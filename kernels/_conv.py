@@ -36,7 +36,7 @@ MAX_TAPS = 16
 # Host side
 
 
-def check_fits(x: torch.Tensor, taps: int) -> None:
+def check_supported(x: torch.Tensor, taps: int) -> None:
     pto_dtype(x.dtype)
     check_size(x)
     if taps > MAX_TAPS:
@@ -65,7 +65,7 @@ def tile_table(x: torch.Tensor, offsets: torch.Tensor, tile_tokens: int) -> torc
 # Inside a kernel
 
 
-def load(
+def ragged_view(
     x: pypto.Tensor, row: pypto.SymInt, column: pypto.SymInt, shape: list[int], *valid: pypto.SymInt
 ) -> pypto.Tensor:
     return pypto.view(x, shape, [row, column], valid_shape=list(valid))
@@ -93,7 +93,7 @@ def convolve(terms: list[pypto.Tensor], weights: pypto.Tensor) -> pypto.Tensor:
 
 
 @dataclass(frozen=True)
-class Tile:
+class ConvTile:
     """Some channels of the tokens from ``row``, and what a task has loaded for them."""
 
     index: pypto.SymInt  # Among the tiles of the same channels.
@@ -107,7 +107,7 @@ class Tile:
     def load(self, tensor: pypto.Tensor, count: int) -> pypto.Tensor:
         """``count`` rows in fp32, or as many as the document has left."""
         shape, rows = [count, self.weights.shape[1]], self.remaining.min(count)
-        return widened(load(tensor, self.row, self.channel, shape, rows, self.width))
+        return widened(ragged_view(tensor, self.row, self.channel, shape, rows, self.width))
 
     def store(self, value: pypto.Tensor, out: pypto.Tensor) -> None:
         pypto.assemble(cast_to(value, out.dtype), [self.row, self.channel], out)
@@ -123,7 +123,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ConvTiling:
     """A loop step is one task: tiles of the same tokens, side by side."""
 
     channels: int
@@ -133,13 +133,17 @@ class Tiling:
     across: int
 
     @classmethod
-    def of(cls, channels: int, taps: int, tokens: int, columns: int, operations: int) -> "Tiling":
+    def of(
+        cls, channels: int, taps: int, tokens: int, columns: int, operations: int
+    ) -> "ConvTiling":
         """For tiles of at most this many columns, which take this many operations each."""
         columns = min(columns, aligned(channels))
         across = largest_divisor(-(-channels // columns), TASK_OPERATIONS // operations)
         return cls(channels, taps, tokens, columns, across)
 
-    def packed(self, x: pypto.Tensor, weights: pypto.Tensor, table: pypto.Tensor) -> Iterator[Tile]:
+    def packed(
+        self, x: pypto.Tensor, weights: pypto.Tensor, table: pypto.Tensor
+    ) -> Iterator[ConvTile]:
         """The kernel's loops, over a `tile_table`."""
         for index in pypto.loop(table.shape[0]):
             row, before, remaining = (table[index, field] for field in range(3))
@@ -147,7 +151,7 @@ class Tiling:
 
     def unpacked(
         self, x: pypto.Tensor, weights: pypto.Tensor, batch: pypto.SymInt
-    ) -> Iterator[Tile]:
+    ) -> Iterator[ConvTile]:
         """The kernel's loops, where each sequence is one document."""
         length = x.shape[0] // batch
         each = (length + self.tokens - 1) // self.tokens
@@ -164,22 +168,22 @@ class Tiling:
         row: pypto.SymInt,
         before: pypto.SymInt,
         remaining: pypto.SymInt,
-    ) -> Iterator[Tile]:
+    ) -> Iterator[ConvTile]:
         reach, span, rows = self.taps - 1, self.across * self.columns, weights.shape[0]
         for start in pypto.loop(0, self.channels, span):
             fuse_into_one_task()
             pypto.set_vec_tile_shapes(self.taps + 1, span)
             width = (self.channels - start).min(span)
-            factors = shared(load(weights, 0, start, [rows, span], rows, width))
+            factors = shared(ragged_view(weights, 0, start, [rows, span], rows, width))
             history = None
             if reach:
-                earlier = load(
+                earlier = ragged_view(
                     x, excess(row, reach), start, [reach, span], before.min(reach), width
                 )
                 history = pypto.fillpad(earlier)
             pypto.set_vec_tile_shapes(self.tokens + 2 * reach, self.columns)
             for first in range(0, span, self.columns):
-                yield Tile(
+                yield ConvTile(
                     index,
                     row,
                     remaining,

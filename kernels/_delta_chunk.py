@@ -34,7 +34,7 @@ from pypto_ops.kernels._delta_plan import (
     SAME_LEAF,
     SAME_PLACE,
     UP_TO,
-    Plan,
+    ChunkPlan,
 )
 from pypto_ops.ops.gated_delta_rule import L2NORM_EPS
 
@@ -46,12 +46,12 @@ COMBINE_AXIS = True
 _LEAST_G = -1000.0
 
 
-def set_options() -> None:
+def set_chunk_options() -> None:
     pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
     pypto.set_vec_tile_shapes(CHUNK, TILE_COLUMNS)
 
 
-def product(
+def chunk_product(
     a: pypto.Tensor, b: pypto.Tensor, dtype: pypto.DataType = FP32, **transposed: bool
 ) -> pypto.Tensor:
     pypto.set_cube_tile_shapes([128, 128], [128, 128], [128, 128])
@@ -74,7 +74,7 @@ def divided(x: pypto.Tensor, lengths: pypto.Tensor | None) -> pypto.Tensor:
 class Operands:
     """A kernel's arguments, laid out by ``_delta_plan.py``."""
 
-    plan: Plan
+    plan: ChunkPlan
     q: pypto.Tensor
     k: pypto.Tensor
     v: pypto.Tensor
@@ -101,7 +101,7 @@ class Keys(NamedTuple):
     across: pypto.Tensor  # The whole chunk's decay, as a column for the state.
     recalling: pypto.Tensor  # The keys that read the first state.
     writing: pypto.Tensor  # The keys that write to the last one, with beta.
-    weights: pypto.Tensor  # Takes a `with_keys` to what each row sees of each residual.
+    weights: pypto.Tensor  # Decay * beta / key length: the factor of each entry of a `with_keys`.
 
 
 @dataclass
@@ -144,7 +144,7 @@ class Chunk:
         )
 
     def beta(self) -> pypto.Tensor:
-        """A row."""
+        """The chunk's beta, as a row."""
         return self._gate(self.operands.beta)
 
     def _g(self) -> pypto.Tensor:
@@ -171,7 +171,7 @@ class Chunk:
         k = operand(self.operands.k)
         lefts = [k if x is self.operands.k else operand(x) for x in directions]
         with self.task():
-            return [product(x, k, b_trans=True) for x in lefts]
+            return [chunk_product(x, k, b_trans=True) for x in lefts]
 
     def decays(self) -> tuple[pypto.Tensor, ...]:
         """From token to token, from the start (a column), to the end (a row), and across."""
@@ -206,7 +206,7 @@ class Chunk:
         # equal keys, the other order of the two products doubles the error.
         for level in range(JOINS):
             with self.task():
-                corners = product(inverse, product(lower, inverse))
+                corners = chunk_product(inverse, chunk_product(lower, inverse))
             with self.task():
                 inverse = inverse - corners * self.mask(FIRST_JOIN + level)
         return lower, inverse
@@ -241,12 +241,12 @@ class Chunk:
     ) -> pypto.Tensor:
         """``inverse @ given``, refined once: on nearly equal keys its error would show in fp32."""
         with self.task():
-            guess = product(inverse, given, a_trans=transposed)
-            others = product(lower, guess, a_trans=transposed)
+            guess = chunk_product(inverse, given, a_trans=transposed)
+            others = chunk_product(lower, guess, a_trans=transposed)
         with self.task():
             unexplained = given - guess - others
         with self.task():
-            correction = product(inverse, unexplained, a_trans=transposed)
+            correction = chunk_product(inverse, unexplained, a_trans=transposed)
         with self.task():
             return guess + correction
 
@@ -255,11 +255,11 @@ class Chunk:
     ) -> tuple[pypto.Tensor, pypto.Tensor]:
         """The residuals and the next state."""
         with self.task():
-            recalled = product(keys.recalling, state)
+            recalled = chunk_product(keys.recalling, state)
         with self.task():
             missing = self.load_values(self.operands.v) - recalled
         residual = self.solve(lower, inverse, missing)
         with self.task():
-            written = product(keys.writing, residual, a_trans=True)
+            written = chunk_product(keys.writing, residual, a_trans=True)
         with self.task():
             return residual, state * keys.across + written

@@ -11,7 +11,7 @@ TILE_ROWS = 128
 
 
 @dataclass(frozen=True)
-class Heads:
+class DeltaHeads:
     """What a kernel is compiled for. Sizes are padded with zeros to whole cube blocks."""
 
     keys: int
@@ -22,7 +22,7 @@ class Heads:
     l2norm: bool
 
     @classmethod
-    def of(cls, k: torch.Tensor, v: torch.Tensor, l2norm: bool) -> "Heads":
+    def of(cls, k: torch.Tensor, v: torch.Tensor, l2norm: bool) -> "DeltaHeads":
         (keys, key_size), (values, value_size) = k.shape[2:], v.shape[2:]
         return cls(keys, values, aligned(key_size), aligned(value_size), key_size**-0.5, l2norm)
 
@@ -43,7 +43,7 @@ def padded(x: torch.Tensor, *last: int, dtype: torch.dtype | None = None) -> tor
 
 
 def states_of(
-    given: torch.Tensor | None, count: int, heads: Heads, like: torch.Tensor
+    given: torch.Tensor | None, count: int, heads: DeltaHeads, like: torch.Tensor
 ) -> torch.Tensor:
     """``count`` states of all the heads, as the fp32 rows of one matrix."""
     if given is None:
@@ -54,7 +54,7 @@ def states_of(
 
 
 def as_column(row: pypto.Tensor) -> pypto.Tensor:
-    """Under `combine_axis` a column that is loaded, and then cast, can come out wrong."""
+    """``row`` transposed. Loading it as a column can give wrong values under `combine_axis`."""
     block, tile = aligned(1, itemsize=4), pypto.get_vec_tile_shapes()
     pypto.set_vec_tile_shapes(block, TILE_ROWS)
     spread = pypto.transpose(pypto.expand_clone(row, [block, row.shape[1]]), 0, 1)
@@ -73,10 +73,10 @@ def as_row(column: pypto.Tensor) -> pypto.Tensor:
 
 
 def column_sums(x: pypto.Tensor) -> pypto.Tensor:
-    """A row.
+    """The sum of each column, as a row.
 
-    A sum along the last axis but one would switch `combine_axis` off for all that leads to it, and
-    each row's broadcast would wait on the scalar unit.
+    A plain sum along the last axis but one would switch `combine_axis` off for all that leads to
+    it, and each row's broadcast would wait on the scalar unit.
     """
     (rows, columns), tile = x.shape, pypto.get_vec_tile_shapes()
     terms = pypto.reshape(x, [rows, 1, columns])

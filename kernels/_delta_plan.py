@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from pypto_ops.kernels._common import FP32, largest_divisor, steps_within_workspace
-from pypto_ops.kernels._delta_heads import Heads, padded
+from pypto_ops.kernels._delta_heads import DeltaHeads, padded
 from pypto_ops.npu.graphs import once_per_device
 from pypto_ops.ops._offsets import read_offsets, send_table
 
@@ -32,15 +32,15 @@ MASKS_SHAPE = [(FIRST_JOIN + JOINS) * CHUNK, CHUNK]
 
 
 @dataclass(frozen=True)
-class Plan:
+class ChunkPlan:
     """What a chunked kernel is compiled for."""
 
-    heads: Heads
+    heads: DeltaHeads
     together: int  # Value heads in a step: whole groups.
     steps: int  # In flight.
 
     @classmethod
-    def of(cls, heads: Heads, head_bytes: int) -> "Plan":
+    def of(cls, heads: DeltaHeads, head_bytes: int) -> "ChunkPlan":
         """For a kernel whose tasks pass on ``head_bytes`` for each head of a step.
 
         A group that a step cannot hold is split, and then its key head must be repeated.

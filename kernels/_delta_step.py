@@ -12,7 +12,7 @@ from pypto_ops.kernels._common import (
     jit_options,
     largest_divisor,
 )
-from pypto_ops.kernels._delta_heads import TILE_ROWS, Heads, as_column, column_sums
+from pypto_ops.kernels._delta_heads import TILE_ROWS, DeltaHeads, as_column, column_sums
 from pypto_ops.npu.launch import Kernel
 from pypto_ops.ops.gated_delta_rule import L2NORM_EPS
 
@@ -34,7 +34,7 @@ def _length(x: pypto.Tensor) -> pypto.Tensor:
     return pypto.expand_clone(length, x.shape) if x.shape[0] == 1 else length
 
 
-def directions(q: pypto.Tensor, k: pypto.Tensor, heads: Heads) -> tuple[pypto.Tensor, ...]:
+def directions(q: pypto.Tensor, k: pypto.Tensor, heads: DeltaHeads) -> tuple[pypto.Tensor, ...]:
     if heads.l2norm:
         q, k = q / _length(q), k / _length(k)
     return q * heads.query_scale, k
@@ -65,7 +65,7 @@ def advance(
 
 
 @functools.cache
-def step_kernel(dtype: pypto.DataType, heads: Heads) -> Kernel:
+def step_kernel(dtype: pypto.DataType, heads: DeltaHeads) -> Kernel:
     key_size, value_size = heads.key_size, heads.value_size
     group, unit = heads.group, aligned(1)
     # The columns of a state do not depend on one another.

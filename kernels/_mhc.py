@@ -67,18 +67,23 @@ def power_of_two(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)
 
 
+def equal_part(size: int, most: int) -> int:
+    """The aligned width that cuts ``size`` into the fewest equal parts of at most ``most``."""
+    return aligned(math.ceil(size / math.ceil(size / most)))
+
+
 def stream_tile(n: int, hidden: int) -> tuple[int, int, int]:
     """Tokens, streams and channels. Rows that are too long are cut into equal parts."""
     widest = min(MAX_TILE_CHANNELS, power_of_two(TILE_ELEMENTS // n))
-    channels = aligned(math.ceil(hidden / math.ceil(hidden / widest)))
+    channels = equal_part(hidden, widest)
     return min(power_of_two(widest // channels), MAX_TILE_TOKENS), n, channels
 
 
 # Inside a kernel
 
 
-def set_options(n: int, hidden: int) -> None:
-    """The gates of a single stream are a column."""
+def set_stream_options(n: int, hidden: int) -> None:
+    """`combine_axis` stays off for a single stream, whose gates it would get wrong."""
     combine_axis(COMBINE_AXIS and n > 1, stream_tile(n, hidden), (n, hidden))
 
 
@@ -89,7 +94,7 @@ def shared_gates(gates: pypto.Tensor, task_tokens: int) -> pypto.Tensor:
 
 
 @dataclass(frozen=True)
-class Block:
+class StreamBlock:
     """Every stream of some tokens and channels: one task of mhc_post, forward or backward."""
 
     corner: list[pypto.SymInt]
@@ -99,7 +104,7 @@ class Block:
     @classmethod
     def of(
         cls, streams: pypto.Tensor, start: pypto.SymInt, channel: pypto.SymInt, shape: list[int]
-    ) -> "Block":
+    ) -> "StreamBlock":
         tokens, n, hidden = streams.shape
         valid = [(tokens - start).min(shape[0]), n, (hidden - channel).min(shape[2])]
         return cls([start, 0, channel], shape, valid)

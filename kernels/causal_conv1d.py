@@ -23,6 +23,7 @@ from pypto_ops.kernels._common import (
     from_columns,
     fuse_into_one_task,
     jit_options,
+    on_chip,
     part_of,
     pto_dtype,
     shared,
@@ -82,7 +83,7 @@ def _sequence_kernel(
         pypto.set_vec_tile_shapes(window_rows + 1, columns)
         width = (channels - channel).min(columns)
         weights = shared(
-            _conv.load(weights, 0, channel, [weight_rows, columns], weight_rows, width)
+            _conv.ragged_view(weights, 0, channel, [weight_rows, columns], weight_rows, width)
         )
         for first in range(0, step, TILE_TOKENS):
             # A tile past the end moves nothing, but its offsets must still lie inside the tensors.
@@ -90,7 +91,7 @@ def _sequence_kernel(
             loaded = valid + valid.min(1) * (taps - 1)
             start = (row + first).min(x.shape[0] - 1)
             source = (x, excess(start, taps - 1)) if first else first_window
-            window = _conv.load(*source, channel, [window_rows, columns], loaded, width)
+            window = _conv.ragged_view(*source, channel, [window_rows, columns], loaded, width)
             result = _convolve_tile(widened(window), weights, taps, activate, valid)
             pypto.assemble(cast_to(result, dtype), [start, channel], out)
 
@@ -121,7 +122,7 @@ def _sequence_kernel(
 def _packed_kernel(
     dtype: pypto.DataType, channels: int, taps: int, weight_rows: int, activate: bool
 ) -> Kernel:
-    tiling = _conv.Tiling.of(channels, taps, TILE_TOKENS, TILE_CHANNELS, 3 * taps + 14)
+    tiling = _conv.ConvTiling.of(channels, taps, TILE_TOKENS, TILE_CHANNELS, 3 * taps + 14)
 
     @pypto.frontend.jit(**jit_options())
     def packed_causal_conv1d_kernel(
@@ -142,7 +143,7 @@ def _load_packs(
 ) -> pypto.Tensor:
     """``count`` rows of ``packed`` channels, as fp32 ``[packed, entries of a channel, count]``."""
     width = x.shape[1]
-    columns = to_columns(_conv.load(x, row, 0, [count, width], valid, width))
+    columns = to_columns(_conv.ragged_view(x, row, 0, [count, width], valid, width))
     channel = [packed, width // packed]
     return pypto.reshape(columns, [*channel, count], valid_shape=[*channel, valid])
 
@@ -193,7 +194,7 @@ def _step_kernel(
                 if has_bias:
                     total = total + shift
                 # A view cannot be reshaped where it lies.
-                kept = part_of(window, 1, 1, size) * 1.0
+                kept = on_chip(part_of(window, 1, 1, size))
                 _store_packs(silu(total) if activate else total, row, valid, out)
                 _store_packs(kept, row, valid, next_state)
 
@@ -228,7 +229,7 @@ def causal_conv1d(
     offsets: torch.Tensor | None = None,
 ) -> torch.Tensor:
     channels, taps = weight.shape
-    _conv.check_fits(x, taps)
+    _conv.check_supported(x, taps)
     if offsets is None:
         return _convolve(x, None, weight, bias, activate)
     table = _conv.tile_table(x, offsets, TILE_TOKENS)
@@ -247,7 +248,7 @@ def causal_conv1d_update(
 ) -> torch.Tensor:
     batch, channels, tokens = x.shape
     size, taps = state.shape[2], weight.shape[1]
-    _conv.check_fits(x, max(size, taps))
+    _conv.check_supported(x, max(size, taps))
     if tokens == 0:
         return torch.empty_like(x)
     if tokens > 1 or size == 0:

@@ -19,7 +19,7 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     sigmoid_divisor,
 )
-from pypto_ops.kernels._conv import Tile, Tiling
+from pypto_ops.kernels._conv import ConvTile, ConvTiling
 from pypto_ops.npu.launch import Kernel, launch
 
 TILE_TOKENS = 48
@@ -27,8 +27,8 @@ TILE_CHANNELS = 128
 
 
 def _backward_tile(
-    tile: Tile,
-    tiling: Tiling,
+    tile: ConvTile,
+    tiling: ConvTiling,
     activate: bool,
     grad: pypto.Tensor,
     x: pypto.Tensor,
@@ -55,7 +55,7 @@ def _kernel(
     dtype: pypto.DataType, channels: int, taps: int, weight_rows: int, activate: bool, packed: bool
 ) -> Kernel:
     # A tap is a broadcast, a product and a sum, twice; then a product, a sum and a store.
-    tiling = Tiling.of(channels, taps, TILE_TOKENS, TILE_CHANNELS, 9 * taps + 24)
+    tiling = ConvTiling.of(channels, taps, TILE_TOKENS, TILE_CHANNELS, 9 * taps + 24)
 
     @pypto.frontend.jit(**jit_options())
     def causal_conv1d_backward_kernel(
@@ -86,7 +86,7 @@ def causal_conv1d_backward(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     batch, channels, tokens = x.shape
     taps = weight.shape[1]
-    _conv.check_fits(x, taps)
+    _conv.check_supported(x, taps)
     if offsets is None:  # The kernel reads only the table's length.
         table, tiles = x.new_empty(batch, 3, dtype=torch.int32), batch * -(-tokens // TILE_TOKENS)
     else:

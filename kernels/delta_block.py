@@ -24,6 +24,7 @@ from pypto_ops.kernels._common import (
     ones_like,
     sigmoid_divisor,
 )
+from pypto_ops.kernels._delta_heads import DeltaHeads
 from pypto_ops.kernels._products import Layer, Product
 from pypto_ops.kernels._rows import Normed, rounded
 from pypto_ops.kernels.causal_conv1d import causal_conv1d_update
@@ -123,7 +124,7 @@ def _products_kernel(
 
 
 @functools.cache
-def _recurrence_kernel(dtype: pypto.DataType, heads: rule.Heads, eps: float) -> Kernel:
+def _recurrence_kernel(dtype: pypto.DataType, heads: DeltaHeads, eps: float) -> Kernel:
     key_size, value_size, count = heads.key_size, heads.value_size, heads.values
     keys, group = heads.keys * key_size, count // heads.keys
 
@@ -195,7 +196,7 @@ def delta_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch
     mixed = causal_conv1d_update(mixed[..., None], conv_state, conv_weight, None, True)[..., 0]
 
     key_heads = (mixed.shape[1] - gate.shape[1]) // (2 * key_size)
-    heads = rule.Heads(key_heads, count, key_size, value_size, key_size**-0.5, l2norm=True)
+    heads = DeltaHeads(key_heads, count, key_size, value_size, key_size**-0.5, l2norm=True)
     out, states = torch.empty_like(gate), as_rows(state)
     inputs = mixed, gate, g.view(-1, 1), beta.view(-1, 1), as_rows(head_weight)
     kernel = _recurrence_kernel(products[0].dtype, heads, eps)

@@ -10,16 +10,16 @@ from pypto_ops.kernels._delta_chunk import (
     Chunk,
     Keys,
     Operands,
+    chunk_product,
     divided,
     filled,
-    product,
-    set_options,
+    set_chunk_options,
 )
-from pypto_ops.kernels._delta_heads import Heads, padded, states_of
+from pypto_ops.kernels._delta_heads import DeltaHeads, padded, states_of
 from pypto_ops.kernels._delta_plan import (
     CHUNK,
     MASKS_SHAPE,
-    Plan,
+    ChunkPlan,
     document_starts,
     head_rows,
     stacked_masks,
@@ -37,21 +37,23 @@ def _advance_quickly(
     scores: pypto.Tensor,
     state: pypto.Tensor,
 ) -> tuple[pypto.Tensor, ...]:
-    """For a 16-bit result: both factors of what it reads in the chunk, the state that it reads,
-    and the next state.
+    """As `Chunk.advance`, for a 16-bit result, without forming the residuals.
 
-    The inverse goes into the keys and the scores, which leaves two tasks between one state and the
-    next. It also lets the factors be rounded to bf16. The residuals could not be: on nearly equal
-    keys they are large, and cancel.
+    Returns two factors whose product is ``scores @ residuals``, and the first state, all in the
+    dtype of `_narrow`; then the next state.
+
+    The inverse is multiplied into the keys and the scores, which leaves only two tasks between one
+    state and the next. It also lets the factors be rounded to bf16. The residuals could not be: on
+    nearly equal keys they are large, and cancel.
     """
     narrow = _narrow(chunk)
     with chunk.task():
-        writing = product(inverse, keys.writing, a_trans=True)
-        shares = product(scores, inverse, narrow)
-        written = product(writing, v, a_trans=True)
+        writing = chunk_product(inverse, keys.writing, a_trans=True)
+        shares = chunk_product(scores, inverse, narrow)
+        written = chunk_product(writing, v, a_trans=True)
     with chunk.task():
-        recalled = product(keys.recalling, state)
-        erased = product(writing, recalled, a_trans=True)
+        recalled = chunk_product(keys.recalling, state)
+        erased = chunk_product(writing, recalled, a_trans=True)
     with chunk.task():
         missing = cast_to(v - recalled, narrow)
     with chunk.task():
@@ -83,7 +85,7 @@ def _run_chunk(
     else:
         scores, seen, state, next_state = _advance_quickly(chunk, keys, inverse, v, scores, state)
     with chunk.task():
-        old, new = product(reading, state), product(scores, seen)
+        old, new = chunk_product(reading, state), chunk_product(scores, seen)
     with chunk.task():
         chunk.store(old + new, chunk.head, out)
     return next_state
@@ -104,14 +106,14 @@ def _run_step(
             state[:] = _run_chunk(chunk, qk, kk, state, out)
 
 
-def _head_bytes(heads: Heads) -> int:
+def _head_bytes(heads: DeltaHeads) -> int:
     """What the tasks of one head's chunk pass to one another at a time, and its state."""
     keys, values = heads.key_size, heads.value_size
     return 4 * (CHUNK * (9 * CHUNK + 4 * (keys + values)) + 3 * keys * values)
 
 
 @functools.cache
-def _chunked_kernel(dtype: pypto.DataType, plan: Plan) -> Kernel:
+def _chunked_kernel(dtype: pypto.DataType, plan: ChunkPlan) -> Kernel:
     heads, dynamic = plan.heads, pypto.DYNAMIC
     count, value_size = heads.values, heads.value_size
 
@@ -128,7 +130,7 @@ def _chunked_kernel(dtype: pypto.DataType, plan: Plan) -> Kernel:
         out: pypto.Tensor([dynamic, count * value_size], dtype),
         final: pypto.Tensor([dynamic, value_size], FP32),
     ):
-        set_options()
+        set_chunk_options()
         operands = Operands(plan, q, k, v, g, beta, masks)
         for first in pypto.loop(0, (starts.shape[0] - 1) * count, plan.together):
             begin, end = starts[first // count], starts[first // count + 1]
@@ -150,7 +152,7 @@ def gated_delta_rule(
     l2norm: bool,
     offsets: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    dtype, heads = pto_dtype(q.dtype), Heads.of(k, v, l2norm)
+    dtype, heads = pto_dtype(q.dtype), DeltaHeads.of(k, v, l2norm)
     batch, tokens, count, value_size = v.shape
     initial = states_of(initial_state, batch * check_offsets(offsets, batch), heads, v)
     values = padded(v, heads.value_size)
@@ -164,7 +166,7 @@ def gated_delta_rule(
         gates = (padded(x, dtype=torch.float32).view(-1, 1) for x in (g, beta))
         launch(step_kernel(dtype, heads), *rows, *gates, initial, out.flatten(0, 2), final)
     else:
-        plan, out_rows = Plan.of(heads, _head_bytes(heads)), out.view(batch * tokens, -1)
+        plan, out_rows = ChunkPlan.of(heads, _head_bytes(heads)), out.view(batch * tokens, -1)
         sequences = (
             *map(plan.key_rows, (q, k)),
             values.view_as(out_rows),

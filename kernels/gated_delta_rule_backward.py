@@ -15,19 +15,19 @@ from pypto_ops.kernels._common import FP32, check_size, jit_options, pto_dtype
 from pypto_ops.kernels._delta_chunk import (
     Chunk,
     Operands,
+    chunk_product,
     divided,
     filled,
-    product,
     row_sums,
-    set_options,
+    set_chunk_options,
 )
-from pypto_ops.kernels._delta_heads import Heads, as_column, as_row, column_sums, states_of
+from pypto_ops.kernels._delta_heads import DeltaHeads, as_column, as_row, column_sums, states_of
 from pypto_ops.kernels._delta_plan import (
     BEFORE,
     CHUNK,
     MASKS_SHAPE,
     UP_TO,
-    Plan,
+    ChunkPlan,
     document_starts,
     head_rows,
     stacked_masks,
@@ -52,7 +52,7 @@ class _Entry(NamedTuple):
 class _Tape:
     """A chunk's slot is its first row over `CHUNK`, plus the number of documents before its own."""
 
-    heads: Heads
+    heads: DeltaHeads
     tensors: _Entry
 
     def _places(
@@ -101,7 +101,7 @@ class _Directions(NamedTuple):
 
 
 class _Gates(NamedTuple):
-    """Columns."""
+    """A chunk's beta and decays, each as a column."""
 
     beta: pypto.Tensor
     from_start: pypto.Tensor
@@ -138,16 +138,16 @@ class _Backward:
         """The gradients of the values and of the chunk's first state."""
         chunk = self.chunk
         with chunk.task():
-            via_out = product(self.full_scores, self.d_out, a_trans=True)
+            via_out = chunk_product(self.full_scores, self.d_out, a_trans=True)
         with chunk.task():
-            via_next = product(self.writing, d_next)
+            via_next = chunk_product(self.writing, d_next)
         with chunk.task():
             d_residual = via_out + via_next
         dv = chunk.solve(self.lower, self.entry.inverse, d_residual, transposed=True)
         with chunk.task():
-            recalled = product(self.recalling, dv, a_trans=True)
+            recalled = chunk_product(self.recalling, dv, a_trans=True)
         with chunk.task():
-            read = product(self.keys.q, self.d_read, a_trans=True)
+            read = chunk_product(self.keys.q, self.d_read, a_trans=True)
         with chunk.task():
             return dv, d_next * self.gates.across + read - recalled
 
@@ -158,21 +158,29 @@ class _Backward:
         with chunk.task():
             chunk.store(dv, chunk.head, self.grads.v)
         with chunk.task():
-            d_scores, d_overlap = (product(x, residual, b_trans=True) for x in (self.d_out, dv))
+            d_scores, d_overlap = (
+                chunk_product(x, residual, b_trans=True) for x in (self.d_out, dv)
+            )
         with chunk.task():
-            q_read, k_read = (product(x, state, b_trans=True) for x in (self.d_read, dv))
+            q_read, k_read = (chunk_product(x, state, b_trans=True) for x in (self.d_read, dv))
         with chunk.task():
-            k_written = product(residual, d_next, b_trans=True)
+            k_written = chunk_product(residual, d_next, b_trans=True)
         with chunk.task():
             spans = d_scores * self.scores - d_overlap * self.overlap
             d_qk, d_kk = d_scores * self.shares, d_overlap * self.shares * chunk.mask(BEFORE)
             by_origin, spans = column_sums(spans), spans * chunk.beta()
         with chunk.task():
-            q_within, k_within = product(d_qk, keys.k), product(d_qk, keys.q, a_trans=True)
+            q_within, k_within = (
+                chunk_product(d_qk, keys.k),
+                chunk_product(d_qk, keys.q, a_trans=True),
+            )
         with chunk.task():
-            k_later, k_earlier = product(d_kk, keys.k), product(d_kk, keys.k, a_trans=True)
+            k_later, k_earlier = (
+                chunk_product(d_kk, keys.k),
+                chunk_product(d_kk, keys.k, a_trans=True),
+            )
         with chunk.task():
-            crossing = product(spans, chunk.mask(BEFORE), b_trans=True)
+            crossing = chunk_product(spans, chunk.mask(BEFORE), b_trans=True)
         with chunk.task():
             k_read, k_written = k_read * gates.from_start, k_written * gates.to_end
             by_start = row_sums(keys.q * q_read - keys.k * k_read)
@@ -249,14 +257,14 @@ class _Passes:
             _store_direction(group[0], dks, keys.k, keys.k_lengths, self.grads.k)
 
 
-def _head_bytes(heads: Heads) -> int:
+def _head_bytes(heads: DeltaHeads) -> int:
     """What the tasks of one head's chunk pass to one another at a time, and its state."""
     keys, values = heads.key_size, heads.value_size
     return 4 * (CHUNK * (12 * CHUNK + 14 * keys + 6 * values) + 4 * keys * values)
 
 
 @functools.cache
-def _backward_kernel(dtype: pypto.DataType, key_dtype: pypto.DataType, plan: Plan) -> Kernel:
+def _backward_kernel(dtype: pypto.DataType, key_dtype: pypto.DataType, plan: ChunkPlan) -> Kernel:
     heads, dynamic = plan.heads, pypto.DYNAMIC
     count, value_size = heads.values, heads.value_size
     keys, values = [dynamic, heads.keys * heads.key_size], [dynamic, count * value_size]
@@ -283,7 +291,7 @@ def _backward_kernel(dtype: pypto.DataType, key_dtype: pypto.DataType, plan: Pla
         inverses: pypto.Tensor([dynamic, CHUNK], FP32),
         residuals: pypto.Tensor([dynamic, value_size], FP32),
     ):
-        set_options()
+        set_chunk_options()
         passes = _Passes(
             Operands(plan, q, k, v, g, beta, masks),
             _Tape(heads, _Entry(first_states, inverses, residuals)),
@@ -308,7 +316,7 @@ def _backward_kernel(dtype: pypto.DataType, key_dtype: pypto.DataType, plan: Pla
     return gated_delta_rule_backward_kernel
 
 
-def _empty_tape(heads: Heads, slots: int, like: torch.Tensor) -> list[torch.Tensor]:
+def _empty_tape(heads: DeltaHeads, slots: int, like: torch.Tensor) -> list[torch.Tensor]:
     shapes = (heads.key_size, heads.value_size), (CHUNK, CHUNK), (CHUNK, heads.value_size)
     tape = [
         torch.empty(slots * heads.values * rows, size, dtype=torch.float32, device="meta")
@@ -330,13 +338,13 @@ def gated_delta_rule_backward(
     l2norm: bool,
     offsets: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, ...]:
-    dtype, heads = pto_dtype(q.dtype), Heads.of(k, v, l2norm)
+    dtype, heads = pto_dtype(q.dtype), DeltaHeads.of(k, v, l2norm)
     batch, tokens, count, value_size = v.shape
     key_heads, key_size = k.shape[2:]
     documents = batch * check_offsets(offsets, batch)
     if tokens == 0:
         return *map(torch.empty_like, (q, k, v, g, beta)), grad_state
-    plan = Plan.of(heads, _head_bytes(heads))
+    plan = ChunkPlan.of(heads, _head_bytes(heads))
     tape = _empty_tape(heads, (batch * tokens - 1) // CHUNK + documents, v)
     values, d_out = (token_rows(x, heads.value_size) for x in (v, grad_out))
     sequences = *map(plan.key_rows, (q, k)), values, head_rows(g), head_rows(beta)

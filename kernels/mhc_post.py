@@ -23,7 +23,7 @@ from pypto_ops.npu.launch import Kernel, launch
 TILES_PER_TASK = 8
 
 
-def _mix(block: _mhc.Block, inputs: list[pypto.Tensor], out: pypto.Tensor) -> None:
+def _mix(block: _mhc.StreamBlock, inputs: list[pypto.Tensor], out: pypto.Tensor) -> None:
     """One task's block of ``out``: each old stream is spread over the new ones, and weighted."""
     x, streams, post, comb = inputs
     _, n, hidden = streams.shape
@@ -53,14 +53,14 @@ def _kernel(dtype: pypto.DataType, n: int, hidden: int) -> Kernel:
         comb: pypto.Tensor([pypto.DYNAMIC, n * n, 1], FP32),
         out: pypto.Tensor([pypto.DYNAMIC, n, hidden], dtype),
     ):
-        _mhc.set_options(n, hidden)
+        _mhc.set_stream_options(n, hidden)
         tokens, inputs = streams.shape[0], [x, streams, post, comb]
         for start in pypto.loop(0, tokens // long * long, long):
             for channel in pypto.loop(0, hidden, span):
-                _mix(_mhc.Block.of(streams, start, channel, [long, n, span]), inputs, out)
+                _mix(_mhc.StreamBlock.of(streams, start, channel, [long, n, span]), inputs, out)
         for start in pypto.loop(tokens // long * long, tokens, short):
             for channel in pypto.loop(0, hidden, span):
-                _mix(_mhc.Block.of(streams, start, channel, [short, n, span]), inputs, out)
+                _mix(_mhc.StreamBlock.of(streams, start, channel, [short, n, span]), inputs, out)
 
     return mhc_post_kernel
 

@@ -25,7 +25,7 @@ TILES_PER_TASK = 4
 
 
 def _pull_back(
-    block: _mhc.Block,
+    block: _mhc.StreamBlock,
     inputs: list[pypto.Tensor],
     grad_x: pypto.Tensor,
     grad_streams: pypto.Tensor,
@@ -72,10 +72,10 @@ def _kernel(dtype: pypto.DataType, n: int, hidden: int) -> Kernel:
         grad_streams: pypto.Tensor([pypto.DYNAMIC, n, hidden], dtype),
         sums: pypto.Tensor([pypto.DYNAMIC, shares, 1], FP32),
     ):
-        _mhc.set_options(n, hidden)
+        _mhc.set_stream_options(n, hidden)
         for start in pypto.loop(0, streams.shape[0], shape[0]):
             for channel in pypto.loop(0, hidden, shape[2]):
-                block = _mhc.Block.of(streams, start, channel, shape)
+                block = _mhc.StreamBlock.of(streams, start, channel, shape)
                 _pull_back(block, [grad, x, streams, post, comb], grad_x, grad_streams, sums)
 
     return mhc_post_backward_kernel

@@ -40,7 +40,7 @@ ELEMENTS_IN_FLIGHT = 2**25
 # A step's tokens are shared out over one vector task for this many elements of a token's streams.
 WIDTH_PER_TASK = 1024
 # Elements of a token's streams that one cube task multiplies.
-CHUNK = 4096
+CUBE_TASK_WIDTH = 4096
 SQUARES_TILE_ELEMENTS = 8192
 
 # What the operands of one load may fill of a cube core's 512 KB, and the depth of one product.
@@ -79,8 +79,8 @@ def _multiply(weight: pypto.Tensor, flat: pypto.Tensor) -> list[pypto.Tensor]:
     load = _mhc.power_of_two(_CUBE_LOAD_BYTES // ((side + tokens) * pypto.bytes_of(flat.dtype)))
     pypto.set_cube_tile_shapes([side, side], [_CUBE_DEPTH, load], [tokens, tokens])
     terms = []
-    for first in range(0, width, CHUNK):
-        size = min(CHUNK, width - first)
+    for first in range(0, width, CUBE_TASK_WIDTH):
+        size = min(CUBE_TASK_WIDTH, width - first)
         left = pypto.view(weight, [side, aligned(size)], [0, first], valid_shape=[rows, size])
         valid = [flat.valid_shape[0], size]
         right = pypto.view(flat, [tokens, aligned(size)], [0, first], valid_shape=valid)
@@ -157,7 +157,7 @@ def _kernel(
         comb: pypto.Tensor([pypto.DYNAMIC, n * n], FP32),
         collapsed: pypto.Tensor([pypto.DYNAMIC, 1, hidden], dtype),
     ):
-        _mhc.set_options(n, hidden)
+        _mhc.set_stream_options(n, hidden)
         io = _Tensors(flat, streams, weight, bias, scale, post, comb, collapsed)
         tokens = streams.shape[0]
         for start in pypto.loop(0, tokens // long * long, long):
@@ -178,7 +178,7 @@ def mhc_pre(
     norm_eps: float,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     dtype = pto_dtype(streams.dtype)
-    sinkhorn.check_rounds(num_iters)
+    sinkhorn.check_unrolled(num_iters)
     check_matmul_row(weight.shape[1])
     tokens = _mhc.as_tokens(streams)
     count, n, hidden = tokens.shape

@@ -26,6 +26,7 @@ from pypto_ops.kernels._common import (
     from_columns,
     jit_options,
     load_rows,
+    on_chip,
     own_task,
     part_of,
     pto_dtype,
@@ -53,10 +54,6 @@ _CUBE_LOAD = 256
 _CUBE_RESULT_ELEMENTS = 2**15
 
 
-def _equal_parts(size: int, most: int) -> int:
-    return aligned(math.ceil(size / math.ceil(size / most)))
-
-
 @dataclass(frozen=True)
 class _Layout:
     """How a stage cuts the streams into pieces, and those into tiles."""
@@ -69,8 +66,8 @@ class _Layout:
 
     @classmethod
     def of(cls, n: int, hidden: int, most_channels: int, most_in_a_tile: int) -> "_Layout":
-        channels = _equal_parts(hidden, most_channels)
-        columns = _equal_parts(channels, most_in_a_tile)
+        channels = _mhc.equal_part(hidden, most_channels)
+        columns = _mhc.equal_part(channels, most_in_a_tile)
         tokens = min(PIECE_TOKENS, _mhc.power_of_two(PIECE_ELEMENTS // channels))
         rows = min(MAX_TILE_TOKENS, _mhc.power_of_two(TILE_ELEMENTS // columns))
         return cls(n, hidden, tokens, channels, (rows, columns))
@@ -235,7 +232,7 @@ def _through_gates(
             total = pypto.sum(terms, 0, keepdim=True)
             along.append(total * factor)
             # An operation must stand between a reshape and a store.
-            pypto.assemble(grad * 1.0, [first, start], io.gate_shares)
+            pypto.assemble(on_chip(grad), [first, start], io.gate_shares)
             pypto.assemble(total, [rows + part, start], io.gate_shares)
             pulled = from_columns(grad * (factor / rms), FP32)
             pypto.assemble(pulled, [start, first], io.grad_products)
@@ -335,7 +332,7 @@ def mhc_pre_backward(
     norm_eps: float,
 ) -> tuple[torch.Tensor, ...]:
     dtype = pto_dtype(streams.dtype)
-    sinkhorn.check_rounds(num_iters, sinkhorn.MAX_BACKWARD_ITERS)
+    sinkhorn.check_unrolled(num_iters, sinkhorn.MAX_BACKWARD_ITERS)
     check_matmul_row(weight.shape[1])
     flat, (n, hidden) = _mhc.as_tokens(streams).flatten(1), streams.shape[-2:]
     wide = _Layout.of(n, hidden, WIDE_CHANNELS, WIDE_TILE_CHANNELS)

@@ -48,7 +48,7 @@ def block_tokens(size: int, elements: int) -> int:
     return min(aligned(max(elements // size**2, 1), itemsize=4), 256)
 
 
-def check_rounds(num_iters: int, most: int = MAX_ITERS) -> None:
+def check_unrolled(num_iters: int, most: int = MAX_ITERS) -> None:
     if num_iters > most:
         raise Unsupported(f"the kernel unrolls at most {most} rounds")
 
@@ -168,7 +168,7 @@ def _backward_kernel(dtype: pypto.DataType, size: int, num_iters: int, eps: floa
 
 def sinkhorn(x: torch.Tensor, num_iters: int, eps: float) -> torch.Tensor:
     dtype = pto_dtype(x.dtype)
-    check_rounds(num_iters)
+    check_unrolled(num_iters)
     rows = _as_matrices(x)
     out = torch.empty_like(rows)
     kernel = _forward_kernel(dtype, x.shape[-1], num_iters, eps)
@@ -180,7 +180,7 @@ def sinkhorn_backward(
     grad: torch.Tensor, x: torch.Tensor, num_iters: int, eps: float
 ) -> torch.Tensor:
     dtype = pto_dtype(x.dtype)
-    check_rounds(num_iters, MAX_BACKWARD_ITERS)
+    check_unrolled(num_iters, MAX_BACKWARD_ITERS)
     rows = _as_matrices(x)
     out = torch.empty_like(rows)
     kernel = _backward_kernel(dtype, x.shape[-1], num_iters, eps)

@@ -68,6 +68,6 @@ CASES = [
 SWEEPS = [
     Sweep(mhc_pre, {"LONG_STEP": [64, 128]}, PRE),
     Sweep(mhc_pre, {"WIDTH_PER_TASK": [512, 1024, 2048]}, PRE),
-    Sweep(mhc_pre, {"CHUNK": [2048, 4096, 8192]}, PRE),
+    Sweep(mhc_pre, {"CUBE_TASK_WIDTH": [2048, 4096, 8192]}, PRE),
     Sweep(mhc_post, {"TILES_PER_TASK": [4, 8]}, POST),
 ]

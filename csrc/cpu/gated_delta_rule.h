@@ -13,7 +13,7 @@ struct DeltaInputs {
   bool l2norm;
   // A row's `documents + 1` offsets, and how far on the next row's are. Null for whole rows.
   const int64_t* offsets = nullptr;
-  int64_t documents = 1, offsets_stride = 0;
+  int64_t documents = 1, offsets_step = 0;
 };
 
 struct DeltaResults {

@@ -14,7 +14,7 @@ struct Span {
 
 inline Span document(const DeltaInputs& in, int64_t batch, int64_t index) {
   if (!in.offsets) return {0, in.tokens, batch};
-  const int64_t* const bounds = in.offsets + batch * in.offsets_stride + index;
+  const int64_t* const bounds = in.offsets + batch * in.offsets_step + index;
   return {bounds[0], bounds[1], batch * in.documents + index};
 }
 

@@ -49,7 +49,7 @@ struct Call {
               .l2norm = l2norm,
               .offsets = documents->row(0),
               .documents = documents->per_row(),
-              .offsets_stride = documents->row(1) - documents->row(0)};
+              .offsets_step = documents->row_step()};
   }
 
   at::ScalarType state_dtype;

@@ -145,7 +145,10 @@ def test_backward_saves_only_the_inputs(device):
 def test_npu_tiles_cover_the_tensors(shape, dtype, npu):
     from pypto_ops.kernels import _mhc, mhc_pre
 
-    with overridden(_mhc, {"MAX_TILE_CHANNELS": 128}), overridden(mhc_pre, {"CHUNK": 128}):
+    with (
+        overridden(_mhc, {"MAX_TILE_CHANNELS": 128}),
+        overridden(mhc_pre, {"CUBE_TASK_WIDTH": 128}),
+    ):
         assert fallback_of(PRE, pre_args(*shape, dtype, num_iters=2), npu) is None
         assert fallback_of(POST, post_args(*shape, dtype), npu) is None
 
