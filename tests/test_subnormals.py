@@ -111,6 +111,13 @@ if ON_X86:
         }
         assert not stalls
 
+    def test_a_negative_scale_is_as_large_as_a_positive_one(with_threads):
+        calls = kernel_calls(OPS[ops.attention.default], torch.float32)
+        kernel, args = next(call for call in calls if call[0].name == "_attention_backward")
+        named = dict(zip(kernel.argument_names, args, strict=True))
+        named |= {"grad": faded(named["grad"]).float(), "scale": -0.25}
+        assert not with_threads(1, lambda: meets_subnormals(kernel, *named.values()))
+
     @pytest.mark.parametrize("top_k", [0, 2000])
     def test_sampling_from_sharp_logits(top_k, with_threads):
         logits = torch.linspace(-120, 0, 3000)[torch.randperm(3000)]

@@ -44,9 +44,7 @@ void Projection::check_features(int64_t wanted) const {
 }
 
 Tensor Projection::result_for(const Tensor& x) const {
-  at::DimVector shape(x.sizes());
-  shape.back() = features_;
-  return empty(shape, x.scalar_type());
+  return empty(with_last_size(x, features_), x.scalar_type());
 }
 
 cpu::Product Projection::product(const Tensor& x, const Tensor& out, const Tensor& residual) const {

@@ -35,6 +35,12 @@ void check_writable(const Tensor& tensor, const char* name) {
               " has elements that share a memory location; clone it before writing to it");
 }
 
+double checked_limit(std::optional<double> limit) {
+  TORCH_CHECK(!limit || (0 <= *limit && *limit <= std::numeric_limits<float>::max()),
+              "limit must be finite and not negative, got ", *limit);
+  return limit.value_or(std::numeric_limits<double>::infinity());
+}
+
 at::DimVector broadcast_with(const Tensor& tensor, const char* name, at::IntArrayRef shape) {
   TORCH_CHECK(at::are_expandable(tensor.sizes(), shape), name, " of shape ", tensor.sizes(),
               " does not broadcast with ", shape);

@@ -1,11 +1,11 @@
-// What every op needs: the choice of instruction set, dtype checks and a thread grain.
+// What every op needs: the choice of instruction set, checks, memory and a thread grain.
 #pragma once
 
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
-#include "cpu/types.h"
+#include "cpu/rows.h"
 
 namespace pypto_ops {
 
@@ -34,8 +34,18 @@ void check_broadcasts_to(const Tensor& tensor, const char* name, at::IntArrayRef
 // Refuses an expanded tensor, whose elements share addresses.
 void check_writable(const Tensor& tensor, const char* name);
 
+// Checks the `limit` of a SwiGLU. No limit is an infinite one.
+double checked_limit(std::optional<double> limit);
+
 // The shape that `tensor` and `shape` broadcast to.
 at::DimVector broadcast_with(const Tensor& tensor, const char* name, at::IntArrayRef shape);
+
+// `tensor`'s shape with another last size.
+at::DimVector with_last_size(const Tensor& tensor, int64_t size);
+
+// The rows of a contiguous tensor, or of a matrix whose rows are contiguous. None if it is
+// undefined.
+cpu::Rows rows_of(const Tensor& tensor);
 
 // An uninitialised contiguous CPU tensor, without a trip through the dispatcher.
 Tensor empty(at::IntArrayRef shape, at::ScalarType dtype);

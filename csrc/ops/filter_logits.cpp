@@ -71,7 +71,8 @@ class Row {
     return copy;
   }
 
-  // A subnormal share moves no cut. ATen keeps the softmax of one row on this thread.
+  // A subnormal share is too small to move the cut, so it is flushed. That is safe around an ATen
+  // op here, because ATen keeps the softmax of one row on this thread.
   static Tensor shares_of(std::span<const T> scores) {
     const cpu::SubnormalsAsZero zero;
     return at::_softmax(as_tensor(scores), 0, false);
@@ -84,8 +85,8 @@ class Row {
     }
   }
 
-  // Has the very roundings of a softmax and a cumsum over the whole sorted row: the removed tokens
-  // add only zeros, so it is enough that each of the others falls in the same vector lane.
+  // Rounds exactly as transformers' softmax and cumsum over the whole sorted row. Removed tokens
+  // add only zeros, so just enough of them are kept to put each live one in the same vector lane.
   Cut cut_by_sorting(std::vector<T>& live, T limit, int64_t min_keep) const {
     std::ranges::sort(live, is_below);
     const int64_t absent = scores_.size() - live.size();
@@ -101,7 +102,8 @@ class Row {
     return {std::ssize(live) - first, live[first], first > 0 && live[first - 1] == live[first]};
   }
 
-  // Sorts only the bucket that holds the cut. Gives up where those roundings would decide it.
+  // Sorts only the bucket that holds the cut. Gives up if the cut is so close to a token that
+  // the roundings of `cut_by_sorting` would decide it.
   std::optional<Cut> cut_by_buckets(T limit, int64_t min_keep) const {
     const Tensor shares = shares_of(scores_);
     const T* share = shares.const_data_ptr<T>();

@@ -11,13 +11,14 @@ namespace flushing {
 // A flush loses less than 2^-126. Results of this size are rounded by 2^-114 in fp32, which leaves
 // room for thousands of such losses in one sum.
 constexpr double kLeastScale = 0x1p-90;
-// A factor this large is not searched for a larger element.
+// Once an element this large is found, the factor is not searched for a larger one.
 constexpr double kOrdinary = 0x1p-8;
 constexpr int kSamples = 32;
 
 thread_local bool allowed = false;
 
-// Large factors count as 1: they magnify what the small ones lose.
+// Capped at 1. A large factor cannot make up for a tiny one: it magnifies what a flush takes from
+// it.
 double size_of(double value, bool is_gate) {
   const double size = std::min(std::abs(value), 1.0);
   return is_gate && value < 0 ? size * std::exp(value) : size;
@@ -36,7 +37,7 @@ double element_at(const Tensor& tensor, uint64_t place) {
       [&] { return double(static_cast<const scalar_t*>(tensor.const_data_ptr())[offset]); });
 }
 
-// At most the size of the factor's largest element. As a rule it reads one or two.
+// A lower bound on the size of the factor's largest element. It seldom reads more than two.
 double sampled_size(const Factor& factor) {
   const Tensor* const tensor = factor.tensor;
   if (!tensor || !tensor->defined() || !tensor->is_floating_point() || tensor->numel() == 0) {
@@ -66,7 +67,8 @@ bool is_harmless(std::initializer_list<Factor> factors) {
     for (const Factor& factor : factors) scale *= size(factor);
     return scale >= kLeastScale;
   };
-  return suffice([](const Factor& factor) { return factor.number; }) &&
+  // The numbers alone may rule it out, as an `eps` of 0 does, and then no tensor is read.
+  return suffice([](const Factor& factor) { return size_of(factor.number, false); }) &&
          (suffice(sampled_size) || suffice(searched_size));
 }
 

@@ -43,9 +43,7 @@ Tensor forward(const Tensor& x, const Tensor& weight, const OptionalTensor& opti
     check_dtype(bias, "bias", type);
     check_shape(bias, "bias", {weight.size(0)});
   }
-  at::DimVector shape(x.sizes());
-  shape.back() = weight.size(0);
-  const Tensor out = empty(shape, type);
+  const Tensor out = empty(with_last_size(x, weight.size(0)), type);
   if (out.numel() == 0) return out;
   if (x.size(-1) == 0) return bias.defined() ? out.copy_(bias) : out.zero_();
 

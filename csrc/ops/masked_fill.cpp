@@ -26,7 +26,8 @@ void in_place(const Tensor& self, const Tensor& mask, const at::Scalar& value) {
   check_broadcasts_to(mask, "mask", self.sizes());
   const Element element = to_element(value, "value", self.scalar_type());
   const Tensor safe_mask = copy_if_overlapping(mask, self);
-  // Our loop writes back what it keeps, which would undo a fill through another index.
+  // Our loop also stores the elements that it keeps. Where two share an address, that could undo
+  // the fill of the other.
   if (may_overlap_itself(self)) {
     self.masked_fill_(safe_mask, value);
   } else {

@@ -1,4 +1,4 @@
-// Memory for results, and copies of inputs that a write would change.
+// Shapes and memory for results, a tensor's rows, and copies of inputs that a write would change.
 #include <ATen/EmptyTensor.h>
 #include <sys/mman.h>
 
@@ -14,6 +14,23 @@ std::pair<uintptr_t, uintptr_t> byte_range(const Tensor& tensor) {
 }
 
 }  // namespace
+
+at::DimVector with_last_size(const Tensor& tensor, int64_t size) {
+  at::DimVector shape(tensor.sizes());
+  shape.back() = size;
+  return shape;
+}
+
+cpu::Rows rows_of(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const int64_t pitch = tensor.dim() < 2    ? 0
+                        : tensor.dim() == 2 ? tensor.stride(0)
+                                            : tensor.size(-1);
+  // Asking for a mutable pointer would copy an input whose storage is copy-on-write.
+  return {.data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
+          .stride = pitch * tensor.element_size(),
+          .dtype = tensor.is_floating_point() ? float_dtype(tensor, "an operand") : cpu::DType::u8};
+}
 
 Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) {
   Tensor tensor = at::detail::empty_cpu(shape, dtype);

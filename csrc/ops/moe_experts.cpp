@@ -25,7 +25,7 @@ void check(const Tensor& x, const Tensor& experts, const Tensor& weights, const 
   check_dtype(down, "down", x.scalar_type());
   TORCH_CHECK(x.dim() >= 1, "x must have shape [..., hidden], got []");
   TORCH_CHECK(experts.dim() >= 1, "experts must have shape [..., top_k], got []");
-  check_shape(experts, "experts", moe::with_last_size(x, experts.size(-1)));
+  check_shape(experts, "experts", with_last_size(x, experts.size(-1)));
   check_shape(weights, "weights", experts.sizes());
   TORCH_CHECK(down.dim() == 3 && down.size(0) > 0,
               "down must have shape [experts, hidden, inner], with an expert, got ", down.sizes());
@@ -37,12 +37,11 @@ void check(const Tensor& x, const Tensor& experts, const Tensor& weights, const 
 class Gating {
  public:
   Gating(int64_t size, std::optional<double> limit, std::string_view activation)
-      : size_(size), limit_(limit.value_or(INFINITY)), is_silu_(activation == "silu") {
+      : size_(size), is_silu_(activation == "silu") {
     TORCH_CHECK(is_silu_ || activation == "gelu_tanh",
                 R"(activation must be "silu" or "gelu_tanh", got ")", activation, '"');
     TORCH_CHECK(!limit || is_silu_, R"(limit is only for the activation "silu")");
-    TORCH_CHECK(!limit || (0 <= *limit && *limit <= std::numeric_limits<float>::max()),
-                "limit must be finite and not negative, got ", *limit);
+    limit_ = checked_limit(limit);
   }
 
   void forward(Rows gate, Rows up, Rows out) const {

@@ -14,12 +14,6 @@ Tensor checked_experts(const Tensor& experts, int64_t count) {
   return dense;
 }
 
-at::DimVector with_last_size(const Tensor& tensor, int64_t size) {
-  at::DimVector shape(tensor.sizes());
-  shape.back() = size;
-  return shape;
-}
-
 }  // namespace pypto_ops::moe
 
 namespace pypto_ops::moe_route {
@@ -44,13 +38,13 @@ std::tuple<Tensor, Tensor> forward(const Tensor& logits, int64_t top_k, std::str
   if (bias.defined()) {
     float_dtype(bias, "bias");
     check_shape(bias, "bias", {count});
-    // An fp64 bias would widen the sum, which could settle a tie otherwise.
+    // An fp64 bias would make the sums fp64, and could then break a tie that fp32 has.
     if (bias.scalar_type() == at::kDouble && logits.scalar_type() != at::kDouble) {
       bias = bias.to(at::kFloat);
     }
     bias = bias.contiguous();
   }
-  const at::DimVector shape = moe::with_last_size(logits, top_k);
+  const at::DimVector shape = with_last_size(logits, top_k);
   const Tensor weights = empty(shape, logits.scalar_type()), experts = empty(shape, at::kLong);
   const Tensor dense = as_dense_rows(logits);
   const cpu::Routing routing{rows_of(dense), count, top_k, scoring == "sigmoid", renormalize};
@@ -68,7 +62,7 @@ Tensor backward(const Tensor& grad, const Tensor& logits, const Tensor& experts,
   const int64_t top_k = experts.size(-1);
   check(logits, top_k, scoring);
   check_dtype(experts, "experts", at::kLong);
-  check_shape(experts, "experts", moe::with_last_size(logits, top_k));
+  check_shape(experts, "experts", with_last_size(logits, top_k));
   check_dtype(grad, "grad", logits.scalar_type());
   check_shape(grad, "grad", experts.sizes());
   const int64_t count = logits.size(-1);

@@ -64,17 +64,6 @@ Tensor as_dense_rows(const Tensor& tensor) {
   return is_dense ? tensor : tensor.contiguous();
 }
 
-cpu::Rows rows_of(const Tensor& tensor) {
-  if (!tensor.defined()) return {};
-  const int64_t pitch = tensor.dim() < 2    ? 0
-                        : tensor.dim() == 2 ? tensor.stride(0)
-                                            : tensor.size(-1);
-  // Asking for a mutable pointer would copy an input whose storage is copy-on-write.
-  return {.data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
-          .stride = pitch * tensor.element_size(),
-          .dtype = tensor.is_floating_point() ? float_dtype(tensor, "an operand") : cpu::DType::u8};
-}
-
 void run_in_parallel(const cpu::Product& product) {
   const int64_t worth = product.rows * product.features / grain(product.depth);
   const int64_t threads =

@@ -9,9 +9,6 @@ namespace pypto_ops {
 // `tensor`, or a copy if its rows are not contiguous and equally spaced.
 Tensor as_dense_rows(const Tensor& tensor);
 
-// The rows of a contiguous tensor or of one from as_dense_rows, or none if it is undefined.
-cpu::Rows rows_of(const Tensor& tensor);
-
 void run_in_parallel(const cpu::Product& product);
 
 }  // namespace pypto_ops

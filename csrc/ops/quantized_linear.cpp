@@ -49,9 +49,7 @@ Tensor result_for(const Tensor& rows, const char* name, int64_t depth, int64_t f
   float_dtype(rows, name);
   TORCH_CHECK(rows.dim() >= 1 && rows.size(-1) == depth, name, " must have shape [..., ", depth,
               "] to match weight, got ", rows.sizes());
-  at::DimVector shape(rows.sizes());
-  shape.back() = features;
-  return empty(shape, rows.scalar_type());
+  return empty(with_last_size(rows, features), rows.scalar_type());
 }
 
 Tensor multiply(const Tensor& out, const Tensor& x, const cpu::Weight& weight, const Tensor& bias,

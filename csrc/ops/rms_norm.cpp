@@ -38,8 +38,9 @@ Norm::Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char
 
   if (weight.defined()) {
     const Tensor dense = with_dense_rows(weight, width);
-    const cpu::SubnormalsAsZero zero(adds_one_);  // They would vanish beside the 1.
-    PYPTO_LOOP(widen_weight)(width, rows::first_row(dense), adds_one_ ? 1 : 0, scale_.rows());
+    // Adding 1 would round a subnormal weight away in any case.
+    const cpu::SubnormalsAsZero zero(adds_one_);
+    PYPTO_LOOP(widen_weight)(width, rows_of(dense), adds_one_ ? 1 : 0, scale_.rows());
   } else if (in_double) {
     std::fill_n(reinterpret_cast<double*>(scale_.rows().data), width, 1);
   } else {

@@ -23,9 +23,7 @@ struct Tables {
                 width);
     TORCH_CHECK(0 <= offset && offset <= width - channels, "offset must be between 0 and ",
                 width - channels, ", got ", offset);
-    at::DimVector shape(x.sizes());
-    shape.back() = channels;
-    check_broadcasts_to(any_cos, "cos", shape);
+    check_broadcasts_to(any_cos, "cos", with_last_size(x, channels));
     dtype = c10::promoteTypes(any_cos.scalar_type(), any_sin.scalar_type());
     // Tables with no channels have no address to step from, and are never read.
     if (channels == 0) return;

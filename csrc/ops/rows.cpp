@@ -50,15 +50,8 @@ Tensor with_dense_rows(const Tensor& operand, int64_t width) {
 
 Tensor in_double(const Tensor& tensor) {
   const Tensor dense = tensor.contiguous(), out = empty(tensor.sizes(), at::kDouble);
-  on_this_thread(
-      [&] { PYPTO_LOOP(widen_weight)(out.numel(), first_row(dense), 0, first_row(out)); });
+  on_this_thread([&] { PYPTO_LOOP(widen_weight)(out.numel(), rows_of(dense), 0, rows_of(out)); });
   return out;
-}
-
-cpu::Rows first_row(const Tensor& tensor) {
-  // Asking for a mutable pointer would copy an input whose storage is copy-on-write.
-  return {.data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
-          .dtype = float_dtype(tensor, "an operand")};
 }
 
 Scratch::Scratch(cpu::Extent extent, at::ScalarType dtype) {
@@ -111,7 +104,7 @@ Walk::Walk(std::initializer_list<Tensor> tensors, bool elementwise) {
   if (axes_.empty()) axes_.push_back({.size = 1, .strides = {}});
 
   for (size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors_[i].defined()) origins_[i] = first_row(tensors_[i]);
+    origins_[i] = rows_of(tensors_[i]);
     origins_[i].stride = axes_[0].strides[i];
   }
   block_ = {std::clamp<int64_t>(kBlockElements / width, 1, axes_[0].size), width};

@@ -27,9 +27,6 @@ Tensor with_dense_rows(const Tensor& operand, int64_t width);
 // A contiguous copy in fp64, of a small tensor.
 Tensor in_double(const Tensor& tensor);
 
-// The first row of a tensor.
-cpu::Rows first_row(const Tensor& tensor);
-
 // Working memory for one thread.
 class Scratch {
  public:

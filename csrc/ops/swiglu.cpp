@@ -6,6 +6,7 @@ namespace pypto_ops::swiglu {
 
 using rows::Walk;
 
+// The work for each element, with an addition as 1.
 constexpr int64_t kCost = 3;
 
 // Checks the tensors, and returns the dtype of the result.
@@ -13,12 +14,6 @@ at::ScalarType check(const Tensor& gate, const Tensor& up) {
   float_dtype(gate, "gate");
   rows::check_operand(up, "up", gate);
   return c10::promoteTypes(gate.scalar_type(), up.scalar_type());
-}
-
-double bound(std::optional<double> limit) {
-  TORCH_CHECK(!limit || (0 <= *limit && *limit <= std::numeric_limits<float>::max()),
-              "limit must be finite and not negative, got ", *limit);
-  return limit.value_or(INFINITY);
 }
 
 bool is_tanh(std::string_view approximate) {
@@ -44,9 +39,7 @@ Tensor forward(const Tensor& gate, const Tensor& up, auto loop, auto option) {
   // For one token, laying out a walk would be a good part of the call.
   if (gate.numel() <= grain(kCost) && up.numel() == gate.numel() && gate.is_contiguous() &&
       up.is_contiguous() && gate.numel() > 0) {
-    on_this_thread([&] {
-      loop(gate.numel(), option, rows::first_row(gate), rows::first_row(up), rows::first_row(out));
-    });
+    on_this_thread([&] { loop(gate.numel(), option, rows_of(gate), rows_of(up), rows_of(out)); });
     return out;
   }
   const Walk walk({out, running_with(out, gate), running_with(out, up)}, /*elementwise=*/true);
@@ -75,10 +68,10 @@ TORCH_LIBRARY_IMPL(pypto, CPU, m) {
   using Limit = std::optional<double>;
   using In = const Tensor&;
   m.impl("swiglu", [](In gate, In up, Limit limit) {
-    return forward(gate, up, PYPTO_LOOP(swiglu), bound(limit));
+    return forward(gate, up, PYPTO_LOOP(swiglu), checked_limit(limit));
   });
   m.impl("_swiglu_backward", [](In grad, In gate, In up, Limit limit) {
-    return backward(grad, gate, up, PYPTO_LOOP(swiglu_backward), bound(limit));
+    return backward(grad, gate, up, PYPTO_LOOP(swiglu_backward), checked_limit(limit));
   });
   m.impl("geglu", [](In gate, In up, std::string_view approximate) {
     return forward(gate, up, PYPTO_LOOP(geglu), is_tanh(approximate));
