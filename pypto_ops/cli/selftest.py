@@ -12,7 +12,7 @@ import pypto_ops
 from pypto_ops.cli.machine import survey
 
 if TYPE_CHECKING:
-    from pypto_ops.cli.trial import Result
+    from pypto_ops.cli.trial import OpReport
 
 _BAR_WIDTH = 30
 
@@ -46,10 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{'op':<24}{'checks':>8}" + ("" if target.simulated else timings))
     plans = [trial.plan(op, target) for op in ops]
     bar = _ProgressBar(sum(map(len, plans)))
-    results: list[Result] = []
+    results: list[OpReport] = []
     try:
         for op, steps in zip(ops, plans, strict=True):
-            results.append(trial.Result(op.name))
+            results.append(trial.OpReport(op.name))
             for name, step in steps:
                 bar.advance(f"{op.name} {name}")
                 results[-1].run(name, step)
@@ -77,7 +77,7 @@ _TIMING_HEADER = f"{'ours, ms':>11}{'stock, ms':>11}{'speed-up':>10}"
 _FUSED_HEADER = f"{'fused, ms':>11}{'speed-up':>10}"
 
 
-def _row(result: "Result") -> str:
+def _row(result: "OpReport") -> str:
     row = f"{result.op:<24}{f'{result.passed}/{result.passed + len(result.failures)}':>8}"
     if result.failures:
         return f"{row}  FAILED"

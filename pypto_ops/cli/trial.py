@@ -47,7 +47,7 @@ Step = Callable[[], Timing | None]
 
 
 @dataclass
-class Result:
+class OpReport:
     op: str
     passed: int = 0
     failures: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -94,15 +94,16 @@ def choose_device(name: str | None) -> Target:
 
 
 def plan(op: Op, target: Target) -> list[tuple[str, Step]]:
-    """The parts of the op contract that a device can break, then a call of a model's size."""
+    """A call of a model's size, then the parts of the op contract that a device can break."""
     steps: list[tuple[str, Step]] = [
         (name, check if target.simulated else partial(_between_bands, check))
         for name, check in checks(op, target.device)
         if name.startswith(("values", "gradients", "errors"))
     ]
-    if not target.simulated:
-        steps.append(("model size", partial(_check_and_time, op, target.device)))
-    return steps
+    if target.simulated:
+        return steps
+    # First, because the samples may compile its variant, which `first_call_ms` is there to time.
+    return [("model size", partial(_check_and_time, op, target.device)), *steps]
 
 
 def _between_bands(check: Callable[[], None]) -> None:
@@ -124,7 +125,7 @@ def _check_and_time(op: Op, device: torch.device) -> Timing:
         try:
             rivals.append(fused.checked_call(copy_to(args, device), result))
         except Exception as error:  # This torch_npu or CANN lacks it, which is no fault of ours.
-            fused_error = str(error).strip().partition("\n")[0]
+            fused_error = str(error).strip().partition("\n")[0] or type(error).__name__
     # They take turns, so that a change of clock speed or load reaches all.
     rounds = [[_time(rival, device) for rival in rivals] for _ in range(_ROUNDS)]
     ours_ms, stock_ms, *fused_ms = map(statistics.median, zip(*rounds, strict=True))

@@ -2,12 +2,14 @@ import dataclasses
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
 from pypto_ops.cli import main, trial
 from pypto_ops.core.op import OPS
+from pypto_ops.testing import values
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.maker import copy_to, workload
 from pypto_ops.testing.values import effects
@@ -110,5 +112,21 @@ def test_the_stock_form_computes_what_the_op_does(op):
 
 
 def test_an_op_without_a_workload_is_timed_on_a_sample():
-    _, step = trial.plan(dataclasses.replace(AXPY, workload=None), trial.choose_device("cpu"))[-1]
+    _, step = trial.plan(dataclasses.replace(AXPY, workload=None), trial.choose_device("cpu"))[0]
     assert step().arguments.startswith("float32[")
+
+
+def test_the_first_call_is_timed_before_a_sample_can_compile_its_kernel(report, monkeypatch):
+    launched = []
+
+    def compile_once(op, function, args):
+        if not launched:
+            time.sleep(0.2)
+        launched.append(op)
+        return effects(op, function, args)
+
+    for module in (trial, values):
+        monkeypatch.setattr(module, "effects", compile_once)
+    argv = ["--device", "cpu", "--ops", "masked_fill_gt_", "--json", str(report)]
+    assert main(["selftest", *argv]) == 0
+    assert json.loads(report.read_text())["ops"][0]["timing"]["first_call_ms"] >= 200

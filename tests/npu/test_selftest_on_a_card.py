@@ -17,9 +17,9 @@ NAMED = {op.name: op for op in library_ops()}
 
 
 def first_check(op):
-    """Of `selftest --device npu`."""
-    result = trial.Result(op.name)
-    result.run(*trial.plan(op, trial.choose_device("npu"))[0])
+    """The first check of samples in `selftest --device npu`."""
+    result = trial.OpReport(op.name)
+    result.run(*trial.plan(op, trial.choose_device("npu"))[1])
     return result
 
 
@@ -122,7 +122,7 @@ def test_each_fused_op_is_asked_for_what_ours_computes(name, monkeypatch):
 @pytest.mark.hardware
 @pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "swiglu", "rope", "attention"])
 def test_the_common_fused_ops_are_timed(name):
-    _, step = trial.plan(NAMED[name], trial.choose_device("npu"))[-1]
+    _, step = trial.plan(NAMED[name], trial.choose_device("npu"))[0]
     assert step().fused_ms > 0
 
 
@@ -141,7 +141,7 @@ def test_a_row_shows_the_fused_op_or_why_not(rival, shown, stand_in, monkeypatch
     monkeypatch.setattr(trial, "_ROUNDS", 1)
     if rival:
         sys.modules["torch_npu"].npu_rms_norm = rival
-    result = trial.Result(op.name)
-    result.run(*trial.plan(op, trial.choose_device("npu"))[-1])
+    result = trial.OpReport(op.name)
+    result.run(*trial.plan(op, trial.choose_device("npu"))[0])
     assert shown in selftest._row(result), result
     assert result.timing.first_call_ms > 0
