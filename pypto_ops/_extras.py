@@ -44,5 +44,5 @@ def _home_takes_pypto() -> bool:
 
 @cache
 def _spare_home() -> tempfile.TemporaryDirectory[str]:
-    """Kept by the cache until the process ends."""
+    """A home for PyPTO's files. `cache` keeps the folder alive until the process ends."""
     return tempfile.TemporaryDirectory(prefix="pypto-", ignore_cleanup_errors=True)

@@ -10,7 +10,7 @@ from pypto_ops.checker.values import (
     Tensor,
     Value,
     flatten,
-    tensors_in,
+    graph_tensors,
 )
 
 _ONE = Constant(1)
@@ -66,7 +66,7 @@ class Extents:
         return result
 
     def check_stored(self, sources: list[Value]) -> None:
-        for tensor in tensors_in(sources):
+        for tensor in graph_tensors(sources):
             if tensor.padded_by:
                 problem = "concat forgets that its pieces are ragged, so the whole tile is written"
                 self.findings.add(tensor.padded_by, Rule.RAGGED_CONCAT, problem)

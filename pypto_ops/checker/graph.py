@@ -22,8 +22,8 @@ from pypto_ops.checker.values import (
     Value,
     combine,
     flatten,
+    graph_tensors,
     lose_track,
-    tensors_in,
 )
 
 _DYNAMIC = (Imported("pypto.DYNAMIC"), Imported("pypto.DYN"))
@@ -121,7 +121,7 @@ class Trace:
     def compute(self, operands: list[Value], place: Place) -> Value:
         """The result of an operation that reads `operands`."""
         inputs: set[Tensor] = set()
-        for tensor in tensors_in(operands):
+        for tensor in graph_tensors(operands):
             if tensor.declared and not tensor.written:
                 # Under a condition, an earlier turn of the loop may have written it.
                 if self.branch_depth > tensor.branch_depth:
@@ -131,7 +131,7 @@ class Trace:
             tensor.read = True
             inputs |= {tensor, *(tensor.inputs if tensor.graph == self._graph else ())}
         result = Tensor(graph=self._graph, inputs=frozenset(inputs))
-        self._extents.inherit(result, tensors_in(operands))
+        self._extents.inherit(result, graph_tensors(operands))
         return result if inputs else UNKNOWN
 
     def get_item(self, tensor: Tensor, keys: list[Value], place: Place) -> Value:
@@ -230,9 +230,9 @@ class Trace:
         if is_output:
             self._extents.check_stored(sources)
         # Moving a fresh pypto.tensor into another only declares it anew; an output needs contents.
-        self.compute([t for t in tensors_in(sources) if not t.declared or is_output], place)
+        self.compute([t for t in graph_tensors(sources) if not t.declared or is_output], place)
         target.written = True
-        if is_output and any(t.reshaped_from for t in tensors_in(sources)):
+        if is_output and any(t.reshaped_from for t in graph_tensors(sources)):
             problem = "an output is set to the result of reshape(..., inplace=True)"
             self.findings.add(place, Rule.INPLACE_OUTPUT, problem)
 

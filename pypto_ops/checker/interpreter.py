@@ -31,9 +31,9 @@ from pypto_ops.checker.values import (
     combine,
     either,
     flatten,
+    graph_tensors,
     is_builtin,
     lose_track,
-    tensors_in,
 )
 
 _DECORATORS = {
@@ -402,7 +402,7 @@ class Interpreter:
         if any(isinstance(operand, Items) for operand in operands):
             lose_track(operands)
             return UNKNOWN
-        if not tensors_in(operands):
+        if not graph_tensors(operands):
             # An unknown operand may be a tensor, and then so is the result.
             is_tensor = UNKNOWN in operands and isinstance(op, ast.cmpop)
             return UNKNOWN if is_tensor else combine(operands, may_cancel=isinstance(op, ast.Sub))

@@ -143,13 +143,13 @@ def flatten(values: Iterable[Value | None]) -> Iterator[Value]:
             yield value
 
 
-def tensors_in(values: Iterable[Value | None]) -> list[Tensor]:
+def graph_tensors(values: Iterable[Value | None]) -> list[Tensor]:
     return [value for value in flatten(values) if isinstance(value, Tensor)]
 
 
 def lose_track(values: Iterable[Value | None]) -> None:
     """Code that cannot be followed has these values, and may read or write their tensors."""
-    for tensor in tensors_in(values):
+    for tensor in graph_tensors(values):
         tensor.read = tensor.written = True
 
 

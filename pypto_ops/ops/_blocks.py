@@ -89,9 +89,14 @@ def check_input(x: Tensor, by_sequence: bool) -> None:
     check(x.shape[-1] > 0, message)
 
 
-def check_norm(x: Tensor, weight: Tensor, name: str, eps: float, style: str) -> None:
-    check_dtype(weight, name, x.dtype)
-    rms_norm.check_norm(x, weight, name, eps, style)
+def check_input_norm(x: Tensor, weight: Tensor, eps: float, style: str) -> None:
+    """Unlike `rms_norm`, a block wants the norm's weight in the dtype of x."""
+    check_dtype(weight, "norm_weight", x.dtype)
+    rms_norm.check_norm(x, weight, "norm_weight", eps, style)
+
+
+def check_features(prefix: str, features: int, wanted: int) -> None:
+    check(features == wanted, lambda: f"{prefix}weight must have {wanted} rows, got {features}")
 
 
 def make_plain(make: Maker, features: int, depth: int, bias: bool = False) -> Projection:

@@ -3,11 +3,12 @@
 Each gives one loop a first, a middle and a last step, with as few elements as it can.
 """
 
-# Two rows of this width fit no kernel's tile. These counts of them are taken in the largest groups
-# of tiles and in pairs, with single tiles left over.
+# A row so wide that every kernel's tile holds only one.
 WIDE_ROW = 6160
+# Counts of such rows. `Tiling` (kernels/_rows.py) takes the first in its largest groups of tiles
+# and the second in pairs, each with single tiles left over.
 GROUPED_ROWS = (195, 51)
-# Narrow rows, of which a tile takes up to 248, for three single tiles.
+# A count of narrow rows that makes three tiles: one takes up to 248.
 NARROW_ROWS = 510
 NORM_SHAPES = (*((rows, WIDE_ROW) for rows in GROUPED_ROWS), (NARROW_ROWS, 40))
 

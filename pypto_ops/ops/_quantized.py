@@ -13,7 +13,7 @@ from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, 
 WORD_BITS = 32
 # Half the span of int8, onto which both libraries map a token's largest magnitude.
 HALF_SPAN = 127.5
-# So that a sum of products of two bytes, one perhaps unsigned, fits in int32.
+# The most columns whose products of two bytes, one perhaps unsigned, add up within int32.
 MAX_INT8_SUM = 1 << 16
 
 

@@ -81,7 +81,7 @@ def _fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
     projections, (conv_weight, a_log, dt_bias, head_weight, *rest) = blocks.projections(args, 4)
     conv_state, state, eps, style, quantize_input = rest
     blocks.check_input(x, by_sequence=True)
-    blocks.check_norm(x, norm_weight, "norm_weight", eps, style)
+    blocks.check_input_norm(x, norm_weight, eps, style)
     _check_state(x, state)
     _, heads, key_size, value_size = state.shape
     values = heads * value_size
@@ -96,14 +96,11 @@ def _fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
             f"divides {heads}, got {channels}"
         )
 
-    def check_rows(prefix: str, rows: int, wanted: int) -> None:
-        check(rows == wanted, lambda: f"{prefix}weight must have {wanted} rows, got {rows}")
-
     check(channels > values, message)
     check((channels - values) % (2 * key_size) == 0, message)
     check(heads % ((channels - values) // (2 * key_size)) == 0, message)
     for prefix, rows, wanted in zip(PREFIXES[1:], others, (values, heads, heads), strict=True):
-        check_rows(prefix, rows, wanted)
+        blocks.check_features(prefix, rows, wanted)
     _check_convolution(x, channels, conv_weight, conv_state)
     for name, each in (("a_log", a_log), ("dt_bias", dt_bias)):
         check_float(each, name)

@@ -25,7 +25,11 @@ _ORDERED = (*FLOATS, torch.bool, torch.uint8, torch.int8, torch.int16, torch.int
 
 
 def _is_transformed(value: Any, dtype: torch.dtype) -> bool:
-    """Under vmap ATen would loop over the values, which only those that may overflow need."""
+    """Whether `value` is a tensor of this dtype under `torch.func`, so that `where` should fill.
+
+    Under vmap, ATen's fill would loop over the batch of values. Only a value of another dtype needs
+    ATen's fill, for its check against overflow.
+    """
     is_tensor = isinstance(value, Tensor) and value.dtype == dtype
     return is_tensor and torch._C._functorch.is_functorch_wrapped_tensor(value)
 
@@ -131,7 +135,7 @@ def _define(schema: str) -> Any:
     wrapper = host_wrapper("masked_fill", name)
 
     def check_value_first(*args: Any) -> Any:
-        _check(*args)  # The fake saw only the meta twin of a value that is on the device.
+        _check(*args)  # The fake ran on meta tensors, so it could not read a value on the device.
         return wrapper(*args)
 
     return define_op(

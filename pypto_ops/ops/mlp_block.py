@@ -11,7 +11,6 @@ from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import _blocks as blocks
 from pypto_ops.ops import rms_norm, swiglu
-from pypto_ops.ops._common import check
 from pypto_ops.ops._workloads import HIDDEN
 
 
@@ -25,13 +24,11 @@ def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
 def _fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
     (gate, up, down), (eps, style, quantize_input) = blocks.projections(args, 3)
     blocks.check_input(x, by_sequence=False)
-    blocks.check_norm(x, norm_weight, "norm_weight", eps, style)
+    blocks.check_input_norm(x, norm_weight, eps, style)
     hidden = x.shape[-1]
     inner = gate.check("gate_", x.dtype, hidden, quantize_input)
-    ups = up.check("up_", x.dtype, hidden, quantize_input)
-    check(ups == inner, lambda: f"up_weight must have {inner} rows, got {ups}")
-    downs = down.check("down_", x.dtype, inner, quantize_input)
-    check(downs == hidden, lambda: f"down_weight must have {hidden} rows, got {downs}")
+    blocks.check_features("up_", up.check("up_", x.dtype, hidden, quantize_input), inner)
+    blocks.check_features("down_", down.check("down_", x.dtype, inner, quantize_input), hidden)
     return x.new_empty(x.shape)
 
 

@@ -24,7 +24,7 @@ def reference(
     logits: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     scores = _scores(logits, scoring)
-    # The logits have the scores' order, without the ties that rounding adds.
+    # Without a bias the logits are ranked: they have the scores' order, but rounding ties fewer.
     keys = (widen(logits) if bias is None else scores + bias.to(scores.dtype)).detach()
     keys = keys.nan_to_num(torch.finfo(keys.dtype).max)
     experts = keys.argsort(dim=-1, descending=True, stable=True)[..., :top_k]

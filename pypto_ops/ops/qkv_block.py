@@ -81,7 +81,7 @@ def _fake(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     (q, k, v), (cos, sin, key_cache, value_cache, position, *rest) = blocks.projections(args, 3)
     q_norm_weight, k_norm_weight, gated, eps, style, quantize_input = rest
     blocks.check_input(x, by_sequence=True)
-    blocks.check_norm(x, norm_weight, "norm_weight", eps, style)
+    blocks.check_input_norm(x, norm_weight, eps, style)
     _check_caches(x, key_cache, value_cache, position)
     batch, tokens, hidden = x.shape
     _, key_heads, _, size = key_cache.shape
@@ -91,16 +91,9 @@ def _fake(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
         queries % width == 0,
         lambda: f"q_weight must have a multiple of {width} rows, got {queries}",
     )
-
-    def check_rows(prefix: str, projection: blocks.Projection) -> None:
-        rows = projection.check(prefix, x.dtype, hidden, quantize_input)
-        check(
-            rows == key_heads * size,
-            lambda: f"{prefix}weight must have {key_heads * size} rows, got {rows}",
-        )
-
-    check_rows("k_", k)
-    check_rows("v_", v)
+    for prefix, projection in (("k_", k), ("v_", v)):
+        features = projection.check(prefix, x.dtype, hidden, quantize_input)
+        blocks.check_features(prefix, features, key_heads * size)
     for name, weight in (("q_norm_weight", q_norm_weight), ("k_norm_weight", k_norm_weight)):
         if weight is not None:
             blocks.check_like(weight, name, x.dtype, [size])

@@ -59,7 +59,7 @@ def _scale_reference(
     return (grad_dense.view(levels.shape) * levels).sum(-1).to(scale.dtype)
 
 
-def _check_rows(rows: Tensor, name: str, size: int) -> None:
+def _check_matches_weight(rows: Tensor, name: str, size: int) -> None:
     def message() -> str:
         return f"{name} must have shape [..., {size}] to match weight, got {list(rows.shape)}"
 
@@ -78,7 +78,7 @@ def _fake(
     quantize_input: bool,
 ) -> Tensor:
     features, size = check_weight(weight, scale, zero_point, bits)
-    _check_rows(x, "x", size)
+    _check_matches_weight(x, "x", size)
     if bias is not None:
         check_dtype(bias, "bias", x.dtype)
         check_shape(bias, "bias", [features])
@@ -91,7 +91,7 @@ def _backward_fake(
     grad: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int
 ) -> Tensor:
     features, size = check_weight(weight, scale, zero_point, bits)
-    _check_rows(grad, "grad", features)
+    _check_matches_weight(grad, "grad", features)
     return grad.new_empty(*grad.shape[:-1], size)
 
 
@@ -154,8 +154,11 @@ def make_weight(
 
 
 def clear_of_ties(x: Tensor) -> Tensor:
-    """`x` with nothing that a division, off by a few ulps as an NPU's may be, could round to
-    another level. A negative peak would be such a tie; a positive one is clamped either way."""
+    """`x` without the values that lie halfway between two int8 levels.
+
+    An NPU's division may be off by a few ulps, and would round those to the other level. A token's
+    peak is always such a value, so it is made positive, where both roundings are clamped to 127.
+    """
     x = torch.where(x == -x.abs().amax(-1, keepdim=True), -x, x)
     levels = x.float() / input_steps(x)
     margin = 4 * torch.finfo(torch.float32).eps * levels.abs()

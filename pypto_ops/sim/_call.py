@@ -10,7 +10,7 @@ from pypto_ops.npu.launch import is_simulated
 
 
 class Buffer(NamedTuple):
-    """A tensor's contents, in a form that can be sent to another process."""
+    """One contiguous tensor."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]

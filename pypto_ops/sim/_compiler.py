@@ -38,7 +38,7 @@ def compiled(
         "pass_verify_error_tol": [1e30, 1e30],
     }
     # PyPTO's own version fetches the arguments from a device. The interpreter saves the final
-    # value of each argument that has a golden, so each is given as its own.
+    # value only of an argument that has a golden (an expected result), so each is its own golden.
     kernel._setup_verify_data = lambda _: interpret and native.SetVerifyData(data, [], data)
 
     native.Reset()

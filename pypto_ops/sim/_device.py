@@ -48,7 +48,10 @@ def enable(engine: Engine | None = None) -> None:
 
 
 def _serve_direct_calls() -> None:
-    """PyPTO's own call would ask for a stream, or model the cycles and compute nothing."""
+    """Sends a kernel that is called directly on the device's tensors to the simulator.
+
+    PyPTO's own call would ask for a stream, or model the cycles and compute nothing.
+    """
     wrapper = require("pypto").frontend.parser.entry.JitCallableWrapper
     stock = wrapper.__call__
 
@@ -63,7 +66,11 @@ def _serve_direct_calls() -> None:
 
 
 def _serve_backward() -> None:
-    """Autograd counts devices at a process's first backward, and has no thread for a later one."""
+    """Makes backward work on the device, by running one now.
+
+    Autograd starts its threads at a process's first backward, and has none for a device that is
+    added later. If that has happened, backward is made to run on the calling thread.
+    """
     try:
         with torch.inference_mode(False), torch.enable_grad():
             torch.zeros((), device="npu", requires_grad=True).neg().backward()

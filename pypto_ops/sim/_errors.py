@@ -36,8 +36,8 @@ def _is_kernel_source(file: str) -> bool:
     return not in_stdlib and not any(Path(file).is_relative_to(folder) for folder in others)
 
 
-def describe(error: BaseException) -> Failure:
-    """Find the first cause: unwinding a half-recorded graph raises further, misleading errors."""
+def first_cause(error: BaseException) -> Failure:
+    """The innermost error. Unwinding a half-recorded graph raises further, misleading ones."""
     place = None
     while True:
         for frame, line in traceback.walk_tb(error.__traceback__):

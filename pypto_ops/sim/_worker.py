@@ -26,9 +26,9 @@ from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.sim import _errors
 from pypto_ops.sim._call import Buffer, buffers_of
 
-Result = TypeVar("Result")
+Reply = TypeVar("Reply")
 # Runs in the worker, whose working directory is a scratch folder.
-Task = Callable[[Kernel, list[Buffer], dict[str, Any]], Result]
+Action = Callable[[Kernel, list[Buffer], dict[str, Any]], Reply]
 # Kernels with their constants, which a worker inherits.
 Jobs = dict[Hashable, tuple[Kernel, dict[str, Any]]]
 
@@ -57,12 +57,12 @@ class Worker:
         # An idle worker sends nothing, so a pipe that can be read is one that has closed.
         return self.close.alive and _key(call) in self.jobs and not self._connection.poll()
 
-    def submit(self, task: Task[Result], call: KernelCall, *, values: bool) -> Result:
-        request = (task, _key(call), buffers_of(call, values=values))
+    def submit(self, action: Action[Reply], call: KernelCall, *, values: bool) -> Reply:
+        request = (action, _key(call), buffers_of(call, values=values))
         try:
             try:
                 self._connection.send(request)
-                result: Result | _errors.Failure = self._connection.recv()
+                result: Reply | _errors.Failure = self._connection.recv()
             except (EOFError, ConnectionError):
                 result = _errors.CRASH
             if isinstance(result, _errors.Failure):
@@ -73,10 +73,10 @@ class Worker:
         return result
 
 
-def run_once(task: Task[Result], call: KernelCall, *, values: bool) -> Result:
-    """Run ``task`` in a worker of its own, which sees the kernel's helpers as they are now."""
+def run_once(action: Action[Reply], call: KernelCall, *, values: bool) -> Reply:
+    """Run ``action`` in a worker of its own, which sees the kernel's helpers as they are now."""
     with contextlib.closing(Worker(call)) as worker:
-        return worker.submit(task, call, values=values)
+        return worker.submit(action, call, values=values)
 
 
 def _stop(owner: int, pid: int, connection: Connection, folder: Path) -> None:
@@ -132,11 +132,11 @@ def _serve(connection: Connection, jobs: Jobs) -> None:
     torch.set_float32_matmul_precision("highest")
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            task, key, buffers = connection.recv()
+            action, key, buffers = connection.recv()
             kernel, constants = jobs[key]
             os.truncate(_errors.CONSOLE, 0)
             try:
-                result = task(kernel, buffers, constants)
+                result = action(kernel, buffers, constants)
             except Exception as error:
-                result = _errors.describe(error)
+                result = _errors.first_cause(error)
             connection.send(result)

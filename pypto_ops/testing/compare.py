@@ -62,8 +62,8 @@ def assert_accurate(
     """Holds `actual` to the fp64 `truth`, in its worst element and in norm. Integers must be equal.
 
     It may err twice as much as the worst of `eager` and its `reruns`, plus four ulps of the largest
-    value; in norm, plus one ulp of the norm too. Without reruns nothing allows for long sums or for
-    cancellation but eager's luck, so prefer `assert_computes`, which supplies them.
+    value; in norm, plus one ulp of the norm too. Without reruns, the room for long sums and for
+    cancellation depends on how eager happened to round. Prefer `assert_computes`, which has them.
     """
     expect(
         actual.shape == eager.shape and actual.dtype == eager.dtype,
@@ -111,9 +111,9 @@ def _equal(a: Tensor, b: Tensor) -> Tensor:
 def _sizes(values: Tensor) -> tuple[float, float]:
     """The largest magnitude, and the Euclidean norm, whose squares must not leave fp64's range."""
     largest = values.abs().max().item()
-    return largest, largest * (
-        values / largest
-    ).norm().item() if 0 < largest < math.inf else largest
+    if not 0 < largest < math.inf:
+        return largest, largest
+    return largest, largest * (values / largest).norm().item()
 
 
 def _underflow(dtype: torch.dtype) -> float:

@@ -33,7 +33,8 @@ def pure(op: Op, function: Function, *args: Any) -> tuple[Tensor, ...]:
 def gradients(op: Op, function: Function, args: Args, like: Args = ()) -> tuple[Tensor, ...]:
     """The gradient of each floating argument, for seeded gradients of the results.
 
-    Those are rounded to the dtypes of the results `like`, so that an fp64 run gets the same ones.
+    Given `like`, the results of a run in lower precision, the seeded gradients are rounded to their
+    dtypes, so that an fp64 run starts from the same values.
     """
     leaves = [t for t in tensors_in(with_grad(args)) if t.requires_grad]
     outputs = pure(op, function, *args)

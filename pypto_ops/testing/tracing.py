@@ -13,7 +13,7 @@ from pypto_ops.testing.maker import copy_to, samples
 from pypto_ops.testing.values import about, effects
 
 
-class _Call(torch.nn.Module):
+class _OpModule(torch.nn.Module):
     """Calls the op on its tensors; twice if it mutates, since a compiler can lose one call."""
 
     def __init__(self, op: Op, args: Args) -> None:
@@ -32,7 +32,7 @@ class _Call(torch.nn.Module):
 
 def check_tracing(op: Op, device: torch.device | str) -> None:
     args = samples(op, op.dtypes[0])[0]
-    module = _Call(op, args)
+    module = _OpModule(op, args)
 
     def run(function: Any) -> tuple[Tensor, ...]:
         return effects(op, lambda *all_args: function(*tensors_in(all_args)), copy_to(args, device))
