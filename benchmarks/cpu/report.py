@@ -28,9 +28,9 @@ def row(record: Record, mark: str = "") -> str:
             short = 1 - record.ratio(peer) / target
             verdict = f"**missed by {max(short, 0.01):.0%}**" if short > 0 else "met"
             verdicts.append(f"{target:.3g}× {peer}: {verdict}")
-    peers = sorted(record.peers, key=record.ratio)
-    ratios = [f"{record.ratio(peer):.3g}× {peer}" for peer in peers]
-    if peers and (spread := record.spread(peers[0])):
+    ranked = sorted(record.peers, key=record.ratio)
+    ratios = [f"{record.ratio(peer):.3g}× {peer}" for peer in ranked]
+    if ranked and (spread := record.spread(ranked[0])):
         ratios[0] += " ({:.3g} to {:.3g})".format(*spread)
     cells = record.name + mark, amount(record, OURS), ", ".join(ratios), "; ".join(verdicts)
     return f"| {' | '.join(cells)} |"
