@@ -5,7 +5,8 @@ import math
 import pypto
 import torch
 
-from pypto_ops.kernels._common import FP32, cast_to, pto_dtype
+from pypto_ops.kernels._common import FP32, cast_to, excess, pto_dtype
+from pypto_ops.npu.graphs import once_per_device
 from pypto_ops.npu.records import Unsupported
 
 # fp32 elements in a vector tile.
@@ -14,6 +15,8 @@ TILE_ELEMENTS = 16384
 LOAD_BYTES, LONG_LOAD_BYTES, FEW_ROWS = 128 << 10, 384 << 10, 16
 
 MAX_HEAD_SIZE = 1024
+# The largest block of scores that `hide_future` takes.
+CAUSAL_ROWS, CAUSAL_KEYS = 256, 512
 
 # A finite floor under the top score gives a row that sees nothing weights of 0, not NaN.
 FLOOR = pypto.Element(FP32, torch.finfo(torch.float32).min)
@@ -21,12 +24,18 @@ FLOOR = pypto.Element(FP32, torch.finfo(torch.float32).min)
 _OPERAND_BYTES, _RESULT_BYTES = 64 << 10, 128 << 10
 
 
-def check_heads(dtype: torch.dtype, keys: int, size: int, value_size: int) -> None:
+def check_head_limits(dtype: torch.dtype, keys: int, size: int, value_size: int) -> None:
     pto_dtype(dtype)
-    if keys == 0 or size == 0:
+    if 0 in (keys, size, value_size):
         raise Unsupported("PyPTO takes no empty tensors")
     if max(size, value_size) > MAX_HEAD_SIZE:
         raise Unsupported(f"heads of more than {MAX_HEAD_SIZE} elements do not fit a tile")
+
+
+def check_scale(scale: float) -> None:
+    """For a kernel that has the scale compiled in."""
+    if not abs(scale) <= torch.finfo(torch.float32).max:
+        raise Unsupported("PyPTO multiplies by no infinite or NaN scalar")
 
 
 def mask_type(dtype: torch.dtype) -> pypto.DataType:
@@ -40,6 +49,16 @@ def unexpanded(mask: torch.Tensor, keys: int) -> torch.Tensor:
         if mask.stride(axis) == 0:
             mask = mask.narrow(axis, 0, 1)
     return mask.expand(-1, -1, -1, keys)
+
+
+@once_per_device
+def causal_triangle(device: torch.device) -> torch.Tensor:
+    """Every block's causal mask is a window of this one.
+
+    PyPTO's own `tril` is unknown to its cost model, so the kernels could not be tuned with it.
+    """
+    shape = CAUSAL_ROWS, 2 * CAUSAL_KEYS + CAUSAL_ROWS
+    return torch.ones(shape, dtype=torch.bool, device=device).tril(CAUSAL_KEYS)
 
 
 def cache_rows(cache: torch.Tensor) -> torch.Tensor:
@@ -95,6 +114,18 @@ def masked(scores: pypto.Tensor, mask: pypto.Tensor) -> pypto.Tensor:
     return scores + cast_to(mask, FP32)
 
 
+def hide_future(
+    scores: pypto.Tensor,
+    triangle: pypto.Tensor,
+    query: pypto.SymInt,
+    key: pypto.SymbolicScalar,
+    valid: list[pypto.SymInt],
+) -> pypto.Tensor:
+    """Applies `causal_triangle` to a block whose first query and key are at these positions."""
+    corner = [0, excess(key + CAUSAL_KEYS, query)]
+    return masked(scores, window(triangle, corner, scores.shape, valid))
+
+
 def shares(parts: pypto.Tensor, total: pypto.Tensor) -> pypto.Tensor:
-    # The top score weighs 1, so only a row that sees nothing has less.
+    """``parts / total``. The top score weighs 1, so only a row that sees nothing has less."""
     return parts / pypto.maximum(total, pypto.Element(FP32, 1.0))

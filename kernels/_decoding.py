@@ -14,7 +14,7 @@ from typing import NamedTuple
 import pypto
 import torch
 
-from pypto_ops.kernels._attention import FLOOR, TILE_ELEMENTS, product, shares, window
+from pypto_ops.kernels._attention import FLOOR, TILE_ELEMENTS, check_scale, product, shares, window
 from pypto_ops.kernels._common import (
     FP32,
     aligned,
@@ -47,8 +47,8 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Heads:
-    """What is compiled in. The scale too, since filling a tensor with it would be a launch."""
+class HeadSpec:
+    """What is compiled in of the heads. The scale is too: filling a tensor would be a launch."""
 
     dtype: torch.dtype
     group: int
@@ -57,8 +57,7 @@ class Heads:
     scale: float
 
     def __post_init__(self) -> None:
-        if not abs(self.scale) <= torch.finfo(torch.float32).max:
-            raise Unsupported("PyPTO multiplies by no infinite or NaN scalar")
+        check_scale(self.scale)
 
     @property
     def rows(self) -> int:
@@ -83,7 +82,7 @@ class Heads:
 
 
 def scratch(
-    query: torch.Tensor, heads: Heads, splits: Sequence[Split], most_keys: int
+    query: torch.Tensor, heads: HeadSpec, splits: Sequence[Split], most_keys: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Room for the spans' results: with a row for each query, and again with one for each span."""
     if most_keys > splits[-1].reach:
@@ -102,7 +101,7 @@ class Decoder(ABC):
     A sequence takes the first of ``splits`` that reaches its end. Those with one span come first.
     """
 
-    heads: Heads
+    heads: HeadSpec
     splits: Sequence[Split]
     query: pypto.Tensor
     by_query: pypto.Tensor
@@ -125,7 +124,10 @@ class Decoder(ABC):
         return scores
 
     def _spans(self, row: pypto.SymInt, which: int) -> pypto.SymbolicScalar:
-        """0 if the query takes another split. No step of this is negative: see `excess`."""
+        """A query's spans in one split, or 0 if it takes another.
+
+        No intermediate value is negative: see `excess`.
+        """
         split, length = self.splits[which], self.length(row)
         shorter = self.splits[which - 1].reach if which else 0
         is_taken = (length.min(shorter + 1) - length.min(shorter)) * (

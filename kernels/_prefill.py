@@ -10,7 +10,7 @@ from pypto_ops.kernels._common import FP32, aligned, cast_to
 
 
 @dataclass(frozen=True)
-class Block:
+class PrefillBlock:
     """What a loop step takes of one head."""
 
     rows: int
@@ -18,7 +18,7 @@ class Block:
     tiles_per_task: int
 
     def passed_bytes(self, value_size: int) -> int:
-        """The scores and their weights, and the sums at each stage."""
+        """What a step passes between its tasks: scores, weights, and the sums at each stage."""
         return 4 * self.rows * (2 * self.keys + 5 * aligned(value_size))
 
 
@@ -27,7 +27,7 @@ class Rows(ABC):
 
     def __init__(
         self,
-        block: Block,
+        block: PrefillBlock,
         rows_left: pypto.SymbolicScalar,
         value_size: int,
         out: pypto.Tensor,
@@ -47,7 +47,7 @@ class Rows(ABC):
     def values(self, start: pypto.SymInt, keys: pypto.SymInt) -> pypto.Tensor: ...
 
     def keep(self, top: pypto.Tensor, total: pypto.Tensor) -> None:  # noqa: B027
-        """Is given the rows' last top and total."""
+        """A subclass may store the rows' final top and total here."""
 
     def tile_for(self, matrix: pypto.Tensor) -> None:
         """Whole rows, so that a row's reduction stays in one tile.

@@ -76,7 +76,7 @@ def sequence_starts(offsets: torch.Tensor | None, query: torch.Tensor) -> torch.
 
 
 @dataclass(frozen=True)
-class Sequence:
+class SequenceBounds:
     """A document, or all of an entry of the batch."""
 
     entry: pypto.SymInt
@@ -96,21 +96,21 @@ class Batch:
     mask: pypto.Tensor
     mask_shape: list[pypto.SymbolicScalar]
 
-    def whole(self, entry: pypto.SymInt) -> Sequence:
-        return Sequence(entry, 0, self.queries, self.keys)
+    def whole(self, entry: pypto.SymInt) -> SequenceBounds:
+        return SequenceBounds(entry, 0, self.queries, self.keys)
 
-    def listed(self, starts: pypto.Tensor, index: pypto.SymInt) -> Sequence:
+    def listed(self, starts: pypto.Tensor, index: pypto.SymInt) -> SequenceBounds:
         """From `sequence_starts`. There are documents only if keys and queries are as many."""
         first, queries = starts[index], starts[index + 1] - starts[index]
         keys = queries + self.keys - self.queries
-        return Sequence(first // self.queries, first % self.queries, queries, keys)
+        return SequenceBounds(first // self.queries, first % self.queries, queries, keys)
 
-    def token(self, sequence: Sequence, row: pypto.SymInt) -> pypto.SymInt:
+    def token(self, sequence: SequenceBounds, row: pypto.SymInt) -> pypto.SymInt:
         """A query's row in `by_token`."""
         return sequence.entry * self.queries + sequence.begin + row
 
     def place(
-        self, sequence: Sequence, head: pypto.SymInt, row: pypto.SymInt
+        self, sequence: SequenceBounds, head: pypto.SymInt, row: pypto.SymInt
     ) -> list[pypto.SymInt]:
         """A query's corner in [batch, heads, queries] as one column."""
         plane = sequence.entry * self.variant.heads + head
@@ -119,7 +119,7 @@ class Batch:
     def hide(
         self,
         scores: pypto.Tensor,
-        sequence: Sequence,
+        sequence: SequenceBounds,
         head: pypto.SymInt,
         corner: list[pypto.SymInt],
         valid: list[pypto.SymInt],

@@ -9,9 +9,10 @@ import torch
 
 from pypto_ops.kernels._attention import (
     cache_rows,
-    check_heads,
+    causal_triangle,
+    check_head_limits,
     first_key,
-    masked,
+    hide_future,
     product,
     window,
 )
@@ -20,15 +21,14 @@ from pypto_ops.kernels._common import (
     aligned,
     check_matmul_row,
     check_size,
-    excess,
     jit_options,
     pto_dtype,
     steps_within_workspace,
 )
-from pypto_ops.kernels._prefill import Block, Rows
+from pypto_ops.kernels._prefill import PrefillBlock, Rows
 from pypto_ops.kernels._sequences import (
     Batch,
-    Sequence,
+    SequenceBounds,
     Variant,
     by_token,
     compact_mask,
@@ -40,17 +40,7 @@ from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._attention_reference import scale_or_default
 
 # The keys are a multiple of the rows, so that the causal diagonal lies in the last step.
-PREFILL_BLOCK = Block(rows=256, keys=512, tiles_per_task=4)
-COMBINE_AXIS = True
-
-
-def _past(query: torch.Tensor) -> torch.Tensor:
-    """A triangle of which every block's causal mask is a window.
-
-    PyPTO's own `tril` is unknown to its cost model, so the kernel could not be tuned with it.
-    """
-    rows, keys = PREFILL_BLOCK.rows, PREFILL_BLOCK.keys
-    return query.new_ones(rows, 2 * keys, dtype=torch.bool).tril(keys)
+PREFILL_BLOCK = PrefillBlock(rows=256, keys=512, tiles_per_task=4)
 
 
 @dataclass(frozen=True)
@@ -58,7 +48,7 @@ class _Tensors:
     query: pypto.Tensor
     key: pypto.Tensor
     value: pypto.Tensor
-    past: pypto.Tensor
+    triangle: pypto.Tensor
     scales: pypto.Tensor
     out: pypto.Tensor
     kept: list[pypto.Tensor]  # Top and total, or nothing.
@@ -67,10 +57,10 @@ class _Tensors:
 class _Queries(Rows):
     def __init__(
         self,
-        block: Block,
+        block: PrefillBlock,
         batch: Batch,
         tensors: _Tensors,
-        sequence: Sequence,
+        sequence: SequenceBounds,
         head: pypto.SymInt,
         row: pypto.SymInt,
     ) -> None:
@@ -102,8 +92,7 @@ class _Queries(Rows):
         scores = scores * window(tensors.scales, [0, start], [1, block.keys], [1, keys])
         scores = self.batch.hide(scores, self.sequence, self.head, [self.row, start], valid)
         if self.variant.is_causal and is_last:
-            corner = [0, excess(start + block.keys, self.row)]
-            scores = masked(scores, window(tensors.past, corner, scores.shape, valid))
+            scores = hide_future(scores, tensors.triangle, self.row, start, valid)
         return scores
 
     def keep(self, top: pypto.Tensor, total: pypto.Tensor) -> None:
@@ -112,10 +101,9 @@ class _Queries(Rows):
 
 
 @functools.cache
-def _kernel(variant: Variant, block: Block, is_listed: bool) -> Kernel:
-    """One that ``is_listed`` reads its sequences from ``starts``, and writes top and total."""
+def _kernel(variant: Variant, block: PrefillBlock, is_listed: bool) -> Kernel:
+    """With ``is_listed`` it reads its sequences from ``starts``, and writes top and total too."""
     dtype, dynamic = pto_dtype(variant.dtype), pypto.DYNAMIC
-    past_type = pypto.DT_BOOL if variant.is_causal else FP32
     heads, size, value_size = variant.heads, variant.size, variant.value_size
     # A wide head's products are long enough as they are.
     merged = {-1: block.tiles_per_task if max(size, value_size) <= 256 else 1}
@@ -128,18 +116,19 @@ def _kernel(variant: Variant, block: Block, is_listed: bool) -> Kernel:
         mask: pypto.Tensor([dynamic, dynamic], variant.mask_type),
         mask_4d: pypto.Tensor([dynamic, dynamic, dynamic, dynamic], variant.mask_type),
         query_3d: pypto.Tensor([dynamic, dynamic, heads * size], dtype),  # For its sizes alone.
-        past: pypto.Tensor([dynamic, dynamic], past_type),
+        triangle: pypto.Tensor([dynamic, dynamic], pypto.DT_BOOL),
         scales: pypto.Tensor([1, dynamic], FP32),  # One for each key in use.
         starts: pypto.Tensor([dynamic], pypto.DT_INT32),
         out: pypto.Tensor([dynamic, heads * value_size], dtype),
         top: pypto.Tensor([dynamic, 1], FP32),
         total: pypto.Tensor([dynamic, 1], FP32),
     ):
-        pypto.experimental.set_operation_options(combine_axis=COMBINE_AXIS)
+        pypto.experimental.set_operation_options(combine_axis=True)
         pypto.set_pass_options(vec_nbuffer_setting=merged, cube_l1_reuse_setting=merged)
         sizes = query_3d.shape[0], query_3d.shape[1], scales.shape[1]
         batch = Batch(variant, *sizes, mask, mask_4d.shape)
-        tensors = _Tensors(query, key, value, past, scales, out, [top, total] if is_listed else [])
+        kept = [top, total] if is_listed else []
+        tensors = _Tensors(query, key, value, triangle, scales, out, kept)
         for index in pypto.loop((starts.shape[0] - 1 if is_listed else batch.entries) * heads):
             which, head = index // heads, index % heads
             sequence = batch.listed(starts, which) if is_listed else batch.whole(which)
@@ -155,7 +144,7 @@ def _keys_in_use(
 ) -> int:
     """Checks the kernels' limits too."""
     _, _, keys, value_size = value.shape
-    check_heads(query.dtype, keys, query.shape[3], value_size)
+    check_head_limits(query.dtype, keys, query.shape[3], value_size)
     check_size(query, key, value, query[..., :1].expand(-1, -1, -1, value_size))
     return min(keys, query.shape[2]) if is_causal else keys
 
@@ -184,7 +173,7 @@ def _prefill(
     launch(
         _kernel(Variant.of(query, value, mask, is_causal), PREFILL_BLOCK, is_listed),
         *(rows, *caches, *mask_arguments(mask, rows), rows.view(batch, tokens, -1)),
-        *(_past(query) if is_causal else scales, scales, starts),
+        *(causal_triangle(query.device), scales, starts),
         *(out.view(batch * tokens, -1), *(each.view(-1, 1) for each in kept)),
     )
     return [out.transpose(1, 2), *kept]

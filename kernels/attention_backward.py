@@ -1,8 +1,11 @@
 """The gradients of `attention` on the NPU, from blocks of scores that are computed again.
 
-No two steps may add to one place. So the main stage takes each block of keys through its queries,
-and finds the gradients only of the near queries, which see one block of keys. A stage before it
-takes each block of the far queries through its keys.
+No two loop steps may add to one place, so there are two stages. A query is *near* if all the keys
+that it sees lie in one block, and *far* otherwise.
+
+1. Each block of far queries goes through its keys, for the queries' gradients.
+2. Each block of keys goes through its queries, for the keys' and values' gradients. A near query
+   meets all its keys in one step here, and so gets its gradient too.
 """
 
 import functools
@@ -13,8 +16,10 @@ import torch
 
 from pypto_ops.kernels._attention import (
     TILE_ELEMENTS,
-    check_heads,
-    masked,
+    causal_triangle,
+    check_head_limits,
+    check_scale,
+    hide_future,
     product,
     shares,
     window,
@@ -32,7 +37,7 @@ from pypto_ops.kernels._common import (
 )
 from pypto_ops.kernels._sequences import (
     Batch,
-    Sequence,
+    SequenceBounds,
     Variant,
     by_token,
     compact_mask,
@@ -40,20 +45,12 @@ from pypto_ops.kernels._sequences import (
     sequence_starts,
 )
 from pypto_ops.kernels.attention import PREFILL_BLOCK, attention_forward
-from pypto_ops.npu.graphs import once_per_device
 from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._attention_reference import scale_or_default
 
 # As in the forward, whose scores must come out again bit for bit.
 ROWS, KEYS = PREFILL_BLOCK.rows, PREFILL_BLOCK.keys
 TILES_PER_TASK, PRODUCT_TILES_PER_TASK = 2, 4
-
-
-@once_per_device
-def _triangle(device: torch.device) -> torch.Tensor:
-    """Of which every block's causal mask is a window."""
-    return torch.ones(ROWS, 2 * KEYS, dtype=torch.bool, device=device).tril(KEYS)
 
 
 def _tile_for(shape: list[int]) -> None:
@@ -118,9 +115,11 @@ class _Tensors:
 
 
 class _Gradients:
-    """Of one sequence."""
+    """The two stages for one sequence."""
 
-    def __init__(self, batch: Batch, tensors: _Tensors, scale: float, sequence: Sequence) -> None:
+    def __init__(
+        self, batch: Batch, tensors: _Tensors, scale: float, sequence: SequenceBounds
+    ) -> None:
         self.batch, self.tensors, self.scale, self.sequence = batch, tensors, scale, sequence
         self.variant, self.dtype = batch.variant, tensors.query.dtype
         self.size, self.value_size = batch.variant.size, batch.variant.value_size
@@ -161,8 +160,7 @@ class _Gradients:
         scores = scores * self.scale
         scores = self.batch.hide(scores, self.sequence, rows.head, [rows.start, keys.start], valid)
         if on_diagonal:
-            corner = [0, excess(keys.start + KEYS, rows.start)]
-            scores = masked(scores, window(tensors.triangle, corner, scores.shape, valid))
+            scores = hide_future(scores, tensors.triangle, rows.start, keys.start, valid)
         return [pypto.exp(scores - self._column(tensors.top, rows)), grads]
 
     def _times_keys(self, block: pypto.Tensor, keys: _Span) -> pypto.Tensor:
@@ -180,17 +178,18 @@ class _Gradients:
         return [rounded, grads]
 
     def _rounded(self, rows: _Span, keys: _Span, on_diagonal: bool) -> list[pypto.Tensor]:
-        """The same two for far queries."""
+        """The weights and the scores' gradients of far queries, rounded."""
         weights, grads = self._weigh(rows, keys, on_diagonal)
         weights = shares(weights, self._column(self.tensors.total, rows))
         grads = weights * (grads - self._column(self.tensors.mean, rows))
         return [cast_to(weights, self.dtype), cast_to(grads, self.dtype)]
 
     def _far_queries(self, rows: _Span) -> None:
-        """Rows that need their mean before they have met all their keys.
+        """Writes their gradient, and each row's weighted mean of the weights' gradients.
 
-        The rounded result gives a guess, which alone would lose a sharp row's gradient. The scores'
-        gradients add up to the guess's error, and the weighted keys tell what that did to the sums.
+        Every step needs that mean, so it is first guessed from the rounded result. The guess alone
+        would lose a sharp row's gradient. But the scores' gradients add up to the guess's error,
+        so the sums are corrected at the end by that error times the weighted keys.
         """
         tensors, reach = self.tensors, self._reach(rows)
         guess, error = _Sum(rows), _Sum(rows)
@@ -324,12 +323,11 @@ def attention_backward(
 ) -> list[torch.Tensor]:
     batch, heads, tokens, size = query.shape
     _, _, keys, value_size = value.shape
-    check_heads(query.dtype, min(keys, grad.numel()), size, value_size)
+    check_head_limits(query.dtype, min(keys, grad.numel()), size, value_size)
     check_size(grad, query, key, value)
     check_matmul_row(heads * max(size, value_size))
     scale = scale_or_default(query, scale)
-    if not abs(scale) <= torch.finfo(torch.float32).max:
-        raise Unsupported("PyPTO multiplies by no infinite or NaN scalar")
+    check_scale(scale)
     if out is None:
         out, top, total = attention_forward(query, key, value, mask, is_causal, scale, offsets)
     starts, mask = sequence_starts(offsets, query), compact_mask(mask, keys)
@@ -339,7 +337,7 @@ def attention_backward(
     launch(
         _kernel(Variant.of(query, value, mask, is_causal), scale),
         *(*matrices, *columns, *mask_arguments(mask, matrices[1])),
-        *(matrices[1].view(batch, tokens, -1), _triangle(query.device), starts),
+        *(matrices[1].view(batch, tokens, -1), causal_triangle(query.device), starts),
         *(torch.empty_like(columns[0]), *grads),
     )
     return [

@@ -23,7 +23,7 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     steps_within_workspace,
 )
-from pypto_ops.kernels._decoding import MOST_SPANS, Decoder, Heads, Split, scratch
+from pypto_ops.kernels._decoding import MOST_SPANS, Decoder, HeadSpec, Split, scratch
 from pypto_ops.npu.launch import Kernel, launch
 
 # Three spans of eight key heads fill the 24 cube cores.
@@ -70,12 +70,12 @@ class _Slices(Decoder):
         return masked(scores, seen)
 
 
-def _splits(heads: Heads) -> list[Split]:
+def _splits(heads: HeadSpec) -> list[Split]:
     return [Split(heads.fitted(split.keys), split.spans) for split in SPLITS]
 
 
 @functools.cache
-def _kernel(heads: Heads, mask_dtype: torch.dtype | None, mask_has_heads: bool) -> Kernel:
+def _kernel(heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: bool) -> Kernel:
     dtype, dynamic, splits = pto_dtype(heads.dtype), pypto.DYNAMIC, _splits(heads)
     size, value_size = heads.size, heads.value_size
 
@@ -107,7 +107,7 @@ def decode(
 ) -> torch.Tensor:
     """Attends to the first ``keys`` keys."""
     batch, count, _, size = query.shape
-    heads = Heads(query.dtype, count // key.shape[1], size, value.shape[3], scale)
+    heads = HeadSpec(query.dtype, count // key.shape[1], size, value.shape[3], scale)
     rows, caches = as_rows(query), [cache_rows(cache[:, :, :keys]) for cache in (key, value)]
     check_size(*caches)
     partials = scratch(rows, heads, _splits(heads), keys)

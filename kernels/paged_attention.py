@@ -9,7 +9,13 @@ from dataclasses import dataclass
 import pypto
 import torch
 
-from pypto_ops.kernels._attention import check_heads, masked, product, window
+from pypto_ops.kernels._attention import (
+    causal_triangle,
+    check_head_limits,
+    hide_future,
+    product,
+    window,
+)
 from pypto_ops.kernels._common import (
     FP32,
     aligned,
@@ -22,9 +28,8 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     steps_within_workspace,
 )
-from pypto_ops.kernels._decoding import MOST_SPANS, Decoder, Heads, Split, scratch
-from pypto_ops.kernels._prefill import Block, Rows
-from pypto_ops.npu.graphs import once_per_device
+from pypto_ops.kernels._decoding import MOST_SPANS, Decoder, HeadSpec, Split, scratch
+from pypto_ops.kernels._prefill import PrefillBlock, Rows
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._attention_reference import scale_or_default
 
@@ -37,7 +42,7 @@ PIECE_KEYS = 256
 
 @dataclass(frozen=True)
 class _Layout:
-    heads: Heads
+    heads: HeadSpec
     key_heads: int
     block_size: int
 
@@ -136,19 +141,12 @@ def _decode_kernel(layout: _Layout) -> Kernel:
     return paged_decode_kernel
 
 
-@once_per_device
-def _triangle(device: torch.device) -> torch.Tensor:
-    """Of which every block's causal mask is a window, wherever its diagonal lies."""
-    shape = PREFILL_ROWS, 2 * PREFILL_KEYS + PREFILL_ROWS
-    return torch.ones(shape, dtype=torch.bool, device=device).tril(PREFILL_KEYS)
-
-
 class _Queries(Rows):
     """``rows_left`` of a sequence's queries remain from ``token`` on."""
 
     def __init__(
         self,
-        block: Block,
+        block: PrefillBlock,
         cache: _Cache,
         tensors: list[pypto.Tensor],
         sequence: pypto.SymInt,
@@ -174,16 +172,16 @@ class _Queries(Rows):
         joined = self.cache.read(key, *self.place, start, keys, self.block.keys)
         scores = product(queries, joined, FP32, transposed=True)
         self.tile_for(scores)
-        corner = [0, excess(self.rows_left + start + PREFILL_KEYS, self.length)]
-        seen = window(self.triangle, corner, scores.shape, [self.rows, keys])
-        return masked(scores * self.heads.scale, seen)
+        # The first query is at length - rows_left, which may be negative, so both are moved up.
+        positions = self.length, start + self.rows_left
+        return hide_future(scores * self.heads.scale, self.triangle, *positions, [self.rows, keys])
 
 
 @functools.cache
 def _prefill_kernel(layout: _Layout) -> Kernel:
     heads, key_heads = layout.heads, layout.key_heads
     dtype, dynamic, count = pto_dtype(heads.dtype), pypto.DYNAMIC, heads.group * key_heads
-    block = Block(PREFILL_ROWS, layout.span(PREFILL_KEYS), tiles_per_task=1)
+    block = PrefillBlock(PREFILL_ROWS, layout.span(PREFILL_KEYS), tiles_per_task=1)
     step_bytes = block.passed_bytes(heads.value_size) + 2 * block.keys * heads.key_bytes
 
     @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
@@ -221,12 +219,12 @@ def paged_attention(
 ) -> torch.Tensor:
     tokens, count, size = query.shape
     _, block_size, key_heads, value_size = value_cache.shape
-    check_heads(query.dtype, block_table.numel(), size, value_size)
+    check_head_limits(query.dtype, block_table.numel(), size, value_size)
     check_size(
         query, key_cache, value_cache, block_table, query[..., :1].expand(-1, -1, value_size)
     )
     scale = scale_or_default(query[None], scale)
-    heads = Heads(query.dtype, count // key_heads, size, value_size, scale)
+    heads = HeadSpec(query.dtype, count // key_heads, size, value_size, scale)
     layout = _Layout(heads, key_heads, block_size)
     caches = (as_rows(cache.flatten(2)) for cache in (key_cache, value_cache))
     shared = *caches, block_table.contiguous(), lengths.contiguous()
@@ -238,6 +236,6 @@ def paged_attention(
         check_matmul_row(count * size)
         # No step writes the tokens that belong to no sequence, or that see no key.
         rows, out = as_rows(query.flatten(1)), query.new_zeros(tokens, count * value_size)
-        tables = query_starts.contiguous(), _triangle(query.device)
+        tables = query_starts.contiguous(), causal_triangle(query.device)
         launch(_prefill_kernel(layout), rows, *shared, *tables, out)
     return out.view(tokens, count, value_size)

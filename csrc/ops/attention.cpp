@@ -22,8 +22,8 @@ struct ForwardJob : Job {
   cpu::AttentionOutput output;
   Tensor partials;
 
-  // `company` is the number of tasks that the other parts bring at least.
-  ForwardJob(const Problem& problem, const Part& part, const Results& results, int64_t company)
+  // Each of the `other_parts` has at least one task to keep a thread busy.
+  ForwardJob(const Problem& problem, const Part& part, const Results& results, int64_t other_parts)
       : Job{part},
         output{.out = part.place(results.out),
                .tile_rows = cpu::kAttentionRows,
@@ -38,7 +38,7 @@ struct ForwardJob : Job {
     }
     // A row's result is the same in a tile of any size.
     while (output.tile_rows > cpu::kFewestAttentionRows &&
-           part.tasks(output.tile_rows) * output.splits + company < 2 * at::get_num_threads()) {
+           part.tasks(output.tile_rows) * output.splits + other_parts < 2 * at::get_num_threads()) {
       output.tile_rows /= 2;
     }
     if (output.splits > 1) {
@@ -144,7 +144,7 @@ std::tuple<Tensor, Tensor, Tensor> forward_for_backward(const Tensor& query, con
   return {out, top, total};
 }
 
-// Without them, the forward runs again.
+// What the forward left. If the caller gives none of it, the forward runs again.
 Results checked_results(const Problem& problem, const OptionalTensor& out,
                         const OptionalTensor& top, const OptionalTensor& total) {
   TORCH_CHECK(out.has_value() == top.has_value() && out.has_value() == total.has_value(),

@@ -10,8 +10,22 @@
 
 namespace pypto_ops::attention {
 
+inline void check_axes(const Tensor& tensor, const char* name, int64_t count, const char* axes) {
+  TORCH_CHECK(tensor.dim() == count, name, " must have shape [", axes, "], got ", tensor.sizes());
+}
+
+inline void check_head_size(const Tensor& tensor, const char* name) {
+  TORCH_CHECK(tensor.size(3) <= cpu::kLargestHead, name, " has heads of size ", tensor.size(3),
+              "; the limit is ", cpu::kLargestHead);
+}
+
+inline char* address_of(const Tensor& tensor, int64_t offset = 0) {
+  return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())) +
+         offset * tensor.element_size();
+}
+
 inline Tensor with_contiguous_rows(const Tensor& tensor) {
-  return tensor.stride(3) == 1 ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+  return tensor.stride(-1) == 1 ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 // An uninitialised [batch, heads, tokens, size] that is contiguous as [batch, tokens, heads, size].
@@ -31,7 +45,7 @@ struct Results {
   Tensor out, top, total;
 };
 
-// Attention of its own: one document, or without offsets the whole batch.
+// An independent piece of the work: one document, or without offsets the whole batch.
 struct Part {
   cpu::AttentionArgs args;
   int64_t entry = 0, first_token = 0;
@@ -47,9 +61,7 @@ struct Part {
   cpu::Heads place(const Tensor& tensor, int64_t further = 0) const {
     if (!tensor.defined()) return {};
     const int64_t offset = entry * tensor.stride(0) + first_token * tensor.stride(2) + further;
-    char* const data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
-    return {data + offset * tensor.element_size(), tensor.stride(0), tensor.stride(1),
-            tensor.stride(2)};
+    return {address_of(tensor, offset), tensor.stride(0), tensor.stride(1), tensor.stride(2)};
   }
 
   // That share as a view, of a tensor with a row for each query or for each key.
@@ -74,10 +86,8 @@ struct Problem {
     args.dtype = float_dtype(q, "query");
     for (const auto& [tensor, name] : {std::pair{&q, "query"}, {&k, "key"}, {&v, "value"}}) {
       check_dtype(*tensor, name, q.scalar_type());
-      TORCH_CHECK(tensor->dim() == 4, name, " must have shape [batch, heads, tokens, size], got ",
-                  tensor->sizes());
-      TORCH_CHECK(tensor->size(3) <= cpu::kLargestHead, name, " has heads of size ",
-                  tensor->size(3), "; the limit is ", cpu::kLargestHead);
+      check_axes(*tensor, name, 4, "batch, heads, tokens, size");
+      check_head_size(*tensor, name);
     }
     check_shape(k, "key", {q.size(0), k.size(1), k.size(2), q.size(3)});
     check_shape(v, "value", {k.size(0), k.size(1), k.size(2), v.size(3)});

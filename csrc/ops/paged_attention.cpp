@@ -1,25 +1,25 @@
 // Each sequence of a paged cache is a problem of its own for attention's loops.
 #include <cstring>
 
-#include "cpu/attention.h"
+#include "ops/attention_problem.h"
 #include "ops/flushing.h"
 
 namespace pypto_ops::paged_attention {
 
-// A single query has a task for each key head, and with this many keys again for each.
-constexpr int64_t kKeysPerTask = 512;
+using attention::address_of;
+using attention::check_axes;
+using attention::check_head_size;
+using attention::with_contiguous_rows;
 
-void check_axes(const Tensor& tensor, const char* name, int64_t count, const char* axes) {
-  TORCH_CHECK(tensor.dim() == count, name, " must have shape [", axes, "], got ", tensor.sizes());
-}
+// A single query gets a task for each key head and each run of this many keys.
+constexpr int64_t kKeysPerTask = 512;
 
 void check_caches(const Tensor& keys, const Tensor& values) {
   float_dtype(keys, "key_cache");
   for (const auto& [cache, name] : {std::pair{&keys, "key_cache"}, {&values, "value_cache"}}) {
     check_dtype(*cache, name, keys.scalar_type());
     check_axes(*cache, name, 4, "blocks, block_size, heads, size");
-    TORCH_CHECK(cache->size(3) <= cpu::kLargestHead, name, " has heads of size ", cache->size(3),
-                "; the limit is ", cpu::kLargestHead);
+    check_head_size(*cache, name);
   }
   check_shape(values, "value_cache", {keys.size(0), keys.size(1), keys.size(2), values.size(3)});
   TORCH_CHECK(keys.size(0) > 0 && keys.size(1) > 0 && keys.size(2) > 0,
@@ -73,21 +73,12 @@ const int32_t* checked_blocks(const Tensor& table, int64_t sequence, int64_t len
   return row;
 }
 
-Tensor readable(const Tensor& tensor) {
-  return tensor.stride(-1) == 1 ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
-}
-
-char* bytes_of(const Tensor& tensor, int64_t offset = 0) {
-  return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())) +
-         offset * tensor.element_size();
-}
-
 cpu::Heads tokens_from(const Tensor& tensor, int64_t first) {
-  return {bytes_of(tensor, first * tensor.stride(0)), 0, tensor.stride(1), tensor.stride(0)};
+  return {address_of(tensor, first * tensor.stride(0)), 0, tensor.stride(1), tensor.stride(0)};
 }
 
 cpu::Heads blocks_of(const Tensor& cache) {
-  return {bytes_of(cache), cache.stride(0), cache.stride(2), cache.stride(1)};
+  return {address_of(cache), cache.stride(0), cache.stride(2), cache.stride(1)};
 }
 
 struct Sequence {
@@ -104,7 +95,7 @@ struct Sequence {
     if (args.queries == 1 && args.keys >= 2 * kKeysPerTask) {
       output.splits = args.keys / kKeysPerTask;
       partials = empty({args.key_heads, rows, output.splits, args.value_size + 2},
-                       out.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
+                       at::toOpMathType(out.scalar_type()));
       output.partials = partials.mutable_data_ptr();
     }
     tasks = args.key_heads * at::divup(rows, output.tile_rows) * output.splits;
@@ -116,8 +107,8 @@ Tensor forward(const Tensor& given_query, const Tensor& key_cache, const Tensor&
                std::optional<double> scale) {
   const Tensor given_starts = query_starts.value_or(Tensor());
   check_arguments(given_query, key_cache, value_cache, block_table, lengths, given_starts);
-  const Tensor query = readable(given_query), table = block_table.contiguous();
-  const Tensor keys = readable(key_cache), values = readable(value_cache);
+  const Tensor query = with_contiguous_rows(given_query), table = block_table.contiguous();
+  const Tensor keys = with_contiguous_rows(key_cache), values = with_contiguous_rows(value_cache);
   const int64_t tokens = query.size(0), heads = query.size(1), size = query.size(2);
   const std::vector<int64_t> starts = checked_starts(given_starts, table.size(0), tokens);
   const Tensor out = empty({tokens, heads, values.size(3)}, query.scalar_type());
@@ -206,7 +197,8 @@ void write(const Tensor& key_cache, const Tensor& value_cache, const Tensor& key
     check_dtype(rows, name, cache.scalar_type());
     check_shape(rows, name, {tokens, cache.size(2), cache.size(3)});
     check_writable(cache, cache_name);
-    return copy_if_overlapping(copy_if_overlapping(readable(rows), key_cache), value_cache);
+    return copy_if_overlapping(copy_if_overlapping(with_contiguous_rows(rows), key_cache),
+                               value_cache);
   };
   const Tensor keys = checked(key, "key", key_cache, "key_cache");
   const Tensor values = checked(value, "value", value_cache, "value_cache");

@@ -80,7 +80,7 @@ def _gradients(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *options
 
 
 def _spans(offsets: Tensor | None, query: Tensor) -> list[list[Span]] | None:
-    """Each row's documents, unless the offsets are traced or mapped, or there is nothing to cut."""
+    """Each row's documents. None if the offsets are traced or mapped, or nothing is to be cut."""
     if offsets is None:
         return None
     rows = offset_rows(offsets, query.shape[2], offsets.device)
@@ -108,7 +108,7 @@ def _with_documents(mask: Tensor | None, offsets: Tensor | None, query: Tensor) 
     return mask & same if mask.dtype == torch.bool else mask.where(same, -math.inf)
 
 
-def _window(mask: Tensor, entry: int | None, begin: int, end: int) -> Tensor:
+def _document_mask(mask: Tensor, entry: int | None, begin: int, end: int) -> Tensor:
     """A document's view of a mask."""
     mask = mask[(None,) * (4 - mask.dim())]
     if entry is not None and mask.shape[0] > 1:
@@ -126,7 +126,7 @@ def _cut(
     cut = []
     for i, spans in enumerate(rows):
         parts = [each[i].split([end - begin for _, begin, end in spans], 2) for each in entries]
-        masks = [None if mask is None else _window(mask, *span) for span in spans]
+        masks = [None if mask is None else _document_mask(mask, *span) for span in spans]
         cut.append(list(zip(*parts, masks, strict=True)))
     return cut
 
@@ -163,7 +163,7 @@ def forward_reference(*args: Any) -> Tensors:
 
 
 def backward_reference(*args: Any) -> Tensors:
-    """It passes over what the forward left, so that its own derivatives are whole."""
+    """Ignores the forward's results, which are detached and would spoil second derivatives."""
     *inputs, _out, _top, _total, offsets = args
     return _by_document(_gradients, *inputs, offsets)
 
@@ -179,6 +179,6 @@ def mask_gradient(*args: Any) -> Tensor:
     for spans, documents in zip(rows, _cut(tensors, mask, rows), strict=True):
         for span, document in zip(spans, documents, strict=True):
             _, scores = _weights_and_score_grads(*document, is_causal, scale)
-            window = _window(total, *span)
-            window += scores.sum_to_size(window.shape)
+            part = _document_mask(total, *span)
+            part += scores.sum_to_size(part.shape)
     return total.to(mask.dtype)

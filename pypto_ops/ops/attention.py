@@ -36,7 +36,7 @@ def _backward(needs: Sequence[bool], grad: Tensor, *saved: Any) -> Args:
     grads = _attention_backward(grad, *args, out.detach(), top, total, offsets)
     if not needs[3]:
         return grads
-    # Only inside an op can a compiled backward read the offsets.
+    # Traced offsets have no values, so only inside an op can the work be cut into documents.
     of_mask = mask_gradient if offsets is None else _attention_mask_backward
     return *grads, of_mask(grad, *args, offsets)
 
@@ -46,11 +46,14 @@ def _empty_by_token(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_empty(batch, tokens, heads, size).transpose(1, 2)
 
 
-def check_heads(tensor: Tensor, name: str) -> None:
+def check_axes(tensor: Tensor, name: str, axes: str) -> None:
     check(
-        tensor.dim() == 4,
-        lambda: f"{name} must have shape [batch, heads, tokens, size], got {list(tensor.shape)}",
+        tensor.dim() == len(axes.split(",")),
+        lambda: f"{name} must have shape [{axes}], got {list(tensor.shape)}",
     )
+
+
+def check_head_size(tensor: Tensor, name: str) -> None:
     check(
         tensor.shape[3] <= LARGEST_HEAD,
         lambda: f"{name} has heads of size {tensor.shape[3]}; the limit is {LARGEST_HEAD}",
@@ -69,7 +72,8 @@ def _fake(
     check_float(query, "query")
     for tensor, name in (query, "query"), (key, "key"), (value, "value"):
         check_dtype(tensor, name, query.dtype)
-        check_heads(tensor, name)
+        check_axes(tensor, name, "batch, heads, tokens, size")
+        check_head_size(tensor, name)
     batch, heads, tokens, size = query.shape
     _, key_heads, keys, _ = key.shape
     check_shape(key, "key", (batch, key_heads, keys, size))
@@ -191,8 +195,8 @@ _QKV = "b h _ _, b h _ _, b h _ _"
 _RESULTS = "b h _ _, b h _, b h _"
 _ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale"
 
-# A row's weights are exp(score - top) / total. As one number, top + log(total), a huge bias would
-# swallow the second term.
+# Returns the result, top and total: a row's weights are exp(score - top) / total. They are not one
+# number, top + log(total), because a huge bias would swallow the second term.
 _attention_forward = define_op(
     f"pypto::_attention_forward({_ARGUMENTS}, Tensor? offsets) -> (Tensor, Tensor, Tensor)",
     reference=forward_reference,

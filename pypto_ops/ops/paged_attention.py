@@ -10,9 +10,10 @@ from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
-from pypto_ops.ops import _attention_reference, attention
+from pypto_ops.ops import _attention_reference
 from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, check_writable
 from pypto_ops.ops._workloads import HEAD, HEADS, TOKENS
+from pypto_ops.ops.attention import LARGEST_HEAD, check_axes, check_head_size
 
 
 def _gathered(cache: Tensor, block_table: Tensor, is_used: Tensor) -> Tensor:
@@ -70,19 +71,12 @@ def write_reference(
         cache.index_put_(place, rows.where((source == order)[:, None, None], rows.detach()))
 
 
-def _check_axes(tensor: Tensor, name: str, axes: str) -> None:
-    check(
-        tensor.dim() == len(axes.split(",")),
-        lambda: f"{name} must have shape [{axes}], got {list(tensor.shape)}",
-    )
-
-
 def _check_caches(key_cache: Tensor, value_cache: Tensor) -> None:
     check_float(key_cache, "key_cache")
     for cache, name in (key_cache, "key_cache"), (value_cache, "value_cache"):
         check_dtype(cache, name, key_cache.dtype)
-        _check_axes(cache, name, "blocks, block_size, heads, size")
-        attention.check_heads(cache, name)
+        check_axes(cache, name, "blocks, block_size, heads, size")
+        check_head_size(cache, name)
     check_shape(value_cache, "value_cache", (*key_cache.shape[:3], value_cache.shape[3]))
     check(
         key_cache.shape[0] * key_cache.shape[1] * key_cache.shape[2] > 0,
@@ -101,7 +95,7 @@ def _fake(
 ) -> Tensor:
     _check_caches(key_cache, value_cache)
     check_dtype(query, "query", key_cache.dtype)
-    _check_axes(query, "query", "tokens, heads, size")
+    check_axes(query, "query", "tokens, heads, size")
     tokens, heads, _ = query.shape
     check_shape(query, "query", (tokens, heads, key_cache.shape[3]))
     check(
@@ -111,7 +105,7 @@ def _fake(
         ),
     )
     check_dtype(block_table, "block_table", torch.int32)
-    _check_axes(block_table, "block_table", "sequences, blocks")
+    check_axes(block_table, "block_table", "sequences, blocks")
     sequences = block_table.shape[0]
     check_dtype(lengths, "lengths", torch.int32)
     check_shape(lengths, "lengths", (sequences,))
@@ -134,7 +128,7 @@ def _write_fake(
         slots.dtype in (torch.int32, torch.int64),
         lambda: f"slots must be int32 or int64, got {slots.dtype}",
     )
-    _check_axes(slots, "slots", "tokens")
+    check_axes(slots, "slots", "tokens")
     for cache, new, name in (key_cache, key, "key"), (value_cache, value, "value"):
         check_dtype(new, name, cache.dtype)
         check_shape(new, name, (slots.shape[0], *cache.shape[2:]))
@@ -177,7 +171,7 @@ def _write_samples(make: Maker) -> Iterator[Args]:
 
 
 def _bad_caches(make: Maker, cache: Tensor) -> Iterator[tuple[str, Args]]:
-    wide = make(1, 1, 1, 1).expand(*cache.shape[:3], attention.LARGEST_HEAD + 1)
+    wide = make(1, 1, 1, 1).expand(*cache.shape[:3], LARGEST_HEAD + 1)
     for wrong in cache.int(), cache[0], cache[:0], cache[:, :0], cache[:, :, :0], wide:
         yield "key_cache", (wrong, wrong)
     for wrong in cache.int(), cache[0], cache[:1], cache[:, :1], cache[:, :, :1]:

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
@@ -122,6 +123,15 @@ def test_the_mask_has_a_gradient_when_compiled():
     torch.testing.assert_close(ours, expected)
 
 
+def test_one_compile_serves_all_lengths_and_documents():
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(ops.attention, backend=backend, dynamic=True, fullgraph=True)
+    for lengths in [3, 2, 2, 2], [30], [1, 0, 1, 1, 18]:
+        args = *inputs(3, sum(lengths)), None, True, None, offsets_of(lengths)
+        torch.testing.assert_close(step(compiled, *args), step(sdpa_with_a_block_mask, *args))
+    assert backend.frame_count == 1
+
+
 def test_per_sample_gradients_with_offsets_of_their_own():
     *tensors, grad = inputs(2, 9)
     offsets = offsets_of([4, 5], [1, 8])
@@ -173,6 +183,14 @@ def test_an_exported_program_names_the_public_op():
     args = torch.randn(1, 2, 5, 8), offsets_of([2, 3])
     program = torch.export.export(Layer(8, 8), args).run_decompositions({})
     assert ops.attention.default in [node.target for node in program.graph.nodes]
+
+
+def test_values_of_no_elements_give_zero_gradients(device):
+    query, key, _, _ = (each.to(device) for each in inputs(1, 3))
+    _, _, value, grad = (each.to(device) for each in inputs(1, 3, size=0))
+    _, *grads = step(ops.attention, query, key, value, grad)
+    assert [each.shape for each in grads] == [query.shape, key.shape, value.shape]
+    assert not any(each.any() for each in grads)
 
 
 @pytest.mark.parametrize("queries", [2, 40])
