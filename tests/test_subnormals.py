@@ -146,6 +146,8 @@ if ON_X86:
 )
 def test_results_stay_within_the_bound(op, change):
     for kernel, args in dict(reversed(kernel_calls(op, torch.float32))).items():
+        if kernel.name == "_attention_backward":  # What the forward left fits no other inputs.
+            args = (*args[:7], None, None, None, args[-1])
         for i, changed in variants(args, change):
             with about(kernel, (kernel.argument_names[i], *changed)):
                 actual = effects(kernel, kernel, copy_to(changed, "cpu"))
