@@ -1,15 +1,19 @@
 """Attention with Qwen3-0.6B's heads of 128, against the same maths op by op."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from benchmarks.modelled.harness import Case, OpByOp, Published, Sweep, tensor
-from pypto_ops.kernels import attention, attention_decode
+from pypto_ops.kernels import attention, attention_backward, attention_decode
 from pypto_ops.kernels._decoding import MOST_SPANS, Split
-from pypto_ops.kernels._prefill import Block
+from pypto_ops.kernels._prefill import PrefillBlock
 
 SIZE = 128
+DOCUMENT = 512  # Much longer ones take minutes to model.
 # PyPTO 0.2.0's models/glm_v4_5/glm_attention.py, by the number of keys. It takes one key head, so
 # it was given our 8 as sequences, each with 2 query heads and blocks of 128.
 VENDOR = {
@@ -34,29 +38,95 @@ def plain(
     return (scores.softmax(-1) @ value).view(batch, heads, queries, SIZE)
 
 
-def case(queries: int, keys: int, *against: Any, heads: int = 16, tested: bool = False) -> Case:
-    def arguments() -> tuple[Any, ...]:
-        query = tensor(1, queries, heads, SIZE, dtype=torch.bfloat16).transpose(1, 2)
-        key, value = (tensor(1, heads // 2, keys, SIZE, dtype=torch.bfloat16) for _ in range(2))
-        return query, key, value, None, queries > 1, SIZE**-0.5
+def plain_backward(
+    grad: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any
+) -> tuple[torch.Tensor, ...]:
+    """What autograd would run for `plain`, given the weights that it kept."""
+    grad, query = (each.reshape(1, key.shape[1], -1, SIZE) for each in (grad, query))
+    weights = query.new_empty(*query.shape[:3], key.shape[2])
+    scores = torch._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype) * SIZE**-0.5
+    return scores @ key, scores.mT @ query, weights.mT @ grad
 
+
+def by_token(heads: int, tokens: int) -> torch.Tensor:
+    return tensor(1, tokens, heads, SIZE, dtype=torch.bfloat16).transpose(1, 2)
+
+
+def forward_arguments(queries: int, keys: int, heads: int) -> tuple[Any, ...]:
+    key, value = (tensor(1, heads // 2, keys, SIZE, dtype=torch.bfloat16) for _ in range(2))
+    return by_token(heads, queries), key, value, None, queries > 1, SIZE**-0.5
+
+
+def backward_arguments(tokens: int, heads: int) -> tuple[Any, ...]:
+    kept = by_token(heads, tokens), tensor(1, heads, tokens), tensor(1, heads, tokens)
+    return by_token(heads, tokens), *forward_arguments(tokens, tokens, heads), *kept
+
+
+def forward(queries: int, keys: int, *against: Any, heads: int = 16, tested: bool = False) -> Case:
     length = f"{keys} tokens, causal" if queries > 1 else f"1 query, {keys} keys"
     return Case(
         f"attention bf16, {heads} heads, {length}",
         attention.attention,
-        arguments,
+        partial(forward_arguments, queries, keys, heads),
         against=[OpByOp(plain, at_most=0.5 if queries > 1 else 1), *against],
         tested=tested,
     )
 
 
-DECODE = [case(1, 512, VENDOR[512]), case(1, 2048), case(1, 8192, VENDOR[8192])]
-PREFILL = [case(512, 512)]  # Longer prompts take minutes to model.
-CASES = [case(1, 512, heads=2, tested=True), *DECODE, *PREFILL]
+def backward(tokens: int, heads: int = 16, tested: bool = False) -> Case:
+    return Case(
+        f"attention backward bf16, {heads} heads, {tokens} tokens, causal",
+        attention_backward.attention_backward,
+        lambda: (*backward_arguments(tokens, heads), None),
+        against=[] if tested else [OpByOp(plain_backward, at_most=1)],
+        tested=tested,
+    )
+
+
+@dataclass(frozen=True)
+class Separate:
+    """A call for each of ``documents`` of one length."""
+
+    each: Case
+    documents: int
+    name: str = "separate calls"
+    at_most: float = 1.15
+
+    def cycles(self, case: Case) -> int:
+        return self.documents * self.each.cycles()
+
+
+def packed(each: Case, arguments: Callable[[int], Sequence[Any]], documents: int = 2) -> Case:
+    """``each`` has `DOCUMENT` tokens, and ``arguments`` makes those before the offsets."""
+    return Case(
+        each.name.replace(f"{DOCUMENT} tokens", f"{documents} documents of {DOCUMENT}"),
+        each.function,
+        lambda: (*arguments(documents * DOCUMENT), DOCUMENT * torch.arange(documents + 1)),
+        against=[Separate(each, documents)],
+    )
+
+
+DECODE = [forward(1, 512, VENDOR[512]), forward(1, 2048), forward(1, 8192, VENDOR[8192])]
+PREFILL, BACKWARD = forward(DOCUMENT, DOCUMENT), backward(DOCUMENT)
+CASES = [
+    forward(1, 512, heads=2, tested=True),
+    *DECODE,
+    PREFILL,
+    packed(PREFILL, lambda tokens: forward_arguments(tokens, tokens, 16)),
+    backward(256, heads=2, tested=True),
+    BACKWARD,
+    backward(1024),
+    packed(BACKWARD, partial(backward_arguments, heads=16)),
+]
 
 SPLITS = [(*attention_decode.SPLITS[:-1], Split(keys, MOST_SPANS)) for keys in (2048, 3072, 4096)]
-PREFILL_BLOCKS = [Block(128, 512, 4), Block(256, 256, 4), Block(256, 512, 2), Block(256, 512, 4)]
+BLOCKS = [(128, 512, 4), (256, 256, 4), (256, 512, 2), (256, 512, 4)]
 SWEEPS = [
     Sweep(attention_decode, {"SPLITS": SPLITS}, DECODE[-1:]),
-    Sweep(attention, {"PREFILL_BLOCK": PREFILL_BLOCKS}, PREFILL),
+    Sweep(attention, {"PREFILL_BLOCK": [PrefillBlock(*each) for each in BLOCKS]}, [PREFILL]),
+    Sweep(
+        attention_backward,
+        {"TILES_PER_TASK": [1, 2, 4], "PRODUCT_TILES_PER_TASK": [1, 2, 4]},
+        [BACKWARD],
+    ),
 ]
