@@ -12,8 +12,16 @@ from benchmarks.cpu.harness import OURS, Case, Run, growth
 Heads = tuple[int, int, int]  # Of the query, of the key, and their size.
 QWEN3 = HEADS, KEY_HEADS, SIZE = 16, 8, 128
 QWEN3_5 = 8, 2, 256
+ONE_HEAD = 1, 1, 64
 DOCUMENT = 512
 PEER, PER_DOCUMENT, SEPARATE = "SDPA", "SDPA on each", "ours on each"
+PLAIN = "ours on plain inputs"
+# A factor on the queries, and a bias from the positions of query and key.
+SHARP: dict[str, tuple[int, Callable[[torch.Tensor, torch.Tensor], torch.Tensor | None]]] = {
+    "queries times 30": (30, lambda query, key: None),
+    "an ALiBi bias": (1, lambda query, key: (query - key).abs() * -0.25),
+    "-95 on half the keys": (1, lambda query, key: key % 2 * -95),
+}
 
 _ours = partial(torch.ops.pypto.attention, is_causal=True)
 _sdpa = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
@@ -49,6 +57,24 @@ def _projections(
 def training(tokens: int, dtype: torch.dtype, heads: Heads) -> dict[str, Run]:
     inputs = _projections(tokens, dtype, True, heads)
     return {OURS: partial(_step, _ours, inputs), PEER: partial(_step, _sdpa, inputs)}
+
+
+def sharp(kind: str) -> dict[str, Run]:
+    """Inputs that give many subnormal weights, and the same call on inputs that give none."""
+    factor, bias_at = SHARP[kind]
+    place = torch.arange(2048.0)
+    bias = bias_at(place[:, None], place[None])
+    query, key, value = _projections(len(place), torch.float32, False, ONE_HEAD)
+
+    def call(function: Callable[..., torch.Tensor], factor: int, bias: torch.Tensor | None) -> Run:
+        inputs = [each.requires_grad_() for each in (query * factor, key, value)]
+        return partial(_step, lambda *each: function(*each, bias, is_causal=False), inputs)
+
+    return {
+        OURS: call(_ours, factor, bias),
+        PLAIN: call(_ours, 1, None if bias is None else torch.zeros_like(bias)),
+        PEER: call(_sdpa, factor, bias),
+    }
 
 
 def _packed_call(documents: int, tokens: int, dtype: torch.dtype, backward: bool) -> Run:
@@ -90,5 +116,8 @@ def cases() -> Iterator[Case]:
         # The block mask takes many seconds a call, so only one case has it.
         yield Case(name, partial(packed, 16, dtype, False, label == "bf16"), targets, 3)
         yield Case(f"{name}, with backward", partial(packed, 16, dtype, True, False), targets, 3)
+    for kind in SHARP:
+        name = f"`attention` fp32, 1 head of 64, 2048 tokens, {kind}, with backward"
+        yield Case(name, partial(sharp, kind), {PEER: 1, PLAIN: 1 / 1.1}, 5)
     call = partial(_packed_call, tokens=64, dtype=torch.bfloat16, backward=True)
     yield growth("`attention` bf16, 100 documents of 64, with backward", call, 100)
