@@ -136,7 +136,7 @@ class WordGradients {
   WordGradients(const LossArgs& args, const LossGradients& gradients, int64_t words)
       : args(args),
         gradients(gradients),
-        block_words(block_size(words, kLossRows, kTileRows)),
+        block_words(block_size(words, args.held_rows, kTileRows)),
         sweep(args.input, args.tokens, args.hidden, block_words,
               gradients.weight.data ? block_words : 0),
         target_rows(1, sweep.kColumns) {}
@@ -208,7 +208,9 @@ class WordGradients {
   const LossGradients& gradients;
   const int64_t block_words;
   const Sweep<W> sweep;
-  const Scratch<A> target_rows;  // Inexact only far outside the block of words.
+  // Each token's target, counted from the block's first word. Only those far outside it are
+  // rounded.
+  const Scratch<A> target_rows;
 };
 
 }  // namespace

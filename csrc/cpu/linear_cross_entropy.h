@@ -12,6 +12,7 @@ struct LossArgs {
   const int64_t* target;
   int64_t tokens, words, hidden;
   double smoothing, softcap;  // Zero for none.
+  int64_t held_rows;          // The most tokens, or in the backward words, that a thread holds.
 };
 
 // What some of the words tell of one token. `top` and `total` leave its target out, so that the
@@ -37,9 +38,6 @@ inline int64_t even_rows(const LossArgs& args, int64_t tokens) {
   return args.smoothing == 0 ? 0 : args.softcap == 0 ? 1 : tokens;
 }
 
-// A block of the other operand is packed once for this many tokens, or in the backward words.
-constexpr int64_t kLossRows = 1024;
-
 // Where one token's wide results go. `slope` is optional.
 struct TokenResults {
   void *loss, *statistics, *slope;
@@ -52,11 +50,11 @@ struct LossGradients {
   void* bias;  // Wide.
 };
 
-// Takes at most kLossRows tokens.
+// Tallies the words of `part` for at most `held_rows` tokens.
 template <Isa>
 void tally_words(const LossArgs& args, Range tokens, const LossPart& part);
 
-// Merges what `count` parts that cover the words have of the token at `row` of their block.
+// Merges `count` parts, which cover the words, into the results of the token at `row` of `tokens`.
 template <Isa>
 void finish_token(const LossArgs& args, Range tokens, int64_t row, const LossPart* parts,
                   int64_t count, TokenResults results);
@@ -65,7 +63,7 @@ void finish_token(const LossArgs& args, Range tokens, int64_t row, const LossPar
 template <Isa>
 void word_gradients(const LossArgs& args, Range words, const LossGradients& gradients);
 
-// The first and the last of those on Extension::bf16_dots, to which they turn by themselves.
+// What `tally_words` and `word_gradients` call for bf16 on Extension::bf16_dots.
 void tally_words_bf16(const LossArgs& args, Range tokens, const LossPart& part);
 void word_gradients_bf16(const LossArgs& args, Range words, const LossGradients& gradients);
 

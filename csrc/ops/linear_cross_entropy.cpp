@@ -17,6 +17,9 @@ struct Head {
 
   at::ScalarType wide() const { return c10::promoteTypes(input.scalar_type(), at::kFloat); }
 
+  // Logits are divided by the cap, so a huge one makes them subnormal.
+  Factor inverse_cap() const { return 1 / softcap.value_or(1); }
+
   // The shape of a result that has a row of this size for each token.
   at::DimVector rows_of_size(int64_t size) const {
     at::DimVector shape(input.sizes());
@@ -45,6 +48,12 @@ struct Head {
   }
 };
 
+// Each thread keeps sums for all the rows that it holds, so many threads hold fewer each. The other
+// operand is packed once for that many rows.
+int64_t held_rows() {
+  return std::clamp(8192 / at::get_num_threads(), 128, 1024);
+}
+
 // The operands, with only the tokens that count.
 class Kept {
  public:
@@ -71,7 +80,8 @@ class Kept {
             .words = words,
             .hidden = hidden,
             .smoothing = head.label_smoothing,
-            .softcap = head.softcap.value_or(0)};
+            .softcap = head.softcap.value_or(0),
+            .held_rows = held_rows()};
   }
 
   // Their part of a tensor whose first axis has all the tokens.
@@ -122,8 +132,8 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const Tensor& we
   if (!kept.is_all) losses.zero_(), statistics.zero_(), slope.zero_();
   if (args.tokens == 0) return {losses, statistics, slope};
 
-  const MayFlush flush({input, weight});
-  const int64_t block = at::divup(args.tokens, at::divup(args.tokens, cpu::kLossRows));
+  const MayFlush flush({input, weight, head.inverse_cap()});
+  const int64_t block = at::divup(args.tokens, at::divup(args.tokens, args.held_rows));
   const std::vector<cpu::Range> ranges = share_words(args, block);
   const int64_t count = std::ssize(ranges);
   const Tensor sums = empty({count, block + cpu::even_rows(args, block), slope_size}, head.wide());
@@ -179,7 +189,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& statistics
       .log_total = log_total.const_data_ptr(),
       .weight = grad_weight.numel() ? rows_of(grad_weight) : cpu::Rows{},
       .bias = bias ? grad_bias.mutable_data_ptr() : nullptr};
-  const MayFlush flush({grads, input});
+  const MayFlush flush({grads, input, head.inverse_cap()});
   const std::vector<cpu::Range> ranges = share_words(args, args.tokens);
   parallel_for(0, std::ssize(ranges), 1, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) PYPTO_LOOP(word_gradients)(args, ranges[i], gradients);

@@ -2,7 +2,7 @@
 // of rows that is packed once and a long matrix of columns that goes by a block at a time.
 #pragma once
 
-#include "cpu/products/many_rows.h"
+#include "cpu/products/floating.h"
 
 namespace pypto_ops::cpu {
 namespace {
@@ -94,11 +94,7 @@ class Sweep {
  private:
   template <class Body>
   PYPTO_INLINE void with_stored(Body&& body) const {
-    if constexpr (std::is_same_v<W, float>) {
-      if (columns.dtype == DType::bf16) return body(BF16{});
-      if (columns.dtype == DType::f16) return body(F16{});
-    }
-    body(Element{});
+    FloatingOperands<W>::with_stored(columns.dtype, body);
   }
 
   // The strip that begins at this column, in a panel that is `words` deep.
