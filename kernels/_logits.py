@@ -59,15 +59,15 @@ class Kept:
         return flat.contiguous() if self.places is None else flat.index_select(0, self.places)
 
     def spread(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The inverse, with zeros for the ignored tokens."""
+        """The inverse of `select`, with zeros for the ignored tokens."""
         if self.places is not None:
             zeros = tensor.new_zeros(self.shape.numel(), *tensor.shape[1:])
             tensor = zeros.index_copy_(0, self.places.long(), tensor)
         return tensor.reshape((*self.shape, *tensor.shape[1:]))
 
 
-def checked_rows(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """The weight as the kernels take it."""
+def checked_weight(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The weight, contiguous. Raises `Unsupported` for operands beyond the kernels' limits."""
     pto_dtype(x.dtype)
     check_size(x)
     words, hidden = weight.shape
@@ -79,6 +79,7 @@ def checked_rows(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _step(rows: int, most: int) -> int:
+    """The rows of a step over an operand that has ``rows``."""
     if rows <= MOST_SHORT_STEPS * SHORT_STEP:
         return SHORT_STEP
     return min(power_of_two_within(2 * rows - 1), most)
@@ -99,6 +100,7 @@ class Sweep:
 
     @classmethod
     def of(cls, held: torch.Tensor, passing: torch.Tensor, *options: Any) -> "Sweep":
+        """``options`` are the fields from `has_bias` on."""
         hidden = held.shape[1]
         most = max(CARRIED_ELEMENTS // hidden // SHORT_STEP, 1) * SHORT_STEP
         rows, columns = _step(len(held), min(HELD, most)), _step(len(passing), PASSING)
@@ -124,19 +126,20 @@ class Sweep:
         return pypto.view(tensor, [size, self.width], [start, 0], valid_shape=[valid, self.hidden])
 
     def tile(self, columns: int) -> None:
-        """All get one height: under `combine_axis`, PyPTO misplaces part of a column."""
+        """All tiles get one height: under `combine_axis`, PyPTO misplaces part of a column."""
         height = TILE_ELEMENTS // min(max(self.passing, self.width), TILE_COLUMNS) // 8 * 8
         pypto.set_vec_tile_shapes(min(height, self.held), min(aligned(columns), TILE_COLUMNS))
 
-    def begin(self, operations: int) -> None:
-        """Shares out tiles that take about this many operations, beside those of the options."""
+    def begin(self, operations: int, most_tiles: int = TASK_OPERATIONS) -> None:
+        """Groups tiles into tasks. A tile takes about ``operations``, before the options' own."""
         self.tile(self.passing)
         tile = pypto.get_vec_tile_shapes()
         combine_axis(True, tile, (self.held, self.passing), (self.held, self.hidden))
         operations += 4 * self.has_bias + 4 * self.smooths + 32 * bool(self.softcap)
-        # A row's tiles stay together. One of the sums takes a third as many operations.
+        # The tiles across a row share a task. A tile of sums has a third of the operations.
         across = max(-(-self.passing // TILE_COLUMNS), -(-self.width // (3 * TILE_COLUMNS)))
         tiles = power_of_two_within(TASK_OPERATIONS // (operations * across))
+        tiles = min(tiles, most_tiles)
         depth = max(self.width, self.passing) * pypto.bytes_of(self.dtype)
         pypto.set_pass_options(
             # The key -2 lets tiles share a task even if no one task feeds them all, as with sums.
@@ -160,6 +163,7 @@ class Sweep:
     def added_up(
         self, factors: pypto.Tensor, passing: pypto.Tensor, dtype: pypto.DataType = FP32
     ) -> pypto.Tensor:
+        """``factors @ passing``. It leaves the tile shape of the sums set."""
         self.tile(self.passing)
         sums = tiled_matmul(cast_to(factors, self.dtype), passing, dtype)
         self.tile(self.width)

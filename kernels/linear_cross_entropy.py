@@ -12,13 +12,15 @@ import pypto
 import torch
 
 from pypto_ops.kernels._attention import FLOOR
-from pypto_ops.kernels._common import FP32, check_size, jit_options, part_of
-from pypto_ops.kernels._logits import Kept, Sweep, checked_rows, column, matches, row
+from pypto_ops.kernels._common import FP32, TASK_OPERATIONS, check_size, jit_options, part_of
+from pypto_ops.kernels._logits import Kept, Sweep, checked_weight, column, matches, row
 from pypto_ops.npu.launch import Kernel, launch
 
 # Terms of at most 1 are lifted by this before they are rounded to fp16, whose range is short.
 FP16_LIFT = 2.0**15
 TILE_OPERATIONS = 29
+# Each step's sums wait for those of the step before. Short tasks spread them over more cores.
+CHAINED_TILES = 2
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,9 @@ class _Tokens:
 
     def _add(self, more: pypto.Tensor, its_top: pypto.Tensor) -> None:
         old_top, old = (self.sweep.carried(state, self.valid) for state in (self.top, self.sums))
-        # What waits for the step before must not join the task that made `its_top`, or that would
-        # wait too. So it depends on the product between them. `own_task` would swallow the product.
+        # These operations wait for the step before. If they joined the task that made `its_top`,
+        # all of this step would wait. A false dependence on the second product keeps them apart.
+        # `own_task` cannot: it would put that product in a vector task.
         its_top = its_top + part_of(more, 1, 0, 1) * 0.0
         top = pypto.maximum(its_top, old_top)
         sums = more * pypto.exp(its_top - top) + old * pypto.exp(old_top - top)
@@ -119,7 +122,7 @@ def _kernel(sweep: Sweep) -> Kernel:
         sums: pypto.Tensor([dynamic, hidden], FP32),
         even_sums: pypto.Tensor([dynamic, hidden], FP32),
     ):
-        sweep.begin(TILE_OPERATIONS)
+        sweep.begin(TILE_OPERATIONS, CHAINED_TILES if sweep.adds_up else TASK_OPERATIONS)
         tallies = _Tallies(top, total, target_logit, logit_sum)
         for _, start, valid in sweep.blocks(x.shape[0], sweep.held):
             tokens = _Tokens(sweep, x, target, start, valid)
@@ -178,9 +181,11 @@ def _results(
     lift = FP16_LIFT if x.dtype == torch.float16 else 1
     slope = sums.mul_(((others_top - top).exp() / (total * lift))[:, None])
     slope.addcmul_(weight.index_select(0, target).float(), excess[:, None])
-    if smoothing:
-        even = weight.sum(0, dtype=torch.float32) if softcap is None else even_sums
-        slope.sub_(even, alpha=smoothing / words)
+    if _has_even_sums(sweep):
+        slope.sub_(even_sums, alpha=smoothing / words)
+    elif smoothing:
+        # In the weight's dtype: asked for fp32, ATen may first convert all of the weight.
+        slope.sub_(weight.mean(0), alpha=smoothing)
     return losses, statistics, slope
 
 
@@ -194,7 +199,7 @@ def linear_cross_entropy(
     softcap: float | None,
     with_slope: bool,
 ) -> tuple[torch.Tensor, ...]:
-    weight, kept = checked_rows(x, weight), Kept(target, len(weight), ignore_index)
+    weight, kept = checked_weight(x, weight), Kept(target, len(weight), ignore_index)
     if not kept.count:
         rests = (), (2,), (x.shape[-1] if with_slope else 0,)
         return tuple(x.new_zeros((*target.shape, *rest), dtype=torch.float32) for rest in rests)

@@ -10,7 +10,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import FP32, check_size, jit_options
-from pypto_ops.kernels._logits import Kept, Sweep, checked_rows, column, matches, row
+from pypto_ops.kernels._logits import Kept, Sweep, checked_weight, column, matches, row
 from pypto_ops.npu.launch import Kernel, launch
 
 TILE_OPERATIONS = 26
@@ -86,7 +86,7 @@ def linear_cross_entropy_backward(
     softcap: float | None,
     frozen: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    weight, kept = checked_rows(x, weight), Kept(target, len(weight), ignore_index)
+    weight, kept = checked_weight(x, weight), Kept(target, len(weight), ignore_index)
     words, hidden = weight.shape
     if not kept.count:
         grad_weight = weight.new_zeros(0 if frozen else words, hidden)

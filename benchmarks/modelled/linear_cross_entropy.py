@@ -34,6 +34,6 @@ def case(tokens: int, hidden: int, words: int, trained: bool, tested: bool = Fal
 
 CASES = [
     case(64, 48, 256, trained=True, tested=True),
-    case(2048, 1024, 18_432, trained=False),
-    case(2048, 1024, 18_432, trained=True),
+    case(1024, 1024, 16_384, trained=False),
+    case(1024, 1024, 16_384, trained=True),
 ]
