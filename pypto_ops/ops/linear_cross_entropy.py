@@ -50,7 +50,7 @@ class _Softmax:
         label_smoothing: float,
         softcap: float | None,
     ) -> None:
-        # Under a transform or the ONNX exporter, `gather` has to refuse them.
+        # A transform or the ONNX exporter hides the values. There `gather` refuses a bad target.
         if type(target) is Tensor and not torch._C._are_functorch_transforms_active():
             check_targets(target, weight.shape[0], ignore_index)
         self.kept = (target != ignore_index)[..., None]
@@ -142,6 +142,7 @@ def _backward_reference(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[T
 
 
 def _gradients(needs: Sequence[bool], grad: Tensor, _: Tensor, __: Tensor, *saved: Any) -> Args:
+    """Only the losses have a gradient. ``saved`` is the arguments, then the other two results."""
     *args, with_slope, statistics, slope = saved
     input, _, target, _, ignore_index, *_ = args
     grad_input = grad_weight = grad_bias = None

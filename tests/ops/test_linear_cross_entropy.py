@@ -1,8 +1,10 @@
 import math
+import time
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 import pypto_ops
@@ -69,7 +71,7 @@ def test_on_the_librarys_products(matrix_units):
     assert_steps_like_stock(make_head(Maker(BF16), 70, words=600, hidden=64))
 
 
-@pytest.mark.parametrize("threads", [1, 7])
+@pytest.mark.parametrize("threads", [1, 7, 21])
 def test_any_number_of_threads(with_threads, threads):
     make = Maker(FP32)
     args = *make_head(make, 1700, words=300), make(300), "none", -100, 0.1
@@ -81,6 +83,48 @@ def test_holds_no_logits_and_no_gradient_for_a_frozen_weight(largest_allocation)
     x.requires_grad_()
     assert largest_allocation(lambda: loss(x, weight, target).backward()) < weight.nbytes / 4
     assert largest_allocation(lambda: step(loss, x, weight, target)) == weight.nbytes
+
+
+def test_many_threads_take_no_more_memory_than_eight(with_threads, largest_allocation):
+    x, weight, target = make_head(Maker(FP32), 1536, words=4096, hidden=32)
+    x.requires_grad_()
+    few, many = (
+        with_threads(count, lambda: largest_allocation(lambda: loss(x, weight, target)))
+        for count in (8, 64)
+    )
+    assert many <= few
+
+
+def test_the_npu_holds_no_logits_and_no_gradient_for_a_frozen_weight(npu):
+    x, weight = (torch.empty(rows, 256, dtype=BF16, device=npu) for rows in (512, 20_000))
+    target, bias = torch.zeros(512, dtype=torch.int64, device=npu), weight.new_empty(20_000)
+    with capture() as calls:
+        loss(x.requires_grad_(), weight, target, bias.requires_grad_()).backward()
+    assert len(calls) == 2
+    made = [t for call in calls for t in call.tensors if t.data_ptr() != weight.data_ptr()]
+    assert max(tensor.nbytes for tensor in made) < weight.nbytes / 10
+
+
+def test_ignored_tokens_cost_no_product_on_the_cpu(with_threads):
+    """One token in 256 counts, so a quarter of the time leaves a wide margin."""
+    x, weight, target = make_head(Maker(FP32), 2048, words=4096, hidden=32)
+    few = target.where(torch.arange(2048) % 256 == 0, -100)
+
+    def seconds(target):
+        start = time.thread_time()
+        step(loss, x, weight, target)
+        return time.thread_time() - start
+
+    sparse, dense = with_threads(
+        1, lambda: [min(map(seconds, [t] * 3)) for t in (few, target.abs())]
+    )
+    assert sparse < dense / 4
+
+
+def test_ignored_tokens_reach_no_kernel_on_the_npu(npu):
+    with capture() as calls:
+        step(loss, *copy_to(make_head(Maker(FP32), 9), npu))
+    assert [call.tensors[0].shape for call in calls] == [(6, 48)] * 2
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
@@ -159,6 +203,11 @@ def test_a_wide_cap_changes_nothing(device):
     assert_steps_like_stock((*make_head(Maker(FP32), 12), None, "none", -100, 0.0, 1e6), device)
 
 
+def test_the_widest_cap_changes_nothing():
+    """Logits divided by it are subnormal, and must not be flushed."""
+    assert_steps_like_stock((*make_head(Maker(FP32), 12), None, "none", -100, 0.0, 1e38))
+
+
 def test_a_second_backward_gives_the_same(device):
     x, weight, target = copy_to(make_head(Maker(FP32), 9), device)
     leaves = x.requires_grad_(), weight.requires_grad_()
@@ -195,6 +244,15 @@ def test_a_program_exported_for_inference_trains():
     torch.testing.assert_close(step(program.module(), *head), step(stock, *head))
 
 
+def test_one_compiled_graph_takes_any_sizes():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda *at: loss(*at), backend=counter, dynamic=True, fullgraph=True)
+    for tokens, words in (9, 37), (14, 50):
+        head = make_head(Maker(FP32), tokens, words=words)
+        torch.testing.assert_close(step(compiled, *head), step(stock, *head))
+    assert counter.frame_count == 1
+
+
 def test_autocast_lowers_the_product_but_not_the_loss(device):
     head = make_head(Maker(FP32), 9)
     with torch.autocast(device, BF16):
@@ -205,8 +263,23 @@ def test_autocast_lowers_the_product_but_not_the_loss(device):
     assert all(torch.equal(a, b.float()) for a, b in zip(actual, expected, strict=True))
 
 
+def test_the_npus_longest_steps_with_a_ragged_second_one(npu):
+    make = Maker(FP16)
+    x, weight, target = make_head(make, 3100, words=2101, hidden=41)
+    target[0] = 2100
+    assert_steps_like_stock((x, weight, target, make(2101), "none", -100, 0.1), npu)
+
+
 def test_a_real_vocabulary(device):
     assert_steps_like_stock(make_head(Maker(BF16), 4, words=151_936, hidden=8), device)
+
+
+def test_a_weight_beyond_the_npus_indices_is_declined(npu):
+    from pypto_ops.kernels.linear_cross_entropy import linear_cross_entropy
+
+    x, target = torch.empty(1, 16_384, dtype=BF16, device=npu), torch.zeros(1, device=npu).long()
+    with pytest.raises(pypto_ops.Unsupported, match="elements, got 2489319424"):
+        linear_cross_entropy(x, x.expand(151_936, -1), target, None, -100, 0.0, None, False)
 
 
 def test_a_real_head_fits_a_card(npu, fits_a_card):
