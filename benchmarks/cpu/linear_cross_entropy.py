@@ -20,9 +20,9 @@ def stock(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 
 def chunked(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    """Its default options take 16 tokens at a time, and on the CPU many times as long as these."""
+    """At its fastest: two chunks, and no fp32 sums. By default it takes 16 tokens at a time."""
     options = torch.nn.LinearCrossEntropyOptions(
-        batch_chunk_size=256, chunking_method=None, acc_policy="compact"
+        batch_chunk_size=TOKENS // 2, chunking_method=None, acc_policy="compact"
     )
     return F.linear_cross_entropy(x, weight, target, options=options)
 
@@ -33,7 +33,7 @@ def setup(dtype: torch.dtype, trained: bool, peers: Sequence[str]) -> dict[str, 
     target = torch.randint(WORDS, [TOKENS])
 
     def step(loss: Callable[..., Tensor]) -> None:
-        # The last step's gradient lives until here, so the rise in memory is what comes beyond it.
+        # The last step's gradients live until here, so the rise in memory is the peak beyond them.
         x.grad = weight.grad = None
         loss(x, weight, target).backward()
 
