@@ -71,7 +71,9 @@ def _products(parent: Any, half: Half, x: Tensor) -> tuple[list[Any], list[Any]]
         if not why and type(weight) is nn.Parameter and weight.layout is torch.strided:
             operands += _tensor(module, "weight", x), None, None
             rounds.append(None)
-        elif (stored := quantized.operands(module, why)) and stored.weight.device == x.device:
+        elif (
+            stored := quantized.stored_operands(module, why)
+        ) and stored.weight.device == x.device:
             operands += stored[:3]
             rounds.append(stored.quantize_input)
         else:
@@ -148,10 +150,10 @@ def _attend(layer: Any, half: Half, x: Tensor, mask: Any, tables: Any, cache: An
 def _states(cache: Any, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
     """Return the states of the convolution and the recurrence, if they may be written in place."""
     update = getattr(type(cache), "update_recurrent_state", None)
-    if source.digest(update) != layer_proofs.CACHE_UPDATE or cache.is_recording_past(index):
+    if source.stock_digest(update) != layer_proofs.CACHE_UPDATE or cache.is_recording_past(index):
         raise _Declined
     update = getattr(type(cache.layers[index]), "update_recurrent_state", None)
-    if source.digest(update) != layer_proofs.STATE_UPDATE:
+    if source.stock_digest(update) != layer_proofs.STATE_UPDATE:
         raise _Declined
     conv_state, state = cache.get_conv_state(index), cache.get_recurrent_state(index)
     if type(conv_state) is not Tensor or type(state) is not Tensor:

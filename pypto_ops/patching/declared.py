@@ -174,17 +174,13 @@ def stand_in(called: Any, options: Options) -> tuple[set[str], Any] | None:
     return {PACKING}, functools.partial(_if_packed, ours, called)
 
 
-# A hyper-connection has a loop and no declared meaning, so it and its norm are known by `digest`.
+# A hyper-connection has a loop and no declared meaning, so it and its norm are known by digests.
 _DIGESTS = {"ad58939fc84dfb32", "06c949cb35981d03", "b9db78ac9415eb99", "7b217aaa73bec537"}
 _NORMS: dict[type, Any] = {}
 
 
-def digest(module: Any) -> str:
-    return source.syntax_digest(source.STOCK.get(type(module).forward, type(module).forward))
-
-
 def _why_not_mhc_pre(module: Any) -> str | None:
-    if {digest(module), digest(module.input_norm)} - _DIGESTS:
+    if {*map(source.forward_digest, (module, module.input_norm))} - _DIGESTS:
         return "its code has an unknown formula"
     cls = guards.stock_class(module.input_norm)
     why = guards.why_call(module.input_norm, _NORMS.setdefault(cls, (cls, cls.forward)))

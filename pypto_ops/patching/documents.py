@@ -57,7 +57,7 @@ def are_declared(keywords: dict[str, Any]) -> bool:
     return keywords.get("cu_seq_lens_q") is not None or keywords.get("seq_idx") is not None
 
 
-def declared(keywords: dict[str, Any], like: Tensor, most: int | None) -> Documents:
+def from_keywords(keywords: dict[str, Any], like: Tensor, most: int | None) -> Documents:
     """Return the documents that `keywords` name, for hidden states `like` these."""
     batch, tokens = like.shape[:2]
     if (ends := keywords.get("cu_seq_lens_q")) is not None:
@@ -67,7 +67,9 @@ def declared(keywords: dict[str, Any], like: Tensor, most: int | None) -> Docume
     return Documents(starts.to(like.device), most)
 
 
-def implied(positions: Tensor, like: Tensor, most: int | None, has_cache: bool) -> Documents | None:
+def from_positions(
+    positions: Tensor, like: Tensor, most: int | None, has_cache: bool
+) -> Documents | None:
     """Return the documents that `position_ids` show, or None if each row is known to be one.
 
     Without a cache, transformers' masks start a document at any step but +1. With one they never

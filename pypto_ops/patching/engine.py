@@ -46,7 +46,7 @@ def _options(ops: str | Iterable[str] | None) -> Options:
     return Options(names, any_device=True)
 
 
-def survey(model: nn.Module, ops: Any, is_done: bool = False) -> tuple[Report, dict[Any, Plan]]:
+def plan_model(model: nn.Module, ops: Any, is_done: bool = False) -> tuple[Report, dict[Any, Plan]]:
     """Return the report for `ops`, and the plans. If `is_done`, only those in place count."""
     options = ops if isinstance(ops, Options) else _options(ops)
     PLANS.clear()  # Another library may have replaced some code.
@@ -88,7 +88,7 @@ def patch(
     options = _options(ops)
     if fused_loss:
         options = options._replace(ops=(*options.ops, loss.OP))
-    result, plans = survey(model, options)
+    result, plans = plan_model(model, options)
     if strict and result.skipped:
         skipped = Report((), result.skipped)
         raise RuntimeError(f"strict=True, but some layers cannot be patched:\n{skipped}")
@@ -109,4 +109,4 @@ def report(model: nn.Module) -> Report:
     used = {vars(m)[PLAN].options for m in _layers(model).values() if PLAN in vars(m)}
     chosen = {op for options in used for op in options.ops} if used else OPS
     ops = tuple(op for op in (*OPS, loss.OP) if op in chosen)
-    return survey(model, Options(ops, any(each.any_device for each in used)), is_done=True)[0]
+    return plan_model(model, Options(ops, any(each.any_device for each in used)), is_done=True)[0]

@@ -115,7 +115,7 @@ class Reader:
             case ast.Attribute(owner, name):
                 return self._attribute(self.read(owner), name)
             case ast.BinOp(op=op) | ast.UnaryOp(op=op):
-                parts = (self.read(part) for part in source.operands(node))
+                parts = (self.read(part) for part in source.evaluated_parts(node))
                 name = type(op).__name__
                 return Value(_OPERATORS.get(name, name.lower()), tuple(parts))
             case ast.Subscript(whole, index):

@@ -32,12 +32,12 @@ def is_plain_inference() -> bool:
 
 def growable_layer(cache: Any, index: int, like: Tensor) -> Any:
     """Return the cache's layer if it can grow by tensors of this dtype and device, or None."""
-    if source.digest(getattr(type(cache), "update", None)) != _CACHE:
+    if source.stock_digest(getattr(type(cache), "update", None)) != _CACHE:
         return None
     if "update" in cache.__dict__ or cache.offloading or index >= len(cache.layers):
         return None
     layer = cache.layers[index]
-    if source.digest(getattr(type(layer), "update", None)) not in (_FULL, _SLIDING):
+    if source.stock_digest(getattr(type(layer), "update", None)) not in (_FULL, _SLIDING):
         return None
     if "update" in layer.__dict__ or not layer.is_initialized:
         return None
@@ -87,7 +87,7 @@ def extended(layer: Any, count: int) -> tuple[Tensor, Tensor]:
 def commit(layer: Any, keys: Tensor, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Finish the layer's `update`, once the `extended` tensors have been written."""
     layer.keys, layer.values = keys, values
-    if source.digest(type(layer).update) == _SLIDING:
+    if source.stock_digest(type(layer).update) == _SLIDING:
         layer.cumulative_length += count
         kept = layer.sliding_window - 1
         if layer.record_past:

@@ -74,7 +74,7 @@ class _Prover:
         self.names: dict[str, Any] = {"_pypto_guards": guards}
         cls = declared_class(type(self.child))
         self.half.bypassed[(name,)] = cls, cls.forward
-        self.digest = source.digest(cls.forward)
+        self.digest = source.stock_digest(cls.forward)
         self.scope = self.half.scope = getattr(inspect.unwrap(cls.forward), "__globals__", {})
 
     def read(self, code: str, maths: str, *names: str) -> dict[str, Value] | None:
@@ -162,7 +162,7 @@ def _delta(prover: _Prover) -> None:
     named = {"causal_conv1d_update": None, "torch_recurrent_gated_delta_rule": None}
     for name, digest in (named | _DELTA_HELPERS).items():
         function = prover.scope.get(name)
-        if not (source.digest(function) == digest if digest else _is_declared(function)):
+        if not (source.stock_digest(function) == digest if digest else _is_declared(function)):
             raise Unreadable(f"{name} has an unknown formula")
         prover.assume(name, "{path} is {known}", function)
 
@@ -173,9 +173,12 @@ def mixer_name(layer: Any) -> str | None:
     if not children.keys() >= {"input_layernorm", "post_attention_layernorm", "mlp"}:
         return None
     name = "linear_attn" if vars(layer).get("block_type") == "linear_attention" else "self_attn"
-    if name not in children or source.digest(declared_class(type(layer)).forward) not in _LAYERS:
+    if (
+        name not in children
+        or source.stock_digest(declared_class(type(layer)).forward) not in _LAYERS
+    ):
         return None
-    digest = source.digest(declared_class(type(children[name])).forward)
+    digest = source.stock_digest(declared_class(type(children[name])).forward)
     return name if digest in (_ATTENTIONS if name == "self_attn" else [_DELTA]) else None
 
 
@@ -211,4 +214,4 @@ def second_half(layer: nn.Module) -> Half | None:
 def stock_sdpa() -> Any:
     """Return transformers' function for SDPA, if it does no more than `attention` would."""
     function = require("transformers.integrations.sdpa_attention").sdpa_attention_forward
-    return function if source.digest(function) == _SDPA else None
+    return function if source.stock_digest(function) == _SDPA else None

@@ -21,7 +21,7 @@ _DIGESTS = "967033c5f34f6080", "765ae9d7b2e50c89"
 def known_loss() -> loss.Known:
     losses, entropy = require("transformers.loss.loss_utils"), nn.functional.cross_entropy
     functions = losses.ForCausalLMLoss, losses.fixed_cross_entropy
-    if tuple(map(source.digest, functions)) != _DIGESTS:
+    if tuple(map(source.stock_digest, functions)) != _DIGESTS:
         raise Unreadable("transformers' ForCausalLMLoss has an unknown formula")
     if getattr(entropy, "__globals__", None) is not vars(nn.functional):
         raise Unreadable("a function that its loss calls was replaced")
@@ -108,7 +108,7 @@ class Proof:
         if any("labels" in source.targets(n) and n.lineno > self.head.lineno for n in before):
             raise Unreadable("its forward replaces the labels after its head has run")
 
-    def put_in(self, name_of: Callable[[Any], str]) -> None:
+    def fuse(self, name_of: Callable[[Any], str]) -> None:
         def call(function: Any, *args: ast.expr) -> ast.Call:
             return ast.Call(ast.Name(name_of(function), ast.Load()), list(args), [])
 

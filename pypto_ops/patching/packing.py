@@ -63,13 +63,13 @@ class Pass:
         # Attention skips an empty document, but the delta rule has a state for each.
         most = None if self.is_recurrent else like.shape[1]
         if documents.are_declared(self.keywords):
-            return documents.declared(self.keywords, like, most)
+            return documents.from_keywords(self.keywords, like, most)
         if not self.has_positions or positions is None or named["attention_mask"] is not None:
             return None
         if positions.dim() != 2 or positions.shape[1] != like.shape[1]:
             return None
         has_cache = any([named.get(name) is not None for name in _CACHES])
-        return documents.implied(positions, like, most, has_cache)
+        return documents.from_positions(positions, like, most, has_cache)
 
     def _is_ours(self, stock: Any, named: dict[str, Any]) -> bool:
         """Tell whether `attention` can do without this mask."""
@@ -128,7 +128,7 @@ def _maker(current: Pass | None, stock: Any) -> Any:
     return stock if current is None else functools.partial(current.mask, stock)
 
 
-def put_in(
+def wrap_mask_makers(
     tree: ast.FunctionDef, scope: dict[str, Any], options: Options, name_of: Callable[[Any], str]
 ) -> None:
     """Edit a forward that makes masks with transformers' functions."""

@@ -112,7 +112,7 @@ def _names(lines: list[ast.stmt]) -> list[str]:
     return [n.id for line in lines for n in ast.walk(line) if isinstance(n, ast.Name)]
 
 
-def put_in(lines: list[Any], name_of: Callable[[Any], str]) -> None:
+def redirect_cache_update(lines: list[Any], name_of: Callable[[Any], str]) -> None:
     """Edit a forward in which the updated keys and values reach the attention function alone."""
     for index, line in enumerate(lines):
         if not (found := _UPDATE.fullmatch(ast.unparse(line))):

@@ -11,7 +11,7 @@ from pypto_ops.patching.graph import Reader, Value
 _SHORTHANDS = {head.partition("(")[0]: (head, text) for head, text in formulas.SPELLINGS.items()}
 
 # The value that each node of a pattern has met, and the values that the pattern has covered.
-Match = tuple[dict[Value, Value], tuple[Value, ...]]
+Binding = tuple[dict[Value, Value], tuple[Value, ...]]
 
 
 class Options(NamedTuple):
@@ -62,7 +62,7 @@ def function(formula: formulas.Formula, options: Options) -> Callable[..., Any]:
     return eval(f"lambda any_device: {code}", vars(formulas))(options.any_device)
 
 
-def matches(wanted: Value, value: Value, found: Match) -> Iterator[Match]:
+def matches(wanted: Value, value: Value, found: Binding) -> Iterator[Binding]:
     """Yield each way to extend `found` so that `value` is what `wanted` describes."""
     met, covered = found
     a, b = wanted.fact, value.fact

@@ -282,7 +282,7 @@ def can_bypass(module: Any, why_call: str | None) -> bool:
     return not why_call and _is_torchao(module) and not _why_not_int8_tensor(module.weight)
 
 
-def operands(module: Any, why_call: str | None) -> Stored | None:
+def stored_operands(module: Any, why_call: str | None) -> Stored | None:
     """Return what a call of the layer would give `quantized_linear`, if it would do no more."""
     own = module.__dict__
     if (held := own.get(_HELD)) is None:

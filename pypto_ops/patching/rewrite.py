@@ -59,7 +59,7 @@ class Copy:
         self.tree.body = self._block(self.tree.body)
         source.edited(self.tree, self._redirect)
         if "attention" in self.ops:
-            paged.put_in(self.tree.body, self._name)
+            paged.redirect_cache_update(self.tree.body, self._name)
         del self.reader  # It would keep the module alive.
         self.function = source.rebuild(function, self.tree, self.names) if self.ops else function
         self.holds = self.compile(" and ".join(self.tests) or "True")
@@ -88,8 +88,10 @@ class Copy:
         if loss.OP in self.options.ops and loss_proof.has_loss(type(module), function):
             with contextlib.suppress(source.Unreadable):
                 proof = loss_proof.Proof(self.tree, scope)
-                proof.put_in(lambda thing: self._use({loss.OP}, thing, []))
-        packing.put_in(self.tree, scope, self.options, lambda it: self._use({PACKING}, it, []))
+                proof.fuse(lambda thing: self._use({loss.OP}, thing, []))
+        packing.wrap_mask_makers(
+            self.tree, scope, self.options, lambda it: self._use({PACKING}, it, [])
+        )
 
     def _block(self, lines: list[Any]) -> list[ast.stmt]:
         result, run = list[ast.stmt](), list[ast.stmt]()
@@ -111,7 +113,8 @@ class Copy:
             return self._use({formula.op}, patterns.function(formula, self.options), relied_on)
 
         run = Run(lines, self.reader())
-        if not run.put_in([Formula(*f) for f in FORMULAS if f[0] in self.options.ops], name_of):
+        chosen = [Formula(*f) for f in FORMULAS if f[0] in self.options.ops]
+        if not run.use_formulas(chosen, name_of):
             return lines
         # In a loop, the run itself may read what it has set.
         live = source.loads(self.tree, but=lines)

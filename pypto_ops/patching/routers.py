@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from pypto_ops.patching import guards, source
-from pypto_ops.patching.declared import digest
 from pypto_ops.patching.experts import why_not_for
 from pypto_ops.patching.formulas import TAKEOVERS, Takeover
 from pypto_ops.patching.guards import takes
@@ -65,10 +64,7 @@ def _takeover(known: str, router: _Router) -> Takeover:
             return False
         if getattr(module, "topk_group", None) != getattr(module, "num_group", None):
             return False
-        try:
-            return digest(module) == known
-        except source.Unreadable:
-            return False
+        return source.forward_digest(module) == known
 
     def obstacle(module: Any) -> str | None:
         return why_not_for(module.weight)

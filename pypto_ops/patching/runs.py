@@ -27,7 +27,7 @@ def _flatten(run: list[Any], scope: dict[str, Any]) -> list[Any]:
         """Add the lines that compute `node`, and return the variable that then holds it."""
         if isinstance(node, ast.Constant) or getattr(node, "id", None) == "self":
             return node
-        parts = [] if source.root(node) in scope else source.operands(node)
+        parts = [] if source.root(node) in scope else source.evaluated_parts(node)
         # The memo makes deepcopy put each operand's variable in its place.
         value = copy.deepcopy(node, {id(part): hoist(part) for part in parts})
         name = f"_pypto_{len(lines)}"
@@ -99,7 +99,7 @@ class Run:
             if is_at_hand and not self._may_change({*own, *given}, start, end):
                 yield self.places[at], given, covered
 
-    def put_in(self, formulas: list[Formula], name_of: Callable[[Formula, Any], str]) -> bool:
+    def use_formulas(self, formulas: list[Formula], name_of: Callable[[Formula, Any], str]) -> bool:
         """Use `formulas`, each by `name_of` it and the values that it relies on, if any fits."""
         taken: set[Value] = set()
         for root, end in reversed(self.places.items()):

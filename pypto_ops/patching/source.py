@@ -87,8 +87,8 @@ def is_foreign(function: Any, homes: tuple[str, ...] = ("transformers.",)) -> bo
 
 
 @functools.lru_cache(maxsize=1024)
-def digest(function: Any) -> str | None:
-    """Return the digest of what lies under transformers' own decorators, if that can be read."""
+def stock_digest(function: Any) -> str | None:
+    """Return `syntax_digest` of what lies under transformers' own decorators, if it is readable."""
     inner = inspect.unwrap(
         plain(function), stop=lambda f: is_foreign(f, ("transformers.", "kernels."))
     )
@@ -97,6 +97,11 @@ def digest(function: Any) -> str | None:
     except Unreadable:
         return None
     return syntax_digest(inner)
+
+
+def forward_digest(module: Any) -> str | None:
+    """Return the digest of the forward that `module` has when it is not patched."""
+    return stock_digest(STOCK.get(type(module).forward, type(module).forward))
 
 
 def is_helper(function: Any) -> bool:
@@ -138,7 +143,7 @@ def edited(node: Any, edit: Callable[[Any], Any]) -> Any:
     return edit(node) if isinstance(node, ast.AST) else node
 
 
-def operands(node: ast.AST) -> list[ast.expr]:
+def evaluated_parts(node: ast.AST) -> list[ast.expr]:
     """Return the expressions that `node` evaluates, if it always evaluates all, in this order."""
     eager = ast.Call, ast.BinOp, ast.UnaryOp, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple
     parts = ast.iter_child_nodes(node) if isinstance(node, (*eager, ast.List)) else ()

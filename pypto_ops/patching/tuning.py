@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from pypto_ops.patching import documents, loss
-from pypto_ops.patching.engine import patch, survey, unpatch
+from pypto_ops.patching.engine import patch, plan_model, unpatch
 from pypto_ops.patching.formulas import OPS
 from pypto_ops.patching.guards import PLAN
 from pypto_ops.patching.report import Report
@@ -67,7 +67,7 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
     It times `model(**inputs)`; with a backward pass if the model is training and `inputs` has
     `labels`; or `model.generate(**inputs)` if `inputs` has `max_new_tokens`. A fused loss stays.
     """
-    candidates = survey(model, "all")[0]
+    candidates = plan_model(model, "all")[0]
     if not inputs:
         raise ValueError("tune needs the inputs to time, such as tune(model, input_ids=tokens)")
     earlier = {module: vars(module)[PLAN] for module in model.modules() if PLAN in vars(module)}

@@ -168,8 +168,8 @@ def test_checkpointing_recomputes_each_batch_with_its_documents(
 ):
     stock, model = (each.train() for each in pair("qwen3_5"))
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
-    searches, search = [], found.implied
-    monkeypatch.setattr(found, "implied", lambda *args: searches.append(1) or search(*args))
+    searches, search = [], found.from_positions
+    monkeypatch.setattr(found, "from_positions", lambda *args: searches.append(1) or search(*args))
     logits = model(**packed("position_ids")).logits
     model(**packed("position_ids", lengths=LENGTHS[::-1]))
     results = []
