@@ -15,6 +15,7 @@ from pypto_ops.sim._engines import Engine, check_engine, device_queue
 
 _LIBRARY = Path(__file__).parent.parent / "libpypto_sim.so"
 _lock = threading.Lock()
+_aten = torch.library.Library("aten", "IMPL")
 
 
 def enable(engine: Engine | None = None) -> None:
@@ -42,9 +43,16 @@ def enable(engine: Engine | None = None) -> None:
         torch.get_device_module.cache_clear()  # It may remember that there was only the CPU.
         torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
         _autocast.register()
+        _aten.impl("histc", _histc, "PrivateUse1")
         simulate_with(device_queue.launch)
         _serve_direct_calls()
         _serve_backward()
+
+
+def _histc(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Unlike the CPU's, CANN's takes integers, and transformers counts an MoE's tokens with it."""
+    values = x.cpu() if x.is_floating_point() else x.cpu().double()
+    return torch.histc(values, *args, **kwargs).to(x)
 
 
 def _serve_direct_calls() -> None:

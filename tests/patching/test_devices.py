@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import pypto_ops
 
@@ -115,11 +116,15 @@ def test_attention_decodes_a_long_cache_on_the_npu_unasked(npu, pair, padded, mo
     [
         ("qwen3", {"num_hidden_layers": 1}),
         ("qwen3_5", {"head_dim": 16, "partial_rotary_factor": 0.5}),
-        ("qwen3_moe", {"experts_implementation": "batched_mm"}),
+        ("qwen3_moe", {"output_router_logits": True, "router_aux_loss_coef": 0.5}),
     ],
 )
-def test_a_packed_training_step_has_no_fallback(family, settings, npu, pair, tokens, step, close):
-    model = pair(family, fused_loss=True, **settings)[1]
+def test_a_packed_training_step_has_no_fallback(
+    family, settings, npu, tiny, tokens, step, close, tmp_path
+):
+    tiny(family, **settings).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    pypto_ops.patch(model, fused_loss=True)
     model.activation_checkpointing_enable()
     positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4], [0, 0, 1, 2, 3, 4, 5, 6, 7]])
     on_npu = copy.deepcopy(model).to(npu)
@@ -128,4 +133,14 @@ def test_a_packed_training_step_has_no_fallback(family, settings, npu, pair, tok
     close(gradients, step(model, tokens, position_ids=positions), check_device=False)
     assert not fallbacks
     assert ops >= {"_attention_backward", "_linear_cross_entropy_backward"}
-    assert ("_gated_delta_rule_backward" in ops) == (family == "qwen3_5")
+    for op in ("_gated_delta_rule_backward", "_causal_conv1d_backward"):
+        assert (op in ops) == (family == "qwen3_5")
+    assert ("_moe_experts_backward" in ops) == (family == "qwen3_moe")
+
+
+def test_only_a_packed_batch_trains_on_our_attention_unasked(npu, pair, tokens, step):
+    model = pair(num_hidden_layers=1)[1].to(npu)
+    positions = torch.arange(9, device=npu).expand(2, -1)
+    for period in (9, 5):
+        ops = recorded(step, model, tokens.to(npu), position_ids=positions % period)[1]
+        assert ("_attention_backward" in ops) == (period == 5)

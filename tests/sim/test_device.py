@@ -32,6 +32,12 @@ def test_training_matches_the_cpu(npu, index):
     assert moved[0].weight.grad.device == device
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float32])
+def test_histc_takes_integers_too(npu, dtype):
+    counts = torch.tensor([3, 0, 3, 1, 4], dtype=dtype).to(npu).histc(4, 0, 3)
+    assert_close(counts, torch.tensor([1, 1, 0, 2], dtype=dtype).to(npu))
+
+
 def test_views_share_memory(npu):
     x = torch.zeros(2, 4, device=npu)
     x.t()[1:3].unfold(0, 1, 1).fill_(1)
