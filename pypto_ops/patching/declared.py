@@ -46,7 +46,8 @@ def _attend(
     options: Options, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None,
     dropout_p: float = 0.0, is_causal: bool = False, scale: Any = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
-    packed = masks.packed_in(attn_mask)
+    if (packed := masks.packed_in(attn_mask)) is None:
+        attn_mask = masks.plain(attn_mask)
     if (
         takes(query, key, value)
         and query.dim() == key.dim() == 4

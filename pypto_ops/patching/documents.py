@@ -9,6 +9,8 @@ from torch import Tensor
 KEYWORD = "pypto_documents"
 # Marks the code that was edited for packed sequences. Unlike an op, it is not chosen or reported.
 PACKING = "packing"
+# The keywords with which a caller declares the documents.
+_NAMES = "cu_seq_lens_q", "seq_idx"
 
 
 class Documents:
@@ -53,13 +55,24 @@ def _steps(values: Tensor, name: str, batch: int, tokens: int) -> Tensor:
     return values.diff().expand(batch, -1)
 
 
+def _restarts(positions: Tensor) -> Tensor:
+    """Tell for each step whether it falls, or repeats the row's least position.
+
+    The second is what follows a document of one token.
+    """
+    return (positions.diff() < 0) | (positions[..., 1:] == positions.amin(-1, keepdim=True))
+
+
 def are_declared(keywords: dict[str, Any]) -> bool:
-    return keywords.get("cu_seq_lens_q") is not None or keywords.get("seq_idx") is not None
+    return any([keywords.get(name) is not None for name in _NAMES])
 
 
 def from_keywords(keywords: dict[str, Any], like: Tensor, most: int | None) -> Documents:
     """Return the documents that `keywords` name, for hidden states `like` these."""
     batch, tokens = like.shape[:2]
+    for name in _NAMES:
+        if not isinstance(keywords.get(name), (Tensor, type(None))):
+            raise TypeError(f"{name} must be a tensor, not {type(keywords[name]).__name__}")
     if (ends := keywords.get("cu_seq_lens_q")) is not None:
         starts, most = _starts_from_lengths(ends, batch, tokens), ends.shape[0] - 1
     else:
@@ -73,10 +86,12 @@ def from_positions(
     """Return the documents that `position_ids` show, or None if each row is known to be one.
 
     Without a cache, transformers' masks start a document at any step but +1. With one they never
-    do, so there a position that only skips ahead keeps its meaning.
+    do, so there only a restart counts, and positions that skip ahead or stand still keep their
+    meaning.
     """
     steps = _steps(positions, "position_ids", *like.shape[:2])
-    starts = steps < 1 if has_cache else steps != 1
-    if not torch.compiler.is_compiling() and not starts.any():
+    starts = _restarts(positions).expand_as(steps) if has_cache else steps != 1
+    # Under vmap, only the tensor of all samples can be branched on.
+    if not torch.compiler.is_compiling() and not torch.func.debug_unwrap(starts).any():
         return None
     return Documents(starts.to(like.device), most)

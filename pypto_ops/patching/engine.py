@@ -51,6 +51,7 @@ def plan_model(model: nn.Module, ops: Any, is_done: bool = False) -> tuple[Repor
     options = ops if isinstance(ops, Options) else _options(ops)
     PLANS.clear()  # Another library may have replaced some code.
     entries, plans = [], {}
+    has_patches = any(PLAN in vars(module) for module in model.modules())
     for name, module in _layers(model).items():
         plan, used = plan_for(module, options), vars(module).get(PLAN)
         outcomes = reasons.outcomes(module, plan)
@@ -60,6 +61,9 @@ def plan_model(model: nn.Module, ops: Any, is_done: bool = False) -> tuple[Repor
         if is_done:
             outcomes = {op: why or "it is not patched; call patch" for op, why in outcomes.items()}
             outcomes |= reasons.outcomes(module, used) if used else {}
+            # As in a pickle of an earlier release, or a model of which only layers were patched.
+            if has_patches and not used and reasons.finds_documents(module, plan):
+                outcomes["attention"] = "it is not patched to find packed documents; call patch"
         # A layer that cannot use the blocks still runs on our ops, so only who names them is told.
         if outcomes.get(blocks.OP) and set(OPS) <= set(options.ops):
             del outcomes[blocks.OP]

@@ -25,6 +25,8 @@ class Packed:
     def __init__(self, documents: Documents, kept: Tensor | None, window: int | None) -> None:
         self.documents, self.kept, self.window = documents, kept, window
         self.built: Tensor | None = None
+        # Whether other code had read the mask when the first attention came to it.
+        self.was_read_first: bool | None = None
         tokens = documents.index.shape[1]
         # The ops have no window. Each band is a range of keys, and the mask of some queries on it.
         self.bands = []
@@ -106,4 +108,19 @@ def mask_of(packed: Packed) -> Tensor:
 
 
 def packed_in(mask: Any) -> Packed | None:
-    return getattr(mask, "pypto_packed", None)
+    """Return what attention should use in the place of `mask`, if anything.
+
+    Checkpointing that offloads a layer's inputs copies the mask before the layer runs, and repeats
+    the layer with that plain copy. Both runs must call the same ops, so neither uses the `Packed`.
+    """
+    packed = getattr(mask, "pypto_packed", None)
+    if packed is None or torch.compiler.is_compiling():
+        return packed
+    if packed.was_read_first is None:
+        packed.was_read_first = packed.built is not None
+    return None if packed.was_read_first else packed
+
+
+def plain(mask: Any) -> Any:
+    """Return `mask` as an ordinary tensor."""
+    return mask.pypto_packed.whole() if isinstance(mask, _Unbuilt) else mask

@@ -19,9 +19,15 @@ from pypto_ops.patching.patterns import Options
 RECURRENT_OPS = {"gated_delta_rule", "causal_conv1d"}
 _CAUSAL, _SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
 _MAKERS = _CAUSAL, _SLIDING, "create_chunked_causal_mask"
+# The forms of attention that learn of documents from their mask. Flash attention finds its own.
+_MASKED = "sdpa", "eager", "flex_attention"
 _CACHES = "cache", "past_key_values"
 # The arguments of a mask that is causal and no more.
 _PLAIN = {"config", "inputs_embeds", "attention_mask", "position_ids", "layer_idx", *_CACHES}
+
+
+def _has_cache(named: dict[str, Any]) -> bool:
+    return any([named.get(name) is not None for name in _CACHES])
 
 
 def _window(config: Any, found: Documents) -> int | None:
@@ -68,8 +74,7 @@ class Pass:
             return None
         if positions.dim() != 2 or positions.shape[1] != like.shape[1]:
             return None
-        has_cache = any([named.get(name) is not None for name in _CACHES])
-        return documents.from_positions(positions, like, most, has_cache)
+        return documents.from_positions(positions, like, most, _has_cache(named))
 
     def _is_ours(self, stock: Any, named: dict[str, Any]) -> bool:
         """Tell whether `attention` can do without this mask."""
@@ -89,8 +94,7 @@ class Pass:
         if args or not _has_values(named.get("inputs_embeds")):
             return stock(*args, **named)
         like, given = named["inputs_embeds"], named["attention_mask"]
-        # Other forms of attention find the documents themselves, or have a mask of their own kind.
-        has_mask = named["config"]._attn_implementation in ("sdpa", "eager")
+        has_mask = named["config"]._attn_implementation in _MASKED
         if not self.has_looked and (has_mask or self.is_recurrent):
             self.has_looked, self.found = True, self._find(named)
             if self.found is not None and self.is_recurrent:
@@ -102,9 +106,8 @@ class Pass:
         if self._is_ours(stock, named):
             window = _window(named["config"], found) if stock.__name__ == _SLIDING else None
             return masks.mask_of(masks.Packed(found, kept, window))
-        is_seen = all([named.get(name) is None for name in _CACHES])
-        if is_seen and not documents.are_declared(self.keywords):
-            return stock(**named)
+        if not _has_cache(named) and not documents.are_declared(self.keywords):
+            return stock(**named)  # It finds the same documents in the positions.
         return _stock_mask(stock, named, found, kept)
 
 
@@ -118,7 +121,10 @@ def _has_values(like: Any) -> bool:
 def _begin(
     options: Options, is_recurrent: bool, keywords: dict[str, Any], positions: Any, cache: Any
 ) -> Pass | None:
-    """A cache from the caller may have a past, or the many requests of continuous batching."""
+    """Return the pass of a call that may be packed.
+
+    One with the caller's cache is not: that may have a past, or hold many requests.
+    """
     if cache is not None or (positions is None and not documents.are_declared(keywords)):
         return None
     return Pass(options, is_recurrent, keywords, positions is not None)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from pypto_ops.patching import guards, loss, loss_proof, source
+from pypto_ops.patching.documents import PACKING
 from pypto_ops.patching.formulas import OPS, TAKEOVERS
 from pypto_ops.patching.patterns import Options
 from pypto_ops.patching.plan import Plan, plan_for
@@ -29,6 +30,9 @@ def _why_unreached(module: Any, name: str) -> str | None:
     # Other wrappers keep it in their closure, so it is ours only if they came later.
     enclosed = (cell.cell_contents for cell in getattr(own, "__closure__", None) or ())
     is_later = any(f.__func__ in source.STOCK for f in filter(inspect.ismethod, enclosed))
+    # accelerate's mixed precision wraps the bare function, and names it in `__wrapped__`.
+    inner = own and inspect.unwrap(getattr(own, "__func__", own), stop=source.STOCK.__contains__)
+    is_later = is_later or inner in source.STOCK
     if own and not is_later and stock not in (getattr(f, "__func__", f) for f in held):
         return f"its {name} was replaced on this instance"
     is_kernelized = "_kernel_funcs" in vars(module) and guards.is_kernelized(module)
@@ -72,6 +76,12 @@ def _unmet(module: Any, copy: Copy) -> str | None:
     known = copy.bypassed.get(f"self.{path}")
     why = guards.why_call(attrgetter(path)(module), known) if known else "was replaced"
     return f"its {path} {why}"
+
+
+def finds_documents(module: Any, plan: Plan) -> bool:
+    """Tell whether `module` is the part of a model that looks for a packed batch's boundaries."""
+    is_edited = any(PACKING in copy.ops for copy in plan.copies.get("forward", ()))
+    return is_edited and hasattr(module, "base_model")
 
 
 def outcomes(module: Any, plan: Plan) -> dict[str, str | None]:

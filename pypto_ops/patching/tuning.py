@@ -61,6 +61,12 @@ def _speed_up(seconds: Callable[[list[str]], float], before: list[str], after: l
     return statistics.median(seconds(before) / seconds(after) for _ in range(_ROUNDS))
 
 
+def _is_packed(inputs: dict[str, Any]) -> bool:
+    positions = inputs.get("position_ids")
+    has_steps = positions is not None and bool((positions.diff() != 1).any())
+    return documents.are_declared(inputs) or (has_steps and inputs.get("attention_mask") is None)
+
+
 def tune(model: nn.Module, /, **inputs: Any) -> Report:
     """Patch `model` with only those ops that make it faster on `inputs`, and report on each.
 
@@ -83,11 +89,9 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
         usable -= {"filter_logits"}
     # One run without it would have compressed-tensors expand the weights for good.
     kept = [op for op in ["quantized_linear"] if op in usable]
-    # Without these, the documents of a packed batch would not stay apart.
-    if documents.are_declared(inputs):
-        kept += sorted(usable & {"attention", "gated_delta_rule"})
-    elif "position_ids" in inputs:
-        kept += usable & {"gated_delta_rule"}
+    if _is_packed(inputs):
+        # These keep the documents apart. Even where it is skipped, `attention` mends the masks.
+        kept += ["attention", *usable & {"gated_delta_rule"}]
     reasons = {}
     try:
         for op in (op for op in OPS if op in usable and op not in kept):

@@ -106,6 +106,32 @@ def test_fused_loss_under_fsdp2(mesh, head, patch_first):
     assert_trains_alike(model, build(), tokens, {"linear_cross_entropy"})
 
 
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_a_packed_batch_with_checkpointing_under_fsdp2(mesh, has_lora):
+    def build():
+        model = tiny("qwen3_5")
+        if has_lora:
+            import peft
+
+            lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+            peft.inject_adapter_in_model(lora, model)
+        return model
+
+    stock, model = build(), build()
+    model.activation_checkpointing_enable()
+    pypto_ops.patch(model, fused_loss=True)
+    fully_shard(model.lm_head, mesh=mesh, reshard_after_forward=True)
+    # Two documents in a row.
+    tokens = TOKENS.chunk(2)[mesh.get_local_rank()].reshape(1, -1)
+    positions = torch.arange(12)[None] % 6
+    labels = tokens.where(positions > 0, -100)
+    output = fsdp(model, mesh)(tokens, position_ids=positions, labels=labels)
+    output.loss.backward()
+    assert output.logits is None
+    stock(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+    close(*({name: whole(p.grad) for name, p in m.named_parameters()} for m in (model, stock)))
+
+
 def test_fsdp2_does_not_round_the_loss_of_a_head_apart(mesh):
     losses = []
     for output_dtype in (None, torch.bfloat16):

@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -140,6 +141,19 @@ def test_lora_with_checkpointing(options, why, patched_first, tiny, tokens, step
         pypto_ops.patch(model, fused_loss=True)
     close(step(model, tokens), step(adapt(tiny()), tokens))
     assert (reason(pypto_ops.report(model)), is_fused(model)) == (why, why is None)
+
+
+@pytest.mark.parametrize("patched_first", [True, False], ids=["before", "after"])
+def test_the_report_is_true_under_accelerates_mixed_precision(patched_first, pair, is_fused):
+    model = pair(fused_loss=patched_first)[1].train()
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    try:
+        accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    pypto_ops.patch(model, fused_loss=True)
+    why = None if patched_first else "its forward was replaced on this instance"
+    assert (reason(pypto_ops.report(model)), is_fused(model)) == (why, patched_first)
 
 
 def doubled_loss(*args, **kwargs):

@@ -5,6 +5,7 @@ import threading
 
 import accelerate
 import datasets
+import peft
 import pytest
 import torch
 import transformers
@@ -117,10 +118,49 @@ def test_positions_that_transformers_takes_for_one_document(pair, tokens, padded
     for inputs in (
         lambda: {"position_ids": skipping[None], "use_cache": False},
         lambda: {"position_ids": skipping[None]},
+        lambda: {"position_ids": skipping[None].clamp(max=8)},
+        lambda: {"position_ids": skipping[None] / 4},
         lambda: {"position_ids": falling[None], "attention_mask": padded["attention_mask"]},
         lambda: {"position_ids": falling[None], "cache": transformers.DynamicCache()},
     ):
         close(model(tokens, **inputs()).logits, stock(tokens, **inputs()).logits)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@torch.no_grad()
+def test_vmap_over_positions_that_do_not_restart(pair, tokens, close):
+    stock, model = pair()
+    positions = torch.arange(9) + torch.tensor([[0], [3]])
+    mapped = torch.vmap(lambda x, places: model(x[None], position_ids=places[None]).logits[0])
+    close(mapped(tokens, positions), stock(tokens, position_ids=positions).logits)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"position_ids_start": 2},
+        {"return_position_ids": False, "return_seq_idx": True},
+        {"return_position_ids": False, "return_flash_attn_kwargs": True},
+    ],
+)
+@torch.no_grad()
+def test_the_flags_of_the_flattening_collator(flags, pair, close):
+    stock, model = pair("qwen3_5")
+    batch = transformers.DataCollatorWithFlattening(**flags)(documents())
+    close(model(**batch).logits, alone(stock))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:_compile flag")
+@pytest.mark.parametrize(("family", "settings"), [("qwen3_5", {}), ("mistral", WINDOW)])
+@torch.no_grad()
+def test_flex_attention(family, settings, pair, close):
+    stock, model = pair(family, **settings)
+    model.config._attn_implementation = "flex_attention"
+    with torch.compiler.set_stance("force_eager"):
+        for source in SOURCES:
+            close(model(**packed(source)).logits, alone(stock))
+        mask = torch.ones(1, TOKENS, dtype=torch.long)
+        close(model(**packed(), attention_mask=mask).logits, alone(stock))
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -153,13 +193,17 @@ def test_either_recurrent_op_is_enough(ops, pair, tokens, calls, close):
     assert set(calls(model, tokens)) == {ops}
 
 
+@pytest.mark.parametrize(
+    ("family", "attention"), [("qwen3_5", "sdpa"), ("qwen3", "sdpa"), ("qwen3", "eager")]
+)
 @torch.no_grad()
-def test_tune_keeps_documents_apart(pair, close, monkeypatch):
+def test_tune_keeps_documents_apart(family, attention, pair, tokens, close, monkeypatch):
     monkeypatch.setattr("pypto_ops.patching.tuning._speed_up", lambda *_: 0.5)
-    stock, model = pair("qwen3_5")
+    stock, model = pair(family, attn_implementation=attention)
     for source in SOURCES[:2]:
         pypto_ops.tune(model, **packed(source))
         close(model(**packed(source)).logits, alone(stock))
+    assert not pypto_ops.tune(model, input_ids=tokens, position_ids=torch.arange(9)[None]).patched
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -178,6 +222,29 @@ def test_checkpointing_recomputes_each_batch_with_its_documents(
     thread.join()
     close(results, [with_gradients(stock, alone(stock))])
     assert len(searches) == 2
+
+
+def test_checkpointing_that_offloads_a_positional_mask(close):
+    """GPT-2 hands its layers the mask by position, so checkpointing saves it as an input."""
+    sizes = {"vocab_size": 96, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.15}
+    settings = sizes | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
+    stock = transformers.GPT2LMHeadModel(transformers.GPT2Config(**settings)).train()
+    pypto_ops.patch(model := copy.deepcopy(stock))
+    model.activation_checkpointing_enable({"use_reentrant": False})
+    with torch.autograd.graph.save_on_cpu():
+        logits = model(**packed()).logits
+    close(with_gradients(model, logits), with_gradients(stock, alone(stock)))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_autocast_is_as_close_to_fp32_as_stock(family, pair):
+    stock, model = pair(family)
+    exact = alone(stock)
+    with torch.autocast("cpu", torch.bfloat16), Watch() as watch:
+        ours, theirs = model(**packed()).logits, alone(stock)
+    assert watch.has_run("attention")
+    # Either's error is a sum of roundings to 8 bits, of which stock has more.
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
 
 
 @torch.no_grad()
@@ -233,6 +300,12 @@ def test_a_device_map_builds_no_mask(pair, close):
 def test_bad_boundaries_raise(name, value, pair, tokens):
     with pytest.raises(ValueError, match=name):
         pair(ops="attention")[1](tokens[:1], **{name: torch.tensor(value)})
+
+
+@pytest.mark.parametrize("name", SOURCES[1:])
+def test_boundaries_must_be_tensors(name, pair, tokens):
+    with pytest.raises(TypeError, match=f"{name} must be a tensor"):
+        pair(ops="attention")[1](tokens[:1], **{name: [0, 9]})
 
 
 def has_square(graph):
@@ -333,18 +406,28 @@ def test_trainer_with_the_flattening_collator(pair, calls, close, tmp_path):
     close(*results)
 
 
-def test_sft_trainer_with_packing(pair, close, tmp_path):
+@pytest.mark.parametrize(
+    ("options", "has_lora"), [({"packing": True}, False), ({"padding_free": True}, True)]
+)
+def test_sft_trainer_and_then_generate(options, has_lora, pair, tokens, close, tmp_path):
     stock, model = pair("qwen3_5", fused_loss=True)
-    settings = {"max_steps": 1, "per_device_train_batch_size": 8, "max_length": 16, "bf16": False}
+    settings = {"max_steps": 1, "per_device_train_batch_size": 8, "bf16": False}
+    settings |= {"max_length": 16 if "packing" in options else None}
     settings |= {"optim": "sgd", "learning_rate": 1.0, "use_cpu": True, "report_to": "none"}
     settings |= {"save_strategy": "no", "disable_tqdm": True}
     data = datasets.Dataset.from_list(documents((5, 3, 2, 11, 7, 4)))
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0)
     results = []
     for each in (stock, model):
-        arguments = trl.SFTConfig(tmp_path, packing=each is model, **settings)
-        trainer = trl.SFTTrainer(each, arguments, train_dataset=data, processing_class=tokenizer)
+        arguments = trl.SFTConfig(tmp_path, **settings, **options if each is model else {})
+        lora = peft.LoraConfig(target_modules="all-linear") if has_lora else None
+        torch.manual_seed(0)
+        trainer = trl.SFTTrainer(
+            each, arguments, train_dataset=data, processing_class=tokenizer, peft_config=lora
+        )
         with Watch() as watch:
-            results.append((trainer.train().training_loss, each.state_dict()))
+            loss = trainer.train().training_loss
+        text = trainer.model.eval().generate(input_ids=tokens, max_new_tokens=3)
+        results.append((loss, each.state_dict(), text))
     assert watch.has_run("gated_delta_rule")
     close(*results)

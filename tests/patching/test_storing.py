@@ -102,11 +102,23 @@ def test_opens_a_whole_model_that_the_second_release_pickled(calls, close):
     model = torch.load(Path(__file__).parent / "data" / "second_release.pt", weights_only=False)
     tokens = torch.tensor([[1, 5, 2, 7]])
     assert calls(model, tokens).keys() >= {"attention", "gated_delta_rule", "causal_conv1d"}
-    assert not pypto_ops.report(model).skipped
+    (skipped,) = pypto_ops.report(model).skipped
+    assert (skipped.module, "packed documents" in skipped.reason) == ("model", True)
     patched = model.train()(tokens, labels=tokens).logits
     pypto_ops.unpatch(model)
     assert not calls(model, tokens)
     close(patched, model(tokens).logits)
+
+
+@pytest.mark.parametrize("release", ["first", "second"])
+def test_an_earlier_pickle_packs_once_it_is_patched_again(release, close):
+    model = torch.load(Path(__file__).parent / "data" / f"{release}_release.pt", weights_only=False)
+    assert "packed documents" in str(pypto_ops.report(model))
+    pypto_ops.patch(model)
+    model, tokens = through_pickle(model), torch.tensor([[1, 5, 2, 7, 3]])
+    assert "packed documents" not in str(pypto_ops.report(model))
+    logits = model(tokens, position_ids=torch.tensor([[0, 1, 0, 1, 2]])).logits
+    close(logits[:, 2:], model(tokens[:, 2:]).logits)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
