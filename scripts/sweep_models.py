@@ -290,9 +290,9 @@ def table(outcomes: dict[str, Outcome], unbuilt: list[str]) -> str:
     return (
         f"With transformers {transformers.__version__}, {len(outcomes)} models were compared, and "
         f"none differed.\n\n| Ops that ran | Model types |\n|---|---|\n{''.join(rows)}\n"
-        f"All keep [packed documents](patching.md#packed-sequences) apart but these, which for "
-        f"some form of the boundaries leak or raise, as stock does: {', '.join(leaking)}.\n\n"
-        f"All have a [fused loss](patching.md#fused-loss) but these: {', '.join(unfused)}.\n\n"
+        f"All keep [packed documents](fine-tuning.md#packed-sequences) apart but these, which "
+        f"for some form of the boundaries leak or raise, as stock does: {', '.join(leaking)}.\n\n"
+        f"All have a [fused loss](fine-tuning.md#fused-loss) but these: {', '.join(unfused)}.\n\n"
         f"These do not run as stock from a shrunk config: {', '.join(unbuilt) or 'none'}.\n"
     )
 

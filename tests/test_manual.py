@@ -7,7 +7,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-TASKS = {"serving"}
+TASKS = {"serving", "fine-tuning"}
 # Other pages show fragments of programs, which have tests of their own.
 RUNNABLE = [page for page in PAGES if page.parent.name != "docs" or page.stem in TASKS]
 

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import pypto_ops
 
-MANUAL = Path(__file__).parents[2] / "docs" / "patching.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "fine-tuning.md"
 either_order = pytest.mark.parametrize("patched_first", [True, False], ids=["before", "after"])
 
 
@@ -128,6 +128,8 @@ def test_a_w8a8_checkpoint_generates(tiny, tokens, calls, tmp_path):
 
 @either_order
 def test_mixed_precision_by_accelerate(patched_first, load, usual, logits, calls):
+    # A Trainer in an earlier test leaves its own choice of precision in this state.
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
     try:
         model = in_order(load(), accelerator.prepare, patched_first)
