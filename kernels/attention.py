@@ -157,6 +157,7 @@ def _prefill(
     is_causal: bool,
     scale: float | None,
     offsets: torch.Tensor | None,
+    *,
     is_listed: bool,
 ) -> list[torch.Tensor]:
     """The result, and top and total, which hold something only if ``is_listed``."""
@@ -191,7 +192,8 @@ def attention(
     if query.shape[2] == 1 and offsets is None:
         keys = _keys_in_use(query, key, value, is_causal)
         return decode(query, key, value, mask, keys, scale_or_default(query, scale))
-    return _prefill(query, key, value, mask, is_causal, scale, offsets, offsets is not None)[0]
+    is_listed = offsets is not None
+    return _prefill(query, key, value, mask, is_causal, scale, offsets, is_listed=is_listed)[0]
 
 
 def attention_forward(*args: Any) -> list[torch.Tensor]:

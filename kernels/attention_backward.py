@@ -328,7 +328,7 @@ def attention_backward(
     check_matmul_row(heads * max(size, value_size))
     scale = scale_or_default(query, scale)
     check_scale(scale)
-    if out is None:
+    if out is None or top is None or total is None:
         out, top, total = attention_forward(query, key, value, mask, is_causal, scale, offsets)
     starts, mask = sequence_starts(offsets, query), compact_mask(mask, keys)
     matrices = [by_token(each) for each in (grad, query, key, value, out)]
