@@ -26,7 +26,7 @@ from pypto_ops.kernels._delta_plan import (
 )
 from pypto_ops.kernels._delta_step import step_kernel
 from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.ops._offsets import check_offsets
+from pypto_ops.ops._offsets import check_offsets, read_offsets
 
 
 def _advance_quickly(
@@ -158,6 +158,8 @@ def gated_delta_rule(
     values = padded(v, heads.value_size)
     out, final = torch.empty_like(values), torch.empty_like(initial)
     if tokens == 0:
+        if offsets is not None:
+            read_offsets(offsets, batch, tokens)  # Refuses bad values.
         final = initial
     elif tokens == 1 and offsets is None:
         rows = (

@@ -21,6 +21,8 @@ def run_on_npu(op: Op, *args: Any) -> Any:
             return conform(op.reference(*args), expected, args)
         written = tensors_in([*tensors_in(expected), *(args[i] for i in op.mutated)])
         if not any(tensor.numel() for tensor in written):
+            if any(args[i] is not None for i in op.read_on_host):
+                op.reference(*args)  # Refuses bad offsets.
             note(op.called_as, None)
             return allocate(expected, device)
         try:

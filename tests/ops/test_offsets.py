@@ -63,6 +63,19 @@ def test_bad_values_are_refused_on_every_path(npu):
                 torch.func.vjp(lambda x: op(x, *rest, wrong), first)  # noqa: B023
 
 
+@pytest.mark.parametrize(("batch", "tokens"), [(1, 0), (0, 2)])
+def test_bad_values_are_refused_with_nothing_to_compute(batch, tokens, device):
+    x, offsets = torch.ones(batch, tokens, 1, 16, device=device), torch.tensor([0, 3])
+    gate, weight, ops = x[..., 0], x.new_ones(16, 4), torch.ops.pypto
+    for op, args in [
+        (ops.attention, [x.transpose(1, 2)] * 3),
+        (ops.causal_conv1d, (x[:, :, 0].mT, weight)),
+        (ops.gated_delta_rule, (x, x, x, gate, gate)),
+    ]:
+        with pytest.raises(RuntimeError, match=r"^offsets must end"):
+            op(*args, offsets=offsets)
+
+
 def test_offsets_may_stay_on_the_cpu(npu):
     for op in PACKED:
         args, offsets = packed_sample(op)
