@@ -33,13 +33,12 @@ from pypto_ops.kernels._delta_plan import (
     LEAF,
     SAME_LEAF,
     SAME_PLACE,
+    TILE_COLUMNS,
     UP_TO,
     ChunkPlan,
 )
 from pypto_ops.ops.gated_delta_rule import L2NORM_EPS
 
-# A vector tile has a chunk's rows.
-TILE_COLUMNS = 128
 COMBINE_AXIS = True
 
 # Its exponential is zero, like that of -inf, but it can be multiplied by a mask.

@@ -21,6 +21,10 @@ CHUNK = 128
 # A step has fewer heads than this if the workspace would not hold enough steps in flight.
 MOST_HEADS = 16
 LEAST_STEPS = 4
+# A vector tile has a chunk's rows, and this many columns.
+TILE_COLUMNS = 128
+# PyPTO reuses less of the workspace where a head is wider than a tile, and its tasks spill.
+_WIDE_HEAD_FACTOR = 3
 
 # A chunk's system is inverted in diagonal blocks of this size, which are then joined in pairs.
 LEAF = 16
@@ -45,6 +49,8 @@ class ChunkPlan:
 
         A group that a step cannot hold is split, and then its key head must be repeated.
         """
+        if max(heads.key_size, heads.value_size) > TILE_COLUMNS:
+            head_bytes *= _WIDE_HEAD_FACTOR
         most = min(steps_within_workspace(LEAST_STEPS * head_bytes), MOST_HEADS)
         group = largest_divisor(heads.group, most)
         keys = heads.values // group

@@ -34,7 +34,12 @@ from pypto_ops.kernels._delta_plan import (
     token_rows,
 )
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._offsets import check_offsets
+
+# Larger heads make tasks that are too long for a card, and spill more than the workspace holds.
+MAX_KEY_SIZE = 512
+MAX_STATE_ELEMENTS = 512 * 512
 
 # The gradient of v is beta times that of the update. Below this, beta is not divided out of it.
 _LEAST_DIVISOR = 2.0**-10
@@ -316,6 +321,14 @@ def _backward_kernel(dtype: pypto.DataType, key_dtype: pypto.DataType, plan: Chu
     return gated_delta_rule_backward_kernel
 
 
+def _check_head_sizes(heads: DeltaHeads) -> None:
+    if heads.key_size > MAX_KEY_SIZE or heads.key_size * heads.value_size > MAX_STATE_ELEMENTS:
+        raise Unsupported(
+            f"the kernel takes keys of size up to {MAX_KEY_SIZE}, and up to {MAX_STATE_ELEMENTS} "
+            "elements of state for each head"
+        )
+
+
 def _empty_tape(heads: DeltaHeads, slots: int, like: torch.Tensor) -> list[torch.Tensor]:
     shapes = (heads.key_size, heads.value_size), (CHUNK, CHUNK), (CHUNK, heads.value_size)
     tape = [
@@ -342,6 +355,7 @@ def gated_delta_rule_backward(
     batch, tokens, count, value_size = v.shape
     key_heads, key_size = k.shape[2:]
     documents = batch * check_offsets(offsets, batch)
+    _check_head_sizes(heads)
     if tokens == 0:
         return *map(torch.empty_like, (q, k, v, g, beta)), grad_state
     plan = ChunkPlan.of(heads, _head_bytes(heads))

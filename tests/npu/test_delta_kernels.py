@@ -2,12 +2,14 @@
 
 import re
 
+import pytest
 import torch
 
 import pypto_ops
 from pypto_ops.core.op import OPS
 from pypto_ops.kernels import _delta_plan
 from pypto_ops.npu.launch import capture
+from pypto_ops.ops.gated_delta_rule import LARGEST_HEAD
 from pypto_ops.sim._program import program_for
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.maker import copy_to
@@ -42,8 +44,18 @@ def test_a_model_needs_one_compile_each_for_decoding_backward_and_prefill(npu, f
     fits_a_card(decoding, backward, prefill)
 
 
-def test_the_widest_values_fit_on_chip(npu, fits_a_card):
-    fits_a_card(*launches([inputs(1, 2, (1, 1), (16, 1024))], npu))
+@pytest.mark.parametrize("sizes", [(256, 1024), (512, 512)])
+def test_the_largest_heads_of_backward_fit_a_card(sizes, npu, fits_a_card):
+    fits_a_card(*launches([inputs(1, 2, (1, 1), sizes)], npu))
+
+
+def test_larger_heads_run_only_the_forward_kernel(npu, fits_a_card):
+    with pypto_ops.record() as records, capture() as calls:
+        args = copy_to(inputs(1, 2, (1, 1), (LARGEST_HEAD, LARGEST_HEAD)), npu)
+        BACKWARD(*OP(*args), *args)
+    assert records[0].fallback is None
+    assert "keys of size up to 512" in records[1].fallback
+    fits_a_card(*calls)
 
 
 def test_bf16_inputs_are_multiplied_in_bf16(npu):

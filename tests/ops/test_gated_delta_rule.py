@@ -48,9 +48,10 @@ def test_no_decay_approaches_the_value(device):
     assert_close(of_size_one([1] * 4, 0, device), torch.tensor([0.5, 0.75, 0.875, 0.9375]))
 
 
-def test_weak_decay_after_a_reset_keeps_its_precision(device):
+@pytest.mark.parametrize("reset", [-1e6, -math.inf])
+def test_weak_decay_after_a_reset_keeps_its_precision(reset, device):
     args = inputs(60)
-    args[3][:, [3, 40]] = -1e6
+    args[3][:, [3, 40]] = reset
     check_both(args, device)
 
 
