@@ -32,9 +32,9 @@ HEADLINES = [
         "The same for a router.",
     ),
     (
-        "gated_delta_rule fp32 [1, 512, 16, 128]",
+        "gated_delta_rule bf16 [1, 512, 16, 128]",
         "the vendor's sample",
-        "About level with the vendor's PyPTO kernel.",
+        "Twice as fast as the vendor's PyPTO kernel, which takes only fp32.",
     ),
     (
         "mhc_pre bf16 [512, 4, 4096]",
