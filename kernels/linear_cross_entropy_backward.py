@@ -51,7 +51,8 @@ def _kernel(sweep: Sweep, carries: bool) -> Kernel:
     ):
         sweep.begin(TILE_OPERATIONS)
         for _, start, valid in sweep.blocks(weight.shape[0], sweep.held):
-            sums = sweep.carry(sweep.width) if carries else None
+            if carries:
+                sums = sweep.carry(sweep.width)
             for step, first, count in sweep.blocks(x.shape[0], sweep.passing):
                 tokens = sweep.rows(x, first, count, sweep.passing)
                 shift = column(bias, start, valid, sweep.held) if sweep.has_bias else None

@@ -37,7 +37,8 @@ def setup(dtype: torch.dtype, trained: bool, peers: Sequence[str]) -> dict[str, 
         x.grad = weight.grad = None
         loss(x, weight, target).backward()
 
-    losses = {OURS: torch.ops.pypto.linear_cross_entropy, STOCK: stock, CHUNKED: chunked}
+    ours = torch.ops.pypto.linear_cross_entropy
+    losses: dict[str, Callable[..., Tensor]] = {OURS: ours, STOCK: stock, CHUNKED: chunked}
     return {name: partial(step, losses[name]) for name in (OURS, *peers)}
 
 

@@ -144,7 +144,7 @@ def _backward_reference(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[T
 def _gradients(needs: Sequence[bool], grad: Tensor, _: Tensor, __: Tensor, *saved: Any) -> Args:
     """Only the losses have a gradient. ``saved`` is the arguments, then the other two results."""
     *args, with_slope, statistics, slope = saved
-    input, _, target, _, ignore_index, *_ = args
+    input, _, target, _, ignore_index = args[:5]
     grad_input = grad_weight = grad_bias = None
     backward: Function = _backward
     if torch.is_grad_enabled():  # The saved results have no derivatives of their own.
@@ -208,7 +208,8 @@ def _forward_fake(
 
 
 def _backward_fake(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    losses, expected, _ = _forward_fake(*args[:-1], False)
+    forward_args: Args = (*args[:-1], False)
+    losses, expected, _ = _forward_fake(*forward_args)
     check_grad(grad, "grad", losses)
     check_grad(statistics, "statistics", expected)
     weight, bias, frozen = args[1], args[3], args[-1]
