@@ -156,7 +156,8 @@ def conform(results: Any, expected: Any, args: Args) -> Any:
             result = allocate(fake, result.device).copy_(result)
         elif result.stride() != fake.stride():
             result = result.as_strided(fake.shape, fake.stride())
-        taken.append(result)
+        # Autograd would refuse a later write to a result that it knows as a view.
+        taken.append(result.detach() if result._is_view() else result)
     return taken[-1] if isinstance(expected, Tensor) else tuple(taken[len(taken) - len(expected) :])
 
 

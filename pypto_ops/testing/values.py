@@ -76,6 +76,10 @@ def check_call(op: Op, args: Args, device: torch.device | str) -> None:
         def call(*arguments: Any) -> Any:
             results = op(*arguments)
             expect(not op.in_place or results is arguments[0], "it must return its first argument")
+            views = not (op.in_place or op.is_composite) and any(
+                t._is_view() for t in tensors_in(results)
+            )
+            expect(not views, "a result is a view, which autograd forbids the caller to change")
             return results
 
         actual = effects(op, call, moved)
