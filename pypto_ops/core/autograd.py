@@ -52,12 +52,25 @@ class _Saved:
         self.values = values
 
 
+class _WriteWatch:
+    """Tells whether a tensor has been changed in place since this was made."""
+
+    def __init__(self, result: Tensor) -> None:
+        self._witness = result.detach()  # Shares the counter of writes.
+        self._writes = result._version
+        self._witness.data = result.new_empty(0)  # Holds no memory, which checkpointing frees.
+
+    def is_changed(self) -> bool:
+        return self._witness._version != self._writes
+
+
 def _function_for(op: Op) -> Any:
     gradients = op.backward or partial(_backward_of_reference, op)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         args, saved = inputs[:-1], inputs[-1].values
         kept: Sequence[Tensor] = ()
+        ctx.watch = None
         if op.in_place:
             # The compiler takes a write made with grad mode off for one that autograd must not see.
             with torch.enable_grad():
@@ -65,7 +78,13 @@ def _function_for(op: Op) -> Any:
             ctx.mark_dirty(args[0])
             results = args[0]
         elif op in TRAINED_AS:
-            results, *kept = _below_autograd(TRAINED_AS[op], args)
+            results, *more = _below_autograd(TRAINED_AS[op], args)
+            # The caller may write to the result, so autograd must not guard it as a saved tensor.
+            if type(results) is Tensor:
+                ctx.watch, kept = _WriteWatch(results), (results.data, *more)
+            else:
+                kept = results.clone(), *more  # If traced, the compiler drops a needless copy.
+            ctx.kept = len(kept)
         else:
             results = _below_autograd(op, args)
         saved = (*saved, *(tensors_in(results)[i] for i in op.save_results), *kept)
@@ -75,7 +94,9 @@ def _function_for(op: Op) -> Any:
 
     def backward(ctx: Any, *grads: Tensor) -> Args:
         pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
-        saved = (constant if tensor is None else tensor for tensor, constant in pairs)
+        saved = [constant if tensor is None else tensor for tensor, constant in pairs]
+        if ctx.watch and ctx.watch.is_changed():
+            saved[-ctx.kept :] = [None] * ctx.kept
         needs = ctx.needs_input_grad[:-1]
         with torch._C._DisableAutocast():
             results = gradients(needs, *grads, *saved)

@@ -97,7 +97,8 @@ def tensors_in(values: Any) -> tuple[Tensor, ...]:
 # Every declared op by its public overload, users' included.
 OPS: dict[OpOverload, Op] = {}
 # What runs in an op's place when autograd records it: an op of the same arguments, which returns
-# the one result and then more tensors. `backward` gets those last.
+# the one result and then more tensors. `backward` gets them all last, or None for each if the
+# caller has changed the result in place.
 TRAINED_AS: dict[Op, Op] = {}
 _listeners: list[Callable[[Op], object]] = []
 

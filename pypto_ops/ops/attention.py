@@ -33,7 +33,7 @@ LARGEST_HEAD = 8192
 
 def _backward(needs: Sequence[bool], grad: Tensor, *saved: Any) -> Args:
     *args, offsets, out, top, total = saved
-    grads = _attention_backward(grad, *args, out.detach(), top, total, offsets)
+    grads = _attention_backward(grad, *args, out, top, total, offsets)
     if not needs[3]:
         return grads
     # Traced offsets have no values, so only inside an op can the work be cut into documents.
@@ -231,7 +231,6 @@ _attention = define_op(
     reference=reference,
     npu=host_wrapper("attention", "attention"),
     fake=_fake,
-    save_results=[0],
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,

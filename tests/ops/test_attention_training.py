@@ -8,7 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import pypto_ops
 from pypto_ops.npu.launch import capture
@@ -255,3 +257,37 @@ def test_npu_backward_fits_a_card(npu, fits_a_card, dtype, size):
     with capture() as calls:
         step(ops.attention, *tensors, None, True)
     fits_a_card(calls[1])
+
+
+@pytest.mark.parametrize("how", ["eager", "checkpointed", "compiled", "after compiled"])
+def test_the_result_may_be_changed_in_place(how, device):
+    def changed(attend, *tensors):
+        return attend(*tensors, None, True).mul_(3).add_(1)
+
+    def compiled(function):
+        return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+    ours = partial(changed, ops.attention)
+    function = {
+        "eager": ours,
+        "checkpointed": partial(checkpoint, ours, use_reentrant=False),
+        "compiled": compiled(ours),
+        "after compiled": partial(changed, compiled(lambda *args: ops.attention(*args))),
+    }[how]
+    tensors = [tensor.to(device) for tensor in inputs(1, 9)]
+    expected = step(lambda *args: ops.attention(*args, None, True) * 3 + 1, *tensors)
+    torch.testing.assert_close(step(function, *tensors), expected)
+
+
+def test_checkpointing_frees_the_result():
+    memory = []
+
+    def block(*tensors):
+        out = ops.attention(*tensors)
+        memory.append(StorageWeakRef(out.untyped_storage()))
+        return out.sum()
+
+    leaves = [tensor.requires_grad_() for tensor in inputs(1, 9)[:3]]
+    loss = checkpoint(block, *leaves, use_reentrant=False)
+    assert memory[0].expired()
+    loss.backward()
