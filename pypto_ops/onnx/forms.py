@@ -31,7 +31,7 @@ def _gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tens
 
     def step(states: Tensor, *token: Tensor) -> list[Tensor]:
         owners = token[5:]
-        out, state = gated_delta_rule._step(*token[:5], states[owners] if owners else states)
+        out, state = gated_delta_rule._step(token[:5], states[owners] if owners else states)
         return [states.index_put(owners, state) if owners else state, out]
 
     states, outs = _scan(step, states, tuple(x.transpose(0, 1) for x in sequences))

@@ -1,6 +1,6 @@
 """The gated delta rule: the linear attention of Qwen3.5 and Qwen3-Next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -54,9 +54,8 @@ def _operands(
     return q, k, v, g.to(v.dtype), beta.to(v.dtype), state.to(v.dtype, copy=True)
 
 
-def _step(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
+def _step(token: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    q, k, v, g, beta = token
     state = state * g.exp()[..., None, None]
     update = beta[..., None] * (v - (k[..., None] * state).sum(-2))
     state = state + k[..., None] * update[..., None, :]
@@ -84,7 +83,7 @@ def reference(
     owners = None if offsets is None else _owners(offsets, v)
     outs = [sequences[2][:, :0]]
     for t, token in enumerate(zip(*(x.unbind(1) for x in sequences), strict=True)):
-        out, state = _step(*token, states if owners is None else states[owners[:, t]])
+        out, state = _step(token, states if owners is None else states[owners[:, t]])
         states = state if owners is None else states.index_put((owners[:, t],), state)
         outs.append(out[:, None])
     return torch.cat(outs, 1).to(v.dtype), states
