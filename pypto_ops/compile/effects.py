@@ -4,9 +4,11 @@ Names do not tell: `F.relu(x, True)` and `F.batch_norm` write. So each call is m
 tensors, and the schemas of the ops that it reaches say what it writes.
 """
 
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -39,8 +41,8 @@ def _storages(value: Any) -> set[StorageWeakRef]:
     }
 
 
-def _read_by(node: Node) -> set[StorageWeakRef]:
-    return _storages([value_of(arg) for arg in node.all_input_nodes])
+def _read_by(node: Node, apart_from: Collection[Node]) -> set[StorageWeakRef]:
+    return _storages([value_of(arg) for arg in node.all_input_nodes if arg not in apart_from])
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -72,40 +74,59 @@ def _describe(value: Any) -> Any:
     """All that decides what a call does with an argument, in the call being traced."""
     if not isinstance(value, torch.Tensor):
         return hint_of(value)
-    # One floating dtype stands for all, since autocast may have reconciled them in the real call.
-    dtype = torch.float32 if value.is_floating_point() else value.dtype
     shape, strides = (tuple(map(hint_of, sizes)) for sizes in (value.shape, value.stride()))
-    return shape, strides, dtype, value.device, value.requires_grad
+    return shape, strides, value.dtype, value.device, value.requires_grad
 
 
-def _stand_in(value: Any) -> Any:
+def _stand_in(floats_as: torch.dtype | None, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return hint_of(value)
     shape, strides, dtype, device, requires_grad = _describe(value)
+    if floats_as and dtype.is_floating_point:
+        dtype = floats_as
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    # The value shows the flag as the graph leaves it, so a call that sets it will flip this one.
+    # `requires_grad` is the flag at the end of the graph. Starting from its opposite makes a call
+    # that sets it show as a change.
     return tensor.requires_grad_(dtype.is_floating_point and not requires_grad)
 
 
-def _observe(node: Node, fake_mode: FakeTensorMode) -> _Effect:
-    log, failed = _WriteLog(), False
-    with fake_mode, enable_python_dispatcher(), torch.no_grad():
-        inputs = {arg: tree_map(_stand_in, value_of(arg)) for arg in node.all_input_nodes}
+def _repeat(node: Node, floats_as: torch.dtype | None) -> _Effect:
+    """Makes the node's call on new tensors. It raises if the call does."""
+    stand_in, log = partial(_stand_in, floats_as), _WriteLog()
+    inputs = {arg: tree_map(stand_in, value_of(arg)) for arg in node.all_input_nodes}
 
-        def flags() -> list[list[bool]]:
-            return [[t.requires_grad for t in _tensors(value)] for value in inputs.values()]
+    def flags() -> list[list[bool]]:
+        return [[t.requires_grad for t in _tensors(value)] for value in inputs.values()]
 
-        storages, before = list(map(_storages, inputs.values())), flags()
-        try:
-            with log:
-                invoke(node.target, *map_arg((node.args, node.kwargs), inputs.__getitem__))
-        except Exception:  # Such as after `resize_`, when the values show later shapes.
-            failed = True
+    storages, before = list(map(_storages, inputs.values())), flags()
+    with log:
+        invoke(node.target, *map_arg((node.args, node.kwargs), inputs.__getitem__))
     changed = {i for i, after in enumerate(flags()) if after != before[i]}
     return _Effect(
-        written={i for i, own in enumerate(storages) if failed or own & log.written} | changed,
+        written={i for i, own in enumerate(storages) if own & log.written} | changed,
         reshaped={i for i, own in enumerate(storages) if own & log.reshaped} | changed,
     )
+
+
+@contextmanager
+def _without_fake_tensor_log() -> Iterator[None]:
+    """torch logs a traceback for each call that fails on fake tensors, even if it is caught."""
+    logger = logging.getLogger(FakeTensor.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def _observe(node: Node, fake_mode: FakeTensorMode) -> _Effect:
+    with fake_mode, enable_python_dispatcher(), torch.no_grad(), _without_fake_tensor_log():
+        # A call that was made under autocast may refuse its own dtypes here.
+        for floats_as in (None, torch.float32):
+            with suppress(Exception):
+                return _repeat(node, floats_as)
+    # Such as a call before a `resize_`, since a node's value has the tensor's last shape.
+    return _Effect(written=range(len(node.all_input_nodes)))
 
 
 class Effects:
@@ -167,14 +188,20 @@ class Effects:
         return any(writer > position and storages & written for writer, written in self._writes)
 
     def interrupt(self, steps: frozenset[Node]) -> bool:
-        """Whether a node between the steps writes, switches a mode, or reads what a step wrote."""
+        """Whether one call at the last step would read or write other values than the steps do.
+
+        That is so if a node between them writes or switches a mode, or if what a step wrote is
+        read other than by a later step through its result.
+        """
         node, last = min(steps), max(steps)
         written: set[StorageWeakRef] = set()
-        while node is not last:
-            effect = self._of(node)
-            if node in steps:
+        while node <= last:
+            is_step = node in steps
+            if written & _read_by(node, apart_from=steps if is_step else ()):
+                return True
+            if is_step:
                 written |= self._written_by(node)
-            elif effect.written or effect.may_switch_mode or written & _read_by(node):
+            elif (effect := self._of(node)).written or effect.may_switch_mode:
                 return True
             node = node.next
         return False

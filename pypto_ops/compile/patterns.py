@@ -152,7 +152,9 @@ def formula(rule: Callable[[Node], Iterator[Proposal]], *patterns: Any) -> Patte
             return
         op = OPS[getattr(torch.ops.pypto, rule.__name__).default]
         if node.target in (op.overload, op.overload.overloadpacket) and not node.kwargs:
-            calls = [(node.args, frozenset([node]))]
+            # Autocast lowers the operands of this call, and would not those of a larger op.
+            is_lowered = op.autocast and value_of(node).dtype != value_of(node.args[0]).dtype
+            calls = [] if is_lowered else [(node.args, frozenset([node]))]
         else:
             calls = [(proposal.call.args, proposal.steps) for proposal in rule(node)]
         for args, steps in calls:

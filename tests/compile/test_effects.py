@@ -1,10 +1,13 @@
 """Writes are known by what a call does, whatever its name."""
 
+import logging
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from .tracing import Rewriting
+from .tracing import Rewriting, check
 
 
 @torch.compiler.allow_in_graph
@@ -15,6 +18,11 @@ def innocent(x):
 @torch.compiler.allow_in_graph
 def fill_(x):
     return x + 1
+
+
+@torch.compiler.allow_in_graph
+def doubles_bf16(x):
+    return x.bfloat16().mul_(2).sum()
 
 
 def autocast_product(x, y):
@@ -69,3 +77,26 @@ def test_later_calls_count_only_if_they_change_an_operand(later, applied):
     backend = Rewriting()
     torch.compile(fn, backend=backend)(*torch.randn(2, 8, 8, requires_grad=True))
     assert [rule for rule in backend.applied if rule != "linear"] == applied
+
+
+@pytest.mark.parametrize(("dtype", "applied"), [(torch.bfloat16, []), (torch.float32, ["axpy"])])
+def test_a_write_that_depends_on_the_dtype(dtype, applied):
+    def fn(x, y):
+        scaled = 2 * x
+        doubles_bf16(x)
+        return y + scaled
+
+    assert check(fn, *torch.randn(2, 8, dtype=dtype)).applied == applied
+
+
+def test_a_call_that_needs_autocast_is_observed_quietly(caplog):
+    def fn(x, y):
+        with torch.autocast("cpu"):
+            scaled = 2 * x
+            product = torch.bmm(x.bfloat16(), y)
+            return y + scaled, product
+
+    backend, logger = Rewriting(), logging.getLogger("torch._subclasses.fake_tensor")
+    with mock.patch.object(logger, "handlers", [caplog.handler]):
+        backend.compile(fn)(*torch.randn(2, 1, 8, 8))
+    assert (backend.applied, caplog.records, logger.disabled) == (["axpy"], [], False)

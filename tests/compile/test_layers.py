@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers.integrations.sdpa_attention import repeat_kv
 
 from .programs import rms_norm, rope, swiglu
-from .tracing import cases, check
+from .tracing import Rewriting, assert_trains_like_eager, cases, check
 
 ops = torch.ops.pypto
 
@@ -43,6 +43,7 @@ BLOCKS = ["mlp_block", "qkv_block", "output_block", "qk_norm_rope"]
         "another residual": (lambda x, w: mlp(x, w, residual=-x), ["output_block"]),
         "another input": (lambda x, w: mlp(x, w, other=x), ["output_block"]),
         "residual broadcasts": (lambda x, w: F.linear(x, w) + w[0], []),
+        "our op under autocast": (torch.autocast("cpu")(lambda x, w: x + ops.linear(x, w)), []),
         "qkv": (qkv, ["qkv_block"]),
         "qkv without head norms": (lambda x, w: qkv(x, w, head_norms=None), ["qkv_block"]),
         "the heads' own eps": (lambda x, w: qkv(x, w, head_norms=(0.5, 0.5)), ["qk_norm_rope"]),
@@ -94,6 +95,10 @@ def from_state(x, w, state, *, stored=slice(-3, None), between=lambda state: Non
         "state": (from_state, ["causal_conv1d_update"]),
         "stores other tokens": (lambda *args: from_state(*args, stored=slice(1, 4)), []),
         "state is read": (lambda *args: from_state(*args, between=torch.sin), []),
+        "the weight is in the state": (lambda x, w, s: from_state(x, s[0, :, None], s), []),
+        "no new tokens": (lambda x, w, state: from_state(x.new_empty(0), w, state), []),
+        "strided": (lambda x, w, state: convolve(x, w, stride=2), []),
+        "two channels a group": (lambda x, w, state: convolve(x.repeat(1, 2, 1), w.repeat(1, 2, 1)), []),
     }
 )
 def test_convolution(fn, expected):
@@ -133,3 +138,24 @@ def test_attention_reads_heads_before_they_are_repeated(repeat, heads):
     backend = check(fn, torch.randn(1, 4, 1, 8), *torch.randn(2, 1, 2, 5, 8), torch.randn(1, 5))
     (node,) = backend.modules[0].graph.find_nodes(op="call_function", target=ops.attention.default)
     assert node.args[1].meta["example_value"].shape[1] == heads
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 5), (3, 5), (5, 3)])
+def test_causal_attention_trains(queries, keys):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, repeat_kv(k, 2), repeat_kv(v, 2), is_causal=True)
+
+    backend, q = Rewriting(autograd=True), torch.randn(2, 4, queries, 8)
+    assert_trains_like_eager(backend.compile(fn), fn, q, *torch.randn(2, 2, 2, keys, 8))
+    assert backend.applied == ["attention"]
+
+
+def test_convolution_trains_at_any_length():
+    def fn(x, w):
+        return convolve(x, w, padding=w.shape[2] - 1, kept=slice(x.shape[2]))
+
+    backend = Rewriting(autograd=True)
+    compiled = backend.compile(fn, dynamic=True)
+    for tokens in (5, 2):
+        assert_trains_like_eager(compiled, fn, torch.randn(6, 4, tokens), torch.randn(4, 1, 3))
+    assert backend.applied == ["causal_conv1d"]

@@ -41,6 +41,18 @@ def with_accuracy(x, w, t):
     return flat(logits, t), logits.argmax(-1)
 
 
+def with_a_banned_word(x, w, t):
+    logits = F.linear(x, w)
+    logits[..., 0] = -9
+    return flat(logits, t)
+
+
+def input_is_overwritten(x, w, t):
+    logits = F.linear(x, w)
+    x.zero_()
+    return flat(logits, t)
+
+
 FOUND = {
     "plain": lambda x, w, t: cross_entropy(F.linear(x[0], w, w[:, 0]), t[0]),
     "one token": lambda x, w, t: cross_entropy(F.linear(x[0, 0], w), t[0, 0]),
@@ -60,6 +72,9 @@ FOUND = {
 }
 LEFT = {
     "logits are read": with_accuracy,
+    "logits are written": with_a_banned_word,
+    "input is overwritten": input_is_overwritten,
+    "a bias for each token": lambda x, w, t: cross_entropy(F.linear(x[0], w, w[:, :6]), t[0]),
     "words are sliced": lambda x, w, t: flat(F.linear(x, w)[..., 1:], t % 5),
     "words are regrouped": lambda x, w, t: flat(F.linear(x, w).view(2, 12, 3)[:, :6], t % 3),
     "sliced after a view": lambda x, w, t: flat(F.linear(x, w).view(6, 2, 6)[1:], t[:, 1:]),

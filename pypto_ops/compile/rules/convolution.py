@@ -24,10 +24,9 @@ _STORE = call("copy_", tensor("state"), call("getitem", tensor("history"), anyth
 
 def _is_depthwise(match: Match) -> bool:
     x, weight = value_of(match["x"]), value_of(match["weight"])
-    channels = x.shape[1]
     return (
         x.dim() == 3
-        and same_sizes((*weight.shape[:2], value_of(match["groups"])), (channels, 1, channels))
+        and same_sizes((*weight.shape[:2], value_of(match["groups"])), (x.shape[1], 1, x.shape[1]))
         and x.dtype == match.dtype("input") == match.dtype("convolved")
     )
 
