@@ -8,6 +8,44 @@ namespace {
 // Long rows are summed in pieces, which keeps the rounding error near that of a pairwise sum.
 constexpr int64_t kPiece = 4096;
 
+// A register full of bf16 widens into its even and its odd elements, and narrows from them, in
+// fewer instructions than two halves in their order do, since no value leaves its lane.
+struct EvenOdd {
+  F32 even, odd;
+};
+constexpr int64_t kPair = 2 * kLanes<float>;
+
+template <class Row>
+constexpr bool kReadsPairs = std::is_same_v<Row, UniformRow<BF16>>;
+
+PYPTO_INLINE EvenOdd load_pair(const BF16* from) {
+  U32 raw;
+  std::memcpy(&raw, from, sizeof raw);
+  return {F32(raw << 16), F32(raw & 0xffff0000)};
+}
+
+PYPTO_INLINE EvenOdd load_pair(const float* from) {
+  const F32 a = load(from), b = load(from + kLanes<float>);
+  return {shuffle(a, b, [](int i) { return 2 * i; }),
+          shuffle(a, b, [](int i) { return 2 * i + 1; })};
+}
+
+PYPTO_INLINE void store_pair(BF16* to, EvenOdd v) {
+  const U32 raw = round_bf16(v.even) >> 16 | (round_bf16(v.odd) & 0xffff0000);
+  std::memcpy(to, &raw, sizeof raw);
+}
+
+// row.rounded(unit), for a value made from the row's own. Where those are bf16, a NaN has no low
+// bits that could carry into its sign, so it needs no test.
+template <class Row, class V>
+PYPTO_INLINE V rounded_unit(Row row, V unit) {
+  if constexpr (kReadsPairs<Row>) {
+    return F32((U32(unit) + 0x7fff + (U32(unit) >> 16 & 1)) & 0xffff0000);
+  } else {
+    return row.rounded(unit);
+  }
+}
+
 template <class Row, class Real = typename Row::Real>
 PYPTO_INLINE Real sum_of_squares(Row x, int64_t width) {
   constexpr int64_t kStep = kLanes<Real>;
@@ -17,9 +55,17 @@ PYPTO_INLINE Real sum_of_squares(Row x, int64_t width) {
     Vec<Real> sums[4] = {};
     int64_t i = start;
     for (; i + 4 * kStep <= end; i += 4 * kStep) {
-      for (int chain = 0; chain < 4; ++chain) {
-        const auto v = x.get(i + chain * kStep, kStep);
-        sums[chain] += v * v;
+      if constexpr (kReadsPairs<Row>) {
+        for (int chain = 0; chain < 4; chain += 2) {
+          const auto [even, odd] = load_pair(x.data + i + chain * kStep);
+          sums[chain] += even * even;
+          sums[chain + 1] += odd * odd;
+        }
+      } else {
+        for (int chain = 0; chain < 4; ++chain) {
+          const auto v = x.get(i + chain * kStep, kStep);
+          sums[chain] += v * v;
+        }
       }
     }
     for (; i < end; i += kStep) {
@@ -31,16 +77,21 @@ PYPTO_INLINE Real sum_of_squares(Row x, int64_t width) {
   return reduce_sum(total);
 }
 
-// Calls body(row, 1 / rms). The next row's is found first, so that the latency of its loads, root
-// and division passes behind the body.
+// Calls body(row, 1 / rms). Short rows go in groups that stay in the cache, and share one root and
+// one division: a row alone would wait for them.
 template <class Row, class Body, class Real = typename Row::Real>
 PYPTO_INLINE void for_each_normed_row(Extent extent, Rows x, Real eps, Body&& body) {
-  Real current = 0, next = 0;
-  for (int64_t row = 0; row <= extent.rows; ++row, current = next) {
-    if (row < extent.rows) {
-      next = 1 / std::sqrt(sum_of_squares(Row(x, row), extent.width) / extent.width + eps);
+  constexpr int64_t kMost = kLanes<Real>;
+  const int64_t group = std::clamp<int64_t>(kPiece / std::max<int64_t>(extent.width, 1), 1, kMost);
+  for (int64_t first = 0; first < extent.rows; first += group) {
+    const int64_t count = std::min(group, extent.rows - first);
+    Real inverses[kMost];
+    std::fill_n(inverses, kMost, 1);
+    for (int64_t i = 0; i < count; ++i) {
+      inverses[i] = sum_of_squares(Row(x, first + i), extent.width);
     }
-    if (row > 0) body(row - 1, current);
+    for (Real& each : inverses) each = 1 / std::sqrt(each / extent.width + eps);
+    for (int64_t i = 0; i < count; ++i) body(first + i, inverses[i]);
   }
 }
 
@@ -49,13 +100,27 @@ void forward(const Norm norm, Extent extent, Rows xs, Rows gates, Rows outs) {
   const Real* const scale = reinterpret_cast<const Real*>(norm.scale.data);
   for_each_normed_row<Row>(extent, xs, Real(norm.eps), [&](int64_t row, Real inverse) {
     const Row x(xs, row), gate(gates, row), out(outs, row);
+    using V = Vec<Real>;
+    const auto result = [&](V v, V weight, V z) __attribute__((always_inline)) {
+      v *= inverse;
+      v = (norm.round_unit ? rounded_unit(x, v) : v) * weight;
+      if constexpr (Gated) v = (norm.round_scaled ? x.rounded(v) : v) * silu(z);
+      return v;
+    };
+    int64_t done = 0;
+    if constexpr (kReadsPairs<Row>) {
+      for (; done + kPair <= extent.width; done += kPair) {
+        const EvenOdd v = load_pair(x.data + done), weight = load_pair(scale + done);
+        const EvenOdd z = Gated ? load_pair(gate.data + done) : EvenOdd{};
+        store_pair(out.data + done,
+                   {result(v.even, weight.even, z.even), result(v.odd, weight.odd, z.odd)});
+      }
+    }
     for_each_vec<Real>(
-        extent.width, PYPTO_VEC_BODY(i, count) {
-          auto v = x.get(i, count) * inverse;
-          v = (norm.round_unit ? x.rounded(v) : v) * load(scale + i, count);
-          if constexpr (Gated)
-            v = (norm.round_scaled ? x.rounded(v) : v) * silu(gate.get(i, count));
-          out.set(i, count, v);
+        extent.width - done, PYPTO_VEC_BODY(offset, count) {
+          const int64_t i = done + offset;
+          const V z = Gated ? gate.get(i, count) : V{};
+          out.set(i, count, result(x.get(i, count), load(scale + i, count), z));
         });
   });
 }

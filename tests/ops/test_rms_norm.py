@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from pypto_ops.core.op import OPS
+from pypto_ops.core.op import OPS, tensors_in
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
@@ -65,6 +65,19 @@ def test_a_saturated_gate_is_finite(device):
     args = torch.randn(2, 40), gate, torch.randn(40), 1e-6
     check_call(GATED, args, device)
     check_backward(GATED, args, device)
+
+
+@pytest.mark.parametrize("shape", [(37, 128), (19, 121), (3, 2050)], ids=str)
+def test_bf16_rows_in_groups_and_in_pairs_of_registers(shape, isa):
+    x, other, weight = (torch.randn(size).to(BF16) for size in (shape, shape, shape[-1]))
+    x *= 2.0 ** torch.randint(-9, 9, (len(x), 1))
+    x[1, 3], x[2, 4] = math.inf, math.nan
+    x.view(torch.int16)[2, 5] = -1  # The NaN that a rounding would most easily lose.
+    for op, args in calls(x, other, weight):
+        actual, expected = (tensors_in(run(*args))[0] for run in (op, op.reference))
+        assert torch.equal(actual.isnan(), expected.isnan())
+        assert (actual != expected)[~expected.isnan()].float().mean() < 0.01
+        check_call(op, args, "cpu")
 
 
 @pytest.mark.parametrize("shape", [(3, 1), (300, 130), (70, 4099), (2, 70_001)], ids=str)
