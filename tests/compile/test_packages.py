@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import math
+import subprocess
+import sys
 
 import torch
 
@@ -39,6 +41,15 @@ class Calls(torch.nn.Module):
         return results, torch.ops.pypto.masked_fill(scores, mask, -math.inf)
 
 
+# In a new process, since torch cannot load a package once `pypto` has been imported.
+RUN_PACKAGE = """
+import sys, torch, torch._inductor, pypto_ops
+package, inputs, outputs = sys.argv[1:]
+args = torch.load(inputs)
+torch.save((torch._inductor.aoti_load_package(package)(*args), args), outputs)
+"""
+
+
 def test_inf_and_nan_in_every_scalar_argument(tmp_path):
     calls = list(calls_with_inf_or_nan())
     assert {"masked_fill_gt_", "axpy", "attention"} <= {op.name for op, _ in calls}
@@ -47,13 +58,15 @@ def test_inf_and_nan_in_every_scalar_argument(tmp_path):
     def inputs():
         return [list(tensors_in(copy_to(args, "cpu"))) for _, args in calls], scores, scores > 0
 
-    module, ours, theirs = Calls(calls), inputs(), inputs()
-    path = torch._inductor.aoti_compile_and_package(
+    module, args = Calls(calls), inputs()
+    package, given, returned = (tmp_path / name for name in ("calls.pt2", "in.pt", "out.pt"))
+    torch._inductor.aoti_compile_and_package(
         torch.export.export(module, inputs()),
-        package_path=str(tmp_path / "calls.pt2"),
+        package_path=str(package),
         inductor_configs={"aot_inductor.compile_wrapper_opt_level": "O0"},
     )
-    actual = torch._inductor.aoti_load_package(path)(*ours)
+    torch.save(args, given)
+    subprocess.run([sys.executable, "-c", RUN_PACKAGE, package, given, returned], check=True)
     torch.testing.assert_close(
-        (actual, ours), (module(*theirs), theirs), rtol=0, atol=0, equal_nan=True
+        torch.load(returned), (module(*args), args), rtol=0, atol=0, equal_nan=True
     )
