@@ -8,20 +8,20 @@ from torch._inductor.codegen.common import get_scheduling_for_device, init_backe
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
+from pypto_ops.compile.finders import FINDERS
 from pypto_ops.compile.nodes import value_of
 from pypto_ops.compile.rewrite import rewrite
-from pypto_ops.compile.rules import RULES
 
 
-def _forced_rules(choice: Any) -> list[str] | None:
+def _forced_rewrites(choice: Any) -> list[str] | None:
     if choice is None:
         return None
     if choice == "all":
-        return list(RULES)
-    if isinstance(choice, (list, tuple, set)) and all(name in RULES for name in choice):
+        return list(FINDERS)
+    if isinstance(choice, (list, tuple, set)) and all(name in FINDERS for name in choice):
         return list(choice)
     raise ValueError(
-        f'options["rewrites"] must be "all" or a list drawn from {list(RULES)}, got {choice!r}'
+        f'options["rewrites"] must be "all" or a list drawn from {list(FINDERS)}, got {choice!r}'
     )
 
 
@@ -45,11 +45,11 @@ def backend(
 ) -> Callable[..., Any]:
     """Rewrites plain PyTorch into our ops, then compiles with Inductor where it has the device.
 
-    `options["rewrites"]` names the rules to apply whatever their speed. `mode` and the other
+    `options["rewrites"]` names the rewrites to apply whatever their speed. `mode` and the other
     options are Inductor's.
     """
     inductor_options = dict(options or {})
-    rewrite(module, _forced_rules(inductor_options.pop("rewrites", None)))
+    rewrite(module, _forced_rewrites(inductor_options.pop("rewrites", None)))
     # Not compile_fx itself: torch_npu hooks this wrapper to set up its own code generator.
     inductor = torch._TorchCompileInductorWrapper(mode, inductor_options, None)
     if not _inductor_serves(module):

@@ -12,7 +12,7 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch.fx import GraphModule
 
 
-def fingerprint(package: Path) -> str:
+def package_hash(package: Path) -> str:
     """A hash of the package's Python source and compiled libraries. Unlike a version number, it
     also changes with an edit or a rebuild."""
     digest = hashlib.sha256()
@@ -25,13 +25,13 @@ def fingerprint(package: Path) -> str:
 class _CacheKey(CustomGraphModulePass):
     def __init__(self) -> None:
         # Read now, so that an upgrade on disk cannot lend its key to a process with the old code.
-        self._fingerprint = fingerprint(Path(__file__).parents[1])
+        self._hash = package_hash(Path(__file__).parents[1])
 
     def __call__(self, gm: GraphModule) -> None:
         """Changes nothing: the pass is registered for its `uuid`."""
 
     def uuid(self) -> str:
-        return self._fingerprint
+        return self._hash
 
 
 def register() -> None:

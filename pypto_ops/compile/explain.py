@@ -15,6 +15,7 @@ class Occurrence:
     """One formula that the backend recognised."""
 
     rule: str
+    """The name of the op that stands for it, as in `options["rewrites"]`."""
     file: str
     line: int
     reason: str | None
@@ -64,7 +65,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
 
     def collect(module: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
         occurrences.extend(
-            Occurrence(decision.rule, *_innermost_frame(decision.stack_trace), decision.reason)
+            Occurrence(decision.op, *_innermost_frame(decision.stack_trace), decision.reason)
             for decision in rewrite(module)
         )
         return module.forward

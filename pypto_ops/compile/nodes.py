@@ -157,7 +157,7 @@ def _attention(
     return query, key, value, attn_mask, dropout_p, is_causal, scale
 
 
-# Each signature lists only the arguments that the rules understand. A call with any other
+# Each signature lists only the arguments that the finders understand. A call with any other
 # (`alpha=`, `out=`, `rounding_mode=`) fails to bind, and so matches nothing.
 _SIGNATURES: dict[str, Callable[..., tuple[Any, ...]]] = {
     **dict.fromkeys(("neg", "rsqrt", "sqrt", "square", "sigmoid", "tanh", "contiguous"), _unary),
@@ -167,7 +167,7 @@ _SIGNATURES: dict[str, Callable[..., tuple[Any, ...]]] = {
     **dict.fromkeys(
         ("masked_fill", "masked_fill_"), lambda input, mask, value: (input, mask, value)
     ),
-    # For these, the rule reads the result's dtype or shape.
+    # For these, the finder reads the result's dtype or shape.
     **dict.fromkeys(("cast", "reshape", "expand"), lambda input, *args, **kwargs: (input,)),
     "cat": _join,
     "chunk": lambda input, chunks, dim=0: (input, chunks, _axis(input, dim)),
@@ -194,7 +194,7 @@ _SIGNATURES: dict[str, Callable[..., tuple[Any, ...]]] = {
     ),
     "scaled_dot_product_attention": _attention,
     "silu": lambda input, inplace=False: (input, inplace),
-    # The rule compares the result's dtype with the input's, which settles `dtype`.
+    # The finder compares the result's dtype with the input's, which settles `dtype`.
     "softmax": lambda input, dim, _stacklevel=3, dtype=None: (input, _axis(input, dim)),
     "split": lambda input, sizes, dim=0: (input, sizes, _axis(input, dim)),
     "stack": _stack,
@@ -231,8 +231,8 @@ def _swaps_last_axes(node: Node) -> bool:
     return node.target == "permute" and node.args[1:] in ((0, 2, 1), ((0, 2, 1),))
 
 
-def name_of(node: Any) -> str | None:
-    """The operation's one name, if the rules know it."""
+def operation_of(node: Any) -> str | None:
+    """The operation's one name, if the finders know it."""
     if not isinstance(node, Node):
         return None
     if _swaps_last_axes(node):
@@ -244,7 +244,7 @@ def name_of(node: Any) -> str | None:
 
 def parse(node: Any, name: str) -> tuple[Any, ...] | None:
     """The arguments of `node`, defaults included, if it is a call of `name`."""
-    if name_of(node) != name:
+    if operation_of(node) != name:
         return None
     args = [_literal(arg) for arg in node.args[: 1 if _swaps_last_axes(node) else None]]
     kwargs = {key: _literal(arg) for key, arg in node.kwargs.items()}

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from pypto_ops.compile.nodes import SYMBOLIC, parse, same_layout, value_of
-from pypto_ops.compile.proposals import Proposal
+from pypto_ops.compile.proposals import Finder
 from pypto_ops.core.op import OPS
 
 _COMMUTATIVE = ("add", "mul")
@@ -19,7 +19,7 @@ _COMMUTATIVE = ("add", "mul")
 
 @dataclass(frozen=True)
 class Match:
-    """The arguments that a pattern named, and the nodes that it would replace."""
+    """The arguments that a pattern captured, and the nodes that it would replace."""
 
     names: Mapping[str, Any] = field(default_factory=dict)
     nodes: frozenset[Node] = frozenset()
@@ -46,16 +46,16 @@ def same(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-def named(name: str, pattern: Pattern) -> Pattern:
+def captured(name: str, pattern: Pattern) -> Pattern:
     """What `pattern` matches, under a name. Each use of one name must match the same thing."""
 
-    def match_named(arg: Any, match: Match) -> Iterator[Match]:
+    def match_captured(arg: Any, match: Match) -> Iterator[Match]:
         if name not in match.names:
             yield from pattern(arg, Match({**match.names, name: arg}, match.nodes))
         elif same(match[name], arg):
             yield from pattern(arg, match)
 
-    return match_named
+    return match_captured
 
 
 def where(accepts: Callable[[Any], bool]) -> Pattern:
@@ -64,18 +64,18 @@ def where(accepts: Callable[[Any], bool]) -> Pattern:
 
 
 def anything(name: str) -> Pattern:
-    return named(name, where(lambda value: True))
+    return captured(name, where(lambda value: True))
 
 
 def tensor(name: str) -> Pattern:
-    return named(name, where(lambda value: isinstance(value, torch.Tensor)))
+    return captured(name, where(lambda value: isinstance(value, torch.Tensor)))
 
 
 def number(name: str) -> Pattern:
-    return named(name, where(lambda value: isinstance(value, (int, float, *SYMBOLIC))))
+    return captured(name, where(lambda value: isinstance(value, (int, float, *SYMBOLIC))))
 
 
-def either(*patterns: Pattern) -> Pattern:
+def one_of(*patterns: Pattern) -> Pattern:
     return lambda arg, match: (found for pattern in patterns for found in pattern(arg, match))
 
 
@@ -122,14 +122,14 @@ def changed_dtype(pattern: Pattern) -> Pattern:
 
 
 def maybe_cast(pattern: Pattern) -> Pattern:
-    """`pattern`, with or without a change of dtype after it. The rule must check the dtypes."""
-    return either(changed_dtype(pattern), pattern)
+    """`pattern`, with or without a change of dtype after it. The finder checks the dtypes."""
+    return one_of(changed_dtype(pattern), pattern)
 
 
 def reshaped(pattern: Pattern) -> Pattern:
-    """The elements of `pattern` in their order, under another shape. The rule must check it."""
+    """The elements of `pattern` in their order, under another shape. The finder checks that."""
     any_axis = where(lambda axis: True)
-    forms = either(call("reshape", pattern), call("flatten", pattern, any_axis, any_axis))
+    forms = one_of(call("reshape", pattern), call("flatten", pattern, any_axis, any_axis))
 
     def match_reshaped(arg: Any, match: Match) -> Iterator[Match]:
         for found in forms(arg, match):
@@ -144,19 +144,19 @@ def transposed(pattern: Pattern) -> Pattern:
     return call("transpose", pattern, -2, -1)
 
 
-def formula(rule: Callable[[Node], Iterator[Proposal]], *patterns: Any) -> Pattern:
-    """What another rule finds, or a call of the op of its name, with arguments that match."""
+def formula(finder: Finder, *patterns: Any) -> Pattern:
+    """What another finder finds, or a call of the op of its name, with arguments that match."""
 
     def match_formula(node: Any, match: Match) -> Iterator[Match]:
         if not isinstance(node, Node):
             return
-        op = OPS[getattr(torch.ops.pypto, rule.__name__).default]
+        op = OPS[getattr(torch.ops.pypto, finder.__name__).default]
         if node.target in (op.overload, op.overload.overloadpacket) and not node.kwargs:
             # Autocast lowers the operands of this call, and would not those of a larger op.
             is_lowered = op.autocast and value_of(node).dtype != value_of(node.args[0]).dtype
             calls = [] if is_lowered else [(node.args, frozenset([node]))]
         else:
-            calls = [(proposal.call.args, proposal.steps) for proposal in rule(node)]
+            calls = [(proposal.call.args, proposal.steps) for proposal in finder(node)]
         for args, steps in calls:
             extended = Match(match.names, match.nodes | steps)
             yield from _match_all(patterns, op.with_defaults(args), extended)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from pypto_ops.compile.nodes import hint_of, name_of, value_of
+from pypto_ops.compile.nodes import hint_of, operation_of, value_of
 from pypto_ops.compile.proposals import Proposal, fake_of
 from pypto_ops.core.native import native
 
@@ -99,7 +99,7 @@ def _ends_fusion(node: Node, neighbours: Callable[[Node], Any]) -> bool:
     if _aliases_its_input(node):
         return all(_ends_fusion(each, neighbours) for each in neighbours(node))
     products = ("linear", "scaled_dot_product_attention")
-    return node.op in ("placeholder", "output") or name_of(node) in products
+    return node.op in ("placeholder", "output") or operation_of(node) in products
 
 
 def _rowwise(proposal: Proposal, *, inference: bool, training: bool) -> str | None:
@@ -133,7 +133,7 @@ def _without_gradients(proposal: Proposal) -> str | None:
     return _NO_BACKWARD if _trains(proposal) else None
 
 
-# A rule that is not here is off on the CPU.
+# An op that is not here is off on the CPU.
 _ON_THE_CPU: dict[str, Callable[[Proposal], str | None]] = {
     **dict.fromkeys(("attention", "causal_conv1d", "mhc_pre", "mhc_post"), _always),
     **dict.fromkeys(_BLOCKS, _cpu_block),
@@ -159,7 +159,7 @@ def _several_launches(proposal: Proposal) -> str | None:
     return _one_launch(proposal) if len(proposal.steps) == 1 else None
 
 
-# A rule that is not here is on wherever it replaces several launches.
+# An op that is not here is on wherever it replaces several launches.
 _ON_THE_NPU: dict[str, Callable[[Proposal], str | None]] = {
     **dict.fromkeys(_BLOCKS, partial(_block, most_rows=1)),
     "attention": _one_launch,
@@ -168,13 +168,13 @@ _ON_THE_NPU: dict[str, Callable[[Proposal], str | None]] = {
 }
 
 
-def why_slower(rule: str, proposal: Proposal) -> str | None:
+def why_slower(op: str, proposal: Proposal) -> str | None:
     """Why the formula is better left as it is, or None if the op is expected to be faster."""
     operand = _arguments(proposal)[0]
     if operand.device.type == "cpu":
-        return _ON_THE_CPU[rule](proposal) if rule in _ON_THE_CPU else _FUSES
+        return _ON_THE_CPU[op](proposal) if op in _ON_THE_CPU else _FUSES
     if operand.device.type != "npu":
         return f"there is no kernel for {operand.device.type}"
     if operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"there is no NPU kernel for {operand.dtype}"
-    return _ON_THE_NPU.get(rule, _several_launches)(proposal)
+    return _ON_THE_NPU.get(op, _several_launches)(proposal)

@@ -1,4 +1,4 @@
-"""What a rule proposes: the nodes to take out of a graph, and the calls to put in."""
+"""What a finder proposes: the nodes to take out of a graph, and the calls to put in."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -101,6 +101,10 @@ class Proposal:
             old.replace_all_uses_with(new)
         for node in sorted(self.steps, reverse=True):
             graph.erase_node(node)
+
+
+# Yields the ways to replace one op's formula at a node, best first. It has the op's name.
+Finder = Callable[[Node], Iterator[Proposal]]
 
 
 def propose(

@@ -1,4 +1,4 @@
-"""Applies the rules to a Dynamo graph, where they keep its meaning and are faster."""
+"""Puts our ops into a Dynamo graph, where they keep its meaning and are faster."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -7,10 +7,10 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from pypto_ops.compile.effects import Effects
+from pypto_ops.compile.finders import FINDERS
 from pypto_ops.compile.nodes import is_plain, same_layout, same_sizes, value_of
 from pypto_ops.compile.policy import why_slower
 from pypto_ops.compile.proposals import Proposal
-from pypto_ops.compile.rules import RULES
 
 # Regions whose bodies run as ordinary graphs. Others, such as flex attention's score function,
 # may hold only operations that their own code generator knows.
@@ -23,19 +23,19 @@ _OTHER_STRIDES = "the op's result would have other strides"
 class Decision:
     """What became of one formula: `reason` says why it was left, or is None."""
 
-    rule: str
+    op: str
     stack_trace: str
     reason: str | None
 
 
 def rewrite(module: GraphModule, forced: Collection[str] | None = None) -> list[Decision]:
-    """Rewrites `module` in place, by the rules in `forced`, or else by those that are faster."""
+    """Rewrites `module` in place, with the ops in `forced`, or else with those that are faster."""
     decisions = []
     for graph_module in _ordinary_graphs(module):
         effects = Effects(graph_module.graph)
-        for rule in RULES:
-            if forced is None or rule in forced:
-                decisions += _sweep(graph_module.graph, rule, effects, by_speed=forced is None)
+        for op in FINDERS:
+            if forced is None or op in forced:
+                decisions += _sweep(graph_module.graph, op, effects, by_speed=forced is None)
         graph_module.recompile()
     return decisions
 
@@ -51,18 +51,18 @@ def _ordinary_graphs(module: GraphModule) -> Iterator[GraphModule]:
         yield from _ordinary_graphs(getattr(module, body))
 
 
-def _sweep(graph: Graph, rule: str, effects: Effects, by_speed: bool) -> list[Decision]:
+def _sweep(graph: Graph, op: str, effects: Effects, by_speed: bool) -> list[Decision]:
     decisions = []
     reported: set[Node] = set()
     # Last node first, so that a whole formula is tried before the parts inside it.
     for node in reversed(graph.nodes):
         left: tuple[Proposal, str] | None = None
-        for proposal in map(_with_queries, filter(_op_accepts, RULES[rule](node))):
+        for proposal in map(_with_queries, filter(_op_accepts, FINDERS[op](node))):
             reason = _why_unsafe(proposal, effects)
             if reason is None and by_speed:
-                reason = why_slower(rule, proposal)
+                reason = why_slower(op, proposal)
             if reason is None:
-                decisions.append(Decision(rule, proposal.last.stack_trace or "", None))
+                decisions.append(Decision(op, proposal.last.stack_trace or "", None))
                 proposal.apply(graph)
                 left = None
                 break
@@ -70,7 +70,7 @@ def _sweep(graph: Graph, rule: str, effects: Effects, by_speed: bool) -> list[De
                 left = proposal, reason
         if left is not None and reported.isdisjoint(left[0].steps):
             reported |= left[0].steps
-            decisions.append(Decision(rule, left[0].last.stack_trace or "", left[1]))
+            decisions.append(Decision(op, left[0].last.stack_trace or "", left[1]))
     return decisions[::-1]
 
 
@@ -81,7 +81,7 @@ def _op_accepts(proposal: Proposal) -> bool:
     try:
         pairs = [(new.value, value_of(old)) for old, new in proposal.results.items()]
     except (IndexError, RuntimeError, TypeError, ValueError):
-        # The op's fake holds all its checks, so the rules need not repeat them.
+        # The op's fake holds all its checks, so the finders need not repeat them.
         return False
     return all(
         (ours.dtype, ours.device) == (theirs.dtype, theirs.device)
@@ -122,9 +122,8 @@ def _why_unsafe(proposal: Proposal, effects: Effects) -> str | None:
         return "a write or a change of mode comes between its steps"
     if any(map(effects.is_reshaped, [*operands, *steps])):
         return "a tensor's shape is changed in place"
-    saved = (*operands, *list(proposal.results)[1:])
     if any(value_of(node).requires_grad for node in proposal.results) and any(
-        effects.is_written_after(node, last) for node in saved
+        effects.is_written_after(node, last) for node in operands
     ):
         return "an operand that backward may need is overwritten later"
     if not all(same_layout(new.value, value_of(old)) for old, new in proposal.results.items()):

@@ -29,10 +29,9 @@ class _Respelling(TorchFunctionMode):
 
 
 def register(op: Op) -> None:
-    library = library_for(op.overload.namespace)
+    expand, library = partial(_expand, op), library_for(op.overload.namespace)
     for overload in {op.overload, op.inner}:
-        rule = partial(_expand, op)
-        torch.library.register_torch_dispatch(overload, FunctionalTensorMode, rule, lib=library)
+        torch.library.register_torch_dispatch(overload, FunctionalTensorMode, expand, lib=library)
 
 
 def _expand(

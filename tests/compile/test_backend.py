@@ -61,7 +61,7 @@ def every_formula(x, weight, mask):
     return sinkhorn(heads.view(-1, 4, 4))
 
 
-def rules_on(device, rows, width, dtype=torch.float32):
+def rewrites_on(device, rows, width, dtype=torch.float32):
     x, weight = (torch.zeros(n, width, dtype=dtype, device=device) for n in (rows, width))
     found = pypto_ops.explain(every_formula, x, weight, x > 0)
     return {occurrence.rule for occurrence in found.rewritten}
@@ -76,7 +76,7 @@ def rules_on(device, rows, width, dtype=torch.float32):
     ],
 )
 def test_cpu_policy(rows, width, expected):
-    assert rules_on("cpu", rows, width) == expected
+    assert rewrites_on("cpu", rows, width) == expected
 
 
 @pytest.mark.parametrize("rows", [64, 65])
@@ -149,7 +149,7 @@ def test_the_loss_trains_under_inductor_without_its_logits():
 
 
 def test_device_without_kernels_gets_no_rewrite():
-    assert rules_on("meta", 1, 512) == set()
+    assert rewrites_on("meta", 1, 512) == set()
 
 
 def test_npu_gets_the_rewrites_that_save_launches(npu):

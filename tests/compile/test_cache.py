@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import pypto_ops
-from pypto_ops.compile.cache import fingerprint
+from pypto_ops.compile.cache import package_hash
 
 # Each run is a process of its own, forked after the import of Inductor, which takes seconds.
 PROGRAM = """
@@ -44,11 +44,11 @@ def test_changed_lowering_meets_no_stale_code(tmp_path):
     assert output.splitlines() == ["3.0 0", "3.0 1", "-1.0 0"]
 
 
-@pytest.mark.parametrize("name", ["compile/rules/norm.py", "ops/new.py", "libpypto_ops.so"])
+@pytest.mark.parametrize("name", ["compile/finders/norm.py", "ops/new.py", "libpypto_ops.so"])
 def test_key_follows_every_source_and_library(name, tmp_path):
-    for old in ("compile/rules/norm.py", "ops/axpy.py", "libpypto_ops.so"):
+    for old in ("compile/finders/norm.py", "ops/axpy.py", "libpypto_ops.so"):
         (tmp_path / old).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / old).write_text("old")
-    before = fingerprint(tmp_path)
+    before = package_hash(tmp_path)
     (tmp_path / name).write_text("new")
-    assert fingerprint(tmp_path) != before
+    assert package_hash(tmp_path) != before

@@ -76,7 +76,7 @@ def test_later_calls_count_only_if_they_change_an_operand(later, applied):
 
     backend = Rewriting()
     torch.compile(fn, backend=backend)(*torch.randn(2, 8, 8, requires_grad=True))
-    assert [rule for rule in backend.applied if rule != "linear"] == applied
+    assert [op for op in backend.applied if op != "linear"] == applied
 
 
 @pytest.mark.parametrize(("dtype", "applied"), [(torch.bfloat16, []), (torch.float32, ["axpy"])])

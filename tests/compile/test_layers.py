@@ -52,7 +52,7 @@ BLOCKS = ["mlp_block", "qkv_block", "output_block", "qk_norm_rope"]
     }
 )
 def test_blocks(fn, expected):
-    assert check(fn, torch.randn(2, 3, 8), torch.randn(8, 8), rules=BLOCKS).applied == expected
+    assert check(fn, torch.randn(2, 3, 8), torch.randn(8, 8), rewrites=BLOCKS).applied == expected
 
 
 def gated_norm(x, gate, w):
@@ -98,7 +98,10 @@ def from_state(x, w, state, *, stored=slice(-3, None), between=lambda state: Non
         "the weight is in the state": (lambda x, w, s: from_state(x, s[0, :, None], s), []),
         "no new tokens": (lambda x, w, state: from_state(x.new_empty(0), w, state), []),
         "strided": (lambda x, w, state: convolve(x, w, stride=2), []),
-        "two channels a group": (lambda x, w, state: convolve(x.repeat(1, 2, 1), w.repeat(1, 2, 1)), []),
+        "two channels a group": (
+            lambda x, w, state: convolve(x.repeat(1, 2, 1), w.repeat(1, 2, 1)),
+            [],
+        ),
     }
 )
 def test_convolution(fn, expected):

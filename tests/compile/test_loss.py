@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 
 from .tracing import Rewriting, assert_trains_like_eager, cases, check
 
-RULE = "linear_cross_entropy"
+LOSS = "linear_cross_entropy"
 WORDS = 6  # As many as there are tokens in a row, so that mixing up the axes raises no error.
 
 
@@ -90,14 +90,14 @@ LEFT = {
 }
 
 
-@cases({name: (fn, [RULE] * (name in FOUND)) for name, fn in (FOUND | LEFT).items()})
+@cases({name: (fn, [LOSS] * (name in FOUND)) for name, fn in (FOUND | LEFT).items()})
 def test_spellings(fn, expected):
-    assert check(fn, *inputs(), rules=[RULE]).applied == expected
+    assert check(fn, *inputs(), rewrites=[LOSS]).applied == expected
 
 
 def test_says_that_the_logits_are_read():
-    backend = check(with_accuracy, *inputs(), rules=[RULE])
-    assert backend.reasons == {RULE: "an intermediate value is used elsewhere"}
+    backend = check(with_accuracy, *inputs(), rewrites=[LOSS])
+    assert backend.reasons == {LOSS: "an intermediate value is used elsewhere"}
 
 
 @pytest.mark.parametrize("fn", [shifted_logits, sizes_from_logits])
@@ -106,7 +106,7 @@ def test_trains_with_any_number_of_tokens(fn):
     compiled = backend.compile(fn, dynamic=True)
     for tokens in (5, 9):
         assert_trains_like_eager(compiled, fn, *inputs(tokens))
-    assert backend.applied == [RULE]
+    assert backend.applied == [LOSS]
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -116,4 +116,4 @@ def test_bf16_keeps_the_losss_dtype(autocast):
             return flat(F.linear(x, w), t, reduction="none")
 
     x, w, t = inputs(16, torch.float32 if autocast else torch.bfloat16)
-    assert check(fn, x, w, t, rules=[RULE]).applied == [RULE]
+    assert check(fn, x, w, t, rewrites=[LOSS]).applied == [LOSS]

@@ -1,4 +1,4 @@
-"""The rules on transformers' own code."""
+"""The rewrites on transformers' own code."""
 
 from collections import Counter
 
@@ -19,7 +19,7 @@ def test_loss_of_a_causal_model(family, count):
     def step(tokens):
         return model(tokens, labels=tokens, num_items_in_batch=count, use_cache=False).loss
 
-    backend = Rewriting(rules=["linear_cross_entropy", "geglu"])
+    backend = Rewriting(rewrites=["linear_cross_entropy", "geglu"])
     losses = backend.compile(step)(tokens), step(tokens)
     torch.testing.assert_close(*losses)
     torch.testing.assert_close(*(torch.autograd.grad(x, [*model.parameters()]) for x in losses))
@@ -28,7 +28,7 @@ def test_loss_of_a_causal_model(family, count):
 
 @torch.no_grad()
 def compare_steps(model, new_cache):
-    """The rules that a prompt and then one token use, whose logits must be stock's."""
+    """The ops that a prompt and then one token use, whose logits must be stock's."""
     caches, found = (new_cache(), new_cache()), []
     for tokens in (torch.randint(32, (2, 5)), torch.randint(32, (2, 1))):
         backend = Rewriting()

@@ -8,23 +8,23 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
+from pypto_ops.compile.finders import FINDERS
 from pypto_ops.compile.rewrite import rewrite
-from pypto_ops.compile.rules import RULES
 from pypto_ops.testing.compare import assert_accurate
 from pypto_ops.testing.maker import copy_to, to_fp64
 
 
 class Rewriting:
-    """A backend that applies the rules whatever their speed, and keeps what it did."""
+    """A backend that applies the rewrites whatever their speed, and keeps what it did."""
 
-    def __init__(self, *, autograd=False, rules=RULES):
-        self.rules = rules
+    def __init__(self, *, autograd=False, rewrites=FINDERS):
+        self.rewrites = rewrites
         self.autograd = autograd
         self.modules = []
         self.decisions = []
 
     def __call__(self, module, example_inputs):
-        decisions = rewrite(module, self.rules)
+        decisions = rewrite(module, self.rewrites)
         # AOTAutograd may ask Dynamo to trace again, and then this attempt does not count.
         compiled = aot_eager(module, example_inputs) if self.autograd else module.forward
         self.modules.append(module)
@@ -36,11 +36,11 @@ class Rewriting:
 
     @property
     def applied(self):
-        return [decision.rule for decision in self.decisions if decision.reason is None]
+        return [decision.op for decision in self.decisions if decision.reason is None]
 
     @property
     def reasons(self):
-        return {decision.rule: decision.reason for decision in self.decisions if decision.reason}
+        return {decision.op: decision.reason for decision in self.decisions if decision.reason}
 
     def listing(self):
         """The last graph's calls, under names that do not vary between torch releases."""
@@ -58,9 +58,9 @@ class Rewriting:
         return "\n".join(lines)
 
 
-def check(fn, *args, dynamic=False, rules=RULES):
+def check(fn, *args, dynamic=False, rewrites=FINDERS):
     """Compares results, their strides and the arguments afterwards with eager's."""
-    backend = Rewriting(rules=rules)
+    backend = Rewriting(rewrites=rewrites)
     ours, theirs, wide = copy_to(args, "cpu"), copy_to(args, "cpu"), to_fp64(args)
     actual = tree_leaves((backend.compile(fn, dynamic=dynamic)(*ours), ours))
     eager = tree_leaves((fn(*theirs), theirs))

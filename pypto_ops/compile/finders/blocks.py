@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pypto_ops.compile.finders.matmul import linear
+from pypto_ops.compile.finders.norm import rms_norm
+from pypto_ops.compile.finders.pointwise import swiglu
+from pypto_ops.compile.finders.rope import rope
 from pypto_ops.compile.nodes import same_sizes, value_of
 from pypto_ops.compile.patterns import (
     Match,
     Pattern,
     anything,
     call,
+    captured,
     downstream,
-    either,
     formula,
-    named,
     number,
+    one_of,
     reshaped,
     tensor,
 )
 from pypto_ops.compile.proposals import Expression, Proposal, method, propose
-from pypto_ops.compile.rules.matmul import linear
-from pypto_ops.compile.rules.norm import rms_norm
-from pypto_ops.compile.rules.pointwise import swiglu
-from pypto_ops.compile.rules.rope import rope
 
 
 def _norm(x: Pattern, weight: str) -> Pattern:
@@ -48,11 +48,11 @@ def _heads(name: str) -> Pattern:
 
 
 def _rotated(name: str) -> Pattern:
-    heads = either(_norm(_heads(name), f"{name}_norm_weight"), _heads(name))
+    heads = one_of(_norm(_heads(name), f"{name}_norm_weight"), _heads(name))
     return formula(rope, call("transpose", heads, -3, -2), tensor("cos"), tensor("sin"), False, 0)
 
 
-_NORMED = named("normed", _norm(tensor("x"), "norm_weight"))
+_NORMED = captured("normed", _norm(tensor("x"), "norm_weight"))
 _GATED = formula(swiglu, _projection("gate", _NORMED), _projection("up", _NORMED), None)
 _MLP = call("add", tensor("x"), _projection("down", _GATED))
 _OUTPUT = call("add", tensor("residual"), _projection("out", tensor("x")))

@@ -11,8 +11,8 @@ from pypto_ops.compile.patterns import (
     Match,
     anything,
     call,
-    either,
-    named,
+    captured,
+    one_of,
     reshaped,
     tensor,
 )
@@ -29,12 +29,12 @@ _ATTENTION = call(
 )
 
 _HEADS, _ALL = tensor("heads"), slice(None)
-_WITH_NEW_AXIS = either(
+_WITH_NEW_AXIS = one_of(
     call("unsqueeze", _HEADS, -3),
     *(call("getitem", _HEADS, (_ALL, _ALL, None, *[_ALL] * count)) for count in range(3)),
 )
-_REPEATED = either(
-    reshaped(named("expanded", call("expand", _WITH_NEW_AXIS))),
+_REPEATED = one_of(
+    reshaped(captured("expanded", call("expand", _WITH_NEW_AXIS))),
     call("repeat_interleave", _HEADS, -3),
 )
 

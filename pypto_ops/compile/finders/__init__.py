@@ -1,11 +1,6 @@
 """The formulas that the backend recognises, by the name of the op that replaces each."""
 
-from collections.abc import Callable, Iterator
-
-from torch.fx import Node
-
-from pypto_ops.compile.proposals import Proposal
-from pypto_ops.compile.rules import (
+from pypto_ops.compile.finders import (
     blocks,
     convolution,
     loss,
@@ -16,10 +11,10 @@ from pypto_ops.compile.rules import (
     rope,
     sinkhorn,
 )
+from pypto_ops.compile.proposals import Finder
 
-# A rule yields its proposals for a node, best first. Rules run in this order, so a formula comes
-# before those that it is made of.
-RULES: dict[str, Callable[[Node], Iterator[Proposal]]] = {
+# They run in this order, so a formula comes before those that it is made of.
+FINDERS: dict[str, Finder] = {
     "linear_cross_entropy": loss.linear_cross_entropy,
     "mhc_pre": mhc.mhc_pre,
     "mhc_post": mhc.mhc_post,

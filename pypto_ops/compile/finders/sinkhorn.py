@@ -11,9 +11,9 @@ from pypto_ops.compile.patterns import (
     Match,
     Pattern,
     call,
-    either,
-    named,
+    captured,
     number,
+    one_of,
     tensor,
 )
 from pypto_ops.compile.proposals import Proposal, propose
@@ -23,18 +23,18 @@ _SOFTMAX = call("softmax", tensor("x"), -1)
 
 def _plus_eps(term: Pattern) -> Pattern:
     # In place is as good as not: every value in the loop is its own fresh tensor.
-    return either(call("add", term, number("eps")), call("add_", term, number("eps")))
+    return one_of(call("add", term, number("eps")), call("add_", term, number("eps")))
 
 
 def _normalisation(axis: int, with_eps: bool) -> Pattern:
     total = call("sum", tensor("matrix"), axis, True)
     divisor = _plus_eps(total) if with_eps else total
-    return either(*(call(name, tensor("matrix"), divisor) for name in ("div", "div_")))
+    return one_of(*(call(name, tensor("matrix"), divisor) for name in ("div", "div_")))
 
 
 def _next_step(matrix: Node, pattern: Pattern, eps: dict[str, object]) -> Match | None:
     start = Match({"matrix": matrix, **eps})
-    step = named("result", pattern)
+    step = captured("result", pattern)
     return next((match for user in matrix.users for match in step(user, start)), None)
 
 

@@ -6,22 +6,22 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from pypto_ops.compile.finders.norm import rms_norm
 from pypto_ops.compile.nodes import slices_last_axis, value_of
 from pypto_ops.compile.patterns import (
     Match,
     Pattern,
     anything,
     call,
+    captured,
     downstream,
-    either,
     formula,
     maybe_cast,
-    named,
     number,
+    one_of,
     tensor,
 )
 from pypto_ops.compile.proposals import Proposal, method, propose
-from pypto_ops.compile.rules.norm import rms_norm
 
 _X = tensor("x")
 
@@ -29,8 +29,8 @@ _X = tensor("x")
 def _rotation(rotated: Pattern) -> Pattern:
     return call(
         "add",
-        call("mul", named("turned", maybe_cast(rotated)), tensor("sin")),
-        call("mul", named("straight", maybe_cast(_X)), tensor("cos")),
+        call("mul", captured("turned", maybe_cast(rotated)), tensor("sin")),
+        call("mul", captured("straight", maybe_cast(_X)), tensor("cos")),
     )
 
 
@@ -82,8 +82,8 @@ def _normed_and_rotated(name: str) -> Pattern:
     norm = formula(
         rms_norm, tensor(name), tensor(f"{name}_weight"), number("eps"), anything("style")
     )
-    moved = named(f"{name} moved", call("transpose", norm, -3, -2))
-    return formula(rope, either(moved, norm), tensor("cos"), tensor("sin"), False, 0)
+    moved = captured(f"{name} moved", call("transpose", norm, -3, -2))
+    return formula(rope, one_of(moved, norm), tensor("cos"), tensor("sin"), False, 0)
 
 
 _QUERIES, _KEYS = _normed_and_rotated("q"), _normed_and_rotated("k")

@@ -5,48 +5,51 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
+from pypto_ops.compile.finders.matmul import linear
+from pypto_ops.compile.finders.norm import rms_norm
+from pypto_ops.compile.finders.sinkhorn import sinkhorn
 from pypto_ops.compile.nodes import same_sizes, value_of
 from pypto_ops.compile.patterns import (
     Match,
     Pattern,
     anything,
     call,
+    captured,
     downstream,
     formula,
     maybe_cast,
-    named,
     number,
     reshaped,
     tensor,
     transposed,
 )
 from pypto_ops.compile.proposals import Proposal, propose
-from pypto_ops.compile.rules.matmul import linear
-from pypto_ops.compile.rules.norm import rms_norm
-from pypto_ops.compile.rules.sinkhorn import sinkhorn
 
 _STREAMS = tensor("streams")
 _WRITTEN = call(
     "mul",
-    call("unsqueeze", named("post as used", maybe_cast(tensor("post"))), -1),
+    call("unsqueeze", captured("post as used", maybe_cast(tensor("post"))), -1),
     call("unsqueeze", tensor("x"), -2),
 )
 _MIXED = call("matmul", transposed(maybe_cast(tensor("comb"))), _STREAMS)
-_POST = call("add", _WRITTEN, named("mixed", _MIXED))
+_POST = call("add", _WRITTEN, captured("mixed", _MIXED))
 
-_FLAT = named("flat", maybe_cast(reshaped(_STREAMS)))
+_FLAT = captured("flat", maybe_cast(reshaped(_STREAMS)))
 _NORMED = formula(rms_norm, _FLAT, None, number("norm_eps"), anything("style"))
-_PROJECTED = named("projected", formula(linear, _NORMED, maybe_cast(tensor("weight")), None))
+_PROJECTED = captured("projected", formula(linear, _NORMED, maybe_cast(tensor("weight")), None))
 
 
 def _logits(part: int) -> Pattern:
     """Part 0 gates the streams on their way in, part 1 on their way out, and part 2 mixes them."""
     projected = call(
-        "getitem", named("parts", call("split", _PROJECTED, anything("sizes"), -1)), part
+        "getitem", captured("parts", call("split", _PROJECTED, anything("sizes"), -1)), part
     )
     bias = call("getitem", call("split", tensor("bias"), anything("sizes"), -1), part)
     if part == 2:
-        projected, bias = named("matrices", reshaped(projected)), named("matrix", reshaped(bias))
+        projected, bias = (
+            captured("matrices", reshaped(projected)),
+            captured("matrix", reshaped(bias)),
+        )
     scale = call("getitem", call("unbind", tensor("scale"), -1), part)
     return call("add", call("mul", projected, scale), bias)
 

@@ -6,18 +6,18 @@ import torch
 from torch.fx import Node
 
 from pypto_ops.compile.nodes import same_sizes, slices_last_axis, value_of
-from pypto_ops.compile.patterns import Match, Pattern, anything, call, maybe_cast, named, tensor
+from pypto_ops.compile.patterns import Match, Pattern, anything, call, captured, maybe_cast, tensor
 from pypto_ops.compile.proposals import Expression, Proposal, method
 
 
 def _activated(x: Pattern) -> Pattern:
     options = anything("bias"), 1, anything("padding"), 1, anything("groups")
-    convolved = call("conv1d", named("input", x), tensor("weight"), *options)
-    return call("silu", call("getitem", named("convolved", convolved), anything("kept")), False)
+    convolved = call("conv1d", captured("input", x), tensor("weight"), *options)
+    return call("silu", call("getitem", captured("convolved", convolved), anything("kept")), False)
 
 
 _PADDED = _activated(tensor("x"))
-_HISTORY = named("history", maybe_cast(call("cat", tensor("state"), tensor("x"), -1)))
+_HISTORY = captured("history", maybe_cast(call("cat", tensor("state"), tensor("x"), -1)))
 _CONTINUED = _activated(_HISTORY)
 _STORE = call("copy_", tensor("state"), call("getitem", tensor("history"), anything("stored")))
 

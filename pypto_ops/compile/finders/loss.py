@@ -15,8 +15,8 @@ from pypto_ops.compile.patterns import (
     anything,
     call,
     changed_dtype,
-    either,
     number,
+    one_of,
     reshaped,
     tensor,
     transposed,
@@ -30,7 +30,7 @@ _LOSS = call(
     None,
     *map(anything, ("reduction", "ignore_index", "label_smoothing")),
 )
-_PRODUCT = either(
+_PRODUCT = one_of(
     call("linear", tensor("x"), tensor("weight"), anything("bias")),
     call("matmul", tensor("x"), transposed(tensor("weight"))),
     call("matmul", tensor("x"), tensor("columns")),

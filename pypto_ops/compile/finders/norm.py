@@ -5,41 +5,41 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from pypto_ops.compile.nodes import name_of, same_sizes, value_of
+from pypto_ops.compile.finders.pointwise import silu
+from pypto_ops.compile.nodes import operation_of, same_sizes, value_of
 from pypto_ops.compile.patterns import (
     Match,
     anything,
     call,
-    either,
+    captured,
     formula,
     maybe_cast,
-    named,
     number,
+    one_of,
     tensor,
 )
 from pypto_ops.compile.proposals import Proposal, propose
-from pypto_ops.compile.rules.pointwise import silu
 
 _X = maybe_cast(tensor("x"))
-_WIDE_X = named("wide", _X)
-_SQUARE = either(call("pow", _WIDE_X, 2), call("square", _WIDE_X), call("mul", _WIDE_X, _WIDE_X))
+_WIDE_X = captured("wide", _X)
+_SQUARE = one_of(call("pow", _WIDE_X, 2), call("square", _WIDE_X), call("mul", _WIDE_X, _WIDE_X))
 _VARIANCE = call("add", call("mean", _SQUARE, -1, True), number("eps"))
-_SCALED_X = named("scaled", _X)
-_NORMED = named(
+_SCALED_X = captured("scaled", _X)
+_NORMED = captured(
     "normed",
-    either(
-        call("mul", _SCALED_X, named("scale", maybe_cast(call("rsqrt", _VARIANCE)))),
+    one_of(
+        call("mul", _SCALED_X, captured("scale", maybe_cast(call("rsqrt", _VARIANCE)))),
         call("div", _SCALED_X, call("sqrt", _VARIANCE)),
     ),
 )
-_WEIGHT = named("factor", maybe_cast(tensor("weight")))
+_WEIGHT = captured("factor", maybe_cast(tensor("weight")))
 
 # In each form, "narrow" is the value that has been rounded back to x's dtype.
 _FORMS = (
-    ("cast_first", call("mul", named("narrow", maybe_cast(_NORMED)), tensor("weight"))),
-    ("one_plus", named("narrow", maybe_cast(call("mul", _NORMED, call("add", _WEIGHT, 1))))),
-    ("cast_last", named("narrow", maybe_cast(call("mul", _NORMED, _WEIGHT)))),
-    ("cast_first", named("narrow", maybe_cast(_NORMED))),
+    ("cast_first", call("mul", captured("narrow", maybe_cast(_NORMED)), tensor("weight"))),
+    ("one_plus", captured("narrow", maybe_cast(call("mul", _NORMED, call("add", _WEIGHT, 1))))),
+    ("cast_last", captured("narrow", maybe_cast(call("mul", _NORMED, _WEIGHT)))),
+    ("cast_first", captured("narrow", maybe_cast(_NORMED))),
 )
 _BUILT_IN = call("rms_norm", tensor("x"), 1, anything("weight"), anything("eps"))
 
@@ -71,7 +71,7 @@ def rms_norm(node: Node) -> Iterator[Proposal]:
         if eps is None:
             eps = torch.finfo(_wide_dtype(match.dtype("x"))).eps
         yield propose(op, (match["x"], match["weight"], eps, "cast_last"), match.nodes, node)
-    if name_of(node) not in ("mul", "div", "cast"):
+    if operation_of(node) not in ("mul", "div", "cast"):
         return
     for style, form in _FORMS:
         for match in form(node, Match()):
@@ -80,7 +80,7 @@ def rms_norm(node: Node) -> Iterator[Proposal]:
                 yield propose(op, args, match.nodes, node)
 
 
-_SUM = named("sum", call("add", tensor("x"), tensor("residual")))
+_SUM = captured("sum", call("add", tensor("x"), tensor("residual")))
 _NORM_OF_SUM = formula(rms_norm, _SUM, anything("weight"), anything("eps"), anything("style"))
 _UNGATED = formula(rms_norm, tensor("x"), tensor("weight"), anything("eps"), "cast_first")
 _GATED = maybe_cast(call("mul", _UNGATED, silu(maybe_cast(tensor("gate")))))

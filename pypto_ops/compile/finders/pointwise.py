@@ -11,9 +11,9 @@ from pypto_ops.compile.patterns import (
     Pattern,
     anything,
     call,
-    either,
-    named,
+    captured,
     number,
+    one_of,
     tensor,
     where,
 )
@@ -23,12 +23,12 @@ from pypto_ops.compile.proposals import Expression, Proposal, propose
 def _constant(name: str) -> Pattern:
     """A number fixed in the graph. An op would specialise on one that varies between calls,
     such as a learning rate, and each new value would then cost a compile."""
-    return named(name, where(lambda value: isinstance(value, (int, float))))
+    return captured(name, where(lambda value: isinstance(value, (int, float))))
 
 
 def silu(gate: Pattern) -> Pattern:
-    gate = named("activated", gate)
-    return either(call("silu", gate, False), call("mul", gate, call("sigmoid", gate)))
+    gate = captured("activated", gate)
+    return one_of(call("silu", gate, False), call("mul", gate, call("sigmoid", gate)))
 
 
 def _gated(gate: Pattern, up: Pattern) -> Pattern:
@@ -42,18 +42,18 @@ _CLAMPED_SWIGLU = _gated(
 )
 _GEGLU = call("mul", call("gelu", tensor("gate"), anything("approximate")), tensor("up"))
 
-_ABOVE = either(
+_ABOVE = one_of(
     call("gt", tensor("self"), _constant("threshold")),
     call("lt", _constant("threshold"), tensor("self")),
 )
 _FILL_ABOVE = call("masked_fill", tensor("self"), _ABOVE, _constant("value"))
 _FILL_ABOVE_IN_PLACE = call("masked_fill_", tensor("self"), _ABOVE, _constant("value"))
 _FILLS = {
-    name: call(name, tensor("self"), tensor("mask"), either(_constant("value"), tensor("value")))
+    name: call(name, tensor("self"), tensor("mask"), one_of(_constant("value"), tensor("value")))
     for name in ("masked_fill", "masked_fill_")
 }
 
-_SCALED = named("scaled", call("mul", _constant("alpha"), tensor("x")))
+_SCALED = captured("scaled", call("mul", _constant("alpha"), tensor("x")))
 _AXPY_FORMS = tuple(
     (call(name, tensor("y"), _SCALED), op, sign)
     for name, op, sign in (

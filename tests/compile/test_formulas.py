@@ -321,7 +321,7 @@ def layer(x, weight, cos, sin, eps):
     return sinkhorn((x.sin() + 0.5 * x).unflatten(-1, (4, 4)), eps=eps)
 
 
-LAYER_RULES = ["sinkhorn", "add_rms_norm", "rope", "swiglu", "masked_fill_gt", "axpy"]
+LAYER_OPS = ["sinkhorn", "add_rms_norm", "rope", "swiglu", "masked_fill_gt", "axpy"]
 
 
 def test_training_with_dynamic_shapes_compiles_once():
@@ -330,7 +330,7 @@ def test_training_with_dynamic_shapes_compiles_once():
     for tokens in (3, 5, 40):
         shapes = (2, tokens, 16), (16,), (tokens, 16), (tokens, 16)
         assert_trains_like_eager(compiled, layer, *map(torch.randn, shapes), 1e-3)
-    assert backend.applied == LAYER_RULES
+    assert backend.applied == LAYER_OPS
     assert_trains_like_eager(compiled, layer, *map(torch.randn, shapes), 0.25)
 
 
@@ -374,3 +374,31 @@ def test_gradients_keep_their_meaning(fn, expected):
     backend = Rewriting(autograd=True)
     assert_trains_like_eager(backend.compile(fn), fn, torch.randn(3, 8), torch.randn(8))
     assert backend.reasons == {"rms_norm": expected}
+
+
+def overwrites_attention(x, weight):
+    heads = (x * weight)[None, None]
+    return F.scaled_dot_product_attention(heads, heads, heads[..., :4]).mul_(2)
+
+
+def test_attentions_result_may_be_overwritten():
+    backend, fn = Rewriting(), overwrites_attention
+    assert_trains_like_eager(backend.compile(fn), fn, torch.randn(3, 8), torch.randn(8))
+    assert backend.applied == ["attention"]
+
+
+def test_a_sum_may_be_overwritten_after_its_norm():
+    def fn(x, y, weight):
+        total = x + y
+        return total.add_(rms_norm(total, weight))
+
+    def grads(function):
+        args = [arg.bfloat16().requires_grad_() for arg in (x, y, weight)]
+        return torch.autograd.grad(function(*args).sum(), args)
+
+    backend, (x, y), weight = Rewriting(), torch.randn(2, 3, 8), torch.randn(8)
+    actual = grads(backend.compile(fn))
+    torch.testing.assert_close(
+        actual, grads(lambda *args: sum(torch.ops.pypto.add_rms_norm(*args)))
+    )
+    assert backend.applied == ["add_rms_norm"]
