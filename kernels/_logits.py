@@ -20,6 +20,7 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_size,
     combine_axis,
+    on_chip,
     power_of_two_within,
     pto_dtype,
     steps_within_workspace,
@@ -187,7 +188,7 @@ class Sweep:
     ) -> None:
         for _ in pypto.loop(1):
             self.tile(self.width)
-            pypto.assemble(cast_to(self.carried(state, valid) * 1.0, out.dtype), [start, 0], out)
+            pypto.assemble(cast_to(on_chip(self.carried(state, valid)), out.dtype), [start, 0], out)
 
 
 def column(

@@ -32,6 +32,7 @@ from pypto_ops.kernels._common import (
     check_size,
     excess,
     jit_options,
+    on_chip,
     pto_dtype,
     steps_within_workspace,
 )
@@ -252,7 +253,7 @@ class _Gradients:
             _tile_for(key_sums.state.shape)
             keys.write(key_sums.read() * self.scale, tensors.grad_key, self.size)
             _tile_for(value_sums.state.shape)
-            keys.write(value_sums.read() * 1.0, tensors.grad_value, self.value_size)
+            keys.write(on_chip(value_sums.read()), tensors.grad_value, self.value_size)
 
     def of_keys(self, head: pypto.SymInt) -> None:
         for start in pypto.loop(0, self.sequence.keys, KEYS):

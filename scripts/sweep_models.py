@@ -241,7 +241,7 @@ class Calls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class Outcome(NamedTuple):
+class Comparison(NamedTuple):
     """The ops that ran, the checks that differed, and those that the stock model itself fails."""
 
     ops: tuple[str, ...]
@@ -251,7 +251,7 @@ class Outcome(NamedTuple):
     fuses: bool = False
 
 
-def compare(model: Any, stock: dict[str, Any]) -> Outcome:
+def compare(model: Any, stock: dict[str, Any]) -> Comparison:
     original = copy.deepcopy(model)
     pypto_ops.patch(model)
     ours = results(model)
@@ -268,7 +268,7 @@ def compare(model: Any, stock: dict[str, Any]) -> Outcome:
         model(input_ids=torch.tensor([[3, 4, 5]]), use_cache=False)
     gaps = [f"{k}: {gap if torch.is_tensor(ours[k]) else repr(ours[k])}" for k, gap in far.items()]
     (packs, leaks), (fuses, losses) = packing(model, original), fusing(model)
-    return Outcome(
+    return Comparison(
         tuple(op for op in OPS if op in calls.names),
         [*gaps, *leaks, *losses],
         [name for name, result in stock.items() if isinstance(result, Exception)],
@@ -277,7 +277,7 @@ def compare(model: Any, stock: dict[str, Any]) -> Outcome:
     )
 
 
-def table(outcomes: dict[str, Outcome], unbuilt: list[str]) -> str:
+def table(outcomes: dict[str, Comparison], unbuilt: list[str]) -> str:
     groups = defaultdict(list)
     for name, outcome in outcomes.items():
         groups[outcome.ops].append(name + "†" * bool(outcome.untried))
@@ -320,7 +320,7 @@ def main() -> None:
         try:
             outcomes[name] = compare(*built)
         except Exception as error:
-            outcomes[name] = Outcome((), [f"{error!r:.200}"], [])
+            outcomes[name] = Comparison((), [f"{error!r:.200}"], [])
         ops, different, untried, packs, fuses = outcomes[name]
         notes = [*(f"DIFFERS in {x}" for x in different), *(f"(no stock {x})" for x in untried)]
         print(name, *ops, *["(packs)"] * packs, *["(fused loss)"] * fuses, *notes, flush=True)

@@ -19,18 +19,18 @@ TOKENS = (1, 512, 8192)
 STREAMING = ("rms_norm", "add_rms_norm", "gated_rms_norm", "swiglu")
 NO_COMBINE_AXIS = WithConstants("`combine_axis` off", _rows, {"COMBINE_AXIS": False})
 
-Formula = Callable[..., Any]
+Maths = Callable[..., Any]
 
 
-def _shapes(formula: Formula, tokens: int) -> list[tuple[int, ...]]:
+def _shapes(formula: Maths, tokens: int) -> list[tuple[int, ...]]:
     return formulas.shapes(tokens)[formula]
 
 
-def _inputs(formula: Formula, tokens: int) -> list[torch.Tensor]:
+def _inputs(formula: Maths, tokens: int) -> list[torch.Tensor]:
     return [tensor(*shape, dtype=torch.bfloat16) for shape in _shapes(formula, tokens)]
 
 
-def forward(formula: Formula, tokens: int) -> Case:
+def forward(formula: Maths, tokens: int) -> Case:
     name = formula.__name__
     against: list[Any] = [OpByOp(formula), Copy.for_tokens(tokens, memory_bound=name in STREAMING)]
     if tokens == 512 and "norm" in name:
@@ -44,7 +44,7 @@ def forward(formula: Formula, tokens: int) -> Case:
     )
 
 
-def backward(formula: Formula, tokens: int = 512) -> Case:
+def backward(formula: Maths, tokens: int = 512) -> Case:
     name = formula.__name__
     op, backward_op = (OPS[getattr(ops, n).default] for n in (name, f"_{name}_backward"))
 
@@ -71,7 +71,7 @@ CASES = [
 ]
 
 
-def _at_each_length(formula: Formula) -> list[Case]:
+def _at_each_length(formula: Maths) -> list[Case]:
     return [forward(formula, tokens) for tokens in TOKENS]
 
 

@@ -5,7 +5,7 @@ import re
 
 from pypto_ops.checker.findings import Findings, Rule
 from pypto_ops.checker.source import Place, Source, names_in, own_nodes, parameters
-from pypto_ops.checker.values import Function, Imported, Kind, Value
+from pypto_ops.checker.values import Closure, Imported, Kind, Value
 
 _GRAPH_CONSTRUCTORS = [Imported(f"pypto.{name}") for name in ("zeros", "ones", "full")]
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -37,7 +37,7 @@ def check_host_function(
 def _is_launch(callee: Value | None) -> bool:
     if isinstance(callee, Imported):
         return callee.name.startswith("pypto_ops.") and callee.name.endswith(".launch")
-    return isinstance(callee, Function) and callee.kind is Kind.ENTRY
+    return isinstance(callee, Closure) and callee.kind is Kind.ENTRY
 
 
 def _names_from_parameters(function: ast.FunctionDef, callees: dict[ast.Call, Value]) -> set[str]:

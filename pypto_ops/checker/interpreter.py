@@ -16,9 +16,9 @@ from pypto_ops.checker.source import Place, Source, is_read_after, names_in, own
 from pypto_ops.checker.values import (
     UNKNOWN,
     Arguments,
+    Closure,
     Constant,
     Counter,
-    Function,
     Imported,
     Items,
     Kind,
@@ -66,7 +66,7 @@ class Interpreter:
         self._trace = Trace(findings)
         self._in_entry = False
         self._modules: dict[Path, Scope] = {}
-        self._defined: list[Function] = []
+        self._defined: list[Closure] = []
         self._stack: list[ast.FunctionDef] = []
         self._calls: dict[ast.FunctionDef, int] = {}
 
@@ -90,7 +90,7 @@ class Interpreter:
             walked.add(function.node)
         return source
 
-    def _trace_entry(self, entry: Function) -> None:
+    def _trace_entry(self, entry: Closure) -> None:
         source = entry.closure.source
         annotations = {
             parameter.arg: self._evaluate(parameter.annotation, entry.closure)
@@ -200,7 +200,7 @@ class Interpreter:
         return True
 
     def _define(self, node: ast.FunctionDef, scope: Scope) -> None:
-        function = Function(node, scope)
+        function = Closure(node, scope)
         self._defined.append(function)
         for expression in node.decorator_list:
             # Any other decorator, a cache for one, is taken to leave the function's meaning alone.
@@ -447,9 +447,9 @@ class Interpreter:
     ) -> Value:
         place = Place(scope.source, node)
         match callee, arguments.positional:
-            case Function(kind=Kind.PLAIN | Kind.INLINED) as function, _:
+            case Closure(kind=Kind.PLAIN | Kind.INLINED) as function, _:
                 return self._call_function(function, arguments)
-            case Imported(name), [Function() as function] if name in _DECORATORS:
+            case Imported(name), [Closure() as function] if name in _DECORATORS:
                 function.kind = _DECORATORS[name]
                 if function not in self._defined:
                     self._defined.append(function)
@@ -481,7 +481,7 @@ class Interpreter:
             self._trace.has_unseen_code = True
         return UNKNOWN
 
-    def _call_function(self, function: Function, arguments: Arguments) -> Value:
+    def _call_function(self, function: Closure, arguments: Arguments) -> Value:
         node = function.node
         self._calls[node] = self._calls.get(node, 0) + 1
         if node in self._stack or self._calls[node] > _MAX_CALLS_OF_A_HELPER:
@@ -498,7 +498,7 @@ class Interpreter:
             self._forget(names_in(node, ast.Store), function.closure)
         return either(scope.results)
 
-    def _bind(self, function: Function, arguments: Arguments) -> dict[str, Value]:
+    def _bind(self, function: Closure, arguments: Arguments) -> dict[str, Value]:
         args = function.node.args
         variables = {parameter.arg: UNKNOWN for parameter in parameters(function.node)}
         names = [parameter.arg for parameter in (*args.posonlyargs, *args.args)]

@@ -4,7 +4,7 @@ import ast
 
 from pypto_ops.checker.findings import Findings, Rule
 from pypto_ops.checker.source import Place, Source, own_nodes, parameters
-from pypto_ops.checker.values import Constant, Function, Imported, Items, Tensor, Value, is_builtin
+from pypto_ops.checker.values import Closure, Constant, Imported, Items, Tensor, Value, is_builtin
 
 TENSOR_TYPES = (Imported("pypto.Tensor"), Imported("pypto.tensor"))
 
@@ -23,7 +23,7 @@ _UNSUPPORTED = {
 }
 
 
-def check_parsed_form(function: Function, findings: Findings) -> None:
+def check_parsed_form(function: Closure, findings: Findings) -> None:
     """For an entry or a @pypto.frontend.function."""
     node, source = function.node, function.closure.source
     if node.returns:
@@ -41,7 +41,7 @@ def check_parsed_form(function: Function, findings: Findings) -> None:
             findings.add(Place(source, statement), Rule.SYNTAX, problem)
 
 
-def check_parameters(entry: Function, annotations: dict[str, Value], findings: Findings) -> None:
+def check_parameters(entry: Closure, annotations: dict[str, Value], findings: Findings) -> None:
     node, source = entry.node, entry.closure.source
     if _postpones_annotations(source):
         problem = f"the annotations of '{node.name}' reach PyPTO as strings, so it finds no tensor"

@@ -98,7 +98,7 @@ class Scope(Value):
 
     source: Source
     parent: Scope | None = None
-    function: Function | None = None
+    function: Closure | None = None
     variables: dict[str, Value] = field(default_factory=dict)
     results: list[Value] = field(default_factory=list)
 
@@ -109,7 +109,7 @@ class Scope(Value):
 
 
 @dataclass(eq=False)
-class Function(Value):
+class Closure(Value):
     node: ast.FunctionDef
     closure: Scope
     kind: Kind = Kind.PLAIN

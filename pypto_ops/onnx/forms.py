@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from pypto_ops.core.op import Args, Function
 from pypto_ops.ops import gated_delta_rule, moe_experts
 from pypto_ops.ops._common import widen
-from pypto_ops.ops.linear import as_rows
+from pypto_ops.ops.linear import flatten_tokens
 
 
 def _scan(step: Function, carried: Tensor, stepped: Args, whole: Args = ()) -> Any:
@@ -52,9 +52,9 @@ def _moe_experts(
         shares = weights.where(is_chosen, 0).sum(-1, keepdim=True)[tokens]
         return [total.index_put((tokens,), total[tokens] + results * shares)]
 
-    rows = as_rows(x)
+    rows = flatten_tokens(x)
     total = torch.zeros_like(widen(rows))
-    routing = as_rows(experts), as_rows(weights.to(total.dtype))
+    routing = flatten_tokens(experts), flatten_tokens(weights.to(total.dtype))
     numbers = torch.arange(gate_up.shape[0], device=x.device)
     (total,) = _scan(step, total, (numbers, gate_up, down), (rows, *routing))
     return total.reshape(x.shape).to(x.dtype)

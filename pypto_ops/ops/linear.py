@@ -37,17 +37,17 @@ def _save(x: Tensor, weight: Tensor, bias: Tensor | None) -> Args:
     return x if weight.requires_grad else None, weight if x.requires_grad else None
 
 
-def as_rows(tensor: Tensor) -> Tensor:
+def flatten_tokens(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def _backward(needs: Sequence[bool], grad: Tensor, x: Tensor, weight: Tensor) -> Args:
     # On the CPU the op has the faster product; its NPU kernel would have to copy a transpose.
     product = torch.ops.pypto.linear if grad.is_cpu else F.linear
-    rows = as_rows(grad)
+    rows = flatten_tokens(grad)
     return (
         product(grad, weight.t()) if needs[0] else None,
-        product(rows.t(), as_rows(x).t()) if needs[1] else None,
+        product(rows.t(), flatten_tokens(x).t()) if needs[1] else None,
         rows.sum(0) if needs[2] else None,
     )
 

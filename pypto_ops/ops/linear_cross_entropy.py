@@ -23,7 +23,7 @@ from pypto_ops.core.op import Args, Function
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_dtype, check_float, check_grad, check_shape, widen
 from pypto_ops.ops._workloads import HIDDEN, TOKENS
-from pypto_ops.ops.linear import as_rows
+from pypto_ops.ops.linear import flatten_tokens
 
 
 def check_targets(target: Tensor, words: int, ignore_index: int) -> None:
@@ -134,9 +134,9 @@ def _backward_reference(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[T
     softmax, frozen = _Softmax(*args[:-1]), args[-1]
     weight, bias = args[1], args[3]
     grads = softmax.grad_logits(grad[..., None].where(softmax.kept, 0), statistics)
-    grads = as_rows(grads).to(weight.dtype)
+    grads = flatten_tokens(grads).to(weight.dtype)
     return (
-        weight[:0].clone() if frozen else grads.T @ as_rows(softmax.input),
+        weight[:0].clone() if frozen else grads.T @ flatten_tokens(softmax.input),
         weight.new_empty(0) if bias is None else grads.sum(0),
     )
 

@@ -22,7 +22,7 @@ from pypto_ops.ops._quantized import (
     round_tokens,
 )
 from pypto_ops.ops._workloads import HIDDEN, ROWS
-from pypto_ops.ops.linear import as_rows
+from pypto_ops.ops.linear import flatten_tokens
 
 
 def reference(
@@ -53,8 +53,8 @@ def _scale_reference(
     bits: int,
     quantize_input: bool,
 ) -> Tensor:
-    rows = as_rows(widen(x))
-    grad_dense = as_rows(widen(grad)).t() @ (round_tokens(rows) if quantize_input else rows)
+    rows = flatten_tokens(widen(x))
+    grad_dense = flatten_tokens(widen(grad)).t() @ (round_tokens(rows) if quantize_input else rows)
     levels = grouped_levels(weight, scale, zero_point, bits)
     return (grad_dense.view(levels.shape) * levels).sum(-1).to(scale.dtype)
 
@@ -137,7 +137,7 @@ def _backward(
         None,
         _scale_gradient(grad, x, *stored, quantize_input) if needs[2] else None,
         None,
-        as_rows(grad).sum(0) if needs[4] else None,
+        flatten_tokens(grad).sum(0) if needs[4] else None,
     )
 
 

@@ -16,7 +16,7 @@ from pypto_ops._extras import require
 from pypto_ops.ops.rms_norm import STYLES
 from pypto_ops.patching import declared, guards, patterns, source
 from pypto_ops.patching.formulas import Formula
-from pypto_ops.patching.graph import BYPASS, Reader, Value
+from pypto_ops.patching.graph import BYPASS, Reader, Term
 from pypto_ops.patching.patterns import Options
 from pypto_ops.patching.plan import declared_class
 from pypto_ops.patching.source import Unreadable
@@ -77,10 +77,10 @@ class _Prover:
         self.digest = source.stock_digest(cls.forward)
         self.scope = self.half.scope = getattr(inspect.unwrap(cls.forward), "__globals__", {})
 
-    def read(self, code: str, maths: str, *names: str) -> dict[str, Value] | None:
+    def read(self, code: str, maths: str, *names: str) -> dict[str, Term] | None:
         """Return the operands with which `code` is `maths`. Both call those in `names` the same."""
-        given = {name: Value("unknown") for name in names}
-        owner = {"self": Value("known", fact=self.layer, path="self")}
+        given = {name: Term("unknown") for name in names}
+        owner = {"self": Term("known", fact=self.layer, path="self")}
         value = Reader(self.scope, owner | given).read(source.expression(code))
         graph, operands = patterns.pattern(Formula("", maths, "", ""))
         bound = {operands[name]: given[name] for name in names}
@@ -102,7 +102,7 @@ class _Prover:
         else:
             self.half.bypassed[steps] = known
 
-    def _own_operands(self, path: str, found: dict[str, Value] | None) -> bool:
+    def _own_operands(self, path: str, found: dict[str, Term] | None) -> bool:
         """Tell whether a norm's weight and eps are its own attributes, and note the latter."""
         if not found or found["w"].path != f"self.{path}.weight":
             return False

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from pypto_ops.patching import formulas, source
-from pypto_ops.patching.graph import Reader, Value
+from pypto_ops.patching.graph import Reader, Term
 
 _SHORTHANDS = {head.partition("(")[0]: (head, text) for head, text in formulas.SPELLINGS.items()}
 
 # The value that each node of a pattern has met, and the values that the pattern has covered.
-Binding = tuple[dict[Value, Value], tuple[Value, ...]]
+Binding = tuple[dict[Term, Term], tuple[Term, ...]]
 
 
 class Options(NamedTuple):
@@ -44,7 +44,7 @@ def _expand(text: str, names: dict[str, ast.expr], every_spelling: bool) -> Any:
 
 
 @functools.cache
-def pattern(formula: formulas.Formula) -> tuple[Value, dict[str, Value]]:
+def pattern(formula: formulas.Formula) -> tuple[Term, dict[str, Term]]:
     """Return the graph of a formula, and its operands by name."""
     reader: Any = Reader(vars(formulas), {})
     reader.read = functools.cache(reader.read)  # A shorthand's uses of an argument share a node.
@@ -62,7 +62,7 @@ def function(formula: formulas.Formula, options: Options) -> Callable[..., Any]:
     return eval(f"lambda any_device: {code}", vars(formulas))(options.any_device)
 
 
-def matches(wanted: Value, value: Value, found: Binding) -> Iterator[Binding]:
+def matches(wanted: Term, value: Term, found: Binding) -> Iterator[Binding]:
     """Yield each way to extend `found` so that `value` is what `wanted` describes."""
     met, covered = found
     a, b = wanted.fact, value.fact

@@ -24,7 +24,7 @@ from pypto_ops.patching import (
 )
 from pypto_ops.patching.documents import PACKING
 from pypto_ops.patching.formulas import FORMULAS, Formula
-from pypto_ops.patching.graph import BYPASS, Reader, Value
+from pypto_ops.patching.graph import BYPASS, Reader, Term
 from pypto_ops.patching.patterns import Options
 from pypto_ops.patching.runs import Run
 
@@ -42,7 +42,7 @@ class Copy:
     ) -> None:  # fmt: skip
         self.inner, self.options, self.callers = inspect.unwrap(function), options, callers
         self.tree = copy.deepcopy(source.definition(self.inner))
-        owner = {"self": Value("known", fact=module, path="self")} if module is not None else {}
+        owner = {"self": Term("known", fact=module, path="self")} if module is not None else {}
         scope = source.scope(self.inner)
         self.reader = lambda: Reader(scope, dict(owner), enters_children)
         self.ops: set[str] = set()
@@ -75,7 +75,7 @@ class Copy:
         self.names[name] = thing
         return name
 
-    def _use(self, ops: set[str], thing: Any, relied_on: list[Value]) -> str:
+    def _use(self, ops: set[str], thing: Any, relied_on: list[Term]) -> str:
         self.ops |= ops
         for path, test, known in (need for value in relied_on for need in value.needs):
             if test == BYPASS:
@@ -109,7 +109,7 @@ class Copy:
         return result[:-1]
 
     def _run(self, lines: list[ast.stmt]) -> list[ast.stmt]:
-        def name_of(formula: Formula, relied_on: list[Value]) -> str:
+        def name_of(formula: Formula, relied_on: list[Term]) -> str:
             return self._use({formula.op}, patterns.function(formula, self.options), relied_on)
 
         run = Run(lines, self.reader())

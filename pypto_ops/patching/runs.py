@@ -11,7 +11,7 @@ from typing import Any
 
 from pypto_ops.patching import patterns, source
 from pypto_ops.patching.formulas import Formula
-from pypto_ops.patching.graph import Reader, Value, is_method
+from pypto_ops.patching.graph import Reader, Term, is_method
 
 # Operations that do nothing but give their result.
 _FREE = ("known", "attribute", "tuple", "slice")
@@ -43,10 +43,10 @@ class Run:
     """The lines of a run, and the line that first holds each value."""
 
     def __init__(self, run: list[ast.stmt], reader: Reader) -> None:
-        self.lines, self.places = _flatten(run, reader.scope), dict[Value, int]()
-        self.unneeded, self.replaced, self.reads = set[int](), set[int](), list[set[Value]]()
+        self.lines, self.places = _flatten(run, reader.scope), dict[Term, int]()
+        self.unneeded, self.replaced, self.reads = set[int](), set[int](), list[set[Term]]()
         # For the result of a method, the tensor whose method it is.
-        self.receivers: dict[Value, Value] = {}
+        self.receivers: dict[Term, Term] = {}
         for place, line in enumerate(self.lines):
             loads = source.loads(line)
             self.reads.append({v for k, v in reader.variables.items() if k in loads})
@@ -61,12 +61,12 @@ class Run:
                 if isinstance(line.value, ast.Name) or value.op in _FREE:
                     self.unneeded.add(place)
 
-    def _bases(self, value: Value) -> list[Value]:
+    def _bases(self, value: Term) -> list[Term]:
         """Return `value`, and those that it may be a view of."""
         base = value.args[0] if value.op in _VIEWS else self.receivers.get(value)
         return [value, *(self._bases(base) if base else ())]
 
-    def _may_change(self, values: set[Value], start: int, end: int) -> bool:
+    def _may_change(self, values: set[Term], start: int, end: int) -> bool:
         """Tell whether unknown code between two lines gets `values` or their views, to write to."""
         values = {base for value in values for base in self._bases(value) if base.op != "known"}
         paths = {value.path for value in values} - {None}
@@ -80,7 +80,7 @@ class Run:
                 values.add(value)
         return False
 
-    def _uses(self, formula: Formula, root: Value) -> Iterator[tuple[int, list[Value], Any]]:
+    def _uses(self, formula: Formula, root: Term) -> Iterator[tuple[int, list[Term], Any]]:
         """Yield the line, the operands and the covered values of each safe use of `formula`."""
         graph, operands = patterns.pattern(formula)
         wanted, shared = graph.args if ":=" in formula.maths else (graph, graph)
@@ -101,7 +101,7 @@ class Run:
 
     def use_formulas(self, formulas: list[Formula], name_of: Callable[[Formula, Any], str]) -> bool:
         """Use `formulas`, each by `name_of` it and the values that it relies on, if any fits."""
-        taken: set[Value] = set()
+        taken: set[Term] = set()
         for root, end in reversed(self.places.items()):
             uses = ((formula, *use) for formula in formulas for use in self._uses(formula, root))
             if root in taken or root.op in _FREE or not (use := next(uses, None)):
