@@ -268,7 +268,8 @@ def _kernel(variant: Variant, scale: float) -> Kernel:
     size, value_size = variant.size, variant.value_size
     # A wide head's products are long enough as they are.
     tiles, products = TILES_PER_TASK, PRODUCT_TILES_PER_TASK if max(size, value_size) <= 256 else 1
-    step_bytes = 4 * ROWS * (3 * KEYS + 20 * aligned(max(size, value_size)))
+    score_bytes = 4 + 4 * variant.dtype.itemsize  # Fitted to the workspace that PyPTO asks for.
+    step_bytes = ROWS * (score_bytes * KEYS + 80 * aligned(max(size, value_size)))
 
     @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
     def attention_backward_kernel(
