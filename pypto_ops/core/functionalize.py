@@ -10,25 +10,37 @@ from typing import Any
 import torch
 from torch._C._functorch import TransformType, is_functionaltensor
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
-from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
+from torch._ops import OpOverload
 
 from pypto_ops.core.autograd import differentiable_reference, is_differentiated
-from pypto_ops.core.op import Args, Op, tensors_in
+from pypto_ops.core.op import Args, Function, Op, tensors_in
 
 _KEY = "FuncTorchDynamicLayerFrontMode"
 
 
 def register(library: torch.library.Library, op: Op) -> None:
-    other_transforms = torch.library.get_kernel(op.inner, _KEY)
-    library.impl(op.inner, partial(_transform, op, other_transforms), _KEY, with_keyset=True)
+    _register(library, op.inner, partial(_functionalize, op))
     if op.in_place:
-        library.impl(op.overload, op.call_inner, _KEY)
+        _register(library, op.overload, op.call_inner)
 
 
-def _transform(op: Op, other_transforms: Any, keys: torch.DispatchKeySet, *given: Any) -> Any:
+def _register(library: torch.library.Library, overload: OpOverload, kernel: Function) -> None:
+    """Other transforms keep torch's kernel, which refuses a write to a captured tensor."""
+    torchs = torch.library.get_kernel(overload, _KEY)
+
+    def choose(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        if retrieve_current_functorch_interpreter().key() == TransformType.Functionalize:
+            return kernel(*args)
+        return torchs.call_boxed(keys, *args)
+
+    library.impl(overload, choose, _KEY, with_keyset=True)
+
+
+def _functionalize(op: Op, *given: Any) -> Any:
+    # This import brings sympy, which would slow `import pypto_ops`.
+    from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
+
     interpreter = retrieve_current_functorch_interpreter()
-    if interpreter.key() != TransformType.Functionalize:
-        return other_transforms.call_boxed(keys, *given)
     args = op.with_defaults(given)
     if not any(map(is_functionaltensor, tensors_in(args))):
         with interpreter.lower():

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.utils._pytree import tree_map_only
 
 from pypto_ops.patching.dense_weight import FACTS, name_of
@@ -17,6 +16,12 @@ from pypto_ops.patching.documents import Documents
 ops = torch.ops.pypto
 # A sliding window is applied to this many queries at a time.
 BAND = 256
+
+
+def _is_static(size: int) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # Slow: it brings sympy.
+
+    return has_static_value(size)
 
 
 class Packed:
@@ -30,7 +35,7 @@ class Packed:
         tokens = documents.index.shape[1]
         # The ops have no window. Each band is a range of keys, and the mask of some queries on it.
         self.bands = []
-        for start in range(0, tokens, BAND) if window and has_static_value(tokens) else ():
+        for start in range(0, tokens, BAND) if window and _is_static(tokens) else ():
             keys = slice(max(start - window + 1, 0), start + BAND)  # type: ignore[operator]
             self.bands.append((keys, self.part(slice(start, start + BAND), keys)))
 
@@ -64,7 +69,7 @@ class Packed:
         if not self.window:
             mask = None if self.kept is None else self.kept[:, None, None]
             return ops.attention(query, key, value, mask, True, scale, offsets)
-        if not has_static_value(query.shape[2]):  # A graph has no loop for any number of bands.
+        if not _is_static(query.shape[2]):  # A graph has no loop for any number of bands.
             return ops.attention(query, key, value, self.whole(), True, scale, offsets)
         parts = [
             ops.attention(rows, key[:, :, keys], value[:, :, keys], mask, False, scale)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pypto_ops.patching import documents, guards, masks, source
 from pypto_ops.patching.documents import Documents
@@ -33,6 +32,8 @@ def _has_cache(named: dict[str, Any]) -> bool:
 def _window(config: Any, found: Documents) -> int | None:
     """Return the sliding window, unless no document is longer."""
     if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true
+
         is_covered = statically_known_true(found.index.shape[1] <= config.sliding_window)
     else:
         is_covered = found.offsets.diff().max() <= config.sliding_window
