@@ -56,9 +56,11 @@ class _WriteWatch:
     """Tells whether a tensor has been changed in place since this was made."""
 
     def __init__(self, result: Tensor) -> None:
-        self._witness = result.detach()  # Shares the counter of writes.
         self._writes = result._version
-        self._witness.data = result.new_empty(0)  # Holds no memory, which checkpointing frees.
+        # The witness shares the counter of writes, but not the memory, which checkpointing frees.
+        with torch._C._DisableTorchDispatch():
+            self._witness = result.detach()
+            self._witness.data = result.new_empty(0)
 
     def is_changed(self) -> bool:
         return self._witness._version != self._writes
