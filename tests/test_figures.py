@@ -20,8 +20,8 @@ def test_pages_show_the_records():
 
 
 def test_chart_shows_ten_headlines():
-    chart, shown = html.unescape(_chart.PATH.read_text(encoding="utf-8")), list(_headlines.shown())
-    assert len(shown) == _headlines.SHOWN
+    chart, shown = html.unescape(_chart.PATH.read_text(encoding="utf-8")), _headlines.shown()
+    assert len(shown) == 10
     assert all(f">{text}<" in chart for bar in shown for text in _chart.labels(*bar)), FIX
 
 

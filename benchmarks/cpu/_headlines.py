@@ -1,13 +1,9 @@
 """The rows that open docs/performance.md: ordinary inputs, each against its strongest peer."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from benchmarks.cpu import records
 from benchmarks.cpu.records import Record
-
-SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -93,23 +89,8 @@ HEADLINES = [
         "It runs at the speed of memory.",
         yardstick="`mul_(1)`",
     ),
-    Headline(
-        "Decoding 16 tokens with 4-bit weights",
-        "llama",
-        "Qwen3-0.6B W4A16 decode, 16 tokens",
-        "Level with llama.cpp here too.",
-        "llama.cpp ",
-    ),
-    Headline(
-        "`sinkhorn`, fp32, 8,192 matrices of 4 × 4",
-        "sinkhorn",
-        "`sinkhorn` fp32 [8192, 4, 4]",
-        "All 20 rounds stay in registers.",
-    ),
 ]
 
 
-def shown() -> Iterator[tuple[Headline, Record]]:
-    """The first ten that have been measured."""
-    found = ((each, records.load(each.topic).get(each.case)) for each in HEADLINES)
-    return islice(((each, record) for each, record in found if record), SHOWN)
+def shown() -> list[tuple[Headline, Record]]:
+    return [(each, records.load(each.topic)[each.case]) for each in HEADLINES]

@@ -1,4 +1,4 @@
-"""Turns the records into the manual's tables and its chart."""
+"""Turns the records into the tables of the README and the manual, and the chart."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from benchmarks.cpu.harness import OURS
 from benchmarks.cpu.records import Record
 
 SUMMARY, FULL = pages.DOCS / "performance.md", pages.DOCS / "performance-tables.md"
+README = pages.DOCS.parent / "README.md"
 
 
 def amount(record: Record, contender: str) -> str:
@@ -49,6 +50,13 @@ def headlines() -> Iterator[str]:
         yield f"| {' | '.join(cells)} | {headline.meaning} |"
 
 
+def brief_headlines() -> Iterator[str]:
+    yield "| Case | Times better | Than |"
+    yield "|---|--:|---|"
+    for headline, record in _headlines.shown():
+        yield f"| {headline.label} | {headline.ratio(record)} | {headline.against(record)} |"
+
+
 def tables() -> dict[str, list[str]]:
     """Each topic's table, and the list of the set-ups that their rows come from."""
     every = {topic: records.load(topic).values() for topic in records.topics()}
@@ -65,6 +73,7 @@ def tables() -> dict[str, list[str]]:
 
 def texts() -> dict[Path, str]:
     return {
+        README: pages.filled(README, {"headlines": brief_headlines()}),
         SUMMARY: pages.filled(SUMMARY, {"headlines": headlines()}),
         FULL: pages.filled(FULL, tables()),
     }
@@ -72,4 +81,4 @@ def texts() -> dict[Path, str]:
 
 def publish() -> None:
     pages.write(texts())
-    _chart.save(_chart.draw(list(_headlines.shown())))
+    _chart.save(_chart.draw(_headlines.shown()))
