@@ -11,12 +11,15 @@ import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 Run = Callable[[], object]
 Setup = Callable[[], Mapping[str, Run]]
+Measured = TypeVar("Measured")
 OURS = "ours"
 TENTHS = "ten calls on a tenth each"
 THREADS = 2
@@ -45,6 +48,7 @@ class Case:
     targets: Mapping[str, float | None] = field(default_factory=dict)
     rounds: int = 15
     memory: bool = False  # Whether the row compares `peak_bytes` instead of times.
+    large: bool = False  # Whether to time it in a new process, since freed memory is kept.
 
 
 def keep_freed_memory() -> None:
@@ -113,14 +117,33 @@ def growth(name: str, call: Callable[[int], Run], size: int, rounds: int = 5) ->
     return Case(name, setup, {TENTHS: 1 / 1.25}, rounds)
 
 
+def _prepare_process() -> None:
+    torch.set_num_threads(THREADS)
+    torch.manual_seed(0)
+
+
+def _in_a_new_process(function: Callable[[], Measured]) -> Measured:
+    """`function` must pickle: a module's function, or a `partial` of one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_process) as process:
+        return process.submit(function).result()
+
+
+def time_case(case: Case) -> dict[str, list[float]]:
+    timed = partial(_time_case_here, case)
+    return _in_a_new_process(timed) if case.large else timed()
+
+
+def _time_case_here(case: Case) -> dict[str, list[float]]:
+    return time_rounds(case.setup(), case.rounds)
+
+
 def peak_bytes(setup: Setup) -> dict[str, int]:
     """How far each contender's second call raises the resident memory, its results included.
 
     That counts every allocator, and not the inputs. It takes a new process, whose heap has no
-    freed blocks to hide in, so `setup` must pickle: a module's function, or a `partial` of one.
+    freed blocks to hide in.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_peak_bytes_here, setup).result()
+    return _in_a_new_process(partial(_peak_bytes_here, setup))
 
 
 def _peak_bytes_here(setup: Setup) -> dict[str, int]:
@@ -129,8 +152,6 @@ def _peak_bytes_here(setup: Setup) -> dict[str, int]:
         return 1024 * int(kilobytes)
 
     set_malloc(M_MMAP_THRESHOLD, 64 << 10)  # A freed tensor leaves the process at once.
-    torch.set_num_threads(THREADS)
-    torch.manual_seed(0)
     peaks = {}
     for name, run in setup().items():
         run()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.cpu.harness import OURS, Case, peak_bytes, time_rounds
+from benchmarks.cpu.harness import OURS, Case, peak_bytes, time_case
 
 FOLDER = Path(__file__).with_name("recorded")
 
@@ -33,7 +33,7 @@ class Record:
         if case.memory:
             rounds = {name: [peak] for name, peak in peak_bytes(case.setup).items()}
         else:
-            rounds = time_rounds(case.setup(), case.rounds)
+            rounds = time_case(case)
         rounds = {name: [float(f"{x:.4g}") for x in values] for name, values in rounds.items()}
         return Record(case.name, case.targets, case.memory, machine(), rounds)
 

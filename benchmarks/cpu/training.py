@@ -1,16 +1,15 @@
 """A whole training step on 2,048 tokens in eight documents, stock and patched with a fused loss.
 
-python -m benchmarks.cpu.training [--layers N] [--rounds N] [--every-batch] [-k TEXT] [--record]
+python -m benchmarks.cpu.training [--layers N] [--rounds N] [-k TEXT] [--record]
 
 A step is a forward and a backward pass, in bf16 and under autocast as `Trainer` runs it, with
 gradient checkpointing. It adds to gradients that exist, so its peak memory is that of activations
-and temporaries. Stock Qwen3.5 cannot keep packed documents apart, and gets them padded. With fewer
-layers the vocabulary is smaller by the same factor. The full depth needs 16 GB.
+and temporaries. Stock Qwen3 is timed both packed and padded. Stock Qwen3.5 cannot keep packed
+documents apart, and gets them padded. With fewer layers the vocabulary is smaller by the same
+factor. The full depth needs 20 GB.
 """
 
 import argparse
-import copy
-import gc
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain, product, repeat
@@ -23,12 +22,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 import pypto_ops
 from benchmarks.cpu import records, report
-from benchmarks.cpu.harness import OURS, THREADS, Case, Run, keep_freed_memory
-from benchmarks.cpu.models import SHAPES, build
+from benchmarks.cpu.harness import OURS, Case, Run, keep_freed_memory
+from benchmarks.cpu.models import SHAPES, build, twin
 
 LENGTHS = 352, 171, 290, 236, 318, 203, 265, 213
 PACKED, PADDED = "stock, packed", "stock, padded"
-PEERS = {"Qwen3-0.6B": PACKED, "Qwen3.5-0.8B": PADDED}
+PEERS = {"Qwen3-0.6B": [PACKED, PADDED], "Qwen3.5-0.8B": [PADDED]}
 
 
 def batches(lengths: tuple[int, ...]) -> dict[str, dict[str, torch.Tensor]]:
@@ -52,8 +51,7 @@ def contenders(
     stock.activation_checkpointing_enable()
     if lora:
         stock = peft.get_peft_model(stock, peft.LoraConfig(r=8, target_modules="all-linear"))
-    # The two share their weights and gradients.
-    model = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
+    model = twin(stock)
     pypto_ops.patch(model, strict=True, fused_loss=True)
     # A step is long, so the first call, which makes the gradients and is not measured, is short.
     whole, first = batches(LENGTHS), batches((8, 8) if memory else (128, 128))
@@ -69,34 +67,31 @@ def contenders(
     return {OURS: run(model, PACKED)} | {peer: run(stock, peer) for peer in peers}
 
 
-def cases(layers: int | None = None, rounds: int = 1, every_batch: bool = False) -> Iterator[Case]:
-    # Memory is first: it is measured in another process, and this one keeps all that it has used.
+def cases(layers: int | None = None, rounds: int = 1) -> Iterator[Case]:
     for memory, name, lora in product((True, False), SHAPES, (False, True)):
-        peers = [PACKED, PADDED] if every_batch else [PEERS[name]]
+        peers = PEERS[name][:1] if memory else PEERS[name]  # Padding only adds to the memory.
         depth = f", {layers} layers" if layers else ""
         title = (
             f"{name} {'LoRA' if lora else 'full'} step{depth}{', memory' if memory else ', time'}"
         )
         setup = partial(contenders, name, lora, layers, peers, memory)
-        yield Case(title, setup, {PEERS[name]: 2 if memory else 1.3}, rounds, memory=memory)
+        yield Case(
+            title, setup, {"|".join(peers): 2 if memory else 1.3}, rounds, memory, large=True
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, help="default: all; Qwen3.5 repeats after 4")
     parser.add_argument("--rounds", type=int, default=1, help="timed steps for each contender")
-    parser.add_argument("--every-batch", action="store_true", help="stock both packed and padded")
     parser.add_argument("-k", default="", metavar="TEXT", help="only cases with this in their name")
     parser.add_argument("--record", action="store_true", help="store the results in recorded/")
     options = parser.parse_args()
     if options.record and options.layers:
         parser.error("--record takes the full depth")
-    torch.set_num_threads(THREADS)
     print(records.machine(), flush=True)
-    chosen = list(cases(options.layers, options.rounds, options.every_batch))
+    chosen = list(cases(options.layers, options.rounds))
     for case in (case for case in chosen if options.k in case.name):
-        torch.manual_seed(0)
-        gc.collect()
         record = records.Record.measure(case)
         print(report.row(record), flush=True)
         if options.record:
