@@ -104,7 +104,6 @@ def norm_and_rotate(train: bool) -> dict[str, Run]:
         (512, 8, 128),
         (128,),
         train=train,
-        forced=None if train else ["qk_norm_rope"],
     )
 
 
@@ -197,7 +196,7 @@ def cases() -> Iterator[Case]:
         "GEGLU with tanh, bf16 [512, 3072]": partial(
             on_random, lambda x, y: F.gelu(x, approximate="tanh") * y, *[(512, 3072)] * 2
         ),
-        "gated RMSNorm bf16 [8192, 128]": partial(gated, forced=["gated_rms_norm"]),
+        "gated RMSNorm bf16 [8192, 128]": gated,
         "gated RMSNorm bf16 [8192, 128], with backward": partial(gated, train=True),
         "head norms and RoPE, bf16, 512 tokens": partial(norm_and_rotate, False),
         "head norms and RoPE, bf16, 512 tokens, with backward": partial(norm_and_rotate, True),

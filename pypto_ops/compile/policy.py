@@ -102,8 +102,8 @@ def _ends_fusion(node: Node, neighbours: Callable[[Node], Any]) -> bool:
     return node.op in ("placeholder", "output") or operation_of(node) in products
 
 
-def _rowwise(proposal: Proposal, *, inference: bool, training: bool) -> str | None:
-    """Our kernel beats Inductor's loop in the modes given, but by less than a pass over memory.
+def _rowwise(proposal: Proposal, *, with_gradients: bool = True) -> str | None:
+    """Our kernel beats Inductor's loop, but by less than a pass over memory.
 
     So it pays only where Inductor could not have fused the formula with a neighbour.
     """
@@ -117,7 +117,7 @@ def _rowwise(proposal: Proposal, *, inference: bool, training: bool) -> str | No
     stands_alone = all(
         _ends_fusion(node, lambda view: view.all_input_nodes[:1]) for node in large
     ) and all(_ends_fusion(node, lambda view: view.users) for node in readers)
-    if not stands_alone or not (training if _trains(proposal) else inference):
+    if not stands_alone or (_trains(proposal) and not with_gradients):
         return _FUSES
     return _TOO_SMALL if max(counts) < _SMALLEST_ROWWISE else None
 
@@ -126,7 +126,7 @@ def _geglu(proposal: Proposal) -> str | None:
     """Inductor's tanh is slow enough to outweigh any fusion."""
     if _arguments(proposal)[2] == "tanh":
         return None
-    return _rowwise(proposal, inference=True, training=True)
+    return _rowwise(proposal)
 
 
 def _without_gradients(proposal: Proposal) -> str | None:
@@ -137,11 +137,8 @@ def _without_gradients(proposal: Proposal) -> str | None:
 _ON_THE_CPU: dict[str, Callable[[Proposal], str | None]] = {
     **dict.fromkeys(("attention", "causal_conv1d", "mhc_pre", "mhc_post"), _always),
     **dict.fromkeys(_BLOCKS, _cpu_block),
-    **dict.fromkeys(("rms_norm", "rope"), partial(_rowwise, inference=True, training=False)),
-    **dict.fromkeys(
-        ("gated_rms_norm", "qk_norm_rope"), partial(_rowwise, inference=False, training=True)
-    ),
-    "swiglu": partial(_rowwise, inference=True, training=True),
+    **dict.fromkeys(("rms_norm", "rope"), partial(_rowwise, with_gradients=False)),
+    **dict.fromkeys(("gated_rms_norm", "qk_norm_rope", "swiglu"), _rowwise),
     "geglu": _geglu,
     "causal_conv1d_update": _without_gradients,
     "linear_cross_entropy": _loss,

@@ -126,7 +126,7 @@ def test_cpu_policy_leaves_what_inductor_does_better(fn, expected):
     ("fn", "inference", "training"),
     [
         (lambda x: rms_norm(x, x[0]), ["rms_norm"], []),
-        (lambda x: rms_norm(x, x[0]) * F.silu(x), [], ["gated_rms_norm"]),
+        (lambda x: rms_norm(x, x[0]) * F.silu(x), ["gated_rms_norm"], ["gated_rms_norm"]),
         (lambda x: x[:1] + F.linear(x[:1], x), ["output_block"], ["linear"]),
     ],
 )
