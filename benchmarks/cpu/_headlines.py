@@ -30,10 +30,10 @@ HEADLINES = [
         "A training step of Qwen3-0.6B, 2,048 packed tokens",
         "training",
         "Qwen3-0.6B full step, time",
-        "What `patch(model, fused_loss=True)` gives a whole forward and backward pass.",
+        "What `patch(model, fused_loss=True)` gives. Stock is faster padded than packed.",
     ),
     Headline(
-        "The peak memory of that step",
+        "The peak memory of its activations",
         "training",
         "Qwen3-0.6B full step, memory",
         "The fused loss never holds all the logits.",
@@ -74,7 +74,7 @@ HEADLINES = [
         "`rms_norm`, 512 tokens",
         "rows",
         "`rms_norm` bf16 [512, 1024]",
-        "Inductor fuses such an op too, so little is left to gain. RoPE and SwiGLU are alike.",
+        "Inductor fuses such an op too, so the gain is the inner loop's. RoPE is alike.",
     ),
     Headline(
         "`mhc_pre`, 512 tokens",
