@@ -95,9 +95,11 @@ def requirements(torch: Torch | None) -> dict[str, Any]:
     if torch:
         # The CPU and CUDA builds of one release share their C++ interface.
         needed = f"torch=={torch.version.partition('+')[0]}"
-        # Each torch_npu pins a torch, and some pin its CPU build, which `==` would let in.
+        # Each torch_npu pins a torch, and some pin its CPU build, which `needed` would let in.
+        # `===` would keep it out too, but pip 23 cannot parse that in an extra.
+        same = f"=={torch.version}" if "+" in torch.version else f"!={torch.version}+cpu"
         paired = ".".join(map(str, release(torch.version)))
-        npu = [f"torch_npu=={paired}.*", f"torch==={torch.version}"]
+        npu = [f"torch_npu=={paired}.*", f"torch{same}"]
     extras = {
         "sim": [f"pypto=={simulated}", "matplotlib"],
         "npu": [f"pypto>={simulated},<={bundled}", *npu],

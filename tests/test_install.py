@@ -7,6 +7,7 @@ from importlib import metadata, util
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from pypto_ops._versions import NEWEST_TORCH, SUPPORTED_TORCH
 
@@ -75,11 +76,11 @@ def test_a_build_requires_the_installed_torch(version, pinned, paired, isolated,
     if isolated:
         environment.isolate()
     required = environment.requirements("dist_info", "--output-dir")
-    assert [line for line in required if line.startswith("torch")] == [
-        f"torch=={pinned}",
-        f'torch_npu=={paired}.*;extra=="npu"',
-        f'torch==={version};extra=="npu"',
-    ]
+    torch, torch_npu, for_npu = (line for line in required if line.startswith("torch"))
+    assert (torch, torch_npu) == (f"torch=={pinned}", f'torch_npu=={paired}.*;extra=="npu"')
+    builds = {version, f"{pinned}+cpu"}
+    assert list(Requirement(for_npu).specifier.filter(builds, prereleases=True)) == [version]
+    assert "===" not in for_npu  # pip 23 reads the `;` after it as part of the version.
 
 
 def test_the_source_is_described_without_torch(environment):
