@@ -43,7 +43,8 @@ class Calls(torch.nn.Module):
 
 # In a new process, since torch cannot load a package once `pypto` has been imported.
 RUN_PACKAGE = """
-import sys, torch, torch._inductor, pypto_ops
+import sys, torch, pypto_ops
+import torch._inductor.codecache  # torch 2.10's loader forgets to.
 package, inputs, outputs = sys.argv[1:]
 args = torch.load(inputs)
 torch.save((torch._inductor.aoti_load_package(package)(*args), args), outputs)
