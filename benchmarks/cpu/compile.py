@@ -66,8 +66,8 @@ def linear(rows: int, size: int, dtype: torch.dtype, forced: bool = False) -> di
 
 
 def attention(queries: int, dtype: torch.dtype, train: bool = False) -> dict[str, Run]:
-    def attend(*qkv: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(*qkv, is_causal=queries > 1, enable_gqa=True)
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1, enable_gqa=True)
 
     query, key, value = (
         torch.randn(1, tokens, heads, 128, dtype=dtype).transpose(1, 2).requires_grad_(train)
