@@ -57,7 +57,11 @@ def test_has_stocks_loss_and_gradients(
     family, settings, pair, tokens, labels, step, is_fused, close
 ):
     stock, model = pair(family, fused_loss=True, **settings)
-    close(step(model, tokens, labels=labels), step(stock, tokens, labels=labels))
+    actual, expected = (step(each, tokens, labels=labels) for each in (model, stock))
+    # Rounding errors grow with a tensor's largest element. Qwen3.5's embedding has gradients up to
+    # 5, and stock's own are 2e-5 from fp64's, which is all that `close` allows near zero.
+    scales = {name: x.abs().max().clamp(min=1) for name, x in expected.items()}
+    close(*({name: x / scales[name] for name, x in each.items()} for each in (actual, expected)))
     assert is_fused(model)
     assert reason(pypto_ops.report(model)) is None
 
