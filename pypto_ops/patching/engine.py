@@ -50,9 +50,9 @@ def plan_model(model: nn.Module, ops: Any, is_done: bool = False) -> tuple[Repor
     """Return the report for `ops`, and the plans. If `is_done`, only those in place count."""
     options = ops if isinstance(ops, Options) else _options(ops)
     PLANS.clear()  # Another library may have replaced some code.
-    layers, entries, plans = _layers(model), [], {}
-    has_patches = any(PLAN in vars(module) for module in model.modules())
-    for name, module in layers.items():
+    entries, plans = [], {}
+    has_patches = is_done and any(PLAN in vars(module) for module in model.modules())
+    for name, module in _layers(model).items():
         plan, used = plan_for(module, options), vars(module).get(PLAN)
         outcomes = reasons.outcomes(module, plan)
         # Another library's layer keeps its class, since that library may look for exactly that.
