@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from pypto_ops._versions import SIMULATED_PYPTO, pypto_version
 from pypto_ops.npu.call import MAX_ELEMENTS
+from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.npu.records import Unsupported
 
 # The last axis of a tile must be a multiple of this.
@@ -18,14 +20,14 @@ ALIGNMENT_BYTES = 32
 # `pypto.matmul` reads tensors with rows of up to 65,535 elements, and views are padded to 16.
 MAX_MATMUL_ROW = 65520
 
-# CANN refuses a task whose stack passes 32 KB, and each tile operation adds to it.
-TASK_OPERATIONS = 250
 # What a kernel's own estimate of its workspace may come to, which leaves room below 256 MB.
 WORKSPACE_BYTES = 192 << 20
 MOST_STEPS_IN_FLIGHT = 128
 
 FP32 = pypto.DT_FP32
 
+# One tile of a copy that `staged` makes.
+_STAGED_BYTES = 64 << 10
 # fp32 tiles of the same size as the 8 x 8 block that a broadcast under `combine_axis` makes.
 _LIKE_A_BLOCK = ((1, 64), (2, 32), (4, 16))
 _DTYPES = {
@@ -109,6 +111,14 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     """``[..., width]`` as a contiguous ``[rows, width]``; a view where the strides allow."""
     check_size(tensor)
     return tensor.contiguous().view(-1, tensor.shape[-1])
+
+
+def empty_with_slack(
+    like: torch.Tensor, shape: Sequence[int], slack: int, dtype: torch.dtype | None = None
+) -> torch.Tensor:
+    """A new tensor with ``slack`` more elements in its storage, which a cube load may run into."""
+    count = math.prod(shape)
+    return like.new_empty(count + slack, dtype=dtype)[:count].view(*shape)
 
 
 def aligned(elements: int, itemsize: int = 2) -> int:
@@ -225,6 +235,18 @@ def cast_to(tile: pypto.Tensor, dtype: pypto.DataType) -> pypto.Tensor:
 def on_chip(tile: pypto.Tensor) -> pypto.Tensor:
     """A copy in a buffer of its own, which can be reshaped, shared or stored. It keeps -0."""
     return tile * 1.0
+
+
+def staged(operand: pypto.Tensor) -> pypto.Tensor:
+    """A view for `pypto.matmul` that may end past its tensor, copied to the workspace.
+
+    A cube core loads a tile's whole static shape, rounded up to 16 rows of 32 bytes. A vector core
+    loads only what is valid. This changes the vector tile.
+    """
+    itemsize = pypto.bytes_of(operand.dtype)
+    width = min(aligned(operand.shape[1], itemsize), _STAGED_BYTES // (16 * itemsize))
+    pypto.set_vec_tile_shapes(power_of_two_within(_STAGED_BYTES // (width * itemsize)), width)
+    return pypto.clone(operand)
 
 
 def widened(tile: pypto.Tensor) -> pypto.Tensor:

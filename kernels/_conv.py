@@ -14,7 +14,6 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import (
-    TASK_OPERATIONS,
     aligned,
     cast_to,
     check_size,
@@ -26,6 +25,7 @@ from pypto_ops.kernels._common import (
     shared,
     widened,
 )
+from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._offsets import read_offsets, send_table
 

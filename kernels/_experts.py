@@ -14,7 +14,6 @@ import torch
 from pypto_ops.kernels import _gating
 from pypto_ops.kernels._common import (
     FP32,
-    TASK_OPERATIONS,
     aligned,
     cast_to,
     check_matmul_row,
@@ -24,6 +23,7 @@ from pypto_ops.kernels._common import (
     silu,
 )
 from pypto_ops.npu.call import MAX_ELEMENTS
+from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.moe_experts import LARGEST_NPU_INNER
 

@@ -14,7 +14,6 @@ import torch
 
 from pypto_ops.kernels._common import (
     FP32,
-    TASK_OPERATIONS,
     aligned,
     as_rows,
     cast_to,
@@ -26,6 +25,7 @@ from pypto_ops.kernels._common import (
     steps_within_workspace,
 )
 from pypto_ops.kernels._experts import tiled_matmul
+from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._offsets import send_table
 from pypto_ops.ops.linear_cross_entropy import check_targets

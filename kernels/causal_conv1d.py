@@ -13,7 +13,6 @@ from pypto_ops.kernels import _conv
 from pypto_ops.kernels._common import (
     FP32,
     MOST_STEPS_IN_FLIGHT,
-    TASK_OPERATIONS,
     aligned,
     as_rows,
     cast_to,
@@ -33,6 +32,7 @@ from pypto_ops.kernels._common import (
     widened,
 )
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.limits import TASK_OPERATIONS
 
 # A loop step takes up to TILES_PER_STEP tiles of the same channels, and loads their weights once.
 TILE_TOKENS = 64

@@ -12,9 +12,10 @@ import pypto
 import torch
 
 from pypto_ops.kernels._attention import FLOOR
-from pypto_ops.kernels._common import FP32, TASK_OPERATIONS, check_size, jit_options, part_of
+from pypto_ops.kernels._common import FP32, check_size, jit_options, part_of
 from pypto_ops.kernels._logits import Kept, Sweep, checked_weight, column, matches, row
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.limits import TASK_OPERATIONS
 
 # Terms of at most 1 are lifted by this before they are rounded to fp16, whose range is short.
 FP16_LIFT = 2.0**15

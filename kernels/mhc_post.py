@@ -9,7 +9,6 @@ import torch
 from pypto_ops.kernels import _mhc
 from pypto_ops.kernels._common import (
     FP32,
-    TASK_OPERATIONS,
     cast_to,
     fuse_into_one_task,
     jit_options,
@@ -18,6 +17,7 @@ from pypto_ops.kernels._common import (
     pto_dtype,
 )
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.limits import TASK_OPERATIONS
 
 # Fewer where there are many streams. The tokens that are left over go one tile's worth to a task.
 TILES_PER_TASK = 8

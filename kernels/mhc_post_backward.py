@@ -9,7 +9,6 @@ import torch
 from pypto_ops.kernels import _mhc
 from pypto_ops.kernels._common import (
     FP32,
-    TASK_OPERATIONS,
     cast_to,
     check_size,
     fuse_into_one_task,
@@ -19,6 +18,7 @@ from pypto_ops.kernels._common import (
     widened,
 )
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.limits import TASK_OPERATIONS
 
 # Fewer where there are many streams.
 TILES_PER_TASK = 4

@@ -17,8 +17,8 @@ def require(module: str) -> ModuleType:
     package = module.partition(".")[0]
     if package == "pypto" and package not in sys.modules:
         if not os.environ.get("PYPTO_HOME") and not _home_takes_pypto():
-            os.environ["PYPTO_HOME"] = _spare_home().name
-            os.environ.setdefault("ASCEND_PROCESS_LOG_PATH", _spare_home().name)  # Else ~/ascend.
+            os.environ["PYPTO_HOME"] = str(spare_home())
+            os.environ.setdefault("ASCEND_PROCESS_LOG_PATH", str(spare_home()))  # Else ~/ascend.
         # Importing pypto turns on debug logging for the whole program, unless it finds a handler.
         logging.root.addHandler(_PLACEHOLDER)
     try:
@@ -42,7 +42,11 @@ def _home_takes_pypto() -> bool:
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
+def spare_home() -> Path:
+    """A folder for files whose own place is read-only. It lasts until the process ends."""
+    return Path(_temporary_folder().name)
+
+
 @cache
-def _spare_home() -> tempfile.TemporaryDirectory[str]:
-    """A home for PyPTO's files. `cache` keeps the folder alive until the process ends."""
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="pypto-", ignore_cleanup_errors=True)

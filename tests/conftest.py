@@ -2,7 +2,6 @@ import gc
 import importlib.util
 import logging
 import os
-import re
 
 import pytest
 import torch
@@ -118,18 +117,12 @@ def largest_allocation():
 
 @pytest.fixture
 def fits_a_card():
-    """A function that compiles launches in full, and holds them to docs/kernel-rules.md."""
-    from pypto_ops.sim._code import demands
-    from pypto_ops.sim._program import program_for
+    """A function that holds launches to a card's rules, without computing their values."""
+    from pypto_ops.sim._code import rehearse
 
     def check(*calls):
         assert calls
         for call in calls:
-            asked, name = demands(call), (call.kernel.__name__, call.variant[1:])
-            assert asked.largest_task <= 250, name
-            assert asked.workspace <= 256_000_000, name
-            # Such an address may still lie on chip, where it spoils some other value.
-            views = re.findall(r"float \*\)UB_S(\d+)_E(\d+)_T \+ (\d+)", program_for(call).source)
-            assert all(int(start) + 4 * int(at) < int(end) for start, end, at in views), name
+            rehearse(call)
 
     return check

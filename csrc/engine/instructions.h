@@ -47,7 +47,7 @@ enum class Binary {
   shl,
   shr
 };
-enum class Unary { abs, exp, log, sqrt, rsqrt, reciprocal, bit_not };
+enum class Unary { abs, exp, log, sqrt, rsqrt, bit_not };
 enum class Axis { rows, columns };
 enum class Comparison { EQ, NE, LT, LE, GT, GE };
 enum class Rounding {
@@ -60,6 +60,8 @@ enum class Rounding {
   CAST_ODD
 };
 enum class Padding { Null, Zero, Max, Min };
+// A core's units, which run side by side: scalar, vector, cube, and four kinds of transfer.
+enum class Pipe { S, V, M, MTE1, MTE2, MTE3, FIX, ALL };
 
 // What happens to a product on its way out of the accumulator.
 struct Epilogue {
@@ -70,6 +72,17 @@ struct Epilogue {
 
 // The host address that stands for offset 0 on chip. Scalar code reads the vector buffer there.
 extern uint64_t chip_origin;
+
+// pipes.cpp. `issue` names the instruction that the next calls carry out, and its pipe.
+void issue(const char* name, Pipe);
+void set_flag(Pipe from, Pipe to, int number);
+void wait_flag(Pipe from, Pipe to, int number);
+void barrier(Pipe);
+
+// chip.cpp. The instruction writes its result before it has read `operand`.
+void require_apart(const Tile& out, const Tile& operand);
+// The instruction uses the valid part of this tile as working space.
+void use_scratch(const Tile&);
 
 // vector.cpp
 void binary(Binary, const Tile& out, const Tile& a, const Tile& b);
@@ -82,8 +95,8 @@ void row_binary(Binary, const Tile& out, const Tile& a, const Tile& b);
 // Every row takes the first row of `b`.
 void column_binary(Binary, const Tile& out, const Tile& a, const Tile& b);
 void unary(Unary, const Tile& out, const Tile& a);
-// `Axis::rows` gives one value for each row.
-void reduce(Binary, Axis, const Tile& out, const Tile& a);
+// `Axis::rows` gives one value for each row. `scratch` may be null.
+void reduce(Binary, Axis, const Tile& out, const Tile& a, const Tile* scratch);
 // A mask has one bit for each element, lowest first.
 void compare(Comparison, const Tile& mask, const Tile& a, const Tile& b);
 void compare(Comparison, const Tile& mask, const Tile& a, double b);
@@ -96,9 +109,14 @@ void convert(const Tile& out, const Tile& a, Rounding, bool saturate);
 
 // rearrange.cpp
 void extract(const Tile& out, const Tile& a, int row, int col);
-void transpose(const Tile& out, const Tile& a);
-// `Axis::rows` spreads the first value of each row along it.
-void expand(Axis, const Tile& out, const Tile& a);
+void copy(const Tile& out, const Tile& a);
+void transpose(const Tile& out, const Tile& a, const Tile& scratch);
+// Spreads the first value of each row along it, through the scalar unit.
+void expand_rows(const Tile& out, const Tile& a);
+// Repeats each value of a single row or column, to fill a row of 32 bytes.
+void expand_to_blocks(const Tile& out, const Tile& a);
+// Every row takes the first row of `a`.
+void expand_columns(const Tile& out, const Tile& a);
 void select(const Tile& out, const Tile& mask, const Tile& a, const Tile& b);
 void pad(const Tile& out, const Tile& a, Padding);
 void gather(const Tile& out, const Tile& a, const Tile& indices);

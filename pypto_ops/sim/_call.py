@@ -8,6 +8,9 @@ import torch
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.npu.launch import is_simulated
 
+# A larger tensor of integers is taken for packed weights.
+_MOST_INDICES = 1 << 22
+
 
 class Buffer(NamedTuple):
     """One contiguous tensor."""
@@ -28,8 +31,9 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def is_needed(call: KernelCall, tensor: torch.Tensor, values: bool) -> bool:
-    """Without ``values``, only int32 tensors' contents are needed: control flow reads no others."""
-    needed = values or tensor.dtype == torch.int32
+    """Without ``values``, only the contents of tensors that may hold indices are needed."""
+    may_index = tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= _MOST_INDICES
+    needed = values or may_index
     if needed and not (tensor.is_cpu or (call.device.type == "npu" and is_simulated())):
         raise ValueError(f"{call.kernel.__name__}: tensors must be on the CPU, got {call.device}")
     return needed

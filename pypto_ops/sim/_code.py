@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.sim._program import Program, program_for
-from pypto_ops.sim._runner import Outcome, Runner
+from pypto_ops.sim._runner import Depth, Outcome, Runner
 
 
 class _SharedRunner:
@@ -20,11 +20,11 @@ class _SharedRunner:
         self._lock = threading.Lock()
         self._runner: Runner | None = None
 
-    def launch(self, call: KernelCall, program: Program, *, values: bool = True) -> Outcome:
+    def launch(self, call: KernelCall, program: Program, depth: Depth = Depth.VALUES) -> Outcome:
         with self._lock:
             if self._runner is None or not self._runner.alive:
                 self._runner = Runner()
-            return self._runner.launch(call, program, values=values)
+            return self._runner.launch(call, program, depth)
 
 
 runner = _SharedRunner()
@@ -38,8 +38,21 @@ class Demands(NamedTuple):
     steps: int
 
 
+def _demands(call: KernelCall, depth: Depth) -> Demands:
+    program = program_for(call)
+    outcome = runner.launch(call, program, depth)
+    return Demands(program.largest_task, outcome.workspace, outcome.steps)
+
+
 def demands(call: KernelCall) -> Demands:
     """Compile in full and run only the control flow. No tensor is written."""
-    program = program_for(call)
-    outcome = runner.launch(call, program, values=False)
-    return Demands(program.largest_task, outcome.workspace, outcome.steps)
+    return _demands(call, Depth.CONTROL)
+
+
+def rehearse(call: KernelCall) -> Demands:
+    """Run every task of a launch against a card's rules, and raise if one is broken.
+
+    Only tensors of indices are read and written. All others count as zeros and their memory is
+    never touched, and the cube computes nothing, so a real model's sizes are cheap.
+    """
+    return _demands(call, Depth.RULES)

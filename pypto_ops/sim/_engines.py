@@ -1,14 +1,15 @@
 """Choosing the engine that computes a launch's values."""
 
+import contextlib
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal
 
 import torch
 
 from pypto_ops.npu.call import Kernel, KernelCall
-from pypto_ops.sim._code import runner
-from pypto_ops.sim._errors import Refused
+from pypto_ops.sim._code import rehearse, runner
+from pypto_ops.sim._errors import Lacking
 from pypto_ops.sim._interpreter import KeptInterpreter, interpret
 from pypto_ops.sim._program import Program, program_for
 
@@ -31,27 +32,32 @@ def _compute(
         return run_graph(call)
     try:
         return runner.launch(call, compile_code(call)).written
-    except Refused as refusal:
+    except Lacking as refusal:
         if engine == "code":
             raise
         reason = str(refusal)
     # A kernel that neither engine takes gets its error alone.
     written = run_graph(call)
-    warnings.warn(
-        f"kernel '{call.kernel.__name__}' runs on PyPTO's graph interpreter, which misses overruns "
-        f"and races, because its generated code cannot run here:\n{reason}",
-        RuntimeWarning,
-        stacklevel=3,
-    )
+    _warn_of_interpreter(call, reason)
     return written
+
+
+def _warn_of_interpreter(call: KernelCall, reason: str) -> None:
+    warnings.warn(
+        f"kernel '{call.kernel.__name__}' runs on PyPTO's graph interpreter, which checks none of "
+        f"a card's rules, because the code engine lacks one of its instructions:\n{reason}",
+        RuntimeWarning,
+        stacklevel=4,
+    )
 
 
 def run(kernel: Kernel, *args: Any, engine: Engine | None = None) -> None:
     """Execute a ``@pypto.frontend.jit`` kernel on CPU tensors, writing its outputs in place.
 
     ``engine`` is ``"code"``, for the C++ that PyPTO generates for a card, or ``"graph"``, for
-    PyPTO's interpreter. By default it is the first, or with a warning the second if that cannot
-    take the kernel. The run mode that the kernel names is ignored, and `enable` is not needed.
+    PyPTO's interpreter. By default it is the first. Only a kernel with an instruction that the
+    first lacks goes to the second, with a warning. The run mode that the kernel names is ignored,
+    and `enable` is not needed.
     """
     check_engine(engine)
     written = _compute(KernelCall.bind(kernel, args), engine, program_for, interpret)
@@ -63,11 +69,27 @@ class _DeviceQueue:
 
     def __init__(self) -> None:
         self.engine: Engine | None = None
-        self._programs: dict[Hashable, Program | str] = {}  # Or why there is none.
+        self._programs: dict[Hashable, Program | Lacking] = {}  # Or why there is none.
+        self._strict = False
         self._interpreter = KeptInterpreter()
 
     def launch(self, call: KernelCall) -> None:
-        _compute(call, self.engine, self._program_for, self._interpreter)
+        engine = self.engine or ("code" if self._strict else None)
+        if self._strict and engine == "graph":
+            try:
+                rehearse(call)
+            except Lacking as refusal:
+                _warn_of_interpreter(call, str(refusal))
+        _compute(call, engine, self._program_for, self._interpreter)
+
+    @contextlib.contextmanager
+    def strict(self) -> Iterator[None]:
+        """Inside the block, the interpreter runs only if it was chosen, and hides no fault."""
+        outer, self._strict = self._strict, True
+        try:
+            yield
+        finally:
+            self._strict = outer
 
     def _program_for(self, call: KernelCall) -> Program:
         if (variant := call.variant) not in self._programs:
@@ -75,10 +97,10 @@ class _DeviceQueue:
                 program = program_for(call)
                 program.tasks  # noqa: B018 (builds them)
                 self._programs[variant] = program
-            except Refused as refusal:
-                self._programs[variant] = str(refusal)
-        if isinstance(found := self._programs[variant], str):
-            raise Refused(found)
+            except Lacking as refusal:
+                self._programs[variant] = Lacking(*refusal.args)
+        if isinstance(found := self._programs[variant], Lacking):
+            raise Lacking(*found.args)
         return found
 
 

@@ -19,7 +19,15 @@ _LOGGED_ERROR = re.compile(r"^\[ERROR\].*?\[\S+:\d+\](?:\[[\w.]+\]:)*(.*)", re.M
 
 
 class Refused(RuntimeError):
-    """An engine cannot take the kernel. Nothing has been written."""
+    """The kernel cannot be run. Nothing has been written."""
+
+
+class BuildFailed(Refused):
+    """The host's C++ compiler gave errors."""
+
+
+class Lacking(Refused):
+    """The kernel may be right, but it has an instruction that the code engine does not."""
 
 
 class Failure(NamedTuple):

@@ -9,12 +9,16 @@ import shutil
 from pathlib import Path
 
 from pypto_ops.sim._cache import cached, compile_cxx, digest, pypto_libraries
+from pypto_ops.sim._errors import BuildFailed, Lacking, Refused
 
 _SOURCES = Path(__file__).parent / "engine"
 
 # A task only calls instructions, so optimising it would buy nothing. PyPTO's headers are written
-# for another compiler.
-_TASK_FLAGS = ("-std=c++17", "-O0", "-w", "-fpermissive", "-fPIC", "-fno-exceptions", "-pipe")
+# for another compiler. The sanitizer's calls show scalar code's accesses to runner/scalar.cpp.
+_TASK_FLAGS = (
+    *("-std=c++17", "-O0", "-w", "-fpermissive", "-fPIC", "-fno-exceptions", "-pipe"),
+    *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
+)
 _RUNNER_FLAGS = (
     *("-std=c++20", "-O3", "-pthread"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-rdynamic"),
@@ -24,6 +28,13 @@ _RUNNER_FLAGS = (
 _RUNTIME = (
     *("utils", "cann_host_runtime", "platform", "interface", "codegen", "compiler"),
     *("runtime_stub", "simulation", "simulation_ca"),
+)
+_BROKEN_CONDITION = re.compile(r"error: static.assert.*?(a card's compiler refuses [^\n\"]*)")
+# What the compiler says of an instruction, a method of a tile or a tile operation that is missing.
+_MISSING = re.compile(
+    r"the code engine lacks|(member of|in namespace) 'pto[:']|deleted function"
+    r"|'(struct )?pto::.*no member|no member.* in 'pto::|'T[A-Z]\w+' was not declared"
+    r"|undeclared identifier 'T[A-Z]|'TileOp' has not been declared|is not a member of 'TileOp'"
 )
 
 
@@ -72,15 +83,22 @@ def _task_headers() -> Path:
     return cached(f"headers-{_version('task')}", make)
 
 
-def task_library(source: str) -> Path:
-    """The generated tasks in ``source``, as a library for the runner to load."""
+def task_library(name: str, source: str) -> Path:
+    """The generated tasks of the kernel of this name, as a library for the runner to load."""
 
     def make(target: Path) -> None:
-        compile_cxx(
-            "its generated code for the host",
-            *(*_TASK_FLAGS, *_include_flags(_task_headers()), "-fmax-errors=3", "-shared", "-s"),
-            *("-Wl,-Bsymbolic", "-x", "c++", "-", "-o", target),
-            source=f'#include "task.h"\n{source}',
-        )
+        flags = (*_TASK_FLAGS, *_include_flags(_task_headers()), "-fmax-errors=5", "-shared", "-s")
+        try:
+            compile_cxx(
+                f"the generated code of kernel '{name}' for the host",
+                *(*flags, "-nostdlib", "-Wl,-Bsymbolic", "-x", "c++", "-", "-o", target),
+                source=f'#include "task.h"\n{source}',
+            )
+        except BuildFailed as failure:
+            if broken := _BROKEN_CONDITION.search(str(failure)):
+                raise Refused(f"kernel '{name}': refused instruction: {broken[1]}") from None
+            if _MISSING.search(str(failure)):
+                raise Lacking(str(failure)) from None
+            raise
 
     return cached(f"tasks/{digest(_version('task'), source)}.so", make)

@@ -10,6 +10,7 @@ from typing import Any
 from pypto_ops._extras import require
 from pypto_ops._versions import check_simulated_pypto
 from pypto_ops.npu.call import Kernel, KernelCall
+from pypto_ops.sim import _rules
 from pypto_ops.sim._cache import cached, digest
 from pypto_ops.sim._call import Buffer
 from pypto_ops.sim._compiler import compiled
@@ -19,12 +20,11 @@ from pypto_ops.sim._worker import run_once
 
 # Changes with what `_generate` writes, so that older entries of the cache are not read.
 _FORMAT = "1"
-_TASK_START = 'extern "C" void task_'
-_OPERATION = re.compile(r"^T[A-Za-z]\w*[<(:]", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Program:
+    name: str
     folder: Path
 
     @property
@@ -37,20 +37,20 @@ class Program:
 
     @property
     def largest_task(self) -> int:
-        return max(len(_OPERATION.findall(task)) for task in self.source.split(_TASK_START))
+        return _rules.largest_task(self.source)
 
     @cached_property
     def tasks(self) -> Path:
-        return task_library(self.source)
+        return task_library(self.name, self.source)
 
 
 def program_for(call: KernelCall) -> Program:
-    """Raises `Refused` unless every pass of PyPTO's compiler accepts the kernel."""
+    """Raises `Refused` if a pass of PyPTO's compiler refuses the kernel, or it breaks a rule."""
 
     def save(folder: Path) -> None:
         control, source = generated or run_once(_generate, call, values=False)
         folder.mkdir()
-        Program(folder).control.write_bytes(control)
+        Program(call.kernel.__name__, folder).control.write_bytes(control)
         (folder / "tasks.cpp").write_text(source)
 
     check_simulated_pypto()
@@ -58,7 +58,9 @@ def program_for(call: KernelCall) -> Program:
     if (name := fingerprint(call)) is None:
         generated = run_once(_generate, call, values=False)
         name = digest(generated[0].hex(), generated[1])
-    return Program(cached(f"programs/{digest(_FORMAT, name)}", save))
+    program = Program(call.kernel.__name__, cached(f"programs/{digest(_FORMAT, name)}", save))
+    _rules.check_source(call, program.source)
+    return program
 
 
 def _generate(
@@ -80,4 +82,4 @@ def _for_the_host(file: str) -> tuple[str, str]:
     """A generated file's one function, named by the hash that the scheduler knows it by."""
     (name,) = re.findall(r"^// funcHash: (\d+)", file, re.MULTILINE)
     (function,) = re.findall(r"\[aicore\] void \w+(\(.*\n}\n)", file, re.DOTALL)
-    return name, f"{_TASK_START}{name}{function}"
+    return name, f"{_rules.TASK_START}{name}{function}"

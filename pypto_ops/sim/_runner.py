@@ -3,13 +3,16 @@
 A launch's tensors reach it through a shared file. Tensors that overlap lie there as they do here,
 in one *region*, and each region ends at the end of a page, where the runner puts a guard.
 
-A request is one line: the program's two files, the count and sizes of the regions, then the count
-of tensors and for each its name, region, distance from that region's end, size, rank and shape.
+A request is one line. It has the program's two files, whether to compute values, the limit on the
+workspace, and the count and sizes of the regions. Then comes the count of tensors, and for each its
+name, region, distance from that region's end, size, the bytes that follow it in its storage,
+whether it holds values, its rank and its shape.
 The reply is ``fault`` and a message, or ``done``, the fields of `Outcome`, and a 0 or 1 for each
 tensor that tells whether it was written.
 """
 
 import contextlib
+import enum
 import itertools
 import json
 import mmap
@@ -26,16 +29,24 @@ from typing import NamedTuple
 import torch
 
 from pypto_ops.npu.call import KernelCall, Region
-from pypto_ops.sim import _host_build
+from pypto_ops.sim import _host_build, _rules
 from pypto_ops.sim._cache import pypto_libraries
 from pypto_ops.sim._call import is_needed, memory_of
-from pypto_ops.sim._errors import CONSOLE, Refused
+from pypto_ops.sim._errors import CONSOLE
 from pypto_ops.sim._program import Program
 
 # More of the shared file than this is given back after a launch.
 _KEPT_BYTES = 64 << 20
 # Linux moves at most 2 GB in one read or write.
 _PIECE_BYTES = 1 << 30
+
+
+class Depth(enum.Enum):
+    """How much of a launch is run."""
+
+    CONTROL = enum.auto()  # Only the control flow and the scheduler.
+    RULES = enum.auto()  # The tasks too, with zeros for all but tensors of indices.
+    VALUES = enum.auto()
 
 
 class Outcome(NamedTuple):
@@ -84,16 +95,19 @@ class Runner:
     def alive(self) -> bool:
         return self.close.alive and self._process.poll() is None
 
-    def launch(self, call: KernelCall, program: Program, *, values: bool) -> Outcome:
-        """Without ``values``, only the control flow runs. A fault writes nothing."""
+    def launch(self, call: KernelCall, program: Program, depth: Depth) -> Outcome:
+        """A fault writes nothing."""
+        needed = [is_needed(call, tensor, depth == Depth.VALUES) for tensor in call.tensors]
         regions = call.regions()
         offsets = _file_offsets(regions, call.tensors)
-        request = _request(call, [program.control, program.tasks if values else ""], regions)
+        request = _request(call, program, depth, regions, needed)
         size = sum(map(_size, regions))
         try:
+            if depth == Depth.RULES:
+                os.ftruncate(self._file, 0)  # Scalar code must not find an earlier launch's data.
             os.ftruncate(self._file, max(size, _KEPT_BYTES))
             for index, tensor in enumerate(call.tensors):
-                if is_needed(call, tensor, values):
+                if needed[index]:
                     self._copy(os.pwritev, tensor, offsets[index])
             tasks, steps, workspace, *flags = map(int, self._ask(call, request).split())
             written = [index for index, flag in enumerate(flags) if flag]
@@ -117,8 +131,7 @@ class Runner:
             if kind == "done":
                 return rest
             if kind == "fault":
-                error = Refused if rest.startswith("unsupported") else RuntimeError
-                raise error(self._message(call, rest))
+                raise RuntimeError(self._message(call, rest))
         raise RuntimeError(self._message(call, "the launch crashed"))
 
     def _message(self, call: KernelCall, fault: str) -> str:
@@ -135,14 +148,26 @@ def _file_offsets(regions: list[Region], tensors: list[torch.Tensor]) -> dict[in
     }
 
 
-def _request(call: KernelCall, files: list[Path | str], regions: list[Region]) -> str:
-    words = [*map(str, files), len(regions), *map(_size, regions), len(call.tensors)]
+def _request(
+    call: KernelCall, program: Program, depth: Depth, regions: list[Region], needed: list[bool]
+) -> str:
+    words: list[str | int] = [
+        str(program.control),
+        "" if depth == Depth.CONTROL else str(program.tasks),
+    ]
+    words += [int(depth == Depth.VALUES), _rules.workspace_limit(call)]
+    words += [len(regions), *map(_size, regions), len(call.tensors)]
     numbers = {index: i for i, region in enumerate(regions) for index in region.members}
     for index, parameter in enumerate(call.kernel._cached_signature[0]):
         tensor, number = call.tensors[index], numbers[index]
         words += [parameter.name, number, regions[number].end - tensor.data_ptr(), tensor.nbytes]
-        words += [tensor.dim(), *tensor.shape]
+        words += [_slack(tensor), int(needed[index]), tensor.dim(), *tensor.shape]
     return " ".join(json.dumps(word, ensure_ascii=False) for word in words) + "\n"
+
+
+def _slack(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr() + storage.nbytes() - tensor.data_ptr() - tensor.nbytes
 
 
 def _stop(

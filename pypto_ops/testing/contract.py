@@ -7,6 +7,7 @@ import torch
 
 from pypto_ops.core.op import OPS, Op
 from pypto_ops.npu.launch import is_simulated
+from pypto_ops.sim._engines import device_queue
 from pypto_ops.testing.gradients import check_derivatives, check_gradients
 from pypto_ops.testing.maker import workload
 from pypto_ops.testing.tracing import check_tracing
@@ -35,7 +36,8 @@ def check_op(op: Op, device: torch.device | str = "cpu") -> None:
     """Runs the op contract on the samples of an op from `define_op`, and raises if it is broken."""
     if not isinstance(op, Op):
         raise TypeError(f"op must be what define_op returned, got {type(op).__name__}")
-    for _, check in checks(op, device):
-        check()
+    with device_queue.strict():
+        for _, check in checks(op, device):
+            check()
     if op.workload and (torch.device(device).type == "cpu" or not is_simulated()):
         check_call(op, workload(op)[0], device)

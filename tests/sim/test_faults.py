@@ -11,7 +11,7 @@ from pypto_ops._extras import require
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.sim._code import runner
 from pypto_ops.sim._program import Program, program_for
-from pypto_ops.sim._runner import Runner
+from pypto_ops.sim._runner import Depth, Runner
 
 pypto = require("pypto")
 ROWS, WIDTH = 8, 64
@@ -98,7 +98,7 @@ def run_edited(tmp_path, edit):
     """Runs `copy_rows` as a faulty compiler might have written it."""
     x, out = torch.zeros(2, ROWS, WIDTH)
     call = KernelCall.bind(copy_rows, (x, plan((0, 0)), out))
-    program, edited = program_for(call), Program(tmp_path)
+    program, edited = program_for(call), Program("copy_rows", tmp_path)
     edited.control.write_bytes(program.control.read_bytes())
     (tmp_path / "tasks.cpp").write_text(edit(program.source))
     runner.launch(call, edited)
@@ -144,5 +144,5 @@ def test_a_default_socket_timeout_does_not_reach_the_runner():
     finally:
         socket.setdefaulttimeout(None)
     with contextlib.closing(fresh):
-        fresh.launch(call, program, values=True)
+        fresh.launch(call, program, Depth.VALUES)
     assert (call.tensors[2] == 1).all()

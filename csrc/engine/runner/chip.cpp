@@ -2,12 +2,11 @@
 
 #include <sys/mman.h>
 
-#include "runner/fault.h"
+#include "runner/pipes.h"
 
 namespace engine {
 namespace {
 
-constexpr int kBlockBytes = 32;
 // PyPTO's helpers cut some addresses to 32 bits, so the buffers lie below 4 GB. Nothing else does,
 // and stray scalar code therefore faults.
 constexpr uint64_t kFirstAddress = uint64_t{1} << 30, kSpacing = 64 << 20;
@@ -25,24 +24,25 @@ struct Storage {
 };
 
 // An Atlas A2's, in the order of `Buffer`.
-const Storage kStorages[] = {
+const Storage kStorages[kBuffers] = {
     {"vector buffer", 192 << 10}, {"L1 buffer", 512 << 10},  {"L0A buffer", 64 << 10},
     {"L0B buffer", 64 << 10},     {"L0C buffer", 128 << 10}, {"bias buffer", 1 << 10},
     {"scale buffer", 2 << 10},
 };
 
-char* locate(Buffer buffer, uint64_t address, uint64_t bytes) {
-  const Storage& storage = kStorages[static_cast<int>(buffer)];
-  const uint64_t offset = address - chip_origin;
-  if (offset > storage.bytes || bytes > storage.bytes - offset) {
-    fault("out-of-bounds access on chip: ", bytes, " bytes at offset ", int64_t(offset), " of the ",
-          storage.name, ", which has ", storage.bytes);
-  }
-  if (offset % kBlockBytes) {
-    fault("misaligned address: offset ", offset, " of the ", storage.name,
+// As `touch_chip`, for an operand of the instruction in progress.
+char* locate(Buffer buffer, const Access& access) {
+  char* data = touch_chip(current_pipe(), buffer, access);
+  if (const uint64_t offset = access.address - chip_origin; offset % kBlockBytes) {
+    fault("misaligned address: offset ", offset, " of the ", name_of(buffer),
           " is no multiple of 32 bytes");
   }
-  return storage.data + offset;
+  return data;
+}
+
+// From a row-major tile's first valid byte to its last.
+uint64_t valid_span(const Tile& tile) {
+  return (uint64_t(tile.valid_rows - 1) * tile.cols + tile.valid_cols) * size_of(tile.dtype);
 }
 
 }  // namespace
@@ -57,6 +57,25 @@ void poison_chip(bool cube) {
 
 bool is_near_chip(uint64_t address) {
   return address >= kFirstAddress / 2 && address < 4 * kFirstAddress;
+}
+
+char* touch_chip(Pipe pipe, Buffer buffer, Access access) {
+  const Storage& storage = kStorages[static_cast<int>(buffer)];
+  const uint64_t offset = access.address -= chip_origin, bytes = access.end() - offset;
+  if (offset > storage.bytes || bytes > storage.bytes - offset) {
+    fault("out-of-bounds access on chip: ", bytes, " bytes at offset ", int64_t(offset), " of the ",
+          storage.name, ", which has ", storage.bytes);
+  }
+  if (bytes) order_on_chip(pipe, buffer, access);
+  return storage.data + offset;
+}
+
+uint64_t size_of(Buffer buffer) {
+  return kStorages[static_cast<int>(buffer)].bytes;
+}
+
+const char* name_of(Buffer buffer) {
+  return kStorages[static_cast<int>(buffer)].name;
 }
 
 int size_of(Dtype dtype) {
@@ -74,16 +93,19 @@ const char* name_of(Dtype dtype) {
   return names[static_cast<int>(dtype)];
 }
 
-Matrix::Matrix(const Tile& tile, int rows, int cols)
+Matrix::Matrix(const Tile& tile, int rows, int cols, Use use)
     : tile(tile), rows(rows), cols(cols), item_size(size_of(tile.dtype)) {
   if (rows == 0 || cols == 0) return;
   // PyPTO's helpers walk long rows through one-row tiles whose declared width means nothing.
   const bool too_wide = cols > tile.cols && tile.rows > 1;
   if (rows < 0 || cols < 0 || rows > tile.rows || too_wide) {
     fault("out-of-bounds access on chip: ", rows, " x ", cols, " elements of a ", tile.rows, " x ",
-          tile.cols, " tile in the ", kStorages[static_cast<int>(tile.buffer)].name);
+          tile.cols, " tile in the ", name_of(tile.buffer));
   }
-  data = locate(tile.buffer, tile.address, row_offset(rows - 1) + col_offset(cols - 1) + item_size);
+  // In any other layout, all from the first element to the last counts as touched.
+  const uint64_t runs = tile.order == Order::rows ? rows : 1;
+  const uint64_t bytes = row_offset(rows - runs) + col_offset(cols - 1) + item_size;
+  data = locate(tile.buffer, {use, tile.address, bytes, runs, uint64_t(row_offset(1))});
 }
 
 int64_t Matrix::row_offset(int row) const {
@@ -153,8 +175,37 @@ template void Matrix::read(int, int64_t*) const;
 template void Matrix::write(int, const float*) const;
 template void Matrix::write(int, const int64_t*) const;
 
-char* vector_bytes(uint64_t address, uint64_t bytes) {
-  return locate(Buffer::Vec, address, bytes);
+char* vector_bytes(uint64_t address, uint64_t bytes, Use use) {
+  return locate(Buffer::Vec, {use, address, bytes, 1, 0});
+}
+
+void use_scratch(const Tile& scratch) {
+  if (!is_empty(scratch)) Matrix{scratch, Use::write};
+}
+
+void require_apart(const Tile& out, const Tile& operand) {
+  if (is_empty(out) || is_empty(operand)) return;
+  if (out.address < operand.address + valid_span(operand) &&
+      operand.address < out.address + valid_span(out)) {
+    fault("overlap on chip: ", instruction_name(),
+          " writes over an operand that it has yet to read");
+  }
+}
+
+void require_inside(const Tile& part, const Tile& whole, int row, int col) {
+  require(row + part.rows <= whole.rows && col + part.cols <= whole.cols, "moves ", part.rows,
+          " x ", part.cols, " elements at ", row, ", ", col, " of a ", whole.rows, " x ",
+          whole.cols, " tile");
+}
+
+void require_valid_within(const Tile& operand, int rows, int cols) {
+  if (operand.valid_rows < rows || operand.valid_cols < cols)
+    require_valid_shape(operand, rows, cols);
+}
+
+void require_valid_shape(const Tile& operand, int rows, int cols) {
+  require(operand.valid_rows == rows && operand.valid_cols == cols, "needs a valid shape of ", rows,
+          " x ", cols, ", and an operand has ", operand.valid_rows, " x ", operand.valid_cols);
 }
 
 }  // namespace engine

@@ -8,13 +8,21 @@
 
 #include "instructions.h"
 #include "numbers.h"
+#include "runner/memory.h"
 
 namespace engine {
+
+constexpr int kBlockBytes = 32, kBuffers = 7;
 
 // Fills the buffers of a cube or a vector core with bytes that read as NaN.
 void poison_chip(bool cube);
 bool is_near_chip(uint64_t address);
 
+// Checks an access to a buffer against its size and the other pipes. Returns its first byte.
+char* touch_chip(Pipe, Buffer, Access);
+
+uint64_t size_of(Buffer);
+const char* name_of(Buffer);
 int size_of(Dtype);
 bool is_float(Dtype);
 const char* name_of(Dtype);
@@ -57,8 +65,9 @@ void with_wide_type(Dtype dtype, Function function) {
 // The first `rows` by `cols` elements of a tile. Making one proves that they may be touched.
 class Matrix {
  public:
-  Matrix(const Tile& tile, int rows, int cols);
-  explicit Matrix(const Tile& tile) : Matrix(tile, tile.valid_rows, tile.valid_cols) {}
+  Matrix(const Tile& tile, int rows, int cols, Use use = Use::read);
+  explicit Matrix(const Tile& tile, Use use = Use::read)
+      : Matrix(tile, tile.valid_rows, tile.valid_cols, use) {}
 
   // An element lies at `data + row_offset(row) + col_offset(col)`.
   int64_t row_offset(int row) const;
@@ -77,7 +86,15 @@ class Matrix {
 };
 
 // `bytes` of the vector buffer from `address`, checked in the same way.
-char* vector_bytes(uint64_t address, uint64_t bytes);
+char* vector_bytes(uint64_t address, uint64_t bytes, Use);
+
+// The run-time condition of most vector instructions. Some do nothing at all if it is broken.
+void require_valid_shape(const Tile& operand, int rows, int cols);
+// For an instruction that reads only this much of a larger operand.
+void require_valid_within(const Tile& operand, int rows, int cols);
+
+// Moves between the cube's buffers take whole tiles, whatever is valid.
+void require_inside(const Tile& part, const Tile& whole, int row, int col);
 
 inline bool is_empty(const Tile& tile) {
   return tile.valid_rows == 0 || tile.valid_cols == 0;

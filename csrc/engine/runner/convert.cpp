@@ -108,7 +108,7 @@ void convert_row(const From* from, int64_t* to, int count, Dtype dtype, Rounding
 }
 
 void round_in_fp32(const Tile& out, const Tile& a, Rounding rounding) {
-  const Matrix result(out), source(a, out.valid_rows, out.valid_cols);
+  const Matrix result(out, Use::write), source(a, out.valid_rows, out.valid_cols);
   std::vector<float> values(result.cols);
   for (int row = 0; row < result.rows; ++row) {
     source.read(row, values.data());
@@ -123,14 +123,14 @@ void convert(const Tile& out, const Tile& a, Rounding rounding, bool saturate) {
   if (is_empty(out)) return;
   if (a.dtype == out.dtype) {
     const bool rounds = a.dtype == Dtype::f32 && rounding != Rounding::CAST_NONE;
-    return rounds ? round_in_fp32(out, a, rounding) : extract(out, a, 0, 0);
+    return rounds ? round_in_fp32(out, a, rounding) : copy(out, a);
   }
   if (!can_convert(a.dtype, out.dtype)) {
     fault("unsupported instruction: the vector unit cannot cast ", name_of(a.dtype), " to ",
           name_of(out.dtype));
   }
   saturate |= !can_wrap(a.dtype, out.dtype);
-  const Matrix result(out), source(a, out.valid_rows, out.valid_cols);
+  const Matrix result(out, Use::write), source(a, out.valid_rows, out.valid_cols);
   with_wide_type(a.dtype, [&]<class From>(From) {
     with_wide_type(out.dtype, [&]<class To>(To) {
       std::vector<From> from(result.cols);

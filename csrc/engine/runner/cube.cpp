@@ -3,13 +3,14 @@
 
 #include <algorithm>
 
-#include "runner/fault.h"
+#include "runner/pipes.h"
 
 namespace engine {
 namespace {
 
 // The cube sums this many products before it adds them to the accumulator.
 constexpr int kDepthStep = 16;
+constexpr int kLongestSide = 4095;
 
 template <class Wide, class Sum>
 std::vector<Sum> widened(const Matrix& matrix) {
@@ -27,24 +28,28 @@ void multiply(const Tile& out, const Tile& a, const Tile& b, const Tile* start) 
   // The row count arrives rounded up to 16.
   const int rows = std::min({a.valid_rows, a.rows, out.rows});
   const int depth = a.valid_cols, cols = b.valid_cols;
-  const Matrix result(out, rows, cols);
-  const auto left = widened<Wide, Sum>(Matrix(a, rows, depth));
-  const auto right = widened<Wide, Sum>(Matrix(b, depth, cols));
+  const bool has_bias = start && start->buffer == Buffer::Bias;
+  const Matrix result(out, rows, cols, Use::write), first(a, rows, depth), second(b, depth, cols);
+  const Matrix initial(start ? *start : out, has_bias ? 1 : rows, cols);
+  if (!device_memory->has_values) {
+    for (int row = 0; row < rows; ++row) std::memset(result.at(row, 0), 0, cols * result.item_size);
+    return;
+  }
+  const auto left = widened<Wide, Sum>(first), right = widened<Wide, Sum>(second);
   std::vector<Wide> totals(cols);
   std::vector<Sum> step(cols);
   for (int row = 0; row < rows; ++row) {
     if (start) {
-      const bool is_bias = start->buffer == Buffer::Bias;
-      Matrix(*start, is_bias ? 1 : rows, cols).read(is_bias ? 0 : row, totals.data());
+      initial.read(has_bias ? 0 : row, totals.data());
     } else {
       std::ranges::fill(totals, 0);
     }
     const Sum* factors = &left[row * depth];
     // Most rows of a decoding step are unwritten padding, and need no arithmetic.
     if (factors[0] != factors[0]) std::ranges::fill(totals, factors[0]);
-    for (int first = 0; first < depth && factors[0] == factors[0]; first += kDepthStep) {
+    for (int from = 0; from < depth && factors[0] == factors[0]; from += kDepthStep) {
       std::ranges::fill(step, 0);
-      for (int k = first; k < std::min(first + kDepthStep, depth); ++k) {
+      for (int k = from; k < std::min(from + kDepthStep, depth); ++k) {
         const Sum factor = factors[k], *terms = &right[k * cols];
         for (int col = 0; col < cols; ++col) step[col] += factor * terms[col];
       }
@@ -75,10 +80,8 @@ void move_product(const Matrix& to, int to_row, int to_col, const Matrix& produc
 
 void matmul(const Tile& out, const Tile& a, const Tile& b, const Tile* start) {
   if (is_empty(a) || b.valid_cols == 0) return;
-  if (a.dtype != b.dtype || !(is_float(a.dtype) || a.dtype == Dtype::i8)) {
-    fault("unsupported instruction: the cube cannot multiply ", name_of(a.dtype), " by ",
-          name_of(b.dtype));
-  }
+  require(std::max({a.valid_rows, a.valid_cols, b.valid_cols}) <= kLongestSide,
+          "takes at most 4095 rows, columns or terms");
   (is_float(a.dtype) ? multiply<float, float> : multiply<int64_t, int32_t>)(out, a, b, start);
 }
 
@@ -104,13 +107,16 @@ void finish_row(const Matrix& product, int row, int col, int count, const Epilog
 
 void insert_product(const Tile& out, const Tile& product, int row, int col,
                     const Epilogue& epilogue) {
+  require_inside(product, out, row, col);
   const Matrix source(product);
-  move_product(Matrix(out, row + source.rows, col + source.cols), row, col, source, 0, 0, epilogue);
+  move_product(Matrix(out, row + source.rows, col + source.cols, Use::write), row, col, source, 0,
+               0, epilogue);
 }
 
 void extract_product(const Tile& out, const Tile& product, int row, int col,
                      const Epilogue& epilogue) {
-  const Matrix result(out), source(product, row + result.rows, col + result.cols);
+  require_inside(out, product, row, col);
+  const Matrix result(out, Use::write), source(product, row + result.rows, col + result.cols);
   move_product(result, 0, 0, source, row, col, epilogue);
 }
 

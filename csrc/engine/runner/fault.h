@@ -10,10 +10,15 @@ namespace engine {
 [[noreturn]] void report_fault(const std::string& message);
 
 template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream joined;
+  (joined << ... << parts);
+  return joined.str();
+}
+
+template <class... Parts>
 [[noreturn]] void fault(const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  report_fault(message.str());
+  report_fault(text(parts...));
 }
 
 }  // namespace engine

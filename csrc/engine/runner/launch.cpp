@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "runner/chip.h"
-#include "runner/fault.h"
+#include "runner/pipes.h"
 #include "runner/races.h"
 
 namespace engine {
@@ -116,7 +116,9 @@ class Cores : public CoreModel {
     memory_.begin_task(id, spill, step.stackWorkSpaceSize);
     poison_chip(code.coreType == kCubeCore);
     fwk::CoreFuncParam parameters{&step, attributes, step.exprTbl, id, nullptr};
+    begin_pipes();
     reinterpret_cast<Task*>(task)(&parameters, spill, nullptr, nullptr);
+    end_pipes();
   }
 
   void* library_;

@@ -12,7 +12,6 @@
 #include <iomanip>
 #include <thread>
 
-#include "runner/chip.h"
 #include "runner/fault.h"
 #include "runner/launch.h"
 
@@ -68,7 +67,8 @@ std::vector<npu::tile_fwk::DevTensorData> map_arguments(std::istream& request,
     const std::string name = next_text(request);
     const uint64_t end = ends[next<size_t>(request)];
     tensor.address = end - next<uint64_t>(request);
-    memory.arguments.push_back({name, tensor.address, next<uint64_t>(request)});
+    memory.arguments.push_back({name, tensor.address, next<uint64_t>(request),
+                                next<uint64_t>(request), next<bool>(request)});
     request >> tensor.shape.dimSize;
     for (int axis = 0; axis < tensor.shape.dimSize; ++axis) request >> tensor.shape.dim[axis];
   }
@@ -80,7 +80,8 @@ std::string serve(std::istream& request) {
   const std::string library = next_text(request);
   void* tasks = library.empty() ? nullptr : dlopen(library.c_str(), RTLD_NOW);
   if (!library.empty() && !tasks) fault(dlerror());
-  DeviceMemory memory(program.header()->needed_workspace());
+  const bool has_values = next<bool>(request);
+  DeviceMemory memory(program.header()->needed_workspace(), next<uint64_t>(request), has_values);
   const auto tensors = map_arguments(request, memory);
   const Counts counts = launch(program.header(), tasks, memory, tensors);
 
@@ -90,11 +91,9 @@ std::string serve(std::istream& request) {
   return reply.str();
 }
 
-// Scalar code and the control flow use plain pointers, which only the guard pages can stop.
+// The control flow uses plain pointers, which only the guard pages can stop.
 void on_stray_pointer(int number, siginfo_t* information, void*) {
   const auto address = reinterpret_cast<uint64_t>(information->si_addr);
-  if (is_near_chip(address))
-    fault("out-of-bounds access on chip: scalar code left the vector buffer");
   if (device_memory) fault("out-of-bounds scalar access to ", device_memory->describe(address));
   signal(number, SIG_DFL);
 }

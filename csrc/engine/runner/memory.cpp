@@ -5,8 +5,7 @@
 
 #include <algorithm>
 
-#include "instructions.h"
-#include "runner/fault.h"
+#include "runner/pipes.h"
 
 namespace engine {
 namespace {
@@ -55,7 +54,8 @@ void declare_tensor(const void* address, uint64_t bytes) {
   device_memory->declare(reinterpret_cast<uint64_t>(address), bytes);
 }
 
-DeviceMemory::DeviceMemory(uint64_t workspace_bytes) {
+DeviceMemory::DeviceMemory(uint64_t workspace_bytes, uint64_t workspace_limit, bool has_values)
+    : has_values(has_values), workspace_limit_(std::min(workspace_limit, kMaxWorkspaceBytes)) {
   mappings_.push_back({reserve_between_gaps(kMaxWorkspaceBytes), kMaxWorkspaceBytes});
   grow_workspace(workspace_bytes);
   device_memory = this;
@@ -80,7 +80,9 @@ uint64_t DeviceMemory::workspace() const {
 }
 
 void DeviceMemory::grow_workspace(uint64_t bytes) {
-  if (bytes > kMaxWorkspaceBytes) fault("a workspace of ", bytes, " bytes fits no card");
+  if (bytes > workspace_limit_) {
+    fault("workspace too large: it takes ", bytes, " bytes, and the limit is ", workspace_limit_);
+  }
   const uint64_t mapped = (workspace_bytes + kPoisonBytes - 1) / kPoisonBytes * kPoisonBytes;
   for (uint64_t offset = mapped; offset < bytes; offset += kPoisonBytes) {
     map_pages(workspace() + offset, kPoisonBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
@@ -108,19 +110,57 @@ bool DeviceMemory::Span::holds(const Access& access) const {
          access.end() > access.address;
 }
 
-void DeviceMemory::touch(Access access, bool declared) {
-  if (access.pitch == access.bytes)
-    access = {access.use, access.address, access.bytes * access.count, 1, 0};
-  bool owned = Span{workspace(), workspace_bytes}.holds(access);
+std::pair<bool, bool> DeviceMemory::claim(const Access& access) {
+  bool owned = Span{workspace(), workspace_bytes}.holds(access), filled = owned;
   for (Argument& argument : arguments) {
-    const bool inside = Span{argument.address, argument.bytes}.holds(access);
-    argument.written |= inside && access.use != Use::read;
-    owned |= inside;
+    if (!Span{argument.address, argument.bytes}.holds(access)) continue;
+    argument.written |= argument.has_values && access.use != Use::read;
+    owned = true;
+    filled |= argument.has_values;
   }
-  const auto holds = [&](const Span& tensor) { return tensor.holds(access); };
-  if (!owned || (declared && std::ranges::none_of(tensors_, holds))) refuse(access);
+  return {owned, filled};
+}
+
+void DeviceMemory::record(Pipe pipe, Access access) {
+  order_in_device_memory(pipe, access);
   access.task = task_;
   if (!spill_.holds(access)) log.push_back(access);
+}
+
+char* DeviceMemory::touch(Access access, bool declared) {
+  if (access.pitch == access.bytes)
+    access = {access.use, access.address, access.bytes * access.count, 1, 0};
+  const auto [owned, filled] = claim(access);
+  const auto holds = [&](const Span& tensor) { return tensor.holds(access); };
+  if (!owned || (declared && std::ranges::none_of(tensors_, holds))) refuse(access);
+  record(current_pipe(), access);
+  return filled ? static_cast<char*>(pointer(access.address)) : nullptr;
+}
+
+void DeviceMemory::touch_as_scalar(const Access& access) {
+  if (!claim(access).first) fault("out-of-bounds scalar access to ", describe(access.address));
+  record(Pipe::S, access);
+}
+
+void DeviceMemory::require_readable(const Access& access) const {
+  const auto holds = [&](const Argument& argument) {
+    return Span{argument.address, argument.bytes + argument.slack}.holds(access);
+  };
+  if (Span{workspace(), workspace_bytes}.holds(access) || std::ranges::any_of(arguments, holds)) {
+    return;
+  }
+  const Argument* argument = nearest(access.address);
+  const uint64_t end = argument ? argument->address + argument->bytes + argument->slack
+                                : workspace() + workspace_bytes;
+  fault("out-of-bounds read of ", describe(access.address), ": the cube loads a whole tile of ",
+        access.count, " rows of ", access.bytes, " bytes, which ends ", access.end() - end,
+        " bytes past the storage");
+}
+
+bool DeviceMemory::is_near(uint64_t address) const {
+  return std::ranges::any_of(mappings_, [&](const Span& span) {
+    return address - (span.address - kGapBytes) < span.bytes + 2 * kGapBytes;
+  });
 }
 
 const Argument* DeviceMemory::nearest(uint64_t address) const {

@@ -5,11 +5,15 @@
 #include <string>
 #include <vector>
 
+#include "instructions.h"
+
 namespace engine {
 
 struct Argument {
   std::string name;
   uint64_t address, bytes;
+  uint64_t slack;   // The bytes that follow it in its storage.
+  bool has_values;  // If not, it reads as zeros, and stores to it are dropped.
   bool written = false;
 };
 
@@ -27,7 +31,7 @@ struct Access {
 class DeviceMemory {
  public:
   // The workspace starts as poison.
-  explicit DeviceMemory(uint64_t workspace_bytes);
+  DeviceMemory(uint64_t workspace_bytes, uint64_t workspace_limit, bool has_values);
   ~DeviceMemory();
 
   // Maps whole pages of a file between guards. Returns the address of their end.
@@ -38,12 +42,18 @@ class DeviceMemory {
   void begin_task(uint32_t task, uint64_t spill, uint64_t spill_bytes);
   void declare(uint64_t address, uint64_t bytes);
   // Faults unless the running task may make this access, and logs it. An access through one of
-  // the task's `declared` tensors must stay inside it.
-  void touch(Access, bool declared = true);
+  // the task's `declared` tensors must stay inside it. Returns its first byte, or null in an
+  // argument that holds no values.
+  char* touch(Access, bool declared = true);
+  void touch_as_scalar(const Access&);
+  // For a read whose values are not used. It need only stay inside an allocation.
+  void require_readable(const Access&) const;
+  bool is_near(uint64_t address) const;
 
   // The argument at or next to an address, in quotes, or else "the workspace" or the like.
   std::string describe(uint64_t address) const;
 
+  const bool has_values;  // If not, the cube computes nothing, and all products are zero.
   std::vector<Argument> arguments;
   uint64_t workspace_bytes = 0;  // Grows where an intermediate tensor has a dynamic size.
   std::vector<Access> log;
@@ -54,10 +64,14 @@ class DeviceMemory {
     bool holds(const Access&) const;
   };
 
+  // Whether the access has an owner, and whether that holds values.
+  std::pair<bool, bool> claim(const Access&);
+  void record(Pipe, Access);
   void grow_workspace(uint64_t bytes);
   const Argument* nearest(uint64_t address) const;
   [[noreturn]] void refuse(const Access&) const;
 
+  const uint64_t workspace_limit_;
   std::vector<Span> mappings_, tensors_;
   Span spill_{};
   uint32_t task_ = 0;

@@ -1,8 +1,9 @@
 // Instructions that move elements on chip, and keep their bits.
 #include <limits>
+#include <optional>
 
 #include "runner/chip.h"
-#include "runner/fault.h"
+#include "runner/pipes.h"
 
 namespace engine {
 namespace {
@@ -33,48 +34,95 @@ std::vector<int64_t> tabulate(int count, Offset offset) {
   return offsets;
 }
 
-}  // namespace
+int round_up(int count, int unit) {
+  return (count + unit - 1) / unit * unit;
+}
 
-void extract(const Tile& out, const Tile& a, int row, int col) {
-  if (is_empty(out)) return;
-  if (out.dtype != a.dtype) {  // A bias is widened on its way to the cube.
-    return convert(out, a, Rounding::CAST_NONE, false);
-  }
-  const Matrix result(out), source(a, row + out.valid_rows, col + out.valid_cols);
+// Fills `result` from the part of `a` that starts at this row and column.
+void copy_part(const Matrix& result, const Tile& a, int row, int col) {
+  const Matrix source(a, row + result.rows, col + result.cols);
+  if (a.buffer == Buffer::Mat && !device_memory->has_values) return;
   const auto rows = tabulate(result.rows, [&](int i) { return source.row_offset(row + i); });
   const auto cols = tabulate(result.cols, [&](int i) { return source.col_offset(col + i); });
   assign(result, [&](int i, int j) { return source.data + rows[i] + cols[j]; });
 }
 
-void transpose(const Tile& out, const Tile& a) {
+// Reads one value for each row, down a column or else along a single row.
+std::vector<uint64_t> first_values(const Tile& a, int count, bool along_a_row) {
+  const Matrix source(a, along_a_row ? 1 : count, along_a_row ? count : 1);
+  std::vector<uint64_t> values(count);
+  for (int i = 0; i < count; ++i) {
+    std::memcpy(&values[i], along_a_row ? source.at(0, i) : source.at(i, 0), source.item_size);
+  }
+  return values;
+}
+
+}  // namespace
+
+void extract(const Tile& out, const Tile& a, int row, int col) {
+  require_inside(out, a, row, col);
+  // It moves blocks of 16 by 32 bytes, or squares where it transposes.
+  const bool left = out.buffer == Buffer::Left, transposes = (a.order == Order::nz) != left;
+  const int depth = kBlockBytes / size_of(a.dtype), side = std::max(depth, 16);
+  require((left ? row : col) % (transposes ? side : 16) == 0 &&
+              (left ? col : row) % (transposes ? side : depth) == 0,
+          "starts inside a block, at ", row, ", ", col);
+  if (!is_empty(out)) copy_part(Matrix(out, Use::write), a, row, col);
+}
+
+void copy(const Tile& out, const Tile& a) {
+  if (out.buffer == Buffer::Bias && out.dtype != a.dtype) {
+    return convert(out, a, Rounding::CAST_NONE, false);
+  }
+  const Matrix result(out, std::min(out.valid_rows, a.valid_rows),
+                      std::min(out.valid_cols, a.valid_cols), Use::write);
+  if (result.data) copy_part(result, a, 0, 0);
+}
+
+void transpose(const Tile& out, const Tile& a, const Tile& scratch) {
+  // The vector unit turns blocks of this many rows, and goes through the working space.
+  const int item_size = size_of(a.dtype), height = item_size == 1 ? 32 : 16;
+  std::optional<OnScalarUnit> detour;
+  if (out.cols % height) detour.emplace();
   if (is_empty(a)) return;
   const Matrix source(a);
-  // The two may share memory: the device goes through its scratch tile.
   const std::vector<char> copy(source.data, source.at(source.rows - 1, source.cols));
+  if (detour) {
+    require_apart(out, a);
+  } else {
+    // PyPTO declares too small a tile for it, but sets this much aside.
+    const int bytes =
+        round_up(source.rows, height) * round_up(source.cols * item_size, kBlockBytes);
+    std::memset(vector_bytes(scratch.address, bytes, Use::write), 0xff, bytes);
+  }
   const int64_t pitch = source.row_offset(1);
-  assign(Matrix(out, source.cols, source.rows),
+  assign(Matrix(out, source.cols, source.rows, Use::write),
          [&](int row, int col) { return &copy[col * pitch + row * source.item_size]; });
 }
 
-void expand(Axis axis, const Tile& out, const Tile& a) {
+void expand_rows(const Tile& out, const Tile& a) {
   if (is_empty(out)) return;
-  if (axis == Axis::columns) {
-    const Matrix source(a, 1, out.valid_cols);
-    return assign(Matrix(out), [&](int, int col) { return source.data + col * source.item_size; });
-  }
-  // A single row can also hold a column's values, one after another.
-  const bool packed = a.order == Order::rows && a.rows == 1;
-  const Matrix source(a, packed ? 1 : out.valid_rows, packed ? out.valid_rows : 1);
-  std::vector<uint64_t> values(out.valid_rows);
-  for (int row = 0; row < out.valid_rows; ++row) {
-    std::memcpy(&values[row], packed ? source.at(0, row) : source.at(row, 0), source.item_size);
-  }
-  assign(Matrix(out), [&](int row, int) { return &values[row]; });
+  require_valid_shape(a, out.valid_rows, std::max(a.valid_cols, 1));
+  const auto values = (OnScalarUnit(), first_values(a, out.valid_rows, false));
+  assign(Matrix(out, Use::write), [&](int row, int) { return &values[row]; });
+}
+
+void expand_to_blocks(const Tile& out, const Tile& a) {
+  const auto values = first_values(a, out.rows, a.order == Order::rows);
+  assign(Matrix(out, Use::write), [&](int row, int) { return &values[row]; });
+}
+
+void expand_columns(const Tile& out, const Tile& a) {
+  if (is_empty(out)) return;
+  require_valid_shape(a, a.valid_rows, out.valid_cols);
+  const Matrix source(a, 1, out.valid_cols);
+  assign(Matrix(out, Use::write),
+         [&](int, int col) { return source.data + col * source.item_size; });
 }
 
 void select(const Tile& out, const Tile& mask, const Tile& a, const Tile& b) {
   if (is_empty(out)) return;
-  const Matrix result(out), bits(mask, result.rows, (result.cols + 7) / 8);
+  const Matrix result(out, Use::write), bits(mask, result.rows, (result.cols + 7) / 8);
   const Matrix yes(a, result.rows, result.cols), no(b, result.rows, result.cols);
   assign(result, [&](int row, int col) {
     return (bits.at(row, 0)[col / 8] >> col % 8 & 1 ? yes : no).at(row, col);
@@ -85,7 +133,8 @@ void pad(const Tile& out, const Tile& a, Padding padding) {
   // The vector unit fills whole rows, but only the valid ones. A cube core fills the whole tile.
   const bool on_vector_unit = out.buffer == Buffer::Vec;
   if (on_vector_unit && is_empty(out)) return;
-  const Matrix result(out, on_vector_unit ? out.valid_rows : out.rows, out.cols), source(a);
+  const Matrix result(out, on_vector_unit ? out.valid_rows : out.rows, out.cols, Use::write);
+  const Matrix source(a);
   with_type(out.dtype, [&]<class T>(T value) {
     if (padding == Padding::Max || padding == Padding::Min) {
       using Limits = std::numeric_limits<T>;
@@ -108,7 +157,9 @@ void pad(const Tile& out, const Tile& a, Padding padding) {
 
 void gather(const Tile& out, const Tile& a, const Tile& indices) {
   if (is_empty(out)) return;
-  const Matrix result(out), source(a, a.rows, a.cols), places(indices, result.rows, result.cols);
+  require_apart(out, a);
+  const Matrix result(out, Use::write), source(a, a.rows, a.cols);
+  const Matrix places(indices, result.rows, result.cols);
   assign(result, [&](int row, int col) {
     const int32_t index = *reinterpret_cast<int32_t*>(places.at(row, col));
     if (index < 0 || index >= a.rows * a.cols) {
@@ -123,8 +174,11 @@ void gather(const Tile& out, const Tile& a, unsigned pattern) {
   if (is_empty(out)) return;
   const int period = 4 / __builtin_popcount(pattern), first = __builtin_ctz(pattern);
   const Matrix source(a, out.valid_rows, a.valid_cols);
-  const int kept = std::min(out.valid_cols, (source.cols - first + period - 1) / period);
-  assign(Matrix(out, out.valid_rows, kept),
+  const int kept = (source.cols - first + period - 1) / period;
+  // The result is packed, with no gap between its rows.
+  require(out.valid_rows == 1 || kept == out.cols, "keeps ", kept,
+          " elements of each row, and its result has ", out.cols, " columns");
+  assign(Matrix(out, out.valid_rows, kept, Use::write),
          [&](int row, int col) { return source.at(row, first + col * period); });
 }
 

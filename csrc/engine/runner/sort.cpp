@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "runner/chip.h"
+#include "runner/pipes.h"
 
 namespace engine {
 namespace {
@@ -31,13 +32,14 @@ int pairs_in(int cols, Dtype dtype) {
 
 void append(List& list, const Tile& tile) {
   const int count = pairs_in(tile.valid_cols, tile.dtype);
-  const auto* first = reinterpret_cast<Pair*>(vector_bytes(tile.address, count * sizeof(Pair)));
+  const auto* first =
+      reinterpret_cast<Pair*>(vector_bytes(tile.address, count * sizeof(Pair), Use::read));
   list.insert(list.end(), first, first + count);
 }
 
 void write_list(uint64_t address, const List& list) {
-  std::ranges::copy(list,
-                    reinterpret_cast<Pair*>(vector_bytes(address, list.size() * sizeof(Pair))));
+  std::ranges::copy(
+      list, reinterpret_cast<Pair*>(vector_bytes(address, list.size() * sizeof(Pair), Use::write)));
 }
 
 }  // namespace
@@ -57,15 +59,19 @@ void sort_blocks_of_32(const Tile& out, const Tile& values, const Tile& indices)
     for (auto block = list.begin(); block != list.end(); block += 32) {
       sort_descending(block, block + 32, values.dtype);
     }
-    write_list(out.address + Matrix(out).row_offset(row), list);
+    write_list(out.address + Matrix(out, Use::write).row_offset(row), list);
   }
 }
 
 void merge_in_fours(const Tile& out, const Tile& lists, int list_cols) {
+  const int groups = lists.valid_cols / (4 * list_cols);
+  require(list_cols % 64 == 0 && groups > 0 && groups <= 255,
+          "takes 1 to 255 groups of four lists, each a multiple of 64 columns, and got ",
+          lists.valid_cols, " columns in lists of ", list_cols);
   const int group = 4 * pairs_in(list_cols, lists.dtype);
   List list;
   append(list, lists);
-  list.resize(list.size() / group * group);
+  list.resize(groups * group);
   for (auto first = list.begin(); first != list.end(); first += group) {
     sort_descending(first, first + group, lists.dtype);
   }

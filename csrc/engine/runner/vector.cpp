@@ -2,18 +2,18 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <optional>
 
 #include "runner/chip.h"
-#include "runner/fault.h"
+#include "runner/pipes.h"
 
 namespace engine {
 namespace {
 
-void require_arithmetic(Dtype dtype) {
-  if (dtype == Dtype::bf16 || size_of(dtype) == 1 || size_of(dtype) == 8) {
-    fault("unsupported instruction: the vector unit has no arithmetic on ", name_of(dtype));
-  }
-}
+// What the vector unit works on in one turn of an instruction.
+constexpr int kRepeatBytes = 256;
+// A broadcast of a column-major operand keeps its blocks here, which PyPTO does not set aside.
+constexpr uint64_t kBroadcastScratch = 184 << 10;
 
 template <class Wide, class Function>
 void update(Wide* a, const Wide* b, int count, Function function) {
@@ -63,6 +63,8 @@ void combine(Binary op, int64_t* a, const int64_t* b, int count) {
       return apply([](Int x, Int y) { return std::max(x, y); });
     case Binary::min:
       return apply([](Int x, Int y) { return std::min(x, y); });
+    case Binary::div:
+      return apply([](Int x, Int y) { return y ? x / y : -1; });
     case Binary::rem:
       return apply([](Int x, Int y) { return y ? (x % y + y) % y : -1; });
     case Binary::bit_and:
@@ -76,13 +78,19 @@ void combine(Binary op, int64_t* a, const int64_t* b, int count) {
     case Binary::shr:
       return apply([](Int x, Int y) { return x >> std::clamp<Int>(y, 0, 63); });
     default:
-      fault("unsupported instruction: the vector unit cannot divide integers");
+      fault("unsupported instruction: a floating function of integers");
   }
+}
+
+bool is_whole(const Tile& tile, const Tile& out) {
+  return tile.order == Order::rows && tile.valid_rows == out.valid_rows &&
+         tile.valid_cols == out.valid_cols;
 }
 
 // A source is a function that fills a row of the result's width. These make them.
 
 auto elements_of(const Tile& tile, const Tile& like) {
+  if (!is_empty(like)) require_valid_within(tile, like.valid_rows, like.valid_cols);
   return [matrix = Matrix(tile, like.valid_rows, like.valid_cols)](int row, auto* values) {
     matrix.read(row, values);
   };
@@ -102,7 +110,7 @@ auto constant(double value, const Tile& like) {
 
 // The vector unit reads a row's block again for every 256 bytes that it writes.
 void require_blocks_survive(const Matrix& blocks, const Matrix& result) {
-  const bool reread = result.cols * result.item_size > 256;
+  const bool reread = result.cols * result.item_size > kRepeatBytes;
   for (int row = !reread; row < result.rows; ++row) {
     const char* written_end = result.at(row - !reread, result.cols);
     if (blocks.at(row, 0) >= result.data && blocks.at(row, 0) < written_end) {
@@ -113,10 +121,15 @@ void require_blocks_survive(const Matrix& blocks, const Matrix& result) {
 
 auto repeated_along_rows(const Tile& tile, const Tile& out) {
   const int period = tile.order == Order::rows ? 32 / size_of(tile.dtype) : 1;
+  require_valid_shape(tile, out.valid_rows, period);
   const Matrix matrix(tile, out.valid_rows, std::min(period, out.valid_cols));
-  if (period > 1) require_blocks_survive(matrix, Matrix(out));
+  if (period > 1) require_blocks_survive(matrix, Matrix(out, Use::write));
   std::vector<float> blocks(matrix.rows * matrix.cols);
   for (int row = 0; row < matrix.rows; ++row) matrix.read(row, &blocks[row * matrix.cols]);
+  if (period == 1) {
+    const uint64_t bytes = std::min((matrix.rows + 7) / 8 * 8, 256) * kBlockBytes;
+    std::memset(vector_bytes(chip_origin + kBroadcastScratch, bytes, Use::write), 0xff, bytes);
+  }
   return [blocks, width = matrix.cols, count = out.valid_cols](int row, auto* values) {
     std::copy_n(&blocks[row * width], width, values);
     for (int col = width; col < count; ++col) values[col] = values[col - width];
@@ -127,7 +140,7 @@ auto repeated_along_rows(const Tile& tile, const Tile& out) {
 template <class Source>
 void generate(const Tile& out, Source source) {
   if (is_empty(out)) return;
-  const Matrix result(out);
+  const Matrix result(out, Use::write);
   with_wide_type(out.dtype, [&]<class Wide>(Wide) {
     std::vector<Wide> values(result.cols);
     for (int row = 0; row < result.rows; ++row) {
@@ -146,7 +159,6 @@ Wide* spare_row(int count) {
 
 template <class Left, class Right>
 void elementwise(Binary op, const Tile& out, Left left, Right right) {
-  require_arithmetic(out.dtype);
   generate(out, [&]<class Wide>(int row, Wide* values) {
     Wide* others = spare_row<Wide>(out.valid_cols);
     left(row, values);
@@ -167,8 +179,6 @@ float evaluate(Unary op, float x) {
       return std::sqrt(x);
     case Unary::rsqrt:
       return 1 / std::sqrt(x);
-    case Unary::reciprocal:
-      return 1 / x;
     default:
       fault("unsupported instruction: a bitwise operation on floats");
   }
@@ -176,7 +186,6 @@ float evaluate(Unary op, float x) {
 
 int64_t evaluate(Unary op, int64_t x) {
   if (op == Unary::bit_not) return ~x;
-  if (op == Unary::abs) return std::abs(x);
   fault("unsupported instruction: a floating function of integers");
 }
 
@@ -209,11 +218,12 @@ bool holds(Comparison comparison, Wide x, Wide y) {
 template <class Right>
 void compare_rows(Comparison comparison, const Tile& mask, const Tile& a, Right right) {
   if (is_empty(a)) return;
-  require_arithmetic(a.dtype);
+  require(mask.valid_rows == a.valid_rows, "has ", a.valid_rows, " valid rows, and its mask ",
+          mask.valid_rows);
   if (!is_float(a.dtype) && comparison != Comparison::EQ) {
     fault("unsupported instruction: the vector unit compares integers only for equality");
   }
-  const Matrix left(a), bits(mask, a.valid_rows, (a.valid_cols + 7) / 8);
+  const Matrix left(a), bits(mask, a.valid_rows, (a.valid_cols + 7) / 8, Use::write);
   with_wide_type(a.dtype, [&]<class Wide>(Wide) {
     std::vector<Wide> x(left.cols), y(left.cols);
     for (int row = 0; row < left.rows; ++row) {
@@ -231,29 +241,39 @@ void compare_rows(Comparison comparison, const Tile& mask, const Tile& a, Right 
 }  // namespace
 
 void binary(Binary op, const Tile& out, const Tile& a, const Tile& b) {
+  std::optional<OnScalarUnit> detour;
+  if (op == Binary::shl || op == Binary::shr) detour.emplace();
   elementwise(op, out, elements_of(a, out), elements_of(b, out));
 }
 
 void binary(Binary op, const Tile& out, const Tile& a, double b) {
+  if (!is_empty(out)) require_valid_shape(a, out.valid_rows, out.valid_cols);
+  std::optional<OnScalarUnit> detour;
+  if (op == Binary::div && !is_float(out.dtype)) {
+    detour.emplace();
+  } else if (op == Binary::div && out.address == a.address) {
+    op = Binary::mul, b = 1 / float(b);  // As a card divides in place.
+  }
   elementwise(op, out, elements_of(a, out), constant(b, out));
 }
 
 void binary(Binary op, const Tile& out, double a, const Tile& b) {
+  if (!is_empty(out)) require_valid_shape(b, out.valid_rows, out.valid_cols);
+  std::optional<OnScalarUnit> detour;
+  if (!is_float(out.dtype)) detour.emplace();
   elementwise(op, out, constant(a, out), elements_of(b, out));
 }
 
 void partial_binary(Binary op, const Tile& out, const Tile& a, const Tile& b) {
-  require_arithmetic(out.dtype);
-  const auto clipped = [&](const Tile& tile) {
-    return Matrix(tile, std::min(tile.valid_rows, out.valid_rows),
-                  std::min(tile.valid_cols, out.valid_cols));
-  };
-  const Matrix left = clipped(a), right = clipped(b), result(out);
+  if (is_empty(out)) return;
+  require_valid_shape(out, std::max(a.valid_rows, b.valid_rows),
+                      std::max(a.valid_cols, b.valid_cols));
+  require(is_whole(a, out) || is_whole(b, out), "needs an operand with its result's valid shape");
+  const Matrix left(a), right(b);
   generate(out, [&]<class Wide>(int row, Wide* values) {
     const int left_cols = row < left.rows ? left.cols : 0;
     const int right_cols = row < right.rows ? right.cols : 0;
     Wide* others = spare_row<Wide>(out.valid_cols);
-    result.read(row, values);
     if (left_cols) left.read(row, values);
     if (right_cols) right.read(row, others);
     const int both = std::min(left_cols, right_cols);
@@ -264,17 +284,12 @@ void partial_binary(Binary op, const Tile& out, const Tile& a, const Tile& b) {
 
 void row_binary(Binary op, const Tile& out, const Tile& a, const Tile& b) {
   if (is_empty(out)) return;
-  const auto is_whole = [&](const Tile& tile) {
-    return tile.order == Order::rows && tile.valid_rows == out.valid_rows &&
-           tile.valid_cols == out.valid_cols;
-  };
-  if (is_whole(a)) {
-    elementwise(op, out, elements_of(a, out), repeated_along_rows(b, out));
-  } else if (is_whole(b)) {
-    elementwise(op, out, repeated_along_rows(a, out), elements_of(b, out));
-  } else {
-    fault("unsupported instruction: neither operand of a broadcast has its result's valid shape, ",
+  require(is_whole(a, out) || is_whole(b, out), "needs an operand with its result's valid shape, ",
           out.valid_rows, " x ", out.valid_cols);
+  if (is_whole(a, out)) {
+    elementwise(op, out, elements_of(a, out), repeated_along_rows(b, out));
+  } else {
+    elementwise(op, out, repeated_along_rows(a, out), elements_of(b, out));
   }
 }
 
@@ -284,25 +299,33 @@ void column_binary(Binary op, const Tile& out, const Tile& a, const Tile& b) {
 }
 
 void unary(Unary op, const Tile& out, const Tile& a) {
-  require_arithmetic(out.dtype);
   generate(out, [&, source = elements_of(a, out)](int row, auto* values) {
     source(row, values);
     for (int col = 0; col < out.valid_cols; ++col) values[col] = evaluate(op, values[col]);
   });
 }
 
-void reduce(Binary op, Axis axis, const Tile& out, const Tile& a) {
+void reduce(Binary op, Axis axis, const Tile& out, const Tile& a, const Tile* scratch) {
   if (is_empty(a)) return;
-  require_arithmetic(a.dtype);
+  const int repeat = kRepeatBytes / size_of(a.dtype);
+  if (axis == Axis::columns) {
+    require_valid_shape(out, out.valid_rows, a.valid_cols);
+    if (scratch) Matrix{*scratch, a.valid_rows / 2, a.valid_cols, Use::write};
+  } else {
+    require_valid_shape(out, a.valid_rows, out.valid_cols);
+    // A longer row is first halved into the working space.
+    const int halved = std::max(a.valid_cols / repeat / 2, 1) * repeat;
+    if (a.valid_cols > repeat) Matrix{*scratch, a.valid_rows, halved, Use::write};
+  }
   const Matrix source(a);
   with_wide_type(a.dtype, [&]<class Wide>(Wide) {
     Wide* values = spare_row<Wide>(source.rows * source.cols);
     for (int row = 0; row < source.rows; ++row) source.read(row, values + row * source.cols);
     if (axis == Axis::columns) {
       fold(op, values, source.rows, source.cols);
-      return Matrix(out, 1, source.cols).write(0, values);
+      return Matrix(out, 1, source.cols, Use::write).write(0, values);
     }
-    const Matrix result(out, source.rows, 1);
+    const Matrix result(out, source.rows, 1, Use::write);
     for (int row = 0; row < source.rows; ++row, values += source.cols) {
       fold(op, values, source.cols, 1);
       result.write(row, values);

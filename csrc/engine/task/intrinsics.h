@@ -18,10 +18,16 @@
 
 #define get_imm(offset) (engine::chip_origin + (offset))
 
-// A task's instructions run in program order here, so its pipes and caches need no upkeep.
-#define set_flag(...) ((void)0)
-#define wait_flag(...) ((void)0)
-#define pipe_barrier(...) ((void)0)
+constexpr engine::Pipe PIPE_S = engine::Pipe::S, PIPE_V = engine::Pipe::V, PIPE_M = engine::Pipe::M,
+                       PIPE_MTE1 = engine::Pipe::MTE1, PIPE_MTE2 = engine::Pipe::MTE2,
+                       PIPE_MTE3 = engine::Pipe::MTE3, PIPE_FIX = engine::Pipe::FIX,
+                       PIPE_ALL = engine::Pipe::ALL;
+enum { EVENT_ID0, EVENT_ID1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVENT_ID7 };
+using engine::set_flag;
+using engine::wait_flag;
+#define pipe_barrier engine::barrier
+
+// The host's caches need no upkeep.
 #define dcci(...) ((void)0)
 #define dsb(...) ((void)0)
 

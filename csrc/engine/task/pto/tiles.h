@@ -7,6 +7,9 @@
 #include "instructions.h"
 #include "numbers.h"
 
+// How the message of each static condition starts. pypto_ops/sim/_host_build.py looks for it.
+#define PTO_REFUSAL "a card's compiler refuses "
+
 namespace pto {
 
 using TileType = engine::Buffer;
@@ -56,7 +59,18 @@ template <TileType buffer_, class T, int R, int C, BLayout outer = BLayout::RowM
 struct Tile : engine::Tile {
   static_assert(inner != SLayout::NoneBox ||
                     (outer == BLayout::RowMajor ? C : R) * sizeof(T) % 32 == 0,
-                "a tile's contiguous axis must be a multiple of 32 bytes");
+                PTO_REFUSAL "a tile whose contiguous axis is no multiple of 32 bytes");
+  static_assert(R > 0 && C > 0 && VR <= R && VC <= C,
+                PTO_REFUSAL "a tile that is empty, or smaller than its valid shape");
+
+  // A blocked layout has blocks of 16 by 16 sums, or of 16 by 32 bytes.
+  static constexpr bool isBlocked = inner != SLayout::NoneBox;
+  static constexpr int kShortSide = buffer_ == TileType::Acc ? 16 : 32 / sizeof(T);
+  static constexpr int kBlockRows = inner == SLayout::RowMajor ? 16 : kShortSide;
+  static constexpr int kBlockCols = inner == SLayout::RowMajor ? kShortSide : 16;
+  static_assert(!isBlocked || (C % kBlockCols == 0 &&
+                               (R % kBlockRows == 0 || R == 1 || buffer_ == TileType::Vec)),
+                PTO_REFUSAL "a cube tile that is not made of whole blocks");
 
   using DType = T;
   static constexpr TileType Loc = buffer_;
@@ -84,7 +98,8 @@ struct Tile : engine::Tile {
 #define ColMaskInternal valid_cols
 
 template <TileType buffer, class T, int R, int C, int VR, int VC>
-using CubeTile = Tile<buffer, T, R, C, BLayout::ColMajor, VR, VC, SLayout::RowMajor>;
+using CubeTile = Tile<buffer, T, R, C, BLayout::ColMajor, VR, VC,
+                      buffer == TileType::Right ? SLayout::ColMajor : SLayout::RowMajor>;
 
 #define PTO_CUBE_TILE(name, buffer)                        \
   template <class T, int R, int C, int VR = R, int VC = C> \
@@ -113,7 +128,7 @@ PTO_FIVE_AXES(Stride)
 
 template <class T, class ShapeT, class StrideT, Layout layout = Layout::ND>
 struct GlobalTensor : engine::Window {
-  static_assert(layout == Layout::ND, "only tensors in the ND format can be simulated");
+  static_assert(layout == Layout::ND, "the code engine lacks every format but ND");
   using DType = T;
   static constexpr engine::Dtype kDtype = dtype_of<T>();
 
