@@ -81,8 +81,8 @@ def shifted(window: pypto.Tensor, first: int, like: pypto.Tensor) -> pypto.Tenso
 
 
 def weighted_sum(terms: list[pypto.Tensor], weights: pypto.Tensor) -> pypto.Tensor:
-    """Each term times its row of ``weights``. The last term decides how many rows are valid."""
-    products = [term * part_of(weights, 0, tap, 1) for tap, term in enumerate(terms)]
+    """Each term times its row of ``weights``, which is spread over the term's valid rows."""
+    products = [part_of(weights, 0, tap, 1) * term for tap, term in enumerate(terms)]
     return functools.reduce(operator.add, [products[-1], *products[:-1]])
 
 

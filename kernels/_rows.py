@@ -167,6 +167,15 @@ def _over_heads(constant: pypto.Tensor, x: pypto.Tensor) -> pypto.Tensor:
     return constant if shape == constant.shape else pypto.expand_clone(constant, shape)
 
 
+def _own_part(value: pypto.Tensor, axis: int, first: int, count: int) -> pypto.Tensor:
+    """As `part_of`, but a copy, which can take part in a broadcast.
+
+    A card cannot spread a view of some columns over an outer axis, and `combine_axis` skips it.
+    """
+    part = part_of(value, axis, first, count)
+    return part if part is value else on_chip(part)
+
+
 class Normed:
     """A block of an fp32 ``x`` under RMSNorm. ``dtype`` is the one that x was stored in.
 
@@ -203,10 +212,8 @@ class Normed:
             if self.style:
                 share = pypto.sum(piece * part_of(self.weighted, *columns), 0, keepdim=True)
                 pypto.assemble(share, [block.index, *[0] * (share.dim - 2), first], sums)
-            scaled[first] = piece * part_of(self.scale, *columns) if self.style else piece
-            unit = part_of(self.unit, *columns)
-            # `combine_axis` skips a broadcast onto a view of some columns, so a part is copied.
-            units[first] = unit if unit is self.unit else on_chip(unit)
+            scaled[first] = piece * _own_part(self.scale, *columns) if self.style else piece
+            units[first] = _own_part(self.unit, *columns)
             dots.append(pypto.sum(scaled[first] * units[first], -1, keepdim=True))
         mean = functools.reduce(operator.add, dots) * (1 / self.unit.shape[-1])
         return {first: (scaled[first] - units[first] * mean) / self.rms for first in grad}
