@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import subprocess
 import sys
 
@@ -41,14 +42,16 @@ class Calls(torch.nn.Module):
         return results, torch.ops.pypto.masked_fill(scores, mask, -math.inf)
 
 
-# In a new process, since torch cannot load a package once `pypto` has been imported.
 RUN_PACKAGE = """
-import sys, torch, pypto_ops
+import sys, torch
+package, inputs, outputs, imports = sys.argv[1:]
+exec(imports)
 import torch._inductor.codecache  # torch 2.10's loader forgets to.
-package, inputs, outputs = sys.argv[1:]
 args = torch.load(inputs)
 torch.save((torch._inductor.aoti_load_package(package)(*args), args), outputs)
 """
+# PyPTO's libraries have their own std::regex, which a package must not pick up.
+IMPORTS = ["import pypto_ops; pypto_ops.sim.enable()", "import pypto, pypto_ops"]
 
 
 def test_inf_and_nan_in_every_scalar_argument(tmp_path):
@@ -67,7 +70,11 @@ def test_inf_and_nan_in_every_scalar_argument(tmp_path):
         inductor_configs={"aot_inductor.compile_wrapper_opt_level": "O0"},
     )
     torch.save(args, given)
-    subprocess.run([sys.executable, "-c", RUN_PACKAGE, package, given, returned], check=True)
-    torch.testing.assert_close(
-        torch.load(returned), (module(*args), args), rtol=0, atol=0, equal_nan=True
-    )
+    expected = module(*args), args
+    for imports in IMPORTS:
+        command = [sys.executable, "-c", RUN_PACKAGE, package, given, returned, imports]
+        subprocess.run(
+            command, check=True, env={**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+        )
+        torch.testing.assert_close(torch.load(returned), expected, rtol=0, atol=0, equal_nan=True)
+        returned.unlink()
