@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator
 
 from pypto_ops._versions import BUNDLED_PYPTO, FIRST_BUNDLING_CANN, SIMULATED_PYPTO, release
-from pypto_ops.cli.machine import Machine, survey
+from pypto_ops.cli.machine import FITTING_HEADERS, Machine, survey
 
 _OLDEST_CANN = (8, 5, 0)
-_SET_UP_CANN = "install CANN 8.5 or later, then: source /usr/local/Ascend/ascend-toolkit/set_env.sh"
+_SET_UP_CANN = "install CANN 9.0 or later, then: source /usr/local/Ascend/ascend-toolkit/set_env.sh"
 _FITTING = f"{SIMULATED_PYPTO} for the simulator or CANN up to 9.0; {BUNDLED_PYPTO} for CANN 9.1 on"
 _INSTALL_NPU = "in the source folder of pypto_ops: pip install '.[npu]'"
 
@@ -28,6 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         "instruction set": machine.instruction_set or "unknown",
         "C++ compiler": machine.compiler or "not found",
         "CANN": f"{machine.cann_version or 'found'} in {machine.cann}" if machine.cann else "none",
+        "pto-isa": f"{machine.headers_state} in {machine.headers}" if machine.headers else "none",
         "fitting pypto": _FITTING,
         "NPU driver": machine.driver or "none",
         "devices": ", ".join(machine.devices) or "none",
@@ -90,6 +91,13 @@ def _diagnose_npu(machine: Machine) -> Iterator[tuple[str, str]]:
         yield "there is an NPU driver, but CANN is missing", _SET_UP_CANN
     elif machine.cann_version and release(machine.cann_version) < _OLDEST_CANN:
         yield f"CANN {machine.cann_version} is too old for PyPTO", _SET_UP_CANN
+    elif machine.headers_state != FITTING_HEADERS:
+        yield (
+            f"the pto-isa headers in {machine.headers} are {machine.headers_state}, so no kernel "
+            "would compile",
+            f"install CANN 9.0 or later, or set PTO_TILE_LIB_CODE_PATH to a clone of pto-isa "
+            f"{FITTING_HEADERS}",
+        )
     if mismatched:
         wanted = ".".join(map(str, release(str(torch))))
         yield (

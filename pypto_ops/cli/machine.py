@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 _PACKAGES = ("pypto_ops", "torch", "torch_npu", "pypto", "transformers")
+FITTING_HEADERS = "v9.0.0 or later"
 _DRIVER = Path("/usr/local/Ascend/driver")
 
 
@@ -23,6 +24,8 @@ class Machine:
     compiler: str | None = None
     cann: str | None = None
     cann_version: str | None = None
+    headers: str | None = None  # Where PyPTO looks for pto-isa.
+    headers_state: str = "missing"  # Or "too old", or FITTING_HEADERS.
     driver: str | None = None
     built_for: str | None = None
     instruction_set: str | None = None
@@ -44,6 +47,9 @@ def survey() -> Machine:
     cann = os.environ.get("ASCEND_HOME_PATH")
     if cann and Path(cann).is_dir():
         machine.cann, machine.cann_version = cann, _version_in(Path(cann, "opp"))
+    if root := os.environ.get("PTO_TILE_LIB_CODE_PATH", machine.cann):
+        machine.headers = str(Path(root, "include", "pto"))
+        machine.headers_state = _state_of_headers(Path(machine.headers))
     with contextlib.suppress(ImportError):
         build = importlib.import_module("pypto_ops._build")
         machine.built_for = f"torch {build.torch_version}, by {build.compiler}"
@@ -83,6 +89,15 @@ def _installed_version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def _state_of_headers(folder: Path) -> str:
+    """They state no version, so this looks for an instruction that v9.0.0 added."""
+    try:
+        instructions = (folder / "common" / "pto_instr.hpp").read_bytes()
+    except OSError:
+        return "missing"
+    return FITTING_HEADERS if b"TSUBVIEW" in instructions else "too old"
 
 
 def _version_in(folder: Path) -> str | None:

@@ -11,7 +11,7 @@ import torch
 import pypto_ops
 from pypto_ops.cli import main
 from pypto_ops.cli.doctor import diagnose
-from pypto_ops.cli.machine import Machine, survey
+from pypto_ops.cli.machine import FITTING_HEADERS, Machine, survey
 from pypto_ops.core.native import native
 
 PACKAGES = {"torch": "2.13.0+cpu", "torch_npu": "2.13.0.post1", "pypto": "0.2.0"}
@@ -21,7 +21,9 @@ SERVER = Machine(
     PACKAGES,
     compiler="/usr/bin/c++",
     cann="/opt/cann",
-    cann_version="8.5.0.2.220",
+    cann_version="9.0.0.2.220",
+    headers="/opt/cann/include/pto",
+    headers_state=FITTING_HEADERS,
     driver="25.3.rc1",
     devices=["cpu", "npu:0"],
 )
@@ -51,8 +53,10 @@ def test_reports_a_healthy_installation(capsys, monkeypatch):
         ({}, []),
         ({"compiler": None}, ["install g++"]),
         ({"cann": None}, ["TORCH_DEVICE_BACKEND_AUTOLOAD=0"]),
-        ({"cann_version": "8.2.RC1"}, ["install CANN 8.5"]),
-        ({"cann_version": "9.0.0"}, []),
+        ({"cann_version": "8.2.RC1"}, ["install CANN 9.0"]),
+        ({"cann_version": "8.5.0", "headers_state": "too old"}, ["PTO_TILE_LIB_CODE_PATH"]),
+        ({"cann_version": "8.5.0"}, []),
+        ({"headers_state": "missing"}, ["pto-isa v9.0.0 or later"]),
         ({"cann_version": "9.1.0"}, ["pip uninstall pypto"]),
         ({"cann_version": "10.0.0", "packages": {**PACKAGES, "pypto": "0.2.1"}}, []),
         ({"packages": {**PACKAGES, "pypto": "0.2.1"}}, ["pypto==0.2.0"]),
@@ -81,6 +85,20 @@ def test_reads_cann_and_the_compiler_from_the_environment(tmp_path, monkeypatch)
     monkeypatch.setenv("CXX", "no-such-compiler -O2")
     machine = survey()
     assert (machine.cann_version, machine.compiler) == ("8.5.0.2", None)
+
+
+def test_looks_for_the_headers_where_pypto_does(tmp_path, monkeypatch):
+    for name, text in ("cann", "TADD"), ("clone", "TADD TSUBVIEW"):
+        (tmp_path / name / "include/pto/common").mkdir(parents=True)
+        (tmp_path / name / "include/pto/common/pto_instr.hpp").write_text(text)
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path / "cann"))
+    monkeypatch.delenv("PTO_TILE_LIB_CODE_PATH", raising=False)
+    assert survey().headers_state == "too old"
+    monkeypatch.setenv("PTO_TILE_LIB_CODE_PATH", str(tmp_path / "clone"))
+    assert survey().headers_state == FITTING_HEADERS
+    # PyPTO does not go on to CANN's copy when the variable names a wrong folder.
+    monkeypatch.setenv("PTO_TILE_LIB_CODE_PATH", str(tmp_path))
+    assert (survey().headers, survey().headers_state) == (f"{tmp_path}/include/pto", "missing")
 
 
 def test_runs_when_nothing_else_does(tmp_path):
