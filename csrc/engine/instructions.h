@@ -92,7 +92,7 @@ void binary(Binary, const Tile& out, double a, const Tile& b);
 void partial_binary(Binary, const Tile& out, const Tile& a, const Tile& b);
 // One operand has a value, or a 32-byte block that repeats, for each row.
 void row_binary(Binary, const Tile& out, const Tile& a, const Tile& b);
-// Every row takes the first row of `b`.
+// Every row takes the first row of `b`, or that of `a` if its valid shape is not the result's.
 void column_binary(Binary, const Tile& out, const Tile& a, const Tile& b);
 void unary(Unary, const Tile& out, const Tile& a);
 // `Axis::rows` gives one value for each row. `scratch` may be null.

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -116,6 +117,7 @@ def compile_cxx(what: str, *arguments: str | Path, source: str | None = None) ->
         env={**os.environ, "LC_ALL": "C"},
     )
     if result.returncode:
-        lines = result.stderr.splitlines()
+        # Without folders and the long forms of types, a line has room for the error itself.
+        lines = re.sub(r"(?m)^\S*/| \{aka .*?\}", "", result.stderr).splitlines()
         errors = [line[:400] for line in lines if "error" in line or "undefined" in line]
         raise BuildFailed("\n".join([f"could not build {what}:", *(errors or lines)[:5]]))

@@ -32,9 +32,8 @@ _RUNTIME = (
 _BROKEN_CONDITION = re.compile(r"error: static.assert.*?(a card's compiler refuses [^\n\"]*)")
 # What the compiler says of an instruction, a method of a tile or a tile operation that is missing.
 _MISSING = re.compile(
-    r"the code engine lacks|(member of|in namespace) 'pto[:']|deleted function"
-    r"|'(struct )?pto::.*no member|no member.* in 'pto::|'T[A-Z]\w+' was not declared"
-    r"|undeclared identifier 'T[A-Z]|'TileOp' has not been declared|is not a member of 'TileOp'"
+    r"the code engine lacks|(no|not a) member|deleted function"
+    r"|'T\w+' (was not|has not been) declared|undeclared identifier 'T"
 )
 
 

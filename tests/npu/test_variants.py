@@ -8,6 +8,7 @@ import torch
 
 from pypto_ops.core.op import tensors_in
 from pypto_ops.npu.launch import capture
+from pypto_ops.sim._program import program_for
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure, with_grad
 from pypto_ops.testing.maker import LAYOUTS, copy_to, map_tensors, samples_for
@@ -60,6 +61,15 @@ def test_every_variant_fits_a_card(file, variants, fits_a_card):
             fits_a_card(call)
         except RuntimeError as error:
             pytest.fail(f"{call.variant[1:]}: {error}", pytrace=False)
+
+
+def test_a_card_would_not_take_one_variant_for_another(variants):
+    """On hardware PyPTO shares a compile between kernels by their code and their locals' text."""
+    kernels = {}
+    for call in variants:
+        key = call.kernel._get_compilation_cache_key(call.constants), call.variant[1:]
+        first = kernels.setdefault(key, call)
+        assert first is call or program_for(first).source == program_for(call).source
 
 
 @pytest.mark.parametrize(

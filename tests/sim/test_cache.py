@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import errno
 import functools
 import os
 import subprocess
@@ -17,6 +18,7 @@ from pypto_ops import sim
 from pypto_ops._extras import require
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.sim import _cache, _program
+from pypto_ops.sim._code import runner
 from pypto_ops.sim._fingerprint import fingerprint
 
 pypto = require("pypto")
@@ -193,3 +195,48 @@ def test_what_a_killed_process_left_half_written_is_ignored(tmp_path, monkeypatc
     monkeypatch.setattr(_cache, "_folder", lambda: tmp_path)
     (tmp_path / "entry.partial" / "entry").mkdir(parents=True)
     assert _cache.cached("entry", Path.mkdir).is_dir()
+
+
+DAMAGE = {
+    "emptied": lambda file: file.write_bytes(b""),
+    "changed": lambda file: file.write_bytes(file.read_bytes()[::-1]),
+    "deleted": Path.unlink,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_entry_is_rebuilt(damage):
+    # No other test has this kernel, so none reads the files while they are damaged.
+    factor = 100.0 + list(DAMAGE).index(damage)
+    kernel, x = make_kernel(Scale(factor)), torch.ones(8, 64)
+    program = _program.program_for(KernelCall.bind(kernel, (x, x)))
+    for file in program.control, program.folder / "tasks.cpp", program.tasks:
+        runner._reset()  # As between two runs.
+        DAMAGE[damage](file)
+        out = torch.zeros(8, 64)
+        sim.run(kernel, x, out, engine="code")
+        assert (out == 2 * factor).all()
+
+
+def test_a_program_that_can_no_longer_be_run_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setattr(_cache, "_folder", lambda: tmp_path)
+    _cache.cached("program", lambda path: path.touch(0o755)).chmod(0o644)
+    assert os.access(_cache.cached("program", lambda path: path.touch(0o755)), os.X_OK)
+
+
+def test_a_read_only_cache_is_read_and_new_entries_go_elsewhere(monkeypatch):
+    x, out, folder = torch.ones(8, 64), torch.empty(8, 64), _cache._folder()
+    sim.run(make_kernel(), x, out, engine="code")
+    touch = Path.touch
+
+    def read_only(path):  # Permissions do not stop root.
+        if path.is_relative_to(folder):
+            raise OSError(errno.EROFS, "Read-only file system")
+        touch(path)
+
+    monkeypatch.setattr(Path, "touch", read_only)
+    known, new = (KernelCall.bind(make_kernel(Scale(f)), (x, out)) for f in (2.0, 99.0))
+    assert _program.program_for(known).tasks.is_relative_to(folder)
+    assert not _program.program_for(new).tasks.is_relative_to(folder)
+    sim.run(new.kernel, x, out, engine="code")
+    assert (out == 198).all()

@@ -1,6 +1,7 @@
 """Kernels that a card would get wrong, and what the code engine says of them."""
 
 import contextlib
+import re
 import socket
 
 import pytest
@@ -9,29 +10,15 @@ import torch
 from pypto_ops import sim
 from pypto_ops._extras import require
 from pypto_ops.npu.call import KernelCall
-from pypto_ops.sim._code import runner
-from pypto_ops.sim._program import Program, program_for
+from pypto_ops.npu.launch import capture
+from pypto_ops.sim import _rules
+from pypto_ops.sim._code import rehearse
+from pypto_ops.sim._program import program_for
 from pypto_ops.sim._runner import Depth, Runner
 
+from .editing import ROWS, WIDTH, copy_rows, launch_edited, plan, run_edited
+
 pypto = require("pypto")
-ROWS, WIDTH = 8, 64
-
-
-@pypto.frontend.jit
-def copy_rows(
-    x: pypto.Tensor([pypto.DYNAMIC, WIDTH], pypto.DT_FP32),
-    plan: pypto.Tensor([pypto.DYNAMIC, 2], pypto.DT_INT32),
-    out: pypto.Tensor([pypto.DYNAMIC, WIDTH], pypto.DT_FP32),
-):
-    """Each row of ``plan`` names a first row to read, and one to write."""
-    pypto.set_vec_tile_shapes(ROWS, WIDTH)
-    for step in pypto.loop(plan.shape[0]):
-        part = pypto.view(x, [ROWS, WIDTH], [plan[step, 0], 0], valid_shape=[ROWS, WIDTH])
-        pypto.assemble(part + 1.0, [plan[step, 1], 0], out)
-
-
-def plan(*steps):
-    return torch.tensor(steps, dtype=torch.int32)
 
 
 @pytest.mark.parametrize(
@@ -94,17 +81,6 @@ def test_control_flow_that_reads_past_an_argument_raises():
         sim.run(count, torch.ones(4, dtype=torch.int32)[:3], torch.zeros(1, WIDTH))
 
 
-def run_edited(tmp_path, edit):
-    """Runs `copy_rows` as a faulty compiler might have written it."""
-    x, out = torch.zeros(2, ROWS, WIDTH)
-    call = KernelCall.bind(copy_rows, (x, plan((0, 0)), out))
-    program, edited = program_for(call), Program("copy_rows", tmp_path)
-    edited.control.write_bytes(program.control.read_bytes())
-    (tmp_path / "tasks.cpp").write_text(edit(program.source))
-    runner.launch(call, edited)
-    return out
-
-
 @pytest.mark.parametrize(
     ("offset", "message"),
     [
@@ -146,3 +122,76 @@ def test_a_default_socket_timeout_does_not_reach_the_runner():
     with contextlib.closing(fresh):
         fresh.launch(call, program, Depth.VALUES)
     assert (call.tensors[2] == 1).all()
+
+
+@pypto.frontend.jit
+def product(
+    x: pypto.Tensor([pypto.DYNAMIC, WIDTH], pypto.DT_FP32),
+    weight: pypto.Tensor([16, WIDTH], pypto.DT_FP32),
+    out: pypto.Tensor([pypto.DYNAMIC, 16], pypto.DT_FP32),
+):
+    pypto.set_cube_tile_shapes([16, 16], [WIDTH, WIDTH], [16, 16])
+    for _ in pypto.loop(1):
+        rows = pypto.view(x, [16, WIDTH], [0, 0], valid_shape=[x.shape[0], WIDTH])
+        pypto.assemble(pypto.matmul(rows, weight, pypto.DT_FP32, b_trans=True), [0, 0], out)
+
+
+@pytest.mark.parametrize(
+    "run", [sim.run, lambda kernel, *args: rehearse(KernelCall.bind(kernel, args))]
+)
+def test_a_cube_load_reads_its_whole_tile(run):
+    memory, weight, out = torch.ones(17, WIDTH), torch.ones(16, WIDTH), torch.zeros(3, 16)
+    run(product, memory[1:4], weight, out)
+    assert (out == (WIDTH if run is sim.run else 0)).all()
+    with pytest.raises(
+        RuntimeError, match=r"read of 'x': .* 16 rows .* 256 bytes past the storage"
+    ):
+        run(product, memory[2:5], weight, out)
+
+
+def test_a_rehearsal_follows_indices_and_writes_no_values():
+    x, out = torch.ones(16, WIDTH), torch.zeros(16, WIDTH)
+    assert rehearse(KernelCall.bind(copy_rows, (x, plan((0, 0), (8, 8)), out))).steps == 2
+    assert not out.any()
+    with pytest.raises(RuntimeError, match="out-of-bounds write to 'out'"):
+        rehearse(KernelCall.bind(copy_rows, (x, plan((0, 9)), out)))
+
+
+@pytest.mark.parametrize("place", ["-1", "8 * 64"])
+def test_scalar_code_that_leaves_a_tensor_raises(place, tmp_path):
+    x, out = torch.zeros(ROWS, WIDTH), torch.zeros(ROWS, WIDTH)
+
+    def edit(source):
+        tensor = re.search(r"^TLoad\(\w+, (\w+)", source, re.MULTILINE)[1]
+        return source.replace("\nTLoad", f"\nfloat stray = {tensor}.GetAddr()[{place}];\nTLoad")
+
+    with pytest.raises(RuntimeError, match="out-of-bounds scalar access to 'x'"):
+        launch_edited(tmp_path, edit, copy_rows, x, plan((0, 0)), out)
+
+
+def test_a_task_that_mixes_vector_and_cube_work_is_refused():
+    """PyPTO refuses a kernel that asks for one, but its passes can still merge two such tasks."""
+    x = torch.ones(16, WIDTH)
+    call = KernelCall.bind(product, (x, x, torch.ones(16, 16)))
+    cube, vector = (
+        program_for(c).source for c in (call, KernelCall.bind(copy_rows, (x, plan((0, 0)), x)))
+    )
+    _rules.check_source(call, cube + vector)
+    with pytest.raises(RuntimeError, match="kernel 'product': mixed task"):
+        _rules.check_source(call, cube + vector.replace(_rules.TASK_START, ""))
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [("TASK_OPERATIONS", "task too large"), ("WORKSPACE_LIMIT", "workspace too large")],
+)
+def test_the_limits_bind_every_launch_of_our_kernels(limit, message, npu, monkeypatch):
+    x = torch.ones(1, 2, 40, 16, device=npu)
+    with capture() as calls:
+        torch.ops.pypto.attention(x, x, x)
+    monkeypatch.setattr(_rules, limit, 2)
+    with pytest.raises(RuntimeError, match=f"kernel 'attention_kernel': {message}"):
+        sim.run(calls[0].kernel, *calls[0].tensors)
+    out = torch.zeros(ROWS, WIDTH)
+    sim.run(copy_rows, out.clone(), plan((0, 0)), out)  # A user's kernel has no such limit.
+    assert (out == 1).all()

@@ -26,6 +26,8 @@ def compute(formula, inputs, like, tile=(8, 64)):
 
     count = len(inputs)
     out = torch.empty_like(like, memory_format=torch.contiguous_format)
+    # The cube loads whole tiles, which may end past a ragged operand.
+    inputs = [torch.cat([t, *[t] * (32 // len(t) + 1)])[: len(t)] for t in inputs]
     sim.run(kernel, *inputs, *[inputs[0]] * (3 - count), out, engine="code")
     return out
 

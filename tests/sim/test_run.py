@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import pypto_ops
 from pypto_ops import sim
 from pypto_ops._extras import require
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.sim import _calculator
 from pypto_ops.sim._code import runner
 from pypto_ops.sim._engines import device_queue
+from pypto_ops.testing import check_op
 
 pypto = require("pypto")
 WIDTH = 64
@@ -137,24 +139,69 @@ def test_threads_get_their_own_results(run, x):
     assert torch.equal(outs, torch.arange(8.0).view(8, 1, 1) * x * 2)
 
 
-def test_the_interpreter_takes_what_the_code_engine_cannot_and_a_warning_says_why(x):
+def test_the_interpreter_takes_a_refused_kernel_only_when_it_is_chosen(x):
     kernel, out = make_kernel(rows=2048), torch.zeros_like(x)
-    with pytest.raises(RuntimeError, match="exceeds MEM_UB size"):
-        sim.run(kernel, x, out, engine="code")
+    for engine in "code", None:
+        with pytest.raises(RuntimeError, match="exceeds MEM_UB size"):
+            sim.run(kernel, x, out, engine=engine)
     assert not out.any()
     sim.run(kernel, x, out, engine="graph")
     assert torch.equal(out, 2 * x)
-    with pytest.warns(RuntimeWarning, match="(?s)'scale' runs on .* interpreter.*exceeds MEM_UB"):
-        sim.run(kernel, x, out, 3.0)
-    assert torch.equal(out, 3 * x)
 
 
-def test_an_instruction_that_the_chip_lacks_is_refused(x):
+def in_tf32(part, factor):
+    """The code engine lacks the cube's TF32 mode."""
+    pypto.set_cube_tile_shapes([16, 16], [WIDTH, WIDTH], [WIDTH, WIDTH])
+    ones = pypto.full([WIDTH, WIDTH], 1.0, pypto.DT_FP32)
+    mode = {"trans_mode": pypto.TransMode.CAST_RINT}
+    return pypto.matmul(part * factor, ones, pypto.DT_FP32, extend_params=mode)
+
+
+def test_the_interpreter_takes_an_instruction_that_the_code_engine_lacks_and_says_so():
+    kernel, x, out = make_kernel(in_tf32, rows=16), torch.ones(16, WIDTH), torch.zeros(16, WIDTH)
+    with pytest.raises(RuntimeError, match="SetMadTF32Mode"):
+        sim.run(kernel, x, out, engine="code")
+    with pytest.warns(RuntimeWarning, match="(?s)'scale' runs on .* interpreter.*SetMadTF32Mode"):
+        sim.run(kernel, x, out)
+    assert (out == 2 * WIDTH).all()
+
+
+@pytest.mark.parametrize(
+    ("body", "rows", "engine", "outcome"),
+    [
+        (pypto.mul, 2048, None, pytest.raises(RuntimeError, match="exceeds MEM_UB size")),
+        (pypto.mul, 2048, "graph", pytest.raises(RuntimeError, match="exceeds MEM_UB size")),
+        (in_tf32, 16, None, pytest.raises(RuntimeError, match="SetMadTF32Mode")),
+        (in_tf32, 16, "graph", pytest.warns(RuntimeWarning, match="checks none of a card's rules")),
+    ],
+)
+def test_check_op_lets_the_interpreter_hide_nothing(body, rows, engine, outcome, npu, monkeypatch):
+    kernel = make_kernel(body, rows, runtime_options={"run_mode": pypto.RunMode.NPU})
+
+    def on_npu(x):
+        out = torch.empty(x.shape, device=x.device)
+        pypto_ops.launch(kernel, x.contiguous(), out)
+        return out
+
+    op = pypto_ops.define_op(
+        f"hidden::scale_{rows}_{engine}(Tensor x) -> Tensor",
+        reference=lambda x: 2 * x if body is pypto.mul else 2 * x @ x.new_ones(WIDTH, WIDTH),
+        npu=on_npu,
+        samples=lambda make: [(make(16, WIDTH).round(),)],
+        dtypes=[torch.float32],
+    )
+    monkeypatch.setattr(device_queue, "engine", engine)
+    with outcome:
+        check_op(op, npu)
+
+
+@pytest.mark.parametrize("engine", ["code", None])
+def test_an_instruction_that_the_chip_lacks_is_refused(engine, x):
     def through_int8(part, factor):
         return pypto.cast(pypto.cast(part, pypto.DT_INT8), pypto.DT_FP32)
 
     with pytest.raises(RuntimeError, match="cannot cast fp32 to int8"):
-        sim.run(make_kernel(through_int8), x, x, engine="code")
+        sim.run(make_kernel(through_int8), x, x, engine=engine)
 
 
 @pytest.mark.parametrize("call", [sim.enable, lambda engine: sim.run(None, engine=engine)])

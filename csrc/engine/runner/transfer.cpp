@@ -15,8 +15,6 @@ constexpr int kLongestCubeRow = 65535;
 
 // A cube load reads all of its window, and PyPTO 0.2.0 makes that as large as the static tile.
 void check_cube_load(const Tile& out, const Window& from) {
-  require(std::max(from.shape[4], from.stride[3]) <= kLongestCubeRow,
-          "into the cube takes rows of at most 65535 elements, and got ", from.stride[3]);
   const uint64_t item_size = size_of(from.dtype);
   device_memory->require_readable({Use::read, from.address, from.shape[4] * item_size,
                                    uint64_t(from.shape[3]), from.stride[3] * item_size});
@@ -66,6 +64,9 @@ void accumulate(char* to, const char* from, int count, Dtype dtype) {
 }  // namespace
 
 void load(const Tile& out, const Window& from) {
+  const bool into_cube = out.order == Order::nz && !is_empty(out);
+  require(!into_cube || std::max(from.shape[4], from.stride[3]) <= kLongestCubeRow,
+          "into the cube takes rows of at most 65535 elements, and got ", from.stride[3]);
   for_each_row(from, out, Use::read, [](const Matrix& matrix, int row, const char* data) {
     if (!device_memory->has_values && matrix.tile.buffer == Buffer::Mat) return;
     if (!data) return void(std::memset(matrix.at(row, 0), 0, matrix.cols * matrix.item_size));
@@ -75,7 +76,7 @@ void load(const Tile& out, const Window& from) {
                   std::min(strip, matrix.cols - col) * matrix.item_size);
     }
   });
-  if (out.order == Order::nz && !is_empty(out)) check_cube_load(out, from);
+  if (into_cube) check_cube_load(out, from);
 }
 
 void store(const Window& to, const Tile& a, bool add, const Epilogue& epilogue) {

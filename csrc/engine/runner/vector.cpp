@@ -294,8 +294,15 @@ void row_binary(Binary op, const Tile& out, const Tile& a, const Tile& b) {
 }
 
 void column_binary(Binary op, const Tile& out, const Tile& a, const Tile& b) {
-  const Matrix first_row(b, 1, out.valid_cols);
-  elementwise(op, out, elements_of(a, out), [&](int, auto* values) { first_row.read(0, values); });
+  if (is_empty(out)) return;
+  const bool repeats_b = is_whole(a, out);
+  const Matrix first(repeats_b ? b : a, 1, out.valid_cols);
+  const auto repeated = [&](int, auto* values) { first.read(0, values); };
+  if (repeats_b) {
+    elementwise(op, out, elements_of(a, out), repeated);
+  } else {
+    elementwise(op, out, repeated, elements_of(b, out));
+  }
 }
 
 void unary(Unary op, const Tile& out, const Tile& a) {
