@@ -42,7 +42,10 @@ def _fill_gt_tiles(
 ) -> None:
     for tile in tiles:
         part = tile.load(x, FULL)
-        above = pypto.gt(part, tile.repeat(threshold))
+        operands = part, tile.repeat(threshold)
+        if part.dtype == pypto.DT_BF16:  # PyPTO 0.2.1 does not widen it for a comparison.
+            operands = tuple(pypto.cast(operand, pypto.DT_FP32) for operand in operands)
+        above = pypto.gt(*operands)
         pypto.assemble(pypto.where(above, tile.repeat(value), part), tile.offsets, out)
 
 
