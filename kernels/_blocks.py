@@ -15,13 +15,12 @@ import torch
 
 from pypto_ops.kernels._common import (
     FP32,
-    aligned,
     cast_to,
     keep_cube_tasks_apart,
     own_task,
     steps_within_workspace,
 )
-from pypto_ops.kernels._products import Layer, Product, Sums, Tokens, even_step, steps
+from pypto_ops.kernels._products import Layer, Product, Step, Sums, Tokens, even_step, steps
 from pypto_ops.kernels._quantized import token_tile
 from pypto_ops.kernels._rows import Normed
 from pypto_ops.kernels.linear import MAX_ROWS
@@ -70,40 +69,43 @@ class Stage:
 
     products: tuple[Product, ...]
     step: int
+    tail: int = 0
 
     @classmethod
     def of(
-        cls, *products: Product, unit: int = 8, among: int = 0, most: int = MAX_ELEMENTS
+        cls, *products: Product, unit: int = 0, among: int = 0, most: int = MAX_ELEMENTS
     ) -> "Stage":
-        """A step has a multiple of ``unit`` features, and about ``most`` at the most. ``among``
-        counts the features of all the stages that run side by side."""
+        """A step has a multiple of ``unit`` features, if given, and about ``most`` at the most.
+        ``among`` counts the features of all the stages that run side by side."""
         features = products[0].features
         if expands := any(product.expanded for product in products):
             unit = math.lcm(unit, 8)  # A step must begin a word of zero points.
 
-        def step_for(cores: int, longest: int) -> int:
+        def step_for(cores: int, longest: int, unit: int) -> int:
             share = max(-(-(among or features) // cores), LEAST_STEP)
             return even_step(features, -(-min(share, longest) // unit) * unit, unit)
 
-        step = step_for(VECTOR_CORES, most)
+        step = step_for(VECTOR_CORES, most, unit or 8)
         few_tiles = step * len(products) <= MOST_DOT_TILES * products[0].dot_rows
         if products[0].rows == 1 and few_tiles and not expands:
             return cls(tuple(replace(product, on_vector_core=True) for product in products), step)
-        step = step_for(CUBE_CORES, min(most, *(product.longest_step for product in products)))
+        # Steps of whole cube blocks read nothing past a weight that has whole blocks.
+        unit = unit or max(8 if product.expanded else product.unit for product in products)
+        step = step_for(CUBE_CORES, min(most, *(each.longest_step for each in products)), unit)
 
         def fitted(product: Product) -> Product:
             widest = min(product.features_within(TASK_BYTES), TASK_FEATURES)
-            unit = aligned(1, min(product.itemsize, 2))  # A cube tile is 16 wide at least.
-            return replace(product, block=even_step(step, widest, unit))
+            return replace(product, block=even_step(step, widest, product.unit))
 
-        return cls(tuple(map(fitted, products)), step)
+        products = tuple(map(fitted, products))
+        return cls(products, step, max(product.tail(step, unit) for product in products))
 
     @property
     def rows(self) -> int:
         return self.products[0].rows
 
-    def steps(self) -> Iterator[tuple[pypto.SymInt, int]]:
-        for step in steps(self.products[0].features, self.step):
+    def steps(self) -> Iterator[Step]:
+        for step in steps(self.products[0].features, self.step, self.tail):
             keep_cube_tasks_apart()
             yield step
 
@@ -154,7 +156,7 @@ class Norm:
 
 
 def normed_sums(
-    layers: Sequence[Layer], tokens: Tokens, first: pypto.SymInt, count: int, head: int = NARROW + 1
+    layers: Sequence[Layer], tokens: Tokens, step: Step, head: int = NARROW + 1
 ) -> list[Sums]:
     """Each layer's `Layer.sums`, in a step that also normalises the tokens, and perhaps each head.
 
@@ -163,20 +165,20 @@ def normed_sums(
     """
     forms = {layer.product.form for layer in layers}
     combine = len(forms) == 1 and min(layers[0].product.size, head) > NARROW
-    return [layer.sums(tokens, first, count, combine) for layer in layers]
+    return [layer.sums(tokens, step, combine) for layer in layers]
 
 
 def add_product(
     layer: Layer,
     tokens: Tokens,
     residual: pypto.Tensor,
-    corner: Sequence[pypto.SymInt],
-    count: int,
+    row: pypto.SymInt,
+    step: Step,
     out: pypto.Tensor,
 ) -> None:
-    """Writes ``count`` features of the product plus the residual."""
-    sums = layer.sums(tokens, corner[1], count)
+    """Writes the step's features of the product plus the residual."""
+    sums, corner = layer.sums(tokens, step), [row, step.first]
     with finishing(layer.product):
         value = cast_to(sums.result(), FP32)
         total = load_fp32(residual, corner, value.shape, tokens.values.valid_shape[0]) + value
-        pypto.assemble(cast_to(total, out.dtype), list(corner), out)
+        pypto.assemble(cast_to(total, out.dtype), corner, out)

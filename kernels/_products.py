@@ -2,9 +2,14 @@
 
 With int8 tokens the cube cores multiply integers. For any other quantised weight the vector cores
 expand a loop step's rows for them. The weight's shape is compiled in, so only tokens are ragged.
+
+A cube core loads whole blocks of rows and columns. What the vector cores pass it therefore lies in
+a padded tensor, and an argument that such a load would run past goes through them too.
 """
 
+import enum
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -23,6 +28,7 @@ from pypto_ops.kernels._common import (
     part_of,
     power_of_two_within,
     pto_dtype,
+    staged,
 )
 from pypto_ops.kernels._quantized import (
     COLUMN_UNIT,
@@ -57,13 +63,22 @@ def even_step(total: int, most: int, unit: int) -> int:
     return -(-total // (count * unit)) * unit
 
 
-def steps(total: int, step: int) -> Iterator[tuple[pypto.SymInt, int]]:
-    """Loops over a static axis, and gives each step's start and length."""
-    whole = total - total % step
-    for start, stop, count in ((0, whole, step), (whole, total, total - whole)):
+class Step(NamedTuple):
+    """The features of one loop step."""
+
+    first: pypto.SymInt
+    length: int
+    latest: int  # The greatest ``first`` in the loop.
+
+
+def steps(total: int, step: int, tail: int = 0) -> Iterator[Step]:
+    """Loops over a static axis. Its last ``tail`` entries are a step of their own."""
+    rest = total - tail
+    whole = rest - rest % step
+    for start, stop, count in ((0, whole, step), (whole, rest, rest - whole), (rest, total, tail)):
         if start < stop:
             for first in pypto.loop(start, stop, count):
-                yield first, count
+                yield Step(first, count, stop - count)
 
 
 # A layer's weight, scale, zero point and bias. A plain weight has no scale.
@@ -132,6 +147,38 @@ class Product:
         """The bytes of one element, as the cube cores multiply it."""
         return 1 if self.quantize_input else pypto.bytes_of(self.dtype)
 
+    @property
+    def unit(self) -> int:
+        """A cube core loads a multiple of this many rows."""
+        return aligned(1, min(self.itemsize, 2))
+
+    def loaded_shape(self, rows: int) -> list[int]:
+        """What a cube core reads of an operand with that many rows."""
+        return [-(-rows // self.unit) * self.unit, aligned(self.size, self.itemsize)]
+
+    def overruns(self, first: int, count: int) -> bool:
+        """Whether a cube core would read past the weight, to multiply these of its rows."""
+        if self.expanded or self.on_vector_core:
+            return False
+        rows, columns = self.loaded_shape(count)
+        return (first + rows - 1) * self.size + columns > self.features * self.size
+
+    def tail(self, step: int, unit: int) -> int:
+        """The last features, which take a step of their own so that little else is `staged`."""
+        last = (self.features - 1) % step + 1
+        if not self.overruns(self.features - last, last):
+            return 0
+        return (last - 1) % math.lcm(self.block, unit) + 1
+
+    def padded(self, operand: pypto.Tensor) -> pypto.Tensor:
+        """A computed operand, in a tensor that holds all that a cube core reads of it."""
+        shape = self.loaded_shape(operand.shape[0])
+        if shape == operand.shape:
+            return operand
+        room = pypto.tensor(shape, operand.dtype)
+        pypto.assemble(operand, [0, 0], room)
+        return pypto.view(room, operand.shape, [0, 0], valid_shape=operand.valid_shape)
+
     def features_within(self, weight_bytes: int) -> int:
         return max(power_of_two_within(weight_bytes // (self.size * self.itemsize)), LEAST_BLOCK)
 
@@ -153,7 +200,10 @@ class Product:
             # Groups that are not aligned are regrouped through memory, twice, in fp32.
             regrouped = 8 if form.groups > 1 and form.group % COLUMN_UNIT else 0
             values = step * self.size * (self.itemsize + regrouped)
-        return 2 * (values + self.rows * (self.size * self.itemsize + step * 4))
+        elif self.overruns(0, self.features):
+            values = self.block * self.size * self.itemsize
+        tokens = math.prod(self.loaded_shape(self.rows)) * self.itemsize
+        return 2 * (values + tokens + self.rows * step * 4)
 
     @property
     def dot_rows(self) -> int:
@@ -174,14 +224,33 @@ class Product:
         pypto.set_vec_tile_shapes(rows, blocks * self.block)
 
 
+class Source(enum.Enum):
+    """Where a block of tokens lies."""
+
+    COMPUTED = enum.auto()
+    ARGUMENT = enum.auto()
+    WITH_SLACK = enum.auto()  # An argument from `empty_with_slack`.
+
+
 class Tokens:
     """A block of tokens. Each form of them is made once, for all the weights that it meets."""
 
-    def __init__(self, values: pypto.Tensor) -> None:
-        self.values = values
+    def __init__(self, values: pypto.Tensor, source: Source = Source.COMPUTED) -> None:
+        self.values, self._source = values, source
         self.rounded = functools.cache(lambda: quantize_tokens(values))
         self.ordered = functools.cache(lambda planes: in_plane_order(values, planes))
         self._copies: dict[pypto.DataType, pypto.Tensor] = {}
+        self._operands: dict[int, pypto.Tensor] = {}
+
+    def operand(self, product: Product, form: pypto.Tensor) -> pypto.Tensor:
+        """One of their forms, where a cube core may load it."""
+        source = self._source if form is self.values else Source.COMPUTED
+        if source is Source.WITH_SLACK:
+            return form
+        if id(form) not in self._operands:
+            computed = form if source is Source.COMPUTED else staged(form)
+            self._operands[id(form)] = product.padded(computed)
+        return self._operands[id(form)]
 
     def copies(self, token: pypto.Tensor, count: int) -> pypto.Tensor:
         """A single token repeated ``count`` times. A broadcast would repeat it for every tile."""
@@ -237,18 +306,21 @@ class Layer:
     zero_point: pypto.Tensor
     bias: pypto.Tensor
 
-    def sums(self, tokens: Tokens, first: pypto.SymInt, count: int, combine: bool = True) -> Sums:
-        """``count`` features. ``first`` and ``combine`` are as for `Weight.expand`."""
-        product = self.product
+    def sums(self, tokens: Tokens, step: Step, combine: bool = True) -> Sums:
+        """The step's features. Its ``first``, and ``combine``, are as for `Weight.expand`."""
+        product, (first, count, latest) = self.product, step
         dtype, factors = FP32 if product.has_bias else product.dtype, []
         if form := product.expanded:
             left = tokens.ordered(form.planes)
-            right = pypto.tensor([count, product.size], product.dtype)
+            room = pypto.tensor(product.loaded_shape(count), product.dtype)
             weight = Weight(form, self.words, self.scale, self.zero_point)
-            weight.expand(first, count, right, combine=combine)
+            weight.expand(first, count, room, combine=combine)
+            right = part_of(part_of(room, 0, 0, count), 1, 0, product.size)
         else:
             left = tokens.values
             right = pypto.view(self.words, [count, product.size], [first, 0])
+            if product.overruns(latest, count):
+                right = product.padded(staged(right))
         if product.quantize_input:
             (left, worth), dtype = tokens.rounded(), pypto.DT_INT32
             factors = [worth, pypto.view(self.scale, [1, count], [0, first])]
@@ -258,6 +330,7 @@ class Layer:
                 # A reshape that is assembled with no cast or other step between gets wrong offsets.
                 raw = on_chip(raw) if product.dtype == FP32 else raw
         else:
+            left = tokens.operand(product, left)
             product.set_tiles(count)
             raw = pypto.matmul(left, right, dtype, b_trans=True)
         bias = pypto.view(self.bias, [1, count], [0, first]) if product.has_bias else None

@@ -35,7 +35,7 @@ TOKEN_TILE = 12_288
 TOKEN_TILES_PER_TASK = 2
 # The elements of a weight that one task expands.
 TASK_ELEMENTS = 128 << 10
-# A column of fp32 can be cut on chip only at multiples of this.
+# A row of fp32 can be cut on chip only at multiples of this.
 COLUMN_UNIT = 8
 # A longer row would give a task too many operations.
 MAX_SIZE = 32_768
@@ -123,7 +123,7 @@ class Format:
         return rows * max(columns // self.group, 1), aligned(min(self.group, columns), 1)
 
     def parts(self, first: int, count: int) -> Iterator["Part"]:
-        """Cuts a task's rows where its tiles could not share one column of scales."""
+        """Cuts a task's rows where its tiles could not share one load of scales."""
         rows, columns = self.tile
         groups = max(columns // self.group, 1)
         if groups == self.groups and rows * groups % COLUMN_UNIT == 0:
@@ -200,21 +200,22 @@ class Weight:
                 # Every part multiplies its scales by these ones, which makes the parts one task.
                 pypto.set_vec_tile_shapes(1, aligned(parts[0].scales))
                 ones = pypto.full([1, parts[0].scales], 1.0, FP32)
-                for part in parts:
-                    for index, plane in enumerate(self._planes(first, part, ones)):
+                tiles = (tile for part in parts for tile in self._tiles(first, part, ones))
+                for part, scales, zeros in tiles:
+                    for index, plane in enumerate(self._planes(first, part, scales, zeros)):
                         place = [out_row + part.row, index * form.width + part.group * form.group]
                         # A reshape that is assembled with nothing between gets wrong offsets.
                         values = on_chip(plane) if out.dtype == FP32 else cast_to(plane, out.dtype)
                         pypto.assemble(values, place, out)
 
     def _zero_points(self, first: pypto.SymInt, part: Part) -> pypto.Tensor:
-        """The part's zero points as a column. Packed ones stay unsigned, as the weight's do."""
+        """The part's zero points, at the start of a row. Packed ones stay unsigned."""
         form, row = self.format, first + part.row
         if not form.packed:
             pypto.set_vec_tile_shapes(1, aligned(part.scales, 1))
             place = [0, row * form.groups + part.group]
             stored = pypto.view(self.zero_point, [1, part.scales], place)
-            return pypto.reshape(from_int8(stored), [part.scales, 1])
+            return from_int8(stored)
         # A part takes whole words, or else some fields of one.
         fields, planes = 2 * form.planes, form.planes
         rows, skipped = -(-part.rows // fields), part.row % fields
@@ -226,19 +227,35 @@ class Weight:
         halves = {half: pypto.gathermask(words, half + 1) for half in {j // planes for j in wanted}}
         pieces = [_field(halves[j // planes], j % planes, form.bits) for j in wanted]
         table = pypto.concat(pieces, 1) if len(pieces) > 1 else pieces[0]
-        column = pypto.reshape(table, [rows * len(pieces) * part.groups, 1])
-        return part_of(column, 0, 0, part.scales)
+        return pypto.reshape(table, [1, rows * len(pieces) * part.groups]) if rows > 1 else table
 
-    def _planes(
+    def _tiles(
         self, first: pypto.SymInt, part: Part, ones: pypto.Tensor
-    ) -> Iterator[pypto.Tensor]:
-        form, row = self.format, first + part.row
+    ) -> Iterator[tuple[Part, pypto.Tensor, pypto.Tensor | None]]:
+        """The part's tiles, each with its scales and zero points as columns.
+
+        These are loaded once, and copied for each tile: a broadcast needs a whole column.
+        """
+        form, height = self.format, self.format.tile[0]
         pypto.set_vec_tile_shapes(1, aligned(part.scales))
-        scales = self.scales(row * form.groups + part.group, part.scales)
         # Loaded as a column, a 16-bit scale would be cast wrongly under `combine_axis`.
-        scales = pypto.reshape(scales * part_of(ones, 1, 0, part.scales), [part.scales, 1])
+        scales = self.scales((first + part.row) * form.groups + part.group, part.scales)
         zeros = self._zero_points(first, part) if form.has_zero_point else None
 
+        def column(values: pypto.Tensor, row: int, count: int) -> pypto.Tensor:
+            pypto.set_vec_tile_shapes(1, aligned(part.scales))
+            own = part_of(values, 1, row * part.groups, count) * part_of(ones, 1, 0, count)
+            return pypto.reshape(own, [count, 1])
+
+        for row in range(0, part.rows, height):
+            tile = part._replace(row=part.row + row, rows=min(height, part.rows - row))
+            own_zeros = None if zeros is None else column(zeros, row, tile.scales)
+            yield tile, column(scales, row, tile.scales), own_zeros
+
+    def _planes(
+        self, first: pypto.SymInt, part: Part, scales: pypto.Tensor, zeros: pypto.Tensor | None
+    ) -> Iterator[pypto.Tensor]:
+        form, row = self.format, first + part.row
         shape = [part.rows, part.groups * form.group]
         words = pypto.view(self.words, shape, [row, part.group * form.group])
         tile = form.tile[0], aligned(form.tile[1], 1)

@@ -64,11 +64,11 @@ def _products_kernel(
     def write_product(
         stage: Stage, layer: Layer, inputs: list[pypto.Tensor], row: pypto.SymInt, out: pypto.Tensor
     ) -> None:
-        for first, count in stage.steps():
+        for step in stage.steps():
             tokens = norm.tokens(load_rows(inputs[0], row, rows), inputs[1])
-            (sums,) = _blocks.normed_sums([layer], tokens, first, count)
+            (sums,) = _blocks.normed_sums([layer], tokens, step)
             with _blocks.finishing(layer.product):
-                pypto.assemble(sums.result(), [row, first], out)
+                pypto.assemble(sums.result(), [row, step.first], out)
 
     def write_gates(
         layers: list[Layer],
@@ -76,11 +76,13 @@ def _products_kernel(
         row: pypto.SymInt,
         outputs: list[pypto.Tensor],
     ) -> None:
-        for first, count in stages[2].steps():
+        for step in stages[2].steps():
             tokens = norm.tokens(load_rows(inputs[0], row, rows), inputs[1])
-            sums = _blocks.normed_sums(layers, tokens, first, count)
+            sums = _blocks.normed_sums(layers, tokens, step)
             with _blocks.finishing(layers[0].product):
-                _write_gates(sums[0].result(), sums[1].result(), inputs[2:], [row, first], outputs)
+                _write_gates(
+                    sums[0].result(), sums[1].result(), inputs[2:], [row, step.first], outputs
+                )
 
     @pypto.frontend.jit(**jit_options(_blocks.steps_in_flight(*stages)))
     def delta_products_kernel(

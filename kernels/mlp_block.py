@@ -1,6 +1,7 @@
 """A layer's norm, SwiGLU MLP and residual in one launch."""
 
 import functools
+import math
 from typing import Any
 
 import pypto
@@ -8,16 +9,22 @@ import torch
 
 from pypto_ops.kernels import _blocks
 from pypto_ops.kernels._blocks import Norm, Stage
-from pypto_ops.kernels._common import FP32, as_rows, cast_to, jit_options, load_rows, silu
-from pypto_ops.kernels._products import Layer, Product, Tokens
+from pypto_ops.kernels._common import (
+    FP32,
+    as_rows,
+    cast_to,
+    empty_with_slack,
+    jit_options,
+    load_rows,
+    silu,
+)
+from pypto_ops.kernels._products import Layer, Product, Source, Step, Tokens
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._blocks import projections
 
 
-def _activations(
-    layers: list[Layer], tokens: Tokens, first: pypto.SymInt, count: int
-) -> pypto.Tensor:
-    sums = _blocks.normed_sums(layers, tokens, first, count)
+def _activations(layers: list[Layer], tokens: Tokens, step: Step) -> pypto.Tensor:
+    sums = _blocks.normed_sums(layers, tokens, step)
     with _blocks.finishing(layers[0].product):
         gate, up = (cast_to(each.result(), FP32) for each in sums)
         return cast_to(silu(gate) * up, tokens.values.dtype)
@@ -53,14 +60,14 @@ def _kernel(norm: Norm, gate: Product, up: Product, down: Product) -> Kernel:
         ]
         last = Layer(narrow.products[0], down_words, down_scale, down_zeros, down_bias)
         for row in pypto.loop(0, x.shape[0], rows):
-            for first, count in widen.steps():
+            for step in widen.steps():
                 tokens = norm.tokens(load_rows(x, row, rows), norm_weight)
-                pypto.assemble(_activations(layers, tokens, first, count), [row, first], inner)
+                pypto.assemble(_activations(layers, tokens, step), [row, step.first], inner)
         # Every step below needs every step above. One barrier costs less than all of those pairs.
         for row in pypto.loop(0, x.shape[0], rows, submit_before_loop=True):
-            for first, count in narrow.steps():
-                tokens = Tokens(load_rows(inner, row, rows))
-                _blocks.add_product(last, tokens, x, [row, first], count, out)
+            for step in narrow.steps():
+                tokens = Tokens(load_rows(inner, row, rows), Source.WITH_SLACK)
+                _blocks.add_product(last, tokens, x, row, step, out)
 
     return mlp_block_kernel
 
@@ -70,7 +77,8 @@ def mlp_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch.T
     sizes = x.shape[-1], x.shape[-1], len(layers[0].weight)
     products, operands = _blocks.products_of(layers, sizes, x, quantize_input)
     rows, out = as_rows(x), x.new_empty(x.shape)
-    inner = x.new_empty(len(rows), sizes[2])
+    slack = math.prod(products[2].loaded_shape(products[2].rows))
+    inner = empty_with_slack(x, (len(rows), sizes[2]), slack)
     kernel = _kernel(Norm(eps, style), *products)
     launch(kernel, rows, as_rows(norm_weight), *operands, inner, as_rows(out))
     return out

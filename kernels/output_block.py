@@ -16,7 +16,7 @@ from pypto_ops.kernels._common import (
     load_rows,
     sigmoid_divisor,
 )
-from pypto_ops.kernels._products import Layer, Product, Tokens
+from pypto_ops.kernels._products import Layer, Product, Source, Tokens
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._blocks import projections
 
@@ -43,10 +43,13 @@ def _kernel(product: Product, gated: bool) -> Kernel:
     ):
         layer = Layer(stage.products[0], words, scale, zero_point, bias)
         for row in pypto.loop(0, x.shape[0], stage.rows):
-            for first, count in stage.steps():
+            for step in stage.steps():
                 block = load_rows(x, row, stage.rows)
-                tokens = Tokens(_gated(block, load_rows(gate, row, stage.rows)) if gated else block)
-                _blocks.add_product(layer, tokens, residual, [row, first], count, out)
+                if gated:
+                    tokens = Tokens(_gated(block, load_rows(gate, row, stage.rows)))
+                else:
+                    tokens = Tokens(block, Source.ARGUMENT)
+                _blocks.add_product(layer, tokens, residual, row, step, out)
 
     return output_block_kernel
 

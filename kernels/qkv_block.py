@@ -61,21 +61,24 @@ class _TokenBlock:
     ) -> Iterator[tuple[pypto.SymInt, Any]]:
         """Opens the stage's loops, and yields each head's number and its ``width`` features."""
         size, product = self.x.shape[1], layer.product
-        for first, count in stage.steps():
+        for step in stage.steps():
             x = pypto.view(
                 self.x, [stage.rows, size], [self.row, 0], valid_shape=[self.valid, size]
             )
             tokens = self.heads.norm.tokens(x, self.norm_weight)
-            (sums,) = _blocks.normed_sums([layer], tokens, first, count, self.heads.size)
+            (sums,) = _blocks.normed_sums([layer], tokens, step, self.heads.size)
             if not product.on_vector_core:
-                # Each of the task's first tiles must come from one cube task. PyPTO would merge
-                # the cube tasks that a tile spans into this one.
+                # Each of the task's first tiles must come from one other task. PyPTO would merge
+                # those that a tile spans into this one, and with them all that lies between.
                 pypto.set_vec_tile_shapes(stage.rows, product.block)
+                if product.quantize_input:
+                    worth, *rest = sums.factors
+                    sums = sums._replace(factors=[on_chip(worth), *rest])
             with own_task(1 if product.on_vector_core else 2):
                 features = on_chip(cast_to(sums.result(), FP32))
                 pypto.set_vec_tile_shapes(stage.rows, aligned(self.heads.size))
-                for head in range(count // width):
-                    yield first // width + head, part_of(features, 1, head * width, width)
+                for head in range(step.length // width):
+                    yield step.first // width + head, part_of(features, 1, head * width, width)
 
     def turned(
         self, head: pypto.Tensor, weight: pypto.Tensor | None, tables: list[pypto.Tensor]

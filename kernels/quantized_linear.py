@@ -19,7 +19,15 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     steps_within_workspace,
 )
-from pypto_ops.kernels._products import EXPANDING_TASKS, Layer, Product, Tokens, even_step, steps
+from pypto_ops.kernels._products import (
+    EXPANDING_TASKS,
+    Layer,
+    Product,
+    Source,
+    Tokens,
+    even_step,
+    steps,
+)
 from pypto_ops.kernels._quantized import Format, Weight
 from pypto_ops.npu.launch import Kernel, launch
 
@@ -32,8 +40,9 @@ STEPS_IN_FLIGHT = 16
 
 @functools.cache
 def _kernel(product: Product) -> Kernel:
-    step = even_step(product.features, product.longest_step, product.block)
-    in_flight = min(steps_within_workspace(product.step_bytes(step)), STEPS_IN_FLIGHT)
+    length = even_step(product.features, product.longest_step, product.block)
+    tail = product.tail(length, product.block)
+    in_flight = min(steps_within_workspace(product.step_bytes(length)), STEPS_IN_FLIGHT)
 
     @pypto.frontend.jit(**jit_options(in_flight))
     def quantized_linear_kernel(
@@ -47,9 +56,9 @@ def _kernel(product: Product) -> Kernel:
         keep_cube_tasks_apart()
         layer = Layer(product, words, scale, zero_point, bias)
         for row in pypto.loop(0, x.shape[0], product.rows):
-            for first, count in steps(product.features, step):
-                sums = layer.sums(Tokens(load_rows(x, row, product.rows)), first, count)
-                pypto.assemble(sums.result(), [row, first], out)
+            for step in steps(product.features, length, tail):
+                tokens = Tokens(load_rows(x, row, product.rows), Source.ARGUMENT)
+                pypto.assemble(layer.sums(tokens, step).result(), [row, step.first], out)
 
     return quantized_linear_kernel
 
@@ -65,7 +74,7 @@ def _expand_kernel(dtype: pypto.DataType, form: Format) -> Kernel:
         zero_point: pypto.Tensor(form.zero_point_shape, form.dtype),
         out: pypto.Tensor([form.features, form.size], dtype),
     ):
-        for first, count in steps(form.features, step):
+        for first, count, _ in steps(form.features, step):
             Weight(form, words, scale, zero_point).expand(first, count, out, first)
 
     return expand_kernel
