@@ -13,12 +13,17 @@ from pypto_ops.kernels._common import (
     as_rows,
     cast_to,
     jit_options,
+    keep_cube_tasks_apart,
     part_of,
     pto_dtype,
+    staged,
     steps_within_workspace,
 )
 from pypto_ops.kernels._experts import MoeLayer, add_up_pairs, gather_rows, tile_for, view_rows
 from pypto_ops.npu.launch import Kernel, launch
+
+# A cube core loads at least this many rows, so a token's operands in the workspace have as many.
+_CUBE_ROWS = 16
 
 
 def _shares(
@@ -47,8 +52,8 @@ def _weighted_sum(
     gate_up: pypto.Tensor,
     down: pypto.Tensor,
 ) -> pypto.Tensor:
-    results = [layer.mlp(row, gate_up, down, expert, FP32) for expert in chosen]
-    tile_for(row.shape)
+    results = [part_of(layer.mlp(row, gate_up, down, expert, FP32), 0, 0, 1) for expert in chosen]
+    tile_for([1, layer.hidden])
     terms = (result * part_of(shares, 1, slot, 1) for slot, result in enumerate(results))
     return functools.reduce(pypto.add, terms)
 
@@ -56,8 +61,9 @@ def _weighted_sum(
 @functools.cache
 def _few_kernel(layer: MoeLayer, weights_dtype: pypto.DataType) -> Kernel:
     dtype, hidden, inner, top_k = layer.dtype, layer.hidden, layer.inner, layer.top_k
+    step_bytes = 4 * _CUBE_ROWS * (hidden + top_k * (hidden + 3 * inner))
 
-    @pypto.frontend.jit(**jit_options())
+    @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
     def moe_few_kernel(
         x: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
         experts: pypto.Tensor([pypto.DYNAMIC, top_k], pypto.DT_INT64),
@@ -68,9 +74,10 @@ def _few_kernel(layer: MoeLayer, weights_dtype: pypto.DataType) -> Kernel:
         down: pypto.Tensor([layer.count * hidden, inner], dtype),
         out: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
     ):
+        keep_cube_tasks_apart()
         for token in pypto.loop(x.shape[0]):
-            row, shares = view_rows(x, token, 1, 1), _shares(layer, experts, weights, token)
-            chosen = _chosen(layer, words, token)
+            row = staged(view_rows(x, token, 1, _CUBE_ROWS))
+            shares, chosen = _shares(layer, experts, weights, token), _chosen(layer, words, token)
             total = _weighted_sum(layer, row, chosen, shares, gate_up, down)
             pypto.assemble(cast_to(total, dtype), [token, 0], out)
 
@@ -95,6 +102,7 @@ def _many_kernel(layer: MoeLayer) -> Kernel:
         pairs: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
         out: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
     ):
+        keep_cube_tasks_apart()
         for expert in pypto.loop(layer.count):
             first, last = starts[expert], starts[expert + 1]
             for step in pypto.loop((last - first + rows - 1) // rows):

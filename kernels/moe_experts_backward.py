@@ -15,7 +15,9 @@ from pypto_ops.kernels._common import (
     FP32,
     as_rows,
     cast_to,
+    empty_with_slack,
     jit_options,
+    keep_cube_tasks_apart,
     largest_divisor,
     ones_like,
     pto_dtype,
@@ -169,6 +171,7 @@ def _kernel(layer: MoeLayer, frozen: bool) -> Kernel:
         grad_gate_up: pypto.Tensor([dynamic, hidden], dtype),
         grad_down: pypto.Tensor([dynamic, inner], dtype),
     ):
+        keep_cube_tasks_apart()
         inputs = [grad, x, tokens, weights, gate_up, down]
         pairs = _Pairs(
             pair_grad_x, pair_grad_weight, pair_x, pair_grad_gate_up, pair_grad, pair_hidden
@@ -204,7 +207,7 @@ def moe_experts_backward(
     grad_x, grad_weights = x.new_empty(x.shape), x.new_empty(count, 1, dtype=torch.float32)
     # PyPTO takes no empty tensor, so what frozen experts do not need has one row.
     operands = [
-        x.new_empty(1 if frozen else count, width)
+        x.new_empty(1, width) if frozen else empty_with_slack(x, (count, width), DEPTH * width)
         for width in (layer.hidden, 2 * layer.inner, layer.hidden, layer.inner)
     ]
     matrices = [t.new_empty((1, 1, t.shape[2]) if frozen else t.shape) for t in (gate_up, down)]

@@ -126,11 +126,13 @@ def _gradient(
         grad = (grad - _total(grad * chosen) / total) / total
     mean = _total(grad * chosen)
     variant.tile(variant.count)
-    zeros = pypto.full(scores.shape, 0.0, FP32, valid_shape=scores.valid_shape)
-    spread = pypto.scatter(zeros, 1, best, grad, reduce="add")
-    if variant.scoring == "sigmoid":
-        return spread * scores * (scores * -1.0 + 1.0)
-    return scores * (spread - mean)
+    base = pypto.full(scores.shape, 0.0, FP32, valid_shape=scores.valid_shape)
+    # The scatter depends on every broadcast along a row. One that ran after it could set the flag
+    # by which the scatter's result passes to the vector unit, and hang the core.
+    if variant.scoring == "softmax":
+        base = base - mean
+    result = pypto.scatter(base, 1, best, grad, reduce="add") * scores
+    return result * (scores * -1.0 + 1.0) if variant.scoring == "sigmoid" else result
 
 
 @functools.cache

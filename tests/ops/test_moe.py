@@ -84,6 +84,17 @@ def test_every_form_of_routing(isa, scoring, renormalize):
         check_backward(ROUTE, args, "cpu")
 
 
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_a_real_router_fits_a_card(npu, fits_a_card, scoring, renormalize):
+    logits = torch.zeros(37, 128, dtype=torch.bfloat16, device=npu)
+    experts = torch.zeros(37, 8, dtype=torch.int64, device=npu)
+    with capture() as calls:
+        weights, _ = ops.moe_route(logits, 8, scoring, renormalize)
+        ops._moe_route_backward(weights, logits, experts, scoring, renormalize)
+    fits_a_card(*calls)
+
+
 def test_experts_are_a_loop_over_tokens():
     x, experts, weights, gate_up, down, *_ = args = layer(7)
     expected = torch.zeros_like(x)
