@@ -3,6 +3,11 @@
 Both hold a block of one operand's rows while the other's go by, a loop step at a time: the words
 past the tokens in the forward, and the tokens past the words in the backward. A step multiplies the
 two into logits, turns those into factors, and adds up the passing rows by those factors.
+
+A cube core loads a whole block however little of it is valid. So the short block is an operand's
+first, and the last one ends with the operand. That leaves an operand that is shorter than a block,
+or whose rows need padding: such words are staged in each step. Tokens are always copied first,
+since their number is not compiled in.
 """
 
 from collections.abc import Iterator
@@ -19,11 +24,14 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_size,
     combine_axis,
+    excess,
     on_chip,
     power_of_two_within,
     pto_dtype,
+    staged,
     steps_within_workspace,
 )
+from pypto_ops.kernels._copies import room_for
 from pypto_ops.kernels._experts import tiled_matmul
 from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.npu.records import Unsupported
@@ -32,7 +40,7 @@ from pypto_ops.ops.linear_cross_entropy import check_targets
 
 # The rows of a step. An operand that a few short steps cover takes those, which compile sooner.
 HELD, PASSING, SHORT_STEP, MOST_SHORT_STEPS = 512, 2048, 128, 3
-# The most fp32 sums that a step carries.
+# The most fp32 sums that a step carries, and the most of the weight that it stages.
 CARRIED_ELEMENTS = 1 << 20
 TILE_ELEMENTS, TILE_COLUMNS = 8192, 1024
 # A cube task has as many tiles of a product as keep it within this depth.
@@ -94,34 +102,67 @@ class Sweep:
     hidden: int
     held: int
     passing: int
+    holds_words: bool
+    stages_words: bool
     has_bias: bool
     smooths: bool
     softcap: float | None
     adds_up: bool  # Whether there is a second product.
 
     @classmethod
-    def of(cls, held: torch.Tensor, passing: torch.Tensor, *options: Any) -> "Sweep":
+    def of(cls, x: torch.Tensor, weight: torch.Tensor, *options: Any, holds_words: bool) -> "Sweep":
         """``options`` are the fields from `has_bias` on."""
-        hidden = held.shape[1]
+        words, hidden = weight.shape
         most = max(CARRIED_ELEMENTS // hidden // SHORT_STEP, 1) * SHORT_STEP
-        rows, columns = _step(len(held), min(HELD, most)), _step(len(passing), PASSING)
-        return cls(pto_dtype(held.dtype), hidden, rows, columns, *options)
+        rows, columns = (words, len(x)) if holds_words else (len(x), words)
+        held, passing = _step(rows, min(HELD, most)), _step(columns, PASSING)
+        stages = hidden != aligned(hidden) or words < (held if holds_words else passing)
+        if stages and not holds_words:
+            passing = min(passing, power_of_two_within(most))
+        return cls(pto_dtype(x.dtype), hidden, held, passing, holds_words, stages, *options)
 
     @property
     def width(self) -> int:
         return aligned(self.hidden)
 
-    def steps_in_flight(self, carried: int) -> int:
-        """For a kernel that carries so many matrices of sums."""
-        values = 2 * self.passing * max(carried, 1) + 6 * self.width * carried
-        return steps_within_workspace(4 * self.held * values)
+    @property
+    def token_step(self) -> int:
+        return self.passing if self.holds_words else self.held
 
-    def blocks(self, count: pypto.SymbolicScalar, size: int) -> Iterator[tuple[pypto.SymInt, ...]]:
+    @property
+    def word_step(self) -> int:
+        return self.held if self.holds_words else self.passing
+
+    def room_for_tokens(self, x: torch.Tensor) -> torch.Tensor:
+        return room_for(x, max(self.token_step - len(x), 0))
+
+    def steps_in_flight(self, carried: int, written: int) -> int:
+        """For a kernel that carries so many matrices of sums, and writes so many tensors.
+
+        For each of those tensors, a step reserves as much as the largest value that is carried.
+        """
+        matrices = 2 * carried + written if carried else 0
+        values = self.held * (2 * self.passing * max(carried, 1) + matrices * self.width)
+        copied = self.word_step * self.width if self.stages_words else 0
+        return steps_within_workspace(4 * values + copied * pypto.bytes_of(self.dtype))
+
+    def blocks(
+        self, count: pypto.SymbolicScalar, size: int, wait: bool = False
+    ) -> Iterator[tuple[pypto.SymInt, ...]]:
         """Loops over an operand's rows, and gives each step's number, start and length."""
-        for step in pypto.loop((count + size - 1) // size):
-            yield step, step * size, (count - step * size).min(size)
+        steps = (count + size - 1) // size
+        missing = steps * size - count
+        for step in pypto.loop(steps, submit_before_loop=wait):
+            yield step, excess(step * size, missing), ((step + 1) * size - missing).min(size)
 
-    def rows(
+    def tokens(self, copy: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt) -> pypto.Tensor:
+        return self._rows(copy, start, valid, self.token_step)
+
+    def words(self, weight: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt) -> pypto.Tensor:
+        block = self._rows(weight, start, valid, self.word_step)
+        return staged(block) if self.stages_words else block
+
+    def _rows(
         self, tensor: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt, size: int
     ) -> pypto.Tensor:
         return pypto.view(tensor, [size, self.width], [start, 0], valid_shape=[valid, self.hidden])

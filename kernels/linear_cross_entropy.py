@@ -13,7 +13,8 @@ import torch
 
 from pypto_ops.kernels._attention import FLOOR
 from pypto_ops.kernels._common import FP32, check_size, jit_options, part_of
-from pypto_ops.kernels._logits import Kept, Sweep, checked_weight, column, matches, row
+from pypto_ops.kernels._copies import copy_rows
+from pypto_ops.kernels._logits import SHORT_STEP, Kept, Sweep, checked_weight, column, matches, row
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.limits import TASK_OPERATIONS
 
@@ -59,8 +60,7 @@ class _Tokens:
         out: _Tallies,
     ) -> None:
         sweep, (step, first, count) = self.sweep, block
-        words = sweep.rows(weight, first, count, sweep.passing)
-        x = sweep.rows(self.x, self.start, self.valid, sweep.held)
+        words, x = sweep.words(weight, first, count), sweep.tokens(self.x, self.start, self.valid)
         bias = row(table, 1, first, count, sweep.passing) if sweep.has_bias else None
         logits, derivative = sweep.logits(x, words, bias)
         target = column(self.target, self.start, self.valid, sweep.held)
@@ -108,10 +108,13 @@ def _has_even_sums(sweep: Sweep) -> bool:
 @functools.cache
 def _kernel(sweep: Sweep) -> Kernel:
     dtype, hidden, dynamic = sweep.dtype, sweep.hidden, pypto.DYNAMIC
+    carried = sweep.adds_up + _has_even_sums(sweep)
+    written = 4 + sweep.smooths + carried  # The tokens' copy, the tallies and the sums.
 
-    @pypto.frontend.jit(**jit_options(sweep.steps_in_flight(sweep.adds_up + _has_even_sums(sweep))))
+    @pypto.frontend.jit(**jit_options(sweep.steps_in_flight(carried, written)))
     def linear_cross_entropy_kernel(
         x: pypto.Tensor([dynamic, hidden], dtype),
+        x_copy: pypto.Tensor([dynamic, hidden], dtype),
         weight: pypto.Tensor([dynamic, hidden], dtype),
         target: pypto.Tensor([dynamic, 1], FP32),
         # The words' numbers, and their bias.
@@ -125,8 +128,9 @@ def _kernel(sweep: Sweep) -> Kernel:
     ):
         sweep.begin(TILE_OPERATIONS, CHAINED_TILES if sweep.adds_up else TASK_OPERATIONS)
         tallies = _Tallies(top, total, target_logit, logit_sum)
-        for _, start, valid in sweep.blocks(x.shape[0], sweep.held):
-            tokens = _Tokens(sweep, x, target, start, valid)
+        copy_rows(x, x_copy, SHORT_STEP)
+        for _, start, valid in sweep.blocks(x.shape[0], sweep.held, wait=True):
+            tokens = _Tokens(sweep, x_copy, target, start, valid)
             for block in sweep.blocks(weight.shape[0], sweep.passing):
                 tokens.take(weight, table, block, tallies)
             if sweep.adds_up:
@@ -147,7 +151,8 @@ def _results(
     with_slope: bool,
 ) -> tuple[torch.Tensor, ...]:
     """For rows of tokens that all count."""
-    sweep = Sweep.of(x, weight, bias is not None, smoothing > 0, softcap, with_slope)
+    options = bias is not None, smoothing > 0, softcap, with_slope
+    sweep = Sweep.of(x, weight, *options, holds_words=False)
     (tokens, hidden), words = x.shape, len(weight)
     empty = functools.partial(x.new_empty, dtype=torch.float32)
     numbers = torch.arange(words, dtype=torch.float32, device=x.device)
@@ -159,7 +164,8 @@ def _results(
         empty(tokens if on else 1, hidden) for on in (with_slope, _has_even_sums(sweep))
     )
     columns = (tally.view(-1, 1) for tally in tallies)
-    launch(_kernel(sweep), x, weight, target.float()[:, None], table, *columns, sums, even_sums)
+    operands = x, sweep.room_for_tokens(x), weight, target.float()[:, None], table
+    launch(_kernel(sweep), *operands, *columns, sums, even_sums)
 
     tops, totals, target_logits, logit_sums = tallies
     target_logit, others_top = target_logits.sum(0), tops.amax(0)

@@ -10,7 +10,8 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import FP32, check_size, jit_options
-from pypto_ops.kernels._logits import Kept, Sweep, checked_weight, column, matches, row
+from pypto_ops.kernels._copies import copy_rows
+from pypto_ops.kernels._logits import SHORT_STEP, Kept, Sweep, checked_weight, column, matches, row
 from pypto_ops.npu.launch import Kernel, launch
 
 TILE_OPERATIONS = 26
@@ -35,10 +36,12 @@ def _grad_logits(
 @functools.cache
 def _kernel(sweep: Sweep, carries: bool) -> Kernel:
     dtype, hidden, dynamic = sweep.dtype, sweep.hidden, pypto.DYNAMIC
+    written = 1 + sweep.adds_up + sweep.has_bias  # The tokens' copy and the gradients.
 
-    @pypto.frontend.jit(**jit_options(sweep.steps_in_flight(carries)))
+    @pypto.frontend.jit(**jit_options(sweep.steps_in_flight(carries, written)))
     def linear_cross_entropy_backward_kernel(
         x: pypto.Tensor([dynamic, hidden], dtype),
+        x_copy: pypto.Tensor([dynamic, hidden], dtype),
         weight: pypto.Tensor([dynamic, hidden], dtype),
         numbers: pypto.Tensor([dynamic, 1], FP32),
         bias: pypto.Tensor([dynamic, 1], FP32),
@@ -50,13 +53,14 @@ def _kernel(sweep: Sweep, carries: bool) -> Kernel:
         grad_bias: pypto.Tensor([dynamic, 1], FP32),
     ):
         sweep.begin(TILE_OPERATIONS)
-        for _, start, valid in sweep.blocks(weight.shape[0], sweep.held):
+        copy_rows(x, x_copy, SHORT_STEP)
+        for _, start, valid in sweep.blocks(weight.shape[0], sweep.held, wait=True):
             if carries:
                 sums = sweep.carry(sweep.width)
             for step, first, count in sweep.blocks(x.shape[0], sweep.passing):
-                tokens = sweep.rows(x, first, count, sweep.passing)
+                tokens = sweep.tokens(x_copy, first, count)
                 shift = column(bias, start, valid, sweep.held) if sweep.has_bias else None
-                words = sweep.rows(weight, start, valid, sweep.held)
+                words = sweep.words(weight, start, valid)
                 logits, derivative = sweep.logits(words, tokens, shift)
                 own = column(numbers, start, valid, sweep.held)
                 grads = _grad_logits(sweep, logits, own, table, first, count)
@@ -93,7 +97,8 @@ def linear_cross_entropy_backward(
         grad_weight = weight.new_zeros(0 if frozen else words, hidden)
         return grad_weight, weight.new_zeros(0 if bias is None else words)
     rows, grads = kept.select(x), kept.select(grad)
-    sweep = Sweep.of(weight, rows, bias is not None, smoothing > 0, softcap, not frozen)
+    options = bias is not None, smoothing > 0, softcap, not frozen
+    sweep = Sweep.of(rows, weight, *options, holds_words=True)
     shares = (torch.full_like(grads, share) for share in (1 - smoothing, smoothing / words))
     table = torch.stack([kept.target.float(), *kept.select(statistics).unbind(1), grads, *shares])
     numbers = torch.arange(words, dtype=torch.float32, device=x.device)[:, None]
@@ -103,7 +108,8 @@ def linear_cross_entropy_backward(
     check_size(parts)
     shift = numbers if bias is None else bias.float().contiguous()[:, None]
     carries = not frozen and kept.count > sweep.passing
-    launch(_kernel(sweep, carries), rows, weight, numbers, shift, table, grad_weight, parts)
+    operands = rows, sweep.room_for_tokens(rows), weight, numbers, shift, table
+    launch(_kernel(sweep, carries), *operands, grad_weight, parts)
     return (
         weight.new_empty(0, hidden) if frozen else grad_weight,
         weight.new_empty(0) if bias is None else parts.view(-1, words).sum(0).to(bias.dtype),

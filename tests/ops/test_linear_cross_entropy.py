@@ -11,6 +11,7 @@ import pypto_ops
 from pypto_ops.core.maker import Maker
 from pypto_ops.npu.launch import capture
 from pypto_ops.ops.linear_cross_entropy import make_head
+from pypto_ops.sim._code import demands
 from pypto_ops.testing.compare import assert_computes
 from pypto_ops.testing.maker import copy_to
 
@@ -270,6 +271,12 @@ def test_the_npus_longest_steps_with_a_ragged_second_one(npu):
     assert_steps_like_stock((x, weight, target, make(2101), "none", -100, 0.1), npu)
 
 
+def test_words_that_are_read_in_place_and_fill_no_whole_block(npu):
+    x, weight, target = make_head(Maker(BF16), 5, words=2101)
+    target[0], target[2], target[3] = 52, 53, 2100  # The first block has 53 words.
+    assert_steps_like_stock((x, weight, target, None, "none"), npu)
+
+
 def test_a_real_vocabulary(device):
     assert_steps_like_stock(make_head(Maker(BF16), 4, words=151_936, hidden=8), device)
 
@@ -282,8 +289,27 @@ def test_a_weight_beyond_the_npus_indices_is_declined(npu):
         linear_cross_entropy(x, x.expand(151_936, -1), target, None, -100, 0.0, None, False)
 
 
-def test_a_real_head_fits_a_card(npu, fits_a_card):
-    x, weight = (torch.empty(rows, 1024, dtype=BF16, device=npu) for rows in (2048, 151_936))
+def launches_of_a_step(npu, tokens, hidden, words, smoothing=0.0):
+    """With smoothing there is a bias too."""
+    x, weight = (torch.empty(rows, hidden, dtype=BF16, device=npu) for rows in (tokens, words))
+    target = torch.zeros(tokens, dtype=torch.int64, device=npu)
+    bias = weight.new_empty(words) if smoothing else None
     with capture() as calls:
-        step(loss, x, weight, torch.zeros(2048, dtype=torch.int64, device=npu))
-    fits_a_card(*calls)
+        step(loss, x, weight, target, bias, "mean", -100, smoothing)
+    assert len(calls) == 2
+    return calls
+
+
+def test_a_real_head_fits_a_card(npu, fits_a_card):
+    real, short = (
+        launches_of_a_step(npu, tokens, 1024, words)
+        for tokens, words in ((2048, 151_936), (1100, 2129))
+    )
+    assert [call.variant for call in real] == [call.variant for call in short]
+    assert all(demands(call).workspace <= 256 << 20 for call in real)
+    fits_a_card(*short)
+
+
+def test_a_wide_head_with_a_bias_and_smoothing_fits_the_workspace(npu):
+    calls = launches_of_a_step(npu, 2500, 8192, 4096, smoothing=0.1)
+    assert all(demands(call).workspace <= 256 << 20 for call in calls)
