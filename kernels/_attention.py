@@ -5,7 +5,7 @@ import math
 import pypto
 import torch
 
-from pypto_ops.kernels._common import FP32, cast_to, excess, pto_dtype
+from pypto_ops.kernels._common import FP32, aligned, cast_to, excess, pto_dtype, staged
 from pypto_ops.npu.graphs import once_per_device
 from pypto_ops.npu.records import Unsupported
 
@@ -82,10 +82,30 @@ def first_key(
     return head * ((rows.shape[0] - keys) // (heads - 1).max(1))
 
 
+def exceeds(number: pypto.SymbolicScalar, limit: pypto.SymInt) -> pypto.SymbolicScalar:
+    """1 or 0, with no negative value on the way: see `excess`."""
+    return number.min(limit + 1) - number.min(limit)
+
+
 def window(
     matrix: pypto.Tensor, corner: list[pypto.SymInt], shape: list[int], valid: list[pypto.SymInt]
 ) -> pypto.Tensor:
     return pypto.view(matrix, shape, corner, valid_shape=valid)
+
+
+def is_ragged(*sizes: int) -> bool:
+    """Whether a tile is wider than a head of one of these sizes."""
+    return any(size != aligned(size) for size in sizes)
+
+
+def holds(matrix: pypto.Tensor, first: pypto.SymInt, rows: int) -> pypto.SymbolicScalar:
+    """1 if a matrix has so many rows from ``first`` on, and otherwise 0."""
+    return exceeds(matrix.shape[0] - first, rows - 1)
+
+
+def operand(heads: pypto.Tensor, size: int, rows_exist: bool) -> pypto.Tensor:
+    """A window on heads of ``size``, for `product`: in place if all its tile is in the tensor."""
+    return heads if rows_exist and not is_ragged(size) else staged(heads)
 
 
 def product(

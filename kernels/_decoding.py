@@ -2,19 +2,30 @@
 
 A loop step takes the queries that share a key head through one span of keys: a product, a softmax
 and a product. No step waits for another. If a sequence has several spans, each leaves its sums, top
-score and total in scratch memory, and a last loop merges them.
+score and total in a *slot* of scratch memory, and a last loop merges them.
+
+A sequence with more spans than slots takes the two halves of the slots in turn. Each half is
+*folded* into one further slot while the other is being filled, and the last loop merges those.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pypto
 import torch
 
-from pypto_ops.kernels._attention import FLOOR, TILE_ELEMENTS, check_scale, product, shares, window
+from pypto_ops.kernels._attention import (
+    FLOOR,
+    TILE_ELEMENTS,
+    check_scale,
+    exceeds,
+    product,
+    shares,
+    window,
+)
 from pypto_ops.kernels._common import (
     FP32,
     aligned,
@@ -22,17 +33,22 @@ from pypto_ops.kernels._common import (
     check_size,
     largest_divisor,
     own_task,
-    pto_dtype,
+    staged,
 )
 from pypto_ops.npu.records import Unsupported
 
 MOST_ROWS = 16
 # The spans of a query are merged in one tile.
 MOST_SPANS = 128
+_FOLD = MOST_SPANS // 2
+MOST_FOLDED_SPANS = _FOLD * MOST_SPANS
 # A span's length is given for keys of this many bytes. Larger ones get shorter spans.
 KEY_BYTES = 256
 # fp32 elements in a block of 32 bytes.
 _BLOCK = 8
+
+# As `Decoder.read`.
+Reader = Callable[[pypto.SymInt, pypto.SymInt, pypto.SymInt, int], list[pypto.Tensor]]
 
 
 class Split(NamedTuple):
@@ -84,11 +100,12 @@ class HeadSpec:
 def scratch(
     query: torch.Tensor, heads: HeadSpec, splits: Sequence[Split], most_keys: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Room for the spans' results: with a row for each query, and again with one for each span."""
+    """Room for the spans' results: with a row for each query, and again with one for each slot."""
     if most_keys > splits[-1].reach:
         raise Unsupported(f"the kernel merges the spans of at most {splits[-1].reach} keys")
     spans = max(min(math.ceil(most_keys / split.keys), split.spans) for split in splits)
-    shape = len(query), spans * heads.partial_width
+    slots = spans if spans <= MOST_SPANS else MOST_SPANS + math.ceil(spans / _FOLD)
+    shape = len(query), slots * heads.partial_width
     check_size(torch.empty(shape, device="meta"))
     by_query = query.new_empty(shape, dtype=torch.float32)
     return by_query, by_query.view(-1, heads.partial_width)
@@ -116,34 +133,46 @@ class Decoder(ABC):
     def read(
         self, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt, span: int
     ) -> list[pypto.Tensor]:
-        """Keys and values from ``start``, in tiles that hold ``span``."""
+        """Keys and values from ``start``, in tiles of ``span`` that a cube core may load whole."""
+
+    def extent(self, row: pypto.SymInt, span: pypto.SymInt, split: Split) -> list[pypto.SymInt]:
+        """A span's first key, and how many it has."""
+        start = span * split.keys
+        return [start, (self.length(row) - start).min(split.keys)]
+
+    def scores(self, row: pypto.SymInt, key: pypto.Tensor, keys: pypto.SymInt) -> pypto.Tensor:
+        heads = self.heads
+        shape, valid = [heads.rows, aligned(heads.size)], [heads.rows, heads.size]
+        queries = staged(window(self.query, [row, 0], shape, valid))
+        return product(queries, key, FP32, transposed=True)
 
     def hide(
         self, scores: pypto.Tensor, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt
     ) -> pypto.Tensor:
         return scores
 
-    def _spans(self, row: pypto.SymInt, which: int) -> pypto.SymbolicScalar:
-        """A query's spans in one split, or 0 if it takes another.
-
-        No intermediate value is negative: see `excess`.
-        """
+    def spans(self, row: pypto.SymInt, which: int) -> pypto.SymbolicScalar:
+        """A query's spans in one split, or 0 if it takes another."""
         split, length = self.splits[which], self.length(row)
         shorter = self.splits[which - 1].reach if which else 0
-        is_taken = (length.min(shorter + 1) - length.min(shorter)) * (
-            1 + length.min(split.reach) - length.min(split.reach + 1)
-        )
+        is_taken = exceeds(length, shorter) * (1 - exceeds(length, split.reach))
         return is_taken * ((length + split.keys - 1) // split.keys)
 
-    def _attend(self, row: pypto.SymInt, span: pypto.SymInt, split: Split) -> None:
-        heads, start = self.heads, span * split.keys
-        keys, width = (self.length(row) - start).min(split.keys), aligned(split.keys, itemsize=1)
+    def _keep(self, row: pypto.SymInt, slot: pypto.SymInt, *parts: pypto.Tensor) -> None:
+        """Stores sums, top and total."""
+        heads = self.heads
+        for part, column in zip(
+            parts, (0, heads.top_column, heads.top_column + _BLOCK), strict=True
+        ):
+            pypto.assemble(part, [row, slot * heads.partial_width + column], self.by_query)
+
+    def attend(self, row: pypto.SymInt, span: pypto.SymInt, split: Split, read: Reader) -> None:
+        heads, width = self.heads, aligned(split.keys, itemsize=1)
+        start, keys = self.extent(row, span, split)
         # Each product is one task, since the scheduler takes longer over a task than a core does.
         pypto.set_pass_options(cube_l1_reuse_setting={-1: 16}, vec_nbuffer_setting={-1: 8})
-        key, value = self.read(row, start, keys, split.keys)
-        shape = [heads.rows, aligned(heads.size)]
-        queries = window(self.query, [row, 0], shape, [heads.rows, heads.size])
-        scores = product(queries, key, FP32, transposed=True)
+        key, value = read(row, start, keys, split.keys)
+        scores = self.scores(row, key, keys)
         pypto.set_vec_tile_shapes(min(heads.rows, TILE_ELEMENTS // 2 // width), width)
         scores = self.hide(scores * heads.scale, row, start, keys)
         top = pypto.maximum(pypto.amax(scores, -1, keepdim=True), FLOOR)
@@ -154,42 +183,63 @@ class Decoder(ABC):
             pypto.assemble(product(weights, value, value.dtype), [row, 0], self.out)
             return
         sums = product(cast_to(weights, value.dtype), value, FP32)
-        for part, column in (sums, 0), (top, heads.top_column), (total, heads.top_column + _BLOCK):
-            pypto.assemble(part, [row, span * heads.partial_width + column], self.by_query)
+        self._keep(row, span % MOST_SPANS, sums, top, total)
 
-    def _merge(self, row: pypto.SymInt, spans: pypto.SymInt) -> None:
-        heads, first = self.heads, row * (self.by_span.shape[0] // self.query.shape[0])
+    def _merged(
+        self, row: pypto.SymInt, slot: pypto.SymInt, slots: pypto.SymInt
+    ) -> list[pypto.Tensor]:
+        """The sums, top and total of some of a query's slots together."""
+        heads, first = self.heads, row * (self.by_span.shape[0] // self.query.shape[0]) + slot
 
         def part(column: int, count: int) -> pypto.Tensor:
             shape = [MOST_SPANS, count if count == 1 else aligned(count)]
-            return window(self.by_span, [first, column], shape, [spans, count])
+            return window(self.by_span, [first, column], shape, [slots, count])
 
         pypto.set_vec_tile_shapes(MOST_SPANS, 64)
         tops = part(heads.top_column, 1)
-        fades = pypto.exp(tops - pypto.amax(tops, 0, keepdim=True))
+        top = pypto.amax(tops, 0, keepdim=True)
+        fades = pypto.exp(tops - top)
         total = pypto.sum(part(heads.top_column + _BLOCK, 1) * fades, 0, keepdim=True)
-        sums = pypto.sum(part(0, heads.value_size) * fades, 0, keepdim=True)
-        pypto.assemble(cast_to(shares(sums, total), pto_dtype(heads.dtype)), [row, 0], self.out)
+        return [pypto.sum(part(0, heads.value_size) * fades, 0, keepdim=True), top, total]
 
-    def _clear(self, row: pypto.SymInt) -> None:
-        heads = self.heads
-        pypto.set_vec_tile_shapes(heads.rows, aligned(heads.value_size))
-        zeros = pypto.full([heads.rows, heads.value_size], 0.0, FP32)
-        pypto.assemble(cast_to(zeros, pto_dtype(heads.dtype)), [row, 0], self.out)
+    def _finish(self, row: pypto.SymInt, spans: pypto.SymbolicScalar) -> None:
+        is_folded = exceeds(spans, MOST_SPANS)
+        slots = is_folded * ((spans + _FOLD - 1) // _FOLD) + (1 - is_folded) * spans
+        sums, _, total = self._merged(row, is_folded * MOST_SPANS, slots)
+        pypto.assemble(cast_to(shares(sums, total), self.out.dtype), [row, 0], self.out)
 
-    def run(self, may_be_empty: bool) -> None:
+    def _attend_and_fold(
+        self, row: pypto.SymInt, spans: pypto.SymbolicScalar, split: Split
+    ) -> None:
+        for fold in pypto.loop((spans + _FOLD - 1) // _FOLD):
+            first = fold * _FOLD
+            count = (spans - first).min(_FOLD)
+            for span in pypto.loop(count):
+                self.attend(row, first + span, split, self.read)
+            for _ in pypto.loop(exceeds(spans, MOST_SPANS)):
+                for query in pypto.loop(self.heads.rows, submit_before_loop=True):
+                    with own_task():
+                        parts = self._merged(row + query, first % MOST_SPANS, count)
+                        self._keep(row + query, MOST_SPANS + fold, *parts)
+
+    def attend_all(self, row: pypto.SymInt) -> None:
+        """Every span of the queries from ``row`` on that share a step."""
+        for which, split in enumerate(self.splits):
+            spans = self.spans(row, which)
+            if split.spans > MOST_SPANS:
+                self._attend_and_fold(row, spans, split)
+                continue
+            for span in pypto.loop(spans):
+                self.attend(row, span, split, self.read)
+
+    def run(self) -> None:
         """Loops of no step or one stand for branches, which a helper cannot have."""
         for row in pypto.loop(0, self.query.shape[0], self.heads.rows):
-            for which, split in enumerate(self.splits):
-                for span in pypto.loop(self._spans(row, which)):
-                    self._attend(row, span, split)
-            if may_be_empty:
-                for _ in pypto.loop(1 - self.length(row).min(1)):
-                    self._clear(row)
+            self.attend_all(row)
         # PyPTO does not know that the two scratch tensors are one, so it must be told to wait.
         for row in pypto.loop(self.query.shape[0], submit_before_loop=True):
             merged = (i for i, split in enumerate(self.splits) if split.spans > 1)
-            spans: pypto.SymbolicScalar = sum(self._spans(row, which) for which in merged)
+            spans: pypto.SymbolicScalar = sum(self.spans(row, which) for which in merged)
             for _ in pypto.loop(spans.min(1)):
                 with own_task():
-                    self._merge(row, spans)
+                    self._finish(row, spans)

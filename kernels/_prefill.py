@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pypto
 
 from pypto_ops.kernels._attention import FLOOR, TILE_ELEMENTS, product, shares, window
-from pypto_ops.kernels._common import FP32, aligned, cast_to
+from pypto_ops.kernels._common import FP32, aligned, cast_to, staged
 
 
 @dataclass(frozen=True)
@@ -17,34 +18,50 @@ class PrefillBlock:
     keys: int
     tiles_per_task: int
 
-    def passed_bytes(self, value_size: int) -> int:
-        """What a step passes between its tasks: scores, weights, and the sums at each stage."""
-        return 4 * self.rows * (2 * self.keys + 5 * aligned(value_size))
+    def passed_bytes(self, size: int, value_size: int, itemsize: int) -> int:
+        """What a step passes between its tasks: operands, scores, weights, and sums."""
+        size, value_size = aligned(size), aligned(value_size)
+        operands = itemsize * (2 * self.rows * size + self.keys * (size + value_size))
+        return operands + 4 * self.rows * (2 * self.keys + 5 * value_size)
+
+
+class Heads(NamedTuple):
+    """A matrix with a row for each token, and where a block of one head begins in it."""
+
+    matrix: pypto.Tensor
+    corner: list[pypto.SymInt]
+    size: int
 
 
 class Rows(ABC):
     """A block of one head's queries, and what it carries from one block of keys to the next."""
 
     def __init__(
-        self,
-        block: PrefillBlock,
-        rows_left: pypto.SymbolicScalar,
-        value_size: int,
-        out: pypto.Tensor,
-        corner: list[pypto.SymInt],
+        self, block: PrefillBlock, rows_left: pypto.SymbolicScalar, query: Heads, out: Heads
     ) -> None:
-        self.block, self.value_size, self.out, self.corner = block, value_size, out, corner
+        self.block, self.query, self.out = block, query, out
         self.rows = rows_left.min(block.rows)
+        self.queries = pypto.tensor([block.rows, aligned(query.size)], query.matrix.dtype)
         self.top = pypto.tensor([block.rows, 1], FP32)
         self.total = pypto.tensor([block.rows, 1], FP32)
-        self.sums = pypto.tensor([block.rows, aligned(value_size)], FP32)
+        self.sums = pypto.tensor([block.rows, aligned(out.size)], FP32)
 
     @abstractmethod
-    def scores(self, start: pypto.SymInt, keys: pypto.SymInt, is_last: bool) -> pypto.Tensor:
-        """Scaled and masked."""
+    def read(self, start: pypto.SymInt, keys: pypto.SymInt, in_place: bool) -> list[pypto.Tensor]:
+        """Keys and values from ``start``, in tiles that a cube core may load whole.
+
+        With ``in_place``, a whole block of rows is known to exist.
+        """
+
+    def lies_inside(self) -> pypto.SymbolicScalar | None:
+        """Whether the first step's tiles all end inside their tensors, if that is worth a body."""
+        return None
 
     @abstractmethod
-    def values(self, start: pypto.SymInt, keys: pypto.SymInt) -> pypto.Tensor: ...
+    def adjust(
+        self, scores: pypto.Tensor, start: pypto.SymInt, keys: pypto.SymInt, is_last: bool
+    ) -> pypto.Tensor:
+        """Scales and masks."""
 
     def keep(self, top: pypto.Tensor, total: pypto.Tensor) -> None:  # noqa: B027
         """A subclass may store the rows' final top and total here."""
@@ -54,7 +71,7 @@ class Rows(ABC):
 
         Scores and sums get one height. Under `combine_axis`, PyPTO misplaces part of a column.
         """
-        widest = aligned(max(self.block.keys, self.value_size), itemsize=1)
+        widest = aligned(max(self.block.keys, self.out.size), itemsize=1)
         rows = min(self.block.rows, 8 * (TILE_ELEMENTS // widest // 8))
         pypto.set_vec_tile_shapes(rows, aligned(matrix.shape[1], itemsize=1))
 
@@ -63,7 +80,18 @@ class Rows(ABC):
         return window(state, [0, 0], state.shape, [self.rows, columns])
 
     def _write(self, result: pypto.Tensor) -> None:
-        pypto.assemble(result, self.corner, self.out)
+        pypto.assemble(result, self.out.corner, self.out.matrix)
+
+    def _read_queries(self, is_first: bool, in_place: bool) -> pypto.Tensor:
+        """Unless a lone step reads them in place, the first stages them for all."""
+        matrix, corner, size = self.query
+        if not is_first:
+            return self._carried(self.queries, size)
+        queries = window(matrix, corner, self.queries.shape, [self.rows, size])
+        if in_place:
+            return queries
+        self.queries[:] = staged(queries)
+        return self.queries
 
     def attend(self, reach: pypto.SymbolicScalar) -> None:
         """Take in the first ``reach`` keys, a block at a step."""
@@ -73,7 +101,7 @@ class Rows(ABC):
             keys = (reach - start).min(size)
             if pypto.cond(pypto.is_loop_begin(step)):
                 if pypto.cond(pypto.is_loop_end(step)):
-                    self._step(start, keys, is_first=True, is_last=True)
+                    self._lone_step(start, keys)
                 else:
                     self._step(start, keys, is_first=True, is_last=False)
             elif pypto.cond(pypto.is_loop_end(step)):
@@ -81,9 +109,26 @@ class Rows(ABC):
             else:
                 self._step(start, keys, is_first=False, is_last=False)
 
-    def _step(self, start: pypto.SymInt, keys: pypto.SymInt, is_first: bool, is_last: bool) -> None:
-        values = self.values(start, keys)
-        scores = self.scores(start, keys, is_last)
+    def _lone_step(self, start: pypto.SymInt, keys: pypto.SymInt) -> None:
+        """Staging would cost it more than half as much again, with no other step to share that."""
+        inside = self.lies_inside()
+        if inside is not None and pypto.cond(inside > 0):
+            self._step(start, keys, is_first=True, is_last=True, in_place=True)
+        else:
+            self._step(start, keys, is_first=True, is_last=True)
+
+    def _step(
+        self,
+        start: pypto.SymInt,
+        keys: pypto.SymInt,
+        is_first: bool,
+        is_last: bool,
+        in_place: bool = False,
+    ) -> None:
+        key, values = self.read(start, keys, in_place or not is_last)
+        scores = product(self._read_queries(is_first, in_place), key, FP32, transposed=True)
+        self.tile_for(scores)
+        scores = self.adjust(scores, start, keys, is_last)
         old_top = FLOOR if is_first else self._carried(self.top)
         top = pypto.maximum(pypto.amax(scores, -1, keepdim=True), old_top)
         weights = pypto.exp(scores - top)
@@ -98,7 +143,7 @@ class Rows(ABC):
             fade = pypto.exp(old_top - top)
             total = total + self._carried(self.total) * fade
             self.tile_for(sums)
-            sums = sums + self._carried(self.sums, self.value_size) * fade
+            sums = sums + self._carried(self.sums, self.out.size) * fade
         if is_last:
             self.keep(top, total)
             self._write(cast_to(shares(sums, total), values.dtype))

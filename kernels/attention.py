@@ -13,7 +13,9 @@ from pypto_ops.kernels._attention import (
     check_head_limits,
     first_key,
     hide_future,
-    product,
+    holds,
+    is_ragged,
+    operand,
     window,
 )
 from pypto_ops.kernels._common import (
@@ -25,7 +27,7 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     steps_within_workspace,
 )
-from pypto_ops.kernels._prefill import PrefillBlock, Rows
+from pypto_ops.kernels._prefill import Heads, PrefillBlock, Rows
 from pypto_ops.kernels._sequences import (
     Batch,
     SequenceBounds,
@@ -66,29 +68,38 @@ class _Queries(Rows):
     ) -> None:
         self.batch, self.tensors, self.variant = batch, tensors, batch.variant
         self.sequence, self.head, self.row = sequence, head, row
-        value_size = batch.variant.value_size
-        corner = [batch.token(sequence, row), head * value_size]
-        super().__init__(block, sequence.queries - row, value_size, tensors.out, corner)
+        token = batch.token(sequence, row)
+        size, value_size = self.variant.size, self.variant.value_size
+        query = Heads(tensors.query, [token, head * size], size)
+        out = Heads(tensors.out, [token, head * value_size], value_size)
+        super().__init__(block, sequence.queries - row, query, out)
 
-    def _cached(self, cache: pypto.Tensor, start: pypto.SymInt, keys: pypto.SymInt) -> pypto.Tensor:
-        group, size = self.variant.group, cache.shape[1]
-        heads = self.variant.heads // group
-        head = self.sequence.entry * heads + self.head // group
+    def _first_key(self, cache: pypto.Tensor) -> pypto.SymInt:
+        heads = self.variant.heads // self.variant.group
+        head = self.sequence.entry * heads + self.head // self.variant.group
         first = first_key(cache, head, self.batch.entries * heads, self.batch.keys)
-        corner = [first + self.sequence.begin + start, 0]
-        return window(cache, corner, [self.block.keys, aligned(size)], [keys, size])
+        return first + self.sequence.begin
 
-    def values(self, start: pypto.SymInt, keys: pypto.SymInt) -> pypto.Tensor:
-        return self._cached(self.tensors.value, start, keys)
+    def lies_inside(self) -> pypto.SymbolicScalar | None:
+        if is_ragged(self.variant.size, self.variant.value_size):
+            return None
+        inside = holds(self.query.matrix, self.query.corner[0], self.block.rows)
+        for cache in self.tensors.key, self.tensors.value:
+            inside = inside * holds(cache, self._first_key(cache), self.block.keys)
+        return inside
 
-    def scores(
-        self, start: pypto.SymbolicScalar, keys: pypto.SymInt, is_last: bool
+    def read(self, start: pypto.SymInt, keys: pypto.SymInt, in_place: bool) -> list[pypto.Tensor]:
+        def block_of(cache: pypto.Tensor) -> pypto.Tensor:
+            corner, size = [self._first_key(cache) + start, 0], cache.shape[1]
+            block = window(cache, corner, [self.block.keys, aligned(size)], [keys, size])
+            return operand(block, size, in_place)
+
+        return [block_of(self.tensors.key), block_of(self.tensors.value)]
+
+    def adjust(
+        self, scores: pypto.Tensor, start: pypto.SymInt, keys: pypto.SymInt, is_last: bool
     ) -> pypto.Tensor:
-        size, tensors, block = self.variant.size, self.tensors, self.block
-        corner, valid = [self.corner[0], self.head * size], [self.rows, keys]
-        queries = window(tensors.query, corner, [block.rows, aligned(size)], [self.rows, size])
-        scores = product(queries, self._cached(tensors.key, start, keys), FP32, transposed=True)
-        self.tile_for(scores)
+        tensors, block, valid = self.tensors, self.block, [self.rows, keys]
         scores = scores * window(tensors.scales, [0, start], [1, block.keys], [1, keys])
         scores = self.batch.hide(scores, self.sequence, self.head, [self.row, start], valid)
         if self.variant.is_causal and is_last:
@@ -107,8 +118,9 @@ def _kernel(variant: Variant, block: PrefillBlock, is_listed: bool) -> Kernel:
     heads, size, value_size = variant.heads, variant.size, variant.value_size
     # A wide head's products are long enough as they are.
     merged = {-1: block.tiles_per_task if max(size, value_size) <= 256 else 1}
+    step_bytes = block.passed_bytes(size, value_size, variant.dtype.itemsize)
 
-    @pypto.frontend.jit(**jit_options(steps_within_workspace(block.passed_bytes(value_size))))
+    @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
     def attention_kernel(
         query: pypto.Tensor([dynamic, heads * size], dtype),
         key: pypto.Tensor([dynamic, size], dtype),

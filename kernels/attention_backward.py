@@ -10,6 +10,7 @@ that it sees lie in one block, and *far* otherwise.
 
 import functools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pypto
 import torch
@@ -19,7 +20,10 @@ from pypto_ops.kernels._attention import (
     causal_triangle,
     check_head_limits,
     check_scale,
+    exceeds,
     hide_future,
+    holds,
+    is_ragged,
     product,
     shares,
     window,
@@ -34,6 +38,7 @@ from pypto_ops.kernels._common import (
     jit_options,
     on_chip,
     pto_dtype,
+    staged,
     steps_within_workspace,
 )
 from pypto_ops.kernels._sequences import (
@@ -99,6 +104,39 @@ class _Sum:
         self.state[:] = term + self.read()
 
 
+class _Block(NamedTuple):
+    """A span and its operands: queries and the result's gradients, or keys and values."""
+
+    span: _Span
+    first: pypto.Tensor
+    second: pypto.Tensor
+
+
+class _Held:
+    """A `_Block` that is staged once, for all the steps of a loop."""
+
+    def __init__(self, span: _Span, *sources: tuple[pypto.Tensor, int]) -> None:
+        self.span, self.sources = span, sources
+        self.copies = [pypto.tensor([span.count, aligned(n)], each.dtype) for each, n in sources]
+
+    def stage(self) -> None:
+        for copy, source in zip(self.copies, self.sources, strict=True):
+            copy[:] = staged(self.span.read(*source))
+
+    def read(self) -> _Block:
+        first, second = (
+            window(copy, [0, 0], copy.shape, [self.span.valid, size])
+            for copy, (_, size) in zip(self.copies, self.sources, strict=True)
+        )
+        return _Block(self.span, first, second)
+
+
+def _read(span: _Span, *sources: tuple[pypto.Tensor, int], in_place: bool) -> _Block:
+    """A `_Block` for one step. With ``in_place``, its tiles are known to end inside the tensors."""
+    first, second = (span.read(*source) for source in sources)
+    return _Block(span, first, second) if in_place else _Block(span, staged(first), staged(second))
+
+
 @dataclass(frozen=True)
 class _Tensors:
     grad: pypto.Tensor
@@ -124,6 +162,11 @@ class _Gradients:
         self.batch, self.tensors, self.scale, self.sequence = batch, tensors, scale, sequence
         self.variant, self.dtype = batch.variant, tensors.query.dtype
         self.size, self.value_size = batch.variant.size, batch.variant.value_size
+        self.by_query = (tensors.query, self.size), (tensors.grad, self.value_size)
+        self.by_key = (tensors.key, self.size), (tensors.value, self.value_size)
+        self.is_aligned = not is_ragged(self.size, self.value_size)
+        # A step at an edge is staged or has the causal diagonal, and so needs a body of its own.
+        self.edges_differ = self.is_aligned or self.variant.is_causal
         # The queries before this one are near.
         self.far = sequence.queries * (KEYS // sequence.keys).min(1)
         if self.variant.is_causal:
@@ -147,16 +190,12 @@ class _Gradients:
     def _column(self, tensor: pypto.Tensor, rows: _Span) -> pypto.Tensor:
         return window(tensor, self._place(rows), [rows.count, 1], [rows.valid, 1])
 
-    def _weigh(self, rows: _Span, keys: _Span, on_diagonal: bool) -> list[pypto.Tensor]:
+    def _weigh(self, left: _Block, right: _Block, on_diagonal: bool) -> list[pypto.Tensor]:
         """The weights, not yet divided by their total, and their gradients."""
-        tensors, valid = self.tensors, [rows.valid, keys.valid]
-        scores, grads = (
-            product(rows.read(left, size), keys.read(right, size), FP32, transposed=True)
-            for left, right, size in (
-                (tensors.query, tensors.key, self.size),
-                (tensors.grad, tensors.value, self.value_size),
-            )
-        )
+        tensors, rows, keys = self.tensors, left.span, right.span
+        valid = [rows.valid, keys.valid]
+        scores = product(left.first, right.first, FP32, transposed=True)
+        grads = product(left.second, right.second, FP32, transposed=True)
         _tile_for(scores.shape)
         scores = scores * self.scale
         scores = self.batch.hide(scores, self.sequence, rows.head, [rows.start, keys.start], valid)
@@ -164,25 +203,22 @@ class _Gradients:
             scores = hide_future(scores, tensors.triangle, rows.start, keys.start, valid)
         return [pypto.exp(scores - self._column(tensors.top, rows)), grads]
 
-    def _times_keys(self, block: pypto.Tensor, keys: _Span) -> pypto.Tensor:
-        return product(block, keys.read(self.tensors.key, self.size), FP32)
-
-    def _near_queries(self, rows: _Span, keys: _Span) -> list[pypto.Tensor]:
+    def _near_queries(self, rows: _Block, keys: _Block) -> list[pypto.Tensor]:
         """Writes their gradient. Returns the weights and the scores' gradients, rounded."""
         weights, grads = self._weigh(rows, keys, self.variant.is_causal)
         weights = shares(weights, pypto.sum(weights, -1, keepdim=True))  # Cheaper than a load.
         rounded, weighted = cast_to(weights, self.dtype), weights * grads
         grads = cast_to(weighted - weights * pypto.sum(weighted, -1, keepdim=True), self.dtype)
-        sums = self._times_keys(grads, keys)
+        sums = product(grads, keys.first, FP32)
         _tile_for(sums.shape)
-        rows.write(sums * self.scale, self.tensors.grad_query, self.size)
+        rows.span.write(sums * self.scale, self.tensors.grad_query, self.size)
         return [rounded, grads]
 
-    def _rounded(self, rows: _Span, keys: _Span, on_diagonal: bool) -> list[pypto.Tensor]:
+    def _rounded(self, rows: _Block, keys: _Block, on_diagonal: bool) -> list[pypto.Tensor]:
         """The weights and the scores' gradients of far queries, rounded."""
         weights, grads = self._weigh(rows, keys, on_diagonal)
-        weights = shares(weights, self._column(self.tensors.total, rows))
-        grads = weights * (grads - self._column(self.tensors.mean, rows))
+        weights = shares(weights, self._column(self.tensors.total, rows.span))
+        grads = weights * (grads - self._column(self.tensors.mean, rows.span))
         return [cast_to(weights, self.dtype), cast_to(grads, self.dtype)]
 
     def _far_queries(self, rows: _Span) -> None:
@@ -195,17 +231,20 @@ class _Gradients:
         tensors, reach = self.tensors, self._reach(rows)
         guess, error = _Sum(rows), _Sum(rows)
         sums, weighted_keys = _Sum(rows, self.size), _Sum(rows, self.size)
+        held = _Held(rows, *self.by_query)
 
-        def step(keys: _Span, on_diagonal: bool) -> None:
-            weights, grads = self._weigh(rows, keys, on_diagonal)
+        def step(span: _Span, is_last: bool) -> None:
+            keys = _read(span, *self.by_key, in_place=self.is_aligned and not is_last)
+            weights, grads = self._weigh(held.read(), keys, is_last and self.variant.is_causal)
             weights = shares(weights, self._column(tensors.total, rows))
             grads = weights * (grads - guess.read())
             error.state[:] = pypto.sum(grads, -1, keepdim=True) + error.read()
             weights, grads = cast_to(weights, self.dtype), cast_to(grads, self.dtype)
-            sums.add(self._times_keys(grads, keys))
-            weighted_keys.add(self._times_keys(weights, keys))
+            sums.add(product(grads, keys.first, FP32))
+            weighted_keys.add(product(weights, keys.first, FP32))
 
         for _ in pypto.loop(1):
+            held.stage()
             grad, out = (rows.read(each, self.value_size) for each in (tensors.grad, tensors.out))
             _tile_for(out.shape)
             guess.state[:] = pypto.sum(cast_to(grad, FP32) * cast_to(out, FP32), -1, keepdim=True)
@@ -213,10 +252,10 @@ class _Gradients:
                 each.clear()
         for index in pypto.loop((reach + KEYS - 1) // KEYS):
             keys = self._keys(rows.head // self.variant.group, index * KEYS, reach)
-            if self.variant.is_causal and pypto.cond(pypto.is_loop_end(index)):
-                step(keys, on_diagonal=True)
+            if self.edges_differ and pypto.cond(pypto.is_loop_end(index)):
+                step(keys, is_last=True)
             else:
-                step(keys, on_diagonal=False)
+                step(keys, is_last=False)
         for _ in pypto.loop(1):
             _tile_for(sums.state.shape)
             pypto.assemble(guess.read() + error.read(), self._place(rows), tensors.mean)
@@ -231,24 +270,34 @@ class _Gradients:
         tensors, group, is_causal = self.tensors, self.variant.group, self.variant.is_causal
         key_sums, value_sums = _Sum(keys, self.size), _Sum(keys, self.value_size)
         first = keys.start if is_causal else 0
+        held = _Held(keys, *self.by_key)
 
-        def add(rows: _Span, weights: pypto.Tensor, grads: pypto.Tensor) -> None:
-            queries = rows.read(tensors.query, self.size)
-            out_grads = rows.read(tensors.grad, self.value_size)
-            key_sums.add(product(grads, queries, FP32, left_transposed=True))
-            value_sums.add(product(weights, out_grads, FP32, left_transposed=True))
+        def add(span: _Span, is_near: bool, at_edge: bool) -> None:
+            rows = _read(span, *self.by_query, in_place=self.is_aligned and not at_edge)
+            if is_near:
+                weights, grads = self._near_queries(rows, held.read())
+            else:
+                weights, grads = self._rounded(rows, held.read(), is_causal and at_edge)
+            key_sums.add(product(grads, rows.first, FP32, left_transposed=True))
+            value_sums.add(product(weights, rows.second, FP32, left_transposed=True))
 
         for _ in pypto.loop(1):
+            held.stage()
             key_sums.clear()
             value_sums.clear()
         for index in pypto.loop((excess(self.sequence.queries, first) + ROWS - 1) // ROWS * group):
             rows = self._queries(keys.head * group + index % group, first + index // group * ROWS)
+            inside = holds(tensors.query, rows.token, ROWS)
+            inner = inside * exceeds(rows.start + 1, first + KEYS) if is_causal else inside
             if pypto.cond(rows.start < self.far):
-                add(rows, *self._near_queries(rows, keys))
-            elif is_causal and pypto.cond(rows.start < first + KEYS):
-                add(rows, *self._rounded(rows, keys, on_diagonal=True))
+                if self.is_aligned and pypto.cond(inside < 1):
+                    add(rows, is_near=True, at_edge=True)
+                else:
+                    add(rows, is_near=True, at_edge=False)
+            elif self.edges_differ and pypto.cond(inner < 1):
+                add(rows, is_near=False, at_edge=True)
             else:
-                add(rows, *self._rounded(rows, keys, on_diagonal=False))
+                add(rows, is_near=False, at_edge=False)
         for _ in pypto.loop(1):
             _tile_for(key_sums.state.shape)
             keys.write(key_sums.read() * self.scale, tensors.grad_key, self.size)
@@ -268,8 +317,10 @@ def _kernel(variant: Variant, scale: float) -> Kernel:
     size, value_size = variant.size, variant.value_size
     # A wide head's products are long enough as they are.
     tiles, products = TILES_PER_TASK, PRODUCT_TILES_PER_TASK if max(size, value_size) <= 256 else 1
-    score_bytes = 4 + 4 * variant.dtype.itemsize  # Fitted to the workspace that PyPTO asks for.
-    step_bytes = ROWS * (score_bytes * KEYS + 80 * aligned(max(size, value_size)))
+    # A row's bytes for each score and each element of a head, fitted to what PyPTO asks for.
+    score_bytes = 10 + 3 * variant.dtype.itemsize
+    element_bytes = 64 + 8 * variant.dtype.itemsize + 16 * is_ragged(size, value_size)
+    step_bytes = ROWS * (score_bytes * KEYS + element_bytes * aligned(max(size, value_size)))
 
     @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
     def attention_backward_kernel(

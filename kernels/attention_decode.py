@@ -1,16 +1,27 @@
-"""`attention` for one query, in one launch that reads the cache where it lies."""
+"""`attention` for one query, in one launch that reads the cache where it lies.
+
+A cube core loads whole tiles, which must not pass the end of a tensor's storage. So a tile of
+queries begins early where it must, and of several spans the first is the short one. A lone span
+whose tile would pass the end is staged, as is every span of a head that is narrower than its tile.
+"""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pypto
 import torch
 
 from pypto_ops.kernels._attention import (
+    FEW_ROWS,
     cache_rows,
+    exceeds,
     first_key,
+    is_ragged,
     mask_type,
     masked,
+    operand,
+    product,
     unexpanded,
     window,
 )
@@ -19,8 +30,10 @@ from pypto_ops.kernels._common import (
     aligned,
     as_rows,
     check_size,
+    excess,
     jit_options,
     pto_dtype,
+    staged,
     steps_within_workspace,
 )
 from pypto_ops.kernels._decoding import MOST_SPANS, Decoder, HeadSpec, Split, scratch
@@ -38,23 +51,64 @@ class _Slices(Decoder):
     mask: pypto.Tensor | None
     mask_has_heads: bool
     batch: pypto.SymbolicScalar
+    spare: pypto.SymbolicScalar  # The rows of storage that follow both caches.
+    queries_fill_a_tile: bool
 
     def length(self, row: pypto.SymInt) -> pypto.SymbolicScalar:
         return self.keys
 
+    def extent(self, row: pypto.SymInt, span: pypto.SymInt, split: Split) -> list[pypto.SymInt]:
+        if split.spans == 1:
+            return [0, self.keys]
+        missing = split.keys - 1 - (self.keys - 1) % split.keys
+        start = span * split.keys
+        return [excess(start, missing), (start + split.keys - missing).min(split.keys)]
+
+    def _first_key(self, rows: pypto.Tensor, row: pypto.SymInt) -> pypto.SymInt:
+        head, heads = row // self.heads.group, self.query.shape[0] // self.heads.group
+        return first_key(rows, head, heads, self.keys)
+
+    def _windows(
+        self, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt, span: int
+    ) -> Iterator[tuple[pypto.Tensor, int]]:
+        for rows in self.key, self.value:
+            corner, size = [self._first_key(rows, row) + start, 0], rows.shape[1]
+            yield window(rows, corner, [span, aligned(size)], [keys, size]), size
+
     def read(
         self, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt, span: int
     ) -> list[pypto.Tensor]:
-        head, heads = row // self.heads.group, self.query.shape[0] // self.heads.group
-        return [
-            window(
-                rows,
-                [first_key(rows, head, heads, self.keys) + start, 0],
-                [span, aligned(rows.shape[1])],
-                [keys, rows.shape[1]],
-            )
-            for rows in (self.key, self.value)
-        ]
+        return [operand(*each, rows_exist=True) for each in self._windows(row, start, keys, span)]
+
+    def _read_staged(
+        self, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt, span: int
+    ) -> list[pypto.Tensor]:
+        return [staged(each) for each, _ in self._windows(row, start, keys, span)]
+
+    def _passes_the_end(self, row: pypto.SymInt, split: Split) -> pypto.SymbolicScalar:
+        key, value = (rows.shape[0] - self._first_key(rows, row) for rows in (self.key, self.value))
+        return 1 - exceeds(key.min(value) + self.spare, split.keys - 1)
+
+    def spans(self, row: pypto.SymInt, which: int) -> pypto.SymbolicScalar:
+        """Those that are read in place."""
+        spans, split = super().spans(row, which), self.splits[which]
+        return spans if split.spans > 1 else spans * (1 - self._passes_the_end(row, split))
+
+    def attend_all(self, row: pypto.SymInt) -> None:
+        super().attend_all(row)
+        lone = [split for split in self.splits if split.spans == 1]
+        in_place = sum(self.spans(row, which) for which in range(len(lone)))
+        for _ in pypto.loop(1 - exceeds(self.keys, lone[-1].keys) - in_place):
+            self.attend(row, 0, lone[-1], self._read_staged)
+
+    def scores(self, row: pypto.SymInt, key: pypto.Tensor, keys: pypto.SymInt) -> pypto.Tensor:
+        if not self.queries_fill_a_tile:
+            return super().scores(row, key, keys)
+        first, rows = (self.query.shape[0] - FEW_ROWS).min(row), self.heads.rows
+        queries = pypto.view(self.query, [FEW_ROWS, self.heads.size], [first, 0])
+        scores = pypto.tensor([FEW_ROWS, key.shape[0]], FP32)
+        pypto.assemble(product(queries, key, FP32, transposed=True), [0, 0], scores)
+        return window(scores, [row - first, 0], [rows, key.shape[0]], [rows, keys])
 
     def hide(
         self, scores: pypto.Tensor, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt
@@ -71,30 +125,50 @@ class _Slices(Decoder):
 
 
 def _splits(heads: HeadSpec) -> list[Split]:
-    return [Split(heads.fitted(split.keys), split.spans) for split in SPLITS]
+    """A sequence that has several spans is at least as long as one."""
+    splits: list[Split] = []
+    for keys, spans in SPLITS:
+        fitted = heads.fitted(keys)
+        splits.append(Split(fitted if spans == 1 else min(fitted, splits[-1].reach), spans))
+    return splits
 
 
 @functools.cache
-def _kernel(heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: bool) -> Kernel:
+def _kernel(
+    heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: bool, queries_fill_a_tile: bool
+) -> Kernel:
     dtype, dynamic, splits = pto_dtype(heads.dtype), pypto.DYNAMIC, _splits(heads)
     size, value_size = heads.size, heads.value_size
+    staged_keys = splits[-1 if is_ragged(size, value_size) else 1].keys
+    step_bytes = 8 * FEW_ROWS * splits[-1].keys + (2 * staged_keys + FEW_ROWS) * heads.key_bytes
 
-    @pypto.frontend.jit(**jit_options(steps_within_workspace(8 * heads.rows * splits[-1].keys)))
+    @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
     def attention_decode_kernel(
         query: pypto.Tensor([dynamic, size], dtype),
         key: pypto.Tensor([dynamic, size], dtype),
         value: pypto.Tensor([dynamic, value_size], dtype),
         mask: pypto.Tensor([dynamic, dynamic], mask_type(mask_dtype or heads.dtype)),
         sizes: pypto.Tensor([dynamic, dynamic], dtype),  # [batch, keys], and never read.
+        room: pypto.Tensor([dynamic], dtype),  # From `_room`, and never read.
         by_query: pypto.Tensor([dynamic, dynamic], FP32),
         by_span: pypto.Tensor([dynamic, heads.partial_width], FP32),
         out: pypto.Tensor([dynamic, value_size], dtype),
     ):
         seen = mask if mask_dtype is not None else None
         slices = key, value, sizes.shape[1], seen, mask_has_heads, sizes.shape[0]
-        _Slices(heads, splits, query, by_query, by_span, out, *slices).run(may_be_empty=False)
+        ends = room.shape[0] - 1, queries_fill_a_tile
+        _Slices(heads, splits, query, by_query, by_span, out, *slices, *ends).run()
 
     return attention_decode_kernel
+
+
+def _room(caches: list[torch.Tensor]) -> torch.Tensor:
+    """One element, and one more for each row of storage that follows every cache, up to a span."""
+    spare = SPLITS[-1].keys
+    for cache in caches:
+        stored = cache.untyped_storage().nbytes() // cache.itemsize - int(cache.storage_offset())
+        spare = min(spare, stored // cache.shape[1] - len(cache))
+    return caches[0].as_strided((1 + spare,), (1,))
 
 
 def decode(
@@ -112,11 +186,12 @@ def decode(
     check_size(*caches)
     partials = scratch(rows, heads, _splits(heads), keys)
     sizes = caches[0].as_strided((batch, keys), (keys, 1))
+    fill_a_tile = count >= FEW_ROWS and not is_ragged(size)
     if mask is None:
-        kernel, seen = _kernel(heads, None, False), sizes
+        kernel, seen = _kernel(heads, None, False, fill_a_tile), sizes
     else:
         mask = unexpanded(mask, keys)
-        kernel, seen = _kernel(heads, mask.dtype, mask.shape[1] > 1), as_rows(mask)
+        kernel, seen = _kernel(heads, mask.dtype, mask.shape[1] > 1, fill_a_tile), as_rows(mask)
     out = query.new_empty(batch * count, heads.value_size)
-    launch(kernel, rows, *caches, seen, sizes, *partials, out)
+    launch(kernel, rows, *caches, seen, sizes, _room(caches), *partials, out)
     return out.view(batch, 1, count, -1).transpose(1, 2)

@@ -1,25 +1,28 @@
 """Attention over a paged cache on the NPU: `attention`'s two bodies, on keys found by a table.
 
-A launch cannot raise an error, so every number that it reads is first brought into its range.
+A launch cannot raise an error, so every number that it reads is first brought into its range. A
+last loop then overwrites with NaN the result of each sequence that had one outside it.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 
 import pypto
 import torch
 
 from pypto_ops.kernels._attention import (
+    TILE_ELEMENTS,
     causal_triangle,
     check_head_limits,
     hide_future,
-    product,
     window,
 )
 from pypto_ops.kernels._common import (
     FP32,
     aligned,
     as_rows,
+    cast_to,
     check_matmul_row,
     check_size,
     excess,
@@ -28,12 +31,19 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     steps_within_workspace,
 )
-from pypto_ops.kernels._decoding import MOST_SPANS, Decoder, HeadSpec, Split, scratch
-from pypto_ops.kernels._prefill import PrefillBlock, Rows
+from pypto_ops.kernels._decoding import (
+    MOST_FOLDED_SPANS,
+    MOST_ROWS,
+    Decoder,
+    HeadSpec,
+    Split,
+    scratch,
+)
+from pypto_ops.kernels._prefill import Heads, PrefillBlock, Rows
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._attention_reference import scale_or_default
 
-SPLITS = (Split(512, 1), Split(1024, MOST_SPANS))
+SPLITS = (Split(512, 1), Split(1024, MOST_FOLDED_SPANS))
 PREFILL_ROWS, PREFILL_KEYS = 128, 512
 # A step joins at most this many pieces of blocks. Each passes through a vector core whole.
 MOST_PIECES = 8
@@ -64,6 +74,19 @@ def _within(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.SymbolicS
     return number.max(0).min(most)
 
 
+def _is_outside(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.SymbolicScalar:
+    """1 unless ``number`` is from 0 to ``most``. Only the control flow, which is signed, asks."""
+    return excess(number, most).min(1) - number.min(0).max(-1)
+
+
+def _fill(out: pypto.Tensor, first: pypto.SymInt, rows: pypto.SymInt, value: float) -> None:
+    """Sets ``rows`` rows from ``first`` on, which must fit a tile."""
+    shape = [MOST_ROWS, out.shape[1]]
+    pypto.set_vec_tile_shapes(MOST_ROWS, min(aligned(shape[1]), TILE_ELEMENTS // MOST_ROWS))
+    filled = pypto.full(shape, value, FP32, valid_shape=[rows, shape[1]])
+    pypto.assemble(cast_to(filled, out.dtype), [first, 0], out)
+
+
 @dataclass
 class _Cache:
     layout: _Layout
@@ -75,7 +98,40 @@ class _Cache:
     def length(self, sequence: pypto.SymInt) -> pypto.SymbolicScalar:
         return _within(self.lengths[sequence], self.table.shape[1] * self.layout.block_size)
 
+    def _is_bad(self, sequence: pypto.SymInt, entry: pypto.SymInt) -> pypto.SymbolicScalar:
+        blocks = self.key.shape[0] // self.layout.block_size
+        return _is_outside(self.table[sequence, entry], blocks - 1)
+
+    def mark_if_bad(
+        self, sequence: pypto.SymInt, out: pypto.Tensor, first: pypto.SymInt, rows: pypto.SymInt
+    ) -> None:
+        """Sets a sequence's rows of the result to NaN, if its length or a used entry is bad.
+
+        Only the control flow works for a good sequence. It carries no value from step to step, so
+        it writes once for each run of bad entries, each time after all earlier tasks.
+        """
+        block_size = self.layout.block_size
+        used = (self.length(sequence) + block_size - 1) // block_size
+        bad_length = _is_outside(self.lengths[sequence], self.table.shape[1] * block_size)
+        for entry in pypto.loop((used * (1 - bad_length)).max(bad_length)):
+            continues = entry.min(1) * self._is_bad(sequence, excess(entry, 1))
+            for _ in pypto.loop((self._is_bad(sequence, entry) * (1 - continues)).max(bad_length)):
+                for row in pypto.loop(0, rows, MOST_ROWS, submit_before_loop=True):
+                    _fill(out, first + row, (rows - row).min(MOST_ROWS), math.nan)
+
     def read(
+        self,
+        sequence: pypto.SymInt,
+        head: pypto.SymInt,
+        start: pypto.SymInt,
+        keys: pypto.SymInt,
+        span: int,
+    ) -> list[pypto.Tensor]:
+        """A key head's keys and values, side by side as a product needs them."""
+        place = sequence, head, start, keys, span
+        return [self._joined(cache, *place) for cache in (self.key, self.value)]
+
+    def _joined(
         self,
         cache: pypto.Tensor,
         sequence: pypto.SymInt,
@@ -84,7 +140,6 @@ class _Cache:
         keys: pypto.SymInt,
         span: int,
     ) -> pypto.Tensor:
-        """A key head's rows of either cache, side by side as a product needs them."""
         piece, block_size = self.layout.piece, self.layout.block_size
         size = cache.shape[1] // self.layout.key_heads
         joined = pypto.tensor([aligned(span, itemsize=1), aligned(size)], cache.dtype)
@@ -113,9 +168,13 @@ class _Pages(Decoder):
     def read(
         self, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt, span: int
     ) -> list[pypto.Tensor]:
-        cache = self.cache
-        place = self._sequence(row), row // self.heads.group % cache.layout.key_heads
-        return [cache.read(rows, *place, start, keys, span) for rows in (cache.key, cache.value)]
+        head = row // self.heads.group % self.cache.layout.key_heads
+        return self.cache.read(self._sequence(row), head, start, keys, span)
+
+    def attend_all(self, row: pypto.SymInt) -> None:
+        super().attend_all(row)
+        for _ in pypto.loop(1 - self.length(row).min(1)):
+            _fill(self.out, row, self.heads.rows, 0.0)
 
 
 @functools.cache
@@ -123,6 +182,7 @@ def _decode_kernel(layout: _Layout) -> Kernel:
     heads, key_heads, splits = layout.heads, layout.key_heads, layout.splits
     dtype, dynamic = pto_dtype(heads.dtype), pypto.DYNAMIC
     step_bytes = aligned(splits[-1].keys, itemsize=1) * (2 * heads.key_bytes + 8 * heads.rows)
+    count = heads.group * key_heads
 
     @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
     def paged_decode_kernel(
@@ -136,7 +196,9 @@ def _decode_kernel(layout: _Layout) -> Kernel:
         out: pypto.Tensor([dynamic, heads.value_size], dtype),
     ):
         cache = _Cache(layout, key, value, table, lengths)
-        _Pages(heads, splits, query, by_query, by_span, out, cache).run(may_be_empty=True)
+        _Pages(heads, splits, query, by_query, by_span, out, cache).run()
+        for sequence in pypto.loop(lengths.shape[0]):
+            cache.mark_if_bad(sequence, out, sequence * count, count)
 
     return paged_decode_kernel
 
@@ -154,27 +216,31 @@ class _Queries(Rows):
         token: pypto.SymInt,
         rows_left: pypto.SymbolicScalar,
     ) -> None:
-        (self.query, self.triangle, out), self.heads = tensors, cache.layout.heads
-        value_size = self.heads.value_size
-        super().__init__(block, rows_left, value_size, out, [token, head * value_size])
+        (query, self.triangle, out), self.heads = tensors, cache.layout.heads
+        sizes = (query, self.heads.size), (out, self.heads.value_size)
+        places = (Heads(matrix, [token, head * size], size) for matrix, size in sizes)
+        super().__init__(block, rows_left, *places)
         self.cache, self.place = cache, (sequence, head // self.heads.group)
-        self.query_corner = [token, head * self.heads.size]
         self.length, self.rows_left = cache.length(sequence), rows_left
         self.reach = excess(self.length + self.rows, rows_left)
 
-    def values(self, start: pypto.SymInt, keys: pypto.SymInt) -> pypto.Tensor:
-        return self.cache.read(self.cache.value, *self.place, start, keys, self.block.keys)
+    def read(self, start: pypto.SymInt, keys: pypto.SymInt, in_place: bool) -> list[pypto.Tensor]:
+        return self.cache.read(*self.place, start, keys, self.block.keys)
 
-    def scores(self, start: pypto.SymInt, keys: pypto.SymInt, is_last: bool) -> pypto.Tensor:
-        size, key = self.heads.size, self.cache.key
-        shape = [self.block.rows, aligned(size)]
-        queries = window(self.query, self.query_corner, shape, [self.rows, size])
-        joined = self.cache.read(key, *self.place, start, keys, self.block.keys)
-        scores = product(queries, joined, FP32, transposed=True)
-        self.tile_for(scores)
+    def adjust(
+        self, scores: pypto.Tensor, start: pypto.SymInt, keys: pypto.SymInt, is_last: bool
+    ) -> pypto.Tensor:
         # The first query is at length - rows_left, which may be negative, so both are moved up.
         positions = self.length, start + self.rows_left
         return hide_future(scores * self.heads.scale, self.triangle, *positions, [self.rows, keys])
+
+
+def _tokens_of(
+    starts: pypto.Tensor, sequence: pypto.SymInt, tokens: pypto.SymInt
+) -> tuple[pypto.SymbolicScalar, pypto.SymbolicScalar]:
+    """A sequence's first token, and how many it has."""
+    first = _within(starts[sequence], tokens)
+    return first, excess(_within(starts[sequence + 1], tokens), first)
 
 
 @functools.cache
@@ -182,7 +248,10 @@ def _prefill_kernel(layout: _Layout) -> Kernel:
     heads, key_heads = layout.heads, layout.key_heads
     dtype, dynamic, count = pto_dtype(heads.dtype), pypto.DYNAMIC, heads.group * key_heads
     block = PrefillBlock(PREFILL_ROWS, layout.span(PREFILL_KEYS), tiles_per_task=1)
-    step_bytes = block.passed_bytes(heads.value_size) + 2 * block.keys * heads.key_bytes
+    step_bytes = block.passed_bytes(heads.size, heads.value_size, heads.dtype.itemsize)
+    # For each of the four bodies' joined keys and values, PyPTO keeps room for the largest value
+    # that a step carries.
+    step_bytes += 8 * block.rows * max(heads.key_bytes, 4 * aligned(heads.value_size))
 
     @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
     def paged_prefill_kernel(
@@ -199,11 +268,12 @@ def _prefill_kernel(layout: _Layout) -> Kernel:
         cache, tensors = _Cache(layout, key, value, table, lengths), [query, triangle, out]
         for index in pypto.loop(lengths.shape[0] * count):
             sequence, head = index // count, index % count
-            first = _within(starts[sequence], query.shape[0])
-            tokens = excess(_within(starts[sequence + 1], query.shape[0]), first)
+            first, tokens = _tokens_of(starts, sequence, query.shape[0])
             for row in pypto.loop(0, tokens, block.rows):
                 rows = _Queries(block, cache, tensors, sequence, head, first + row, tokens - row)
                 rows.attend(rows.reach)
+        for sequence in pypto.loop(lengths.shape[0]):
+            cache.mark_if_bad(sequence, out, *_tokens_of(starts, sequence, query.shape[0]))
 
     return paged_prefill_kernel
 

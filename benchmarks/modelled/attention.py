@@ -14,6 +14,7 @@ from pypto_ops.kernels._prefill import PrefillBlock
 
 SIZE = 128
 DOCUMENT = 512  # Much longer ones take minutes to model.
+RAGGED = 500  # The last tiles of so many tokens pass the tensors' ends, and are staged.
 # PyPTO 0.2.0's models/glm_v4_5/glm_attention.py, by the number of keys. It takes one key head, so
 # it was given our 8 as sequences, each with 2 query heads and blocks of 128.
 VENDOR = {
@@ -112,9 +113,11 @@ CASES = [
     forward(1, 512, heads=2, tested=True),
     *DECODE,
     PREFILL,
+    forward(RAGGED, RAGGED),
     packed(PREFILL, lambda tokens: forward_arguments(tokens, tokens, 16)),
     backward(256, heads=2, tested=True),
     BACKWARD,
+    backward(RAGGED),
     backward(1024),
     packed(BACKWARD, partial(backward_arguments, heads=16)),
 ]

@@ -1,6 +1,7 @@
 """Attention over a cache that is kept in blocks, and the write into that cache."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -25,6 +26,14 @@ def _gathered(cache: Tensor, block_table: Tensor, is_used: Tensor) -> Tensor:
     return keys.where(is_used[..., None, None], 0).transpose(1, 2)
 
 
+def _is_bad(cache: Tensor, block_table: Tensor, lengths: Tensor, is_used: Tensor) -> Tensor:
+    """For each sequence, whether its length or an entry that it uses is out of range."""
+    is_outside = ((block_table < 0) | (block_table >= cache.shape[0])) & is_used[
+        :, :: cache.shape[1]
+    ]
+    return is_outside.any(1) | (lengths < 0) | (lengths > is_used.shape[1])
+
+
 def reference(
     query: Tensor,
     key_cache: Tensor,
@@ -39,19 +48,21 @@ def reference(
     keys = torch.arange(block_table.shape[1] * key_cache.shape[1], device=query.device)
     is_used = keys < lengths[:, None]
     key, value = (_gathered(cache, block_table, is_used) for cache in (key_cache, value_cache))
+
+    def attend(queries: Tensor, mask: Tensor) -> Tensor:
+        out = _attention_reference.reference(queries, key, value, mask, False, scale)
+        is_bad = _is_bad(key_cache, block_table, lengths, is_used)
+        return out.masked_fill(is_bad[:, None, None, None], math.nan)
+
     if query_starts is None:
-        mask = is_used[:, None, None]
-        return _attention_reference.reference(query[:, :, None], key, value, mask, False, scale)[
-            :, :, 0
-        ]
+        return attend(query[:, :, None], is_used[:, None, None])[:, :, 0]
     # Every token meets every sequence, and keeps the result of its own.
     tokens, ends = torch.arange(query.shape[0], device=query.device), query_starts[1:, None]
     is_own = (query_starts[:-1, None] <= tokens) & (tokens < ends)
     last_seen = lengths[:, None] - ends + tokens
     mask = (is_own[..., None] & (keys <= last_seen[..., None]))[:, None]
     queries = query.transpose(0, 1).expand(lengths.shape[0], -1, -1, -1)
-    out = _attention_reference.reference(queries, key, value, mask, False, scale)
-    return out.where(is_own[:, None, :, None], 0).sum(0).transpose(0, 1)
+    return attend(queries, mask).where(is_own[:, None, :, None], 0).sum(0).transpose(0, 1)
 
 
 def write_reference(

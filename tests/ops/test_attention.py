@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import pypto_ops
+from pypto_ops import sim
 from pypto_ops.npu.launch import capture
 from pypto_ops.testing.compare import assert_computes
 
@@ -266,6 +267,36 @@ def test_npu_decodes_a_window_of_a_cache_in_one_launch(npu, keys):
 def test_npu_decodes_groups_of_any_size(npu, heads, key_heads):
     args = *inputs(1, 3100, heads, key_heads), torch.randn(heads, 1, 3100)
     torch.testing.assert_close(attention(*(arg.to(npu) for arg in args)).cpu(), sdpa(*args))
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "sizes"),
+    [
+        *((18, 1, keys, (16, 16)) for keys in (1, 511, 513, 1025, 3073)),
+        *((4, 1, keys, (5, 7)) for keys in (512, 1025)),
+        *((4, queries, keys, (16, 16)) for queries, keys in [(256, 512), (255, 511), (600, 600)]),
+    ],
+)
+def test_npu_reads_nothing_past_the_end_and_keeps_heads_apart(npu, heads, queries, keys, sizes):
+    """Each tensor ends its storage, and the tiles of the last key head touch NaN on either side."""
+    query, key, value = inputs(queries, keys, heads, 2, *sizes, batch=2)
+    for each in query, key, value:
+        each[:, : each.shape[1] // 2] = math.nan
+    args = query, key, value, None, queries > 1
+    out = attention(*(each.to(npu) for each in args[:3]), *args[3:]).cpu()
+    torch.testing.assert_close(out[:, heads // 2 :], sdpa(*args)[:, heads // 2 :])
+
+
+def test_npu_decodes_in_place_from_a_cache_with_room(npu):
+    """Only a span that passes the end of the storage takes the task that stages it."""
+    query, *caches = (each.to(npu) for each in inputs(1, 512, 18))
+    used = [each[:, :, :9] for each in caches]
+    with capture() as calls:
+        attention(query, *caches)
+        attention(query, *used)
+        attention(query, *(each.contiguous() for each in used))
+    full, roomy, tight = (sim.profile(call.kernel, *call.tensors).cycles for call in calls)
+    assert full == roomy < tight
 
 
 @pytest.mark.parametrize("decoding", [False, True])

@@ -223,6 +223,7 @@ def test_npu_documents_across_blocks(npu):
     ("dtype", "queries", "keys", "sharpness", "mean"),
     [
         (torch.float32, 780, 20, 1, 0),
+        (torch.float32, 1030, 1030, 1, 0),
         (torch.float32, 20, 530, 1, 0),
         (torch.float32, 780, 520, 1, 0),
         (torch.float16, 530, 530, 1, 0),

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import pypto_ops
 from pypto_ops.npu.launch import capture
+from pypto_ops.ops.paged_attention import reference
 from pypto_ops.testing.compare import assert_computes
 
 ops = torch.ops.pypto
@@ -84,7 +85,7 @@ def test_nothing_is_gathered(largest_allocation):
 
 
 BAD_NUMBERS = [
-    *(("block_table", (0, 1), entry) for entry in (-1, 4, 2**31 - 1, -(2**31))),
+    *(("block_table", (0, 1), entry) for entry in (-1, 4, 77, 2**31 - 1, -(2**31))),
     *(("lengths", 1, length) for length in (-1, 33, 2**31 - 1, -(2**31))),
     ("query_starts", 0, 1),
     *(("query_starts", 2, start) for start in (0, 3, 2**31 - 1, -(2**31))),
@@ -113,6 +114,47 @@ def test_a_bad_number_stays_in_bounds_on_the_npu(npu, name, index, number):
     for given in (args, args[:-1]):
         out = ops.paged_attention(*(x.to(npu) for x in given))
         torch.testing.assert_close(out[good].cpu(), expected)
+        assert name == "query_starts" or out[1 - good].isnan().all()
+
+
+@pytest.mark.parametrize("attend", [ops.paged_attention, reference], ids=["kernel", "reference"])
+@pytest.mark.parametrize("counts", [None, [140, 2, 3, 1, 2]], ids=["decoding", "prefill"])
+def test_every_token_of_a_bad_sequence_is_nan_on_the_npu(npu, attend, counts):
+    """The first tokens of a prompt too, which see no bad entry."""
+    _, (keys, values, table, lengths) = scattered([140, 40, 300, 20, 50])
+    starts = counts and ints([0, *itertools.accumulate(counts)])
+    args = torch.randn(sum(counts or [5]), 4, 16), keys, values, table, lengths, starts, None
+    expected = ops.paged_attention(*args)
+    table[0, 8], table[2, [0, 1, 5, 18]], lengths[3] = -1, len(keys), -20
+    is_bad = torch.tensor([True, False, True, True, False])
+    expected[is_bad.repeat_interleave(ints(counts or [1] * 5))] = math.nan
+    out = attend(*(x.to(npu) if torch.is_tensor(x) else x for x in args))
+    torch.testing.assert_close(out.cpu(), expected, equal_nan=True)
+
+
+def test_npu_folds_the_spans_of_a_long_sequence(npu):
+    """With blocks of 16, the first length fills all slots and the second needs one more."""
+    calls = assert_as_sdpa([16384, 16385, 3, 33000], device=npu)
+    assert [call.launches for call in calls] == [1]
+
+
+def test_npu_decodes_from_a_table_of_a_million_tokens(npu):
+    _, (keys, values, table, lengths) = scattered([300, 5])
+    args = torch.randn(2, 4, 16), keys, values, F.pad(table, (0, 2**16 - 19), value=-1), lengths
+    with pypto_ops.record() as calls:
+        out = ops.paged_attention(*(x.to(npu) for x in args))
+    assert [(call.fallback, call.launches) for call in calls] == [(None, 1)]
+    torch.testing.assert_close(out.cpu(), ops.paged_attention(*args))
+
+
+@pytest.mark.parametrize(("block_size", "size"), [(16, 512), (7, 5)])
+def test_npu_fits_a_card_with_wide_and_odd_heads(npu, fits_a_card, block_size, size):
+    _, paged = scattered([200, 3], block_size, size, torch.bfloat16)
+    args = [x.to(npu) for x in (torch.randn(2, 4, size).bfloat16(), *paged, ints([0, 1, 2]))]
+    with capture() as calls:
+        ops.paged_attention(*args)
+        ops.paged_attention(*args[:-1])
+    fits_a_card(*calls)
 
 
 def test_npu_compiles_once_for_all_lengths_and_batches(npu):
@@ -123,11 +165,11 @@ def test_npu_compiles_once_for_all_lengths_and_batches(npu):
     assert calls[0].variant == calls[1].variant
 
 
-def written(slots, device="cpu"):
+def written(slots, device="cpu", dtype=torch.int64):
     """Keys and values in one tensor, as vLLM keeps them, after a write of ones, twos and so on."""
     caches = torch.zeros(2, 3, 4, 2, 16, device=device)
     new = torch.arange(1.0, len(slots) + 1)[:, None, None].expand(-1, 2, 16).contiguous().to(device)
-    ops.write_paged_cache(*caches, new, -new, torch.tensor(slots).to(device))
+    ops.write_paged_cache(*caches, new, -new, torch.tensor(slots).to(device, dtype))
     assert torch.equal(caches[0], -caches[1])
     return caches[0, ..., 0, 0].flatten().tolist()
 
@@ -152,6 +194,7 @@ def test_a_bad_slot_is_refused_before_any_write_on_the_cpu(slot, requires_grad):
 
 def test_a_bad_slot_is_skipped_on_the_npu(npu):
     assert written([2, *BAD_SLOTS], npu) == [0, 0, 1, *[0] * 9]
+    assert written([2, 12, -2, 2**31 - 1, -(2**31)], npu, torch.int32) == [0, 0, 1, *[0] * 9]
 
 
 def test_vmap_over_queries_and_over_caches():
