@@ -7,6 +7,7 @@ to the products. Those have the tokens on their last axis, which is the layout t
 """
 
 import functools
+import math
 import operator
 from dataclasses import dataclass
 
@@ -25,9 +26,13 @@ from pypto_ops.kernels._common import (
     load_rows,
     own_task,
     part_of,
+    power_of_two_within,
     pto_dtype,
+    staged,
 )
+from pypto_ops.kernels._copies import copy_rows, room_for
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.limits import TASK_OPERATIONS
 
 # The tokens of a loop step. Those that are left over go in short steps, since they may be all.
 LONG_STEP = 128
@@ -46,6 +51,8 @@ SQUARES_TILE_ELEMENTS = 8192
 # What the operands of one load may fill of a cube core's 512 KB, and the depth of one product.
 _CUBE_LOAD_BYTES = 400 * 1024
 _CUBE_DEPTH = 128
+# What collapsing one tile takes: a load, a broadcast, two casts, a product, a sum and a store.
+_COLLAPSE_OPERATIONS = 7
 
 
 @dataclass(frozen=True)
@@ -110,6 +117,8 @@ def _collapse(streams: pypto.Tensor, pre: pypto.Tensor, task_tokens: int) -> pyp
     tokens, n, hidden = streams.shape
     tile_tokens, _, channels = _mhc.stream_tile(n, hidden)
     pre = pypto.reshape(pre, [tokens, n, 1], valid_shape=[pre.valid_shape[0], n, 1])
+    tiles_down = TASK_OPERATIONS // (_COLLAPSE_OPERATIONS * math.ceil(hidden / channels))
+    task_tokens = min(task_tokens, power_of_two_within(tiles_down) * tile_tokens)
     with own_task(3):
         gates = _mhc.shared_gates(pre, max(task_tokens, tile_tokens))
         pypto.set_vec_tile_shapes(tile_tokens, n, channels)
@@ -117,13 +126,18 @@ def _collapse(streams: pypto.Tensor, pre: pypto.Tensor, task_tokens: int) -> pyp
 
 
 def _step(
-    io: _Tensors, start: pypto.SymbolicScalar, tokens: int, constants: _mhc.Constants
+    io: _Tensors, start: pypto.SymbolicScalar, tokens: int, constants: _mhc.Constants, whole: bool
 ) -> None:
+    """``whole`` says that all of the step's ``tokens`` exist."""
     _, n, hidden = io.streams.shape
     task_tokens = _mhc.power_of_two(max(1, min(tokens, tokens * WIDTH_PER_TASK // (n * hidden))))
     flat = load_rows(io.flat, start, tokens)
     wide, squares = _widen(flat, task_tokens)
-    terms = _multiply(io.weight, flat if flat.dtype == io.weight.dtype else wide)
+    if flat.dtype != io.weight.dtype:
+        operand = wide
+    else:
+        operand = flat if whole and n * hidden == aligned(n * hidden) else staged(flat)
+    terms = _multiply(io.weight, operand)
     pre, post, comb = _gates(io, terms, squares, constants)
     pypto.assemble(post, [start, 0], io.post)
     collapsed = _collapse(load_rows(io.streams, start, tokens), pre, task_tokens)
@@ -151,6 +165,7 @@ def _kernel(
         flat: pypto.Tensor([pypto.DYNAMIC, n * hidden], dtype),
         streams: pypto.Tensor([pypto.DYNAMIC, n, hidden], dtype),
         weight: pypto.Tensor([rows, n * hidden], weight_dtype),
+        weight_copy: pypto.Tensor([rows, n * hidden], weight_dtype),
         bias: pypto.Tensor([rows, 1], FP32),
         scale: pypto.Tensor([3, 1], FP32),
         post: pypto.Tensor([pypto.DYNAMIC, n], FP32),
@@ -158,12 +173,13 @@ def _kernel(
         collapsed: pypto.Tensor([pypto.DYNAMIC, 1, hidden], dtype),
     ):
         _mhc.set_stream_options(n, hidden)
-        io = _Tensors(flat, streams, weight, bias, scale, post, comb, collapsed)
+        copy_rows(weight, weight_copy, rows)
+        io = _Tensors(flat, streams, weight_copy, bias, scale, post, comb, collapsed)
         tokens = streams.shape[0]
-        for start in pypto.loop(0, tokens // long * long, long):
-            _step(io, start, long, constants)
+        for start in pypto.loop(0, tokens // long * long, long, submit_before_loop=True):
+            _step(io, start, long, constants, whole=True)
         for start in pypto.loop(tokens // long * long, tokens, short):
-            _step(io, start, short, constants)
+            _step(io, start, short, constants, whole=False)
 
     return mhc_pre_kernel
 
@@ -194,6 +210,7 @@ def mhc_pre(
         tokens.view(count, -1),
         tokens,
         weight.contiguous(),
+        room_for(weight, aligned(1)),
         bias.float().contiguous().view(-1, 1),
         scale.float().contiguous().view(-1, 1),
         post,

@@ -23,6 +23,7 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_matmul_row,
     check_size,
+    empty_with_slack,
     from_columns,
     jit_options,
     load_rows,
@@ -35,6 +36,7 @@ from pypto_ops.kernels._common import (
     to_columns,
     widened,
 )
+from pypto_ops.kernels._copies import copy_rows, room_for
 from pypto_ops.npu.launch import Kernel, launch
 
 # A piece is one loop step. Those of the first stage are wide, which leaves few sums to add up.
@@ -154,8 +156,8 @@ class _Piece:
         return pypto.view(weight, shape, [0, self.column], valid_shape=valid)
 
 
-def _pieces(layout: _Layout, tokens: pypto.SymbolicScalar, wait: bool) -> Iterator[_Piece]:
-    for start in pypto.loop(0, tokens, layout.tokens, submit_before_loop=wait):
+def _pieces(layout: _Layout, tokens: pypto.SymbolicScalar) -> Iterator[_Piece]:
+    for start in pypto.loop(0, tokens, layout.tokens, submit_before_loop=True):
         for index in pypto.loop(layout.pieces):
             yield _Piece(layout, tokens, start, index)
 
@@ -277,6 +279,7 @@ def _kernel(
         grad_collapsed: pypto.Tensor([dynamic, hidden], dtype),
         flat: pypto.Tensor([dynamic, n * hidden], dtype),
         weight: pypto.Tensor([rows, n * hidden], FP32),
+        weight_copy: pypto.Tensor([rows, n * hidden], FP32),
         bias: pypto.Tensor([rows, 1], FP32),
         scale: pypto.Tensor([3, 1], FP32),
         products: pypto.Tensor([dynamic, pieces * aligned(rows)], FP32),
@@ -295,7 +298,7 @@ def _kernel(
             grad_comb,
             grad_collapsed,
             flat,
-            weight,
+            weight_copy,
             bias,
             scale,
             products,
@@ -308,12 +311,13 @@ def _kernel(
             weight_shares,
             gate_shares,
         )
-        for piece in _pieces(wide, flat.shape[0], wait=False):
-            _reduce(io, piece)
+        copy_rows(weight, weight_copy, rows)
         # Each stage waits for the last: PyPTO does not tell writers apart along a dynamic axis.
+        for piece in _pieces(wide, flat.shape[0]):
+            _reduce(io, piece)
         for start in pypto.loop(0, flat.shape[0], count, submit_before_loop=True):
             _through_gates(io, wide, start, count, constants)
-        for piece in _pieces(narrow, flat.shape[0], wait=True):
+        for piece in _pieces(narrow, flat.shape[0]):
             _spread(io, piece)
 
     return mhc_pre_backward_kernel
@@ -344,14 +348,18 @@ def mhc_pre_backward(
         return flat.new_empty(shape, dtype=torch.float32)
 
     products, sums = empty(count, wide.pieces * side), empty(2 * wide.pieces, count)
-    grad_products, factors = empty(count, rows), empty(n + 1, count)
+    # The cube cores load a whole piece's tokens of it, each with its padding.
+    grad_products = empty_with_slack(products, (count, rows), narrow.tokens * side)
+    factors = empty(n + 1, count)
     weight_shares = empty(math.ceil(count / narrow.tokens), side, n * hidden)
     gate_shares = empty(rows + 3, count)
     grad_flat = torch.empty_like(flat)
     if count:
+        wide_weight = as_rows(weight.float())
         launch(
             _kernel(dtype, wide, narrow, _mhc.Constants(num_iters, eps, norm_eps)),
-            *map(as_rows, (grad_post, grad_comb.flatten(-2), grad_collapsed, flat, weight.float())),
+            *map(as_rows, (grad_post, grad_comb.flatten(-2), grad_collapsed, flat)),
+            *(wide_weight, room_for(wide_weight, aligned(1))),
             *(as_rows(column.float()[:, None]) for column in (bias, scale)),
             *(products, sums, sums.view(-1, 1), grad_products, factors, factors.view(-1, 1)),
             grad_flat,
