@@ -80,8 +80,14 @@ at::Tensor host_view(const at::Tensor& tensor) {
   return view;
 }
 
+bool is_left_hollow(const at::Tensor& target) {
+  return hollow::is_on && !target.is_cpu() && hollow::is_large(target);
+}
+
 at::Tensor copy_from(const at::Tensor& source, const at::Tensor& target, bool) {
-  host_view(target).copy_(host_view(source));
+  if (!is_left_hollow(target)) {
+    host_view(target).copy_(host_view(source));
+  }
   return target;
 }
 
@@ -96,6 +102,9 @@ at::Tensor copy_from_and_resize(const at::Tensor& source, const at::Tensor& targ
 // The one in-place op of ATen that takes a tensor whose elements share memory, which a copy loses.
 template <class Value>
 at::Tensor& masked_fill(at::Tensor& self, const at::Tensor& mask, const Value& value) {
+  if (is_left_hollow(self)) {
+    return self;
+  }
   if constexpr (std::is_same_v<Value, at::Tensor>) {
     host_view(self).masked_fill_(host_view(mask), host_view(value));
   } else {
@@ -108,6 +117,9 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   // Otherwise an op that lacks an NPU kernel would pass its tests on its CPU kernel.
   TORCH_CHECK_NOT_IMPLEMENTED(op.operator_name().getNamespace() == "aten", op.operator_name(),
                               " has no kernel for the npu device");
+  if (hollow::is_on && hollow::answer(op, stack, npu())) {
+    return;
+  }
   for (auto argument = stack->end() - op.schema().arguments().size(); argument != stack->end();
        ++argument) {
     if (argument->isGenerator()) {
@@ -127,6 +139,10 @@ bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& 
     return tensor.layout() == at::kStrided && (tensor.is_cpu() || tensor.is_privateuseone());
   };
   return plain(self) && plain(from);
+}
+
+TORCH_LIBRARY(_pypto_sim, m) {
+  m.def("set_hollow(bool is_on) -> bool", [](bool is_on) { return hollow::is_on.exchange(is_on); });
 }
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {

@@ -11,6 +11,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "hollow.h"
+
 namespace pypto_ops::sim {
 
 constexpr c10::DeviceType kNpu = c10::DeviceType::PrivateUse1;
@@ -29,11 +31,13 @@ struct Allocator final : c10::Allocator {
   static constexpr size_t kPoisonedBytes = 16 << 20;
 
   c10::DataPtr allocate(size_t bytes) override {
+    if (hollow::is_on) {
+      return hollow::allocate(bytes, npu());
+    }
     void* data = c10::alloc_cpu(bytes);
     std::fill_n(static_cast<unsigned char*>(data), std::min(bytes, kPoisonedBytes), 0xff);
     return {data, data, &c10::free_cpu, npu()};
   }
-  c10::DeleterFnPtr raw_deleter() const override { return &c10::free_cpu; }
   void copy_data(void* target, const void* source, size_t bytes) const override {
     default_copy_data(target, source, bytes);
   }

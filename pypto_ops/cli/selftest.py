@@ -2,19 +2,15 @@
 
 import argparse
 import dataclasses
-import importlib
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import pypto_ops
+from pypto_ops.cli import progress, startup
 from pypto_ops.cli.machine import survey
 
 if TYPE_CHECKING:
     from pypto_ops.cli.trial import OpReport
-
-_BAR_WIDTH = 30
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,32 +24,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        if not hasattr(pypto_ops, "ops"):
-            importlib.reload(pypto_ops)  # The command line starts with the package left empty.
+        startup.load_library()
         from pypto_ops.cli import trial
-    except (ImportError, OSError, RuntimeError) as error:
-        return _refuse(f"{error}\n`python -m pypto_ops doctor` names the cure.")
-    try:
+
         ops = trial.choose_ops(arguments.ops)
         target = trial.choose_device(arguments.device)
-        if arguments.json:
-            arguments.json.open("a").close()  # A bad path should not cost the whole run.
-    except (ValueError, ImportError, OSError, RuntimeError) as error:
-        return _refuse(str(error))
+        startup.try_writing(arguments.json)
+    except startup.REFUSALS as error:
+        return startup.refuse("selftest", error)
 
     print(target.description)
     timings = _TIMING_HEADER + (_FUSED_HEADER if target.device.type == "npu" else "")
     print(f"{'op':<24}{'checks':>8}" + ("" if target.simulated else timings))
     plans = [trial.plan(op, target) for op in ops]
-    bar = _ProgressBar(sum(map(len, plans)))
+    total, done = sum(map(len, plans)), 0
     results: list[OpReport] = []
     try:
         for op, steps in zip(ops, plans, strict=True):
             results.append(trial.OpReport(op.name))
             for name, step in steps:
-                bar.advance(f"{op.name} {name}")
+                progress.show(done, total, f"{op.name} {name}")
                 results[-1].run(name, step)
-            bar.clear()
+                done += 1
+            progress.clear()
             print(_row(results[-1]), flush=True)
     finally:  # An interrupted run still reports what it saw.
         if arguments.json:
@@ -61,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
                 "machine": dataclasses.asdict(survey()),
                 "device": str(target.device),
                 "simulated": target.simulated,
-                "complete": sum(r.passed + len(r.failures) for r in results) == bar.total,
+                "complete": done == total,
                 "ops": [dataclasses.asdict(result) for result in results],
             }
             arguments.json.write_text(json.dumps(report, indent=2) + "\n")
@@ -91,28 +84,3 @@ def _row(result: "OpReport") -> str:
             row += f"  {timing.fused_op} not timed: {timing.fused_error}"
         row += f"  ran ATen: {timing.fallback}" if timing.fallback else ""
     return row
-
-
-def _refuse(message: str) -> int:
-    print(f"selftest: {message}", file=sys.stderr)
-    return 2
-
-
-class _ProgressBar:
-    """One line of a terminal. In a log, the row that each op ends with is progress enough."""
-
-    def __init__(self, total: int) -> None:
-        self.total = total
-        self._done = 0
-
-    def advance(self, doing: str) -> None:
-        filled = "#" * (_BAR_WIDTH * self._done // self.total)
-        self._show(f"[{filled:.<{_BAR_WIDTH}}] {self._done}/{self.total} {doing:.38}")
-        self._done += 1
-
-    def clear(self) -> None:
-        self._show("")
-
-    def _show(self, text: str) -> None:
-        if sys.stderr.isatty():
-            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,101 @@
+"""Compile every kernel that a model would launch on an NPU, and hold it to a card's rules."""
+
+import argparse
+import dataclasses
+import json
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from pypto_ops.cli import progress, startup
+from pypto_ops.preflight.results import Findings, Phase
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a Hub name or a folder, of which only the config is read"
+    )
+    parser.add_argument(
+        "--train", action="store_true", help="also check a packed training step with a fused loss"
+    )
+    parser.add_argument(
+        "--all-ops", action="store_true", help="patch with every op, not only an NPU's defaults"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write a report to this file")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        startup.try_writing(arguments.json)
+        startup.load_library()
+        from pypto_ops.preflight.survey import survey
+
+        try:
+            found = survey(
+                arguments.model,
+                train=arguments.train,
+                all_ops=arguments.all_ops,
+                progress=progress.show,
+            )
+        finally:
+            progress.clear()
+    except startup.REFUSALS as error:
+        return startup.refuse("preflight", error)
+    print(*_lines(found), sep="\n")
+    status, verdict = _verdict(found)
+    print(f"\n{verdict}")
+    if arguments.json:
+        report = {"passed": status == 0, **dataclasses.asdict(found)}
+        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    return status
+
+
+def _verdict(found: Findings) -> tuple[int, str]:
+    variants = f"{found.variants} kernel variant{'s' * (found.variants != 1)}"
+    if found.faults:
+        return 1, f"FAILED: {len(found.faults)} fault{'s' * (len(found.faults) > 1)} in {variants}"
+    if found.errors:
+        return 2, f"INCOMPLETE: no fault in {variants}, but the model raised an error"
+    if not found.variants:
+        hint = "" if found.all_ops else " with the default ops; --all-ops tries the others"
+        return 2, f"NOTHING CHECKED: this model launches none of our kernels{hint}"
+    return 0, f"Passed: {variants} compiled, and broke none of a card's rules"
+
+
+def _lines(found: Findings) -> Iterator[str]:
+    facts = [found.architecture, f"{found.layers} layers", found.dtype, found.quantization]
+    facts.append("all ops" if found.all_ops else "an NPU's default ops")
+    yield f"{found.model}: {', '.join(filter(None, facts))}"
+    yield "Counts are for all layers. Cycles are modelled, not measured, and leave out ATen's ops."
+    for phase in found.phases:
+        yield from _table(phase)
+    notes = [
+        f"patch skipped {s.op} in {s.modules} of the modules: {s.reason}" for s in found.skipped
+    ]
+    notes += [f"not run: {name}: {reason}" for name, reason in found.not_run.items()]
+    notes += [f"error: {name}: {reason}" for name, reason in found.errors.items()]
+    yield from ["", *notes] if notes else []
+    for fault in found.faults:
+        yield f"\nfault: op {fault.op}, kernel {fault.kernel}"
+        details = [fault.message, f"in: {'; '.join(fault.phases)}", f"on: {fault.arguments}"]
+        yield textwrap.indent("\n".join(details), "  ")
+
+
+def _table(phase: Phase) -> Iterator[str]:
+    if not phase.ops:
+        yield f"\n{phase.name}: none of our ops is called"
+        return
+    yield "\n" + _row(phase.name, "calls", "launches", "variants", "modelled cycles")
+    for use in phase.ops:
+        yield _row(f"  {use.op}", use.calls, use.launches, use.variants, use.modelled_cycles)
+        yield from (f"    {count:,} ran ATen: {why}" for why, count in use.fallbacks.items())
+    columns = zip(
+        *[(use.calls, use.launches, use.variants, use.modelled_cycles) for use in phase.ops],
+        strict=True,
+    )
+    yield _row("  total", *(None if None in column else sum(column) for column in columns))
+
+
+def _row(name: str, *cells: int | str | None) -> str:
+    texts = [f"{cell:,}" if isinstance(cell, int) else cell or "-" for cell in cells]
+    return "{:<34}{:>8}{:>10}{:>10}{:>18}".format(name, *texts)

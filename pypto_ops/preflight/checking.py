@@ -1,0 +1,68 @@
+"""Compiles each variant in full, and holds its launches to a card's rules."""
+
+import os
+import threading
+from collections.abc import Container, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import NamedTuple
+
+from pypto_ops.preflight.tracing import Launch
+from pypto_ops.sim import _host_build
+from pypto_ops.sim._estimate import Rehearser, launch_cycles, task_cycles
+from pypto_ops.sim._program import Program, program_for
+
+# Each takes the memory of a compiler and of a runner.
+_MOST_THREADS = 4
+
+
+class Verdict(NamedTuple):
+    cycles: int | None = None
+    fault: str | None = None
+
+
+def by_variant(launches: Iterable[Launch]) -> list[list[Launch]]:
+    groups: dict[Hashable, list[Launch]] = {}
+    for launch in launches:
+        groups.setdefault(launch.call.variant, []).append(launch)
+    return list(groups.values())
+
+
+def check(
+    variants: list[list[Launch]], timed: Container[Launch]
+) -> Iterator[dict[Launch, Verdict]]:
+    """Yields the verdicts on each variant's launches. Only those that are `timed` get cycles."""
+    _host_build.runner()  # A host that cannot build the engine is no fault of a kernel.
+    checker = _Checker(timed)
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+    try:
+        for done in as_completed([pool.submit(checker.check, each) for each in variants]):
+            yield done.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class _Checker(threading.local):
+    """Each thread has a runner of its own, which a fault ends."""
+
+    def __init__(self, timed: Container[Launch]) -> None:
+        self._timed = timed
+        self._runner: Rehearser | None = None
+
+    def check(self, launches: list[Launch]) -> dict[Launch, Verdict]:
+        try:
+            program = program_for(launches[0].call)
+            program.tasks  # noqa: B018 (builds them)
+        except RuntimeError as error:
+            return dict.fromkeys(launches, Verdict(fault=str(error)))
+        return {launch: self._rehearse(launch, program) for launch in launches}
+
+    def _rehearse(self, launch: Launch, program: Program) -> Verdict:
+        if self._runner is None or not self._runner.alive:
+            self._runner = Rehearser()
+        try:
+            tasks = self._runner.rehearse(launch.call, program)
+            if launch not in self._timed:
+                return Verdict()
+            return Verdict(launch_cycles(tasks, task_cycles(launch.call, program)))
+        except RuntimeError as error:
+            return Verdict(fault=str(error))

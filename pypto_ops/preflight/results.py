@@ -1,0 +1,60 @@
+"""What a preflight finds. `--json` writes these fields."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class OpUse:
+    """One op in one phase, over all of the model's layers."""
+
+    op: str
+    calls: int
+    launches: int
+    variants: int
+    # None if a launch has a fault, or the phase is not timed.
+    modelled_cycles: int | None
+    # The count of calls that ran ATen instead, by reason.
+    fallbacks: dict[str, int]
+
+
+@dataclass
+class Phase:
+    name: str
+    ops: list[OpUse]
+
+
+@dataclass
+class Fault:
+    op: str
+    kernel: str
+    # The rule that is broken, or why the compiler refuses.
+    message: str
+    phases: list[str]
+    # The tensors of the first launch that has the fault.
+    arguments: str
+
+
+@dataclass
+class Skip:
+    """An op that `patch` left out of some modules."""
+
+    op: str
+    reason: str
+    modules: int
+
+
+@dataclass
+class Findings:
+    model: str
+    architecture: str
+    layers: int
+    dtype: str
+    quantization: str | None
+    all_ops: bool
+    skipped: list[Skip]
+    # Why a workload did not run, by its name: one that this model lacks, or one that raised.
+    not_run: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+    phases: list[Phase] = field(default_factory=list)
+    variants: int = 0
+    faults: list[Fault] = field(default_factory=list)

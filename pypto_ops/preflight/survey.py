@@ -1,0 +1,128 @@
+"""From a model's name to the findings."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from pypto_ops._extras import require
+from pypto_ops.patching.engine import patch
+from pypto_ops.preflight import checking
+from pypto_ops.preflight.checking import Verdict
+from pypto_ops.preflight.model import BadModel, Model, build, read_config, read_sampling
+from pypto_ops.preflight.results import Fault, Findings, OpUse, Phase, Skip
+from pypto_ops.preflight.tracing import Launch, Trace, Tracer
+from pypto_ops.preflight.workloads import OTHER_DECODING, OTHER_SIZES, Workload, workloads
+from pypto_ops.sim._hollow import hollow
+
+# Is told how many steps of a stage are done, how many it has, and what is being done.
+Progress = Callable[[int, int, str], None]
+
+
+def survey(name: str, *, train: bool, all_ops: bool, progress: Progress) -> Findings:
+    """Raises `BadModel` if there is no model to check."""
+    config = read_config(name)
+    with hollow(), _quiet():
+        try:
+            model = build(config)
+        except Exception as error:  # A config can be wrong in any way that its model reads it.
+            raise BadModel(f"cannot build {name}: {error}") from error
+        report = patch(model, "all" if all_ops else None, fused_loss=train)
+        skips = Counter((entry.op, str(entry.reason)) for entry in report.skipped)
+        findings = Findings(
+            model=name,
+            architecture=type(model).__name__,
+            layers=config.num_hidden_layers,
+            dtype=str(config.dtype).removeprefix("torch."),
+            quantization=(getattr(config, "quantization_config", None) or {}).get("quant_method"),
+            all_ops=all_ops,
+            skipped=[Skip(*key, count) for key, count in skips.items()],
+        )
+        phases = _trace(model, workloads(read_sampling(name), train), findings, progress)
+    variants = checking.by_variant(_to_check(phases))
+    untimed = OTHER_DECODING, OTHER_SIZES
+    timed = {each for key in phases if key not in untimed for each in phases[key].launches}
+    verdicts: dict[Launch, Verdict] = {}
+    progress(0, len(variants), "compiling")
+    for done, found in enumerate(checking.check(variants, timed), start=1):
+        verdicts |= found
+        progress(done, len(variants), f"checked {next(iter(found)).op}")
+    findings.variants = len(variants)
+    findings.faults = _faults(phases, verdicts)
+    findings.phases = [
+        Phase(key, _uses(phases[key], {} if key in untimed else verdicts))
+        for key in sorted(phases, key=untimed.__contains__)
+    ]
+    return findings
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers' advice concerns our made-up inputs, and its errors reach the findings."""
+    logging = require("transformers").logging
+    level = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+def _trace(
+    model: Model, chosen: list[Workload], findings: Findings, progress: Progress
+) -> dict[str, Trace]:
+    tracer = Tracer()
+    with tracer.watching():
+        for done, workload in enumerate(chosen):
+            progress(done, len(chosen), workload.name)
+            try:
+                workload.run(model, tracer.end_phase)
+            except Exception as error:  # The other workloads may still show faults.
+                tracer.end_phase(OTHER_SIZES)
+                reasons = findings.not_run if workload.is_optional else findings.errors
+                reasons[workload.name] = f"{type(error).__name__}: {error}"
+    return tracer.phases
+
+
+def _to_check(phases: Mapping[str, Trace]) -> list[Launch]:
+    """Long prompts take long to rehearse, so there only a variant's first launch is checked."""
+    chosen = {each: None for key in phases if key != OTHER_SIZES for each in phases[key].launches}
+    others = checking.by_variant(phases.get(OTHER_SIZES, Trace()).launches)
+    met = {launch.call.variant for launch in chosen}
+    return [*chosen, *(first for first, *_ in others if first.call.variant not in met)]
+
+
+def _uses(trace: Trace, verdicts: Mapping[Launch, Verdict]) -> list[OpUse]:
+    uses = []
+    for op, calls in sorted(Counter(call.op for call in trace.calls).items()):
+        launches = {launch: count for launch, count in trace.launches.items() if launch.op == op}
+        cycles: list[Any] = [verdicts.get(launch, Verdict()).cycles for launch in launches]
+        pairs = zip(cycles, launches.values(), strict=True)
+        reasons = Counter(call.fallback for call in trace.calls if call.op == op and call.fallback)
+        uses.append(
+            OpUse(
+                op,
+                calls,
+                launches=sum(launches.values()),
+                variants=len(checking.by_variant(launches)),
+                modelled_cycles=None if None in cycles else sum(a * b for a, b in pairs),
+                fallbacks=dict(reasons),
+            )
+        )
+    return uses
+
+
+def _faults(phases: Mapping[str, Trace], verdicts: Mapping[Launch, Verdict]) -> list[Fault]:
+    """Launches of a variant that break one rule have one entry, though their addresses differ."""
+    faults: dict[Any, Fault] = {}
+    for phase, trace in phases.items():
+        for launch in trace.launches:
+            if message := verdicts.get(launch, Verdict()).fault:
+                kernel = launch.call.kernel.__name__
+                message = message.removeprefix(f"kernel '{kernel}': ")
+                key = launch.op, launch.call.variant, message.partition(":")[0]
+                fault = faults.setdefault(
+                    key, Fault(launch.op, kernel, message, [], launch.tensors)
+                )
+                fault.phases += [phase] * (phase not in fault.phases)
+    return list(faults.values())

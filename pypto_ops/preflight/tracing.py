@@ -1,0 +1,137 @@
+"""Lists a model's launches, phase by phase, without running any."""
+
+import contextlib
+import zlib
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from pypto_ops.core.op import OPS, Function, Op
+from pypto_ops.npu.call import KernelCall
+from pypto_ops.npu.launch import intercept
+from pypto_ops.npu.records import Call, record
+from pypto_ops.sim._call import is_needed, memory_of
+
+# No workload has more indices in one tensor, so a larger tensor of integers is a packed weight.
+_MOST_INDICES = 1 << 18
+
+
+@dataclass(eq=False)
+class Launch:
+    """Stands for all launches of an op's kernel that have the same shapes and indices."""
+
+    op: str
+    call: KernelCall
+
+    @property
+    def tensors(self) -> str:
+        parameters = self.call.kernel._cached_signature[0]
+        return ", ".join(
+            f"{parameter.name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+            for parameter, tensor in zip(parameters, self.call.tensors, strict=True)
+        )
+
+
+@dataclass
+class Trace:
+    """What one phase did."""
+
+    calls: list[Call] = field(default_factory=list)
+    launches: Counter[Launch] = field(default_factory=Counter)
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.phases: dict[str, Trace] = {}
+        self._distinct: dict[Hashable, Launch] = {}
+        self._running: list[str] = []  # The ops whose host wrappers have yet to return.
+        self._calls: list[Call] = []
+        self._launches: list[Launch] = []
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Takes every thread's launches. Use it on the hollow device, where outputs are zeros."""
+        wrappers = {op: op.npu for op in OPS.values() if op.npu}
+        try:
+            for op, wrapper in wrappers.items():
+                object.__setattr__(op, "npu", partial(self._run, op, wrapper))
+            with intercept(self._take), record() as self._calls:
+                yield
+        finally:
+            for op, wrapper in wrappers.items():
+                object.__setattr__(op, "npu", wrapper)
+
+    def end_phase(self, name: str) -> None:
+        """Adds all that has happened since the last call to the phase of this name."""
+        trace = self.phases.setdefault(name, Trace())
+        trace.calls += self._calls
+        trace.launches.update(self._launches)
+        self._calls.clear()
+        self._launches.clear()
+
+    def _run(self, op: Op, wrapper: Function, *args: Any) -> Any:
+        named = dict(zip(op.argument_names, args, strict=True))
+        if named.keys() >= {"experts", "down"}:
+            named["experts"] = _spread(named["experts"], len(named["down"]))
+        self._running.append(op.called_as)
+        try:
+            return wrapper(*named.values())
+        finally:
+            self._running.pop()
+
+    def _take(self, call: KernelCall) -> None:
+        op = self._running[-1]
+        indices = [zlib.crc32(memory_of(t)) for t in call.tensors if _has_indices(call, t)]
+        overlaps = sorted(tuple(region.members) for region in call.regions())
+        key = op, call.variant, *(_extent(op, t) for t in call.tensors), *indices, *overlaps
+        if key not in self._distinct:
+            self._distinct[key] = Launch(op, _copy(call))
+        launch = self._distinct[key]
+        # Layers may have views of one cache. The last is the likeliest to be read past.
+        if _room(call) < _room(launch.call):
+            launch.call = _copy(call)
+        self._launches.append(launch)
+
+
+def _spread(experts: torch.Tensor, count: int) -> torch.Tensor:
+    """A random choice, the same each time. With zero weights, all tokens would choose alike."""
+    scores = torch.rand(*experts.shape[:-1], count, generator=torch.Generator().manual_seed(0))
+    return torch.empty_like(experts).copy_(scores.topk(experts.shape[-1]).indices)
+
+
+def _has_indices(call: KernelCall, tensor: torch.Tensor) -> bool:
+    return is_needed(call, tensor, values=False) and tensor.numel() <= _MOST_INDICES
+
+
+def _extent(op: str, tensor: torch.Tensor) -> Hashable:
+    """Each layer's view of a paged cache starts later, and so is shorter, but is used alike."""
+    return (tensor.untyped_storage().nbytes(), *tensor.shape[1:]) if "paged" in op else tensor.shape
+
+
+def _room(call: KernelCall) -> int:
+    """The bytes from the tensors' starts to the ends of their storages."""
+    return sum(
+        t.untyped_storage().nbytes() - int(t.storage_offset()) * t.itemsize for t in call.tensors
+    )
+
+
+def _copy(call: KernelCall) -> KernelCall:
+    """The call on new storages of the same sizes, with its indices as they are now.
+
+    To hold the tensors themselves would change what follows: a cache grows in place only while
+    nothing else uses its memory.
+    """
+    sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in call.tensors}
+    storages = {at: torch.UntypedStorage(size, device=call.device) for at, size in sizes.items()}
+    tensors = []
+    for tensor in call.tensors:
+        storage = storages[tensor.untyped_storage().data_ptr()]
+        copy = torch.empty(0, dtype=tensor.dtype, device=call.device)
+        tensors.append(copy.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride()))
+        if _has_indices(call, tensor):
+            memory_of(copy)[:] = memory_of(tensor)
+    return KernelCall(call.kernel, tensors, call.constants)
