@@ -111,7 +111,9 @@ class Stage:
 
 
 def steps_in_flight(*stages: Stage) -> int:
-    most = max(sum(p.step_bytes(stage.step) for p in stage.products) for stage in stages)
+    most = max(
+        sum(p.step_bytes(stage.step, stage.tail) for p in stage.products) for stage in stages
+    )
     return min(steps_within_workspace(most), STEPS_IN_FLIGHT)
 
 

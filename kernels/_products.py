@@ -10,7 +10,7 @@ a padded tensor, and an argument that such a load would run past goes through th
 import enum
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -36,8 +36,8 @@ from pypto_ops.kernels._quantized import (
     Format,
     Weight,
     from_int8,
-    in_plane_order,
     quantize_tokens,
+    write_in_plane_order,
 )
 from pypto_ops.kernels.linear import DEPTH_BYTES, LOAD_BYTES, WEIGHT_BYTES
 from pypto_ops.npu.records import Unsupported
@@ -66,7 +66,7 @@ def even_step(total: int, most: int, unit: int) -> int:
 class Step(NamedTuple):
     """The features of one loop step."""
 
-    first: pypto.SymInt
+    first: pypto.SymbolicScalar
     length: int
     latest: int  # The greatest ``first`` in the loop.
 
@@ -79,6 +79,17 @@ def steps(total: int, step: int, tail: int = 0) -> Iterator[Step]:
         if start < stop:
             for first in pypto.loop(start, stop, count):
                 yield Step(first, count, stop - count)
+
+
+def _corner(
+    room: pypto.Tensor, shape: list[int], valid: Sequence[pypto.SymInt], step: Step
+) -> pypto.Tensor:
+    """The part of a padded tensor that holds values.
+
+    PyPTO shrinks a tensor to what is used of it, unless it learns the offset only at run time.
+    """
+    zero = 0 if shape == room.shape else step.first.min(0)
+    return pypto.view(room, shape, [zero, 0], valid_shape=list(valid))
 
 
 # A layer's weight, scale, zero point and bias. A plain weight has no scale.
@@ -170,14 +181,14 @@ class Product:
             return 0
         return (last - 1) % math.lcm(self.block, unit) + 1
 
-    def padded(self, operand: pypto.Tensor) -> pypto.Tensor:
+    def padded(self, operand: pypto.Tensor, step: Step) -> pypto.Tensor:
         """A computed operand, in a tensor that holds all that a cube core reads of it."""
         shape = self.loaded_shape(operand.shape[0])
         if shape == operand.shape:
             return operand
         room = pypto.tensor(shape, operand.dtype)
         pypto.assemble(operand, [0, 0], room)
-        return pypto.view(room, operand.shape, [0, 0], valid_shape=operand.valid_shape)
+        return _corner(room, operand.shape, operand.valid_shape, step)
 
     def features_within(self, weight_bytes: int) -> int:
         return max(power_of_two_within(weight_bytes // (self.size * self.itemsize)), LEAST_BLOCK)
@@ -193,15 +204,13 @@ class Product:
             return EXPANDING_TASKS * self.expanded.task_rows
         return CUBE_TASKS * self.block
 
-    def step_bytes(self, step: int) -> int:
+    def step_bytes(self, step: int, tail: int) -> int:
         """Twice what the tasks of one step pass to each other: PyPTO reserves up to that."""
-        step, values = min(step, self.features), 0
-        if form := self.expanded:
+        step = min(step, self.features)
+        values = math.prod(self.loaded_shape(step if self.expanded else tail)) * self.itemsize
+        if (form := self.expanded) and form.groups > 1 and form.group % COLUMN_UNIT:
             # Groups that are not aligned are regrouped through memory, twice, in fp32.
-            regrouped = 8 if form.groups > 1 and form.group % COLUMN_UNIT else 0
-            values = step * self.size * (self.itemsize + regrouped)
-        elif self.overruns(0, self.features):
-            values = self.block * self.size * self.itemsize
+            values += step * self.size * 8
         tokens = math.prod(self.loaded_shape(self.rows)) * self.itemsize
         return 2 * (values + tokens + self.rows * step * 4)
 
@@ -238,19 +247,29 @@ class Tokens:
     def __init__(self, values: pypto.Tensor, source: Source = Source.COMPUTED) -> None:
         self.values, self._source = values, source
         self.rounded = functools.cache(lambda: quantize_tokens(values))
-        self.ordered = functools.cache(lambda planes: in_plane_order(values, planes))
         self._copies: dict[pypto.DataType, pypto.Tensor] = {}
-        self._operands: dict[int, pypto.Tensor] = {}
+        self._operands: dict[tuple[bool, int], pypto.Tensor] = {}
 
-    def operand(self, product: Product, form: pypto.Tensor) -> pypto.Tensor:
-        """One of their forms, where a cube core may load it."""
-        source = self._source if form is self.values else Source.COMPUTED
-        if source is Source.WITH_SLACK:
-            return form
-        if id(form) not in self._operands:
-            computed = form if source is Source.COMPUTED else staged(form)
-            self._operands[id(form)] = product.padded(computed)
-        return self._operands[id(form)]
+    def operand(self, product: Product, step: Step) -> pypto.Tensor:
+        """The form that the product multiplies, where its core may load it."""
+        key = product.quantize_input, product.expanded.planes if product.expanded else 1
+        if key not in self._operands:
+            self._operands[key] = self._operand(product, step, planes=key[1])
+        return self._operands[key]
+
+    def _operand(self, product: Product, step: Step, planes: int) -> pypto.Tensor:
+        values = self.rounded()[0] if product.quantize_input else self.values
+        if product.on_vector_core:
+            return values
+        if product.quantize_input:
+            return product.padded(values, step)
+        if planes > 1:
+            room = pypto.tensor(product.loaded_shape(product.rows), values.dtype)
+            write_in_plane_order(values, planes, room)
+            return _corner(room, values.shape, values.valid_shape, step)
+        if self._source is Source.WITH_SLACK:
+            return values
+        return product.padded(staged(values) if self._source is Source.ARGUMENT else values, step)
 
     def copies(self, token: pypto.Tensor, count: int) -> pypto.Tensor:
         """A single token repeated ``count`` times. A broadcast would repeat it for every tile."""
@@ -310,27 +329,27 @@ class Layer:
         """The step's features. Its ``first``, and ``combine``, are as for `Weight.expand`."""
         product, (first, count, latest) = self.product, step
         dtype, factors = FP32 if product.has_bias else product.dtype, []
+        left = tokens.operand(product, step)
+        shape, loaded = [count, product.size], product.loaded_shape(count)
         if form := product.expanded:
-            left = tokens.ordered(form.planes)
-            room = pypto.tensor(product.loaded_shape(count), product.dtype)
+            room = pypto.tensor(loaded, product.dtype)
             weight = Weight(form, self.words, self.scale, self.zero_point)
             weight.expand(first, count, room, combine=combine)
-            right = part_of(part_of(room, 0, 0, count), 1, 0, product.size)
+            right = _corner(room, shape, shape, step)
+        elif product.overruns(latest, count):
+            room = staged(pypto.view(self.words, loaded, [first, 0], valid_shape=shape))
+            right = _corner(room, shape, shape, step)
         else:
-            left = tokens.values
-            right = pypto.view(self.words, [count, product.size], [first, 0])
-            if product.overruns(latest, count):
-                right = product.padded(staged(right))
+            right = pypto.view(self.words, shape, [first, 0])
         if product.quantize_input:
-            (left, worth), dtype = tokens.rounded(), pypto.DT_INT32
-            factors = [worth, pypto.view(self.scale, [1, count], [0, first])]
+            dtype = pypto.DT_INT32
+            factors = [tokens.rounded()[1], pypto.view(self.scale, [1, count], [0, first])]
         if product.on_vector_core:
             with own_task():
                 raw = _dots(tokens.copies(left, even_step(count, product.dot_rows, 1)), right)
                 # A reshape that is assembled with no cast or other step between gets wrong offsets.
                 raw = on_chip(raw) if product.dtype == FP32 else raw
         else:
-            left = tokens.operand(product, left)
             product.set_tiles(count)
             raw = pypto.matmul(left, right, dtype, b_trans=True)
         bias = pypto.view(self.bias, [1, count], [0, first]) if product.has_bias else None

@@ -279,12 +279,9 @@ def token_tile(tokens: pypto.Tensor) -> tuple[int, int]:
     return min(power_of_two_within(TOKEN_TILE // columns), count), columns
 
 
-def in_plane_order(tokens: pypto.Tensor, planes: int) -> pypto.Tensor:
-    """Every row's columns in the order that `Weight.expand` gives them."""
-    if planes == 1:
-        return tokens
-    count, size = tokens.shape
-    ordered = pypto.tensor([count, size], tokens.dtype)
+def write_in_plane_order(tokens: pypto.Tensor, planes: int, out: pypto.Tensor) -> None:
+    """Writes every row's columns in the order that `Weight.expand` gives those of a packed one."""
+    size = tokens.shape[1]
     # `gathermask`'s patterns 1 and 2 take every second column, and 3 to 6 every fourth.
     first_pattern = {2: 1, 4: 3}[planes]
     pypto.set_vec_tile_shapes(*token_tile(tokens))
@@ -293,8 +290,7 @@ def in_plane_order(tokens: pypto.Tensor, planes: int) -> pypto.Tensor:
         wide = shared(tokens) if tokens.dtype == FP32 else pypto.cast(tokens, FP32)
         for index in range(planes):
             plane = cast_to(pypto.gathermask(wide, first_pattern + index), tokens.dtype)
-            pypto.assemble(plane, [0, index * (size // planes)], ordered)
-    return pypto.view(ordered, [count, size], [0, 0], valid_shape=tokens.valid_shape)
+            pypto.assemble(plane, [0, index * (size // planes)], out)
 
 
 def quantize_tokens(tokens: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:

@@ -42,7 +42,7 @@ STEPS_IN_FLIGHT = 16
 def _kernel(product: Product) -> Kernel:
     length = even_step(product.features, product.longest_step, product.block)
     tail = product.tail(length, product.block)
-    in_flight = min(steps_within_workspace(product.step_bytes(length)), STEPS_IN_FLIGHT)
+    in_flight = min(steps_within_workspace(product.step_bytes(length, tail)), STEPS_IN_FLIGHT)
 
     @pypto.frontend.jit(**jit_options(in_flight))
     def quantized_linear_kernel(

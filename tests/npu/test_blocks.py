@@ -61,6 +61,10 @@ ROUTES = {
         *(FP32, qkv, biased(make_int8), (19, 1, 72), (27, 2), 32, (1, 16)),
         *(0, True, True),
     ),
+    "qkv, several tiles of tokens, int8": (
+        *(FP32, qkv, make_int8, (2, 1, 800), (1, 1), 32, (2, 32)),
+        *(2, False, True),
+    ),
     "qkv, long sequences, int4": (BF16, qkv, make_int4, (2, 18, 96), (2, 1), 128, (2, 128)),
     "qkv, one token, heads of 64, int4": (BF16, qkv, make_int4, (1, 1, 96), (2, 1), 64, (1, 64)),
     "output, one token on the cube cores": (FP16, output, make_plain, 1, 13_400, 21),
@@ -111,6 +115,10 @@ MODELS = {
     "Qwen3-32B's mlp, one token": (mlp, plain, 1, 5120, 25_600),
     "Qwen3-8B's mlp, a batch, int8": (mlp, int8, 16, 4096, 12_288, True),
     "Qwen3-8B's output, int4": (output, int4, 1, 4096, 4096),
+    "Qwen3-8B's qkv, two sequences, int8": (
+        *(qkv, int8, (2, 1, 4096), (32, 8), 128, (2, 128)),
+        *(2, False, True),
+    ),
     "the most tiles on a vector core": (
         qkv,
         int8,

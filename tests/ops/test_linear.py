@@ -83,12 +83,22 @@ def test_autocast_when_compiled():
         torch.testing.assert_close(out, F.linear(x, weight), rtol=0, atol=0)
 
 
-def test_npu_crosses_its_tiles(npu):
-    args = [whole_numbers(*s, dtype=torch.bfloat16) for s in [(70, 600), (300, 600), (300,)]]
+@pytest.mark.parametrize(("rows", "features"), [(70, 300), (1, 5), (32, 128), (1, 129), (9, 257)])
+@pytest.mark.parametrize("size", [600, 48])  # Only the second fills the cube's blocks.
+def test_npu_crosses_its_tiles(npu, rows, size, features):
+    shapes = (rows, size), (features, size), (features,)
+    args = [whole_numbers(*shape, dtype=torch.bfloat16) for shape in shapes]
     with pypto_ops.record() as calls:
         out = linear(*(arg.to(npu) for arg in args))
     assert [call.fallback for call in calls] == [None]
     assert torch.equal(out.cpu(), exact(*args))
+
+
+def test_npu_reads_nothing_past_a_ragged_vocabulary(npu, fits_a_card):
+    x, weight = (torch.empty(n, 48, dtype=torch.bfloat16, device=npu) for n in (1, 50_257))
+    with capture() as calls:
+        linear(x, weight, x.new_empty(len(weight)))
+    fits_a_card(*calls)
 
 
 @pytest.mark.parametrize(("rows", "size", "reason"), [(257, 4, "256 rows"), (1, 65521, "65520")])

@@ -92,6 +92,15 @@ def test_each_way_to_cut_a_weight_on_the_npu(npu, small_steps, rows, shape, bits
     assert_exact(rows, shape, bits, True, True, dtype, npu)
 
 
+def test_several_tiles_share_a_load_of_unpacked_zero_points(npu, small_steps):
+    assert_exact(2, (16, 4, 32), 8, False, True, torch.bfloat16, npu)
+
+
+def test_the_cube_reads_past_neither_one_token_nor_the_last_features(npu):
+    """The token's tile is larger than all else in the workspace, and the weight ends in a block."""
+    assert_int8_exact(1, 5120, 100, torch.bfloat16, npu)
+
+
 def levels_of(x):
     """The int8 levels that the op gives `x`, read through an identity weight."""
     size = x.shape[-1]
