@@ -25,8 +25,8 @@ TILE = 8192
 # Sorting a tile takes seven times its size on chip.
 SORTED_TILE = 2048
 MAX_TOP_K = 512
-# A task grows with the number of tiles in a row.
-MAX_WIDTH = 24 * TILE
+# The running count's task takes four operations for each tile of a row, and the workspace 3.5 MB.
+MAX_WIDTH = 48 * TILE
 # A running count folds the row into lines of this length.
 LINE = 64
 

@@ -11,7 +11,7 @@ from pypto_ops.npu.launch import capture
 from pypto_ops.sim._code import demands
 
 filter_logits = torch.ops.pypto.filter_logits
-QWEN = 151_936
+QWEN, QWEN_3_5, GEMMA_3 = 151_936, 248_320, 262_208
 
 
 def stock(scores, temperature, top_k, top_p, min_keep=1):
@@ -66,8 +66,9 @@ def test_ties(device):
     assert not any(call.fallback for call in calls)
 
 
-def test_a_whole_vocabulary_on_the_npu(npu):
-    logits = rows(QWEN)[1:4]
+@pytest.mark.parametrize("width", [QWEN, QWEN_3_5, GEMMA_3])
+def test_a_whole_vocabulary_on_the_npu(npu, width):
+    logits = rows(width)[1:4]
     with pypto_ops.record() as calls:
         result = filter_logits(logits.to(npu), 0.7, 20, 0.95)
     assert calls[0].fallback is None
@@ -76,3 +77,14 @@ def test_a_whole_vocabulary_on_the_npu(npu):
         filter_logits(logits.to(npu), 0.7, 20, 0.95)
     assert demands(launches[0]).largest_task <= 250
     assert demands(launches[0]).workspace <= 256 << 20
+
+
+def test_the_widest_row_fits_a_card_and_a_wider_one_is_declined(npu, fits_a_card):
+    from pypto_ops.kernels import filter_logits as kernel
+
+    widest, wider = (torch.empty(1, kernel.MAX_WIDTH + more, device=npu) for more in (0, 1))
+    with capture() as launches:
+        kernel.filter_logits(widest, 0.7, kernel.MAX_TOP_K, 0.95, 1)
+    fits_a_card(*launches)
+    with pytest.raises(pypto_ops.Unsupported, match="at most 393216 logits"):
+        kernel.filter_logits(wider, 0.7, 20, 0.95, 1)
