@@ -17,7 +17,6 @@ import pypto
 
 from pypto_ops.kernels._common import (
     FP32,
-    MAX_MATMUL_ROW,
     cast_to,
     on_chip,
     own_task,
@@ -61,7 +60,7 @@ def row_sums(x: pypto.Tensor) -> pypto.Tensor:
     return pypto.sum(x, -1, keepdim=True)
 
 
-def filled(ragged: pypto.Tensor) -> pypto.Tensor:
+def _filled(ragged: pypto.Tensor) -> pypto.Tensor:
     return pypto.fillpad(ragged, "constant", 0.0)
 
 
@@ -92,9 +91,20 @@ class Operands:
             yield [Chunk(self, head + first + i, key_head, row, tokens) for i in range(group)]
 
 
+class Direction(NamedTuple):
+    """A chunk's queries or keys, before `l2norm`."""
+
+    # In the inputs' dtype. A cube core takes this copy: in place, it would read a whole chunk's
+    # rows past a last token.
+    given: pypto.Tensor
+    wide: pypto.Tensor  # In fp32.
+    lengths: pypto.Tensor | None  # With `l2norm`, a column of what each is to be divided by.
+
+
 class Keys(NamedTuple):
     """A chunk's keys, normalised if asked, and its gates."""
 
+    given: pypto.Tensor  # As in `Direction`.
     lengths: pypto.Tensor | None  # A column: what each key was divided by.
     from_start: pypto.Tensor  # A column of decays.
     across: pypto.Tensor  # The whole chunk's decay, as a column for the state.
@@ -130,15 +140,16 @@ class Chunk:
         )
 
     def load_values(self, x: pypto.Tensor) -> pypto.Tensor:
-        return cast_to(filled(self._rows(x, self.head, self.heads.value_size)), FP32)
+        return cast_to(_filled(self._rows(x, self.head, self.heads.value_size)), FP32)
 
-    def load_direction(self, x: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor | None]:
-        """Queries or keys as given, and with `l2norm` what each is to be divided by."""
-        x = cast_to(filled(self._rows(x, self.key_head, self.heads.key_size)), FP32)
-        return x, pypto.sqrt(row_sums(x * x) + L2NORM_EPS) if self.heads.l2norm else None
+    def load_direction(self, x: pypto.Tensor) -> Direction:
+        given = _filled(self._rows(x, self.key_head, self.heads.key_size))
+        wide = cast_to(given, FP32)
+        lengths = pypto.sqrt(row_sums(wide * wide) + L2NORM_EPS) if self.heads.l2norm else None
+        return Direction(given, wide, lengths)
 
     def _gate(self, gates: pypto.Tensor) -> pypto.Tensor:
-        return filled(
+        return _filled(
             pypto.view(gates, [1, CHUNK], [self.head, self.row], valid_shape=[1, self.tokens])
         )
 
@@ -159,18 +170,11 @@ class Chunk:
 
     # Arithmetic
 
-    def with_keys(self, *directions: pypto.Tensor) -> list[pypto.Tensor]:
-        """``x @ k.T`` for each, to be `filled`. It is taken before `l2norm`, in the inputs' dtype,
-        which loses nothing: the cube multiplies 16-bit numbers exactly, and adds up in fp32."""
-
-        def operand(x: pypto.Tensor) -> pypto.Tensor:
-            rows = self._rows(x, self.key_head, self.heads.key_size)
-            return rows if x.shape[1] <= MAX_MATMUL_ROW else filled(rows)
-
-        k = operand(self.operands.k)
-        lefts = [k if x is self.operands.k else operand(x) for x in directions]
+    def with_keys(self, k: pypto.Tensor, *directions: pypto.Tensor) -> list[pypto.Tensor]:
+        """``x @ k.T`` for each. All are `Direction.given`, which loses nothing: the cube multiplies
+        16-bit numbers exactly, and adds up in fp32."""
         with self.task():
-            return [chunk_product(x, k, b_trans=True) for x in lefts]
+            return [chunk_product(x, k, b_trans=True) for x in directions]
 
     def decays(self) -> tuple[pypto.Tensor, ...]:
         """From token to token, from the start (a column), to the end (a row), and across."""
@@ -187,19 +191,18 @@ class Chunk:
         )
 
     def keys(self) -> Keys:
-        with self.task():
-            decay, from_start, to_end, across = self.decays()
-            (k, lengths), beta = self.load_direction(self.operands.k), self.beta()
-            k = divided(k, lengths)
-            weights = decay * (beta if lengths is None else beta / as_row(lengths))
-            return Keys(
-                lengths, from_start, across, k * from_start, k * as_column(to_end * beta), weights
-            )
+        """Call it in a `task`."""
+        decay, from_start, to_end, across = self.decays()
+        (given, k, lengths), beta = self.load_direction(self.operands.k), self.beta()
+        k = divided(k, lengths)
+        weights = decay * (beta if lengths is None else beta / as_row(lengths))
+        recalling, writing = k * from_start, k * as_column(to_end * beta)
+        return Keys(given, lengths, from_start, across, recalling, writing, weights)
 
     def system(self, kk: pypto.Tensor, keys: Keys) -> tuple[pypto.Tensor, pypto.Tensor]:
         """The strictly lower matrix that ties the residuals, and the inverse of it plus one."""
         with self.task():
-            lower = divided(filled(kk) * keys.weights, keys.lengths) * self.mask(BEFORE)
+            lower = divided(kk * keys.weights, keys.lengths) * self.mask(BEFORE)
             inverse = self._invert_leaves(lower)
         # A power series would take as many products, and overflows when keys repeat. And on nearly
         # equal keys, the other order of the two products doubles the error.

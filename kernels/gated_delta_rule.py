@@ -1,6 +1,7 @@
 """The gated delta rule on the NPU: chunk by chunk, or in one step for a single token."""
 
 import functools
+from typing import NamedTuple
 
 import pypto
 import torch
@@ -12,13 +13,13 @@ from pypto_ops.kernels._delta_chunk import (
     Operands,
     chunk_product,
     divided,
-    filled,
     set_chunk_options,
 )
 from pypto_ops.kernels._delta_heads import DeltaHeads, padded, states_of
 from pypto_ops.kernels._delta_plan import (
     CHUNK,
     MASKS_SHAPE,
+    TILE_COLUMNS,
     ChunkPlan,
     document_starts,
     head_rows,
@@ -67,18 +68,41 @@ def _narrow(chunk: Chunk) -> pypto.DataType:
     return pypto.DT_BF16 if chunk.operands.v.dtype == pypto.DT_BF16 else FP32
 
 
+class _Queries(NamedTuple):
+    given: pypto.Tensor  # As in `Direction`.
+    scale: pypto.Tensor  # A column, with `l2norm`'s divisor.
+    reading: pypto.Tensor  # The queries that read the first state.
+
+
+def _queries(chunk: Chunk, keys: Keys) -> _Queries:
+    given, q, lengths = chunk.load_direction(chunk.operands.q)
+    scale = divided(pypto.full([CHUNK, 1], chunk.heads.query_scale, FP32), lengths)
+    return _Queries(given, scale, cast_to(q * (keys.from_start * scale), _narrow(chunk)))
+
+
+def _load(chunk: Chunk) -> tuple[_Queries, Keys]:
+    """In one task, if a head is one tile. Wider ones would give it too many operations."""
+    with chunk.task():
+        keys = chunk.keys()
+        if chunk.heads.key_size <= TILE_COLUMNS:
+            return _queries(chunk, keys), keys
+    with chunk.task():
+        return _queries(chunk, keys), keys
+
+
 def _run_chunk(
-    chunk: Chunk, qk: pypto.Tensor, kk: pypto.Tensor, state: pypto.Tensor, out: pypto.Tensor
+    chunk: Chunk,
+    loaded: tuple[_Queries, Keys],
+    products: list[pypto.Tensor],
+    state: pypto.Tensor,
+    out: pypto.Tensor,
 ) -> pypto.Tensor:
     """Stores the chunk's results, and returns the next state."""
-    keys = chunk.keys()
+    ((_, scale, reading), keys), (qk, kk) = loaded, products
     lower, inverse = chunk.system(kk, keys)
     with chunk.task():
         ones = pypto.full([CHUNK, 1], 1.0, FP32)  # Ties the values to the rest of this task.
-        q, lengths = chunk.load_direction(chunk.operands.q)
-        scale = divided(ones * chunk.heads.query_scale, lengths)
-        reading = cast_to(q * (keys.from_start * scale), _narrow(chunk))
-        scores = filled(qk) * keys.weights * scale
+        scores = qk * keys.weights * (scale * ones)
         v = None if out.dtype == FP32 else chunk.load_values(chunk.operands.v) * ones
     if v is None:
         seen, next_state = chunk.advance(keys, lower, inverse, state)
@@ -101,9 +125,11 @@ def _run_step(
 ) -> None:
     carried = iter(states)
     for group in operands.groups(head, row, left):
-        qk, kk = group[0].with_keys(operands.q, operands.k)
-        for chunk, state in zip(group, carried, strict=False):
-            state[:] = _run_chunk(chunk, qk, kk, state, out)
+        loaded = [_load(chunk) for chunk in group]
+        q, k = (each.given for each in loaded[0])
+        products = group[0].with_keys(k, q, k)
+        for chunk, own, state in zip(group, loaded, carried, strict=False):
+            state[:] = _run_chunk(chunk, own, products, state, out)
 
 
 def _head_bytes(heads: DeltaHeads) -> int:

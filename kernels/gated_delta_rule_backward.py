@@ -17,7 +17,6 @@ from pypto_ops.kernels._delta_chunk import (
     Operands,
     chunk_product,
     divided,
-    filled,
     row_sums,
     set_chunk_options,
 )
@@ -98,11 +97,10 @@ class _Directions(NamedTuple):
 
     @classmethod
     def of(cls, chunk: Chunk) -> "_Directions":
-        given = chunk.operands.q, chunk.operands.k
         with chunk.task():
-            (q, q_lengths), (k, k_lengths) = map(chunk.load_direction, given)
-            q, k = divided(q, q_lengths), divided(k, k_lengths)
-        return cls(q, k, q_lengths, k_lengths, *chunk.with_keys(*given))
+            q, k = map(chunk.load_direction, (chunk.operands.q, chunk.operands.k))
+            units = divided(q.wide, q.lengths), divided(k.wide, k.lengths)
+        return cls(*units, q.lengths, k.lengths, *chunk.with_keys(k.given, q.given, k.given))
 
 
 class _Gates(NamedTuple):
@@ -135,8 +133,8 @@ class _Backward:
             self.d_read = self.d_out * gates.from_start
         with chunk.task():
             beta = chunk.beta()
-            self.overlap = divided(filled(keys.kk) * weights, keys.k_lengths) * chunk.mask(BEFORE)
-            self.scores = divided(filled(keys.qk) * weights, keys.q_lengths)
+            self.overlap = divided(keys.kk * weights, keys.k_lengths) * chunk.mask(BEFORE)
+            self.scores = divided(keys.qk * weights, keys.q_lengths)
             self.lower, self.full_scores = self.overlap * beta, self.scores * beta
 
     def to_start(self, d_next: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
@@ -235,9 +233,11 @@ class _Passes:
     ) -> None:
         count, carried = self.tape.heads.values, iter(states)
         for group in self.operands.groups(first % count, row, left):
-            (kk,) = group[0].with_keys(self.operands.k)
             for chunk, state in zip(group, carried, strict=False):
-                keys = chunk.keys()
+                with chunk.task():
+                    keys = chunk.keys()
+                if chunk is group[0]:
+                    (kk,) = chunk.with_keys(keys.given, keys.given)
                 lower, inverse = chunk.system(kk, keys)
                 residual, next_state = chunk.advance(keys, lower, inverse, state)
                 self.tape.write(chunk, first // count, _Entry(state, inverse, residual))
