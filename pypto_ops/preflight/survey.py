@@ -78,8 +78,10 @@ def _trace(
             try:
                 workload.run(model, tracer.end_phase)
             except Exception as error:  # The other workloads may still show faults.
-                tracer.end_phase(OTHER_SIZES)
-                reasons = findings.not_run if workload.is_optional else findings.errors
+                is_refused = workload.is_optional and not tracer.is_in_phase
+                if tracer.is_in_phase:
+                    tracer.end_phase(f"{workload.name}, up to its error")
+                reasons = findings.not_run if is_refused else findings.errors
                 reasons[workload.name] = f"{type(error).__name__}: {error}"
     return tracer.phases
 

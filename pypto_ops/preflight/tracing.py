@@ -65,6 +65,11 @@ class Tracer:
             for op, wrapper in wrappers.items():
                 object.__setattr__(op, "npu", wrapper)
 
+    @property
+    def is_in_phase(self) -> bool:
+        """Whether one of our ops has been called since a phase last ended."""
+        return bool(self._calls)
+
     def end_phase(self, name: str) -> None:
         """Adds all that has happened since the last call to the phase of this name."""
         trace = self.phases.setdefault(name, Trace())

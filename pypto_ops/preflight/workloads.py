@@ -25,7 +25,7 @@ EndPhase = Callable[[str], None]
 class Workload(NamedTuple):
     name: str
     run: Callable[[Model, EndPhase], None]
-    # Whether transformers has it for only some models.
+    # Whether transformers refuses it for some models, before they run.
     is_optional: bool = False
 
 

@@ -1,0 +1,263 @@
+import contextlib
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import pypto
+import pytest
+import torch
+import transformers
+
+import pypto_ops
+from benchmarks import pages
+from pypto_ops.cli import main
+from pypto_ops.core.op import OPS
+from pypto_ops.npu.launch import capture, execute, intercept, is_simulated
+from pypto_ops.preflight import checking, workloads
+from pypto_ops.preflight.model import build, read_config
+from pypto_ops.preflight.tracing import Launch, Tracer
+from pypto_ops.sim._hollow import hollow
+from scripts import preflight_models
+from scripts.preflight_models import MODELS, quantised, write_config
+
+# The widths of the sweep's small member, so that their kernels are compiled once.
+SMALL = MODELS["Qwen3-0.6B"] | {"num_hidden_layers": 2, "vocab_size": 1000}
+DECODING = "decoding, 1 sequence"
+
+
+@pytest.fixture(autouse=True)
+def _simulated(npu):
+    if not is_simulated():
+        pytest.skip("the simulated device cannot share a process with torch_npu")
+
+
+@pytest.fixture
+def preflight(tmp_path, monkeypatch):
+    """A function that runs the command on a config, and returns its status and its report."""
+    monkeypatch.setattr(workloads, "OTHER_BATCHES", [])
+
+    def run(config, *flags):
+        file = tmp_path / "report.json"
+        status = main(["preflight", write_config(config, tmp_path), *flags, "--json", str(file)])
+        return status, json.loads(file.read_text() or "null")
+
+    return run
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Launches are listed, but none is compiled."""
+    monkeypatch.setattr(checking, "check", lambda *_: [])
+
+
+def uses(report, phase):
+    (ops,) = [each["ops"] for each in report["phases"] if each["name"] == phase]
+    return {use["op"]: use for use in ops}
+
+
+def test_the_sweeps_small_member_passes():
+    found = preflight_models.check("Qwen3-0.6B")
+    assert (found["faults"], found["skipped"]) == (0, [])
+    # Four for each layer, and then the last norm, the head and the sampling.
+    assert found["launches"] == 4 * 28 + 3
+
+
+def test_the_manual_shows_the_sweeps_records():
+    assert not pages.stale(preflight_models.texts()), "run scripts.preflight_models --table"
+
+
+def test_finds_the_launches_of_a_real_run(tmp_path):
+    config = read_config(write_config(SMALL, tmp_path))
+    chosen = workloads.workloads({"top_k": 5}, train=True)[:4]
+
+    def outline(call):
+        """Each layer has a view of the paged cache of its own length."""
+        is_paged = "paged" in call.kernel.__name__
+        return call.variant, *(tensor.shape[is_paged:] for tensor in call.tensors)
+
+    real, launches = {}, []
+
+    def end_phase(name):
+        real.setdefault(name, Counter()).update(launches)
+        launches.clear()
+
+    model = transformers.AutoModelForCausalLM.from_config(config).to("npu")
+    pypto_ops.patch(model, fused_loss=True)
+    with intercept(lambda call: launches.append(outline(call)) or execute(call)):
+        for workload in chosen:
+            workload.run(model, end_phase)
+
+    tracer = Tracer()
+    with hollow(), tracer.watching():
+        model = build(config)
+        pypto_ops.patch(model, fused_loss=True)
+        for workload in chosen:
+            workload.run(model, tracer.end_phase)
+    assert all(real.values())
+    assert real == {
+        name: Counter(outline(launch.call) for launch in trace.launches.elements())
+        for name, trace in tracer.phases.items()
+    }
+
+
+def copying(rows):
+    """A host wrapper whose kernel copies whole steps of `rows`, and so overruns a ragged input."""
+
+    @pypto.frontend.jit(runtime_options={"run_mode": pypto.RunMode.NPU})
+    def planted(
+        x: pypto.Tensor([pypto.DYNAMIC, 1024], pypto.DT_BF16),
+        out: pypto.Tensor([pypto.DYNAMIC, 1024], pypto.DT_BF16),
+    ):
+        pypto.set_vec_tile_shapes(rows, 1024)
+        for row in pypto.loop(0, x.shape[0], rows):
+            part = pypto.view(x, [rows, 1024], [row, 0], valid_shape=[rows, 1024])
+            pypto.assemble(part * 2.0, [row, 0], out)
+
+    def wrapper(x, *_):
+        flat = x.new_empty(x.numel() // 1024, 1024)
+        pypto_ops.launch(planted, flat, torch.empty_like(flat))
+        return torch.empty_like(x)
+
+    return wrapper
+
+
+@contextlib.contextmanager
+def planted_in(packet, wrapper):
+    op = OPS[packet.default]
+    stock = op.npu
+    object.__setattr__(op, "npu", wrapper)
+    try:
+        yield
+    finally:
+        object.__setattr__(op, "npu", stock)
+
+
+def test_reports_every_planted_fault(preflight, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    overrun, too_large = copying(8), copying(512)
+    with (
+        planted_in(torch.ops.pypto.rms_norm, overrun),
+        planted_in(torch.ops.pypto.swiglu, too_large),
+    ):
+        status, report = preflight(SMALL)
+    assert (status, report["passed"]) == (1, False)
+    faults = {fault["op"]: fault for fault in report["faults"]}
+    assert faults.keys() == {"rms_norm", "swiglu"}
+    assert "PyPTO could not run kernel 'planted'" in faults["swiglu"]["message"]
+    assert DECODING in faults["rms_norm"]["phases"]
+    decoding = uses(report, DECODING)
+    assert decoding["rms_norm"]["modelled_cycles"] is None
+    assert decoding["mlp_block"]["modelled_cycles"] > 0
+    out, err = capsys.readouterr()
+    assert "fault: op rms_norm, kernel planted\n  out-of-bounds" in out
+    assert out.splitlines()[-1].startswith("FAILED")
+    assert f"[{'#' * 30}] {report['variants']}/{report['variants']}" in err
+
+
+def test_cycles_are_close_to_the_full_models():
+    x = torch.zeros(301, 3072, dtype=torch.bfloat16, device="npu")
+    with capture() as calls:
+        torch.ops.pypto.swiglu(x, x.clone())
+    launch = Launch("swiglu", *calls)
+    (verdicts,) = checking.check([[launch]], {launch})
+    full = pypto_ops.sim.profile(launch.call.kernel, *launch.call.tensors)
+    assert verdicts[launch].cycles == pytest.approx(full.cycles, rel=0.05)
+
+
+def int8_by_torchao():
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    scheme = transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))
+    return SMALL | {"quantization_config": scheme.to_dict()}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: quantised(SMALL, "W8A8", "int-quantized"),
+        lambda: quantised(SMALL, "W8A16", "pack-quantized"),
+        lambda: quantised(SMALL, "W4A16", "pack-quantized"),
+        int8_by_torchao,
+    ],
+    ids=["W8A8", "W8A16", "W4A16", "torchao"],
+)
+@pytest.mark.usefixtures("unchecked")
+def test_honours_a_quantised_config(preflight, make):
+    status, report = preflight(make())
+    assert (status, report["skipped"]) == (0, [])
+    assert uses(report, "prefill, 1 sequence")["quantized_linear"]["launches"] == 2 * 7
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_tells_why_patch_skips_a_scheme(preflight, capsys):
+    _, report = preflight(quantised(SMALL, "FP8_DYNAMIC", "float-quantized"))
+    assert not report["errors"]
+    assert "quantised to float8, not int4 or int8" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_a_multimodal_config_runs_as_its_text_model(preflight):
+    config = MODELS["Qwen3.5-9B"]
+    text = config["text_config"] | {"num_hidden_layers": 4}
+    status, report = preflight(config | {"text_config": text}, "--all-ops")
+    assert (status, report["architecture"]) == (0, "Qwen3_5ForCausalLM")
+    assert uses(report, DECODING)["delta_block"]["calls"] == 3
+    assert uses(report, "prefill, 1 sequence")["linear"]["fallbacks"]
+    assert list(report["not_run"]) == ["continuous batching"]
+
+
+def test_spreads_tokens_over_experts_that_take_no_memory(tmp_path):
+    config = MODELS["Qwen3-235B-A22B"] | {"num_hidden_layers": 12}
+    tracer = Tracer()
+    with hollow(), tracer.watching():
+        model = build(read_config(write_config(config, tmp_path)))
+        pypto_ops.patch(model)
+        workloads.workloads({}, False)[0].run(model, tracer.end_phase)
+    launches = tracer.phases["prefill, 1 sequence"].launches
+    ((launch, count),) = [pair for pair in launches.items() if pair[0].op == "moe_experts"]
+    (starts,) = [tensor for tensor in launch.call.tensors if tensor.shape == (128 + 1,)]
+    assert (count, starts[-1].item()) == (12, 8 * sum(workloads.PROMPT))
+    assert starts.diff().min() > 0
+
+
+def test_a_model_that_launches_nothing_is_no_pass(preflight, capsys):
+    status, report = preflight({"model_type": "openai-gpt", "n_layer": 1})
+    assert (status, report["passed"], report["variants"]) == (2, False, 0)
+    assert "NOTHING CHECKED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "vit"}, "not a causal language model"),
+        ({"model_type": "no-such-type"}, "cannot read the config"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Mine"}}, "never run here"),
+        (SMALL | {"hidden_size": "wide"}, "hidden_size"),
+        (SMALL | {"hidden_size": -1}, "cannot build"),
+        (SMALL | {"quantization_config": {"quant_method": "awq"}}, "quantised with 'awq'"),
+    ],
+)
+def test_refuses_a_bad_config(preflight, capsys, config, message):
+    assert preflight(config) == (2, None)
+    assert message in capsys.readouterr().err
+
+
+def test_refuses_bad_paths(tmp_path, capsys):
+    for argv, message in [
+        ([tmp_path], "holds no config.json"),
+        ([tmp_path / "missing"], "there is no folder"),
+        ([tmp_path, "--json", tmp_path / "missing" / "report.json"], "report.json"),
+    ]:
+        assert main(["preflight", *map(str, argv)]) == 2
+        assert message in capsys.readouterr().err
+
+
+def test_the_command_line_starts_without_torch():
+    code = (
+        "import runpy, sys; sys.modules['torch'] = None\n"
+        "sys.argv[:], sys.orig_argv[:] = ['-m', '-h'], ['python', '-m', 'pypto_ops', '-h']\n"
+        "runpy.run_module('pypto_ops', run_name='__main__')"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "preflight" in result.stdout, result.stderr
