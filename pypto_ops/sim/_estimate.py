@@ -1,36 +1,31 @@
 """Modelled cycles for launches that are too large for `profile`.
 
-PyPTO's cost model steps through every instruction of every task, which takes minutes and gigabytes
-for a large model's head. Here it times each kind of task once, and the launch's own task graph is
-then scheduled with those times, at the model's charges for handing tasks out.
+`profile` has PyPTO's cost model trace every instruction of every task, which takes minutes and
+gigabytes for a large model's head. Here the model runs twice, with no trace. It first times each
+kind of task alone, and then schedules the launch's task graph with those times.
 """
 
 import ctypes
-import heapq
 import itertools
 import json
 import os
+import subprocess
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pypto_ops.npu.call import Kernel, KernelCall
-from pypto_ops.sim._cache import cached, pypto_libraries
+from pypto_ops.sim import _host_build
+from pypto_ops.sim._cache import cached, digest, pypto_libraries
 from pypto_ops.sim._call import Buffer
 from pypto_ops.sim._compiler import compiled
 from pypto_ops.sim._program import Program
 from pypto_ops.sim._runner import Depth, Runner
 from pypto_ops.sim._worker import run_once
 
-# The model's Ascend 910B has six schedulers. Each serves eight vector and four cube cores, which
-# the task graph calls kinds 0 and 1. A task of another kind only joins dependencies.
-_SCHEDULERS = 6
-_CORES = (0,) * 8 + (1,) * 4
-# A scheduler's cycles to poll a core, to tell a finished task's successor, and to hand out a task.
-_POLL, _RESOLVE, _DISPATCH = 240, 390, 200
-# The model's clock has reached this when its first task can start.
-_START = 544
+# The kinds of core in a task graph. A task of another kind, a hub, only joins dependencies.
+_CORES = {0: "AIV", 1: "AIC"}
 # The cost model's mode in which it runs each kind of task once.
 _EACH_TASK_ONCE = 2
 
@@ -41,10 +36,6 @@ class Task(NamedTuple):
     function: str
     kind: int
     successors: list[int]
-
-
-# A scheduler's busy cores, each with the time at which its task ends.
-Cores = dict[int, tuple[int, Task]]
 
 
 class Rehearser(Runner):
@@ -92,61 +83,36 @@ def task_cycles(call: KernelCall, program: Program) -> dict[str, int]:
 
 
 def launch_cycles(tasks: Iterable[Task], cycles: Mapping[str, int]) -> int:
-    """A batch of tasks starts when the one before it has ended."""
+    """The model takes one batch of tasks at a time, and starts each when the last has ended."""
     batches = itertools.groupby(tasks, key=lambda task: task.batch)
-    return _START + sum(_Schedule(list(batch), cycles).length() for _, batch in batches)
+    graphs = Counter(_graph(list(batch), cycles) for _, batch in batches)
+    return sum(count * _batch_cycles(graph) for graph, count in graphs.items())
 
 
-class _Schedule:
-    """Each scheduler goes round: it polls its cores, and then hands ready tasks to them."""
+def _graph(tasks: list[Task], cycles: Mapping[str, int]) -> str:
+    """In the format that the cost model reads tasks of fixed length from."""
+    awaited = Counter(number for task in tasks for number in task.successors)
+    return json.dumps(
+        [
+            {
+                "taskId": task.number,
+                "funcName": task.function,
+                "coreType": _CORES.get(task.kind, "HUB"),
+                "execTime": cycles.get(task.function, 0),
+                "successors": task.successors,
+                "remainingPredecessors": awaited[task.number],
+            }
+            for task in tasks
+        ]
+    )
 
-    def __init__(self, tasks: list[Task], cycles: Mapping[str, int]) -> None:
-        self._cycles = cycles
-        self._tasks = {task.number: task for task in tasks}
-        self._awaited = Counter(number for task in tasks for number in task.successors)
-        self._left = len(tasks)
-        # For each kind of core, a heap of the times from which tasks are ready, with their numbers.
-        self._ready: dict[int, list[tuple[int, int]]] = {kind: [] for kind in _CORES}
-        for task in [task for task in tasks if not self._awaited[task.number]]:
-            self._release(task, 0)
 
-    def length(self) -> int:
-        cores: list[Cores] = [{} for _ in range(_SCHEDULERS)]
-        rounds, now = [(0, scheduler) for scheduler in range(_SCHEDULERS)], 0
-        while self._left:
-            now, scheduler = heapq.heappop(rounds)
-            end = self._dispatch(cores[scheduler], self._poll(cores[scheduler], now))
-            heapq.heappush(rounds, (end, scheduler))
-        return now
+def _batch_cycles(graph: str) -> int:
+    def save(file: Path) -> None:
+        (file.parent / "graph.json").write_text(graph)
+        command = [_host_build.timer(), Path("graph.json"), file]
+        environment = _host_build.environment(file.parent)
+        if subprocess.run(command, cwd=file.parent, env=environment, capture_output=True).returncode:
+            raise RuntimeError("PyPTO's cost model failed on the launch's task graph")
 
-    def _release(self, task: Task, now: int) -> None:
-        if task.kind in self._ready:
-            heapq.heappush(self._ready[task.kind], (now, task.number))
-        else:
-            self._finish(task, now)
-
-    def _finish(self, task: Task, now: int) -> int:
-        self._left -= 1
-        for number in task.successors:
-            now += _RESOLVE
-            self._awaited[number] -= 1
-            if not self._awaited[number]:
-                self._release(self._tasks[number], now)
-        return now
-
-    def _poll(self, cores: Cores, start: int) -> int:
-        now = start
-        for core in range(len(_CORES)):
-            now += _POLL
-            if core in cores and cores[core][0] <= start:
-                now = self._finish(cores.pop(core)[1], now)
-        return now
-
-    def _dispatch(self, cores: Cores, now: int) -> int:
-        for core, kind in enumerate(_CORES):
-            ready = self._ready[kind]
-            if core not in cores and ready and ready[0][0] <= now:
-                task = self._tasks[heapq.heappop(ready)[1]]
-                now += _DISPATCH
-                cores[core] = now + self._cycles[task.function], task
-        return now
+    return int(cached(f"cycles/{digest(graph)}", save).read_text())

@@ -4,6 +4,7 @@ Both need PyPTO's headers, so neither can be built when this package is installe
 """
 
 import functools
+import os
 import re
 import shutil
 from pathlib import Path
@@ -44,10 +45,28 @@ def _version(folder: str) -> str:
 
 
 def runner() -> Path:
-    """The program that runs launches. It finds PyPTO's libraries through LD_LIBRARY_PATH."""
+    """The program that runs launches."""
+    return _program("runner")
 
+
+def timer() -> Path:
+    """The program that gives a task graph to PyPTO's cost model."""
+    return _program("timing")
+
+
+def environment(scratch: Path) -> dict[str, str]:
+    """For either program. It finds PyPTO's libraries, and logs to its output and not to a file."""
+    paths = filter(None, [str(pypto_libraries()), os.environ.get("LD_LIBRARY_PATH")])
+    return os.environ | {
+        "LD_LIBRARY_PATH": os.pathsep.join(paths),
+        "ASCEND_SLOG_PRINT_TO_STDOUT": "1",
+        "PYPTO_HOME": str(scratch),
+    }
+
+
+def _program(folder: str) -> Path:
     def make(target: Path) -> None:
-        libraries, files = pypto_libraries(), sorted(_SOURCES.glob("runner/*.cpp"))
+        libraries, files = pypto_libraries(), sorted((_SOURCES / folder).glob("*.cpp"))
         compile_cxx(
             "the code engine",
             *_RUNNER_FLAGS,
@@ -58,7 +77,7 @@ def runner() -> Path:
             source="".join(f'#include "{file}"\n' for file in files),
         )
 
-    return cached(f"runner-{_version('runner')}", make)
+    return cached(f"{folder}-{_version(folder)}", make)
 
 
 def _include_flags(headers: Path) -> list[str]:

@@ -30,7 +30,6 @@ import torch
 
 from pypto_ops.npu.call import KernelCall, Region
 from pypto_ops.sim import _host_build, _rules
-from pypto_ops.sim._cache import pypto_libraries
 from pypto_ops.sim._call import is_needed, memory_of
 from pypto_ops.sim._errors import CONSOLE
 from pypto_ops.sim._program import Program
@@ -69,13 +68,6 @@ class Runner:
         ours, theirs = socket.socketpair()
         for end in ours, theirs:
             end.setblocking(True)  # Whatever `socket.setdefaulttimeout` was given.
-        settings = {
-            "LD_LIBRARY_PATH": os.pathsep.join(
-                filter(None, [str(pypto_libraries()), os.environ.get("LD_LIBRARY_PATH")])
-            ),
-            "ASCEND_SLOG_PRINT_TO_STDOUT": "1",
-            "PYPTO_HOME": str(self._folder),
-        }
         with ours, theirs, open(self._folder / CONSOLE, "w") as console:
             self._process = subprocess.Popen(
                 [executable, str(theirs.fileno()), str(self._file)],
@@ -84,7 +76,7 @@ class Runner:
                 stdout=console,
                 stderr=console,
                 cwd=self._folder,
-                env={**os.environ, **settings},
+                env=_host_build.environment(self._folder),
             )
             self._channel = ours.makefile("rwb", buffering=0)
         self.close = weakref.finalize(
