@@ -130,7 +130,9 @@ def turn(
     elif transposed:
         pieces = {offset: part * cos - _turn_neighbours(part * sin, pairs)}
     else:
-        pieces = {offset: part * cos + _turn_neighbours(part, pairs) * sin}
+        # PyPTO writes code that does not compile for a reshape of a view of some columns.
+        own = part if part is x else on_chip(part)
+        pieces = {offset: part * cos + _turn_neighbours(own, pairs) * sin}
     for first, count in (0, offset), (end, width - end):
         if count:
             # PyPTO would store a mere view in one piece, however large. It cuts a copy into tiles.

@@ -142,9 +142,12 @@ class Sweep:
         For each of those tensors, a step reserves as much as the largest value that is carried.
         """
         matrices = 2 * carried + written if carried else 0
-        values = self.held * (2 * self.passing * max(carried, 1) + matrices * self.width)
+        itemsize = pypto.bytes_of(self.dtype)
+        logits = self.passing * (4 + 2 * itemsize) * max(carried, 1)
         copied = self.word_step * self.width if self.stages_words else 0
-        return steps_within_workspace(4 * values + copied * pypto.bytes_of(self.dtype))
+        return steps_within_workspace(
+            self.held * (logits + 4 * matrices * self.width) + copied * itemsize
+        )
 
     def blocks(
         self, count: pypto.SymbolicScalar, size: int, wait: bool = False

@@ -158,7 +158,8 @@ def _kernel(
     rows, short = n * (n + 2), SHORT_STEP
     long = min(LONG_STEP, sinkhorn.BLOCK_ELEMENTS // n**2, STEP_ELEMENTS // (n * hidden))
     long = _mhc.power_of_two(long)
-    steps = min(ELEMENTS_IN_FLIGHT // (long * n * hidden), MOST_STEPS_IN_FLIGHT)
+    copies = 1 if n * hidden == aligned(n * hidden) else 2  # Ragged streams take twice the room.
+    steps = min(ELEMENTS_IN_FLIGHT // (copies * long * n * hidden), MOST_STEPS_IN_FLIGHT)
 
     @pypto.frontend.jit(**jit_options(steps))
     def mhc_pre_kernel(

@@ -1,0 +1,198 @@
+"""At any width, a kernel obeys a card's rules and gives the reference's values and gradients.
+
+PyPTO schedules each size anew, so each seed compiles new variants. `WIDTH_SEEDS=20` tries more.
+"""
+
+import itertools
+import math
+import os
+import random
+
+import pytest
+import torch
+
+import pypto_ops
+from pypto_ops.core.maker import Maker
+from pypto_ops.ops import _blocks as blocks
+from pypto_ops.ops import (
+    delta_block,
+    gated_delta_rule,
+    linear_cross_entropy,
+    mhc_post,
+    mhc_pre,
+    moe_experts,
+    paged_attention,
+    qkv_block,
+    quantized_linear,
+)
+from pypto_ops.testing.contract import library_ops
+from pypto_ops.testing.gradients import check_backward
+from pypto_ops.testing.values import KERNEL_DTYPES, check_call
+
+
+class Odd(Maker):
+    def width(self, most, unit=1):
+        """An odd multiple of `unit`, which fills no tile. Small and large are equally likely."""
+        return unit * (int(math.exp(self.rng.uniform(0, math.log(most // unit)))) | 1)
+
+    def either(self, *choices):
+        return self.rng.choice(choices)
+
+
+def rows(make, count, weights=0):
+    tokens, width = make.width(40), make.width(12000, make.either(1, 16))
+    return *(make(tokens, width) for _ in range(count)), *(make(width) for _ in range(weights))
+
+
+def rope(make):
+    tokens, heads, size = make.width(40), make.width(40), 2 * make.width(130)
+    tables = make(tokens, 1, size), make(tokens, 1, size)
+    return make(tokens, heads, size + make.either(0, 3, 32)), *tables, make.either(False, True)
+
+
+def qk_norm_rope(make):
+    tokens, heads, size = make.width(40), make.width(8), 2 * make.width(130)
+    q, k = make(tokens, heads * make.width(8), size), make(tokens, heads, size)
+    return q, k, make(size), make(size), make(tokens, 1, size), make(tokens, 1, size)
+
+
+def attention(make):
+    heads, size, keys = make.width(4), make.width(200, make.either(1, 16)), make.width(700)
+    query = make(1, heads * make.width(8), make.either(1, keys), size)
+    return query, make(1, heads, keys, size), make(1, heads, keys, size), None, query.shape[2] > 1
+
+
+def paged(make):
+    heads, size, lengths = make.width(4), make.width(200, 8), [make.width(700), make.width(700)]
+    cache = paged_attention._sequences(make, lengths, make.width(200), heads, size)
+    if make.either(False, True):
+        return make(2, heads * make.width(8), size), *cache
+    starts = torch.tensor([0, lengths[0], lengths[0] + 1], dtype=torch.int32)
+    return make(lengths[0] + 1, heads, size), *cache, starts
+
+
+def linear(make):
+    weight, _, _, bias = blocks.make_plain(make, make.width(5000), make.width(5000), bias=True)
+    return make(make.width(60), weight.shape[1]), weight, make.either(None, bias)
+
+
+def quantised(make):
+    bits, group = make.either(4, 8), make.either(32, 64, 128)
+    groups, features = make.width(30), make.width(2000)
+    weight = quantized_linear.make_weight(make, features, groups, group, bits, packed=True)
+    return make(make.width(60), groups * group), *weight, None, bits
+
+
+def projection(make):
+    return make.either(blocks.make_plain, blocks.make_int8, blocks.make_int4)
+
+
+def mlp_block(make):
+    hidden, inner, kind = make.width(1500, 32), make.width(3000, 32), projection(make)
+    layers = kind(make, inner, hidden), kind(make, inner, hidden), kind(make, hidden, inner)
+    return make(make.width(16), hidden), make(hidden), *(x for layer in layers for x in layer)
+
+
+def output_block(make):
+    tokens, size, hidden = make.width(16), make.width(3000, 32), make.width(3000)
+    return make(tokens, size), make(tokens, hidden), *projection(make)(make, hidden, size)
+
+
+def qkv(make):
+    x, heads, size = (
+        make(make.width(8), 1, make.width(1500, 32)),
+        make.width(4),
+        make.width(200, 16),
+    )
+    counts = heads * make.width(8), heads
+    return *qkv_block._sample(make, x, projection(make), counts, size, (1, size), 9), 4
+
+
+def delta(make):
+    x, heads, size = (
+        make(make.width(8), 1, make.width(1500, 32)),
+        make.width(6),
+        make.width(120, 16),
+    )
+    return tuple(delta_block._sample(make, x, (heads, 2 * heads), (size, size)).values())
+
+
+def delta_rule(make):
+    heads, sizes = make.width(4), (make.width(130), make.width(130))
+    return *gated_delta_rule._sample(make, 1, make.width(200), (heads, 2 * heads), sizes), True
+
+
+def convolution(make):
+    channels = make.width(9000)
+    return make(1, make.width(100), channels).mT, make(channels, make.size(2, 4)), make(channels)
+
+
+def experts(make):
+    sizes = {"hidden": make.width(1500, 16), "inner": make.width(800, 16), "top_k": make.size(1, 5)}
+    return moe_experts.make_layer(make, make.width(100), count=make.size(5, 9), **sizes)
+
+
+def route(make):
+    logits = make(make.width(200), 8 + make.width(400), dtype=torch.float32)
+    return logits, make.size(1, 9), make.either("softmax", "sigmoid"), make.either(False, True)
+
+
+def loss(make):
+    sizes = {"words": 2 + make.width(20000), "hidden": make.width(1000)}
+    head = linear_cross_entropy.make_head(make, make.width(300), **sizes)
+    return *head, make.either(None, make(sizes["words"])), "sum", -100, make.either(0.0, 0.1)
+
+
+def streams(make):
+    return make.width(150), make.size(2, 5), make.width(3000)
+
+
+def logits(make):
+    ranks = make(make.width(8), 60 + make.width(100_000), dtype=torch.float64).argsort()
+    return (ranks / -8).to(make.dtype), 0.7, make.size(1, 50)
+
+
+CALLS = {
+    "rms_norm": lambda make: rows(make, 1, weights=1),
+    "add_rms_norm": lambda make: rows(make, 2, weights=1),
+    "gated_rms_norm": lambda make: rows(make, 2, weights=1),
+    "swiglu": lambda make: rows(make, 2),
+    "geglu": lambda make: rows(make, 2),
+    "rope": rope,
+    "qk_norm_rope": qk_norm_rope,
+    "attention": attention,
+    "paged_attention": paged,
+    "linear": linear,
+    "quantized_linear": quantised,
+    "mlp_block": mlp_block,
+    "output_block": output_block,
+    "qkv_block": qkv,
+    "delta_block": delta,
+    "gated_delta_rule": delta_rule,
+    "causal_conv1d": convolution,
+    "moe_experts": experts,
+    "moe_route": route,
+    "linear_cross_entropy": loss,
+    "mhc_pre": lambda make: (*mhc_pre._arguments(make, *streams(make)), 3),
+    "mhc_post": lambda make: mhc_post._arguments(make, *streams(make)),
+    "filter_logits": logits,
+}
+# The seeds that have shown a fault.
+KNOWN = [("rope", 2), ("linear_cross_entropy", 3), ("mhc_pre", 13)]
+SEEDS = range(int(os.environ.get("WIDTH_SEEDS", "1")))
+# These have no backward kernel.
+FORWARD_ONLY = {"paged_attention", "filter_logits", "linear", *(x for x in CALLS if "block" in x)}
+
+
+@pytest.mark.parametrize(("name", "seed"), sorted({*itertools.product(CALLS, SEEDS), *KNOWN}))
+def test_an_odd_width(npu, name, seed):
+    (op,) = [op for op in library_ops() if op.name == name]
+    rng = random.Random(f"{name} {seed}")
+    args = op.with_defaults(CALLS[name](Odd(rng.choice(KERNEL_DTYPES), rng)))
+    with pypto_ops.record() as calls:
+        check_call(op, args, npu)
+        if name not in FORWARD_ONLY:
+            check_backward(op, args, npu)
+    fallbacks = {call.op for call in calls if call.fallback}
+    assert calls
+    assert fallbacks <= {"_quantized_linear_scale_backward"}  # It has no kernel.
