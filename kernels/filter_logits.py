@@ -15,6 +15,7 @@ from pypto_ops.kernels._common import (
     as_rows,
     cast_to,
     jit_options,
+    on_chip,
     pto_dtype,
     scalar_tensor,
 )
@@ -25,7 +26,7 @@ TILE = 8192
 # Sorting a tile takes seven times its size on chip.
 SORTED_TILE = 2048
 MAX_TOP_K = 512
-# The running count's task takes four operations for each tile of a row, and the workspace 3.5 MB.
+# The largest task and the workspace both grow with a row, and at this width near a card's limits.
 MAX_WIDTH = 48 * TILE
 # A running count folds the row into lines of this length.
 LINE = 64
@@ -37,6 +38,11 @@ def _count(condition: pypto.Tensor) -> pypto.Tensor:
 
 def _least(condition: pypto.Tensor, best: pypto.Tensor) -> pypto.Tensor:
     return pypto.amin(pypto.where(condition, best, math.inf), -1, True)
+
+
+def _cumsum(values: pypto.Tensor, axis: int) -> pypto.Tensor:
+    """PyPTO 0.2.1's ``cumsum`` overwrites its operand, so it gets a copy."""
+    return pypto.cumsum(on_chip(values), axis)
 
 
 def _set_row_tiles(width: int) -> None:
@@ -51,7 +57,7 @@ def _running_count(marks: pypto.Tensor) -> pypto.Tensor:
     lines = pypto.reshape(marks, [marks.shape[1] // LINE, LINE])
     pypto.set_vec_tile_shapes(TILE // LINE, LINE)
     totals = pypto.sum(lines, 0, True)
-    counts = pypto.cumsum(lines, 0) + (pypto.cumsum(totals, -1) - totals)
+    counts = _cumsum(lines, 0) + (_cumsum(totals, -1) - totals)
     _set_row_tiles(marks.shape[1])
     return pypto.reshape(counts, marks.shape)
 
@@ -79,7 +85,7 @@ def _without_tail(
         return pypto.le(pypto.where(pypto.lt(rank, float(min_keep)), 1.0, remaining - limit), 0.0)
 
     ranks = pypto.reshape(pypto.arange(0.0, float(best.shape[1]), 1.0), best.shape)
-    gone = goes(weights - pypto.cumsum(weights, -1) + total, ranks)
+    gone = goes(weights - _cumsum(weights, -1) + total, ranks)
     edge = pypto.amin(pypto.where(gone, math.inf, best), -1, True)
 
     is_tied = pypto.eq(scores - edge, 0.0)
