@@ -22,6 +22,7 @@ from pypto_ops.kernels._attention import (
     TILE_ELEMENTS,
     check_scale,
     exceeds,
+    is_ragged,
     product,
     shares,
     window,
@@ -71,6 +72,13 @@ class HeadSpec:
     size: int
     value_size: int
     scale: float
+    fill_a_tile: bool  # Whether one sequence's queries do.
+
+    @classmethod
+    def of(cls, query: torch.Tensor, key_heads: int, value_size: int, scale: float) -> "HeadSpec":
+        count, size = query.shape[1], query.shape[-1]
+        fill_a_tile = count >= MOST_ROWS and not is_ragged(size)
+        return cls(query.dtype, count // key_heads, size, value_size, scale, fill_a_tile)
 
     def __post_init__(self) -> None:
         check_scale(self.scale)
@@ -140,12 +148,6 @@ class Decoder(ABC):
         start = span * split.keys
         return [start, (self.length(row) - start).min(split.keys)]
 
-    def scores(self, row: pypto.SymInt, key: pypto.Tensor, keys: pypto.SymInt) -> pypto.Tensor:
-        heads = self.heads
-        shape, valid = [heads.rows, aligned(heads.size)], [heads.rows, heads.size]
-        queries = staged(window(self.query, [row, 0], shape, valid))
-        return product(queries, key, FP32, transposed=True)
-
     def hide(
         self, scores: pypto.Tensor, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt
     ) -> pypto.Tensor:
@@ -157,6 +159,18 @@ class Decoder(ABC):
         shorter = self.splits[which - 1].reach if which else 0
         is_taken = exceeds(length, shorter) * (1 - exceeds(length, split.reach))
         return is_taken * ((length + split.keys - 1) // split.keys)
+
+    def _scores(self, row: pypto.SymInt, key: pypto.Tensor, keys: pypto.SymInt) -> pypto.Tensor:
+        """A cube core loads 16 queries at least, so the last tiles begin early or are staged."""
+        rows, size = self.heads.rows, self.heads.size
+        if not self.heads.fill_a_tile:
+            queries = window(self.query, [row, 0], [rows, aligned(size)], [rows, size])
+            return product(staged(queries), key, FP32, transposed=True)
+        first = (self.query.shape[0] - MOST_ROWS).min(row)
+        queries = pypto.view(self.query, [MOST_ROWS, size], [first, 0])
+        scores = pypto.tensor([MOST_ROWS, key.shape[0]], FP32)
+        pypto.assemble(product(queries, key, FP32, transposed=True), [0, 0], scores)
+        return window(scores, [row - first, 0], [rows, key.shape[0]], [rows, keys])
 
     def _keep(self, row: pypto.SymInt, slot: pypto.SymInt, *parts: pypto.Tensor) -> None:
         """Stores sums, top and total."""
@@ -172,7 +186,7 @@ class Decoder(ABC):
         # Each product is one task, since the scheduler takes longer over a task than a core does.
         pypto.set_pass_options(cube_l1_reuse_setting={-1: 16}, vec_nbuffer_setting={-1: 8})
         key, value = read(row, start, keys, split.keys)
-        scores = self.scores(row, key, keys)
+        scores = self._scores(row, key, keys)
         pypto.set_vec_tile_shapes(min(heads.rows, TILE_ELEMENTS // 2 // width), width)
         scores = self.hide(scores * heads.scale, row, start, keys)
         top = pypto.maximum(pypto.amax(scores, -1, keepdim=True), FLOOR)

@@ -316,10 +316,11 @@ def _kernel(variant: Variant, scale: float) -> Kernel:
     heads, key_heads = variant.heads, variant.heads // variant.group
     size, value_size = variant.size, variant.value_size
     # A wide head's products are long enough as they are.
-    tiles, products = TILES_PER_TASK, PRODUCT_TILES_PER_TASK if max(size, value_size) <= 256 else 1
+    is_wide = max(size, value_size) > 256
+    tiles, products = TILES_PER_TASK, 1 if is_wide else PRODUCT_TILES_PER_TASK
     # A row's bytes for each score and each element of a head, fitted to what PyPTO asks for.
-    score_bytes = 10 + 3 * variant.dtype.itemsize
-    element_bytes = 64 + 8 * variant.dtype.itemsize + 16 * is_ragged(size, value_size)
+    score_bytes = 8 + 3 * variant.dtype.itemsize
+    element_bytes = 48 + 12 * variant.dtype.itemsize + 16 * (is_wide + is_ragged(size, value_size))
     step_bytes = ROWS * (score_bytes * KEYS + element_bytes * aligned(max(size, value_size)))
 
     @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))

@@ -1,8 +1,8 @@
 """`attention` for one query, in one launch that reads the cache where it lies.
 
-A cube core loads whole tiles, which must not pass the end of a tensor's storage. So a tile of
-queries begins early where it must, and of several spans the first is the short one. A lone span
-whose tile would pass the end is staged, as is every span of a head that is narrower than its tile.
+A cube core loads whole tiles, which must not pass the end of a tensor's storage. So of several
+spans the first is the short one. A lone span whose tile would pass the end is staged, as is every
+span of a head that is narrower than its tile.
 """
 
 import functools
@@ -21,7 +21,6 @@ from pypto_ops.kernels._attention import (
     mask_type,
     masked,
     operand,
-    product,
     unexpanded,
     window,
 )
@@ -52,7 +51,6 @@ class _Slices(Decoder):
     mask_has_heads: bool
     batch: pypto.SymbolicScalar
     spare: pypto.SymbolicScalar  # The rows of storage that follow both caches.
-    queries_fill_a_tile: bool
 
     def length(self, row: pypto.SymInt) -> pypto.SymbolicScalar:
         return self.keys
@@ -101,15 +99,6 @@ class _Slices(Decoder):
         for _ in pypto.loop(1 - exceeds(self.keys, lone[-1].keys) - in_place):
             self.attend(row, 0, lone[-1], self._read_staged)
 
-    def scores(self, row: pypto.SymInt, key: pypto.Tensor, keys: pypto.SymInt) -> pypto.Tensor:
-        if not self.queries_fill_a_tile:
-            return super().scores(row, key, keys)
-        first, rows = (self.query.shape[0] - FEW_ROWS).min(row), self.heads.rows
-        queries = pypto.view(self.query, [FEW_ROWS, self.heads.size], [first, 0])
-        scores = pypto.tensor([FEW_ROWS, key.shape[0]], FP32)
-        pypto.assemble(product(queries, key, FP32, transposed=True), [0, 0], scores)
-        return window(scores, [row - first, 0], [rows, key.shape[0]], [rows, keys])
-
     def hide(
         self, scores: pypto.Tensor, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt
     ) -> pypto.Tensor:
@@ -134,9 +123,7 @@ def _splits(heads: HeadSpec) -> list[Split]:
 
 
 @functools.cache
-def _kernel(
-    heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: bool, queries_fill_a_tile: bool
-) -> Kernel:
+def _kernel(heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: bool) -> Kernel:
     dtype, dynamic, splits = pto_dtype(heads.dtype), pypto.DYNAMIC, _splits(heads)
     size, value_size = heads.size, heads.value_size
     staged_keys = splits[-1 if is_ragged(size, value_size) else 1].keys
@@ -156,8 +143,7 @@ def _kernel(
     ):
         seen = mask if mask_dtype is not None else None
         slices = key, value, sizes.shape[1], seen, mask_has_heads, sizes.shape[0]
-        ends = room.shape[0] - 1, queries_fill_a_tile
-        _Slices(heads, splits, query, by_query, by_span, out, *slices, *ends).run()
+        _Slices(heads, splits, query, by_query, by_span, out, *slices, room.shape[0] - 1).run()
 
     return attention_decode_kernel
 
@@ -180,18 +166,17 @@ def decode(
     scale: float,
 ) -> torch.Tensor:
     """Attends to the first ``keys`` keys."""
-    batch, count, _, size = query.shape
-    heads = HeadSpec(query.dtype, count // key.shape[1], size, value.shape[3], scale)
+    batch, count, _, _ = query.shape
+    heads = HeadSpec.of(query, key.shape[1], value.shape[3], scale)
     rows, caches = as_rows(query), [cache_rows(cache[:, :, :keys]) for cache in (key, value)]
     check_size(*caches)
     partials = scratch(rows, heads, _splits(heads), keys)
     sizes = caches[0].as_strided((batch, keys), (keys, 1))
-    fill_a_tile = count >= FEW_ROWS and not is_ragged(size)
     if mask is None:
-        kernel, seen = _kernel(heads, None, False, fill_a_tile), sizes
+        kernel, seen = _kernel(heads, None, False), sizes
     else:
         mask = unexpanded(mask, keys)
-        kernel, seen = _kernel(heads, mask.dtype, mask.shape[1] > 1, fill_a_tile), as_rows(mask)
+        kernel, seen = _kernel(heads, mask.dtype, mask.shape[1] > 1), as_rows(mask)
     out = query.new_empty(batch * count, heads.value_size)
     launch(kernel, rows, *caches, seen, sizes, _room(caches), *partials, out)
     return out.view(batch, 1, count, -1).transpose(1, 2)

@@ -294,7 +294,7 @@ def paged_attention(
         query, key_cache, value_cache, block_table, query[..., :1].expand(-1, -1, value_size)
     )
     scale = scale_or_default(query[None], scale)
-    heads = HeadSpec(query.dtype, count // key_heads, size, value_size, scale)
+    heads = HeadSpec.of(query, key_heads, value_size, scale)
     layout = _Layout(heads, key_heads, block_size)
     caches = (as_rows(cache.flatten(2)) for cache in (key_cache, value_cache))
     shared = *caches, block_table.contiguous(), lengths.contiguous()

@@ -39,11 +39,11 @@ def by_sdpa(query, counts, *dense):
     return [torch.cat(results, 1).transpose(0, 1)]
 
 
-def assert_as_sdpa(lengths, counts=None, device="cpu", dtype=torch.float32, **layout):
+def assert_as_sdpa(lengths, counts=None, device="cpu", dtype=torch.float32, heads=4, **layout):
     dense, paged = scattered(lengths, dtype=dtype, **layout)
     starts = [ints([0, *itertools.accumulate(counts)])] if counts else []
     counts = counts or [1] * len(lengths)
-    query = torch.randn(sum(counts), 4, paged[0].shape[3]).to(dtype)
+    query = torch.randn(sum(counts), heads, paged[0].shape[3]).to(dtype)
     with pypto_ops.record() as calls:
         out = ops.paged_attention(*(x.to(device) for x in (query, *paged, *starts)))
     assert_computes([out], by_sdpa, (query, counts, *dense))
@@ -59,7 +59,9 @@ def test_blocks_of_any_size(isa, block_size, dtype):
 
 
 @pytest.mark.parametrize(
-    "layout", [{}, {"block_size": 128, "size": 128, "dtype": torch.bfloat16}], ids=["16", "128"]
+    "layout",
+    [{}, {"block_size": 128, "size": 128, "dtype": torch.bfloat16, "heads": 18}],
+    ids=["16", "128"],
 )
 def test_npu_decodes_short_and_long_sequences_in_one_launch(npu, layout):
     calls = assert_as_sdpa([1, 128, 0, 129, 513, 1100], device=npu, **layout)
