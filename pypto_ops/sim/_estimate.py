@@ -90,8 +90,8 @@ def launch_cycles(tasks: Iterable[Task], cycles: Mapping[str, int]) -> int:
 
 
 def _graph(tasks: list[Task], cycles: Mapping[str, int]) -> str:
-    """In the format that the cost model reads tasks of fixed length from."""
-    awaited = Counter(number for task in tasks for number in task.successors)
+    """The cost model's format for tasks of fixed length, in which a repeated edge counts once."""
+    awaited = Counter(number for task in tasks for number in set(task.successors))
     return json.dumps(
         [
             {
@@ -112,7 +112,9 @@ def _batch_cycles(graph: str) -> int:
         (file.parent / "graph.json").write_text(graph)
         command = [_host_build.timer(), Path("graph.json"), file]
         environment = _host_build.environment(file.parent)
-        if subprocess.run(command, cwd=file.parent, env=environment, capture_output=True).returncode:
+        if subprocess.run(
+            command, cwd=file.parent, env=environment, capture_output=True
+        ).returncode:
             raise RuntimeError("PyPTO's cost model failed on the launch's task graph")
 
     return int(cached(f"cycles/{digest(graph)}", save).read_text())
