@@ -180,7 +180,8 @@ def combine_axis(wanted: bool, tile: Sequence[int], *shapes: Sequence[int]) -> N
     for shape in shapes:
         heights, widths = ({min(shape[i], tile[i]), shape[i] % tile[i]} for i in (-2, -1))
         for height, width in itertools.product(heights, widths):
-            wanted &= width != 1 and (height, aligned(width, itemsize=4)) not in _LIKE_A_BLOCK
+            padded = {(height, aligned(width, itemsize)) for itemsize in (2, 4)}
+            wanted &= width != 1 and padded.isdisjoint(_LIKE_A_BLOCK)
     pypto.experimental.set_operation_options(combine_axis=wanted)
 
 

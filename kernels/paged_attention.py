@@ -70,8 +70,11 @@ class _Layout:
 
 
 def _within(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.SymbolicScalar:
-    """From 0 to ``most``, whether `max` is signed or not."""
-    return number.max(0).min(most)
+    """From 0 to ``most``, whether `max` is signed or not.
+
+    The result must not be a bare `min`: PyPTO 0.2.1 drops an operand of a `min` of a `min`.
+    """
+    return number.max(0) - excess(number, most)
 
 
 def _is_outside(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.SymbolicScalar:
