@@ -58,10 +58,11 @@ def jit_options(steps_in_flight: int | None = None) -> dict[str, Any]:
     """
     # A kernel that names no run mode silently computes nothing where CANN is not set up.
     options = {"run_mode": pypto.RunMode.NPU}
+    if pypto_version() != SIMULATED_PYPTO:
+        # Later releases keep workspace for 128 steps by default, and reserve more for each.
+        steps_in_flight = 10 if steps_in_flight is None else max(steps_in_flight * 2 // 3, 1)
     if steps_in_flight is not None:
         options["stitch_function_max_num"] = steps_in_flight
-    elif pypto_version() != SIMULATED_PYPTO:
-        options["stitch_function_max_num"] = 10  # Later releases would keep workspace for 128.
     # PyPTO's master branch defaults to a new front end. The kernels are written for the old one.
     if "new_ir" in inspect.signature(pypto.frontend.jit).parameters:
         return {"runtime_options": options, "new_ir": False}

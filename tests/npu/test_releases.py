@@ -85,7 +85,8 @@ def test_dtypes_are_still_checked(jit_options):
 
 def test_the_workspace_does_not_grow_with_the_newer_default(jit_options):
     assert jit_options()["runtime_options"]["stitch_function_max_num"] == 10
-    assert jit_options(64)["runtime_options"]["stitch_function_max_num"] == 64
+    assert jit_options(96)["runtime_options"]["stitch_function_max_num"] == 64
+    assert jit_options(1)["runtime_options"]["stitch_function_max_num"] == 1
 
 
 def test_the_simulator_refuses_another_release(monkeypatch):
