@@ -72,6 +72,7 @@ def _lines(found: Findings) -> Iterator[str]:
     notes = [
         f"patch skipped {s.op} in {s.modules} of the modules: {s.reason}" for s in found.skipped
     ]
+    notes += [f"no cycles for {op}: {reason}" for op, reason in sorted(found.untimed.items())]
     notes += [f"not run: {name}: {reason}" for name, reason in found.not_run.items()]
     notes += [f"error: {name}: {reason}" for name, reason in found.errors.items()]
     yield from ["", *notes] if notes else []

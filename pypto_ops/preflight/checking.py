@@ -1,6 +1,7 @@
 """Compiles each variant in full, and holds its launches to a card's rules."""
 
 import os
+import re
 import threading
 from collections.abc import Container, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -18,6 +19,7 @@ _MOST_THREADS = 4
 class Verdict(NamedTuple):
     cycles: int | None = None
     fault: str | None = None
+    untimed: str | None = None  # Why the cost model gave no cycles.
 
 
 def by_variant(launches: Iterable[Launch]) -> list[list[Launch]]:
@@ -61,8 +63,14 @@ class _Checker(threading.local):
             self._runner = Rehearser()
         try:
             tasks = self._runner.rehearse(launch.call, program)
-            if launch not in self._timed:
-                return Verdict()
-            return Verdict(launch_cycles(tasks, task_cycles(launch.call, program)))
         except RuntimeError as error:
             return Verdict(fault=str(error))
+        if launch not in self._timed:
+            return Verdict()
+        try:
+            return Verdict(launch_cycles(tasks, task_cycles(launch.call, program)))
+        except RuntimeError as error:  # A card runs what the cost model cannot.
+            lacking = re.search(r"No pipe type .* opcode=(\w+)", str(error))
+            return Verdict(
+                untimed=f"PyPTO's cost model lacks {lacking[1]}" if lacking else str(error)
+            )

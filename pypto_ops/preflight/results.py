@@ -11,7 +11,7 @@ class OpUse:
     calls: int
     launches: int
     variants: int
-    # None if a launch has a fault, or the phase is not timed.
+    # None if a launch has a fault or the cost model cannot take it, or the phase is not timed.
     modelled_cycles: int | None
     # The count of calls that ran ATen instead, by reason.
     fallbacks: dict[str, int]
@@ -58,3 +58,5 @@ class Findings:
     phases: list[Phase] = field(default_factory=list)
     variants: int = 0
     faults: list[Fault] = field(default_factory=list)
+    # Why the cost model gave no cycles, by op.
+    untimed: dict[str, str] = field(default_factory=dict)

@@ -49,6 +49,7 @@ def survey(name: str, *, train: bool, all_ops: bool, progress: Progress) -> Find
         progress(done, len(variants), f"checked {next(iter(found)).op}")
     findings.variants = len(variants)
     findings.faults = _faults(phases, verdicts)
+    findings.untimed = {each.op: v.untimed for each, v in verdicts.items() if v.untimed}
     findings.phases = [
         Phase(key, _uses(phases[key], {} if key in untimed else verdicts))
         for key in sorted(phases, key=untimed.__contains__)

@@ -72,7 +72,8 @@ def message(kernel: Kernel, failure: Failure, folder: Path) -> str:
     console = re.sub(r".*python3:? .*\n", "", console)
     logged = _LOGGED_ERROR.findall(console)
     if failure == CRASH:
-        logged += console.splitlines()[-_MAX_LINES:]
+        lines = [text for text in console.splitlines() if not _NATIVE_FRAME.match(text)]
+        logged += lines[-_MAX_LINES:]
     details = dict.fromkeys(text.strip() for text in reason[:_MAX_LINES] + logged[:_MAX_LINES])
     return "\n".join(
         [

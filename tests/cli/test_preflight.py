@@ -17,7 +17,9 @@ from pypto_ops.npu.launch import capture, execute, intercept, is_simulated
 from pypto_ops.preflight import checking, workloads
 from pypto_ops.preflight.model import build, read_config
 from pypto_ops.preflight.tracing import Launch, Tracer
+from pypto_ops.sim._estimate import Rehearser
 from pypto_ops.sim._hollow import hollow
+from pypto_ops.sim._program import program_for
 from scripts import preflight_models
 from scripts.preflight_models import MODELS, quantised, write_config
 
@@ -163,6 +165,30 @@ def test_cycles_are_close_to_the_full_models():
     (verdicts,) = checking.check([[launch]], {launch})
     full = pypto_ops.sim.profile(launch.call.kernel, *launch.call.tensors)
     assert verdicts[launch].cycles == pytest.approx(full.cycles, rel=0.05)
+
+
+def test_a_graph_with_repeated_edges_is_timed():
+    """The loss's steps wait for each other through several tensors."""
+    x, weight = (torch.zeros(n, 1024, dtype=torch.bfloat16, device="npu") for n in (301, 1000))
+    with capture() as calls:
+        target = torch.zeros(301, dtype=torch.long, device="npu")
+        torch.ops.pypto.linear_cross_entropy(x.requires_grad_(), weight, target)
+    launch = Launch("linear_cross_entropy", *calls)
+    tasks = Rehearser().rehearse(launch.call, program_for(launch.call))
+    assert any(len(set(task.successors)) < len(task.successors) for task in tasks)
+    (verdicts,) = checking.check([[launch]], {launch})
+    assert verdicts[launch].cycles > 0
+
+
+def test_what_the_cost_model_lacks_is_no_fault():
+    x, scale = torch.zeros(1, 64, device="npu"), torch.ones(8, 2, device="npu")
+    with capture() as calls:
+        weight = torch.zeros(8, 8, dtype=torch.int32, device="npu")
+        torch.ops.pypto.quantized_linear(x, weight, scale, bits=4)
+    launch = Launch("quantized_linear", *calls)
+    (verdicts,) = checking.check([[launch]], {launch})
+    assert (verdicts[launch].fault, verdicts[launch].cycles) == (None, None)
+    assert verdicts[launch].untimed == "PyPTO's cost model lacks GATHER_MASK"
 
 
 def int8_by_torchao():
