@@ -114,3 +114,18 @@ def test_tokens_beyond_the_limit_fall_back(name, npu):
     reasons = [call.fallback for call in calls if name in call.op]
     assert len(reasons) == 3
     assert all(f"more than {_rows.MAX_WIDTH}" in reason for reason in reasons)
+
+
+@pytest.mark.parametrize(
+    ("name", "style", "dtype"),
+    [
+        ("rms_norm", "one_plus", torch.bfloat16),
+        ("rms_norm", "cast_first", torch.float32),
+        ("add_rms_norm", "one_plus", torch.bfloat16),
+    ],
+)
+def test_backward_of_a_norm_that_weights_unrounded_values(name, style, dtype, npu):
+    """301 rows take the largest group of tiles, where `combine_axis` would misread a column."""
+    op = OPS[getattr(ops, name).default]
+    inputs = torch.randn(1 + (name != "rms_norm"), 301, 4096).to(dtype)
+    check_backward(op, (*inputs, torch.randn(4096).to(dtype), 1e-6, style), npu)
