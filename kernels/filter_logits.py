@@ -27,7 +27,7 @@ TILE = 8192
 SORTED_TILE = 2048
 MAX_TOP_K = 512
 # The largest task and the workspace both grow with a row, and at this width near a card's limits.
-MAX_WIDTH = 48 * TILE
+MAX_WIDTH = 40 * TILE
 # A running count folds the row into lines of this length.
 LINE = 64
 

@@ -86,5 +86,5 @@ def test_the_widest_row_fits_a_card_and_a_wider_one_is_declined(npu, fits_a_card
     with capture() as launches:
         kernel.filter_logits(widest, 0.7, kernel.MAX_TOP_K, 0.95, 1)
     fits_a_card(*launches)
-    with pytest.raises(pypto_ops.Unsupported, match="at most 393216 logits"):
+    with pytest.raises(pypto_ops.Unsupported, match="at most 327680 logits"):
         kernel.filter_logits(wider, 0.7, 20, 0.95, 1)
