@@ -101,7 +101,8 @@ def _compressed_tensors(model: Model, quantizer: Any) -> None:
     """The layers have their stored form already, and lack only the shape that a checkpoint has."""
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear) and hasattr(layer, "weight_shape"):
-            layer.weight_shape.data.copy_(torch.tensor([layer.out_features, layer.in_features]))
+            shape = torch.tensor([layer.out_features, layer.in_features])
+            layer.get_parameter("weight_shape").data.copy_(shape)
 
 
 def _torchao(model: Model, quantizer: Any) -> None:

@@ -105,11 +105,12 @@ def task_library(name: str, source: str) -> Path:
     """The generated tasks of the kernel of this name, as a library for the runner to load."""
 
     def make(target: Path) -> None:
-        flags = (*_TASK_FLAGS, *_include_flags(_task_headers()), "-fmax-errors=5", "-shared", "-s")
+        flags = [*_TASK_FLAGS, *_include_flags(_task_headers()), "-fmax-errors=5", "-shared", "-s"]
         try:
             compile_cxx(
                 f"the generated code of kernel '{name}' for the host",
-                *(*flags, "-nostdlib", "-Wl,-Bsymbolic", "-x", "c++", "-", "-o", target),
+                *flags,
+                *("-nostdlib", "-Wl,-Bsymbolic", "-x", "c++", "-", "-o", target),
                 source=f'#include "task.h"\n{source}',
             )
         except BuildFailed as failure:
