@@ -1,7 +1,9 @@
 """A kernel variant as PyPTO compiles it for a card: its control program, and its tasks' C++."""
 
+import errno
 import os
 import re
+import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -71,11 +73,15 @@ def _generate(
     os.environ["ASCEND_HOME_PATH"] = str(Path("cann").absolute())
     require("pypto").pypto_impl.SetPassDefaultConfig("print_program", True)
     with compiled(kernel, buffers, constants, "CODEGEN_INSTRUCTION") as (_, folder):
+        control = (folder / "program.tifwkbin").read_bytes()
+        # PyPTO ignores a write that fails, and what is left of its files must not be cached.
+        if not control or not shutil.disk_usage(folder).free:
+            raise OSError(errno.ENOSPC, "PyPTO could not write its files", str(folder))
         symbols = (folder / "kernel_aicpu" / "expression_0.h").read_text()
         positions = re.findall(r"^#define (?:ARG|INDEX|VALUE)_.*\n", symbols, re.MULTILINE)
         tasks = dict(_for_the_host(file.read_text()) for file in folder.glob("kernel_aicore/*.cpp"))
         source = "".join([*positions, *(tasks[name] for name in sorted(tasks))])
-        return (folder / "program.tifwkbin").read_bytes(), source
+        return control, source
 
 
 def _for_the_host(file: str) -> tuple[str, str]:

@@ -240,3 +240,12 @@ def test_a_read_only_cache_is_read_and_new_entries_go_elsewhere(monkeypatch):
     assert not _program.program_for(new).tasks.is_relative_to(folder)
     sim.run(new.kernel, x, out, engine="code")
     assert (out == 198).all()
+
+
+def test_a_compile_on_a_full_disk_is_not_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(_program.shutil, "disk_usage", lambda _: types.SimpleNamespace(free=0))
+    call = KernelCall.bind(make_kernel(), (torch.ones(8, 64), torch.ones(8, 64)))
+    with pytest.raises(RuntimeError, match="could not write its files"):
+        _program.program_for(call)
+    assert not list(tmp_path.rglob("program.bin"))
