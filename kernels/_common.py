@@ -172,6 +172,11 @@ def keep_cube_tasks_apart() -> None:
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
 
 
+def no_combine_axis() -> None:
+    """Call it first in a kernel that does not set the option itself. PyPTO 0.2.1 has it on."""
+    pypto.experimental.set_operation_options(combine_axis=False)
+
+
 def combine_axis(wanted: bool, tile: Sequence[int], *shapes: Sequence[int]) -> None:
     """Broadcast along the last axis on the vector unit, not row by row through the scalar unit.
 

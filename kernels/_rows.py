@@ -20,6 +20,7 @@ from pypto_ops.kernels._common import (
     combine_axis,
     fuse_into_one_task,
     load_rows,
+    no_combine_axis,
     on_chip,
     part_of,
     widened,
@@ -207,9 +208,9 @@ class Normed:
     def backward(self, grad: Pieces, block: RowBlock, sums: pypto.Tensor) -> Pieces:
         """The gradient of x. The block's share of the weight's goes to ``sums``."""
         if self.style and self.unit.dim == 2 and self.weighted is self.unit:
-            # With no cast in between, the sum down the rows makes PyPTO withdraw the option from
-            # only some of the columns, and it then reads one of them in the wrong layout.
-            combine_axis(False, ())
+            # With no cast in between, the sum down the rows makes PyPTO withdraw `combine_axis`
+            # from only some of the columns, and it then reads one of them in the wrong layout.
+            no_combine_axis()
         scaled, units, dots = {}, {}, []
         for first, piece in grad.items():
             columns = -1, first, piece.shape[-1]

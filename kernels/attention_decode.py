@@ -31,6 +31,7 @@ from pypto_ops.kernels._common import (
     check_size,
     excess,
     jit_options,
+    no_combine_axis,
     pto_dtype,
     staged,
     steps_within_workspace,
@@ -141,6 +142,7 @@ def _kernel(heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: boo
         by_span: pypto.Tensor([dynamic, heads.partial_width], FP32),
         out: pypto.Tensor([dynamic, value_size], dtype),
     ):
+        no_combine_axis()
         seen = mask if mask_dtype is not None else None
         slices = key, value, sizes.shape[1], seen, mask_has_heads, sizes.shape[0]
         _Slices(heads, splits, query, by_query, by_span, out, *slices, room.shape[0] - 1).run()

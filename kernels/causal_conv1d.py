@@ -22,6 +22,7 @@ from pypto_ops.kernels._common import (
     from_columns,
     fuse_into_one_task,
     jit_options,
+    no_combine_axis,
     on_chip,
     part_of,
     pto_dtype,
@@ -102,6 +103,7 @@ def _sequence_kernel(
         weights: pypto.Tensor([weight_rows, channels], FP32),
         out: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
     ):
+        no_combine_axis()
         batch = starts.shape[0] // window_rows
         tokens = x.shape[0] // batch
         for b in pypto.loop(batch):
@@ -131,6 +133,7 @@ def _packed_kernel(
         table: pypto.Tensor([pypto.DYNAMIC, 3], pypto.DT_INT32),
         out: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
     ):
+        no_combine_axis()
         for tile in tiling.packed(x, weights, table):
             total = _conv.convolve(tile.terms(x, tiling.tokens), tile.weights)
             tile.store(silu(total) if activate else total, out)
@@ -178,6 +181,7 @@ def _step_kernel(
         out: pypto.Tensor([pypto.DYNAMIC, packed], dtype),
         next_state: pypto.Tensor([pypto.DYNAMIC, packed * size], state_dtype),
     ):
+        no_combine_axis()
         packs = weight.shape[0]
         for b in pypto.loop(x.shape[0] // packs):
             for pack in pypto.loop(0, packs, count):

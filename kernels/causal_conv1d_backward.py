@@ -15,6 +15,7 @@ from pypto_ops.kernels._common import (
     as_rows,
     check_size,
     jit_options,
+    no_combine_axis,
     part_of,
     pto_dtype,
     sigmoid_divisor,
@@ -66,6 +67,7 @@ def _kernel(
         grad_x: pypto.Tensor([pypto.DYNAMIC, channels], dtype),
         sums: pypto.Tensor([pypto.DYNAMIC, channels], FP32),
     ):
+        no_combine_axis()
         for tile in (
             tiling.packed(x, weights, table)
             if packed

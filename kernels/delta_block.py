@@ -21,6 +21,7 @@ from pypto_ops.kernels._common import (
     fuse_into_one_task,
     jit_options,
     load_rows,
+    no_combine_axis,
     ones_like,
     sigmoid_divisor,
 )
@@ -111,6 +112,7 @@ def _products_kernel(
         g: pypto.Tensor([pypto.DYNAMIC, a.features], FP32),
         beta: pypto.Tensor([pypto.DYNAMIC, b.features], FP32),
     ):
+        no_combine_axis()
         layers = [
             Layer(stages[0].products[0], qkv_words, qkv_scale, qkv_zeros, qkv_bias),
             Layer(stages[1].products[0], z_words, z_scale, z_zeros, z_bias),

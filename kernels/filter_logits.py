@@ -15,6 +15,7 @@ from pypto_ops.kernels._common import (
     as_rows,
     cast_to,
     jit_options,
+    no_combine_axis,
     on_chip,
     pto_dtype,
     scalar_tensor,
@@ -125,6 +126,7 @@ def _kernel(dtype: pypto.DataType, width: int, k: int, min_keep: int, cuts_tail:
         tail: pypto.Tensor([1, 1], FP32),
         out: pypto.Tensor([pypto.DYNAMIC, width], dtype),
     ):
+        no_combine_axis()
         for row in pypto.loop(logits.shape[0]):
             line = pypto.view(logits, [1, width], [row, 0], valid_shape=[1, width])
             result = _filtered(line, temperature, tail if cuts_tail else None, k, min_keep)

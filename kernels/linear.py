@@ -24,6 +24,7 @@ from pypto_ops.kernels._common import (
     jit_options,
     keep_cube_tasks_apart,
     load_rows,
+    no_combine_axis,
     pto_dtype,
     staged,
     steps_within_workspace,
@@ -115,6 +116,7 @@ def _kernel(torch_dtype: torch.dtype, size: int, has_bias: bool) -> Kernel:
         copy: pypto.Tensor([pypto.DYNAMIC, size], dtype),
         out: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], dtype),
     ):
+        no_combine_axis()
         pypto.set_cube_tile_shapes([ROWS, ROWS], [depth, loaded], [step, step])
         keep_cube_tasks_apart()
         for row in pypto.loop(0, x.shape[0], COPIED_ROWS):

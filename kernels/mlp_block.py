@@ -16,6 +16,7 @@ from pypto_ops.kernels._common import (
     empty_with_slack,
     jit_options,
     load_rows,
+    no_combine_axis,
     silu,
 )
 from pypto_ops.kernels._products import Layer, Product, Source, Step, Tokens
@@ -54,6 +55,7 @@ def _kernel(norm: Norm, gate: Product, up: Product, down: Product) -> Kernel:
         inner: pypto.Tensor([pypto.DYNAMIC, down.size], dtype),
         out: pypto.Tensor([pypto.DYNAMIC, down.features], dtype),
     ):
+        no_combine_axis()
         layers = [
             Layer(widen.products[0], gate_words, gate_scale, gate_zeros, gate_bias),
             Layer(widen.products[1], up_words, up_scale, up_zeros, up_bias),

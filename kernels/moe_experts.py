@@ -14,6 +14,7 @@ from pypto_ops.kernels._common import (
     cast_to,
     jit_options,
     keep_cube_tasks_apart,
+    no_combine_axis,
     part_of,
     pto_dtype,
     staged,
@@ -74,6 +75,7 @@ def _few_kernel(layer: MoeLayer, weights_dtype: pypto.DataType) -> Kernel:
         down: pypto.Tensor([layer.count * hidden, inner], dtype),
         out: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
     ):
+        no_combine_axis()
         keep_cube_tasks_apart()
         for token in pypto.loop(x.shape[0]):
             row = staged(view_rows(x, token, 1, _CUBE_ROWS))
@@ -102,6 +104,7 @@ def _many_kernel(layer: MoeLayer) -> Kernel:
         pairs: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
         out: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
     ):
+        no_combine_axis()
         keep_cube_tasks_apart()
         for expert in pypto.loop(layer.count):
             first, last = starts[expert], starts[expert + 1]

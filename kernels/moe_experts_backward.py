@@ -19,6 +19,7 @@ from pypto_ops.kernels._common import (
     jit_options,
     keep_cube_tasks_apart,
     largest_divisor,
+    no_combine_axis,
     ones_like,
     pto_dtype,
     steps_within_workspace,
@@ -171,6 +172,7 @@ def _kernel(layer: MoeLayer, frozen: bool) -> Kernel:
         grad_gate_up: pypto.Tensor([dynamic, hidden], dtype),
         grad_down: pypto.Tensor([dynamic, inner], dtype),
     ):
+        no_combine_axis()
         keep_cube_tasks_apart()
         inputs = [grad, x, tokens, weights, gate_up, down]
         pairs = _Pairs(

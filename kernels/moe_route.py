@@ -14,6 +14,7 @@ from pypto_ops.kernels._common import (
     fuse_into_one_task,
     jit_options,
     load_rows,
+    no_combine_axis,
     ones_like,
     part_of,
     pto_dtype,
@@ -93,6 +94,7 @@ def _kernel(variant: _Variant, bias_dtype: pypto.DataType | None) -> Kernel:
         weights: pypto.Tensor([pypto.DYNAMIC, top_k], dtype),
         experts: pypto.Tensor([pypto.DYNAMIC, top_k], pypto.DT_INT64),
     ):
+        no_combine_axis()
         for start in pypto.loop(0, logits.shape[0], variant.rows):
             fuse_into_one_task()
             keys = variant.load(logits, start)
@@ -146,6 +148,7 @@ def _backward_kernel(variant: _Variant) -> Kernel:
         experts: pypto.Tensor([pypto.DYNAMIC, top_k], pypto.DT_INT64),
         out: pypto.Tensor([pypto.DYNAMIC, count], dtype),
     ):
+        no_combine_axis()
         for start in pypto.loop(0, logits.shape[0], variant.rows):
             fuse_into_one_task()
             scores = variant.scores(variant.load(logits, start))

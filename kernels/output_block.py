@@ -14,6 +14,7 @@ from pypto_ops.kernels._common import (
     cast_to,
     jit_options,
     load_rows,
+    no_combine_axis,
     sigmoid_divisor,
 )
 from pypto_ops.kernels._products import Layer, Product, Source, Tokens
@@ -41,6 +42,7 @@ def _kernel(product: Product, gated: bool) -> Kernel:
         bias: product.operand(3),
         out: pypto.Tensor([pypto.DYNAMIC, product.features], dtype),
     ):
+        no_combine_axis()
         layer = Layer(stage.products[0], words, scale, zero_point, bias)
         for row in pypto.loop(0, x.shape[0], stage.rows):
             for step in stage.steps():

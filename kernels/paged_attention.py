@@ -28,6 +28,7 @@ from pypto_ops.kernels._common import (
     excess,
     jit_options,
     largest_divisor,
+    no_combine_axis,
     pto_dtype,
     steps_within_workspace,
 )
@@ -198,6 +199,7 @@ def _decode_kernel(layout: _Layout) -> Kernel:
         by_span: pypto.Tensor([dynamic, heads.partial_width], FP32),
         out: pypto.Tensor([dynamic, heads.value_size], dtype),
     ):
+        no_combine_axis()
         cache = _Cache(layout, key, value, table, lengths)
         _Pages(heads, splits, query, by_query, by_span, out, cache).run()
         for sequence in pypto.loop(lengths.shape[0]):

@@ -17,6 +17,7 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_size,
     jit_options,
+    no_combine_axis,
     on_chip,
     own_task,
     part_of,
@@ -173,6 +174,7 @@ def _kernel(heads: _Heads, q: Product, k: Product, v: Product) -> Kernel:
         key_cache: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], dtype),
         value_cache: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], dtype),
     ):
+        no_combine_axis()
         layers = [
             Layer(stages[0].products[0], q_words, q_scale, q_zeros, q_bias),
             Layer(stages[1].products[0], k_words, k_scale, k_zeros, k_bias),

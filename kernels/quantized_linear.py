@@ -16,6 +16,7 @@ from pypto_ops.kernels._common import (
     jit_options,
     keep_cube_tasks_apart,
     load_rows,
+    no_combine_axis,
     pto_dtype,
     steps_within_workspace,
 )
@@ -53,6 +54,7 @@ def _kernel(product: Product) -> Kernel:
         bias: product.operand(3),
         out: pypto.Tensor([pypto.DYNAMIC, product.features], product.dtype),
     ):
+        no_combine_axis()
         keep_cube_tasks_apart()
         layer = Layer(product, words, scale, zero_point, bias)
         for row in pypto.loop(0, x.shape[0], product.rows):
@@ -74,6 +76,7 @@ def _expand_kernel(dtype: pypto.DataType, form: Format) -> Kernel:
         zero_point: pypto.Tensor(form.zero_point_shape, form.dtype),
         out: pypto.Tensor([form.features, form.size], dtype),
     ):
+        no_combine_axis()
         for first, count, _ in steps(form.features, step):
             Weight(form, words, scale, zero_point).expand(first, count, out, first)
 

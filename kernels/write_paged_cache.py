@@ -11,6 +11,7 @@ from pypto_ops.kernels._common import (
     as_rows,
     check_size,
     jit_options,
+    no_combine_axis,
     pto_dtype,
 )
 from pypto_ops.npu.launch import Kernel, launch
@@ -54,6 +55,7 @@ def _kernel(torch_dtype: torch.dtype, width: int, value_width: int, words: int) 
         key_cache: pypto.Tensor([dynamic, width], dtype),
         value_cache: pypto.Tensor([dynamic, value_width], dtype),
     ):
+        no_combine_axis()
         for token in pypto.loop(key.shape[0]):
             for _ in pypto.loop(_is_inside(slots, token, key_cache.shape[0])):
                 _copy(key, token, key_cache, slots[token, 0])

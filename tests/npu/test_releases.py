@@ -3,7 +3,10 @@
 The stand-ins differ from the installed 0.2.0 in what the launcher touches, as their source does.
 """
 
+import ast
 import importlib
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -98,3 +101,17 @@ def test_the_simulator_refuses_another_release(monkeypatch):
     for use in (sim.enable, lambda: sim.run(kernel, x, x), lambda: sim.profile(kernel, x, x)):
         with pytest.raises(RuntimeError, match=r"needs pypto 0\.2\.0, but Python finds 0\.2\.1"):
             use()
+
+
+def test_no_kernel_takes_the_default_of_combine_axis():
+    """It is off in 0.2.0 and on in 0.2.1. Each of these helpers sets it."""
+    setters = r"combine_axis|(chunk|stream)_options|tiling\.blocks|pointwise\.tasks|sweep\.begin"
+    entries = {
+        node.name: ast.unparse(node)
+        for file in (Path(pypto_ops.__file__).parent / "kernels").glob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.FunctionDef)
+        and any("frontend.jit" in ast.unparse(each) for each in node.decorator_list)
+    }
+    assert entries
+    assert [name for name, source in entries.items() if not re.search(setters, source)] == []
