@@ -87,7 +87,7 @@ def check(name: str) -> dict[str, Any]:
         report = Path(folder, "report.json")
         command = ["preflight", write_config(MODELS[name], Path(folder)), "--all-ops", "--train"]
         status = subprocess.run([sys.executable, "-m", "pypto_ops", *command, "--json", report])
-        if status.returncode not in (0, 1) or not report.read_text():
+        if status.returncode not in (0, 1) or "phases" not in report.read_text():
             sys.exit(f"preflight could not check {name}")
         found = json.loads(report.read_text())
     phases = {phase["name"]: phase["ops"] for phase in found["phases"]}

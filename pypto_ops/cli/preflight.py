@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        startup.try_writing(arguments.json)
+        # This also tries the path, and no earlier report outlives a run that does not finish.
+        _save(arguments.json, passed=False)
         startup.load_library()
         from pypto_ops.preflight.survey import survey
 
@@ -41,13 +42,18 @@ def run(arguments: argparse.Namespace) -> int:
             progress.clear()
     except startup.REFUSALS as error:
         return startup.refuse("preflight", error)
+    except KeyboardInterrupt:
+        return startup.refuse("preflight", "interrupted")
     print(*_lines(found), sep="\n")
     status, verdict = _verdict(found)
     print(f"\n{verdict}")
-    if arguments.json:
-        report = {"passed": status == 0, **dataclasses.asdict(found)}
-        arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+    _save(arguments.json, passed=status == 0, **dataclasses.asdict(found))
     return status
+
+
+def _save(file: Path | None, **report: object) -> None:
+    if file:
+        file.write_text(json.dumps(report, indent=2) + "\n")
 
 
 def _verdict(found: Findings) -> tuple[int, str]:

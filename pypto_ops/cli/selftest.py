@@ -29,7 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
 
         ops = trial.choose_ops(arguments.ops)
         target = trial.choose_device(arguments.device)
-        startup.try_writing(arguments.json)
+        if arguments.json:
+            arguments.json.open("a").close()  # A bad path should not cost the whole run.
     except startup.REFUSALS as error:
         return startup.refuse("selftest", error)
 

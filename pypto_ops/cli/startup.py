@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from pathlib import Path
 
 import pypto_ops
 
@@ -17,12 +16,6 @@ def load_library() -> None:
             importlib.reload(pypto_ops)
     except REFUSALS as error:
         raise ImportError(f"{error}\n`python -m pypto_ops doctor` names the cure.") from error
-
-
-def try_writing(file: Path | None) -> None:
-    """A bad path should not cost the whole run."""
-    if file:
-        file.open("a").close()
 
 
 def refuse(command: str, reason: object) -> int:

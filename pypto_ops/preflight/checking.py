@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pypto_ops.preflight.tracing import Launch
 from pypto_ops.sim import _host_build
+from pypto_ops.sim._errors import Refused
 from pypto_ops.sim._estimate import Rehearser, launch_cycles, task_cycles
 from pypto_ops.sim._program import Program, program_for
 
@@ -33,7 +34,9 @@ def check(
     variants: list[list[Launch]], timed: Container[Launch]
 ) -> Iterator[dict[Launch, Verdict]]:
     """Yields the verdicts on each variant's launches. Only those that are `timed` get cycles."""
-    _host_build.runner()  # A host that cannot build the engine is no fault of a kernel.
+    # A host that cannot build these is no fault of a kernel.
+    _host_build.runner()
+    _host_build.timer()
     checker = _Checker(timed)
     pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
     try:
@@ -54,7 +57,7 @@ class _Checker(threading.local):
         try:
             program = program_for(launches[0].call)
             program.tasks  # noqa: B018 (builds them)
-        except RuntimeError as error:
+        except Refused as error:  # Any other error, such as a missing compiler, is the host's.
             return dict.fromkeys(launches, Verdict(fault=str(error)))
         return {launch: self._rehearse(launch, program) for launch in launches}
 
@@ -71,6 +74,5 @@ class _Checker(threading.local):
             return Verdict(launch_cycles(tasks, task_cycles(launch.call, program)))
         except RuntimeError as error:  # A card runs what the cost model cannot.
             lacking = re.search(r"No pipe type .* opcode=(\w+)", str(error))
-            return Verdict(
-                untimed=f"PyPTO's cost model lacks {lacking[1]}" if lacking else str(error)
-            )
+            reason = f"lacks {lacking[1]}" if lacking else "fails on its kernel"
+            return Verdict(untimed=f"PyPTO's cost model {reason}")

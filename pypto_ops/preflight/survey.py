@@ -38,7 +38,7 @@ def survey(name: str, *, train: bool, all_ops: bool, progress: Progress) -> Find
             all_ops=all_ops,
             skipped=[Skip(*key, count) for key, count in skips.items()],
         )
-        phases = _trace(model, workloads(read_sampling(name), train), findings, progress)
+        phases = _trace(model, config, workloads(read_sampling(name), train), findings, progress)
     variants = checking.by_variant(_to_check(phases))
     untimed = OTHER_DECODING, OTHER_SIZES
     timed = {each for key in phases if key not in untimed for each in phases[key].launches}
@@ -70,7 +70,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _trace(
-    model: Model, chosen: list[Workload], findings: Findings, progress: Progress
+    model: Model, config: Any, chosen: list[Workload], findings: Findings, progress: Progress
 ) -> dict[str, Trace]:
     tracer = Tracer()
     with tracer.watching():
@@ -79,12 +79,20 @@ def _trace(
             try:
                 workload.run(model, tracer.end_phase)
             except Exception as error:  # The other workloads may still show faults.
-                is_refused = workload.is_optional and not tracer.is_in_phase
                 if tracer.is_in_phase:
                     tracer.end_phase(f"{workload.name}, up to its error")
+                is_refused = workload.is_optional and _fails_unpatched(workload, config)
                 reasons = findings.not_run if is_refused else findings.errors
                 reasons[workload.name] = f"{type(error).__name__}: {error}"
     return tracer.phases
+
+
+def _fails_unpatched(workload: Workload, config: Any) -> bool:
+    try:
+        workload.run(build(config), lambda _: None)
+    except Exception:
+        return True
+    return False
 
 
 def _to_check(phases: Mapping[str, Trace]) -> list[Launch]:

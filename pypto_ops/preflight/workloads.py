@@ -14,7 +14,7 @@ BATCH = list(range(7, 39, 2))
 DOCUMENTS = [157, 1, 43, 100]
 # Host wrappers choose a variant by the count of tokens, sequences or keys.
 OTHER_BATCHES = [[5], [3, 13], [21] * 33, [701], [1501], [3301], [8301]]
-OTHER_DOCUMENTS = [[1201, 77, 811]]
+OTHER_DOCUMENTS = [[801, 77, 211]]
 # The phases that gather those.
 OTHER_DECODING, OTHER_SIZES = "other sizes, decoding", "other sizes, many tokens"
 
@@ -25,7 +25,7 @@ EndPhase = Callable[[str], None]
 class Workload(NamedTuple):
     name: str
     run: Callable[[Model, EndPhase], None]
-    # Whether transformers refuses it for some models, before they run.
+    # Whether it is left out for a model that cannot run it even unpatched.
     is_optional: bool = False
 
 
@@ -48,7 +48,7 @@ def workloads(sampling: dict[str, Any], train: bool) -> list[Workload]:
         chosen.append(training(DOCUMENTS, "training"))
         others += [training(lengths, OTHER_SIZES) for lengths in OTHER_DOCUMENTS]
         others.append(training(DOCUMENTS, OTHER_SIZES, is_frozen=True))
-    return chosen + others
+    return chosen + [workload._replace(is_optional=True) for workload in others]
 
 
 def _tokens(lengths: list[int]) -> str:

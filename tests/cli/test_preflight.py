@@ -42,7 +42,7 @@ def preflight(tmp_path, monkeypatch):
     def run(config, *flags):
         file = tmp_path / "report.json"
         status = main(["preflight", write_config(config, tmp_path), *flags, "--json", str(file)])
-        return status, json.loads(file.read_text() or "null")
+        return status, json.loads(file.read_text())
 
     return run
 
@@ -265,8 +265,29 @@ def test_a_model_that_launches_nothing_is_no_pass(preflight, capsys):
     ],
 )
 def test_refuses_a_bad_config(preflight, capsys, config, message):
-    assert preflight(config) == (2, None)
+    assert preflight(config) == (2, {"passed": False})
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("unchecked")
+def test_what_fails_without_our_ops_too_is_only_left_out(preflight):
+    """transformers' GPT-NeoX raises in its first layer under continuous batching."""
+    status, report = preflight({"model_type": "gpt_neox", "num_hidden_layers": 1}, "--all-ops")
+    assert (status, report["errors"]) == (0, {})
+    assert list(report["not_run"]) == ["continuous batching"]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [(RuntimeError("no compiler"), "no compiler"), (KeyboardInterrupt(), "interrupted")],
+)
+def test_a_run_that_cannot_finish_blames_no_kernel(preflight, capsys, monkeypatch, error, message):
+    def fail(_):
+        raise error
+
+    monkeypatch.setattr(checking, "program_for", fail)
+    assert preflight(SMALL) == (2, {"passed": False})
+    assert capsys.readouterr().err.endswith(f"preflight: {message}\n")
 
 
 def test_refuses_bad_paths(tmp_path, capsys):
