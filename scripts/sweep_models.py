@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from pypto_ops.patching.rules import OPS
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.auto import modeling_auto
 
 import pypto_ops
-from pypto_ops.patching.formulas import OPS
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MULTIMODAL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")

@@ -1,6 +1,6 @@
 """`backend="pypto"` against plain Inductor, on plain PyTorch.
 
-"forced" applies the row's rewrite where pypto_ops/compile/policy.py has it off, so a ratio
+"forced" applies the row's rewrite where pypto_ops/compile/gains.py has it off, so a ratio
 below 1 there is time that the policy gives away.
 """
 

@@ -9,7 +9,7 @@ import torch
 import pypto_ops
 from benchmarks.cpu import models
 from benchmarks.cpu.harness import OURS, Case, Run
-from pypto_ops.patching.formulas import OPS
+from pypto_ops.patching.rules import OPS
 
 NEW_TOKENS = 16
 READ, PARTS, PATCHED = "reading the weights", "the single ops", "patched"

@@ -20,7 +20,7 @@ from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from pypto_ops.compile import kernel_calls
-from pypto_ops.compile.policy import SMALLEST_FILL
+from pypto_ops.compile.gains import SMALLEST_FILL
 from pypto_ops.compile.scheduling import order_writes_strictly
 from pypto_ops.core.op import Op
 

@@ -104,7 +104,7 @@ def call(name: str, *patterns: Any) -> Pattern:
     return match_call
 
 
-def _changes_only_dtype(node: Any) -> bool:
+def changes_only_dtype(node: Any) -> bool:
     if parse(node, "cast") is None or not node.args:
         return False
     result, source = value_of(node), value_of(node.args[0])
@@ -118,7 +118,7 @@ def _changes_only_dtype(node: Any) -> bool:
 def changed_dtype(pattern: Pattern) -> Pattern:
     """A change of dtype after `pattern`, which may change nothing."""
     cast = call("cast", pattern)
-    return lambda arg, match: cast(arg, match) if _changes_only_dtype(arg) else iter(())
+    return lambda arg, match: cast(arg, match) if changes_only_dtype(arg) else iter(())
 
 
 def maybe_cast(pattern: Pattern) -> Pattern:

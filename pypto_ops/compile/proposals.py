@@ -85,7 +85,7 @@ class Proposal:
         def emit(arg: Any) -> Any:
             if not isinstance(arg, Expression):
                 return arg
-            if isinstance(arg.value, int):  # A static size.
+            if isinstance(arg.value, (int, torch.dtype)):  # A static size, or a dtype.
                 return arg.value
             if arg not in emitted:
                 kind = "call_method" if isinstance(arg.target, str) else "call_function"

@@ -1,6 +1,6 @@
 """Puts our ops into a Dynamo graph, where they keep its meaning and are faster."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,8 +9,8 @@ from torch.fx import Graph, GraphModule, Node
 from pypto_ops.compile.effects import Effects
 from pypto_ops.compile.finders import FINDERS
 from pypto_ops.compile.nodes import is_plain, same_layout, same_sizes, value_of
-from pypto_ops.compile.policy import why_slower
-from pypto_ops.compile.proposals import Proposal
+from pypto_ops.compile.gains import why_slower
+from pypto_ops.compile.proposals import Finder, Proposal
 
 # Regions whose bodies run as ordinary graphs. Others, such as flex attention's score function,
 # may hold only operations that their own code generator knows.
@@ -28,14 +28,13 @@ class Decision:
     reason: str | None
 
 
-def rewrite(module: GraphModule, forced: Collection[str] | None = None) -> list[Decision]:
-    """Rewrites `module` in place, with the ops in `forced`, or else with those that are faster."""
+def rewrite(module: GraphModule, forced: Mapping[str, Finder] | None = None) -> list[Decision]:
+    """Rewrites `module` in place, with the finders in `forced`, or else with those that gain."""
     decisions = []
     for graph_module in _ordinary_graphs(module):
         effects = Effects(graph_module.graph)
-        for op in FINDERS:
-            if forced is None or op in forced:
-                decisions += _sweep(graph_module.graph, op, effects, by_speed=forced is None)
+        for op, finder in (FINDERS if forced is None else forced).items():
+            decisions += _sweep(graph_module.graph, op, finder, effects, by_speed=forced is None)
         graph_module.recompile()
     return decisions
 
@@ -51,13 +50,13 @@ def _ordinary_graphs(module: GraphModule) -> Iterator[GraphModule]:
         yield from _ordinary_graphs(getattr(module, body))
 
 
-def _sweep(graph: Graph, op: str, effects: Effects, by_speed: bool) -> list[Decision]:
+def _sweep(graph: Graph, op: str, finder: Finder, effects: Effects, by_speed: bool) -> list[Decision]:
     decisions = []
     reported: set[Node] = set()
     # Last node first, so that a whole formula is tried before the parts inside it.
     for node in reversed(graph.nodes):
         left: tuple[Proposal, str] | None = None
-        for proposal in map(_with_queries, filter(_op_accepts, FINDERS[op](node))):
+        for proposal in map(_with_queries, filter(_op_accepts, finder(node))):
             reason = _why_unsafe(proposal, effects)
             if reason is None and by_speed:
                 reason = why_slower(op, proposal)
@@ -118,6 +117,11 @@ def _why_unsafe(proposal: Proposal, effects: Effects) -> str | None:
             outside = [user for user in outside if user < last]
         if outside or node in operands:
             return "an intermediate value is used elsewhere"
+    for node in proposal.results:
+        # As a result of the op, it would lack the gradient that flows through the other steps.
+        is_inside = not steps.isdisjoint(node.users) and value_of(node).requires_grad
+        if is_inside and any(user.op == "output" for user in node.users):
+            return "the gradient of an intermediate value can be asked for"
     if effects.interrupt(steps):
         return "a write or a change of mode comes between its steps"
     if any(map(effects.is_reshaped, [*operands, *steps])):

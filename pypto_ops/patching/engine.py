@@ -1,116 +1,140 @@
 """`patch`, `unpatch` and `report`."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
 
-from pypto_ops.patching import blocks as blocks
-from pypto_ops.patching import experts as experts
-from pypto_ops.patching import loss, reasons, state
-from pypto_ops.patching import quantized as quantized
-from pypto_ops.patching import routers as routers
-from pypto_ops.patching import sampling as sampling
-from pypto_ops.patching.formulas import OPS, OPT_IN_OFF_CPU
-from pypto_ops.patching.guards import PLAN
-from pypto_ops.patching.patterns import Options
-from pypto_ops.patching.plan import PLANS, Plan, plan_for
+from pypto_ops import policy
+from pypto_ops.formulas import custom
+from pypto_ops.patching import leaves, reasons, rules, state
+from pypto_ops.patching import plan as plans
+from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.plan import Plan, plan_for
 from pypto_ops.patching.report import Entry, Report
+from pypto_ops.patching.rule import Options
+from pypto_ops.patching.rules import OPS
+from pypto_ops.patching.transformers import loss
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
     """Return all modules but a PEFT adapter's own, which are the same whichever came first."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    adapters = (module for module in model.modules() if "base_layer" in module._modules)
+    adapters = filter(leaves.is_adapter, model.modules())
     parts = {
         m for a in adapters for name, m in a.named_modules() if not name.startswith("base_layer")
     }
     return {name: module for name, module in model.named_modules() if module not in parts}
 
 
-def _options(ops: str | Iterable[str] | None) -> Options:
-    if ops is None or ops == "all":
-        return Options(tuple(OPS), any_device=ops is not None)
+def _names(choice: Any) -> list[str]:
+    if op := custom.op_of(choice):
+        is_ours = op.overload.namespace == "pypto" and op.name in (*OPS, loss.OP)
+        return _names(op.name) if is_ours else [custom.checked_name(op, "ops")]
+    if choice == loss.OP:
+        raise ValueError(f"ops cannot name {choice!r}, which drops the logits; use fused_loss=True")
+    if not isinstance(choice, str) or choice not in (*OPS, "all"):
+        raise ValueError(
+            f"ops has the unknown name {choice!r}; choose from {', '.join(OPS)}, or give an op "
+            "from define_op"
+        )
+    return OPS if choice == "all" else [choice]
+
+
+def _options(ops: Any) -> Options:
+    if ops is None:
+        return Options(tuple(OPS))
+    if isinstance(ops, str) or custom.op_of(ops):
+        ops = [ops]
     if not isinstance(ops, Iterable):
         raise TypeError(f"ops must be a name, a list of names or 'all', not {type(ops).__name__}")
-    names = (ops,) if isinstance(ops, str) else tuple(ops)
-    for name in names:
-        if name == loss.OP:
-            raise ValueError(
-                f"ops cannot name {name!r}, which drops the logits; use fused_loss=True"
-            )
-        if not isinstance(name, str) or name not in OPS:
-            raise ValueError(f"ops has the unknown name {name!r}; choose from {', '.join(OPS)}")
-    return Options(names, any_device=True)
+    return Options(tuple(dict.fromkeys(name for each in ops for name in _names(each))), True)
 
 
-def plan_model(model: nn.Module, ops: Any, is_done: bool = False) -> tuple[Report, dict[Any, Plan]]:
-    """Return the report for `ops`, and the plans. If `is_done`, only those in place count."""
-    options = ops if isinstance(ops, Options) else _options(ops)
-    PLANS.clear()  # Another library may have replaced some code.
-    entries, plans = [], {}
-    has_patches = is_done and any(PLAN in vars(module) for module in model.modules())
+def _apply(model: nn.Module, options: Options) -> None:
+    layers, choice = _layers(model).values(), rules.choose(options)
+    for layer in layers:
+        if mark := leaves.mark_for(layer, options):
+            state.install(layer, mark)
+    made = {module: plan_for(module, choice) for module in layers}
+    # All instances of a class get its subclass, for tools that choose layers by their class.
+    subclassed = {plan.stock for plan in made.values() if state.has_work(plan)}
+    for module in reversed(list(model.modules())):
+        if declared_class(type(module)) in subclassed:
+            state.install(module, made.get(module) or plan_for(module, rules.choose(Options(()))))
+
+
+def _report(model: nn.Module, options: Options) -> Report:
+    choice, everything = rules.choose(options), dict(model.named_modules(remove_duplicate=False))
+    entries = []
     for name, module in _layers(model).items():
-        plan, used = plan_for(module, options), vars(module).get(PLAN)
-        outcomes = reasons.outcomes(module, plan)
-        # Another library's layer keeps its class, since that library may look for exactly that.
-        if not all(outcomes.values()) or not re.search("quantised|this instance", str(outcomes)):
-            plans[module] = plan
-        if is_done:
-            outcomes = {op: why or "it is not patched; call patch" for op, why in outcomes.items()}
-            outcomes |= reasons.outcomes(module, used) if used else {}
-            # As in a pickle of an earlier release, or a model of which only layers were patched.
-            if has_patches and not used and reasons.finds_documents(module, plan):
-                outcomes["attention"] = "it is not patched to find packed documents; call patch"
-        # A layer that cannot use the blocks still runs on our ops, so only who names them is told.
-        if outcomes.get(blocks.OP) and set(OPS) <= set(options.ops):
-            del outcomes[blocks.OP]
         is_on_npu = any(weight.device.type == "npu" for weight in module.parameters())
-        unasked = OPT_IN_OFF_CPU if is_on_npu and not options.any_device else ()
-        entries += [Entry(name, op, why) for op, why in outcomes.items() if op not in unasked]
-    if loss.OP in options.ops and all(entry.op != loss.OP for entry in entries):
-        entries.append(Entry("", loss.OP, "it holds no transformers model that takes labels"))
+        for op, why in reasons.outcomes(name, everything, choice).items():
+            if options.any_device or not (is_on_npu and policy.why_off_on_npu(op)):
+                entries.append(Entry(name, op.rpartition("::")[2], why))
+    for op in (op for op in options.ops if op == loss.OP or custom.op_of(op)):
+        if all(entry.op != op.rpartition("::")[2] for entry in entries):
+            missing = "it holds no transformers model that takes labels"
+            missing = missing if op == loss.OP else "none of its code computes the op's reference"
+            entries.append(Entry("", op.rpartition("::")[2], missing))
     patched, skipped = (tuple(e for e in entries if bool(e.reason) is x) for x in (False, True))
-    return Report(patched, skipped), plans
+    return Report(patched, skipped)
 
 
 def patch(
     model: nn.Module,
-    ops: str | Iterable[str] | None = None,
+    ops: Any = None,
     strict: bool = False,
     fused_loss: bool = False,
 ) -> Report:
     """Make this instance of a model run on the library's ops, and report what changed.
 
-    `ops` is one name, several, or "all", and replaces any earlier choice. The default is every op
-    on the CPU, and on an NPU those that should save launches. With `strict`, a layer that would be
-    skipped raises RuntimeError, and the model stays as it was. With `fused_loss`, a model in
-    training mode that is given labels computes its loss without logits, and returns None for them.
+    `ops` is a name, an op from `define_op`, "all", or a list of these, and replaces any earlier
+    choice. The default is every op on the CPU, and on an NPU those that should save launches. With
+    `strict`, a layer that would be skipped raises RuntimeError, and the model stays as it was. With
+    `fused_loss`, a model in training mode that is given labels computes its loss without logits,
+    and returns None for them.
     """
     options = _options(ops)
     if fused_loss:
         options = options._replace(ops=(*options.ops, loss.OP))
-    result, plans = plan_model(model, options)
-    if strict and result.skipped:
-        skipped = Report((), result.skipped)
-        raise RuntimeError(f"strict=True, but some layers cannot be patched:\n{skipped}")
-    unpatch(model)
-    for module, plan in plans.items():
-        state.install(module, plan)
+    check_model(model)
+    earlier = state.snapshot(model)
+    try:
+        unpatch(model)
+        plans.forget()
+        _apply(model, options)
+        result = _report(model, options)
+        if strict and result.skipped:
+            skipped = Report((), result.skipped)
+            raise RuntimeError(f"strict=True, but some layers cannot be patched:\n{skipped}")
+    except BaseException:
+        state.put_back(model, earlier)
+        raise
     return result
 
 
 def unpatch(model: nn.Module) -> None:
     """Undo `patch` or `tune`. What other libraries added, before or after, stays."""
-    for module in (*_layers(model).values(), *model.modules()):
-        state.remove(module)
+    check_model(model)
+    state.put_back(model, {})
+
+
+def options_of(model: nn.Module) -> Options | None:
+    """Return all that the parts of `model` were patched with, or None if none is patched."""
+    held = state.snapshot(model).values()
+    used = [each.options if isinstance(each, Plan) else Options(*each) for each in held]
+    chosen = dict.fromkeys(op for options in used for op in options.ops)
+    is_named = any(options.any_device for options in used)
+    return Options(tuple(chosen), is_named) if used else None
 
 
 def report(model: nn.Module) -> Report:
     """Tell what runs on the library's ops now, and why the rest does not. It changes nothing."""
-    used = {vars(m)[PLAN].options for m in _layers(model).values() if PLAN in vars(m)}
-    chosen = {op for options in used for op in options.ops} if used else OPS
-    ops = tuple(op for op in (*OPS, loss.OP) if op in chosen)
-    return plan_model(model, Options(ops, any(each.any_device for each in used)), is_done=True)[0]
+    check_model(model)
+    plans.forget()
+    return _report(model, options_of(model) or Options(tuple(OPS)))

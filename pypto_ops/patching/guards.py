@@ -1,45 +1,168 @@
-"""Checks that patched code makes on every call, since a model may change after patching.
+"""The facts that patched code relies on, and their check on every call.
 
-They run while decoding and under torch.compile, so they are few, cheap and traceable.
+A model may change at any time after `patch`. So whatever a rule has read, it notes as a `Fact`, and
+its code runs only while a `Check` of them passes. A check is one generated expression: it is cheap,
+and torch.compile follows it and recompiles when it would fail.
 """
 
-from functools import partial
-from typing import Any
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch import nn
 from torch.nn.modules import module as everywhere
 
-# The attribute in which a patched module keeps its plan.
-PLAN = "_pypto_patch"
-# Other subclasses, such as quantised tensors, give ATen's ops their own meaning.
-# The last two stand in for plain tensors while a model is traced.
-PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
-SHARDED = ("DTensor", "AsyncCollectiveTensor")
-FLOAT_DTYPES = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+from pypto_ops.patching.classes import declared_class, stock_class
+from pypto_ops.patching.reader import source
 
 
-def is_ordinary(x: Any) -> bool:
-    """Tell whether `x` is a plain or sharded dense tensor on the CPU or an NPU."""
-    is_known = type(x) in PLAIN_TENSORS or type(x).__name__ in SHARDED
-    is_dense = is_known and x.layout == torch.strided and not x.is_nested
-    return is_dense and (x.is_cpu or x.device.type == "npu")
+class Fact(NamedTuple):
+    """Something that was true when code was read."""
+
+    # An expression that is false while the fact holds. It may use `self`, the patched module, and
+    # `{0}`, `{1}` and so on for the objects in `known`.
+    breach: str
+    known: tuple[Any, ...]
+    # What the report says otherwise. The value of `breach` goes in the place of `{}`.
+    reason: str
 
 
-def takes(*tensors: Any) -> bool:
-    """Tell whether our kernels take these tensors."""
-    return all([is_ordinary(x) and x.dtype in FLOAT_DTYPES for x in tensors])
+def _compiled(facts: Iterable[Fact]) -> Callable[[Any], Any]:
+    names: dict[int, str] = {}
+    scope: dict[str, Any] = {}
+    tests: dict[str, None] = {}
+    for breach, known, _ in facts:
+        for thing in known:
+            scope[names.setdefault(id(thing), f"k{len(names)}")] = thing
+        tests[f"({breach.format(*(names[id(thing)] for thing in known))})"] = None
+    # What a fact speaks of may have been deleted.
+    code = f"""def fails(self):
+        try:
+            return {" or ".join(tests) or False}
+        except (AttributeError, KeyError, ValueError):
+            return "was replaced"
+    """
+    exec(code, scope)
+    function: Callable[[Any], Any] = scope["fails"]
+    return function
 
 
-def is_same_partial(found: Any, known: partial[Any]) -> bool:
-    return type(found) is partial and found.func is known.func and found.keywords == known.keywords
+class Check:
+    """A test of some facts. `fails(module)` is true once any of them has stopped holding."""
+
+    def __init__(self, facts: Iterable[Fact]) -> None:
+        self.facts = list({(f.breach, *map(id, f.known)): f for f in facts}.values())
+        self.fails = _compiled(self.facts)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Check":
+        return self
+
+    @functools.cached_property
+    def _each(self) -> list[Callable[[Any], Any]]:
+        return [_compiled([fact]) for fact in self.facts]
+
+    def why(self, module: Any) -> str | None:
+        """Return the reason of the first fact that does not hold, if there is one."""
+        if not self.fails(module):
+            return None
+        found = zip(self.facts, self._each, strict=True)
+        return next(fact.reason.replace("{}", str(x)) for fact, f in found if (x := f(module)))
 
 
-def stock_class(module: Any) -> Any:
-    """Return the class that `module` would have if it were not patched."""
-    plan = module.__dict__.get(PLAN)
-    return plan.stock if plan is not None and type(module) is plan.subclass else type(module)
+# Each check that `proven` has made, with the objects whose ids are its key.
+PROVEN: dict[tuple[int, ...], tuple[Check, Any]] = {}
+
+
+def proven(prove: Callable[[Any], Iterable[Fact]], function: Any) -> Check:
+    """Return a check of the facts from `prove(function)`, which is called once for each code.
+
+    If that raises Unreadable, the check fails with its message.
+    """
+    its_code = getattr(function, "__code__", None)
+    if (found := PROVEN.get(key := (id(prove), id(function), id(its_code)))) is None:
+        try:
+            facts = list(prove(function))
+        except source.Unreadable as error:
+            facts = [never(str(error))]
+        found = PROVEN[key] = Check(facts), (prove, function, its_code)
+    return found[0]
+
+
+def never(reason: str) -> Fact:
+    return Fact("True", (), reason)
+
+
+def asks(why_not: Callable[..., str | None], *known: Any) -> Fact:
+    """`why_not(module, *known)` returns None, and otherwise the reason."""
+    arguments = "".join(f", {{{index + 1}}}" for index in range(len(known)))
+    return Fact(f"{{0}}(self{arguments})", (why_not, *known), "{}")
+
+
+def member(owner: Any, name: str) -> Fact:
+    """A module or a class keeps this attribute."""
+    reason = f"{owner.__name__}.{name} was replaced"
+    return Fact(f"{{0}}.{name} is not {{1}}", (owner, getattr(owner, name)), reason)
+
+
+def outer_name(function: FunctionType, name: str) -> Fact:
+    """A variable of a function's closure, or one of its globals, keeps its value."""
+    reason, names = f"{name} was replaced", function.__globals__
+    if cell := source.cells(function).get(name):
+        return Fact("{0}.cell_contents is not {1}", (cell, cell.cell_contents), reason)
+    owner = sys.modules.get(names.get("__name__", ""))
+    if getattr(owner, "__dict__", None) is names:
+        return member(owner, name)._replace(reason=reason)
+    return Fact(f"{{0}}[{name!r}] is not {{1}}", (names, names[name]), reason)
+
+
+def entry(table: Any, key: str) -> list[Fact]:
+    """A table keeps this entry. A dict's own class may make a new object from it at each lookup."""
+    reason = f"the {key!r} entry of its {type(table).__name__} was replaced"
+    if isinstance(table, dict):
+        raw = dict.__getitem__(table, key)
+        fact = Fact("dict.__getitem__({0}, {1}) is not {2}", (table, key, raw), reason)
+    else:
+        fact = Fact("{0}[{1}] is not {2}", (table, key, table[key]), reason)
+    lookup = type(table).__getitem__
+    is_python = isinstance(lookup, FunctionType)
+    return [fact, member(type(table), "__getitem__"), *code(lookup)] if is_python else [fact]
+
+
+def code(function: FunctionType) -> list[Fact]:
+    """A function keeps its code and its defaults, which `%autoreload` replaces."""
+    reason = f"the code of {function.__qualname__} was replaced"
+    facts = [Fact("{0}.__code__ is not {1}", (function, function.__code__), reason)]
+    if not source.is_torchs(function):
+        for name in ("__defaults__", "__kwdefaults__"):
+            if values := getattr(function, name):
+                kept = dict(values) if isinstance(values, dict) else values
+                facts.append(Fact(f"{{0}}.{name} != {{1}}", (function, kept), reason))
+    return facts
+
+
+def decorated(function: Any) -> list[Fact]:
+    """A function and its decorators keep their code, and still call one another."""
+    facts = []
+    for layer in source.layers(function):
+        facts += [*code(layer), *(outer_name(layer, name) for name in source.inner_cells(layer))]
+    return facts
+
+
+def method(cls: type, name: str) -> list[Fact]:
+    return [member(cls, name), *decorated(getattr(cls, name))]
+
+
+def own_method(path: str, label: str, cls: type, name: str) -> list[Fact]:
+    """The module at `path` finds this method in its class."""
+    reason = f"its {label}{name} was replaced"
+    return [
+        Fact(f"{name!r} in {path}.__dict__", (), f"{reason} on this instance"),
+        Fact(f"{{0}}(type({path})) is not {{1}}", (declared_class, cls), reason),
+        *method(cls, name),
+    ]
 
 
 def is_kernelized(module: Any) -> bool:
@@ -47,20 +170,131 @@ def is_kernelized(module: Any) -> bool:
     return any(["forward" in f.__dict__ for f in module.__dict__["_kernel_funcs"].values()])
 
 
-def why_call(m: Any, known: tuple[Any, Any]) -> str | None:
-    """Return what calling a module would do beside its `known` class and forward, if anything."""
-    if m is None or stock_class(m) is not known[0] or known[0].forward is not known[1]:
+def why_called(
+    m: Any, cls: type, is_idle: Callable[[Any], bool] | None = None, forward: Any = None
+) -> str | None:
+    """Return what calling a module would do beside the forward of `cls`, or `forward`, if anything.
+
+    `is_idle` tells which forward hooks do not matter.
+    """
+    if m is None:
         return "was replaced"
-    if m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks:
+    if m._forward_hooks or m._forward_pre_hooks:
+        hooks = *m._forward_hooks.values(), *m._forward_pre_hooks.values()
+        if is_idle is None or not all([is_idle(hook) for hook in hooks]):
+            return "has hooks"
+    if m._backward_hooks or m._backward_pre_hooks:
         return "has hooks"
-    forward = everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks
-    if forward or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks:
-        return "has global hooks"
-    if (own := m.__dict__.get("forward")) is None:
+    if type(m) is not cls and stock_class(m) is not cls:
+        return "was replaced"
+    attributes = m.__dict__
+    if "_kernel_funcs" in attributes and is_kernelized(m):
+        return "has a kernel from the Hub"
+    if (own := attributes.get("forward")) is None and forward is None:
         return None
     # The hook of a `device_map` only moves the inputs, unless it also fetches the weights.
-    if type(m.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook" and type(own) is partial:
+    hook = attributes.get("_hf_hook")
+    if type(hook).__name__ == "AlignDevicesHook" and type(own) is functools.partial:
         if m._hf_hook.offload:
             return "is offloaded"
         own = m._old_forward
-    return None if getattr(own, "__func__", None) is type(m).forward else "has another forward"
+    is_own = getattr(own, "__func__", None) is (forward or type(m).forward) and own.__self__ is m
+    return None if is_own else "has another forward"
+
+
+def why_every_call_is_seen() -> str | None:
+    forward = everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks
+    if forward or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks:
+        return "every module has hooks"
+    # torch.export wraps these to note which module each operation is in.
+    is_stock = nn.Module.__call__ is _CALL and nn.Module._call_impl is _CALL_IMPL
+    return None if is_stock or torch.compiler.is_compiling() else "Module.__call__ was replaced"
+
+
+_CALL, _CALL_IMPL = (
+    f if source.is_torchs(f) else None for f in (nn.Module._wrapped_call_impl, nn.Module._call_impl)
+)
+NO_GLOBAL_HOOKS = Fact("{0}()", (why_every_call_is_seen,), "{}")
+
+
+def plain_calls(cls: type) -> list[Fact]:
+    """Calling an instance of `cls` that has no hooks runs its present forward, and no more."""
+    own_call = f"{cls.__name__} has a __call__ of its own"
+    test = Fact("{0}.__call__ is not {1}.__call__", (cls, nn.Module), own_call)
+    return [NO_GLOBAL_HOOKS, test, *method(cls, "forward")]
+
+
+def bypassed(
+    module: nn.Module, path: str | None, label: str, is_idle: Callable[[Any], bool] | None = None
+) -> list[Fact]:
+    """The module at `path` need not be called. Without a path, it is `module` itself."""
+    cls = declared_class(type(module))
+    known = (why_called, cls, is_idle) if path else (why_called, cls, is_idle, module)
+    test = Fact(f"{{0}}({path or '{3}'}, {{1}}, {{2}})", known, f"{label} {{}}")
+    return [test, *plain_calls(cls)]
+
+
+def unwrapped(function: Any) -> list[Fact]:
+    """A function that the `kernels` package has turned into a module still runs that function."""
+    if (inner := source.plain(function)) is function:
+        return []
+    held = outer_name(type(function).forward, "func")
+    return [NOT_KERNELIZED, *bypassed(function, None, inner.__name__), held]
+
+
+# These libraries' layers, hooks and wrappers write to no tensor that they have not made.
+_QUIET = ("torch.", "peft.", "accelerate.", "compressed_tensors.", "torchao.", "pypto_ops.")
+_QUIET += ("transformers.integrations.", "transformers.distributed.", "bitsandbytes.")
+
+
+def _is_quiet(function: Any) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = getattr(function, "__func__", function)
+    return isinstance(function, FunctionType) and function.__globals__["__name__"].startswith(
+        _QUIET
+    )
+
+
+def is_quiet_class(cls: type) -> bool:
+    return _is_quiet(declared_class(cls).forward)
+
+
+def why_it_may_write(m: Any) -> str | None:
+    """Return why a call of this module might write to a tensor that existed before, if it might."""
+    if m is None:
+        return None
+    hooks = *m._forward_hooks.values(), *m._forward_pre_hooks.values()
+    if hooks and not all([_is_quiet(hook) for hook in hooks]):
+        return "has hooks"
+    attributes = m.__dict__
+    for name in ("forward", "_old_forward") if "forward" in attributes else ():
+        own = attributes.get(name)
+        is_stock = own is None or getattr(own, "__func__", None) is type(m).forward
+        if not (is_stock or _is_quiet(own)):
+            return "has another forward"
+    if not is_quiet_class(type(m)) or attributes.get("inplace"):
+        return "may write to a tensor"
+    for child in m._modules.values():
+        if why := why_it_may_write(child):
+            return why
+    return None
+
+
+def _why_functions_differ() -> str | None:
+    for index in range(torch._C._len_torch_function_stack()):
+        cls = type(torch._C._get_function_stack_at(index))
+        # torch's own set a default device, or trace.
+        if not cls.__module__.startswith(("torch.", "pypto_ops.")):
+            return f"the TorchFunctionMode {cls.__name__} is active"
+    return None
+
+
+NO_FUNCTION_MODE = Fact(
+    "{0}() and {1}()", (torch._C._len_torch_function_stack, _why_functions_differ), "{}"
+)
+NOT_KERNELIZED = Fact(
+    "self is not None and '_kernel_funcs' in self.__dict__ and {0}(self)",
+    (is_kernelized,),
+    "the kernels package replaced part of it",
+)

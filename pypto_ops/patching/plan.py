@@ -2,99 +2,195 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, fx, nn
 
-from pypto_ops.patching import guards, source
-from pypto_ops.patching.formulas import TAKEOVERS, Takeover
-from pypto_ops.patching.patterns import Options
-from pypto_ops.patching.rewrite import Copy
+from pypto_ops.formulas.operands import is_ordinary
+from pypto_ops.patching import guards, leaves
+from pypto_ops.patching.classes import Standing, declared_class
+from pypto_ops.patching.guards import Check
+from pypto_ops.patching.reach import reaches
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader.rewrite import Copy, Used
+from pypto_ops.patching.reader.source import Unreadable
+from pypto_ops.patching.rule import PLAN, Choice, Replacement, Wrapper
 
-PLANS: dict[Any, "Plan"] = {}
+# Of torch's own classes, only these hold layers that they call in readable code.
+_TORCH_PARENTS = "torch.nn.modules.container", "torch.nn.modules.transformer"
 
 
-def is_wrapper(cls: type) -> bool:
-    return cls.__name__ in (
-        f"{kind}{cls.__bases__[-1].__name__}" for kind in ("FSDP", "Parametrized")
-    )
+class Method(NamedTuple):
+    """What runs in the place of the function that was `read`, unless its check `fails`."""
+
+    read: Any
+    fails: Callable[[Any], Any]
+    whole: Callable[..., Any] | None
+    function: Callable[..., Any]
+    wrapper: Callable[..., Any] | None
 
 
-def declared_class(cls: Any) -> Any:
-    """Return `cls` without the subclasses that we, FSDP2 and parametrisations have put on it."""
-    is_added = "_pypto_stock" in vars(cls) or is_wrapper(cls)
-    return declared_class(cls.__bases__[-1]) if is_added else cls
+class Place(NamedTuple):
+    """Where an op stands. With `read` None, that is round whatever function the method has."""
+
+    method: str
+    read: Any
+    used: Used
 
 
 class Plan:
-    """The methods of modules like `module`, and the copies that each of them chooses from."""
+    """The methods of modules like `module`, and the places in them where ops run."""
 
-    def __init__(self, module: nn.Module, options: Options, takeovers: list[Takeover]) -> None:
-        self.stock, self.options = declared_class(type(module)), options
-        self.takeovers = {each.method: each for each in reversed(takeovers)}  # The first wins.
-        self.methods: dict[str, Any] = {}
-        self.copies: dict[str, list[Copy]] = {}
-        self.subclass: type | None = None
+    def __init__(self, module: nn.Module, choice: Choice) -> None:
+        self.stock, self.choice = declared_class(type(module)), choice
+        self.options = choice.options
+        self.methods: dict[str, Method] = {}
+        self.places: list[Place] = []
+        self.notes: dict[str, dict[str, set[str]]] = {}
+        self.attachments: list[Callable[[nn.Module, bool], None]] = []
+        # Why a rule, by its op, has nothing for the module; and why its forward cannot be read.
+        self.failures: dict[str, Unreadable] = {}
         self.unreadable: str | None = None
-        code = getattr(inspect.unwrap(self.stock.forward), "__code__", None)
-        called = [name for name in getattr(code, "co_names", ()) if not hasattr(nn.Module, name)]
-        # The batched forms of an MoE's experts reach their activation through `_apply_gate`.
-        for name in dict.fromkeys(("forward", "_apply_gate", *called, *self.takeovers)):
-            stock = inspect.getattr_static(self.stock, name, None)
-            if isinstance(stock, FunctionType) and not isinstance(module, fx.GraphModule):
-                self._add(name, stock, module)
+        if _can_be_subclassed(module):
+            self._add_methods(module)
 
-    def _add(self, name: str, stock: FunctionType, module: nn.Module) -> None:
-        copies: list[Copy] = []
+    def _add_methods(self, module: nn.Module) -> None:
+        whole: tuple[str, Replacement] | None = None
+        wrappers: dict[str, tuple[str, Wrapper]] = {}
+        for rule in (rule for rule in self.choice.rules if rule.concerns(module)):
+            try:
+                if not whole and (replacement := rule.replace(module, self.options)):
+                    whole = rule.op, replacement
+                if wrapper := rule.wrap(module, self.options):
+                    wrappers[wrapper.method] = rule.op, wrapper
+            except Unreadable as error:
+                self.failures[rule.op] = error.with_traceback(None)
+            self.attachments += filter(None, [rule.attachment(module)])
+        for name in dict.fromkeys((*_own_methods(self.stock), *wrappers)):
+            if isinstance(inspect.getattr_static(self.stock, name, None), FunctionType):
+                self._add(name, module, whole if name == "forward" else None, wrappers.get(name))
+
+    def _add(
+        self, name: str, module: nn.Module, whole: tuple[str, Replacement] | None,
+        wrapper: tuple[str, Wrapper] | None,
+    ) -> None:  # fmt: skip
+        function = read = source.stock(getattr(self.stock, name))
+        uses, facts = [Used(whole[0], (whole[1].check,))] if whole else [], []
         try:
-            copies.append(Copy(stock, self.options, module))
-            # A second copy serves the calls in which a child must be called after all.
-            if copies[0].bypassed:
-                copies.append(Copy(stock, self.options, module, enters_children=False))
-        except source.UNREADABLE as error:
-            self.unreadable = self.unreadable or str(error)
-        self.copies[name] = [each for each in copies if each.ops]
-        whole = self.takeovers[name].forward if name in self.takeovers else None
-        choices = tuple((each.holds, each.function) for each in self.copies[name])
-        plan, cls, has_kernels = self, self.stock, "_kernel_funcs" in vars(module)
+            if name in _own_methods(self.stock):
+                copy = Copy(read, self.choice, module)
+                function, facts, self.notes[name] = copy.function, copy.facts, copy.notes
+                uses += copy.uses
+        except Unreadable as error:
+            self.unreadable = str(error) if name == "forward" else self.unreadable
+        if not (uses or wrapper):
+            return
+        check = Check([guards.NO_FUNCTION_MODE, *facts])
+        self.places += (Place(name, read, Used(op, (check, *checks))) for op, checks in uses)
+        if wrapper:
+            self.places.append(Place(name, None, Used(wrapper[0], (wrapper[1].check,))))
+        calls = whole and whole[1].forward, function, wrapper and wrapper[1].call
+        self.methods[name] = Method(read, check.fails, *calls)
 
-        @functools.wraps(stock)
-        def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            current, used = getattr(cls, name), self.__dict__.get(guards.PLAN)
-            if used is not plan and used is not None and used.stock is cls:
-                # A wrapper has kept this method, and the module has been patched again.
-                return getattr(type(self), name)(self, *args, **kwargs)
-            first = args[0] if args else next(iter(kwargs.values()), None)
-            is_foreign = isinstance(first, (Tensor, fx.Proxy)) and not guards.is_ordinary(first)
-            is_active = used is plan and current is stock
-            if is_active and not (is_foreign or (has_kernels and guards.is_kernelized(self))):
-                if whole and (result := whole(self, *args, **kwargs)) is not NotImplemented:
-                    return result
-                for holds, function in choices:
-                    if holds(self):
-                        return function(self, *args, **kwargs)
-            return current(self, *args, **kwargs)
+    def why_not_reached(self, module: nn.Module, place: Place) -> str | None:
+        """Return why a call of the module's method does not get to `place`, if it does not."""
+        name, is_installed = place.method, vars(module).get(PLAN) is self
 
-        if choices or whole:
-            vars(method)["__signature__"] = inspect.signature(stock)
-            self.methods[name] = method
+        def is_wanted(function: Any) -> bool:
+            if not is_installed:
+                return place.read in (None, source.stock(function))
+            return function in source.STANDS_FOR and place.read in (None, source.stock(function))
+
+        if not reaches(getattr(module, name), is_wanted, module):
+            is_own = name in vars(module)
+            return f"its {name} was replaced on {'this instance' if is_own else 'its class'}"
+        return next(filter(None, (check.why(module) for check in place.used.checks)), None)
+
+    def reasons(self, module: nn.Module, op: str) -> list[str | None]:
+        """Return, for each place of `op`, why it does not run there now, or None if it does."""
+        return [self.why_not_reached(module, p) for p in self.places if p.used.op == op]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
         return self
 
 
-def plan_for(module: nn.Module, options: Options) -> Plan:
-    """Return the plan for `module`. Its tests catch any difference that the key leaves out."""
-    fitting = (t for t in TAKEOVERS if t.op in options.ops and t.concerns(module))
-    takeovers = [t for t in fitting if not t.obstacle(module)]
-    outline = tuple(
-        (
-            declared_class(type(m)),
-            *(v for k, v in vars(m).items() if type(v) is str and k[0] != "_"),
-        )
-        for m in (module, *module.children())
+def _can_be_subclassed(module: nn.Module) -> bool:
+    place = declared_class(type(module)).__module__
+    is_torchs = place.startswith("torch.") and place not in _TORCH_PARENTS
+    is_generated = isinstance(module, (fx.GraphModule, torch.jit.ScriptModule))
+    return not (is_torchs or is_generated or leaves.kind_of(module))
+
+
+def _own_methods(cls: type) -> list[str]:
+    """Return `forward`, and the methods that are the model's own code and not a library's."""
+    own = (
+        name
+        for base in cls.__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, FunctionType) and not name.startswith("__")
+        if not source.is_library(source.stock(member)) or name == "_apply_gate"
     )
-    if (key := (outline, options, *takeovers)) not in PLANS:
-        PLANS[key] = Plan(module, options, takeovers)
-    return PLANS[key]
+    return ["forward", *own]
+
+
+def method_for(standing: Standing) -> Any:
+    """Return a method for all instances of a subclass. It finds each one's plan on that instance."""
+    cls, name = standing.cls, standing.name
+
+    @functools.wraps(standing.first)
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if (stock := standing.pinned) is None:
+            stock = getattr(cls, name)
+            if stock is not standing.last and not torch.compiler.is_compiling():
+                standing.notice(stock)
+        plan = self.__dict__.get(PLAN)
+        if plan is None or plan.stock is not cls or name not in plan.methods:
+            return stock(self, *args, **kwargs)
+        read, fails, whole, function, wrapper = plan.methods[name]
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        is_foreign = isinstance(first, (Tensor, fx.Proxy)) and not is_ordinary(first)
+        if is_foreign or read is not stock or fails(self):
+            function = stock
+        elif whole is not None and (result := whole(self, *args, **kwargs)) is not NotImplemented:
+            return result
+        if wrapper is None or is_foreign:
+            return function(self, *args, **kwargs)
+        return wrapper(function, self, *args, **kwargs)
+
+    vars(method)["__signature__"] = inspect.signature(standing.first)
+    return method
+
+
+_PLANS: dict[Any, Plan] = {}
+
+
+def forget() -> None:
+    """Have all code read anew. What was read before is still safe, since its facts are checked."""
+    _PLANS.clear()
+    guards.PROVEN.clear()
+    leaves.forget()
+
+
+def _outline(module: nn.Module) -> tuple[Any, ...]:
+    """Return what reading takes from a module, apart from its children."""
+    cls, attributes = declared_class(type(module)), vars(module)
+    settings = (
+        (name, getattr(value, "func", value))
+        for name, value in attributes.items()
+        if name[0] != "_" and name not in ("training", "forward")
+        if isinstance(value, (str, bool, FunctionType, functools.partial))
+    )
+    code = id(getattr(cls.forward, "__code__", None))
+    return cls, code, attributes.get(leaves.MARK), *module._modules, *settings
+
+
+def plan_for(module: nn.Module, choice: Choice) -> Plan:
+    """Return the plan for `module`. Its facts catch any difference that the key leaves out."""
+    concerned = tuple(rule for rule in choice.rules if rule.concerns(module))
+    outlines = (_outline(part) for _, part in module.named_modules(remove_duplicate=False))
+    if (key := (choice.options, len(choice.formulas), concerned, *outlines)) not in _PLANS:
+        _PLANS[key] = Plan(module, choice)
+    return _PLANS[key]

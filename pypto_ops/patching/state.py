@@ -1,8 +1,5 @@
 """Puts a plan on a module, takes it off, and carries it through copies and pickles.
 
-A patched module's class is a private subclass of its own, with the same name. The instance's
-`forward` is left to other libraries, which wrap, rebind and delete it.
-
 Pickles name this module, `restore` and `Patch`, so their arguments never change.
 """
 
@@ -12,66 +9,104 @@ from typing import Any
 
 from torch import nn
 
-from pypto_ops.patching.guards import PLAN
-from pypto_ops.patching.patterns import Options
-from pypto_ops.patching.plan import Plan, declared_class, is_wrapper, plan_for
-from pypto_ops.patching.source import STOCK
+from pypto_ops.patching import classes, leaves, rules
+from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.plan import Plan, method_for, plan_for
+from pypto_ops.patching.reach import reaches
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.rule import PLAN, Options
 
-
-def _subclass(cls: Any, **members: Any) -> Any:
-    names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-    return type(cls)(cls.__name__, (cls,), names | members | {"_pypto_stock": cls})
-
-
-def _with_base(cls: Any, base: Any) -> Any:
-    """Return `base` under the wrappers of `cls`. Their libraries expect them to be outermost."""
-    if not is_wrapper(cls):
-        return base
-    bases = *cls.__bases__[:-1], _with_base(cls.__bases__[-1], base)
-    return type(cls)(cls.__name__, bases, {k: v for k, v in vars(cls).items() if k != "forward"})
+# What a patched module holds: a plan, or the mark of one of torch's layers.
+Held = Plan | tuple[tuple[str, ...], bool]
 
 
 def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
-    module.__class__ = _with_base(type(module), base)
-    # A wrapper, such as accelerate's, keeps the method that it wraps in an attribute.
+    """A wrapper on the instance keeps the method that it wraps, in an attribute as accelerate's
+    does, or in its closure as TRL's does. That method changes with the class."""
+    module.__class__ = classes.with_base(type(module), base)
     methods = {getattr(plan.stock, name): getattr(base, name) for name in plan.methods}
-    for key, held in vars(module).items():
-        old = held.__func__ if isinstance(held, MethodType) and held.__self__ is module else held
-        if isinstance(old, FunctionType) and (new := methods.get(STOCK.get(old, old))):
-            vars(module)[key] = new if old is held else MethodType(new, module)
+
+    def rebound(held: Any) -> Any:
+        is_bound = isinstance(held, MethodType) and held.__self__ is module
+        old = held.__func__ if is_bound else held
+        if isinstance(old, FunctionType) and (new := methods.get(source.stock(old))):
+            return MethodType(new, module) if is_bound else new
+        return held
+
+    def rebind_closure(function: FunctionType) -> bool:
+        for cell in source.cells(function).values():
+            if isinstance(cell.cell_contents, MethodType):  # A bare function may be shared.
+                cell.cell_contents = rebound(cell.cell_contents)
+        return False
+
+    vars(module).update({key: rebound(held) for key, held in vars(module).items()})
+    for name in plan.methods.keys() & vars(module).keys():
+        reaches(vars(module)[name], rebind_closure, module)
 
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     # No code is stored: a copy is read anew, with the transformers that loads it.
     state = dict(module.__getstate__())
-    ops, any_device, _ = state.pop(PLAN).options if PLAN in state else Options(())
-    return restore, (declared_class(type(module)), ops, any_device), state
+    options = state.pop(PLAN).options if PLAN in state else Options(())
+    return restore, (declared_class(type(module)), *options), state
 
 
-def _attach(module: nn.Module, plan: Plan, is_on: bool) -> None:
-    for attach in filter(None, (takeover.attach for takeover in plan.takeovers.values())):
-        attach(module, is_on)
-
-
-def install(module: nn.Module, plan: Plan) -> None:
-    """Make an unpatched `module` follow `plan`."""
-    if plan.methods and not plan.subclass:
-        plan.subclass = _subclass(plan.stock, **plan.methods, __reduce_ex__=_reduce)
-        for name in plan.methods:
-            method = getattr(plan.subclass, name)  # `__init_subclass__` may have wrapped it.
-            # torch.compile counts its compilations by code object, so each class gets its own.
-            method.__code__, STOCK[method] = method.__code__.replace(), getattr(plan.stock, name)
-    if plan.methods:
-        _change_class(module, plan.subclass, plan)
-        vars(module)[PLAN] = plan
-        _attach(module, plan, True)
+def install(module: nn.Module, held: Held) -> None:
+    """Give an unpatched module its plan or its mark."""
+    if not isinstance(held, Plan):
+        vars(module)[leaves.MARK] = held
+        return
+    subclass = classes.subclass(held.stock, _reduce)
+    for name in held.methods:
+        classes.add_method(subclass, name, method_for)
+    _change_class(module, subclass, held)
+    vars(module)[PLAN] = held
+    for attach in held.attachments:
+        attach(module, True)
 
 
 def remove(module: nn.Module) -> None:
     """Undo `install`. Without the plan, a method that some wrapper still holds runs as stock."""
+    vars(module).pop(leaves.MARK, None)
     if plan := vars(module).pop(PLAN, None):
-        _attach(module, plan, False)
+        for attach in plan.attachments:
+            attach(module, False)
         _change_class(module, declared_class(type(module)), plan)
+
+
+def snapshot(model: nn.Module) -> dict[nn.Module, Held]:
+    found = ((m, vars(m).get(PLAN) or vars(m).get(leaves.MARK)) for m in model.modules())
+    return {module: held for module, held in found if held}
+
+
+def put_back(model: nn.Module, earlier: dict[nn.Module, Held]) -> None:
+    """Make `model` what it was when `snapshot` gave `earlier`."""
+    for module in model.modules():
+        remove(module)
+    for module, held in reversed(earlier.items()):
+        install(module, held)
+
+
+def has_work(plan: Plan) -> bool:
+    return bool(plan.methods or plan.attachments)
+
+
+def _adopt(module: nn.Module, options: Options) -> bool:
+    """Patch the modules below `module` that hold patched ones. Tell whether there are any such.
+
+    The pickles of formats 1 and 2 have nothing for a module that only calls torch's layers or looks
+    for packed documents.
+    """
+    found = False
+    for child in module.children():
+        if PLAN in vars(child) or leaves.MARK in vars(child):
+            found = True
+        elif _adopt(child, options):
+            found = True
+            plan = plan_for(child, rules.choose(options))
+            if has_work(plan) and not leaves.is_adapter(child):
+                install(child, plan)
+    return found
 
 
 @functools.cache
@@ -81,9 +116,13 @@ def _loading(cls: Any, options: Options) -> Any:
     def set_state(module: Any, state: dict[str, Any]) -> None:
         module.__class__ = cls
         module.__setstate__({k: v for k, v in state.items() if not isinstance(v, Patch)})
-        install(module, plan_for(module, options))
+        if not leaves.kind_of(module):
+            _adopt(module, options)
+            install(module, plan_for(module, rules.choose(options)))
+        elif mark := leaves.mark_for(module, options):
+            install(module, mark)
 
-    return _subclass(cls, __setstate__=set_state)
+    return type(cls)(cls.__name__, (cls,), classes.names_of(cls) | {"__setstate__": set_state})
 
 
 def restore(cls: Any, ops: tuple[str, ...], any_device: bool) -> nn.Module:
@@ -91,7 +130,7 @@ def restore(cls: Any, ops: tuple[str, ...], any_device: bool) -> nn.Module:
 
 
 class Patch:
-    """What the pickles of release 0.1.0 hold, as a module's `_pypto_patch` and for its methods."""
+    """What the pickles of format 1 hold, as a module's `_pypto_patch` and for its methods."""
 
     def __init__(self, module: Any, ops: tuple[str, ...], any_device: bool) -> None:
         self.forward = self._apply_gate = self

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from pypto_ops.patching import documents, loss
-from pypto_ops.patching.engine import patch, plan_model, unpatch
-from pypto_ops.patching.formulas import OPS
-from pypto_ops.patching.guards import PLAN
+from pypto_ops.patching import state
+from pypto_ops.patching.engine import check_model, options_of, patch
 from pypto_ops.patching.report import Report
-from pypto_ops.patching.state import install
+from pypto_ops.patching.rules import OPS
+from pypto_ops.patching.transformers import loss
 
 _ROUNDS = 5
 
@@ -61,10 +60,15 @@ def _speed_up(seconds: Callable[[list[str]], float], before: list[str], after: l
     return statistics.median(seconds(before) / seconds(after) for _ in range(_ROUNDS))
 
 
-def _is_packed(inputs: dict[str, Any]) -> bool:
-    positions = inputs.get("position_ids")
-    has_steps = positions is not None and bool((positions.diff() != 1).any())
-    return documents.are_declared(inputs) or (has_steps and inputs.get("attention_mask") is None)
+def _worth_trying(model: nn.Module, candidates: Report, inputs: dict[str, Any]) -> set[str]:
+    """Return the ops that `inputs` reach."""
+    usable = {entry.op for entry in candidates.patched}
+    if not inputs.keys() & {"max_new_tokens", "cache", "past_key_values"}:
+        usable -= {"growing_cache", "blocks"}  # They act only on a cache that has a past.
+    samples = getattr(getattr(model, "generation_config", None), "do_sample", False)
+    if not ("max_new_tokens" in inputs and inputs.get("do_sample", samples)):
+        usable -= {"filter_logits"}
+    return usable
 
 
 def tune(model: nn.Module, /, **inputs: Any) -> Report:
@@ -73,27 +77,20 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
     It times `model(**inputs)`; with a backward pass if the model is training and `inputs` has
     `labels`; or `model.generate(**inputs)` if `inputs` has `max_new_tokens`. A fused loss stays.
     """
-    candidates = plan_model(model, "all")[0]
+    check_model(model)
     if not inputs:
         raise ValueError("tune needs the inputs to time, such as tune(model, input_ids=tokens)")
-    earlier = {module: vars(module)[PLAN] for module in model.modules() if PLAN in vars(module)}
-    fused_loss = any(loss.OP in plan.options.ops for plan in earlier.values())
-    if not candidates.patched:
-        return patch(model, "all", fused_loss=fused_loss)
-    seconds = _timer(model, inputs, fused_loss)
-    usable = {entry.op for entry in candidates.patched}
-    if not inputs.keys() & {"max_new_tokens", "cache", "past_key_values"}:
-        usable -= {"growing_cache", "blocks"}  # They act only on a cache that has a past.
-    samples = getattr(getattr(model, "generation_config", None), "do_sample", False)
-    if not ("max_new_tokens" in inputs and inputs.get("do_sample", samples)):
-        usable -= {"filter_logits"}
-    # One run without it would have compressed-tensors expand the weights for good.
-    kept = [op for op in ["quantized_linear"] if op in usable]
-    if _is_packed(inputs):
-        # These keep the documents apart. Even where it is skipped, `attention` mends the masks.
-        kept += ["attention", *usable & {"gated_delta_rule"}]
+    earlier, options = state.snapshot(model), options_of(model)
+    fused_loss = options is not None and loss.OP in options.ops
     reasons = {}
     try:
+        candidates = patch(model, "all")
+        if not candidates.patched:
+            return patch(model, "all", fused_loss=fused_loss)
+        seconds = _timer(model, inputs, fused_loss)
+        usable = _worth_trying(model, candidates, inputs)
+        # One run without it would have compressed-tensors expand the weights for good.
+        kept = [op for op in ["quantized_linear"] if op in usable]
         for op in (op for op in OPS if op in usable and op not in kept):
             ratio = _speed_up(seconds, kept, [*kept, op])
             if ratio > 1:
@@ -101,9 +98,7 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
             else:
                 reasons[op] = f"the model ran at {ratio:.2f} times its speed without it"
     except BaseException:
-        unpatch(model)
-        for module, plan in earlier.items():
-            install(module, plan)
+        state.put_back(model, earlier)
         raise
     dropped = [e._replace(reason=reasons[e.op]) for e in candidates.patched if e.op in reasons]
     result = patch(model, kept, fused_loss=fused_loss)

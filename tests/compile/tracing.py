@@ -8,7 +8,7 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from pypto_ops.compile.finders import FINDERS
+from pypto_ops.compile.backend import finders_for
 from pypto_ops.compile.rewrite import rewrite
 from pypto_ops.testing.compare import assert_accurate
 from pypto_ops.testing.maker import copy_to, to_fp64
@@ -17,8 +17,8 @@ from pypto_ops.testing.maker import copy_to, to_fp64
 class Rewriting:
     """A backend that applies the rewrites whatever their speed, and keeps what it did."""
 
-    def __init__(self, *, autograd=False, rewrites=FINDERS):
-        self.rewrites = rewrites
+    def __init__(self, *, autograd=False, rewrites="all"):
+        self.rewrites = finders_for(rewrites)
         self.autograd = autograd
         self.modules = []
         self.decisions = []
@@ -58,7 +58,7 @@ class Rewriting:
         return "\n".join(lines)
 
 
-def check(fn, *args, dynamic=False, rewrites=FINDERS):
+def check(fn, *args, dynamic=False, rewrites="all"):
     """Compares results, their strides and the arguments afterwards with eager's."""
     backend = Rewriting(rewrites=rewrites)
     ours, theirs, wide = copy_to(args, "cpu"), copy_to(args, "cpu"), to_fp64(args)

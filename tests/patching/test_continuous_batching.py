@@ -1,5 +1,7 @@
 """transformers' `generate_batch` on the paged ops."""
 
+import inspect
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
@@ -9,7 +11,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import PagedAttentionCache
 
 import pypto_ops
-from pypto_ops.patching import paged
+from pypto_ops.patching.transformers import paged
 
 # The last two begin alike, so they share blocks.
 PROMPTS = [[5], [*range(3, 14)], [*range(20, 60)], [*range(20, 55), 7, 8]]
@@ -26,8 +28,13 @@ def seen(monkeypatch):
     names = "paged_attention", "write_paged_cache"
     ours = {name: counted(name, getattr(torch.ops.pypto, name)) for name in names}
     monkeypatch.setattr(paged, "ops", SimpleNamespace(**ours))
-    monkeypatch.setattr(PagedAttentionCache, "update", counted("stock", PagedAttentionCache.update))
-    return counts
+    # A replaced update would be called, so a profiler sees the stock one.
+    update = inspect.unwrap(PagedAttentionCache.update).__code__
+    threading.setprofile(
+        lambda frame, event, _: frame.f_code is update and event == "call" and counts.update(["stock"])
+    )
+    yield counts
+    threading.setprofile(None)
 
 
 def generated(model, new_tokens=6, max_batch_tokens=24):

@@ -102,7 +102,7 @@ def test_linear_and_attention_are_opt_in_on_the_npu(npu, tiny):
 
 @torch.no_grad()
 def test_attention_decodes_a_long_cache_on_the_npu_unasked(npu, pair, padded, monkeypatch):
-    monkeypatch.setattr("pypto_ops.patching.declared.NPU_DEFAULT_KEYS", 11)
+    monkeypatch.setattr("pypto_ops.policy.LONG_DECODING_KEYS", 11)
     stock, patched = pair(num_hidden_layers=1)
     inputs = {name: value.to(npu) for name, value in padded.items()}
     with pypto_ops.record() as calls:

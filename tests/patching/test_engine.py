@@ -65,9 +65,8 @@ def test_unpatch_keeps_what_others_added(tiny, logits, calls):
     assert torch.equal(logits(model), logits(expected))
     assert b"pypto" not in pickle.dumps(model.model.layers[0].mlp._old_forward.__func__)
     remove_hook_from_module(model, recurse=True)
-    assert [entry.module for entry in pypto_ops.patch(model).skipped] == [
-        "model.layers.0.self_attn.o_proj"
-    ]
+    assert not pypto_ops.patch(model).skipped
+    assert calls(logits, model)["linear"] == 15
 
 
 def test_a_new_choice_replaces_the_old(tiny, logits, calls):

@@ -89,7 +89,7 @@ def test_experts_with_other_maths(make, why, calls, close):
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        (lambda m: setattr(m, "act_fn", torch.nn.ReLU()), "activation"),
+        (lambda m: setattr(m, "act_fn", torch.nn.ReLU()), "act_fn was replaced"),
         (lambda m: m.act_fn.register_forward_hook(lambda *a: 2 * a[2]), "act_fn has hooks"),
         (lambda m: setattr(m, "_apply_gate", lambda x: x[:, :16]), "_apply_gate was replaced"),
         (lambda m: setattr(m, "_is_expert_parallel", True), "spread over ranks"),

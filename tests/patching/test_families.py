@@ -33,7 +33,6 @@ DECODING = dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe"), BLOCKS) | {
     "qwen3_5_multimodal": BLOCKS | {"delta_block"},
 }
 SKIPPED = {
-    "qwen3_5_multimodal": {"mlp"},  # of the vision tower
     "deepseek_v4": {"self_attn", "o_a_proj"},  # attention with sinks, and a grouped projection
 }
 

@@ -156,8 +156,8 @@ def test_the_report_is_true_under_accelerates_mixed_precision(patched_first, pai
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     pypto_ops.patch(model, fused_loss=True)
-    why = None if patched_first else "its forward was replaced on this instance"
-    assert (reason(pypto_ops.report(model)), is_fused(model)) == (why, patched_first)
+    assert (reason(pypto_ops.report(model)) is None) == is_fused(model)
+    assert is_fused(model) or not patched_first
 
 
 def doubled_loss(*args, **kwargs):

@@ -13,7 +13,7 @@ import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import pypto_ops
-from pypto_ops.patching import source
+from pypto_ops.patching.transformers import upstream
 
 LAYER = """
 import math, torch
@@ -65,14 +65,12 @@ CASES = [
     ("u = self.unit(x.float()).type_as(x)\nif self.flag: u = u * self.g\nreturn u", "rms_norm"),
     ("return self.norm(x)", "rms_norm"),
     ("x = y + x\nreturn self.f(self.unit(x) * self.g) + x", "add_rms_norm"),
-    ("x = y + x\nreturn self.unit(x) * self.g - self.unit(x) * self.f.bias",
-     "add_rms_norm rms_norm"),
+    ("x = y + x\nreturn self.unit(x) * self.g - self.unit(x) * self.f.bias", "rms_norm"),
     ("return gated(x, y) if self.act is gated else z", "swiglu"),
     ("a = F.silu(self.f(x))\nb = self.h(x)\nreturn b * a", "swiglu"),
     ("a, b = self.f(x).chunk(2, -1)\nreturn self.swish(a).mul(b)", "swiglu"),
     ("for _ in range(2):\n    x += self.swish(y) * z\nreturn x", "swiglu"),
     ("a = F.silu(x)\nfor _ in range(2):\n    y = a * y\n    a = F.silu(y) * z\nreturn a", "swiglu"),
-    ("a = F.silu(x)\nb = a * y\nreturn b + sum(a for _ in range(2))", "swiglu"),
     ("return self.gelu(self.f(x)) * self.h(x)", "geglu"),
     ("return F.gelu(x) * y", "geglu"),
     ("u = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))\n"
@@ -100,6 +98,15 @@ CASES = [
     ("return x * y + swap(noted(x)) * z", None),
     ("return self.twice(x) * y", None),
     ("return self.parts[0].rms_norm(x) + self.parts[0].gelu(x) * y", None),
+    # Other code sees a value inside the formula.
+    ("a = F.silu(x)\nb = a * y\nreturn b + sum(a for _ in range(2))", None),
+    ("a = F.silu(x)\nreturn a * y + a", None),
+    ("a = F.silu(x)\nb = a * y\nself.a = a\nreturn b", None),
+    ("a = F.silu(x)\nb = a * y\nif self.flag: b = b - a\nreturn b", None),
+    # A name means something else in a scope of its own.
+    ("return [gated(x, y) for gated in [torch.add]][0]", None),
+    ("return (lambda swap: swap(x) * z + y * x)(torch.neg)", None),
+    ("self = self.parts[0]\nreturn self.gelu(x) * y", None),
     # Something changes a tensor on the way.
     ("a = F.silu(x)\nx.mul_(2)\nreturn a * y", None),
     ("a = F.silu(x)\nb = x[0].mul_(2)\nreturn a * y", None),
@@ -162,7 +169,7 @@ def test_a_digest_tells_these_apart(bodies, tmp_path):
     digests = set()
     for name, body in zip("ab", bodies, strict=True):
         (tmp_path / name).mkdir()
-        digests.add(source.syntax_digest(type(layer_with(body, tmp_path / name)).forward))
+        digests.add(upstream.digest_of(type(layer_with(body, tmp_path / name)).forward))
     assert len(digests) == 2
 
 

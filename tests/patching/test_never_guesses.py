@@ -73,13 +73,10 @@ def test_a_changed_module(
     change(model.model.layers[1].get_submodule(path))
     report = pypto_ops.report(model) if patched_first else pypto_ops.patch(model)
     # A linear layer is still called, so its hooks run; a parametrised weight is read as it is.
-    is_harmless = change is parametrise or (op == "linear" and "hook" in change.__name__)
-    if patched_first and op == "linear" and change in (wrap_forward, subclass):
-        # What is added later calls the patched forward.
-        assert not report.skipped
-        assert calls(model.model.layers[1].mlp.up_proj, torch.ones(32))["linear"] == 1
-    else:
-        assert is_harmless or op in {entry.op for entry in report.skipped}
+    is_harmless = change is parametrise or op == "linear"
+    assert (op in {entry.op for entry in report.skipped}) != is_harmless
+    if op == "linear":
+        assert calls(model.model.layers[1].mlp, torch.ones(32))["linear"] == 3
     close(step(model, tokens), step(stock, tokens))
 
 
@@ -275,7 +272,7 @@ def release(tmp_path, monkeypatch):
     [
         ("qwen3", ".pow(2).mean(", ".pow(2).sum(", {"rms_norm", "add_rms_norm", "qk_norm_rope"}),
         ("qwen3", "torch.cat((-x2, x1)", "torch.cat((x2, -x1)", {"rope", "qk_norm_rope"}),
-        ("qwen3", "= residual + hidden_states", "= residual - hidden_states", {"add_rms_norm"}),
+        ("qwen3", "= residual + hidden_states", "= residual - hidden_states", {"add_rms_norm", "blocks"}),
         ("qwen3", ") * self.up_proj(x)", ") + self.up_proj(x)", {"swiglu"}),
         (
             "qwen3_5",
@@ -291,8 +288,14 @@ def release(tmp_path, monkeypatch):
             "comb.to(dtype)",
             {"mhc_post", "add_rms_norm"},
         ),
-        # Changes around the lines that an op replaces are kept, and cost nothing.
-        ("qwen3", "self.o_proj(attn_output)", "self.o_proj(attn_output.tanh())", set()),
+        # Changes around the lines that an op replaces are kept.
+        ("qwen3", "self.o_proj(attn_output)", "self.o_proj(attn_output.tanh())", {"blocks"}),
+        ("qwen3_5", "beta = b.sigmoid()", "beta = 2 * b.sigmoid()", {"blocks"}),
+        ("qwen3_moe", "self.top_k, dim=-1)", "self.top_k, dim=-1, largest=False)", {"moe_route"}),
+        # These cost nothing.
+        ("qwen3", "query_states", "queries", set()),
+        ("qwen3", "scaling=self.scaling,", "scaling=self.scaling, next_year=1,", set()),
+        ("qwen3", ".view(hidden_shape)", ".reshape(*input_shape, -1, self.head_dim)", set()),
         ("qwen3", "        input_dtype =", "        # A comment.\n\n        input_dtype =", set()),
     ],
 )

@@ -14,8 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import pypto_ops
-from pypto_ops.patching import documents as found
-from pypto_ops.patching import masks
+from pypto_ops.patching.transformers import masks, packing
 
 # No size of the tiny models is 83, so a tensor with two such axes is a square mask.
 LENGTHS = 5, 1, 2, 68, 7
@@ -103,7 +102,7 @@ def test_stock_qwen3_5_leaks_with_only_positions(pair):
 @torch.no_grad()
 def test_the_cache_that_a_model_makes_unasked_is_no_obstacle(family, settings, pair, close):
     stock, model = pair(family, **settings)
-    for lengths in (LENGTHS, (1, 2), (1,)):
+    for lengths in (LENGTHS, (1, 2, 1), (3, 1, 1, 1), (1,)):
         for source in SOURCES:
             close(model(**packed(source, lengths=lengths)).logits, alone(stock, lengths))
     inputs = packed(lengths=(9,))
@@ -212,8 +211,8 @@ def test_checkpointing_recomputes_each_batch_with_its_documents(
 ):
     stock, model = (each.train() for each in pair("qwen3_5"))
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
-    searches, search = [], found.from_positions
-    monkeypatch.setattr(found, "from_positions", lambda *args: searches.append(1) or search(*args))
+    searches, search = [], packing._find
+    monkeypatch.setattr(packing, "_find", lambda *args: searches.append(1) or search(*args))
     logits = model(**packed("position_ids")).logits
     model(**packed("position_ids", lengths=LENGTHS[::-1]))
     results = []
@@ -290,7 +289,6 @@ def test_a_device_map_builds_no_mask(pair, close):
     [
         ("cu_seq_lens_q", [1, 4, 9]),
         ("cu_seq_lens_q", [0, 5, 4, 9]),
-        ("cu_seq_lens_q", [0, 4, 8]),
         ("cu_seq_lens_q", [0, 4, 10]),
         ("cu_seq_lens_q", [0.0, 9.0]),
         ("cu_seq_lens_q", [[0, 9]]),

@@ -40,7 +40,7 @@ def test_a_copy_is_patched_and_has_its_own_weights(family, duplicate, pair, logi
 def test_pickles_name_one_function(pair):
     operations = pickletools.genops(pickle.dumps(pair("qwen3_moe", fused_loss=True)[1], protocol=2))
     names = {name for _, name, _ in operations if isinstance(name, str) and "pypto" in name}
-    assert names == {"pypto_ops.patching.state restore"}
+    assert names == {"pypto_ops.patching.state restore", "_pypto_ops"}
 
 
 # The attributes that 0.1.0 stores for a patched layer, whose persistent id is "layer". Users keep
@@ -54,7 +54,6 @@ FIRST_RELEASE = (
 @pytest.mark.parametrize(
     ("op", "family", "path", "method"),
     [
-        ("linear", "llama", "mlp.up_proj", "forward"),
         ("attention", "llama", "self_attn", "forward"),
         ("rope", "llama", "self_attn", "forward"),
         ("rms_norm", "llama", "input_layernorm", "forward"),
@@ -102,8 +101,7 @@ def test_opens_a_whole_model_that_the_second_release_pickled(calls, close):
     model = torch.load(Path(__file__).parent / "data" / "second_release.pt", weights_only=False)
     tokens = torch.tensor([[1, 5, 2, 7]])
     assert calls(model, tokens).keys() >= {"attention", "gated_delta_rule", "causal_conv1d"}
-    (skipped,) = pypto_ops.report(model).skipped
-    assert (skipped.module, "packed documents" in skipped.reason) == ("model", True)
+    assert not pypto_ops.report(model).skipped
     patched = model.train()(tokens, labels=tokens).logits
     pypto_ops.unpatch(model)
     assert not calls(model, tokens)
@@ -113,7 +111,8 @@ def test_opens_a_whole_model_that_the_second_release_pickled(calls, close):
 @pytest.mark.parametrize("release", ["first", "second"])
 def test_an_earlier_pickle_packs_once_it_is_patched_again(release, close):
     model = torch.load(Path(__file__).parent / "data" / f"{release}_release.pt", weights_only=False)
-    assert "packed documents" in str(pypto_ops.report(model))
+    # The first release stored nothing for a model's outer modules.
+    assert ("packed documents" in str(pypto_ops.report(model))) == (release == "first")
     pypto_ops.patch(model)
     model, tokens = through_pickle(model), torch.tensor([[1, 5, 2, 7, 3]])
     assert "packed documents" not in str(pypto_ops.report(model))

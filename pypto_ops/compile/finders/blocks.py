@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from pypto_ops.compile.finders.formulas import rms_norm, rope, swiglu
 from pypto_ops.compile.finders.matmul import linear
-from pypto_ops.compile.finders.norm import rms_norm
-from pypto_ops.compile.finders.pointwise import swiglu
-from pypto_ops.compile.finders.rope import rope
 from pypto_ops.compile.nodes import same_sizes, value_of
 from pypto_ops.compile.patterns import (
     Match,

@@ -1,4 +1,4 @@
-"""The two steps of a hyper-connection, as DeepSeek-V4 writes them."""
+"""The first step of a hyper-connection, as DeepSeek-V4 writes it."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from pypto_ops.compile.finders.matmul import linear
-from pypto_ops.compile.finders.norm import rms_norm
+from pypto_ops.compile.finders.formulas import rms_norm
 from pypto_ops.compile.finders.sinkhorn import sinkhorn
 from pypto_ops.compile.nodes import same_sizes, value_of
 from pypto_ops.compile.patterns import (
@@ -26,14 +26,6 @@ from pypto_ops.compile.patterns import (
 from pypto_ops.compile.proposals import Proposal, propose
 
 _STREAMS = tensor("streams")
-_WRITTEN = call(
-    "mul",
-    call("unsqueeze", captured("post as used", maybe_cast(tensor("post"))), -1),
-    call("unsqueeze", tensor("x"), -2),
-)
-_MIXED = call("matmul", transposed(maybe_cast(tensor("comb"))), _STREAMS)
-_POST = call("add", _WRITTEN, captured("mixed", _MIXED))
-
 _FLAT = captured("flat", maybe_cast(reshaped(_STREAMS)))
 _NORMED = formula(rms_norm, _FLAT, None, number("norm_eps"), anything("style"))
 _PROJECTED = captured("projected", formula(linear, _NORMED, maybe_cast(tensor("weight")), None))
@@ -60,13 +52,6 @@ _COLLAPSED = maybe_cast(
 )
 _POST_GATES = call("mul", 2, call("sigmoid", _logits(1)))
 _MIXING_LOGITS = _logits(2)
-
-
-def mhc_post(node: Node) -> Iterator[Proposal]:
-    for match in _POST(node, Match()):
-        if match.dtype("mixed") == match.dtype("streams") == match.dtype("post as used"):
-            args = tuple(match[name] for name in ("x", "streams", "post", "comb"))
-            yield propose(torch.ops.pypto.mhc_post.default, args, match.nodes, node)
 
 
 def _has_the_ops_layout(match: Match) -> bool:

@@ -1,4 +1,4 @@
-"""SwiGLU, GEGLU, the fills and axpy."""
+"""The fills and axpy."""
 
 from collections.abc import Iterator
 
@@ -26,22 +26,6 @@ def _constant(name: str) -> Pattern:
     return captured(name, where(lambda value: isinstance(value, (int, float))))
 
 
-def silu(gate: Pattern) -> Pattern:
-    gate = captured("activated", gate)
-    return one_of(call("silu", gate, False), call("mul", gate, call("sigmoid", gate)))
-
-
-def _gated(gate: Pattern, up: Pattern) -> Pattern:
-    return call("mul", silu(gate), up)
-
-
-_SWIGLU = _gated(tensor("gate"), tensor("up"))
-_CLAMPED_SWIGLU = _gated(
-    call("clamp", tensor("gate"), None, number("limit")),
-    call("clamp", tensor("up"), number("lower"), number("limit")),
-)
-_GEGLU = call("mul", call("gelu", tensor("gate"), anything("approximate")), tensor("up"))
-
 _ABOVE = one_of(
     call("gt", tensor("self"), _constant("threshold")),
     call("lt", _constant("threshold"), tensor("self")),
@@ -63,28 +47,6 @@ _AXPY_FORMS = tuple(
         ("sub_", "axpy_", -1),
     )
 )
-
-
-def _is_symmetric(match: Match) -> bool:
-    lower, limit = value_of(match["lower"]), value_of(match["limit"])
-    if isinstance(lower, torch.SymFloat) and isinstance(limit, torch.SymFloat):
-        return bool(lower.node.expr == -limit.node.expr)
-    return isinstance(lower, (int, float)) and isinstance(limit, (int, float)) and lower == -limit
-
-
-def swiglu(node: Node) -> Iterator[Proposal]:
-    clamped = filter(_is_symmetric, _CLAMPED_SWIGLU(node, Match()))
-    for match in (*clamped, *_SWIGLU(node, Match())):
-        if match.dtype("gate") == match.dtype("up"):
-            args = (match["gate"], match["up"], match.get("limit"))
-            yield propose(torch.ops.pypto.swiglu.default, args, match.nodes, node)
-
-
-def geglu(node: Node) -> Iterator[Proposal]:
-    for match in _GEGLU(node, Match()):
-        if match.dtype("gate") == match.dtype("up"):
-            args = (match["gate"], match["up"], match["approximate"])
-            yield propose(torch.ops.pypto.geglu.default, args, match.nodes, node)
 
 
 def masked_fill_gt(node: Node) -> Iterator[Proposal]:

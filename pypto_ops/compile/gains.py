@@ -1,0 +1,172 @@
+"""Which rewrites pay on which device. `python -m benchmarks.cpu compile` measures the CPU's.
+
+Each function here returns why a proposal is better left as it is, or None.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from pypto_ops import policy
+from pypto_ops.compile.nodes import hint_of, operation_of, value_of
+from pypto_ops.compile.proposals import Proposal, fake_of
+from pypto_ops.core.native import native
+
+_BLOCKS = ("qkv_block", "output_block", "mlp_block")
+_MOST_BLOCK_ROWS = 16
+_MOST_BF16_ROWS = 64
+_LARGEST_MATRIX = 8
+# Below these numbers of elements, a call from Python costs more than the kernel saves.
+SMALLEST_FILL = 2**14
+_SMALLEST_WEIGHT = 2**16
+_SMALLEST_ROWWISE = 2**18
+
+_TOO_SMALL = "it is too small to gain"
+_FUSES = "Inductor fuses it at least as well on the CPU"
+_NO_BACKWARD = "the op has no backward kernel"
+
+
+def _count(sizes: torch.Size) -> int:
+    """Elements in the call being traced. Each op is right at every size, so this needs no guard."""
+    return math.prod(map(hint_of, sizes))
+
+
+def _arguments(proposal: Proposal) -> list[Any]:
+    return list(map(fake_of, proposal.call.args))
+
+
+def _trains(proposal: Proposal) -> bool:
+    return any(value_of(node).requires_grad for node in proposal.results)
+
+
+def _always(proposal: Proposal) -> None:
+    return None
+
+
+def _loss(proposal: Proposal) -> str | None:
+    words, hidden = map(hint_of, _arguments(proposal)[1].shape)
+    return "the logits take less memory than the input" if words < hidden else None
+
+
+def _sinkhorn(proposal: Proposal) -> str | None:
+    x, rounds, _ = _arguments(proposal)
+    size = hint_of(x.shape[-1])
+    # The kernel first transposes the matrices into lanes, which few rounds do not repay.
+    return _FUSES if size > _LARGEST_MATRIX or 2 * rounds <= size else None
+
+
+def _linear(proposal: Proposal) -> str | None:
+    x, weight, _ = _arguments(proposal)
+    if _count(weight.shape) < _SMALLEST_WEIGHT:
+        return _TOO_SMALL
+    many_rows = _count(x.shape[:-1]) > _MOST_BF16_ROWS
+    if many_rows and x.dtype == torch.bfloat16 and "bf16_dots" in native.extensions():
+        return "ATen is as fast for many rows with this processor's bf16 instructions"
+    return None
+
+
+def _block(proposal: Proposal) -> str | None:
+    x, _, weight, *_ = _arguments(proposal)
+    if _trains(proposal):
+        return _NO_BACKWARD
+    if _count(x.shape[:-1]) > _MOST_BLOCK_ROWS:
+        return "the single ops are as fast for this many rows"
+    return _TOO_SMALL if _count(weight.shape) < _SMALLEST_WEIGHT else None
+
+
+def _masked_fill(proposal: Proposal) -> str | None:
+    self, mask, _ = _arguments(proposal)
+    if _count(self.shape) < SMALLEST_FILL:
+        return _TOO_SMALL
+    return _FUSES if _count(mask.shape[-1:]) == 1 else None
+
+
+def _aliases_its_input(node: Node) -> bool:
+    pair = [value_of(each) for each in (node, *node.all_input_nodes[:1])]
+    tensors = [value for value in pair if isinstance(value, torch.Tensor)]
+    return len(tensors) == 2 and torch._C._is_alias_of(*tensors)  # type: ignore[attr-defined]
+
+
+def _ends_fusion(node: Node, neighbours: Callable[[Node], Any]) -> bool:
+    """Whether the tensor is in memory at this node anyway. A view asks its own neighbours."""
+    if _aliases_its_input(node):
+        return all(_ends_fusion(each, neighbours) for each in neighbours(node))
+    products = ("linear", "scaled_dot_product_attention")
+    return node.op in ("placeholder", "output") or operation_of(node) in products
+
+
+def _rowwise(proposal: Proposal, *, with_gradients: bool = True) -> str | None:
+    """Our kernel beats Inductor's loop, but by less than a pass over memory.
+
+    So it pays only where Inductor could not have fused the formula with a neighbour.
+    """
+    counts = {_count(value_of(node).shape) for node in proposal.results}
+    large = [
+        node
+        for node in proposal.call.operands()
+        if isinstance(value_of(node), torch.Tensor) and _count(value_of(node).shape) in counts
+    ]
+    readers = [user for node in proposal.results for user in node.users]
+    stands_alone = all(
+        _ends_fusion(node, lambda view: view.all_input_nodes[:1]) for node in large
+    ) and all(_ends_fusion(node, lambda view: view.users) for node in readers)
+    if not stands_alone or (_trains(proposal) and not with_gradients):
+        return _FUSES
+    return _TOO_SMALL if max(counts) < _SMALLEST_ROWWISE else None
+
+
+def _geglu(proposal: Proposal) -> str | None:
+    """Inductor's tanh is slow enough to outweigh any fusion."""
+    if _arguments(proposal)[2] == "tanh":
+        return None
+    return _rowwise(proposal)
+
+
+def _without_gradients(proposal: Proposal) -> str | None:
+    return _NO_BACKWARD if _trains(proposal) else None
+
+
+# An op that is not here is off on the CPU.
+_ON_THE_CPU: dict[str, Callable[[Proposal], str | None]] = {
+    **dict.fromkeys(("attention", "causal_conv1d", "mhc_pre", "mhc_post"), _always),
+    **dict.fromkeys(_BLOCKS, _block),
+    **dict.fromkeys(("rms_norm", "rope"), partial(_rowwise, with_gradients=False)),
+    **dict.fromkeys(("gated_rms_norm", "qk_norm_rope", "swiglu"), _rowwise),
+    "geglu": _geglu,
+    "causal_conv1d_update": _without_gradients,
+    "linear_cross_entropy": _loss,
+    "sinkhorn": _sinkhorn,
+    "linear": _linear,
+    "masked_fill": _masked_fill,
+}
+
+
+def _on_the_npu(op: str, proposal: Proposal) -> str | None:
+    """The library's one policy decides, once the op can do the work at all."""
+    first, second, *_ = _arguments(proposal)
+    if (op in _BLOCKS or op == "causal_conv1d_update") and _trains(proposal):
+        return _NO_BACKWARD
+    if op in _BLOCKS:
+        return policy.why_off_on_npu("blocks", rows=_count(first.shape[:-1]))
+    if op == "attention":
+        rows, keys = hint_of(first.shape[-2]), hint_of(second.shape[-2])
+        return policy.why_off_on_npu(op, rows=rows, keys=keys, trains=_trains(proposal))
+    if op == "linear_cross_entropy":
+        return _loss(proposal)
+    return policy.why_off_on_npu(op, launches=len(proposal.steps))
+
+
+def why_slower(op: str, proposal: Proposal) -> str | None:
+    """Why the formula is better left as it is, or None if the op is expected to be faster."""
+    operand = _arguments(proposal)[0]
+    if operand.device.type == "cpu":
+        return _ON_THE_CPU[op](proposal) if op in _ON_THE_CPU else _FUSES
+    if operand.device.type != "npu":
+        return f"there is no kernel for {operand.device.type}"
+    if operand.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"there is no NPU kernel for {operand.dtype}"
+    return _on_the_npu(op, proposal)

@@ -1,0 +1,140 @@
+"""The formula of an op from `define_op`, which is its reference."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pypto_ops.core.op import OPS, Op
+from pypto_ops.formulas.formula import Formula
+from pypto_ops.formulas.operands import PLAIN_TENSORS, is_ordinary
+from pypto_ops.formulas.terms import Term
+
+_SCALARS = {"float": (float, int), "int": (int,), "bool": (bool,), "str": (str,)}
+_SCALARS["number"] = _SCALARS["float"]
+
+
+def op_of(thing: Any) -> Op | None:
+    """Return the op for what `define_op` returned, for its entry in `torch.ops`, or for its name
+    with the namespace."""
+    if isinstance(thing, str):
+        return next((op for op in OPS.values() if op.overload.name() == thing), None)
+    if isinstance(thing, torch._ops.OpOverloadPacket):
+        thing = getattr(thing, "default", None)
+    if isinstance(thing, torch._ops.OpOverload):
+        return OPS.get(thing)
+    return thing if isinstance(thing, Op) else None
+
+
+def _fits(op: Op, kind: str, value: Any) -> bool:
+    if kind.startswith("Optional["):
+        return value is None or _fits(op, kind[9:-1], value)
+    if kind == "Tensor":
+        is_plain = type(value) in PLAIN_TENSORS and is_ordinary(value)
+        return is_plain and (value.dtype in op.dtypes or not value.is_floating_point())
+    if kind.startswith("List["):
+        return isinstance(value, (tuple, list)) and all([_fits(op, kind[5:-1], v) for v in value])
+    return isinstance(value, _SCALARS.get(kind, torch.dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def _accepts(op: Op, *outline: Any) -> bool:
+    """Tell whether the op's own checks pass. They may be stricter than its reference."""
+    args = [
+        torch.empty(each[0], dtype=each[1], device="meta") if is_tensor else each
+        for is_tensor, each in outline
+    ]
+    try:
+        op.fake(*args)
+    except (IndexError, RuntimeError, TypeError, ValueError):
+        return False
+    return True
+
+
+def _takes(op: Op, kinds: list[str], args: tuple[Any, ...]) -> bool:
+    if not all([_fits(op, kind, value) for kind, value in zip(kinds, args, strict=True)]):
+        return False
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    if not any([x.dtype in op.dtypes for x in tensors]):
+        return False
+    if any([x.device != tensors[0].device for x in tensors]):
+        return False
+    if torch.compiler.is_compiling() or any(type(x) not in PLAIN_TENSORS[:2] for x in tensors):
+        return True  # Sizes may be symbols here, and tracing runs the checks itself.
+    outline = (
+        (True, (x.shape, x.dtype))
+        if isinstance(x, Tensor)
+        else (False, tuple(x) if isinstance(x, list) else x)
+        for x in args
+    )
+    return _accepts(op, *outline)
+
+
+def _holds(term: Term, part: Term, seen: set[Term]) -> bool:
+    fresh = [arg for arg in term.args if arg not in seen]
+    seen.update(fresh)
+    return term is part or any(_holds(arg, part, seen) for arg in fresh)
+
+
+def _formula(op: Op, fixed: dict[str, Any]) -> Formula:
+    """Return the formula with the arguments in `fixed` at those values, or raise ValueError."""
+    arguments, overload = op.overload._schema.arguments, op.overload
+    everything, kinds = op.argument_names, [str(each.type) for each in arguments]
+    names = tuple(name for name in everything if name not in fixed)
+
+    def whole(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+        given = dict(zip(names, operands, strict=True)) | fixed
+        return tuple(given[name] for name in everything)
+
+    def use(*operands: Any) -> Any:
+        result = overload(*whole(operands))
+        return result if count == 1 else tuple(result[index] for index in range(count))
+
+    count = len(overload._schema.returns)
+    formula = Formula(
+        overload.name(),
+        lambda *operands: op.reference(*whole(operands)),
+        use,
+        lambda *operands: _takes(op, kinds, whole(operands)),
+        names,
+    )
+    try:
+        root, operands, _ = formula.pattern
+    except Exception as error:  # The reference is the user's code, and met symbols.
+        raise ValueError(f"its reference is not one formula for all inputs ({error})") from error
+    if root.op in ("operand", "known"):
+        raise ValueError("its reference computes nothing")
+    for name, operand in operands.items():
+        if not _holds(root, operand, set()):
+            raise ValueError(f"its reference does not use {name}")
+    return formula
+
+
+@functools.cache
+def formulas_of(op: Op) -> list[Formula]:
+    """Return the reference with every argument free, and with the defaults in their place.
+
+    Raises ValueError, with the reason, if code that computes neither can be looked for.
+    """
+    if op.mutated:
+        raise ValueError("it writes to an argument")
+    arguments = op.overload._schema.arguments
+    defaults = {each.name: each.default_value for each in arguments if each.has_default_value()}
+    found, errors = [], []
+    for fixed in ({}, defaults) if defaults else ({},):
+        try:
+            found.append(_formula(op, fixed))
+        except ValueError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
+    return found
+
+
+def checked_name(op: Op, argument: str) -> str:
+    """Return the name under which `op` is chosen. An error names the caller's `argument`."""
+    try:
+        return formulas_of(op)[0].op
+    except ValueError as error:
+        raise ValueError(f"{argument} cannot take {op.name}, because {error}") from error

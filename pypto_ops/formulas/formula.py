@@ -1,0 +1,110 @@
+"""A formula, and the pattern that its maths gives when it is called on symbols."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from pypto_ops.formulas import terms
+from pypto_ops.formulas.terms import Named, Term
+
+Function = Callable[..., Any]
+
+
+def either(*spellings: Any) -> Any:
+    """Stand for any of several spellings. They agree in dtype, and may differ in their rounding."""
+    for each in spellings:
+        if isinstance(each, fx.Proxy):
+            return each.tracer.create_proxy("call_function", either, spellings, {})
+    return spellings[0]
+
+
+class _Tracer(fx.proxy.GraphAppendingTracer):
+    def create_arg(self, a: Any) -> Any:
+        return a if isinstance(a, type) else super().create_arg(a)
+
+
+def traced(function: Function, names: Sequence[str]) -> fx.Graph:
+    """Return the operations that `function` applies to operands with these names."""
+    graph = fx.Graph()
+    tracer = _Tracer(graph)
+    result = function(*(fx.Proxy(graph.placeholder(name), tracer) for name in names))
+    graph.output(tracer.create_arg(result))
+    return graph
+
+
+def term_of_argument(arg: Any, term_of_node: Callable[[fx.Node], Term]) -> Term:
+    if isinstance(arg, fx.Node):
+        return term_of_node(arg)
+    if isinstance(arg, (tuple, list)):
+        return Term("tuple", [term_of_argument(part, term_of_node) for part in arg])
+    if isinstance(arg, slice):
+        bounds = arg.start, arg.stop, arg.step
+        return terms.span(*(term_of_argument(bound, term_of_node) for bound in bounds))
+    return terms.known(arg)
+
+
+def term_of_call(node: fx.Node, term_of_node: Callable[[fx.Node], Term]) -> Term:
+    args = [term_of_argument(arg, term_of_node) for arg in node.args]
+    keywords = {name: term_of_argument(arg, term_of_node) for name, arg in node.kwargs.items()}
+    if node.op == "call_method":
+        return terms.method_call(str(node.target), args, keywords)
+    if node.target is getattr:
+        return terms.attribute(args[0], args[1].value)
+    if node.target is either:
+        return Term("either", args)
+    return terms.function_call(node.target, args, keywords)
+
+
+class Pattern(NamedTuple):
+    """The graph of some maths."""
+
+    root: Term
+    operands: dict[str, Term]
+    # A value on the way to `root` that is a second result.
+    shared: Term | None
+
+
+def _ancestors(node: fx.Node) -> set[fx.Node]:
+    found = {node}
+    for each in reversed(node.graph.nodes):
+        found.update(each.all_input_nodes if each in found else ())
+    return found - {node}
+
+
+def pattern_of(maths: Function, names: Sequence[str] | None = None) -> Pattern:
+    names = list(inspect.signature(maths).parameters) if names is None else names
+    *nodes, output = traced(maths, names).nodes
+    result, shared = output.args[0], None
+    if isinstance(result, tuple) and len(result) == 2 and result[1] in _ancestors(result[0]):
+        result, shared = result
+    made: dict[fx.Node, Term] = {}
+    for node in nodes:
+        term = (
+            Named("operand") if node.op == "placeholder" else term_of_call(node, made.__getitem__)
+        )
+        made[node] = Named(term.op, term.args, term.value) if node is shared else term
+    operands = dict(zip(names, made.values(), strict=False))
+    return Pattern(term_of_argument(result, made.__getitem__), operands, shared and made[shared])
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """Code that computes `maths` may call `use` in its place, `when` that takes the operands.
+
+    All three have the same parameters. `op` is the name by which users choose it.
+    """
+
+    op: str
+    maths: Function
+    use: Function
+    when: Function
+    # The parameters' names, if `maths` takes `*operands`.
+    names: tuple[str, ...] | None = None
+
+    @cached_property
+    def pattern(self) -> Pattern:
+        return pattern_of(self.maths, self.names)

@@ -1,0 +1,267 @@
+"""The formula of each op. They are tried in this order, so a formula comes before its parts."""
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pypto_ops.formulas import spellings as s
+from pypto_ops.formulas.formula import Formula, Function, either
+from pypto_ops.formulas.operands import alike, is_size, multiplies, norms, takes, turns
+
+ops = torch.ops.pypto
+Pair = tuple[Tensor, Tensor]
+
+
+def _qk_norm_rope(style: str, turn: Function, moves_heads: bool, adds_axis: bool) -> Formula:
+    """transformers moves the heads in front of the tokens after their norm, and gives the tables
+    an axis for them. Other code may have done either before."""
+
+    def moved(x: Tensor) -> Tensor:
+        return x.transpose(1, 2) if moves_heads else x
+
+    def as_written(table: Tensor) -> Tensor:
+        return table.unsqueeze(1) if adds_axis else table
+
+    def for_op(table: Tensor) -> Tensor:
+        return table.unsqueeze(2 if moves_heads else 1) if adds_axis else table
+
+    def maths(
+        q: Tensor, k: Tensor, q_w: Tensor, k_w: Tensor, cos: Tensor, sin: Tensor,
+        q_eps: float, k_eps: float,
+    ) -> Pair:  # fmt: skip
+        q, k = moved(s.NORMS[style](q, q_w, q_eps)), moved(s.NORMS[style](k, k_w, k_eps))
+        cos, sin = as_written(cos), as_written(sin)
+        return turn(q, cos, sin), turn(k, cos, sin)
+
+    def use(
+        q: Tensor, k: Tensor, q_w: Tensor, k_w: Tensor, cos: Tensor, sin: Tensor, eps: float, _: Any
+    ) -> Pair:
+        if not adds_axis:  # The tables suit the heads where they have been moved to.
+            both = ops.qk_norm_rope.default(moved(q), moved(k), q_w, k_w, cos, sin, eps, style)
+            return both[0], both[1]
+        both = ops.qk_norm_rope.default(q, k, q_w, k_w, for_op(cos), for_op(sin), eps, style)
+        return moved(both[0]), moved(both[1])
+
+    def when(
+        q: Tensor, k: Tensor, q_w: Tensor, k_w: Tensor, cos: Tensor, sin: Tensor,
+        q_eps: float, k_eps: float,
+    ) -> bool:  # fmt: skip
+        if not (norms(q, q_w, q_eps) and norms(k, k_w, k_eps) and takes(cos, sin)):
+            return False
+        if q_eps != k_eps or q.shape[-1] != k.shape[-1] or q.dim() != 4 or k.dim() != 4:
+            return False
+        if not cos.dim() or (adds_axis and (cos.dim(), sin.dim()) != (3, 3)):
+            return False
+        count, tables = None if turn is s.turned else cos.shape[-1], (for_op(cos), for_op(sin))
+        return all([turns(x if adds_axis else moved(x), *tables, count) for x in (q, k)])
+
+    return Formula("qk_norm_rope", maths, use, when)
+
+
+def _add_rms_norm(style: str) -> Formula:
+    def maths(x: Tensor, y: Tensor, w: Tensor, eps: float) -> Pair:
+        total = x + y
+        return s.NORMS[style](total, w, eps), total
+
+    def use(x: Tensor, y: Tensor, w: Tensor, eps: float) -> Pair:
+        both = ops.add_rms_norm.default(x, y, w, eps, style)
+        return both[0], both[1]
+
+    return Formula(
+        "add_rms_norm", maths, use, lambda x, y, w, eps: alike(x, y) and norms(x, w, eps)
+    )
+
+
+def _rms_norm(style: str) -> Formula:
+    return Formula(
+        "rms_norm", s.NORMS[style], lambda x, w, eps: ops.rms_norm.default(x, w, eps, style), norms
+    )
+
+
+def _is_built_in(x: Tensor, shape: Any, w: Tensor | None, eps: float | None) -> bool:
+    if not (takes(x) and x.dim() > 0 and isinstance(shape, (tuple, list))):
+        return False
+    has_eps = x.dtype != torch.float64 if eps is None else is_size(eps)
+    has_weight = w is None or (norms(x, w, 0) and w.dtype == x.dtype)
+    return has_eps and has_weight and tuple(shape) == x.shape[-1:]
+
+
+BUILT_IN_RMS_NORM = Formula(
+    "rms_norm",
+    lambda x, shape, w, eps: F.rms_norm(x, shape, w, eps),
+    lambda x, shape, w, eps: ops.rms_norm.default(
+        x, w, 2**-23 if eps is None else eps, "cast_last"
+    ),
+    _is_built_in,
+)
+
+
+def _ropes(turn: Function, is_interleaved: bool) -> Iterator[Formula]:
+    def whole(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return x * cos + turn(x) * sin
+
+    yield Formula(
+        "rope",
+        lambda x, cos, sin, n: torch.cat((whole(x[..., :n], cos, sin), x[..., n:]), -1),
+        lambda x, cos, sin, n: ops.rope.default(x, cos, sin, is_interleaved),
+        lambda x, cos, sin, n: isinstance(n, int) and turns(x, cos, sin, n),
+    )
+    yield Formula(
+        "rope", whole, lambda x, cos, sin: ops.rope.default(x, cos, sin, is_interleaved), turns
+    )
+
+
+def _last_turned(x: Tensor, cos: Tensor, sin: Tensor, n: int) -> Tensor:
+    """DeepSeek-V4 turns the last `n` channels, in fp32."""
+    parts = x.split((x.shape[-1] - n, n), -1)
+    rest, last = either(x[..., :-n], parts[0]), either(x[..., -n:], parts[1])
+    return torch.cat((rest, s.narrow(s.wide_turned(last, cos, sin), x)), -1)
+
+
+def _mhc_post(x: Tensor, streams: Tensor, post: Tensor, comb: Tensor, dtype: torch.dtype) -> Tensor:
+    return post.to(dtype).unsqueeze(-1) * x.unsqueeze(-2) + comb.to(dtype).mT @ streams
+
+
+def _mixes(x: Tensor, streams: Tensor, post: Tensor, comb: Tensor, dtype: torch.dtype) -> bool:
+    if not (takes(x, streams, post, comb) and x.dtype == streams.dtype == dtype):
+        return False
+    is_square = comb.shape == (*post.shape, *post.shape[-1:])
+    are_tokens_alike = x.shape[:-1] == post.shape[:-1] and streams.shape[:-1] == post.shape
+    return is_square and are_tokens_alike and x.shape[-1:] == streams.shape[-1:]
+
+
+def _convolved(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    n: int,
+) -> Tensor:
+    # F.conv1d does not take symbols for its settings, so its term is made as a method's.
+    any_x: Any = x
+    return s.silu(any_x.conv1d(w, bias, stride, padding, dilation, groups)[:, :, :n])
+
+
+def _is_causal(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    n: int,
+) -> bool:
+    if not (takes(x, w) and x.dim() == w.dim() == 3 and (bias is None or takes(bias))):
+        return False
+    is_depthwise = w.shape[:2] == (groups, 1) and x.shape[1:] == (groups, n)
+    is_alike = x.dtype == w.dtype and not torch.is_autocast_enabled(x.device.type)
+    settings = stride, padding, dilation
+    return is_depthwise and is_alike and settings == ((1,), (w.shape[2] - 1,), (1,))
+
+
+LINEAR = Formula(
+    "linear",
+    lambda x, w, bias: F.linear(x, w, bias),
+    lambda x, w, bias: ops.linear.default(x, w, bias),
+    multiplies,
+)
+
+FORMULAS = [
+    *(
+        _qk_norm_rope(style, turn, moves_heads, adds_axis)
+        for adds_axis, moves_heads in product((True, False), repeat=2)
+        for style, turn in product(s.NORMS, (s.turned, s.part_turned))
+    ),
+    Formula(
+        "gated_rms_norm",
+        s.gated_norm,
+        lambda x, gate, w, eps: ops.gated_rms_norm.default(x, gate, w, eps),
+        lambda x, gate, w, eps: alike(x, gate) and norms(x, w, eps),
+    ),
+    Formula(
+        "gated_rms_norm",
+        lambda x, gate, w, eps: w * s.unit(x, eps) * s.silu(gate),
+        lambda x, gate, w, eps: ops.gated_rms_norm.default(x, gate, w, eps),
+        lambda x, gate, w, eps: (
+            alike(x, gate) and norms(x, w, eps) and w.dtype == gate.dtype == x.dtype
+        ),
+    ),
+    *map(_add_rms_norm, s.NORMS),
+    *map(_rms_norm, s.NORMS),
+    Formula(
+        "rms_norm",
+        s.unit,
+        lambda x, eps: ops.rms_norm.default(x, None, eps, "cast_first"),
+        lambda x, eps: takes(x) and x.dim() > 0 and is_size(eps),
+    ),
+    BUILT_IN_RMS_NORM,
+    *_ropes(s.halves, False),
+    *_ropes(s.pairs, True),
+    Formula(
+        "rope",
+        _last_turned,
+        lambda x, cos, sin, n: ops.rope.default(x, cos, sin, True, x.shape[-1] - n).to(x.dtype),
+        lambda x, cos, sin, n: isinstance(n, int) and turns(x, cos, sin, n),
+    ),
+    Formula(
+        "rope",
+        s.wide_turned,
+        lambda x, cos, sin: ops.rope.default(x, cos, sin, True),
+        lambda x, cos, sin: (
+            turns(x, cos, sin) and cos.dtype == torch.float32 and x.dtype != torch.float64
+        ),
+    ),
+    Formula(
+        "rope",
+        lambda a, b, cos, sin: torch.cat((a * cos - b * sin, b * cos + a * sin), -1),
+        lambda a, b, cos, sin: ops.rope.default(
+            torch.cat((a, b), -1), torch.cat((cos, cos), -1), torch.cat((sin, sin), -1)
+        ),
+        lambda a, b, cos, sin: alike(a, b) and turns(a, cos, sin),
+    ),
+    Formula(
+        "swiglu",
+        lambda gate, up, limit: s.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit),
+        lambda gate, up, limit: ops.swiglu.default(gate, up, limit),
+        lambda gate, up, limit: alike(gate, up) and is_size(limit),
+    ),
+    Formula(
+        "swiglu",
+        lambda gate, up: s.silu(gate) * up,
+        lambda gate, up: ops.swiglu.default(gate, up, None),
+        alike,
+    ),
+    Formula(
+        "geglu",
+        lambda gate, up: F.gelu(gate) * up,
+        lambda gate, up: ops.geglu.default(gate, up, "none"),
+        alike,
+    ),
+    Formula(
+        "geglu",
+        lambda gate, up: s.tanh_gelu(gate) * up,
+        lambda gate, up: ops.geglu.default(gate, up, "tanh"),
+        alike,
+    ),
+    Formula(
+        "mhc_post",
+        _mhc_post,
+        lambda x, streams, post, comb, _: ops.mhc_post.default(x, streams, post, comb),
+        _mixes,
+    ),
+    Formula(
+        "causal_conv1d",
+        _convolved,
+        lambda x, w, bias, *_: ops.causal_conv1d.default(x, w.squeeze(1), bias, True).contiguous(),
+        _is_causal,
+    ),
+    LINEAR,
+]

@@ -1,0 +1,106 @@
+"""The rules for ops that the reader finds by their formulas. They tell the report where a user
+would expect each, and why it is not there."""
+
+import re
+
+from torch import nn
+
+from pypto_ops.patching import leaves
+from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.rule import Rule
+
+
+def is_named(module: nn.Module, ending: str) -> bool:
+    """Tell whether the name of the module's class, or of a base, ends with this pattern."""
+    return any(re.search(f"({ending})$", base.__name__) for base in type(module).__mro__)
+
+
+def _has(module: nn.Module, part: str) -> bool:
+    return any(re.search(part, name) for name in (*module._modules, *module._parameters))
+
+
+def is_attention(module: nn.Module) -> bool:
+    """Some models give that name to a container of the attention proper too."""
+    return is_named(module, "Attention") and not any(
+        is_named(child, "Attention") for child in module.children()
+    )
+
+
+class Plain(Rule):
+    """An op that no class is expected to have."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+
+
+class Linear(Rule):
+    op = "linear"
+
+    def concerns(self, module: nn.Module) -> bool:
+        return isinstance(module, nn.Linear)
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        weights = module.parameters(recurse=False)
+        return next(filter(None, (leaves.why_not_weight(w, module) for w in weights)), None)
+
+
+class RmsNorm(Rule):
+    op, alternatives = "rms_norm", ("gated_rms_norm",)
+
+    def concerns(self, module: nn.Module) -> bool:
+        return is_named(module, "RMSNorm")
+
+
+class GatedRmsNorm(Rule):
+    op = "gated_rms_norm"
+
+    def concerns(self, module: nn.Module) -> bool:
+        return is_named(module, "RMSNormGated")
+
+
+class AddRmsNorm(Rule):
+    op, alternatives = "add_rms_norm", ("mhc_post",)
+
+    def concerns(self, module: nn.Module) -> bool:
+        has_norm = any(is_named(part, "RMSNorm") for part in module.children())
+        return has_norm and is_named(module, "DecoderLayer")
+
+
+class MhcPost(Rule):
+    op = "mhc_post"
+
+    def concerns(self, module: nn.Module) -> bool:
+        return "attn_hc" in module._modules
+
+
+class SwiGlu(Rule):
+    op, alternatives = "swiglu", ("geglu",)
+
+    def concerns(self, module: nn.Module) -> bool:
+        return is_named(module, "MLP|Experts") and _has(module, "gate|^w3$")
+
+    def why_absent(self, module: nn.Module) -> str | None:
+        for name, child in module._modules.items():
+            if "act" in name:
+                return f"its {name} is a {type(child).__name__}"
+        return super().why_absent(module)
+
+
+class Rope(Rule):
+    op = "rope"
+
+    def concerns(self, module: nn.Module) -> bool:
+        try:
+            code = source.layers(declared_class(type(module)).forward)[-1].__code__
+        except source.Unreadable:
+            return False
+        names = " ".join((*code.co_names, *code.co_varnames))
+        return is_attention(module) and bool(re.search("rotary|rotate|rope(?!r)", names))
+
+
+class QkNormRope(Rope):
+    op = "qk_norm_rope"
+
+    def concerns(self, module: nn.Module) -> bool:
+        return "q_norm" in module._modules and super().concerns(module)

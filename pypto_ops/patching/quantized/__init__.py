@@ -1,0 +1,1 @@
+"""The rules for layers that torchao or compressed-tensors has quantised."""

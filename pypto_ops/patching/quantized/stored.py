@@ -1,0 +1,38 @@
+"""What both libraries' quantised layers give `quantized_linear`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pypto_ops.patching.classes import declared_class
+
+OP = "quantized_linear"
+
+
+class Stored(NamedTuple):
+    """The arguments of `quantized_linear` after `x`."""
+
+    weight: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+    bias: Tensor | None
+    bits: int
+    quantize_input: bool
+
+
+def by_row(scale: Tensor, features: int) -> Tensor:
+    """Neither library trains a scale, though transformers loads it as a trainable parameter."""
+    scale = scale.detach() if torch.is_grad_enabled() and scale.requires_grad else scale
+    return scale.expand(features, 1) if scale.numel() == 1 else scale
+
+
+def why_not_a_layer(module: Any) -> str | None:
+    if declared_class(type(module)).forward is not nn.Linear.forward:
+        return f"it is a quantised {type(module).__name__}, not a plain linear layer"
+    for weight in module.parameters(recurse=False):
+        if type(weight).__name__ == "DTensor":
+            return "its quantised weight is sharded"
+        if weight.device.type not in ("cpu", "npu", "meta"):
+            return f"it is on {weight.device.type}, for which we have no kernels"
+    return None

@@ -1,0 +1,107 @@
+"""The facts for a function that an op stands in for as a whole: all that its code refers to."""
+
+import ast
+import functools
+import inspect
+from collections.abc import Collection
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from pypto_ops.formulas.terms import Term
+from pypto_ops.patching import guards
+from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.guards import Fact
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader.graph import Reader, label_of
+from pypto_ops.patching.reader.source import Unreadable
+
+_LIBRARIES = ("torch.", "torch_npu.", "transformers.", "kernels.", "math.", "builtins.")
+# These decorators leave a result as it is, unlike `torch.autocast` or `torch.no_grad`.
+_DECORATORS = ("transformers.", "kernels.", "torch._dynamo.", "torch._compile.")
+# Logging and tests of the environment, which do not bear on a result.
+_ASIDES = ("transformers.utils.", "logging.", "warnings.", "os.", "inspect.", "kernels.")
+
+
+def _is_namesake(function: Any, name: str) -> bool:
+    """One of torch's functions may have been put in the place of another."""
+    own = getattr(function, "__name__", name)
+    return own in (name, f"linalg_{name}", f"special_{name}") or not inspect.isroutine(function)
+
+
+class _Follower:
+    def __init__(self, but: Collection[str], vouched: Any) -> None:
+        self.but, self.vouched = but, vouched
+        self.facts: list[Fact] = []
+        self.done: set[tuple[int, str | None]] = set()
+
+    def callable(self, thing: Any, owner: Term | None = None) -> None:
+        """Follow a function, or a method of the module `owner`."""
+        if isinstance(thing, functools.partial):
+            return self.callable(thing.func)
+        if isinstance(thing, MethodType):
+            bound = thing.__self__
+            return self.callable(thing.__func__, bound if isinstance(bound, Term) else None)
+        if source.plain(thing) is not thing:
+            self.facts += guards.unwrapped(thing)
+            return self.callable(source.plain(thing))
+        key = id(thing), owner and owner.path
+        if not isinstance(thing, FunctionType) or key in self.done:
+            return None
+        self.done.add(key)
+        if owner is None and source.is_torchs(thing) and source.is_torchs(inspect.unwrap(thing)):
+            self.facts += guards.code(thing)
+            return None
+        *wrappers, inner = layers = source.layers(thing)
+        is_stock = inner is self.vouched or source.home(inner).startswith(_LIBRARIES)
+        if not (is_stock and all(source.home(f).startswith(_DECORATORS) for f in wrappers)):
+            raise Unreadable(f"{inner.__qualname__} was replaced")
+        self.facts += guards.decorated(thing)
+        if not source.home(layers[-1]).startswith(_ASIDES):
+            self.body(layers[-1], owner)
+        return None
+
+    def body(self, function: FunctionType, owner: Term | None) -> None:
+        has_self = owner is not None and source.is_method(function)
+        reader = Reader(function, {"self": owner} if owner and has_self else {})
+        for node in (node for line in source.body(function) for node in ast.walk(line)):
+            is_method = isinstance(node, ast.Attribute) and node.attr in dir(Tensor)
+            if is_method and inspect.isroutine(getattr(Tensor, node.attr)) and node.attr[0] != "_":
+                self.facts.append(guards.member(Tensor, node.attr))
+                if not source.is_torchs(getattr(Tensor, node.attr)):
+                    raise Unreadable(f"Tensor.{node.attr} was replaced")
+            name = getattr(node, "attr", getattr(node, "id", None))
+            if source.root(node) and name not in self.but:
+                self.term(reader.read(node), str(name))
+
+    def term(self, term: Term, name: str) -> None:
+        value = term.value
+        if term.op != "known" or term.path == "self" or source.home(value).startswith(_ASIDES):
+            return
+        self.facts += term.needs
+        if isinstance(value, nn.Module) and term.path:
+            self.facts += guards.bypassed(value, term.path, f"its {label_of(term.path)}")
+            self.callable(declared_class(type(value)).forward, term)
+        elif callable(value) and not isinstance(value, (type, ModuleType)):
+            is_swapped = source.is_torchs(value) and not term.path and not _is_namesake(value, name)
+            if is_swapped or not source.home(source.plain(value)).startswith(_LIBRARIES):
+                raise Unreadable(f"{name} was replaced")
+            self.callable(value)
+
+
+def followed(
+    function: Any, owner: Term | None = None, but: Collection[str] = (), is_known: bool = False
+) -> list[Fact]:
+    """Return the facts under which `function` computes what its library has written.
+
+    They cover every function, global and closure variable that it names, and theirs in turn. For a
+    method of `owner` they cover that module's methods, flags and children too. The names in `but`
+    are left to the caller. Raises Unreadable if some of it is not a library's code. If the caller
+    has recognised the function's own code, that may stand in any file.
+    """
+    follower = _Follower(but, source.layers(source.plain(function))[-1] if is_known else None)
+    follower.callable(function, owner)
+    if not follower.facts:
+        raise Unreadable(f"a {type(function).__name__} stands in the place of a function")
+    return follower.facts

@@ -1,0 +1,46 @@
+"""Which variables the code after a statement may still read."""
+
+import ast
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pypto_ops.patching.reader import source
+
+
+class Live(NamedTuple):
+    """The variables that may be read, and those of them that do more than enter arithmetic."""
+
+    read: frozenset[str] = frozenset()
+    shown: frozenset[str] = frozenset()
+
+    def __or__(self, other: Any) -> "Live":
+        return Live(self.read | other.read, self.shown | other.shown)
+
+
+def _names(node: ast.AST, is_operand: bool = False) -> Iterator[tuple[str, bool]]:
+    if isinstance(node, ast.Name):
+        yield node.id, is_operand
+    for part in [node.value] if source.targets(node) else ast.iter_child_nodes(node):  # type: ignore[attr-defined]
+        is_added = isinstance(node, ast.AugAssign) and part is node.value
+        yield from _names(part, is_added or isinstance(node, ast.BinOp))
+
+
+def loads(node: ast.AST) -> Live:
+    names = list(_names(node))
+    shown = (name for name, is_operand in names if not is_operand)
+    return Live(frozenset(name for name, _ in names), frozenset(shown))
+
+
+def before(line: ast.stmt, after: Live) -> Live:
+    """Return what is live before a statement."""
+    if isinstance(line, ast.If):
+        branches = [before_all(lines, after) for lines in (line.body, line.orelse)]
+        return loads(line.test) | branches[0] | branches[1]
+    names = frozenset(source.targets(line))
+    return loads(line) | Live(after.read - names, after.shown - names)
+
+
+def before_all(lines: list[ast.stmt], after: Live) -> Live:
+    for line in reversed(lines):
+        after = before(line, after)
+    return after

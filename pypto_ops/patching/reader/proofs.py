@@ -1,0 +1,61 @@
+"""Proves that a whole child, or a whole function, computes some maths."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from pypto_ops.formulas import terms
+from pypto_ops.formulas.formula import pattern_of
+from pypto_ops.formulas.terms import Match, Term
+from pypto_ops.patching.guards import Fact
+from pypto_ops.patching.reader.graph import Reader, label_of
+from pypto_ops.patching.reader.source import Unreadable
+
+_pattern_of = functools.cache(pattern_of)
+
+
+class Proof(NamedTuple):
+    """The values of the maths' operands, and the facts under which the code is that maths."""
+
+    operands: dict[str, Term]
+    facts: list[Fact]
+    covered: tuple[Term, ...]
+    # The path of the child that was read, if one was.
+    path: str | None = None
+
+
+def is_maths(value: Term, maths: Callable[..., Any], given: Mapping[str, Term]) -> Proof | None:
+    """Return how `value` is `maths`, with these values for some of its operands."""
+    root, operands, _ = _pattern_of(maths)
+    start = Match({operands[name]: term for name, term in given.items() if name in operands})
+    for match in terms.matches(root, value, start):
+        if not match.computed:
+            facts = [fact for part in (*match.covered, *match.met.values()) for fact in part.needs]
+            found = {name: match.met[each] for name, each in operands.items() if each in match.met}
+            return Proof(found, facts, match.covered)
+    return None
+
+
+def call_computes(callee: Term, maths: Callable[..., Any], *names: str) -> Proof | None:
+    """Return how a call of `callee` is `maths`, whose operands of these names are its arguments."""
+    given = {name: Term("unknown") for name in names}
+    value = Reader(None, {}).call(callee, list(given.values()), {})
+    proof = is_maths(value, maths, given)
+    return proof and proof._replace(path=callee.path)
+
+
+def child(owner: Term, name: str) -> Term:
+    return Reader(None, {}).attribute(owner, name)
+
+
+def computes(owner: Term, name: str, maths: Callable[..., Any], *names: str) -> Proof | None:
+    """Return how the child of this name computes `maths` of its arguments."""
+    return call_computes(child(owner, name), maths, *names)
+
+
+def own_attribute(proof: Proof, operand: str) -> str:
+    """Return the name of the child's attribute that is this operand, or raise Unreadable."""
+    holder, _, name = str(proof.operands[operand].path).rpartition(".")
+    if holder != proof.path:
+        raise Unreadable(f"the {operand} of its {label_of(str(proof.path))} is not its own")
+    return name

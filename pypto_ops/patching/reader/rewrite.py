@@ -1,0 +1,202 @@
+"""Makes a private copy of a function that uses our ops wherever the facts for them hold."""
+
+import ast
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from pypto_ops import policy
+from pypto_ops.formulas.formula import Formula
+from pypto_ops.formulas.terms import Term
+from pypto_ops.patching import guards
+from pypto_ops.patching.guards import Check, Fact
+from pypto_ops.patching.reader import liveness, source
+from pypto_ops.patching.reader.graph import Reader, patched
+from pypto_ops.patching.reader.liveness import Live
+from pypto_ops.patching.reader.runs import Run
+from pypto_ops.patching.reader.source import Unreadable
+from pypto_ops.patching.rule import Choice
+
+_SIMPLE = ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return
+
+
+@functools.cache
+def fused(formula: Formula, is_named: bool, without_gradients: bool = False) -> Callable[..., Any]:
+    """Return a function of a formula's operands that calls its op, or else returns None."""
+    op, use, when = formula.op, formula.use, formula.when
+
+    def call(*operands: Any) -> Any:
+        if not (when(*operands) and policy.uses(op, operands[0], is_named)):
+            return None
+        may_train = without_gradients and torch.is_grad_enabled()
+        if may_train and any([getattr(operand, "requires_grad", False) for operand in operands]):
+            return None
+        return use(*operands)
+
+    return call
+
+
+def _refuse_hidden_names(tree: ast.FunctionDef) -> None:
+    """A copy is compiled outside its class, and has variables of its own."""
+    for node in (node for line in tree.body for node in ast.walk(line)):
+        name = getattr(node, "attr", getattr(node, "id", ""))
+        is_private = name.startswith("__") and not name.endswith("__")
+        if is_private or isinstance(node, (ast.Global, ast.Nonlocal)):
+            raise Unreadable(f"{tree.name} has global, nonlocal or private names")
+        match node:
+            case ast.Call(ast.Name("locals" | "eval" | "exec")) | ast.Call(ast.Name("vars"), []):
+                raise Unreadable(f"{tree.name} looks at its own variables")
+
+
+class Used(NamedTuple):
+    """A place in a copy where `op` runs, as long as all the `checks` pass."""
+
+    op: str
+    checks: tuple[Check, ...]
+
+
+class Copy:
+    """`function` with the chosen ops in it. If it is a method, it serves modules like `module`.
+
+    Rules edit its `tree` while it is made. The result is `function`, which may be called while
+    `facts` hold.
+    """
+
+    def __init__(
+        self, function: Any, choice: Choice, module: nn.Module | None = None,
+        callers: tuple[Any, ...] = (),
+    ) -> None:  # fmt: skip
+        self.inner, self.facts = source.layers(function)[-1], guards.decorated(function)
+        self.choice, self.callers = choice, (*callers, self.inner)
+        self.module = module if source.is_method(self.inner) else None
+        self.tree = copy.deepcopy(source.definition(self.inner))
+        self.uses: list[Used] = []
+        # What rules want to remember of it, by their own keys.
+        self.notes: dict[str, set[str]] = {}
+        self._names: dict[str, Any] = {}
+        _refuse_hidden_names(self.tree)
+        for rule in choice.rules:
+            rule.edit(self)
+        self.tree.body = self._block(self.tree.body, Live())
+        self.tree.body = [source.edited(line, self._swap) for line in self.tree.body]
+        self.function = source.rebuild(function, self.tree, self._names) if self.uses else function
+        self.module = None  # The copy must not keep it alive.
+
+    def _reader(self) -> Reader:
+        return Reader(self.inner, {} if self.module is None else {"self": patched(self.module)})
+
+    def read(self, node: ast.AST) -> Term:
+        """Return what a name such as `a.b.c` means wherever it stands in the function."""
+        return self._reader().read(node) if source.root(node) else Term("unknown")
+
+    def refer(self, thing: Any) -> str:
+        """Return a name under which the copy's code finds `thing`."""
+        found = (name for name, known in self._names.items() if known is thing)
+        self._names[name := next(found, f"_pypto_k{len(self._names)}")] = thing
+        return name
+
+    def use(self, ops: Iterable[str | Used], facts: Iterable[Fact] = ()) -> str:
+        """Note that `ops` run while `facts` hold. Return code that is true once they do not."""
+        check = Check(facts)
+        for each in ops:
+            op, checks = each if isinstance(each, Used) else (each, ())
+            self.uses.append(Used(op, (check, *checks)))
+        owner = "self" if self.module is not None else "None"
+        return f"{self.refer(check.fails)}({owner})" if check.facts else "False"
+
+    def instead(
+        self, node: ast.expr, ours: Any, ops: Iterable[str | Used], facts: Iterable[Fact]
+    ) -> ast.expr:
+        """Return code that gives `ours` while `facts` hold, and otherwise what `node` gives."""
+        choice = source.expression(f"0 if {self.use(ops, facts)} else {self.refer(ours)}", node)
+        choice.body = node
+        return choice  # type: ignore[no-any-return]
+
+    def helper(self, function: Any, module: nn.Module | None = None) -> "Copy | None":
+        """Return a copy of a function that this one calls, if that has any of our ops."""
+        try:
+            if source.layers(function)[-1] in self.callers:
+                return None
+            helper = Copy(function, self.choice, module, self.callers)
+        except Unreadable:
+            return None
+        return helper if helper.uses else None
+
+    def _block(self, lines: list[Any], live: Live) -> list[ast.stmt]:
+        result: list[ast.stmt] = []
+        while lines:
+            *lines, last = lines
+            run = [last]
+            if isinstance(last, _SIMPLE) and last.value is not None and not _has_walrus(last):
+                # Only a run's last statement may do more than set variables.
+                while lines and source.targets(lines[-1]) and not _has_walrus(lines[-1]):
+                    run.insert(0, lines.pop())
+                ahead = liveness.before_all(run, live)
+                result[:0] = self._run(run, Live() if isinstance(last, ast.Return) else live)
+            else:
+                ahead = liveness.before(last, live)
+                if isinstance(last, (ast.If, ast.For, ast.While, ast.With)):
+                    # A loop may come back to any of its lines.
+                    inner = live | ahead if isinstance(last, (ast.For, ast.While)) else live
+                    last.body = self._block(last.body, inner)
+                    if not isinstance(last, ast.With):
+                        last.orelse = self._block(last.orelse, inner)
+                result[:0] = run
+            live = ahead
+        return result
+
+    def _run(self, lines: list[ast.stmt], live: Live) -> list[ast.stmt]:
+        if not self.choice.formulas:
+            return lines
+        run = Run(lines, self._reader(), live, set(self.inner.__code__.co_cellvars))
+        uses = []
+        for use in run.uses(self.choice.formulas):
+            call = fused(use.formula, self.choice.options.any_device, use.is_shown)
+            uses.append((use, self.use([use.formula.op], use.facts), self.refer(call)))
+        return run.rewritten(uses) if uses else lines
+
+    def _swap(self, node: Any) -> Any:
+        """Swap only what is called or looked up, since other code may tell a copy apart."""
+        if not isinstance(node, (ast.Call, ast.Subscript)):
+            return node
+        for rule in self.choice.rules:
+            if (swapped := rule.swap(self, node)) is not None:
+                return ast.copy_location(swapped, node)
+        match node:
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("super"), []), name)):
+                self._swap_inherited(node, name)
+            case ast.Call(callee):
+                self._swap_helper(node, self.read(callee))
+        return node
+
+    def _swap_helper(self, call: ast.Call, callee: Term) -> None:
+        function = source.plain(callee.value)
+        if callee.op != "known" or not isinstance(function, FunctionType):
+            return
+        if not source.is_library(function) and (helper := self.helper(function)):
+            facts = [*callee.needs, *helper.facts, *guards.unwrapped(callee.value)]
+            facts += [guards.NOT_KERNELIZED] * hasattr(self.module, "_kernel_funcs")
+            call.func = self.instead(call.func, helper.function, helper.uses, facts)
+
+    def _swap_inherited(self, call: ast.Call, name: str) -> None:
+        cell = source.cells(self.inner).get("__class__")
+        if self.module is None or cell is None:
+            return
+        method = getattr(super(cell.cell_contents, type(self.module)), name, None)
+        if isinstance(method, FunctionType) and (helper := self.helper(method, self.module)):
+            inherited = f"super({{0}}, type(self)).{name} is not {{1}}"
+            fact = Fact(inherited, (cell.cell_contents, method), f"its base's {name} was replaced")
+            fails = self.use(helper.uses, [fact, *helper.facts])
+            bound = f"{self.refer(functools.partial)}({self.refer(helper.function)}, self)"
+            call.func = source.expression(f"super().{name} if {fails} else {bound}", call)
+            for key, values in helper.notes.items():
+                self.notes.setdefault(key, set()).update(values)
+
+
+def _has_walrus(line: ast.AST) -> bool:
+    return any(isinstance(node, ast.NamedExpr) for node in ast.walk(line))

@@ -1,0 +1,309 @@
+"""Puts formulas into a run: a sequence of statements without a branch.
+
+The run is first written out with one operation a line, each in a variable of its own and in the
+same order. A formula's lines stay, but run only if a fact has failed or the op has declined:
+
+    result = None if fails(self) else fused(gate, up)
+    if result is None:
+        active = self.act_fn(gate)
+        result = active * up
+"""
+
+import ast
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from pypto_ops.formulas import terms
+from pypto_ops.formulas.formula import Formula
+from pypto_ops.formulas.terms import Match, Term
+from pypto_ops.patching import guards
+from pypto_ops.patching.guards import Fact
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader.graph import EFFECT, Reader, label_of
+from pypto_ops.patching.reader.liveness import Live, loads
+
+_TEMPORARY = "_pypto_t"
+_EAGER = ast.Call, ast.BinOp, ast.UnaryOp, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple
+_ARITHMETIC = ("add", "sub", "mul", "div")
+
+
+def _operands(node: ast.AST, is_variable: Callable[[str | None], bool]) -> list[ast.expr]:
+    """Return the expressions that `node` evaluates, if it always evaluates all, in this order.
+
+    What is called stays in its call, where rules can recognise it.
+    """
+    if isinstance(node, ast.Compare) and len(node.ops) == 1:
+        return [node.left, *node.comparators]
+    if not isinstance(node, (*_EAGER, ast.List)):
+        return []
+    if source.root(node) and not is_variable(source.root(node)):
+        return []
+    parts = [
+        part.value if isinstance(part, (ast.Starred, ast.keyword)) else part
+        for part in ast.iter_child_nodes(node)
+    ]
+    if isinstance(node, ast.Call):
+        callee, parts = node.func, parts[1:]
+        if isinstance(callee, ast.Attribute) and _operands(callee, is_variable):
+            parts.insert(0, callee.value)
+        elif not source.root(callee):
+            parts.insert(0, callee)
+    return [part for part in parts if isinstance(part, ast.expr)]
+
+
+def _flatten(run: list[Any], own: set[str]) -> list[Any]:
+    lines: list[ast.stmt] = []
+    # The temporary that has each variable's value.
+    held: dict[str, str] = {}
+
+    def add(names: list[str], value: ast.expr, at: ast.AST, unpacks: bool = False) -> None:
+        stored: Any = [ast.Name(name, ast.Store()) for name in names]
+        target = ast.Tuple(stored, ast.Store()) if unpacks else stored[0]
+        lines.append(ast.copy_location(ast.Assign([target], value), at))
+
+    def hoist(node: Any) -> Any:
+        """Add the lines that compute `node`, and return the variable that then holds it."""
+        variable = getattr(node, "id", None)
+        if isinstance(node, ast.Constant) or variable == "self":
+            return node
+        if variable not in held:
+            parts = _operands(node, lambda name: name in own and name != "self")
+            # The memo makes deepcopy put each operand's variable in its place.
+            value = copy.deepcopy(node, {id(part): hoist(part) for part in parts})
+            add([name := f"{_TEMPORARY}{len(lines)}"], value, node)
+            if variable not in own:
+                return ast.Name(name, ast.Load())
+            held[variable] = name
+        return ast.Name(held[variable], ast.Load())
+
+    for line in run:
+        value, names = hoist(line.value), source.targets(line)
+        if not names:
+            lines.append(copy.deepcopy(line, {id(line.value): value}))
+            continue
+        parts = [value]
+        if source.unpacks(line):
+            temporaries = [f"{_TEMPORARY}{len(lines)}_{index}" for index in range(len(names))]
+            add(temporaries, value, line, unpacks=True)
+            parts = [ast.Name(name, ast.Load()) for name in temporaries]
+        for name, part in zip(names, parts, strict=True):
+            add([name], part, line)
+            held.pop(name, None)
+            if getattr(part, "id", "").startswith(_TEMPORARY):
+                held[name] = part.id
+    return lines
+
+
+def _is_metadata(term: Term) -> bool:
+    """Tell whether a term is no tensor that was computed: a constant, a size or a setting."""
+    if term.op in ("known", "attribute"):
+        return term.op == "known" or bool(term.path) or term.value in ("shape", "dtype", "device")
+    is_sum = term.op in ("subscript", "slice", "tuple", "floordiv", "neg", *_ARITHMETIC)
+    return is_sum and all(_is_metadata(arg) for arg in term.args)
+
+
+def _facts_if_harmless(term: Term) -> list[Fact] | None:
+    """Return the facts under which a value's code writes to no tensor, or None if it may."""
+    callee = term.origin
+    is_child = callee and callee.path and isinstance(callee.value, nn.Module)
+    if is_child and guards.is_quiet_class(type(callee.value)):
+        reason = f"its {label_of(callee.path)} {{}}"
+        quiet = Fact(f"{{0}}({callee.path})", (guards.why_it_may_write,), reason)
+        return [*callee.needs, guards.NO_GLOBAL_HOOKS, quiet]
+    return None if term.op == EFFECT else list(term.needs) if callee else []
+
+
+@dataclass
+class Use:
+    """A formula that fits some lines."""
+
+    formula: Formula
+    # The lines that run only if the op does not. The last gives the result.
+    lines: list[int]
+    # Code for each operand, and the variables of the results.
+    operands: list[str]
+    results: list[str]
+    facts: list[Fact]
+    # The lines that give a second result to a variable, and so must wait for the op.
+    waiting: list[int]
+    # Whether other code gets hold of the second result. Its gradient would then lack the part that
+    # flows inside the op, so the op serves only where there is none.
+    is_shown: bool
+
+
+class Run:
+    """The lines of a run. `live` is what later code may read, and `cells` what closures may."""
+
+    def __init__(self, run: list[ast.stmt], reader: Reader, live: Live, cells: set[str]) -> None:
+        self.lines, self.live, self.cells = _flatten(run, reader.own), live, cells
+        # For each line, its value and the lines whose results it reads.
+        self.values: list[Term] = []
+        self.reads: list[set[int]] = []
+        # The first temporary that holds each value, and its line.
+        self.names: dict[Term, str] = {}
+        self.places: dict[Term, int] = {}
+        # The line that last set each variable.
+        self.setters: dict[str, int] = {}
+        for place, line in enumerate(self.lines):
+            self.reads.append({self.setters[k] for k in loads(line).read if k in self.setters})
+            names = source.targets(line)
+            if names:
+                reader.assign(line)
+            self.values.append(reader.variables[names[0]] if names else Term(EFFECT))
+            for name in names:
+                self.setters[name] = place
+                if name.startswith(_TEMPORARY):
+                    self.names.setdefault(reader.variables[name], name)
+                    self.places.setdefault(reader.variables[name], place)
+
+    def _variable(self, place: int) -> str | None:
+        """Return the function's own variable that a line sets, if it does."""
+        names = source.targets(self.lines[place])
+        return names[0] if names and not names[0].startswith(_TEMPORARY) else None
+
+    def _is_idle(self, place: int) -> bool:
+        """Tell whether a line only names, packs or measures values."""
+        value, line = self.values[place], self.lines[place]
+        is_name = bool(self._variable(place)) or source.unpacks(line)
+        return is_name or value.op == "tuple" or _is_metadata(value)
+
+    def _outlives(self, place: int, variables: frozenset[str]) -> bool:
+        name = self._variable(place)
+        return name in self.cells or (name in variables and self.setters[name] == place)
+
+    def _group(self, inside: set[int], results: set[int]) -> set[int] | None:
+        """Return `inside` with the lines that serve it, or None if other code sees a value."""
+        for place in range(min(inside, default=len(self.lines)), len(self.lines)):
+            if self.reads[place] & inside and place not in inside | results:
+                is_in_time = place < max(results) or self._variable(place)
+                if not (self._is_idle(place) and is_in_time):
+                    return None
+                if self._outlives(place, self.live.read):
+                    return None
+                inside.add(place)
+        return inside | results
+
+    def _second_result(
+        self, shared: int, end: int, group: set[int]
+    ) -> tuple[list[int], bool] | None:
+        """Return a `Use`'s `waiting` and `is_shown`, or None if it is needed before the op runs."""
+        holders, waiting, is_shown = {shared}, [], False
+        for place in range(shared + 1, len(self.lines)):
+            if place in group or not self.reads[place] & holders:
+                continue
+            if name := self._variable(place):
+                holders.add(place)
+                waiting += [place] * (place < end)
+                is_shown = is_shown or self._outlives(place, self.live.shown)
+                if name in self.cells and place < end:
+                    return None
+            elif place < end:
+                return None
+            else:
+                value = self.values[place]
+                is_shown = is_shown or not (value.op in _ARITHMETIC or _is_metadata(value))
+        return waiting, is_shown
+
+    def _use(self, formula: Formula, root: Term, match: Match) -> Use | None:
+        _, operands, shared = formula.pattern
+        results = [root, *([match.met[shared]] if shared else [])]
+        if match.computed or not all(value in self.places for value in results):
+            return None
+        ends, end = {self.places[value] for value in results}, self.places[root]
+        covered = (value for value in match.covered if value in self.places)
+        inside = {self.places[value] for value in covered if not _is_metadata(value)} - ends
+        # What lies wholly in another function is put in when that function is rewritten.
+        if root.op == "through" and not inside and not shared:
+            return None
+        for place in range(min(ends) + 1, end):  # These ask for the second result's dtype or size.
+            if min(ends) in self.reads[place] and _is_metadata(self.values[place]):
+                inside.add(place)
+        if (group := self._group(inside, ends)) is None:
+            return None
+        second = self._second_result(min(ends), end, group) if shared else ([], False)
+        if second is None:
+            return None
+        facts = [fact for value in match.covered for fact in value.needs]
+        given = []
+        for value in (match.met[operand] for operand in operands.values()):
+            if self.places.get(value, end) < end and self.places[value] not in group:
+                given.append(self.names[value])
+            elif value.path:
+                given.append(value.path)
+                facts += value.needs
+            else:
+                return None
+        for place in set(range(min(group), end)) - group:
+            between = [] if self._is_idle(place) else _facts_if_harmless(self.values[place])
+            if between is None:
+                return None
+            facts += between
+        names = [self.names[value] for value in results]
+        return Use(formula, sorted(group), given, names, facts, *second)
+
+    def uses(self, formulas: list[Formula]) -> Iterator[Use]:
+        """Yield the formulas that fit, the last and largest first. No two share a line."""
+        taken: set[int] = set()
+        for root, end in reversed(self.places.items()):
+            if end in taken or _is_metadata(root):
+                continue
+            found = (
+                self._use(formula, root, match)
+                for formula in formulas
+                for match in terms.matches(formula.pattern.root, root, Match({}))
+            )
+            if use := next((u for u in found if u and taken.isdisjoint(u.lines)), None):
+                taken.update(use.lines)
+                yield use
+
+    def rewritten(self, uses: list[tuple[Use, str, str]]) -> list[ast.stmt]:
+        """Return the run with these uses, each with the names of its check and of its op's call."""
+        slots: list[list[ast.stmt]] = [[line] for line in self.lines]
+        for use, fails, fused in uses:
+            self._write(slots, use, fails, fused)
+        return _with_frees([line for slot in slots for line in slot], set())
+
+    def _write(self, slots: list[list[ast.stmt]], use: Use, fails: str, fused: str) -> None:
+        result, end = use.results[0], self.setters[use.results[0]]
+        at, is_off = self.lines[end], f"_pypto_off{end}"
+        own = [place for place in use.lines if place <= end and not self._variable(place)]
+        others = (p for p in range(own[0], end) if p not in use.lines and not self._is_idle(p))
+        # If a fact has failed, the lines keep their order with the calls between them.
+        last_call = max(others, default=-1)
+        early = [place for place in own if place < last_call]
+
+        def block(test: str, lines: list[ast.stmt]) -> Any:
+            return ast.copy_location(ast.If(source.expression(test, at), lines, []), at)
+
+        for place in (*use.lines, *use.waiting):
+            slots[place] = [block(is_off, [self.lines[place]])] if place in early else []
+        slots[own[0] if early else end].insert(0, source.statement(f"{is_off} = {fails}", at))
+        call = f"{result} = None if {is_off} else {fused}({', '.join(use.operands)})"
+        again = [copy.deepcopy(self.lines[place]) for place in early]
+        stock = [block(f"not {is_off}", again)] if early else []
+        declined = block(f"{result} is None", stock + [self.lines[p] for p in own[len(early) :]])
+        if len(use.results) > 1:
+            declined.orelse = [source.statement(f"{', '.join(use.results)} = {result}", at)]
+        slots[end] += [source.statement(call, at), declined]
+        for place in use.waiting:
+            later = (self._variable(p) for p in range(place + 1, end))
+            slots[end] += [] if self._variable(place) in later else [self.lines[place]]
+
+
+def _with_frees(lines: list[ast.stmt], needed: set[str]) -> list[ast.stmt]:
+    """Drop each temporary after its last use, so that a tensor is freed as early as in stock code."""
+    result: list[ast.stmt] = []
+    for line in reversed(lines):
+        names = {node.id for node in ast.walk(line) if isinstance(node, ast.Name)}
+        done = sorted(name for name in names - needed if name.startswith(_TEMPORARY))
+        if isinstance(line, ast.If):
+            line.body = _with_frees(line.body, needed)
+        if done and not isinstance(line, ast.Return):
+            result.append(source.statement(f"{' = '.join(done)} = None", line))
+        result.append(line)
+        needed = needed | names
+    return result[::-1]

@@ -1,0 +1,233 @@
+"""From a function to its syntax tree, and from an edited tree back to a function."""
+
+import ast
+import functools
+import inspect
+import linecache
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+# For each method of a patched class, an object whose `function()` is what it stands for.
+STANDS_FOR: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+class Unreadable(Exception):
+    """Code that cannot be followed. The message may go into a report."""
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from (constant, *_nested_code(constant))
+
+
+@functools.lru_cache(maxsize=64)
+def _definitions(text: str, by_statement: bool) -> dict[CodeType, ast.FunctionDef]:
+    try:
+        tree = ast.parse(text)
+        units = [ast.Module([line], []) for line in tree.body] if by_statement else [tree]
+        modules = [compile(unit, "", "exec", dont_inherit=True) for unit in units]
+    except (SyntaxError, ValueError):  # The file has changed since its import.
+        return {}
+    functions: Any = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    nodes = {(f.name, min(line.lineno for line in (f, *f.decorator_list))): f for f in functions}
+    # Code objects compare by value, so a function whose text has changed matches nothing.
+    codes = (code for module in modules for code in _nested_code(module))
+    return {c: nodes[key] for c in codes if (key := (c.co_name, c.co_firstlineno)) in nodes}
+
+
+@functools.cache
+def _definition(code: CodeType, filename: str) -> ast.FunctionDef:
+    for _ in range(2):
+        text = "".join(linecache.getlines(filename))
+        # A notebook compiles each statement of a cell alone, which gives other bytecode.
+        for by_statement in (False, True):
+            if node := _definitions(text, by_statement).get(code):
+                return node
+        linecache.checkcache(filename)  # The module may have been reloaded.
+    raise LookupError
+
+
+def definition(function: Any) -> ast.FunctionDef:
+    """Return the syntax tree of `function`. It is shared, so copy it before editing."""
+    try:
+        return _definition(function.__code__, function.__code__.co_filename)
+    except (AttributeError, LookupError):
+        name = getattr(function, "__qualname__", function)
+        raise Unreadable(f"the source of {name} is missing or out of date") from None
+
+
+def body(function: FunctionType) -> list[Any]:
+    tree = definition(function)
+    return tree.body[ast.get_docstring(tree) is not None :]
+
+
+def home(thing: Any) -> str:
+    """Return the name of the module whose code `thing` runs, and a dot.
+
+    `functools.wraps` copies a function's `__module__`, but not its globals. A function that was
+    given the code of another file has no home.
+    """
+    if isinstance(thing, (functools.partial, MethodType)):
+        return home(thing.func if isinstance(thing, functools.partial) else thing.__func__)
+    if isinstance(thing, functools._lru_cache_wrapper):
+        return home(thing.__wrapped__)
+    if isinstance(thing, FunctionType):
+        names = thing.__globals__
+        is_own = names.get("__file__") == thing.__code__.co_filename
+        return f"{names.get('__name__') if is_own else ''}."
+    if isinstance(thing, ModuleType):
+        return f"{thing.__name__}."
+    if isinstance(thing, BuiltinFunctionType):
+        return f"{thing.__module__ or 'torch'}."
+    cls = thing if isinstance(thing, type) else getattr(thing, "__objclass__", type(thing))
+    return f"{cls.__module__}."
+
+
+def is_torchs(thing: Any) -> bool:
+    """torch_npu puts functions of its own in torch's place, which mean the same."""
+    return home(thing).startswith(("torch.", "torch_npu."))
+
+
+def is_library(function: Any) -> bool:
+    """Tell whether `function` is a library's, as opposed to a model's own code."""
+    place = home(function)
+    is_core = place.startswith("transformers.") and not place.startswith("transformers.models.")
+    return is_core or place.startswith(("torch.", "torch_npu.", "pypto_ops.", "kernels.", "peft."))
+
+
+def _closure(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def cells(function: FunctionType) -> dict[str, CellType]:
+    """Return the variables of a function's closure that have been set."""
+    return {name: cell for name, cell in _closure(function).items() if cell != CellType()}
+
+
+def plain(function: Any) -> Any:
+    """Return `function`, or the one that the `kernels` package has turned into this module."""
+    forward: Any = getattr(type(function), "forward", None)
+    is_wrapped = home(forward).startswith("kernels.") and "func" in cells(forward)
+    return cells(forward)["func"].cell_contents if is_wrapped else function
+
+
+def stock(function: Any) -> Any:
+    """Return the function that one of our methods stands for, or any other as it is."""
+    is_ours = isinstance(function, FunctionType) and function in STANDS_FOR
+    return STANDS_FOR[function].function() if is_ours else function
+
+
+def inner_cells(function: Any) -> list[str]:
+    """Return the variables in which a decorator's wrapper holds the function that it wraps."""
+    if not isinstance(function, FunctionType):
+        return []
+    held = {name: cell.cell_contents for name, cell in cells(function).items()}
+    if hasattr(function, "__wrapped__"):
+        return [name for name, value in held.items() if value is function.__wrapped__]
+    # Some of the libraries' own decorators do not use `functools.wraps`.
+    names = [name for name, value in held.items() if isinstance(value, FunctionType)]
+    return names if len(names) == 1 and is_library(function) else []
+
+
+def layers(function: Any) -> list[FunctionType]:
+    """Return `function` and those under its decorators, the outermost first."""
+    function = stock(function)
+    if not isinstance(function, FunctionType):
+        raise Unreadable(f"a {type(function).__name__} stands in the place of a function")
+    if names := inner_cells(function):
+        return [function, *layers(cells(function)[names[0]].cell_contents)]
+    if hasattr(function, "__wrapped__"):
+        raise Unreadable(f"{function.__qualname__} has an unknown decorator")
+    return [function]
+
+
+@functools.cache
+def own_names(code: CodeType) -> set[str]:
+    """Return the variables of a function, and of the comprehensions and functions inside it."""
+    codes = code, *_nested_code(code)
+    return {name for each in codes for name in (*each.co_varnames, *each.co_cellvars)}
+
+
+def is_method(function: FunctionType) -> bool:
+    """Tell whether the name `self` means a function's first argument wherever it appears."""
+    nodes = list(ast.walk(definition(function)))
+    parameters = [node for node in nodes if isinstance(node, ast.arg) and node.arg == "self"]
+    names = (node for node in nodes if isinstance(node, ast.Name) and node.id == "self")
+    is_first = function.__code__.co_varnames[:1] == ("self",) and len(parameters) == 1
+    return is_first and all(isinstance(name.ctx, ast.Load) for name in names)
+
+
+def parameters(function: Any) -> list[str]:
+    """Return the names of the parameters that can be given by position."""
+    found = inspect.signature(function).parameters.values()
+    return [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def expression(text: str, at: ast.AST | None = None) -> Any:
+    """Parse `text`. Tracebacks will point at the code that it stands for."""
+    node = ast.parse(text, mode="eval").body
+    return node if at is None else edited(node, lambda part: ast.copy_location(part, at))
+
+
+def statement(text: str, at: ast.AST) -> Any:
+    return edited(ast.parse(text).body[0], lambda node: ast.copy_location(node, at))
+
+
+def edited(node: Any, edit: Callable[[Any], Any]) -> Any:
+    """Put `edit(part)` in the place of each part of a tree, the innermost first."""
+    for field, part in ast.iter_fields(node) if isinstance(node, ast.AST) else ():
+        is_list = isinstance(part, list)
+        setattr(node, field, [edited(p, edit) for p in part] if is_list else edited(part, edit))
+    return edit(node) if isinstance(node, ast.AST) else node
+
+
+def root(node: Any) -> str | None:
+    """Return the name with which an expression such as `a.b.c` starts."""
+    return root(node.value) if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+
+
+def targets(line: ast.AST) -> list[str]:
+    """Return the variables that a statement sets, if that is all it does with its value."""
+    match line:
+        case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name), value=ast.expr()):
+            return [name]
+        case ast.Assign([ast.Tuple(names)]) if all(isinstance(name, ast.Name) for name in names):
+            return list(map(ast.unparse, names))
+    return []
+
+
+def unpacks(line: ast.AST) -> bool:
+    return isinstance(line, ast.Assign) and isinstance(line.targets[0], ast.Tuple)
+
+
+def rebuild(function: Any, tree: ast.FunctionDef, names: dict[str, Any]) -> FunctionType:
+    """Return a copy of `function`, decorators included, whose code is `tree` and sees `names`."""
+    function = stock(function)
+    closure = _closure(function)
+    if held := inner_cells(function):
+        inner = rebuild(closure[held[0]].cell_contents, tree, names)
+        return with_cells(function, function.__code__.replace(), dict.fromkeys(held, inner))
+    # Nesting the tree in a function that takes the names makes them variables of its closure.
+    # Its own name must keep the meaning that it has outside.
+    declaration = "pass" if tree.name in closure else f"global {tree.name}"
+    module: Any = ast.parse(f"def enclosing({', '.join(closure | names)}): {declaration}")
+    module.body[0].body.append(tree)
+    filename = function.__code__.co_filename
+    compiled = compile(ast.fix_missing_locations(module), filename, "exec", dont_inherit=True)
+    code = next(code for code in _nested_code(compiled) if code.co_name == tree.name)
+    return with_cells(function, code, names)
+
+
+def with_cells(function: FunctionType, code: CodeType, values: dict[str, Any]) -> FunctionType:
+    """Return a function like this one, but with `code`, and these `values` in its closure.
+
+    It shares the globals and the other variables, so later changes to them reach it too.
+    """
+    closure = _closure(function) | {name: CellType(value) for name, value in values.items()}
+    used = tuple(closure[name] for name in code.co_freevars)
+    result = FunctionType(code, function.__globals__, None, function.__defaults__, used)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result

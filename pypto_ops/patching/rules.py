@@ -1,0 +1,63 @@
+"""The list of rules, and those that a user's options choose."""
+
+import functools
+
+from pypto_ops.formulas import custom
+from pypto_ops.formulas.table import FORMULAS
+from pypto_ops.patching import formula_rules, leaves
+from pypto_ops.patching.quantized import compressed, torchao
+from pypto_ops.patching.rule import Choice, Options, Rule
+from pypto_ops.patching.transformers import (
+    attention,
+    blocks,
+    delta_rule,
+    experts,
+    growing,
+    hyper_connections,
+    loss_proof,
+    packing,
+    routers,
+    sampling,
+)
+
+# In the order in which `tune` tries them: a fused form comes after its parts.
+_BY_NAME: list[Rule] = [
+    formula_rules.Linear(),
+    attention.Attention(),
+    delta_rule.DeltaRule(),
+    delta_rule.Convolution(),
+    formula_rules.RmsNorm(),
+    formula_rules.GatedRmsNorm(),
+    formula_rules.Rope(),
+    formula_rules.SwiGlu(),
+    formula_rules.Plain("geglu"),
+    formula_rules.AddRmsNorm(),
+    formula_rules.QkNormRope(),
+    hyper_connections.MhcPre(),
+    formula_rules.MhcPost(),
+    torchao.Layers(),
+    compressed.Layers(),
+    compressed.Model(),
+    experts.Experts(),
+    routers.Routers(),
+    sampling.Sampling(),
+    growing.GrowingCache(),
+    blocks.Blocks(),
+]
+OPS = list(dict.fromkeys(rule.op for rule in _BY_NAME))
+RULES = [*_BY_NAME, loss_proof.FusedLoss(), packing.Packing(), leaves.Calls()]
+
+
+def choose(options: Options) -> Choice:
+    """A user's op comes first, since its reference may hold one of our formulas. A name that means
+    nothing here, as in the pickle of a later release, chooses nothing."""
+    own = tuple(filter(None, (custom.op_of(name) for name in options.ops if "::" in name)))
+    return _choice(options, own)
+
+
+@functools.lru_cache(maxsize=64)
+def _choice(options: Options, own: tuple[custom.Op, ...]) -> Choice:
+    rules = [rule for rule in RULES if rule.is_chosen(options)]
+    rules += [formula_rules.Plain(op.overload.name()) for op in own]
+    formulas = [formula for op in own for formula in custom.formulas_of(op)]
+    return Choice(options, rules, formulas + [f for f in FORMULAS if f.op in options.ops])

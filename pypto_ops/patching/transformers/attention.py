@@ -1,0 +1,164 @@
+"""Puts `attention` in the place of SDPA, in a model's own code and in transformers' function."""
+
+import ast
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pypto_ops import policy
+from pypto_ops.formulas.operands import PLAIN_TENSORS, is_ordinary, takes
+from pypto_ops.ops.attention import LARGEST_HEAD
+from pypto_ops.patching import guards
+from pypto_ops.patching.formula_rules import is_attention
+from pypto_ops.patching.guards import Check, Fact
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader.followed import followed
+from pypto_ops.patching.reader.rewrite import Copy
+from pypto_ops.patching.rule import Rule
+from pypto_ops.patching.transformers import masks, paged
+
+OP = "attention"
+
+ops, _SDPA = torch.ops.pypto, torch._C._nn.scaled_dot_product_attention
+_HOME = "transformers.integrations.sdpa_"
+# Up to transformers 5.18, continuous batching has an entry of its own.
+_PAGED_ENTRY = "paged|sdpa"
+
+
+def _runs(is_named: bool, rows: Tensor, key: Tensor, mask: Any) -> bool:
+    """Tell whether `attention` is wanted. `rows` is the query or its mask."""
+    return policy.uses(
+        OP,
+        key,
+        is_named,
+        rows=rows.shape[-2],
+        keys=key.shape[-2],
+        trains=torch.is_grad_enabled(),
+        is_packed=masks.packed_in(mask) is not None,
+    )
+
+
+def _attend(
+    is_named: bool, any_layout: bool, query: Tensor, key: Tensor, value: Tensor,
+    attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, scale: Any = None,
+    enable_gqa: bool = False,
+) -> Tensor:  # fmt: skip
+    if (packed := masks.packed_in(attn_mask)) is None:
+        attn_mask = masks.plain(attn_mask)
+    is_usual = takes(query, key, value) and query.dim() == key.dim() == 4
+    if is_usual and (key.is_cpu or _runs(is_named, query, key, attn_mask)):
+        batch, heads, _, size = query.shape
+        fits = key.shape[:-1] == value.shape[:-1] and key.shape[0] == batch
+        fits = fits and (enable_gqa or key.shape[1] == heads) and dropout_p == 0
+        fits = fits and type(query) in PLAIN_TENSORS
+        is_packed = packed is not None and packed.fits(query, key)
+        fits = fits and (is_packed or attn_mask is None or is_ordinary(attn_mask))
+        if fits and size <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD:
+            if packed is not None and is_packed:
+                out = packed.attend(query, key, value, scale)
+            else:
+                out = ops.attention(query, key, value, attn_mask, is_causal, scale)
+            # SDPA orders its result's axes like the query's, and code may rely on that to view it.
+            is_laid_out = any_layout or query.stride(1) < query.stride(2)
+            return out if is_laid_out else out.contiguous()
+    named = {"scale": scale, "enable_gqa": enable_gqa}
+    return _SDPA(query, key, value, attn_mask, dropout_p, is_causal, **named)
+
+
+def _groups_heads(is_named: bool, stock: Any, mask: Any, key: Tensor, *rest: Any) -> bool:
+    """Stand in for `use_gqa_in_sdpa`: our op never needs its keys repeated."""
+    is_ours = is_named or key.is_cpu or (mask is not None and _runs(is_named, mask, key, mask))
+    return (is_ours and is_ordinary(key)) or stock(mask, key, *rest)
+
+
+@torch.autocast("cpu", enabled=False)
+def _plain_sdpa(function: Any) -> list[Fact]:
+    """Return the facts under which an entry of the table is SDPA and no more.
+
+    The entry's name fixes its meaning from one release to the next, and a trial confirms it.
+    """
+    facts = followed(function)
+    random = torch.Generator().manual_seed(0)
+    draw = functools.partial(torch.randn, generator=random, dtype=torch.float32, device="cpu")
+    module = SimpleNamespace(num_key_value_groups=2, is_causal=True, layer_idx=0)
+    for rows in (1, 3):
+        query, key, value = draw(2, 4, rows, 8), draw(2, 2, 5, 8), draw(2, 2, 5, 8)
+        mask = None if rows == 1 else draw(2, 1, rows, 5) < 1
+        expected = _SDPA(query, key, value, mask, scale=0.3, enable_gqa=True).transpose(1, 2)
+        try:
+            found = function(module, query, key, value, mask, dropout=0.0, scaling=0.3)
+            torch.testing.assert_close(found, (expected, None))
+        except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError):
+            raise source.Unreadable(f"{function.__name__} has an unknown formula") from None
+    return facts
+
+
+def plain_sdpa(function: Any) -> Check:
+    return guards.proven(_plain_sdpa, function)
+
+
+def is_table(value: Any) -> bool:
+    return type(value).__name__ == "AttentionInterface"
+
+
+class Attention(Rule):
+    op = OP
+
+    def concerns(self, module: nn.Module) -> bool:
+        return is_attention(module)
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        chosen = getattr(getattr(module, "config", None), "_attn_implementation", None)
+        is_other = chosen not in ("sdpa", _PAGED_ENTRY, None)
+        return f"the model uses {chosen!r} attention, not 'sdpa'" if is_other else None
+
+    def edit(self, copy: Copy) -> None:
+        paged.redirect_cache_update(copy)
+
+    def swap(self, copy: Copy, node: ast.Call | ast.Subscript) -> ast.expr | None:
+        match node:
+            case ast.Call(ast.Attribute(table, "get_interface")) | ast.Subscript(
+                table, _, ast.Load()
+            ):
+                found = copy.read(table)
+                return _swap_lookup(copy, node, found) if is_table(found.value) else None
+            case ast.Call(callee):
+                return _swap_call(copy, node, copy.read(callee))
+        return None
+
+
+def _swap_call(copy: Copy, call: ast.Call, callee: Any) -> ast.expr | None:
+    is_named = copy.choice.options.any_device
+    is_transformers = source.home(copy.inner).startswith(_HOME)
+    if callee.value is _SDPA:
+        # transformers' own function does not depend on the strides of the result.
+        ours = functools.partial(_attend, is_named, is_transformers)
+        call.func = copy.instead(call.func, ours, [OP], callee.needs)
+        return call
+    if is_transformers and getattr(callee.value, "__name__", "") == "use_gqa_in_sdpa":
+        ours = functools.partial(_groups_heads, is_named, callee.value)
+        call.func = copy.instead(call.func, ours, [], guards.proven(followed, copy.inner).facts)
+        return call
+    return None
+
+
+def _swap_lookup(copy: Copy, node: ast.expr, table: Any) -> ast.expr | None:
+    stock = table.value.get("sdpa")
+    if (helper := copy.helper(stock)) is None:
+        return None
+    # Each stock entry, what to call in its place, and the check for that.
+    entries = [(stock, paged.entry(helper.function, plain_sdpa(stock)), Check(helper.facts).fails)]
+    if old := table.value.get(_PAGED_ENTRY):
+        entries.append((old, paged.entry(old, guards.proven(followed, old)), bool))
+
+    def choose(found: Any) -> Any:
+        for known, ours, fails in entries:
+            if found is known and not fails(None):
+                return ours
+        return found
+
+    copy.use(helper.uses, [*table.needs, *guards.entry(table.value, "sdpa"), *helper.facts])
+    return ast.Call(source.expression(copy.refer(choose), node), [node], [])

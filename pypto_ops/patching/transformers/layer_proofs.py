@@ -1,0 +1,158 @@
+"""Proves that a decoder layer computes what the block ops do.
+
+Its norms, RoPE and MLP are read as formulas, and the code that joins them by its structure. The delta
+rule's forward branches on the cache's state, and is known by its digest.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from pypto_ops.formulas import spellings
+from pypto_ops.formulas.terms import Term
+from pypto_ops.patching import guards, leaves
+from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.guards import Check, Fact
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader.graph import Reader, label_of, patched
+from pypto_ops.patching.reader.proofs import call_computes, child, computes, own_attribute
+from pypto_ops.patching.reader.source import Unreadable
+from pypto_ops.patching.transformers import delta_rule, joints, upstream
+
+ATTENTION_PRODUCTS = "q_proj", "k_proj", "v_proj", "o_proj"
+DELTA_PRODUCTS = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"
+MLP_PRODUCTS = "gate_proj", "up_proj", "down_proj"
+# What a delta rule's step calls, in one release or another: helpers that are known by their
+# digests, and functions that are known by their names.
+_DELTA_HELPERS = "apply_mask_to_padding_states", "causal_conv1d_forward"
+_DELTA_STEPS = "causal_conv1d_update", "torch_recurrent_gated_delta_rule"
+_DELTA_STEPS += ("recurrent_gated_delta_rule",)  # type: ignore[assignment]
+_PREFILL = "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "chunk_gated_delta_rule"
+
+
+@dataclass
+class Half:
+    """What was found about half of a layer: a norm, and the child `name` that follows it."""
+
+    name: str
+    # The child's linear layers. Each call looks at them, since they may be quantised at any time.
+    products: tuple[str, ...]
+    facts: list[Fact] = field(default_factory=list)
+    style: str = ""
+    # For each norm, the attribute that holds its eps.
+    eps: dict[str, str] = field(default_factory=dict)
+    has_head_norms: bool = False
+    is_gated: bool = False
+    turns_part: bool = False
+    check: Check = field(init=False)
+
+    def add_norm(self, owner: Term, name: str, maths: Any = None, *inputs: str) -> None:
+        """A block has one style for all its norms but the gated one."""
+        styles = [self.style] if self.style else list(spellings.NORMS)
+        for style in styles:
+            if proof := computes(owner, name, maths or spellings.NORMS[style], "x", *inputs):
+                if own_attribute(proof, "w") != "weight":
+                    break
+                self.style, self.eps[name] = style, own_attribute(proof, "eps")
+                self.facts += proof.facts
+                return
+        label = label_of(f"{owner.path}.{name}")
+        raise Unreadable(f"its {label} is not a norm that the blocks compute")
+
+    def add_child(self, layer: Term, is_idle: Callable[[Any], bool] | None = None) -> Term:
+        part = child(layer, self.name)
+        self.facts += [
+            *part.needs,
+            *guards.bypassed(part.value, part.path, f"its {self.name}", is_idle),
+        ]
+        self.facts += [*guards.plain_calls(nn.Linear), *leaves.stock_facts(nn.Linear)]
+        for name in self.products:
+            self.facts += child(part, name).needs
+        return part
+
+
+def _captures_outputs(hook: Any) -> bool:
+    """transformers leaves a hook on each attention layer once any output has been asked for. It
+    collects attention's weights, and SDPA has none."""
+    return source.home(hook) == "transformers.utils.output_capturing."
+
+
+def _rotation(turn: Any) -> Callable[..., Any]:
+    def maths(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+        return turn(q, cos, sin), turn(k, cos, sin)
+
+    return maths
+
+
+_ROTATIONS = _rotation(spellings.turned), _rotation(spellings.part_turned)
+
+
+def _why_not_sdpa(layer: Any) -> str | None:
+    # Reading a config's attribute goes through two layers of Python.
+    chosen = layer._modules["self_attn"].config.__dict__.get("_attn_implementation_internal")
+    return None if chosen == "sdpa" else "its attention is not transformers' own 'sdpa'"
+
+
+def _attention(layer: Term) -> Half:
+    half = Half("self_attn", ATTENTION_PRODUCTS)
+    module = half.add_child(layer, _captures_outputs)
+    form, operands, facts = joints.of_attention(module)
+    half.has_head_norms, half.is_gated = joints.ATTENTION_FORMS[form]
+    half.facts += [*facts, guards.asks(_why_not_sdpa)]
+    for name in ("q_norm", "k_norm") if half.has_head_norms else ():
+        half.add_norm(module, name)
+    for turns_part, maths in enumerate(_ROTATIONS):
+        if proof := call_computes(operands["rotary"], maths, "q", "k", "cos", "sin"):
+            half.turns_part = bool(turns_part)
+            half.facts += proof.facts
+            return half
+    raise Unreadable("its rotary embedding is not one that the blocks compute")
+
+
+def _delta_facts(name: str, function: Any, owner: Term | None) -> list[Fact]:
+    apart = *DELTA_PRODUCTS, "norm", *_DELTA_HELPERS, *_DELTA_STEPS, *_PREFILL
+    facts = upstream.relied_on(name, function, owner, but=apart)
+    inner = source.layers(source.plain(function))[-1]
+    for called in (called for called in inner.__code__.co_names if called in apart):
+        is_own = owner is not None and called in vars(owner.value)
+        term = child(owner, called) if owner and is_own else Reader(inner, {}).name(called)
+        if called in _DELTA_HELPERS:
+            facts += [*term.needs, *_delta_facts(called, term.value, None)]
+        elif called in _DELTA_STEPS:
+            facts += [*term.needs, *delta_rule.check_of(term.value).facts]
+    return facts
+
+
+def _delta(layer: Term) -> Half:
+    half = Half("linear_attn", DELTA_PRODUCTS)
+    module = half.add_child(layer)
+    forward = declared_class(type(module.value)).forward
+    half.facts += _delta_facts("Qwen3_5GatedDeltaNet.forward", forward, module)
+    half.add_norm(layer, "input_layernorm")
+    half.add_norm(module, "norm", spellings.gated_norm, "gate")
+    return half
+
+
+def first_half(module: nn.Module) -> Half:
+    """Raises Unreadable, with the reason, unless the blocks compute the layer up to its MLP."""
+    layer = patched(module)
+    form, _, facts = joints.of_layer(layer)
+    half = (_attention, _delta)[form](layer)
+    half.add_norm(layer, "input_layernorm")
+    half.check = Check([*facts, *half.facts])
+    return half
+
+
+def second_half(module: nn.Module) -> Half | None:
+    """Return None for an MLP that is not `mlp_block`'s, such as a mixture of experts."""
+    layer, half = patched(module), Half("mlp", MLP_PRODUCTS)
+    try:
+        half.facts += joints.of_mlp(half.add_child(layer), MLP_PRODUCTS).facts
+        half.add_norm(layer, "post_attention_layernorm")
+    except Unreadable:
+        return None
+    half.check = Check(half.facts)
+    return half

@@ -1,0 +1,136 @@
+"""Runs a packed batch as one with a document in each row, padded on the right, and packs the results.
+
+In a causal model no token sees the padding that follows it, so that needs no mask.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from pypto_ops.patching.transformers.documents import Documents
+
+
+class _Batch(NamedTuple):
+    """Some documents, one to a row."""
+
+    # [documents, 1]: the packed row of each.
+    rows: Tensor
+    # [documents, tokens]: each token's place in that row. Padding repeats the last.
+    columns: Tensor
+    # [documents, tokens]: how far each token is past its document's end.
+    beyond: Tensor
+
+
+def _batches(found: Documents, may_split: bool) -> list[_Batch]:
+    """Short documents get a batch of their own once padding would be most of the work."""
+    spans = [
+        (end - start, row, start)
+        for row, offsets in enumerate(found.offsets.tolist())
+        for start, end in itertools.pairwise(offsets)
+        if end > start
+    ]
+    groups, tokens = [[]], 0  # type: ignore[var-annotated]
+    for span in sorted(spans, reverse=True) if may_split else spans:
+        group, tokens = groups[-1], tokens + span[0]
+        if may_split and group and (len(group) + 1) * group[0][0] > max(2 * tokens, 256):
+            groups.append([span])
+            tokens = span[0]
+        else:
+            group.append(span)
+    batches = []
+    for group in groups:
+        group.sort(key=lambda span: span[1:])
+        lengths, rows, starts = torch.tensor(group, device=found.index.device).T[..., None]
+        steps = torch.arange(max(group)[0], device=rows.device)
+        inside = torch.minimum(steps, lengths - 1)
+        batches.append(_Batch(rows, starts + inside, steps - inside))
+    return batches
+
+
+def _unpacked_mask(mask: Any, batch: _Batch, shape: torch.Size) -> Any:
+    if isinstance(mask, dict):
+        return {kind: _unpacked_mask(each, batch, shape) for kind, each in mask.items()}
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.dim() not in (2, 4) or mask.shape[-1] != shape[1]:
+        raise ValueError("attention_mask must have two or four axes and one key for each token")
+    rows, columns, is_real = (x.to(mask.device) for x in (*batch[:2], batch.beyond == 0))
+    mask = mask.expand(shape[0], *mask.shape[1:])
+    if mask.dim() == 2:
+        kept = mask[rows, columns] != 0
+        return None if kept.all() else (kept & is_real).to(mask.dtype)
+    blocks = mask[rows[..., None], :, columns[..., None], columns[:, None]].movedim(3, 1)
+    hidden = False if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+    return blocks.masked_fill(~is_real[:, None, None], hidden)
+
+
+def _unpacked(name: str, value: Any, batch: _Batch, shape: torch.Size) -> Any:
+    """Return an argument for `batch`. The packed inputs have this `shape`."""
+    if name == "attention_mask":
+        return _unpacked_mask(value, batch, shape)
+    if not isinstance(value, Tensor) or not value.dim():
+        return value
+    rows, columns, beyond = (each.to(value.device) for each in batch)
+    if name == "position_ids":
+        # Padding counts on, or transformers would take it for more documents.
+        return value.expand(*value.shape[:-2], *shape)[..., rows, columns] + beyond
+    if value.shape[:2] == shape and not name.startswith(("encoder_", "cross_")):
+        found = value[rows, columns]
+        # Other arguments may hold a value for each token that such a mask picks.
+        return found & (beyond == 0) if found.dtype == torch.bool and found.dim() == 2 else found
+    return value[rows[:, 0]] if value.shape[0] == shape[0] else value
+
+
+def _packed(name: str, parts: tuple[Any, ...], batches: list[_Batch], shape: torch.Size) -> Any:
+    """Return one of the model's outputs from each batch's part of it."""
+    if not isinstance(first := parts[0], Tensor):
+        return None  # A cache would hold the documents in rows that the caller never had.
+    if not first.dim():
+        return torch.stack(parts).mean()
+    size = batches[0].columns.shape
+    is_weights = first.dim() == 4 and ("attentions" in name or first.shape[1] != size[1])
+    is_flat = first.dim() == 2 and first.shape[0] == size.numel() and "pooler" not in name
+    values, places = [], []
+    for part, (rows, columns, beyond) in zip(parts, batches, strict=True):
+        if is_weights:
+            part = part.movedim(1, 2)
+            if "cross" not in name:
+                keys = columns[:, None, None].expand_as(part).to(part.device)
+                seen = part * (beyond == 0)[:, None, None].to(part.device)
+                part = part.new_zeros(*part.shape[:3], shape[1]).scatter_add(3, keys, seen)
+        elif is_flat:
+            part = part.unflatten(0, columns.shape)
+        elif "pooler" in name:
+            part = part[:, None].expand(*columns.shape, -1)
+        if part.shape[:2] != columns.shape:
+            raise ValueError(
+                f"this model cannot take a packed batch: its output{name} is not by token"
+            )
+        values.append(part[(beyond == 0).to(part.device)])
+        places.append((rows * shape[1] + columns)[beyond == 0])
+    result = torch.cat(values)[torch.cat(places).argsort().to(first.device)]
+    if is_flat:
+        return result
+    result = result.unflatten(0, shape)
+    return result.movedim(2, 1) if is_weights else result[:, 0] if "pooler" in name else result
+
+
+def run(forward: Callable[..., Any], model: Any, named: dict[str, Any], found: Documents) -> Any:
+    """Return what `forward` gives for the arguments in `named`, with each document run alone."""
+    shape = found.index.shape
+    named = named | {"use_cache": False}
+    # Sharded models must make the same number of calls on every rank.
+    may_split = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    may_split = may_split and not any(isinstance(value, (list, tuple)) for value in named.values())
+    batches = _batches(found, may_split)
+    outputs = [
+        forward(model, **{name: _unpacked(name, x, batch, shape) for name, x in named.items()})
+        for batch in batches
+    ]
+    return pytree.tree_map_with_path(
+        lambda path, *parts: _packed(pytree.keystr(path), parts, batches, shape), *outputs
+    )

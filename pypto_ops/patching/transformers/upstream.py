@@ -1,0 +1,121 @@
+"""The code of transformers that our rules stand in for, and cannot know by its structure.
+
+Each function is known by a digest of its syntax, which ignores comments and the names of variables.
+A function with another digest keeps running as stock, and the report gives that digest. To add it,
+read the new code against the rule named here. `python -m scripts.upstream_digests` prints the table
+for any releases.
+"""
+
+import ast
+import hashlib
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from pypto_ops.formulas.terms import Term
+from pypto_ops.patching.guards import Fact
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader.followed import followed
+
+
+class UnknownCode(source.Unreadable):
+    """transformers' code is not what a rule was written for."""
+
+
+class Known(NamedTuple):
+    """A function's file in transformers, and each digest with the first release that has it."""
+
+    file: str
+    digests: dict[str, str]
+
+
+def _model(name: str) -> str:
+    return f"models/{name}/modeling_{name}.py"
+
+
+KNOWN = {
+    # growing.py appends in place where these concatenate.
+    "Cache.update": Known(
+        "cache_utils.py", {"4deed735d25b4b7a": "5.6", "c9e44fecef7557c8": "5.20"}
+    ),
+    "DynamicLayer.update": Known("cache_utils.py", {"2dd52dd14e709993": "5.6"}),
+    "DynamicSlidingWindowLayer.update": Known(
+        "cache_utils.py",
+        {"3f48143dabf249dd": "5.6", "4f2e584fcafe2cc0": "5.15", "919d988b72d83bc5": "5.18"},
+    ),
+    # blocks.py runs a delta rule's step, and writes the state that these copy into.
+    "Qwen3_5GatedDeltaNet.forward": Known(
+        _model("qwen3_5"),
+        {
+            "a9cd8d61db68bf9b": "5.6",
+            "17366b59e2614e19": "5.7",
+            "e7ba390067f6818f": "5.9",
+            "143066fe5d12c4e0": "5.14",
+            "2a6e6b10614fa0e5": "5.15",
+            "9936400d36a18209": "5.16",
+            "9e553dc1c8fb701b": "5.21",
+            "855776072ce1ec62": "5.23",
+            "393e9fe802bedb05": "5.25",
+            "28f8410c6178ac97": "5.26",
+        },
+    ),
+    "apply_mask_to_padding_states": Known(
+        _model("qwen3_5"), {"9a3b9583db3941f0": "5.6", "aef1308e0d755e78": "5.15"}
+    ),
+    "causal_conv1d_forward": Known(_model("qwen3_5"), {"99d629274c8edbbd": "5.25"}),
+    "Cache.update_recurrent_state": Known(
+        "cache_utils.py", {"4d8c5531aaafff7d": "5.6", "0644867136160657": "5.14"}
+    ),
+    "LinearAttentionLayer.update_recurrent_state": Known(
+        "cache_utils.py",
+        {"155989f5b264bf79": "5.6", "bf9226a3f10c0448": "5.14", "a1c8bcc82e4f65d7": "5.25"},
+    ),
+    # loss.py computes these without the logits.
+    "ForCausalLMLoss": Known("loss/loss_utils.py", {"688c02c2debb09e2": "5.6"}),
+    "fixed_cross_entropy": Known("loss/loss_utils.py", {"adc65db004fb32af": "5.6"}),
+    # routers.py: these branch, and renormalise in place.
+    "Qwen3MoeTopKRouter.forward": Known(_model("qwen3_moe"), {"e1cb66e4ba5aca68": "5.6"}),
+    "Qwen3_5MoeTopKRouter.forward": Known(_model("qwen3_5_moe"), {"e7e6ab30613e4e9d": "5.6"}),
+    "MixtralTopKRouter.forward": Known(_model("mixtral"), {"7a04ebe00575119d": "5.6"}),
+    "DeepseekV3TopkRouter.forward": Known(_model("deepseek_v3"), {"2db8c91d002dc0b6": "5.13"}),
+    # hyper_connections.py: this has a loop.
+    "DeepseekV4HyperConnection.forward": Known(
+        _model("deepseek_v4"), {"06c949cb35981d03": "5.8", "ad58939fc84dfb32": "5.18"}
+    ),
+}
+
+
+def digest(tree: ast.FunctionDef) -> str:
+    """Identify a function by its syntax, apart from comments and the names of its variables."""
+    nodes = list(ast.walk(tree))
+    names = [node.arg for node in nodes if isinstance(node, ast.arg)]
+    names += (n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
+    variables: dict[str, int] = {}
+
+    def spelled(node: Any) -> Any:
+        if isinstance(node, ast.Name):
+            is_own = node.id in names
+            return "Name", variables.setdefault(node.id, len(variables)) if is_own else node.id
+        if isinstance(node, ast.AST):
+            # Python adds fields from time to time, which are empty in older code.
+            parts = [(k, spelled(v)) for k, v in ast.iter_fields(node) if v not in (None, [])]
+            return type(node).__name__, sorted(parts)
+        return list(map(spelled, node)) if isinstance(node, list) else node
+
+    for each in tree.args.args:
+        variables[each.arg] = len(variables)
+    words = spelled(tree.body[ast.get_docstring(tree) is not None :])
+    return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
+
+
+def digest_of(function: Any) -> str:
+    """Return the digest of what lies under a function's decorators."""
+    return digest(source.definition(source.layers(source.plain(function))[-1]))
+
+
+def relied_on(
+    name: str, function: Any, owner: Term | None = None, but: Collection[str] = ()
+) -> list[Fact]:
+    """Return the facts under which `function` is the one of this name, or raise Unreadable."""
+    if (found := digest_of(function)) not in KNOWN[name].digests:
+        raise UnknownCode(f"its code is not a known form of {name} (digest {found})")
+    return followed(function, owner, but, is_known=True)
