@@ -247,8 +247,8 @@ def on_chip(tile: pypto.Tensor) -> pypto.Tensor:
 def staged(operand: pypto.Tensor) -> pypto.Tensor:
     """A view for `pypto.matmul` that may end past its tensor, copied to the workspace.
 
-    A cube core loads a tile's whole static shape, rounded up to 16 rows of 32 bytes. A vector core
-    loads only what is valid. This changes the vector tile.
+    A cube core loads a tile's whole static shape, rounded up to blocks of 16 by 16 elements, or
+    more in int8. A vector core loads only what is valid. This changes the vector tile.
     """
     itemsize = pypto.bytes_of(operand.dtype)
     width = min(aligned(operand.shape[1], itemsize), _STAGED_BYTES // (16 * itemsize))

@@ -160,12 +160,12 @@ class Product:
 
     @property
     def unit(self) -> int:
-        """A cube core loads a multiple of this many rows."""
+        """A cube core loads a multiple of this many rows, and of as many columns, even in fp32."""
         return aligned(1, min(self.itemsize, 2))
 
     def loaded_shape(self, rows: int) -> list[int]:
         """What a cube core reads of an operand with that many rows."""
-        return [-(-rows // self.unit) * self.unit, aligned(self.size, self.itemsize)]
+        return [-(-length // self.unit) * self.unit for length in (rows, self.size)]
 
     def overruns(self, first: int, count: int) -> bool:
         """Whether a cube core would read past the weight, to multiply these of its rows."""

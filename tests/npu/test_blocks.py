@@ -68,6 +68,8 @@ ROUTES = {
     "qkv, long sequences, int4": (BF16, qkv, make_int4, (2, 18, 96), (2, 1), 128, (2, 128)),
     "qkv, one token, heads of 64, int4": (BF16, qkv, make_int4, (1, 1, 96), (2, 1), 64, (1, 64)),
     "output, one token on the cube cores": (FP16, output, make_plain, 1, 13_400, 21),
+    "output, fp32 rows of half a block": (FP32, output, make_plain, 3, 8, 32),
+    "mlp, fp32 rows that end in half a block": (FP32, mlp, make_plain, 16, 48, 24),
     "mlp, one token, several tiles, int8": (FP32, mlp, biased(make_int8), 1, 1100, 37, True),
     "mlp, ragged blocks, int8": (FP32, mlp, make_int8, 19, 75, 83, True),
     "delta, one token, a model's heads": (FP32, delta, make_plain, 1, 75, (1, 3), 128),
