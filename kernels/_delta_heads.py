@@ -77,6 +77,8 @@ def column_sums(x: pypto.Tensor) -> pypto.Tensor:
 
     A plain sum along the last axis but one would switch `combine_axis` off for all that leads to
     it, and each row's broadcast would wait on the scalar unit.
+
+    Pass a copy of a value that is used again: PyPTO can give away a reshaped value's buffer.
     """
     (rows, columns), tile = x.shape, pypto.get_vec_tile_shapes()
     terms = pypto.reshape(x, [rows, 1, columns])

@@ -50,15 +50,18 @@ def _set_row_tiles(width: int) -> None:
     pypto.set_vec_tile_shapes(1, min(TILE, width))
 
 
-def _running_count(marks: pypto.Tensor) -> pypto.Tensor:
-    """Numbers the ones of a row from 1, down the columns of its lines.
+def _later_count(condition: pypto.Tensor) -> pypto.Tensor:
+    """How many true entries of a row come after each entry, down the columns of its lines.
 
-    A ``cumsum`` along the row would take an instruction for each element.
+    A ``cumsum`` along the row would take an instruction for each element. Nothing but the reshape
+    reads the marks: PyPTO can give their buffer away once the lines have been read.
     """
+    marks = pypto.where(condition, 1.0, 0.0)
     lines = pypto.reshape(marks, [marks.shape[1] // LINE, LINE])
     pypto.set_vec_tile_shapes(TILE // LINE, LINE)
     totals = pypto.sum(lines, 0, True)
-    counts = _cumsum(lines, 0) + (_cumsum(totals, -1) - totals)
+    from_column = totals - _cumsum(totals, -1) + pypto.sum(totals, -1, True)
+    counts = _cumsum(lines, 0) * -1.0 + from_column
     _set_row_tiles(marks.shape[1])
     return pypto.reshape(counts, marks.shape)
 
@@ -90,8 +93,7 @@ def _without_tail(
     edge = pypto.amin(pypto.where(gone, math.inf, best), -1, True)
 
     is_tied = pypto.eq(scores - edge, 0.0)
-    ties = pypto.where(is_tied, 1.0, 0.0)
-    later_ties = _running_count(ties) * -1.0 + pypto.sum(ties, -1, True)
+    later_ties = _later_count(is_tied)
     remaining = later_ties * (pypto.exp(edge - top) * -1.0) + (total - weight_above(edge))
     gone = goes(remaining, later_ties + _count(pypto.gt(best - edge, 0.0)))
     scores = pypto.where(is_tied, pypto.where(gone, -math.inf, scores), scores)

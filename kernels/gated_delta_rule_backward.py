@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pypto
 import torch
 
-from pypto_ops.kernels._common import FP32, check_size, jit_options, pto_dtype
+from pypto_ops.kernels._common import FP32, check_size, jit_options, on_chip, pto_dtype
 from pypto_ops.kernels._delta_chunk import (
     Chunk,
     Operands,
@@ -171,7 +171,7 @@ class _Backward:
         with chunk.task():
             spans = d_scores * self.scores - d_overlap * self.overlap
             d_qk, d_kk = d_scores * self.shares, d_overlap * self.shares * chunk.mask(BEFORE)
-            by_origin, spans = column_sums(spans), spans * chunk.beta()
+            by_origin, spans = column_sums(on_chip(spans)), spans * chunk.beta()
         with chunk.task():
             q_within, k_within = (
                 chunk_product(d_qk, keys.k),

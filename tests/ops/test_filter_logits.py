@@ -66,6 +66,19 @@ def test_ties(device):
     assert not any(call.fallback for call in calls)
 
 
+@pytest.mark.parametrize("width", [8192, 8256, 16_384, 16_500, 24_600, 33_000])
+def test_ties_are_counted_across_tiles(npu, width):
+    """Ties lie all along the row. ``min_keep`` decides the first cut, and ``top_p`` the second."""
+    logits = torch.full((1, width), -50.0)
+    logits[0, ::97] = 0.0
+    for top_p in 0.001, 0.503:
+        settings = 1.0, 20, top_p, 3
+        with pypto_ops.record() as calls:
+            result = filter_logits(logits.to(npu), *settings).cpu()
+        assert calls[0].fallback is None
+        assert torch.equal(result.sort().values, stock(logits, *settings).sort().values)
+
+
 @pytest.mark.parametrize("width", [QWEN, QWEN_3_5, GEMMA_3])
 def test_a_whole_vocabulary_on_the_npu(npu, width):
     logits = rows(width)[1:4]
