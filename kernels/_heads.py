@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pypto
 import torch
 
-from pypto_ops.kernels._common import aligned, check_size, on_chip, part_of
+from pypto_ops.kernels._common import aligned, check_size, no_combine_axis, on_chip, part_of
 from pypto_ops.kernels._rows import Pieces
 from pypto_ops.npu.graphs import once_per_device
 
@@ -85,6 +85,8 @@ def _turn_neighbours(block: pypto.Tensor, is_first: pypto.Tensor) -> pypto.Tenso
     The vector unit cannot move single lanes, and `gather` is a scalar loop. Transposed, each
     channel is a whole row.
     """
+    # A transposed tile can be one lane wide, and `combine_axis` would lay it out as a row.
+    no_combine_axis()
     tile = pypto.get_vec_tile_shapes()
     tokens, heads, channels = block.shape
     rows, valid = tokens * heads, block.valid_shape[0] * heads
@@ -130,9 +132,9 @@ def turn(
     elif transposed:
         pieces = {offset: part * cos - _turn_neighbours(part * sin, pairs)}
     else:
-        # PyPTO writes code that does not compile for a reshape of a view of some columns.
-        own = part if part is x else on_chip(part)
-        pieces = {offset: part * cos + _turn_neighbours(own, pairs) * sin}
+        # The reshape gets a copy. PyPTO can give away the buffer of a reshaped value that is used
+        # again, and writes code that does not compile for a reshape of a view of some columns.
+        pieces = {offset: part * cos + _turn_neighbours(on_chip(part), pairs) * sin}
     for first, count in (0, offset), (end, width - end):
         if count:
             # PyPTO would store a mere view in one piece, however large. It cuts a copy into tiles.

@@ -7,7 +7,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _heads
-from pypto_ops.kernels._common import dtypes_of, jit_options
+from pypto_ops.kernels._common import FP32, cast_to, dtypes_of, jit_options
 from pypto_ops.kernels._heads import HeadAxis
 from pypto_ops.kernels._rows import RowBlock, Tiling
 from pypto_ops.npu.launch import Kernel, launch
@@ -41,14 +41,41 @@ def _turn_block(
     block.store_pieces(_heads.turn(x, cos, sin, rotation.offset, pairs, rotation.transposed), out)
 
 
+def _turn_tiles(
+    rotation: Rotation, block: RowBlock, inputs: list[pypto.Tensor], out: pypto.Tensor
+) -> None:
+    """Turns neighbours, and stores each tile of tokens and heads apart.
+
+    Reshaping several tiles joins them on chip, as a `concat` would, which a spill corrupts.
+    """
+    x, pairs = inputs[0], inputs[3]
+    tokens, heads, _ = pypto.get_vec_tile_shapes()
+    for token in range(0, block.count, tokens):
+        part = replace(block, start=block.start + token, count=tokens)
+        cos, sin = map(part.load_table, inputs[1:3])
+        valid = (x.shape[0] - part.start).min(tokens)
+        for head in range(0, rotation.heads, heads):
+            shape = [min(heads, rotation.heads - head), rotation.width]
+            tile = pypto.view(
+                x, [tokens, *shape], [part.start, head, 0], valid_shape=[valid, *shape]
+            )
+            pieces = _heads.turn(
+                cast_to(tile, FP32), cos, sin, rotation.offset, pairs, rotation.transposed
+            )
+            for first, piece in pieces.items():
+                pypto.assemble(cast_to(piece, out.dtype), [part.start, head, first], out)
+
+
 @functools.cache
 def _kernel(rotation: Rotation, *dtypes: pypto.DataType) -> Kernel:
     x_dtype, cos_dtype, sin_dtype, out_dtype = dtypes
     heads, width, channels = rotation.heads, rotation.width, rotation.channels
     tiles = INTERLEAVED_TILES_PER_TASK if rotation.interleaved else TILES_PER_TASK
-    tiling = Tiling.of((heads, width), TILE_ELEMENTS, tiles)
+    turn, tiling = _turn_block, Tiling.of((heads, width), TILE_ELEMENTS, tiles)
     if rotation.interleaved and channels > MAX_FUSED_CHANNELS:
         tiling = replace(tiling, fused=False)
+    elif rotation.interleaved:
+        turn, tiling = _turn_tiles, Tiling.of((heads, width), _heads.TRANSPOSE_ELEMENTS, tiles)
 
     @pypto.frontend.jit(**jit_options())
     def rope_kernel(
@@ -59,7 +86,7 @@ def _kernel(rotation: Rotation, *dtypes: pypto.DataType) -> Kernel:
         out: pypto.Tensor([pypto.DYNAMIC, heads, width], out_dtype),
     ):
         for block in tiling.blocks(x.shape[0]):
-            _turn_block(rotation, block, [x, cos, sin, pairs], out)
+            turn(rotation, block, [x, cos, sin, pairs], out)
 
     return rope_kernel
 

@@ -35,6 +35,11 @@ def normed(make, tokens, heads, width, channels):
     return ops.qk_norm_rope, q, k, *make(2, width), *make(2, tokens, 1, channels)
 
 
+def neighbours(make, tokens, heads, width, channels, dtype=BF16):
+    tables = make(2, tokens, 1, channels, dtype=dtype)
+    return ops.rope, make(tokens, heads, width, dtype=dtype), *tables, True
+
+
 def pre(make, n, hidden, rounds):
     rows = n * (n + 2)
     return ops.mhc_pre, make(3, n, hidden), make(rows, n * hidden), make(rows), make(3), rounds
@@ -51,6 +56,10 @@ FAULTS = {
     "one row of 64 in the delta step": lambda m: delta(m, 1, 1, 1, 64, 64),
     "a ragged chunk before the next sequence": lambda m: delta(m, 2, 130, 1, 16, 16),
     "partial rotary on ragged tokens": lambda m: (ops.rope, m(7, 2, 64), *m(2, 7, 1, 16)),
+    "pairs in a single lane": lambda m: neighbours(m, 2, 1, 6400, 16),
+    "pairs with one lane left over": lambda m: neighbours(m, 2, 33, 256, 256),
+    "pairs of tiles that could spill": lambda m: neighbours(m, 49, 128, 64, 64),
+    "pairs that are reshaped and used again": lambda m: neighbours(m, 2, 128, 128, 128, FP32),
     "a ragged tile of the convolution": lambda m: (ops.causal_conv1d, m(2, 70, 16).mT, m(16, 4)),
     "ragged channels in its update": lambda m: update(m, 1000, 4),
     "a concat that could spill": lambda m: update(m, 1600, TAPS),
@@ -62,6 +71,8 @@ FAULTS = {
 BACKWARD_FAULTS = {
     "pieces as large as their broadcast": lambda m: normed(m, 17, 2, 256, 64),
     "pieces of one channel": lambda m: normed(m, 5, 2, 3, 2),
+    "pairs with one lane left over": lambda m: neighbours(m, 2, 33, 256, 256),
+    "pairs of tiles that could spill": lambda m: neighbours(m, 49, 128, 64, 64),
 }
 # Beside these, the ops' own tests compile their widest variants.
 LIMITS = {
