@@ -12,6 +12,7 @@ from pypto_ops.formulas import terms
 from pypto_ops.formulas.terms import Named, Term
 
 Function = Callable[..., Any]
+_FACTS = "shape", "dtype"
 
 
 def either(*spellings: Any) -> Any:
@@ -86,7 +87,9 @@ def pattern_of(maths: Function, names: Sequence[str] | None = None) -> Pattern:
         term = (
             Named("operand") if node.op == "placeholder" else term_of_call(node, made.__getitem__)
         )
-        made[node] = Named(term.op, term.args, term.value) if node is shared else term
+        # Dynamo's graph has constants for a value's sizes, so the search must note that value.
+        is_measured = any(user.target is getattr and user.args[1] in _FACTS for user in node.users)
+        made[node] = Named(term.op, term.args, term.value) if node is shared or is_measured else term
     operands = dict(zip(names, made.values(), strict=False))
     return Pattern(term_of_argument(result, made.__getitem__), operands, shared and made[shared])
 

@@ -35,6 +35,19 @@ def alike(a: Tensor, b: Tensor) -> bool:
     return takes(a, b) and a.shape == b.shape and a.device == b.device
 
 
+def _broadcasts(sizes: Any, to: Any) -> bool:
+    pairs = zip(sizes[::-1], to[::-1], strict=False)
+    return len(sizes) <= len(to) and all([m == 1 or m == n for m, n in pairs])
+
+
+def gates(gate: Tensor, up: Tensor) -> bool:
+    """The ops give the gate's shape, and do not round its activation to a narrower dtype."""
+    if not (takes(gate, up) and gate.device == up.device):
+        return False
+    is_wide = gate.dtype == up.dtype or gate.dtype.itemsize > up.dtype.itemsize
+    return is_wide and (gate.shape == up.shape or (gate.dim() > 0 and _broadcasts(up.shape, gate.shape)))
+
+
 def norms(x: Tensor, w: Tensor, eps: float) -> bool:
     is_row = takes(x, w) and w.dim() == 1 and w.shape == x.shape[-1:]
     return is_row and w.device == x.device and is_size(eps)
@@ -47,8 +60,7 @@ def turns(x: Tensor, cos: Tensor, sin: Tensor, count: int | None = None) -> bool
     width = cos.shape[-1]
     if width != (x.shape[-1] if count is None else count) or width % 2 or width > x.shape[-1]:
         return False
-    pairs = zip(cos.shape[-2::-1], x.shape[-2::-1], strict=False)
-    return all([m == 1 or m == n for m, n in pairs])
+    return _broadcasts(cos.shape[:-1], x.shape[:-1])
 
 
 def multiplies(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:

@@ -66,7 +66,7 @@ def tanh_gelu(x: Tensor) -> Tensor:
 
 
 def gated_norm(x: Tensor, gate: Tensor, w: Tensor, eps: float) -> Tensor:
-    return narrow(w * unit(x, eps) * silu(either(wide(gate), gate)), x)
+    return narrow(w * unit(x, eps) * silu(wide(gate)), x)
 
 
 def halves(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pypto_ops.formulas import spellings as s
 from pypto_ops.formulas.formula import Formula, Function, either
-from pypto_ops.formulas.operands import alike, is_size, multiplies, norms, takes, turns
+from pypto_ops.formulas.operands import alike, gates, is_size, multiplies, norms, takes, turns
 
 ops = torch.ops.pypto
 Pair = tuple[Tensor, Tensor]
@@ -82,6 +82,11 @@ def _rms_norm(style: str) -> Formula:
     )
 
 
+def _gated_in_one_dtype(x: Tensor, gate: Tensor, w: Tensor, eps: float) -> Tensor:
+    gated = w * s.unit(x, eps) * s.silu(gate)
+    return either(s.narrow(gated, x), gated)
+
+
 def _is_built_in(x: Tensor, shape: Any, w: Tensor | None, eps: float | None) -> bool:
     if not (takes(x) and x.dim() > 0 and isinstance(shape, (tuple, list))):
         return False
@@ -122,8 +127,12 @@ def _last_turned(x: Tensor, cos: Tensor, sin: Tensor, n: int) -> Tensor:
     return torch.cat((rest, s.narrow(s.wide_turned(last, cos, sin), x)), -1)
 
 
+def _mhc_post_as_it_is(x: Tensor, streams: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    return post.unsqueeze(-1) * x.unsqueeze(-2) + comb.mT @ streams
+
+
 def _mhc_post(x: Tensor, streams: Tensor, post: Tensor, comb: Tensor, dtype: torch.dtype) -> Tensor:
-    return post.to(dtype).unsqueeze(-1) * x.unsqueeze(-2) + comb.to(dtype).mT @ streams
+    return _mhc_post_as_it_is(x, streams, post.to(dtype), comb.to(dtype))
 
 
 def _mixes(x: Tensor, streams: Tensor, post: Tensor, comb: Tensor, dtype: torch.dtype) -> bool:
@@ -188,7 +197,7 @@ FORMULAS = [
     ),
     Formula(
         "gated_rms_norm",
-        lambda x, gate, w, eps: w * s.unit(x, eps) * s.silu(gate),
+        _gated_in_one_dtype,
         lambda x, gate, w, eps: ops.gated_rms_norm.default(x, gate, w, eps),
         lambda x, gate, w, eps: (
             alike(x, gate) and norms(x, w, eps) and w.dtype == gate.dtype == x.dtype
@@ -201,6 +210,12 @@ FORMULAS = [
         s.unit,
         lambda x, eps: ops.rms_norm.default(x, None, eps, "cast_first"),
         lambda x, eps: takes(x) and x.dim() > 0 and is_size(eps),
+    ),
+    Formula(
+        "rms_norm",
+        lambda x, eps: s.scaled(x, s.wide(x), eps),
+        lambda x, eps: ops.rms_norm.default(x, None, eps, "cast_first"),
+        lambda x, eps: takes(x) and x.dtype == torch.float32 and x.dim() > 0 and is_size(eps),
     ),
     BUILT_IN_RMS_NORM,
     *_ropes(s.halves, False),
@@ -231,31 +246,39 @@ FORMULAS = [
         "swiglu",
         lambda gate, up, limit: s.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit),
         lambda gate, up, limit: ops.swiglu.default(gate, up, limit),
-        lambda gate, up, limit: alike(gate, up) and is_size(limit),
+        lambda gate, up, limit: gates(gate, up) and is_size(limit),
     ),
     Formula(
         "swiglu",
         lambda gate, up: s.silu(gate) * up,
         lambda gate, up: ops.swiglu.default(gate, up, None),
-        alike,
+        gates,
     ),
     Formula(
         "geglu",
         lambda gate, up: F.gelu(gate) * up,
         lambda gate, up: ops.geglu.default(gate, up, "none"),
-        alike,
+        gates,
     ),
     Formula(
         "geglu",
         lambda gate, up: s.tanh_gelu(gate) * up,
         lambda gate, up: ops.geglu.default(gate, up, "tanh"),
-        alike,
+        gates,
     ),
     Formula(
         "mhc_post",
         _mhc_post,
         lambda x, streams, post, comb, _: ops.mhc_post.default(x, streams, post, comb),
         _mixes,
+    ),
+    Formula(
+        "mhc_post",
+        _mhc_post_as_it_is,
+        lambda x, streams, post, comb: ops.mhc_post.default(x, streams, post, comb),
+        lambda x, streams, post, comb: (
+            takes(post, comb) and _mixes(x, streams, post, comb, post.dtype) and comb.dtype == x.dtype
+        ),
     ),
     Formula(
         "causal_conv1d",

@@ -166,7 +166,7 @@ class Match(NamedTuple):
 
 
 class Named(Term):
-    """A term of a pattern whose value is noted: an operand, or a result on the way to another."""
+    """A term of a pattern whose value is noted: an operand, or a value that is needed again."""
 
 
 # These give the same whenever they are evaluated, even if a tensor is written in between.

@@ -4,6 +4,8 @@ No stock class changes, so a model that nobody patched is never affected. An ins
 is left to other libraries, which wrap, rebind and delete it.
 """
 
+import contextlib
+import copy
 import copyreg
 import functools
 import inspect
@@ -56,6 +58,9 @@ class Standing:
         # torch.compile counts its compilations by code object, so each class gets its own.
         inner.__code__ = inner.__code__.replace()
         self.method = _outermost(self.first, inner)
+        with contextlib.suppress(source.Unreadable):
+            vars(inner)["__wrapped__"] = bottom = _likeness(self.first, self.method)
+            source.STANDS_FOR[bottom] = self
         source.STANDS_FOR[self.method] = source.STANDS_FOR[inner] = self
 
     def function(self) -> Any:
@@ -87,6 +92,29 @@ def _outermost(stock: FunctionType, method: FunctionType) -> FunctionType:
     for name in own:
         source.cells(wrapper)[name].cell_contents = wrapper
     return functools.update_wrapper(wrapper, method)  # type: ignore[return-value]
+
+
+def _likeness(stock: FunctionType, method: FunctionType) -> FunctionType:
+    """Return a function that calls `method`, and has the parameters and the source of `stock`.
+
+    Tools unwrap a method to read these. accelerate also goes on to call what it has unwrapped.
+    """
+    inner = source.layers(stock)[-1]
+    tree = copy.copy(source.definition(inner))
+    given = tree.args
+    if not (given.posonlyargs or given.args):
+        raise source.Unreadable(f"{tree.name} does not name its module")
+    first, *names = (each.arg for each in (*given.posonlyargs, *given.args))
+    by_position = given.vararg or len(given.posonlyargs) > 1
+    args = [first, *(name if by_position else f"{name}={name}" for name in names)]
+    args += [f"*{given.vararg.arg}"] if given.vararg else []
+    args += [f"{each.arg}={each.arg}" for each in given.kwonlyargs]
+    args += [f"**{given.kwarg.arg}"] if given.kwarg else []
+    tree.body = [source.statement(f"return _pypto_method({', '.join(args)})", tree.body[0])]
+    likeness = source.rebuild(inner, tree, {"_pypto_method": method})
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(likeness, name, getattr(inner, name))
+    return likeness
 
 
 def _install(sub: Any, name: str, make: Callable[[Standing], Any]) -> None:

@@ -22,9 +22,11 @@ Held = Plan | tuple[tuple[str, ...], bool]
 
 def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
     """A wrapper on the instance keeps the method that it wraps, in an attribute as accelerate's
-    does, or in its closure as TRL's does. That method changes with the class."""
+    hooks do, or in its closure as TRL's does. That method changes with the class."""
     module.__class__ = classes.with_base(type(module), base)
     methods = {getattr(plan.stock, name): getattr(base, name) for name in plan.methods}
+
+    of_classes = [vars(cls).get(name) for cls in type(module).__mro__ for name in plan.methods]
 
     def rebound(held: Any) -> Any:
         is_bound = isinstance(held, MethodType) and held.__self__ is module
@@ -34,9 +36,10 @@ def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
         return held
 
     def rebind_closure(function: FunctionType) -> bool:
-        for cell in source.cells(function).values():
-            if isinstance(cell.cell_contents, MethodType):  # A bare function may be shared.
+        if not (function in of_classes or function in source.STANDS_FOR):
+            for cell in source.cells(function).values():
                 cell.cell_contents = rebound(cell.cell_contents)
+            vars(function).update({key: rebound(held) for key, held in vars(function).items()})
         return False
 
     vars(module).update({key: rebound(held) for key, held in vars(module).items()})

@@ -72,9 +72,8 @@ def test_a_changed_module(
         pypto_ops.patch(model)
     change(model.model.layers[1].get_submodule(path))
     report = pypto_ops.report(model) if patched_first else pypto_ops.patch(model)
-    # A linear layer is still called, so its hooks run; a parametrised weight is read as it is.
-    is_harmless = change is parametrise or op == "linear"
-    assert (op in {entry.op for entry in report.skipped}) != is_harmless
+    # A linear layer is still called, so its hooks and wrappers run round our op.
+    assert (op in {entry.op for entry in report.skipped}) == (op != "linear")
     if op == "linear":
         assert calls(model.model.layers[1].mlp, torch.ones(32))["linear"] == 3
     close(step(model, tokens), step(stock, tokens))

@@ -116,7 +116,7 @@ def _argument(term: Term) -> Any:
 
 def _computed(term: Term, met: Mapping[Term, Term]) -> Any:
     """Return a size or a dtype that a pattern computes from its operands."""
-    if term.op in ("operand", "known"):
+    if term in met or term.op == "known":
         return value_of(_argument(met[term])) if term in met else term.value
     args = [_computed(arg, met) for arg in term.args]
     return getattr(args[0], term.value) if term.op == "attribute" else _COMPUTE[term.op](*args)
