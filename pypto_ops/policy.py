@@ -42,7 +42,9 @@ def why_off_on_npu(
         case "growing_cache":
             return "only our attention reads a growing cache in place"
         case "blocks":
-            return None if rows == 1 and is_plain else "the single ops are as fast for this many rows"
+            return (
+                None if rows == 1 and is_plain else "the single ops are as fast for this many rows"
+            )
     return _ONE_LAUNCH if launches == 1 else None
 
 

@@ -32,6 +32,7 @@ WORDS, LAYERS, MOST_WEIGHTS = 128, 4, 30e6
 TOLERANCE = 2e-4
 # The first is longer than a sliding window.
 DOCUMENTS = [[9, 4, 70, 23, 5, 88, 41, 12], [31, 6], [17, 99, 3, 54]]
+APART, RAISES, NOT_CAUSAL = "packs", "refuses a packed batch", "is not causal"
 
 # A setting gets the size of the first pattern that its name matches, if that is smaller.
 SIZES = {
@@ -172,6 +173,12 @@ def results(model: Any) -> dict[str, Any]:
     return found
 
 
+def _inputs(batch: Any, *more: str) -> dict[str, Any]:
+    return {name: batch[name] for name in ("input_ids", "position_ids", *more)} | {
+        "use_cache": False
+    }
+
+
 def packed_logits(model: Any, source: str) -> Any:
     """Return the logits of `DOCUMENTS` in a row, or the error. `source` gives the boundaries."""
     options = {"return_seq_idx": True, "return_flash_attn_kwargs": True}
@@ -180,27 +187,34 @@ def packed_logits(model: Any, source: str) -> Any:
     try:
         with torch.no_grad():
             if source == "alone":
-                rows = (model(input_ids=torch.tensor([x]), use_cache=False) for x in DOCUMENTS)
+                rows = (model(**_inputs(collate([{"input_ids": x}]))) for x in DOCUMENTS)
                 return torch.cat([row.logits for row in rows], 1)
-            inputs = {name: batch[name] for name in ("input_ids", "position_ids", source)}
-            return model(**inputs, use_cache=False).logits
+            return model(**_inputs(batch, source)).logits
     except Exception as error:
         return error
 
 
-def packing(model: Any, stock: Any) -> tuple[bool, list[str]]:
-    """Tell whether documents stay apart, and where they do not although stock's do or it raises."""
-    alone, is_apart, worse = packed_logits(stock, "alone"), True, []
+def is_causal(model: Any) -> bool:
+    tokens = torch.tensor(DOCUMENTS[:1])
+    with torch.no_grad():
+        whole, part = (model(input_ids=x, use_cache=False).logits for x in (tokens, tokens[:, :3]))
+    return distance(whole[:, :3], part) <= TOLERANCE
+
+
+def packing(model: Any, stock: Any) -> tuple[str, list[str]]:
+    """Tell what becomes of packed documents, and for which form of the boundaries they leak."""
+    alone, outcome, leaks = packed_logits(stock, "alone"), APART, []
     for source in ("position_ids", "seq_idx", "cu_seq_lens_q"):
         ours, theirs = packed_logits(model, source), packed_logits(stock, source)
         if torch.is_tensor(alone) and distance(ours, alone) <= TOLERANCE:
             continue
-        is_apart = False
-        is_loud = isinstance(theirs, Exception) != isinstance(ours, Exception)
-        is_right = torch.is_tensor(theirs) and distance(theirs, alone) <= TOLERANCE
-        if is_loud or (is_right and distance(ours, theirs) > TOLERANCE):
-            worse.append(f"packing by {source}: {ours if isinstance(ours, Exception) else 'leaks'}")
-    return is_apart, worse
+        if isinstance(ours, ValueError) and "cannot take a packed batch" in str(ours):
+            outcome = RAISES
+        elif not is_causal(stock) and distance(ours, theirs) <= TOLERANCE:
+            outcome = NOT_CAUSAL
+        else:
+            leaks.append(f"packing by {source}: {ours if isinstance(ours, Exception) else 'leaks'}")
+    return outcome, leaks
 
 
 def fusing(model: Any) -> tuple[bool, list[str]]:
@@ -247,7 +261,7 @@ class Comparison(NamedTuple):
     ops: tuple[str, ...]
     different: list[str]
     untried: list[str]
-    packs: bool = False
+    packs: str = APART
     fuses: bool = False
 
 
@@ -285,13 +299,17 @@ def table(outcomes: dict[str, Comparison], unbuilt: list[str]) -> str:
         f"| {', '.join(f'`{op}`' for op in ops) or 'none'} | {', '.join(names)} |\n"
         for ops, names in sorted(groups.items(), key=lambda group: (-len(group[0]), group[0]))
     )
-    leaking = [name for name, outcome in outcomes.items() if not outcome.packs]
+    refusing, bidirectional = (
+        ", ".join(name for name, outcome in outcomes.items() if outcome.packs == kind) or "none"
+        for kind in (RAISES, NOT_CAUSAL)
+    )
     unfused = [name for name, outcome in outcomes.items() if not outcome.fuses]
     return (
         f"With transformers {transformers.__version__}, {len(outcomes)} models were compared, and "
         f"none differed.\n\n| Ops that ran | Model types |\n|---|---|\n{''.join(rows)}\n"
-        f"All keep [packed documents](fine-tuning.md#packed-sequences) apart but these, which "
-        f"for some form of the boundaries leak or raise, as stock does: {', '.join(leaking)}.\n\n"
+        f"All keep [packed documents](fine-tuning.md#packed-sequences) apart, with two kinds of "
+        f"exception. These raise `ValueError` for a packed batch: {refusing}. These are not causal, "
+        f"and treat one as stock does: {bidirectional}.\n\n"
         f"All have a [fused loss](fine-tuning.md#fused-loss) but these: {', '.join(unfused)}.\n\n"
         f"These do not run as stock from a shrunk config: {', '.join(unbuilt) or 'none'}.\n"
     )
@@ -323,7 +341,7 @@ def main() -> None:
             outcomes[name] = Comparison((), [f"{error!r:.200}"], [])
         ops, different, untried, packs, fuses = outcomes[name]
         notes = [*(f"DIFFERS in {x}" for x in different), *(f"(no stock {x})" for x in untried)]
-        print(name, *ops, *["(packs)"] * packs, *["(fused loss)"] * fuses, *notes, flush=True)
+        print(name, *ops, f"({packs})", *["(fused loss)"] * fuses, *notes, flush=True)
     if failed := [name for name, outcome in outcomes.items() if outcome.different]:
         sys.exit(f"These differ: {', '.join(failed)}")
     if options.publish:

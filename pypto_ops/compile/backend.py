@@ -28,7 +28,11 @@ def finders_for(choice: Any) -> dict[str, Finder] | None:
         op = custom.op_of(each)
         if op and not (op.overload.namespace == "pypto" and op.name in FINDERS):
             found[op.name] = finder_of(custom.checked_name(op, argument), custom.formulas_of(op))
-        elif op or each == "all" or (each is not choice and isinstance(each, str) and each in FINDERS):
+        elif (
+            op
+            or each == "all"
+            or (each is not choice and isinstance(each, str) and each in FINDERS)
+        ):
             names |= set(FINDERS) if each == "all" else {op.name if op else each}
         else:
             raise ValueError(

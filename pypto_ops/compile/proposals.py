@@ -73,6 +73,8 @@ class Proposal:
     call: Expression
     steps: frozenset[Node]
     results: Mapping[Node, Expression]
+    # Nodes that stay, and whose arithmetic some steps repeat.
+    repeated: frozenset[Node] = frozenset()
 
     @property
     def last(self) -> Node:

@@ -50,7 +50,9 @@ def _ordinary_graphs(module: GraphModule) -> Iterator[GraphModule]:
         yield from _ordinary_graphs(getattr(module, body))
 
 
-def _sweep(graph: Graph, op: str, finder: Finder, effects: Effects, by_speed: bool) -> list[Decision]:
+def _sweep(
+    graph: Graph, op: str, finder: Finder, effects: Effects, by_speed: bool
+) -> list[Decision]:
     decisions = []
     reported: set[Node] = set()
     # Last node first, so that a whole formula is tried before the parts inside it.
@@ -122,7 +124,7 @@ def _why_unsafe(proposal: Proposal, effects: Effects) -> str | None:
         is_inside = not steps.isdisjoint(node.users) and value_of(node).requires_grad
         if is_inside and any(user.op == "output" for user in node.users):
             return "the gradient of an intermediate value can be asked for"
-    if effects.interrupt(steps):
+    if effects.interrupt(steps | proposal.repeated):
         return "a write or a change of mode comes between its steps"
     if any(map(effects.is_reshaped, [*operands, *steps])):
         return "a tensor's shape is changed in place"

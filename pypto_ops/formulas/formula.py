@@ -89,7 +89,9 @@ def pattern_of(maths: Function, names: Sequence[str] | None = None) -> Pattern:
         )
         # Dynamo's graph has constants for a value's sizes, so the search must note that value.
         is_measured = any(user.target is getattr and user.args[1] in _FACTS for user in node.users)
-        made[node] = Named(term.op, term.args, term.value) if node is shared or is_measured else term
+        made[node] = (
+            Named(term.op, term.args, term.value) if node is shared or is_measured else term
+        )
     operands = dict(zip(names, made.values(), strict=False))
     return Pattern(term_of_argument(result, made.__getitem__), operands, shared and made[shared])
 

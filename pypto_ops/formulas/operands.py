@@ -45,7 +45,9 @@ def gates(gate: Tensor, up: Tensor) -> bool:
     if not (takes(gate, up) and gate.device == up.device):
         return False
     is_wide = gate.dtype == up.dtype or gate.dtype.itemsize > up.dtype.itemsize
-    return is_wide and (gate.shape == up.shape or (gate.dim() > 0 and _broadcasts(up.shape, gate.shape)))
+    return is_wide and (
+        gate.shape == up.shape or (gate.dim() > 0 and _broadcasts(up.shape, gate.shape))
+    )
 
 
 def norms(x: Tensor, w: Tensor, eps: float) -> bool:

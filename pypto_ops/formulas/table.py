@@ -277,7 +277,9 @@ FORMULAS = [
         _mhc_post_as_it_is,
         lambda x, streams, post, comb: ops.mhc_post.default(x, streams, post, comb),
         lambda x, streams, post, comb: (
-            takes(post, comb) and _mixes(x, streams, post, comb, post.dtype) and comb.dtype == x.dtype
+            takes(post, comb)
+            and _mixes(x, streams, post, comb, post.dtype)
+            and comb.dtype == x.dtype
         ),
     ),
     Formula(

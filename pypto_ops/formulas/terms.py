@@ -163,6 +163,8 @@ class Match(NamedTuple):
     covered: tuple[Term, ...] = ()
     # Sizes and dtypes that the pattern computes, each with the constant that it has met.
     computed: tuple[tuple[Term, Term], ...] = ()
+    # Arithmetic that covered values repeat. They are equal only if nothing is written in between.
+    repeated: tuple[Term, ...] = ()
 
 
 class Named(Term):
@@ -171,17 +173,29 @@ class Named(Term):
 
 # These give the same whenever they are evaluated, even if a tensor is written in between.
 _TIMELESS = ("attribute", "subscript", "slice", "tuple", "floordiv")
+_ARITHMETIC = ("add", "sub", "mul", "div", "neg", "pow", "to")
 _SIZES = ("attribute", "subscript", "floordiv", "neg", "sub")
+
+
+def _repeats(a: Term, b: Term) -> list[tuple[Term, Term]] | None:
+    """Return the arithmetic that `b` repeats of `a`, or None if the two may differ in more."""
+    if a is b:
+        return []
+    if (a.op, a.path, len(a.args)) != (b.op, b.path, len(b.args)):
+        return None
+    if a.op not in ("known", *_TIMELESS, *_ARITHMETIC) or not _has_same_value(a, b):
+        return None
+    found = [(a, b)] if a.op in _ARITHMETIC else []
+    for parts in map(_repeats, a.args, b.args):
+        if parts is None:
+            return None
+        found += parts
+    return found
 
 
 def is_same(a: Term, b: Term) -> bool:
     """Tell whether two terms of one program are sure to have one value."""
-    if a is b:
-        return True
-    if (a.op, a.path, len(a.args)) != (b.op, b.path, len(b.args)):
-        return False
-    are_alike = a.op in ("known", *_TIMELESS) and _has_same_value(a, b)
-    return are_alike and all(map(is_same, a.args, b.args))
+    return _repeats(a, b) == []
 
 
 def _has_same_value(a: Term, b: Term) -> bool:
@@ -196,8 +210,9 @@ def matches(wanted: Term, value: Term, found: Match) -> Iterator[Match]:
     elif wanted not in found.met:
         found = found._replace(met={**found.met, wanted: value})
         yield from [found] if wanted.op == "operand" else _matches_form(wanted, value, found)
-    elif is_same(found.met[wanted], value):
-        yield found
+    elif (pairs := _repeats(found.met[wanted], value)) is not None:
+        covered, repeated = (*found.covered, *(b for _, b in pairs)), (a for a, _ in pairs)
+        yield found._replace(covered=covered, repeated=(*found.repeated, *repeated))
 
 
 def _matches_form(wanted: Term, value: Term, found: Match) -> Iterator[Match]:
@@ -209,7 +224,7 @@ def _matches_form(wanted: Term, value: Term, found: Match) -> Iterator[Match]:
             yield from _matches_form(wanted, inner, found._replace(covered=(*found.covered, value)))
     elif value.op == "known" and wanted.op in _SIZES:
         computed = (*found.computed, (wanted, value))
-        yield Match(found.met, (*found.covered, value), computed)
+        yield found._replace(covered=(*found.covered, value), computed=computed)
     elif wanted.op == value.op != "unknown" and _has_same_value(wanted, value):
         if len(wanted.args) != len(value.args):
             return

@@ -137,9 +137,15 @@ def scale_of(x):
         "another dtype": (lambda x, w: w.half() * normed(x).half(), ["float32 bare cast_first"]),
         "weight per row": (lambda x, w: rms_norm(x, w[:, None]), ["bfloat16 bare cast_first"]),
         "one weight": (lambda x, w: rms_norm(x, w[:1]), ["bfloat16 bare cast_first"]),
-        "scale is rounded": (lambda x, w: x * scale_of(x).to(x.dtype), ["bfloat16 bare cast_first"]),
+        "scale is rounded": (
+            lambda x, w: x * scale_of(x).to(x.dtype),
+            ["bfloat16 bare cast_first"],
+        ),
         "scale of another": (lambda x, w: x * scale_of(x + 1), []),
-        "narrow mean": (lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6), ["bfloat16 bare cast_first"]),
+        "narrow mean": (
+            lambda x, w: x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6),
+            ["bfloat16 bare cast_first"],
+        ),
         "another axis": (lambda x, w: norm_over(x, 0), []),
         "another power": (lambda x, w: norm_over(x, -1, power=4), []),
         "variance is kept": (norm_and_variance, []),

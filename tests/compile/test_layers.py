@@ -62,7 +62,10 @@ def gated_norm(x, gate, w):
 @cases(
     {
         "qwen3.5": (gated_norm, ["gated_rms_norm"]),
-        "stays wide": (lambda x, gate, w: rms_norm(x, w) * F.silu(gate.float()), ["rms_norm", "swiglu"]),
+        "stays wide": (
+            lambda x, gate, w: rms_norm(x, w) * F.silu(gate.float()),
+            ["rms_norm", "swiglu"],
+        ),
         "gate is narrowed": (
             lambda x, gate, w: rms_norm(x.float(), w) * F.silu(gate.half()),
             ["rms_norm"],

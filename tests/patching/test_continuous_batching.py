@@ -31,7 +31,9 @@ def seen(monkeypatch):
     # A replaced update would be called, so a profiler sees the stock one.
     update = inspect.unwrap(PagedAttentionCache.update).__code__
     threading.setprofile(
-        lambda frame, event, _: frame.f_code is update and event == "call" and counts.update(["stock"])
+        lambda frame, event, _: (
+            frame.f_code is update and event == "call" and counts.update(["stock"])
+        )
     )
     yield counts
     threading.setprofile(None)

@@ -271,7 +271,12 @@ def release(tmp_path, monkeypatch):
     [
         ("qwen3", ".pow(2).mean(", ".pow(2).sum(", {"rms_norm", "add_rms_norm", "qk_norm_rope"}),
         ("qwen3", "torch.cat((-x2, x1)", "torch.cat((x2, -x1)", {"rope", "qk_norm_rope"}),
-        ("qwen3", "= residual + hidden_states", "= residual - hidden_states", {"add_rms_norm", "blocks"}),
+        (
+            "qwen3",
+            "= residual + hidden_states",
+            "= residual - hidden_states",
+            {"add_rms_norm", "blocks"},
+        ),
         ("qwen3", ") * self.up_proj(x)", ") + self.up_proj(x)", {"swiglu"}),
         (
             "qwen3_5",

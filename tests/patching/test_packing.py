@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import pypto_ops
-from pypto_ops.patching.transformers import masks, packing
+from pypto_ops.patching.transformers import boundaries, masks
 
 # No size of the tiny models is 83, so a tensor with two such axes is a square mask.
 LENGTHS = 5, 1, 2, 68, 7
@@ -211,8 +211,8 @@ def test_checkpointing_recomputes_each_batch_with_its_documents(
 ):
     stock, model = (each.train() for each in pair("qwen3_5"))
     model.activation_checkpointing_enable({"use_reentrant": reentrant})
-    searches, search = [], packing._find
-    monkeypatch.setattr(packing, "_find", lambda *args: searches.append(1) or search(*args))
+    searches, search = [], boundaries.find
+    monkeypatch.setattr(boundaries, "find", lambda *args: searches.append(1) or search(*args))
     logits = model(**packed("position_ids")).logits
     model(**packed("position_ids", lengths=LENGTHS[::-1]))
     results = []

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -74,7 +75,9 @@ class _Graph:
         rank, args = x.dim() + (term.op in ("stack", "unsqueeze")), list(term.args)
         places = [i for i in _AXES.get(term.op, ()) if i < len(args) and terms.is_number(args[i])]
         axes = [args[i].value % max(rank, 1) for i in places]
-        for place, axis in zip(places, sorted(axes) if term.op == "transpose" else axes, strict=True):
+        for place, axis in zip(
+            places, sorted(axes) if term.op == "transpose" else axes, strict=True
+        ):
             args[place] = _either(terms.known(axis), terms.known(axis - rank))
         return Term(term.op, args, term.value)
 
@@ -123,6 +126,7 @@ def _computed(term: Term, met: Mapping[Term, Term]) -> Any:
 
 
 def _agrees(match: Match) -> bool:
+    """Tell whether the graph's constants are the sizes and dtypes that the pattern computes."""
     for wanted, found in match.computed:
         try:
             ours, theirs = _computed(wanted, match.met), found.value
@@ -150,7 +154,9 @@ def _matches(formula: Formula, graph: _Graph, node: Node) -> Iterator[tuple[Matc
             yield match, [*nodes, node, *([match.met[shared].origin] if shared else [])]
             return
         given = [term.origin for term in match.met.values() if term.origin is not None]
-        near = {n for each in given for far in range(1, _FARTHEST + 1) for n in downstream(each, far)}
+        near = {
+            n for each in given for far in range(1, _FARTHEST + 1) for n in downstream(each, far)
+        }
         for other in sorted((n for n in near if n < node and n not in nodes), reverse=True):
             for longer in terms.matches(rest[0], graph.term(other), match):
                 yield from extended(longer, [*nodes, other], rest[1:])
@@ -159,7 +165,9 @@ def _matches(formula: Formula, graph: _Graph, node: Node) -> Iterator[tuple[Matc
         yield from (found for found in extended(match, [], others) if _agrees(found[0]))
 
 
-def _proposal(formula: Formula, args: list[Any], steps: set[Node], results: list[Node]) -> Proposal:
+def _proposal(
+    formula: Formula, args: list[Any], steps: frozenset[Node], results: list[Node]
+) -> Proposal:
     """Follow `use` on symbols for the nodes among `args`, and on the literals as they are."""
     places = [place for place, arg in enumerate(args) if isinstance(arg, Node)]
 
@@ -174,7 +182,7 @@ def _proposal(formula: Formula, args: list[Any], steps: set[Node], results: list
     (call,) = (made[node] for node in nodes if isinstance(node.target, OpOverload))
     new = map_arg(output.args[0], made.__getitem__)
     pairs = zip(results, new if isinstance(new, tuple) else (new,), strict=True)
-    return Proposal(call, frozenset(steps), dict(pairs))
+    return Proposal(call, steps, dict(pairs))
 
 
 def finder_of(name: str, formulas: Sequence[Formula] | None = None) -> Finder:
@@ -189,8 +197,11 @@ def finder_of(name: str, formulas: Sequence[Formula] | None = None) -> Finder:
                 if not all(is_plain(value_of(arg)) for arg in args if isinstance(arg, Node)):
                     continue
                 if formula.when(*map(fake_of, args)):
-                    steps = {each.origin for each in match.covered if isinstance(each, _Lazy)}
-                    yield _proposal(formula, args, steps, results)
+                    steps, repeated = (
+                        frozenset(each.origin for each in found if isinstance(each, _Lazy))
+                        for found in (match.covered, match.repeated)
+                    )
+                    yield replace(_proposal(formula, args, steps, results), repeated=repeated)
 
     find.__name__ = name
     return find

@@ -227,7 +227,7 @@ class Run:
         second = self._second_result(min(ends), end, group) if shared else ([], False)
         if second is None:
             return None
-        facts = [fact for value in match.covered for fact in value.needs]
+        facts = [fact for value in (*match.covered, *match.repeated) for fact in value.needs]
         given = []
         for value in (match.met[operand] for operand in operands.values()):
             if self.places.get(value, end) < end and self.places[value] not in group:
@@ -237,7 +237,8 @@ class Run:
                 facts += value.needs
             else:
                 return None
-        for place in set(range(min(group), end)) - group:
+        start = min(*group, *(self.places.get(value, end) for value in match.repeated), end)
+        for place in set(range(start, end)) - group:
             between = [] if self._is_idle(place) else _facts_if_harmless(self.values[place])
             if between is None:
                 return None

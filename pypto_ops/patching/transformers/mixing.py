@@ -38,6 +38,8 @@ _UNDERSTOOD = re.compile(
 _TOKENWISE = "linear", "activation", "dropout", "normalization", "sparse", "container"
 _WRAPPERS = "peft.", "torch.distributed.", "torch._dynamo.", "torch.nn.utils.parametri"
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "linear_attention"}
+# These generate text, but let a token see later ones, and their configs do not say so.
+_BIDIRECTIONAL = "cpmant", "xlnet"
 _CROSS = re.compile("cross|encoder_attn|src_attn")
 
 
@@ -47,7 +49,9 @@ def is_decoder(module: nn.Module) -> bool:
     if not hasattr(cls, "base_model_prefix") or module.can_generate():  # type: ignore[operator]
         return False
     names = (name for base in cls.__mro__ for name in dir(sys.modules.get(base.__module__)))
-    generates = any(name.endswith(("CausalLM", "HeadModel", "Generation")) for name in names)
+    generates = any(
+        name.endswith(("CausalLM", "HeadModel", "LMHead", "Generation")) for name in names
+    )
     inner = (part for part in module.modules() if part is not module)
     is_innermost = not any(hasattr(type(part), "base_model_prefix") for part in inner)
     parameters = set(source.parameters(cls.forward))
@@ -61,9 +65,12 @@ def _is_causal(model: Any) -> bool:
         return False
     if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         return False
-    if getattr(config, "is_encoder_decoder", False) or getattr(config, "attn_type", "") == "bi":
+    if getattr(config, "is_encoder_decoder", False) or config.model_type in _BIDIRECTIONAL:
         return False
-    modules = model.named_modules()
+    # Under these two a layer's own flag means nothing, since the model always builds a mask.
+    modules = (
+        () if config._attn_implementation in ("eager", "flex_attention") else model.named_modules()
+    )
     return all(vars(m).get("is_causal", True) or _CROSS.search(name) for name, m in modules)
 
 
@@ -148,7 +155,9 @@ def way_of(model: Any, is_edited: bool) -> int:
         if is_sure:
             return Way.DELTA_RULES if count else Way.AS_STOCK
         return Way.UNPACKED if is_known else Way.AS_STOCK
-    if is_sure and is_edited and runs(model, MAKERS):
+    # A model that counts positions by itself would count on through the row.
+    takes_positions = "position_ids" in source.parameters(declared_class(type(model)).forward)
+    if is_sure and is_edited and takes_positions and runs(model, MAKERS):
         return Way.MASKS_AND_DELTA_RULES if count else Way.MASKS
     return Way.UNPACKED
 

@@ -1,0 +1,93 @@
+"""Which of a call's arguments say where a packed batch's documents begin.
+
+Boundaries that the call declares always count. Where stock's attention reads them from the
+positions, we read the same. Anywhere else, positions count only in a row that is plainly packed.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pypto_ops.formulas.operands import is_ordinary
+from pypto_ops.patching.rule import PLAN
+from pypto_ops.patching.transformers import documents, mask_makers
+from pypto_ops.patching.transformers.documents import Documents
+
+
+def _has_values(like: Any) -> bool:
+    """Tell whether these inputs' documents can be found, now or in a compiled graph."""
+    is_real = type(like) is Tensor and not torch.jit.is_tracing()
+    is_usual = (is_real or torch.compiler.is_compiling()) and is_ordinary(like)
+    return is_usual and like.dim() >= 2 and like.numel() > 0
+
+
+def _makes_cache(model: Any, named: dict[str, Any]) -> bool:
+    if (
+        getattr(model, "gradient_checkpointing", False)
+        and model.training
+        and torch.is_grad_enabled()
+    ):
+        return False
+    wanted = named.get("use_cache")
+    return bool(getattr(model.config, "use_cache", False) if wanted is None else wanted)
+
+
+def _from_positions(model: Any, named: dict[str, Any], like: Tensor) -> tuple[Tensor, bool] | None:
+    """Return the starts that `position_ids` show, and whether stock's attention reads the same."""
+    positions, mask = named["position_ids"], named.get("attention_mask")
+    if not (_has_values(positions) and positions.shape[-1] == like.shape[1]):
+        return None
+    # Of the multimodal positions, stock's masks read only those with a row for the text.
+    is_read = mask is None and (positions.dim() == 2 or positions.shape[0] == 4)
+    positions = positions[0] if positions.dim() == 3 else positions
+    if positions.dim() != 2 or positions.shape[0] not in (1, like.shape[0]):
+        return None
+    positions = positions.expand(like.shape[0], -1).to(like.device)
+    is_read = is_read and mask_makers.MAKERS in model.__dict__[PLAN].notes.get("forward", ())
+    is_read = is_read and model.config._attn_implementation in mask_makers.MASKED
+    if is_read and not _makes_cache(model, named):
+        return positions.diff() != 1, True
+    # A model that holds this one may have made the masks, one for each kind of layer.
+    given = [x for x in (mask.values() if isinstance(mask, dict) else [mask]) if x is not None]
+    if given and not (model.training and all([_is_for(each, like) for each in given])):
+        return None
+    starts = documents.plain_starts(positions, model.training)
+    for each in given:
+        starts = documents.under_mask(starts, each)
+    return starts, False
+
+
+def _is_for(mask: Any, like: Tensor) -> bool:
+    if not isinstance(mask, Tensor):
+        return False
+    tokens = like.shape[1]
+    return mask.shape == like.shape[:2] or (mask.dim() == 4 and mask.shape[2:] == (tokens, tokens))
+
+
+def find(model: Any, named: dict[str, Any]) -> Documents | None:
+    """Return the documents in a call's arguments, or None if each row is known to be one."""
+    like: Any = named.get("input_ids" if named.get("inputs_embeds") is None else "inputs_embeds")
+    if not _has_values(like) or named.get("is_causal") is False:
+        return None
+    if documents.are_declared(named):
+        return Documents(*documents.declared_starts(named, like))
+    if (found := _from_positions(model, named, like)) is None:
+        return None
+    # Under vmap, only the tensor of all samples can be branched on.
+    if not torch.compiler.is_compiling() and not torch.func.debug_unwrap(found[0]).any():
+        return None
+    return Documents(found[0], like.shape[1], found[1])
+
+
+def masks_will_do(mask: Any, found: Documents) -> bool:
+    """A model makes no masks where its caller has. Then those must keep the documents apart."""
+    if torch.compiler.is_compiling():
+        return True
+    for each in mask.values() if isinstance(mask, dict) else [mask]:
+        is_made = isinstance(mask, dict) or getattr(each, "ndim", 0) == 4
+        if is_made and not (isinstance(each, Tensor) and each.dim() == 4):
+            return False
+        if is_made and not documents.keeps_apart(each, found.starts):
+            return False
+    return True
