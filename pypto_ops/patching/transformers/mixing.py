@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.formula_rules import is_attention
 from pypto_ops.patching.reach import reaches
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.rule import PLAN
@@ -68,10 +69,10 @@ def _is_causal(model: Any) -> bool:
     if getattr(config, "is_encoder_decoder", False) or config.model_type in _BIDIRECTIONAL:
         return False
     # Under these two a layer's own flag means nothing, since the model always builds a mask.
-    modules = (
-        () if config._attn_implementation in ("eager", "flex_attention") else model.named_modules()
-    )
-    return all(vars(m).get("is_causal", True) or _CROSS.search(name) for name, m in modules)
+    if config._attn_implementation in ("eager", "flex_attention"):
+        return True
+    layers = (m for name, m in model.named_modules() if is_attention(m) and not _CROSS.search(name))
+    return all(vars(layer).get("is_causal", True) for layer in layers)
 
 
 def _is_understood(module: nn.Module) -> bool:

@@ -4,12 +4,11 @@ In a causal model no token sees the padding that follows it, so that needs no ma
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from pypto_ops.patching.transformers.documents import Documents
 
@@ -85,12 +84,10 @@ def _unpacked(name: str, value: Any, batch: _Batch, shape: torch.Size) -> Any:
     return value[rows[:, 0]] if value.shape[0] == shape[0] else value
 
 
-def _packed(name: str, parts: tuple[Any, ...], batches: list[_Batch], shape: torch.Size) -> Any:
-    """Return one of the model's outputs from each batch's part of it."""
-    if not isinstance(first := parts[0], Tensor):
-        return None  # A cache would hold the documents in rows that the caller never had.
-    if not first.dim():
-        return torch.stack(parts).mean()
+def _packed(name: str, parts: Sequence[Tensor], batches: list[_Batch], shape: torch.Size) -> Any:
+    """Return one of the model's outputs, from each batch's part of it."""
+    if not (first := parts[0]).dim():
+        return torch.stack(list(parts)).mean()
     size = batches[0].columns.shape
     is_weights = first.dim() == 4 and ("attentions" in name or first.shape[1] != size[1])
     is_flat = first.dim() == 2 and first.shape[0] == size.numel() and "pooler" not in name
@@ -108,7 +105,7 @@ def _packed(name: str, parts: tuple[Any, ...], batches: list[_Batch], shape: tor
             part = part[:, None].expand(*columns.shape, -1)
         if part.shape[:2] != columns.shape:
             raise ValueError(
-                f"this model cannot take a packed batch: its output{name} is not by token"
+                f"this model cannot take a packed batch: its {name or 'output'} is not by token"
             )
         values.append(part[(beyond == 0).to(part.device)])
         places.append((rows * shape[1] + columns)[beyond == 0])
@@ -117,6 +114,18 @@ def _packed(name: str, parts: tuple[Any, ...], batches: list[_Batch], shape: tor
         return result
     result = result.unflatten(0, shape)
     return result.movedim(2, 1) if is_weights else result[:, 0] if "pooler" in name else result
+
+
+def _packed_outputs(name: str, parts: Sequence[Any], batches: list[_Batch], shape: torch.Size) -> Any:
+    """Return what a model returns, with the same structure."""
+    if isinstance(first := parts[0], dict):
+        fields = {key: [part[key] for part in parts] for key in first}
+        return type(first)(**{k: _packed_outputs(k, v, batches, shape) for k, v in fields.items()})
+    if isinstance(first, (tuple, list)):
+        items = zip(*parts, strict=True)
+        return type(first)(_packed_outputs(name, item, batches, shape) for item in items)
+    # A cache would hold the documents in rows that the caller never had.
+    return _packed(name, parts, batches, shape) if isinstance(first, Tensor) else None
 
 
 def run(forward: Callable[..., Any], model: Any, named: dict[str, Any], found: Documents) -> Any:
@@ -131,6 +140,4 @@ def run(forward: Callable[..., Any], model: Any, named: dict[str, Any], found: D
         forward(model, **{name: _unpacked(name, x, batch, shape) for name, x in named.items()})
         for batch in batches
     ]
-    return pytree.tree_map_with_path(
-        lambda path, *parts: _packed(pytree.keystr(path), parts, batches, shape), *outputs
-    )
+    return _packed_outputs("", outputs, batches, shape)
