@@ -103,7 +103,7 @@ def requirements(torch: Torch | None) -> dict[str, Any]:
     extras = {
         "sim": [f"pypto=={simulated}", "matplotlib"],
         "npu": [f"pypto>={simulated},<={bundled}", *npu],
-        "models": ["transformers>=5.13.1"],
+        "models": ["transformers>=5.6"],
     }
     return {"install_requires": [needed], "extras_require": extras}
 

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from pypto_ops.patching.rules import OPS
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.models.auto import modeling_auto
 
 import pypto_ops
+from pypto_ops.patching.rules import OPS
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 MULTIMODAL = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
@@ -308,8 +308,8 @@ def table(outcomes: dict[str, Comparison], unbuilt: list[str]) -> str:
         f"With transformers {transformers.__version__}, {len(outcomes)} models were compared, and "
         f"none differed.\n\n| Ops that ran | Model types |\n|---|---|\n{''.join(rows)}\n"
         f"All keep [packed documents](fine-tuning.md#packed-sequences) apart, with two kinds of "
-        f"exception. These raise `ValueError` for a packed batch: {refusing}. These are not causal, "
-        f"and treat one as stock does: {bidirectional}.\n\n"
+        f"exception. These raise `ValueError` for a packed batch: {refusing}. These are not "
+        f"causal, and treat one as stock does: {bidirectional}.\n\n"
         f"All have a [fused loss](fine-tuning.md#fused-loss) but these: {', '.join(unfused)}.\n\n"
         f"These do not run as stock from a shrunk config: {', '.join(unbuilt) or 'none'}.\n"
     )

@@ -18,7 +18,7 @@ def definition(file: Path, name: str) -> ast.FunctionDef | None:
     node: Any = ast.parse(file.read_text()) if file.exists() else None
     for part in name.split("."):
         node = next((n for n in getattr(node, "body", []) if getattr(n, "name", "") == part), None)
-    return node  # type: ignore[no-any-return]
+    return node
 
 
 def main() -> None:

@@ -168,3 +168,13 @@ def test_a_result_follows_the_default_dtype():
         assert op(torch.arange(3)).dtype == torch.float64
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_no_gradient_for_the_results_gives_none_for_the_inputs():
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    x, y = torch.randn(2, 8, requires_grad=True), torch.randn(2, 8, requires_grad=True)
+    Stop.apply(ops.add_rms_norm(ops.rms_norm(x), y)[0]).sum().backward()
+    assert x.grad is y.grad is None

@@ -23,7 +23,7 @@ def finders_for(choice: Any) -> dict[str, Finder] | None:
     """
     if choice is None:
         return None
-    argument, found, names = 'options["rewrites"]', {}, set()
+    argument, found, names = 'options["rewrites"]', {}, set[str]()
     for each in choice if isinstance(choice, (list, tuple, set)) else [choice]:
         op = custom.op_of(each)
         if op and not (op.overload.namespace == "pypto" and op.name in FINDERS):

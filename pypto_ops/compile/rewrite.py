@@ -8,8 +8,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from pypto_ops.compile.effects import Effects
 from pypto_ops.compile.finders import FINDERS
-from pypto_ops.compile.nodes import is_plain, same_layout, same_sizes, value_of
 from pypto_ops.compile.gains import why_slower
+from pypto_ops.compile.nodes import is_plain, same_layout, same_sizes, value_of
 from pypto_ops.compile.proposals import Finder, Proposal
 
 # Regions whose bodies run as ordinary graphs. Others, such as flex attention's score function,

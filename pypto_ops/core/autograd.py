@@ -92,9 +92,20 @@ def _function_for(op: Op) -> Any:
         saved = (*saved, *(tensors_in(results)[i] for i in op.save_results), *kept)
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in saved))
         ctx.constants = [None if isinstance(value, Tensor) else value for value in saved]
+        # As in ATen, no gradient gives no gradient: an optimiser would decay a weight for zeros.
+        ctx.set_materialize_grads(False)
+        if not isinstance(results, Tensor):
+            ctx.outlines = [(result.shape, result.dtype, result.device) for result in results]
         return results
 
-    def backward(ctx: Any, *grads: Tensor) -> Args:
+    def backward(ctx: Any, *grads: Any) -> Args:
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        if any(grad is None for grad in grads):
+            grads = tuple(
+                torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+                for grad, (shape, dtype, device) in zip(grads, ctx.outlines, strict=True)
+            )
         pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
         saved = [constant if tensor is None else tensor for tensor, constant in pairs]
         if ctx.watch and ctx.watch.is_changed():

@@ -12,19 +12,25 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 SHARDED = ("DTensor", "AsyncCollectiveTensor")
 FLOAT_DTYPES = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+_STRIDED = torch.strided
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 def is_ordinary(x: Any) -> bool:
     """Tell whether `x` is a plain or sharded dense tensor on the CPU or an NPU."""
-    is_known = type(x) in PLAIN_TENSORS or type(x).__name__ in SHARDED
-    is_dense = is_known and x.layout == torch.strided and not x.is_nested
-    return is_dense and (x.is_cpu or x.device.type == "npu")
+    if type(x) not in PLAIN_TENSORS and type(x).__name__ not in SHARDED:
+        return False
+    return x.layout is _STRIDED and not x.is_nested and (x.is_cpu or x.device.type == "npu")
 
 
 def takes(*tensors: Any) -> bool:
-    """Tell whether our kernels take these tensors."""
-    return all([is_ordinary(x) and x.dtype in FLOAT_DTYPES for x in tensors])
+    """Tell whether our kernels take these tensors, which must then be on one device."""
+    for x in tensors:
+        if not is_ordinary(x) or x.dtype not in FLOAT_DTYPES:
+            return False
+        if not (x.is_cpu and tensors[0].is_cpu) and x.device != tensors[0].device:
+            return False
+    return True
 
 
 def is_size(number: Any) -> bool:
@@ -32,17 +38,18 @@ def is_size(number: Any) -> bool:
 
 
 def alike(a: Tensor, b: Tensor) -> bool:
-    return takes(a, b) and a.shape == b.shape and a.device == b.device
+    return takes(a, b) and a.shape == b.shape
 
 
 def _broadcasts(sizes: Any, to: Any) -> bool:
-    pairs = zip(sizes[::-1], to[::-1], strict=False)
-    return len(sizes) <= len(to) and all([m == 1 or m == n for m, n in pairs])
+    if len(sizes) > len(to):
+        return False
+    return all([sizes[axis] == 1 or sizes[axis] == to[axis] for axis in range(-len(sizes), 0)])
 
 
 def gates(gate: Tensor, up: Tensor) -> bool:
     """The ops give the gate's shape, and do not round its activation to a narrower dtype."""
-    if not (takes(gate, up) and gate.device == up.device):
+    if not takes(gate, up):
         return False
     is_wide = gate.dtype == up.dtype or gate.dtype.itemsize > up.dtype.itemsize
     return is_wide and (
@@ -51,20 +58,21 @@ def gates(gate: Tensor, up: Tensor) -> bool:
 
 
 def norms(x: Tensor, w: Tensor, eps: float) -> bool:
-    is_row = takes(x, w) and w.dim() == 1 and w.shape == x.shape[-1:]
-    return is_row and w.device == x.device and is_size(eps)
+    return takes(x, w) and x.dim() > 0 and w.shape == (x.shape[-1],) and is_size(eps)
+
+
+def rotates(sizes: Any, table: Any, count: int | None = None) -> bool:
+    """Tell whether `rope` turns `count` channels, by default all, with tables of that shape."""
+    if not (sizes and table) or table[-1] != (sizes[-1] if count is None else count):
+        return False
+    return table[-1] % 2 == 0 and table[-1] <= sizes[-1] and _broadcasts(table[:-1], sizes[:-1])
 
 
 def turns(x: Tensor, cos: Tensor, sin: Tensor, count: int | None = None) -> bool:
-    """Tell whether `rope` turns `count` channels of `x` by these tables. The default is all."""
-    if not (takes(x) and alike(cos, sin) and 0 < cos.dim() <= x.dim() and cos.device == x.device):
-        return False
-    width = cos.shape[-1]
-    if width != (x.shape[-1] if count is None else count) or width % 2 or width > x.shape[-1]:
-        return False
-    return _broadcasts(cos.shape[:-1], x.shape[:-1])
+    is_pair = takes(x, cos, sin) and cos.shape == sin.shape
+    return is_pair and rotates(tuple(x.shape), tuple(cos.shape), count)
 
 
 def multiplies(x: Tensor, w: Tensor, bias: Tensor | None) -> bool:
-    is_matrix = takes(x, w) and type(w) in PLAIN_TENSORS and w.dim() == 2 and w.device == x.device
+    is_matrix = takes(x, w) and type(w) in PLAIN_TENSORS and w.dim() == 2
     return is_matrix and (bias is None or (takes(bias) and bias.shape == w.shape[:1]))

@@ -10,7 +10,16 @@ from torch import Tensor
 
 from pypto_ops.formulas import spellings as s
 from pypto_ops.formulas.formula import Formula, Function, either
-from pypto_ops.formulas.operands import alike, gates, is_size, multiplies, norms, takes, turns
+from pypto_ops.formulas.operands import (
+    alike,
+    gates,
+    is_size,
+    multiplies,
+    norms,
+    rotates,
+    takes,
+    turns,
+)
 
 ops = torch.ops.pypto
 Pair = tuple[Tensor, Tensor]
@@ -50,14 +59,19 @@ def _qk_norm_rope(style: str, turn: Function, moves_heads: bool, adds_axis: bool
         q: Tensor, k: Tensor, q_w: Tensor, k_w: Tensor, cos: Tensor, sin: Tensor,
         q_eps: float, k_eps: float,
     ) -> bool:  # fmt: skip
-        if not (norms(q, q_w, q_eps) and norms(k, k_w, k_eps) and takes(cos, sin)):
+        if not (takes(q, k, q_w, k_w, cos, sin) and is_size(q_eps) and q_eps == k_eps):
             return False
-        if q_eps != k_eps or q.shape[-1] != k.shape[-1] or q.dim() != 4 or k.dim() != 4:
+        table = tuple(cos.shape)
+        if q.dim() != 4 or k.dim() != 4 or sin.shape != table or (adds_axis and len(table) != 3):
             return False
-        if not cos.dim() or (adds_axis and (cos.dim(), sin.dim()) != (3, 3)):
-            return False
-        count, tables = None if turn is s.turned else cos.shape[-1], (for_op(cos), for_op(sin))
-        return all([turns(x if adds_axis else moved(x), *tables, count) for x in (q, k)])
+        table = (table[0], 1, *table[1:]) if adds_axis else table
+        for x, w in ((q, q_w), (k, k_w)):
+            batch, first, second, width = x.shape
+            sizes = (batch, second, first, width) if moves_heads else (batch, first, second, width)
+            count = None if turn is s.turned or not table else table[-1]
+            if not (w.shape == (width,) == (q.shape[3],) and rotates(sizes, table, count)):
+                return False
+        return True
 
     return Formula("qk_norm_rope", maths, use, when)
 

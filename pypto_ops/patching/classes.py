@@ -64,16 +64,16 @@ class Standing:
         source.STANDS_FOR[self.method] = source.STANDS_FOR[inner] = self
 
     def function(self) -> Any:
-        current = self.pinned or getattr(self.cls, self.name)
-        return self.last if current is self.method else current
+        if self.pinned is None and (current := getattr(self.cls, self.name)) is not self.last:
+            self.notice(current)
+        return self.pinned or self.last
 
     def notice(self, current: Any) -> None:
         """Note a function that was put on the stock class. It may wrap this very method."""
-        if reaches(current, lambda function: function is self.method):
-            self.pinned = self.last
+        before, self.last = self.last, current
+        if reaches(current, lambda function: _standing(function) is self):
+            self.pinned = before
             _install(self.sub, self.name, self.make)
-        else:
-            self.last = current
 
 
 def _standing(function: Any) -> Standing | None:
@@ -126,12 +126,9 @@ def _install(sub: Any, name: str, make: Callable[[Standing], Any]) -> None:
 
 def add_method(sub: Any, name: str, make: Callable[[Standing], Any]) -> None:
     """Give `sub` the method that `make` returns, unless it has one for the same function."""
-    if (old := _standing(vars(sub).get(name))) is not None:
-        if (current := getattr(old.cls, name)) is old.first:
-            return
-        if current is not old.last:
-            old.notice(current)
-    _install(sub, name, make)
+    old = _standing(vars(sub).get(name))
+    if old is None or old.function() is not old.first:
+        _install(sub, name, make)
 
 
 # What assignments through a subclass have replaced, by the stock class and the name.
@@ -202,7 +199,8 @@ def names_of(cls: type) -> dict[str, Any]:
 @functools.cache
 def subclass(cls: Any, reduce: Callable[..., Any]) -> Any:
     """Return our subclass of `cls`, whose instances are pickled by `reduce`."""
-    meta = type(cls) if hasattr(type(cls), "_pypto_metaclass") else _metaclass(type(cls))
+    meta: Any = type(cls)
+    meta = meta if hasattr(meta, "_pypto_metaclass") else _metaclass(meta)
     sub = meta(cls.__name__, (cls,), names_of(cls) | {"__reduce_ex__": reduce})
     # `__init_subclass__` may have given it a forward, which would hide later changes to stock's.
     if "forward" in vars(sub):

@@ -8,7 +8,7 @@ and torch.compile follows it and recompiles when it would fail.
 import functools
 import sys
 from collections.abc import Callable, Iterable
-from types import FunctionType
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -107,11 +107,17 @@ def member(owner: Any, name: str) -> Fact:
     return Fact(f"{{0}}.{name} is not {{1}}", (owner, getattr(owner, name)), reason)
 
 
+def _reader_of(cell: CellType) -> Callable[[], Any]:
+    """torch.compile fails if it meets a cell both as an object and as a function's variable."""
+    variable = None
+    return FunctionType((lambda: variable).__code__, globals(), closure=(cell,))
+
+
 def outer_name(function: FunctionType, name: str) -> Fact:
     """A variable of a function's closure, or one of its globals, keeps its value."""
     reason, names = f"{name} was replaced", function.__globals__
     if cell := source.cells(function).get(name):
-        return Fact("{0}.cell_contents is not {1}", (cell, cell.cell_contents), reason)
+        return Fact("{0}() is not {1}", (_reader_of(cell), cell.cell_contents), reason)
     owner = sys.modules.get(names.get("__name__", ""))
     if getattr(owner, "__dict__", None) is names:
         return member(owner, name)._replace(reason=reason)
@@ -167,7 +173,10 @@ def own_method(path: str, label: str, cls: type, name: str) -> list[Fact]:
 
 def is_kernelized(module: Any) -> bool:
     """Tell whether the `kernels` package replaced one of the functions that `module` calls."""
-    return any(["forward" in f.__dict__ for f in module.__dict__["_kernel_funcs"].values()])
+    for function in module.__dict__["_kernel_funcs"].values():
+        if "forward" in function.__dict__:
+            return True
+    return False
 
 
 def why_called(
@@ -179,15 +188,15 @@ def why_called(
     """
     if m is None:
         return "was replaced"
-    if m._forward_hooks or m._forward_pre_hooks:
+    attributes = m.__dict__  # Faster than a module's own lookup of attributes.
+    if attributes["_forward_hooks"] or attributes["_forward_pre_hooks"]:
         hooks = *m._forward_hooks.values(), *m._forward_pre_hooks.values()
         if is_idle is None or not all([is_idle(hook) for hook in hooks]):
             return "has hooks"
-    if m._backward_hooks or m._backward_pre_hooks:
+    if attributes["_backward_hooks"] or attributes["_backward_pre_hooks"]:
         return "has hooks"
     if type(m) is not cls and stock_class(m) is not cls:
         return "was replaced"
-    attributes = m.__dict__
     if "_kernel_funcs" in attributes and is_kernelized(m):
         return "has a kernel from the Hub"
     if (own := attributes.get("forward")) is None and forward is None:
@@ -243,41 +252,50 @@ def unwrapped(function: Any) -> list[Fact]:
 
 
 # These libraries' layers, hooks and wrappers write to no tensor that they have not made.
-_QUIET = ("torch.", "peft.", "accelerate.", "compressed_tensors.", "torchao.", "pypto_ops.")
+_QUIET: tuple[str, ...] = (
+    "torch.",
+    "peft.",
+    "accelerate.",
+    "compressed_tensors.",
+    "torchao.",
+    "pypto_ops.",
+)
 _QUIET += ("transformers.integrations.", "transformers.distributed.", "bitsandbytes.")
 
 
 def _is_quiet(function: Any) -> bool:
-    while isinstance(function, functools.partial):
+    while type(function) is functools.partial:
         function = function.func
-    function = getattr(function, "__func__", function)
-    return isinstance(function, FunctionType) and function.__globals__["__name__"].startswith(
-        _QUIET
-    )
+    if type(function) is MethodType:
+        function = function.__func__
+    return type(function) is FunctionType and function.__globals__["__name__"].startswith(_QUIET)
 
 
 def is_quiet_class(cls: type) -> bool:
     return _is_quiet(declared_class(cls).forward)
 
 
-def why_it_may_write(m: Any) -> str | None:
+def why_it_may_write(module: Any) -> str | None:
     """Return why a call of this module might write to a tensor that existed before, if it might."""
-    if m is None:
-        return None
-    hooks = *m._forward_hooks.values(), *m._forward_pre_hooks.values()
-    if hooks and not all([_is_quiet(hook) for hook in hooks]):
-        return "has hooks"
-    attributes = m.__dict__
-    for name in ("forward", "_old_forward") if "forward" in attributes else ():
-        own = attributes.get(name)
-        is_stock = own is None or getattr(own, "__func__", None) is type(m).forward
-        if not (is_stock or _is_quiet(own)):
-            return "has another forward"
-    if not is_quiet_class(type(m)) or attributes.get("inplace"):
-        return "may write to a tensor"
-    for child in m._modules.values():
-        if why := why_it_may_write(child):
-            return why
+    waiting = [module]
+    while waiting:
+        if (m := waiting.pop()) is None:
+            continue
+        own, cls = m.__dict__, type(m)
+        if own["_forward_hooks"] or own["_forward_pre_hooks"]:
+            hooks = *m._forward_hooks.values(), *m._forward_pre_hooks.values()
+            if not all([_is_quiet(hook) for hook in hooks]):
+                return "has hooks"
+        if "forward" in own:
+            for held in (own["forward"], own.get("_old_forward", own["forward"])):
+                if getattr(held, "__func__", None) is not cls.forward and not _is_quiet(held):
+                    return "has another forward"
+        # The parts of a LoRA adapter are told at a glance. `nn.Linear.forward` has its own fact.
+        is_usual = cls is nn.Linear or cls is nn.ModuleDict or cls is nn.ParameterDict
+        if not is_usual and (own.get("inplace") or not is_quiet_class(cls)):
+            return "may write to a tensor"
+        if own["_modules"]:
+            waiting.extend(m._modules.values())
     return None
 
 

@@ -52,7 +52,7 @@ def mark_for(module: nn.Module, options: Options) -> tuple[tuple[str, ...], bool
 
 
 def stock_facts(kind: Any) -> list[Fact]:
-    """The forward of `nn.Linear` or `nn.RMSNorm` is torch's, and so is the function that it calls."""
+    """The forward of `nn.Linear` or `nn.RMSNorm` is torch's, and so is what it calls."""
     if not source.is_torchs(kind.forward):
         raise source.Unreadable(f"{kind.__name__}.forward was replaced")
     # torch's code is followed only where it is a method, here of a module that is not known.
@@ -76,7 +76,7 @@ def _base(module: nn.Module) -> Any:
 
 def _product(mark: Any, x: Any, weight: Any, bias: Any = None) -> Tensor | None:
     if type(weight) in PLAIN_TENSORS:
-        return _PRODUCTS[mark[1]](x, weight, bias) if "linear" in mark[0] else None  # type: ignore[no-any-return]
+        return _PRODUCTS[mark[1]](x, weight, bias) if "linear" in mark[0] else None
     return torchao.product(x, weight, bias) if torchao.OP in mark[0] else None
 
 
@@ -102,25 +102,28 @@ class _Redirect(torch.overrides.TorchFunctionMode):
 @functools.lru_cache(maxsize=1)
 def _caller(linear_fails: Any, norm_fails: Any) -> Any:
     def call(m: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (args and isinstance(m, nn.Module) and is_ordinary(args[0])):
+        if not (args and isinstance(m, nn.Module)):
             return m(*args, **kwargs)
-        layer = _base(m)
+        layer = m if MARK in m.__dict__ else _base(m)
         if (mark := layer.__dict__.get(MARK)) is None or "quantization_scheme" in layer.__dict__:
             return m(*args, **kwargs)
-        kind = nn.Linear if isinstance(layer, nn.Linear) else nn.RMSNorm
-        if (linear_fails if kind is nn.Linear else norm_fails)(None):
-            return m(*args, **kwargs)
-        if not _is_bare(m):
-            pass
-        elif layer is not m:
-            if not torch.compiler.is_compiling() and (forward := _adapters_forward(type(m))):
+        is_linear, cls = isinstance(layer, nn.Linear), type(m)
+        if layer is not m:
+            # An adapter's hook from a `device_map` moves inputs that its own matrices may need.
+            is_plain = "_hf_hook" not in m.__dict__ and not torch.compiler.is_compiling()
+            if is_plain and _is_bare(m, cls) and (forward := _adapters_forward(cls)):
                 return forward(m, *args, **kwargs)
-        elif type(m).forward is kind.forward and len(args) == 1 and not kwargs:
-            if kind is nn.Linear:
-                result = _product(mark, args[0], m.weight, m.bias)
+        if (linear_fails if is_linear else norm_fails)(None):
+            return m(*args, **kwargs)
+        is_stock = cls.forward is (nn.Linear if is_linear else nn.RMSNorm).forward
+        if is_stock and len(args) == 1 and not kwargs and _is_bare(m, cls):
+            if is_linear:
+                result = _product(mark, args[0], _own(m, "weight"), _own(m, "bias"))
             else:
-                result = _NORMS[mark[1]](args[0], m.normalized_shape, m.weight, m.eps)
+                result = _NORMS[mark[1]](args[0], m.normalized_shape, _own(m, "weight"), m.eps)
             return m(*args) if result is None else result
+        if not is_ordinary(args[0]):
+            return m(*args, **kwargs)
         with _Redirect(layer):
             return m(*args, **kwargs)
 
@@ -132,13 +135,16 @@ def caller() -> Any:
     return _caller(stock_check(nn.Linear).fails, stock_check(nn.RMSNorm).fails)
 
 
-def _is_bare(m: nn.Module) -> bool:
-    cls = type(m)
+def _own(m: nn.Module, name: str) -> Any:
+    """Return `getattr(m, name)`, without the detour through `Module.__getattr__` if possible."""
+    is_plain = type(m) is nn.Linear and name in m._parameters and name not in m.__dict__
+    return m._parameters[name] if is_plain else getattr(m, name)
+
+
+def _is_bare(m: nn.Module, cls: type) -> bool:
     if cls.__call__ is not nn.Module.__call__ or m._compiled_call_impl is not None:
         return False
-    # An adapter's hook from a `device_map` moves inputs that only its own matrices may need.
-    is_moved = "_hf_hook" in m.__dict__ and "base_layer" in m._modules
-    return not (is_moved or guards.why_called(m, cls) or guards.why_every_call_is_seen())
+    return not (guards.why_called(m, cls) or guards.why_every_call_is_seen())
 
 
 class _CallsOfBase(Rule):

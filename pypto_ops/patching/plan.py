@@ -107,6 +107,8 @@ class Plan:
         if not reaches(getattr(module, name), is_wanted, module):
             is_own = name in vars(module)
             return f"its {name} was replaced on {'this instance' if is_own else 'its class'}"
+        if place.read is not None and not _is_called(module, name):
+            return f"none of its code calls its {name}"
         return next(filter(None, (check.why(module) for check in place.used.checks)), None)
 
     def reasons(self, module: nn.Module, op: str) -> list[str | None]:
@@ -136,8 +138,17 @@ def _own_methods(cls: type) -> list[str]:
     return ["forward", *own]
 
 
+def _is_called(module: nn.Module, name: str) -> bool:
+    """Anyone may call a public method, and transformers calls `_apply_gate` from outside."""
+    if not name.startswith("_") or name == "_apply_gate":
+        return True
+    public = (each for each in _own_methods(declared_class(type(module))) if each[0] != "_")
+    methods = (inspect.getattr_static(module, each) for each in public)
+    return any(reaches(each, lambda f: name in f.__code__.co_names, module) for each in methods)
+
+
 def method_for(standing: Standing) -> Any:
-    """Return a method for all instances of a subclass. It finds each one's plan on that instance."""
+    """Return a method for all instances of a subclass. It finds each one's plan on it."""
     cls, name = standing.cls, standing.name
 
     @functools.wraps(standing.first)
@@ -151,7 +162,7 @@ def method_for(standing: Standing) -> Any:
             return stock(self, *args, **kwargs)
         read, fails, whole, function, wrapper = plan.methods[name]
         first = args[0] if args else next(iter(kwargs.values()), None)
-        is_foreign = isinstance(first, (Tensor, fx.Proxy)) and not is_ordinary(first)
+        is_foreign = not is_ordinary(first) and isinstance(first, (Tensor, fx.Proxy))
         if is_foreign or read is not stock or fails(self):
             function = stock
         elif whole is not None and (result := whole(self, *args, **kwargs)) is not NotImplemented:

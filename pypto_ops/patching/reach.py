@@ -1,6 +1,7 @@
 """Whether a call still gets to a function, through the wrappers that other libraries have added."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
@@ -21,6 +22,9 @@ def _held(thing: Any, module: Any) -> Iterator[Any]:
         yield from (*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values())
         yield from (thing.__globals__.get(name) for name in names if not source.is_library(thing))
         yield from (vars(module).get(name) for name in names if module is not None)
+        # The module's other methods. Any `forward` that it names is more likely a child's.
+        methods = (name for name in names if name != "forward" and module is not None)
+        yield from (inspect.getattr_static(type(module), name, None) for name in methods)
         if "super" in names and module is not None:
             yield from (getattr(base, thing.__name__, None) for base in type(module).__mro__[1:])
     elif not hasattr(thing, "_modules"):

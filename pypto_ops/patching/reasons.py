@@ -58,7 +58,8 @@ def _why_uncalled(name: str, modules: Mapping[str, nn.Module]) -> str | bool:
     """
     steps, why = name.split("."), "it runs on our op only where a patched parent calls it"
     # The shortest path that stands for the layer: that of its adapter, or of its container.
-    stands_for, nearest = {len(steps)}, None
+    stands_for = {len(steps)}
+    nearest: str | bool = False
     for depth in reversed(range(len(steps) if name else 0)):
         parent = modules[".".join(steps[:depth])]
         is_holder = leaves.is_adapter(parent) or isinstance(parent, (nn.ModuleList, nn.ModuleDict))

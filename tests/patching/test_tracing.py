@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 import pypto_ops
 
@@ -124,3 +125,11 @@ def test_export_saves_and_loads_in_a_new_process(pair, tokens, logits, calls, tm
         torch.export.save(program, paths[-1])
         torch.save((inputs, stock(inputs).logits), paths[-1].with_suffix(".pt"))
     subprocess.run([sys.executable, "-c", LOAD, *paths], check=True)
+
+
+def test_stock_code_compiles_beside_the_facts_about_its_decorators(graphs, tokens, close):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 96}
+    stock = transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).eval()
+    pypto_ops.patch(model := copy.deepcopy(stock), "attention")
+    compiled = torch.compile(model, backend=graphs[0], fullgraph=True)
+    close(compiled(tokens, position_ids=torch.arange(9)[None]).logits, stock(tokens).logits)

@@ -20,7 +20,14 @@ from pypto_ops.formulas.table import FORMULAS
 from pypto_ops.formulas.terms import Match, Term
 
 # For each operation, which of its term's arguments are axes.
-_AXES = {"mean": (1,), "sum": (1,), "cat": (1,), "chunk": (2,), "split": (2,), "softmax": (1,)}
+_AXES: dict[str, tuple[int, ...]] = {
+    "mean": (1,),
+    "sum": (1,),
+    "cat": (1,),
+    "chunk": (2,),
+    "split": (2,),
+    "softmax": (1,),
+}
 _AXES |= {"flatten": (1, 2), "stack": (1,), "unsqueeze": (1,), "transpose": (1, 2)}
 _COMPUTE: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name) for name in ("floordiv", "neg", "sub")
@@ -103,8 +110,8 @@ class _Lazy(Term):
     def _term(self) -> Term:
         return self._graph.call(self.origin)
 
-    op = property(lambda self: self._term.op)  # type: ignore[assignment]
-    args = property(lambda self: self._term.args)  # type: ignore[assignment]
+    op = property(lambda self: self._term.op)
+    args = property(lambda self: self._term.args)
     value = property(lambda self: self._term.value)
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from pypto_ops.compile.finders.matmul import linear
 from pypto_ops.compile.finders.formulas import rms_norm
+from pypto_ops.compile.finders.matmul import linear
 from pypto_ops.compile.finders.sinkhorn import sinkhorn
 from pypto_ops.compile.nodes import same_sizes, value_of
 from pypto_ops.compile.patterns import (
@@ -21,7 +21,6 @@ from pypto_ops.compile.patterns import (
     number,
     reshaped,
     tensor,
-    transposed,
 )
 from pypto_ops.compile.proposals import Proposal, propose
 

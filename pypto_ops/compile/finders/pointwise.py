@@ -5,14 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from pypto_ops.compile.nodes import value_of
 from pypto_ops.compile.patterns import (
     Match,
     Pattern,
-    anything,
     call,
     captured,
-    number,
     one_of,
     tensor,
     where,

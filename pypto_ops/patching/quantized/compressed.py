@@ -1,8 +1,8 @@
 """Linear layers that compressed-tensors has quantised.
 
-It gives each layer a forward of its own, which needs a dense weight, and gives the model a hook that
-expands every weight at the first call. While the model is patched, that hook is set aside and those
-forwards are ours.
+It gives each layer a forward of its own, which needs a dense weight, and gives the model a hook
+that expands every weight at the first call. While the model is patched, that hook is set aside and
+those forwards are ours.
 """
 
 from collections.abc import Callable
@@ -237,7 +237,7 @@ class Layers(Rule):
             return why
         if (held := vars(module).get(_HELD)) is None:
             return "the model that holds it is not patched; call patch"
-        return held.check.why(None)  # type: ignore[no-any-return]
+        return held.check.why(None)
 
 
 class Model(Rule):

@@ -46,7 +46,7 @@ class _Follower:
         if source.plain(thing) is not thing:
             self.facts += guards.unwrapped(thing)
             return self.callable(source.plain(thing))
-        key = id(thing), owner and owner.path
+        key = id(thing), owner.path if owner else None
         if not isinstance(thing, FunctionType) or key in self.done:
             return None
         self.done.add(key)
@@ -66,14 +66,17 @@ class _Follower:
         has_self = owner is not None and source.is_method(function)
         reader = Reader(function, {"self": owner} if owner and has_self else {})
         for node in (node for line in source.body(function) for node in ast.walk(line)):
-            is_method = isinstance(node, ast.Attribute) and node.attr in dir(Tensor)
-            if is_method and inspect.isroutine(getattr(Tensor, node.attr)) and node.attr[0] != "_":
-                self.facts.append(guards.member(Tensor, node.attr))
-                if not source.is_torchs(getattr(Tensor, node.attr)):
-                    raise Unreadable(f"Tensor.{node.attr} was replaced")
+            if isinstance(node, ast.Attribute) and not node.attr.startswith("_"):
+                self.tensor_method(node.attr)
             name = getattr(node, "attr", getattr(node, "id", None))
             if source.root(node) and name not in self.but:
                 self.term(reader.read(node), str(name))
+
+    def tensor_method(self, name: str) -> None:
+        if inspect.isroutine(method := getattr(Tensor, name, None)):
+            if not source.is_torchs(method):
+                raise Unreadable(f"Tensor.{name} was replaced")
+            self.facts.append(guards.member(Tensor, name))
 
     def term(self, term: Term, name: str) -> None:
         value = term.value

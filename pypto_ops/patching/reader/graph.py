@@ -29,7 +29,7 @@ from pypto_ops.patching.reader.source import Unreadable
 # argument that is not None.
 EFFECT, GIVEN = "effect", "given"
 
-_OPERATORS = {
+_OPERATORS: dict[Any, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"},
     **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul", ast.USub: "neg"},
     **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.Invert: "invert"},
@@ -70,7 +70,12 @@ def patched(module: nn.Module) -> Term:
 
 def label_of(path: str) -> str:
     """Turn the path of a module into its name, as `named_modules` would give it."""
-    return path.replace("._modules['", ".").replace("']", "").removeprefix("self").lstrip(".")
+    return (
+        path.replace(".__dict__['_modules']['", ".")
+        .replace("']", "")
+        .removeprefix("self")
+        .lstrip(".")
+    )
 
 
 def _is_literal(term: Term) -> bool:
@@ -163,8 +168,8 @@ class Reader:
                 return self._operator(_OPERATORS[type(op)], self.read(left), self.read(right))
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
                 return self._operator(_OPERATORS[type(op)], self.read(operand))
-            case ast.IfExp(test, yes, no):
-                test = self.read(test)
+            case ast.IfExp(condition, yes, no):
+                test = self.read(condition)
                 if not _is_literal(test):
                     return _choice(test, self.read(yes), self.read(no))
                 return _noted(Term("through", [self.read(yes if test.value else no)]), test.needs)
@@ -240,7 +245,9 @@ class Reader:
         value = own[name] if name in own else inspect.getattr_static(cls, name, None)
         if value is None and isinstance(child := module._modules.get(name), nn.Module):
             fact = Fact(f"{name!r} in {owner.path}.__dict__", (), reason)
-            return constant(child, (*owner.needs, fact), f"{owner.path}._modules[{name!r}]")
+            return constant(
+                child, (*owner.needs, fact), f"{owner.path}.__dict__['_modules'][{name!r}]"
+            )
         if isinstance(value, FunctionType) and name not in own:
             try:
                 facts = guards.own_method(str(owner.path), label[: -len(name)], cls, name)

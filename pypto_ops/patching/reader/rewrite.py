@@ -115,7 +115,7 @@ class Copy:
         """Return code that gives `ours` while `facts` hold, and otherwise what `node` gives."""
         choice = source.expression(f"0 if {self.use(ops, facts)} else {self.refer(ours)}", node)
         choice.body = node
-        return choice  # type: ignore[no-any-return]
+        return choice
 
     def helper(self, function: Any, module: nn.Module | None = None) -> "Copy | None":
         """Return a copy of a function that this one calls, if that has any of our ops."""

@@ -23,7 +23,7 @@ from pypto_ops.formulas.terms import Match, Term
 from pypto_ops.patching import guards
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
-from pypto_ops.patching.reader.graph import EFFECT, Reader, label_of
+from pypto_ops.patching.reader.graph import EFFECT, Reader, constant, label_of
 from pypto_ops.patching.reader.liveness import Live, loads
 
 _TEMPORARY = "_pypto_t"
@@ -110,10 +110,10 @@ def _facts_if_harmless(term: Term) -> list[Fact] | None:
     """Return the facts under which a value's code writes to no tensor, or None if it may."""
     callee = term.origin
     is_child = callee and callee.path and isinstance(callee.value, nn.Module)
-    if is_child and guards.is_quiet_class(type(callee.value)):
+    if is_child and guards.is_quiet_class(type(callee.value)) and guards.is_quiet_class(nn.Linear):
         reason = f"its {label_of(callee.path)} {{}}"
         quiet = Fact(f"{{0}}({callee.path})", (guards.why_it_may_write,), reason)
-        return [*callee.needs, guards.NO_GLOBAL_HOOKS, quiet]
+        return [*callee.needs, *guards.plain_calls(nn.Linear), quiet]
     return None if term.op == EFFECT else list(term.needs) if callee else []
 
 
@@ -232,8 +232,8 @@ class Run:
         for value in (match.met[operand] for operand in operands.values()):
             if self.places.get(value, end) < end and self.places[value] not in group:
                 given.append(self.names[value])
-            elif value.path:
-                given.append(value.path)
+            elif path := value.path or (value.op == "known" and constant(value.value).path):
+                given.append(path)
                 facts += value.needs
             else:
                 return None
@@ -296,7 +296,7 @@ class Run:
 
 
 def _with_frees(lines: list[ast.stmt], needed: set[str]) -> list[ast.stmt]:
-    """Drop each temporary after its last use, so that a tensor is freed as early as in stock code."""
+    """Drop each temporary after its last use, so a tensor is freed as early as in stock code."""
     result: list[ast.stmt] = []
     for line in reversed(lines):
         names = {node.id for node in ast.walk(line) if isinstance(node, ast.Name)}

@@ -139,8 +139,8 @@ def _swap_call(copy: Copy, call: ast.Call, callee: Any) -> ast.expr | None:
         call.func = copy.instead(call.func, ours, [OP], callee.needs)
         return call
     if is_transformers and getattr(callee.value, "__name__", "") == "use_gqa_in_sdpa":
-        ours = functools.partial(_groups_heads, is_named, callee.value)
-        call.func = copy.instead(call.func, ours, [], guards.proven(followed, copy.inner).facts)
+        groups = functools.partial(_groups_heads, is_named, callee.value)
+        call.func = copy.instead(call.func, groups, [], guards.proven(followed, copy.inner).facts)
         return call
     return None
 

@@ -1,6 +1,5 @@
 """Runs a decoder layer on the block ops, when it decodes a few tokens from a dynamic cache."""
 
-import contextlib
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.quantized import compressed, torchao
+from pypto_ops.patching.quantized.stored import Stored
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.rule import Options, Replacement, Rule
@@ -21,7 +21,7 @@ OP = "blocks"
 # With more rows than this the products take all the time, and the single ops do as well.
 MOST_ROWS = 16
 
-ops = torch.ops.pypto
+ops, _STRIDED = torch.ops.pypto, torch.strided
 # The layers that the blocks were written for. Where their code is unknown, the report says so.
 _FAMILIES = "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"
 _LAYERS = {f"{family}DecoderLayer" for family in (*_FAMILIES, "Qwen3_5", "Qwen3_5Moe")}
@@ -33,71 +33,86 @@ class _Declined(Exception):
     """This call must run on the parts. Nothing has been written yet."""
 
 
-def _tensor(module: Any, name: str, x: Tensor) -> Any:
-    tensor = module._parameters.get(name)
-    if type(tensor) is not nn.Parameter or tensor.dtype is not x.dtype or tensor.device != x.device:
-        raise _Declined
-    return tensor
+class _Operands:
+    """Collects a block's operands from its modules, if they suit the hidden states `x`.
+
+    It reads their `__dict__`, which is several times faster than their attributes.
+    """
+
+    def __init__(self, x: Tensor) -> None:
+        self.dtype, self.device = x.dtype, None if x.is_cpu else x.device
+
+    def is_here(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu if self.device is None else tensor.device == self.device
+
+    def parameter(self, attributes: dict[str, Any], name: str, size: int | None = None) -> Any:
+        """A vector must have this `size`. Stock code would broadcast one of a single element."""
+        tensor = attributes["_parameters"].get(name)
+        if type(tensor) is not nn.Parameter or tensor.dtype is not self.dtype or name in attributes:
+            raise _Declined
+        if tensor.layout is not _STRIDED or not self.is_here(tensor):
+            raise _Declined
+        if size is not None and tensor.shape != (size,):
+            raise _Declined
+        return tensor
+
+    def products(self, parent: Any, names: tuple[str, ...]) -> tuple[list[Any], list[Any]]:
+        """Return four for each linear layer, and whether each quantised one rounds its inputs."""
+        operands: list[Any] = []
+        rounds: list[bool | None] = []
+        children = parent.__dict__["_modules"]
+        for name in names:
+            stored = _quantised(module := children.get(name))
+            if stored is None:
+                operands += self.parameter(module.__dict__, "weight"), None, None
+            elif isinstance(stored, str) or not self.is_here(stored.weight):
+                raise _Declined
+            else:
+                operands += stored[:3]
+            if module.__dict__["_parameters"].get("bias", False) is None:
+                operands.append(None)
+            else:
+                operands.append(self.parameter(module.__dict__, "bias", len(operands[-3])))
+            rounds.append(stored and stored.quantize_input)
+        return operands, rounds
+
+    def norms(self, half: Half, *norms: tuple[Any, str, int]) -> tuple[list[Tensor], float]:
+        """Return the weights of norms, each given by its parent, name and size, and their eps."""
+        weights, eps = [], []
+        for parent, name, size in norms:
+            attributes = parent.__dict__["_modules"][name].__dict__
+            weights.append(self.parameter(attributes, "weight", size))
+            eps.append(attributes.get(half.eps[name]))
+        if type(eps[0]) is not float or eps.count(eps[0]) != len(eps):
+            raise _Declined
+        return weights, eps[0]
 
 
-def _is_plain(weight: Any) -> bool:
-    return type(weight) is nn.Parameter and weight.layout is torch.strided
-
-
-def _stored(module: Any) -> Any:
-    """Return a linear layer's plain weight, or its `Stored` operands, or why it must be called."""
+def _quantised(module: Any) -> Stored | str | None:
+    """Return a linear layer's quantised operands, None if it is plain, or why to call it."""
     if (why := guards.why_called(module, nn.Linear)) is not None:
         return (module is not None and compressed.operands(module)) or why
-    if _is_plain(weight := module._parameters.get("weight")) and "weight" not in module.__dict__:
-        return weight
+    if type(weight := module.__dict__["_parameters"].get("weight")) is nn.Parameter:
+        return None
     return torchao.operands(weight, None) or "has a quantised or special weight"
 
 
-def _products(parent: Any, half: Half, x: Tensor) -> tuple[list[Any], list[Any]]:
-    """Return four operands for each linear layer, and whether each quantised one rounds inputs."""
-    operands: list[Any] = []
-    rounds: list[bool | None] = []
-    for name in half.products:
-        stored = _stored(module := parent._modules.get(name))
-        if type(stored) is nn.Parameter and stored.dtype is x.dtype and stored.device == x.device:
-            operands += stored, None, None
-            rounds.append(None)
-        elif isinstance(stored, tuple) and stored[0].device == x.device:
-            operands += stored[:3]
-            rounds.append(stored[5])
-        else:
-            raise _Declined
-        has_bias = module._parameters.get("bias", False) is not None
-        operands.append(_tensor(module, "bias", x) if has_bias else None)
-    return operands, rounds
-
-
-def _same(values: list[Any], default: Any = False) -> Any:
-    """Return the one setting that an op has for these parts. None stands for any."""
-    distinct = set(values) - {None}
-    if len(distinct) > 1:
+def _rounding(rounds: list[bool | None]) -> bool:
+    """Return the one setting that an op has for these layers. None stands for either."""
+    if True in rounds and False in rounds:
         raise _Declined
-    return distinct.pop() if distinct else default
-
-
-def _norms(half: Half, x: Tensor, *norms: tuple[Any, str]) -> tuple[list[Tensor], float]:
-    """Return the weights of norms, each given by its parent and its name, and their one eps."""
-    weights, eps = [], []
-    for parent, name in norms:
-        norm = parent._modules[name]
-        weights.append(_tensor(norm, "weight", x))
-        eps.append(getattr(norm, half.eps[name]))
-    return weights, _same(eps, None)
+    return True in rounds
 
 
 def _is_table(table: Any, x: Tensor, channels: int) -> bool:
-    shapes = (1, x.shape[1], channels), (*x.shape[:2], channels)
+    batch, tokens, _ = x.shape
+    shapes = (1, tokens, channels), (batch, tokens, channels)
     return type(table) is Tensor and table.dtype is x.dtype and table.shape in shapes
 
 
 def _attend(layer: Any, half: Half, x: Tensor, mask: Any, tables: Any, cache: Any) -> Tensor:
-    attention, (batch, tokens, _) = layer._modules["self_attn"], x.shape
-    past = growing.growable_layer(cache, attention.layer_idx, x)
+    attention, (batch, tokens, width) = layer._modules["self_attn"], x.shape
+    take, past = _Operands(x), growing.growable_layer(cache, attention.layer_idx, x)
     if past is None or tables is None:
         raise _Declined
     (cos, sin), size, shape = tables, attention.head_dim, past.keys.shape
@@ -110,10 +125,12 @@ def _attend(layer: Any, half: Half, x: Tensor, mask: Any, tables: Any, cache: An
         and (sin.shape, sin.dtype) == (cos.shape, cos.dtype)
     ):
         raise _Declined
-    operands, rounds = _products(attention, half, x)
-    heads = [(attention, "q_norm"), (attention, "k_norm")] if half.has_head_norms else []
-    (norm, *head_norms), eps = _norms(half, x, (layer, "input_layernorm"), *heads)
-    options = *(head_norms or (None, None)), half.is_gated, eps, half.style, _same(rounds[:3])
+    operands, rounds = take.products(attention, half.products)
+    heads = (
+        [(attention, "q_norm", size), (attention, "k_norm", size)] if half.has_head_norms else []
+    )
+    (norm, *head_norms), eps = take.norms(half, (layer, "input_layernorm", width), *heads)
+    options = *(head_norms or (None, None)), half.is_gated, eps, half.style, _rounding(rounds[:3])
 
     keys, values = growing.extended(past, tokens)
     target = keys, values, shape[2]
@@ -125,7 +142,9 @@ def _attend(layer: Any, half: Half, x: Tensor, mask: Any, tables: Any, cache: An
     query, gate = ops.qkv_block.default(x, norm, *operands[:12], cos, sin, *target, *options)
     keys, values = growing.commit(past, keys, values, tokens)
     out = ops.attention.default(query, keys, values, mask, False, attention.scaling)
-    out, gate = out.transpose(1, 2).flatten(2), gate if half.is_gated else None
+    # One token's heads are in order as they are.
+    out = (out if tokens == 1 else out.transpose(1, 2)).reshape(batch, tokens, -1)
+    gate = gate if half.is_gated else None
     return ops.output_block.default(out, x, *operands[12:], gate, bool(rounds[3]))
 
 
@@ -169,29 +188,42 @@ def _states(cache: Any, index: int, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def _recur(layer: Any, half: Half, x: Tensor, mask: Any, tables: Any, cache: Any) -> Tensor:
     delta = layer._modules["linear_attn"]
-    conv = delta._modules["conv1d"]
-    if x.shape[1] != 1 or mask is not None or delta.activation != "silu" or conv.bias is not None:
+    take, conv = _Operands(x), delta._modules["conv1d"]
+    if (
+        x.shape[1] != 1
+        or mask is not None
+        or delta.activation != "silu"
+        or conv._parameters.get("bias", x) is not None
+    ):
         raise _Declined
     conv_state, state = _states(cache, delta.layer_idx, x)
-    taps = _tensor(conv, "weight", x).squeeze(1)
-    if taps.device != x.device or taps.shape != conv_state.shape[1:]:
+    taps = take.parameter(conv.__dict__, "weight").squeeze(1)
+    if taps.shape != conv_state.shape[1:]:
         raise _Declined
-    operands, rounds = _products(delta, half, x)
-    (norm, head_norm), eps = _norms(half, x, (layer, "input_layernorm"), (delta, "norm"))
+    operands, rounds = take.products(delta, half.products)
+    norms = (layer, "input_layernorm", x.shape[2]), (delta, "norm", delta.head_v_dim)
+    (norm, head_norm), eps = take.norms(half, *norms)
     rest = taps, delta.A_log, delta.dt_bias, head_norm, conv_state, state, eps, half.style
-    out = ops.delta_block.default(x, norm, *operands[:16], *rest, _same(rounds[:4]))
+    out = ops.delta_block.default(x, norm, *operands[:16], *rest, _rounding(rounds[:4]))
     if hasattr(cache, "increase_count"):
         cache.increase_count(delta.layer_idx, 0)
     return ops.output_block.default(out, x, *operands[16:], None, bool(rounds[4]))
 
 
+def _mlp_block(layer: Any, half: Half, x: Tensor) -> Tensor | None:
+    take = _Operands(x)
+    try:
+        operands, rounds = take.products(layer._modules["mlp"], half.products)
+        (norm,), eps = take.norms(half, (layer, "post_attention_layernorm", x.shape[2]))
+        rounding = _rounding(rounds)
+    except _Declined:
+        return None
+    return ops.mlp_block.default(x, norm, *operands, eps, half.style, rounding)
+
+
 def _feed_forward(layer: Any, half: Half | None, x: Tensor) -> Tensor:
-    with contextlib.suppress(_Declined):
-        if half is None or half.check.fails(layer):
-            raise _Declined
-        operands, rounds = _products(layer._modules["mlp"], half, x)
-        (norm,), eps = _norms(half, x, (layer, "post_attention_layernorm"))
-        return ops.mlp_block.default(x, norm, *operands, eps, half.style, _same(rounds))
+    if half and not half.check.fails(layer) and (out := _mlp_block(layer, half, x)) is not None:
+        return out
     out = layer.mlp(layer.post_attention_layernorm(x))
     return x + (out[0] if isinstance(out, tuple) else out)
 
@@ -199,7 +231,7 @@ def _feed_forward(layer: Any, half: Half | None, x: Tensor) -> Tensor:
 def _is_wanted(layer: Any, half: Half, x: Tensor, is_named: bool) -> bool:
     if is_named or x.is_cpu:
         return True
-    is_plain = all(_is_plain(w) and w.dtype is x.dtype for w in layer.parameters())
+    is_plain = all(type(w) is nn.Parameter and w.dtype is x.dtype for w in layer.parameters())
     is_plain = is_plain and half.name == "self_attn"
     return policy.uses(OP, x, is_named, rows=x.shape[0] * x.shape[1], is_plain=is_plain)
 
@@ -217,7 +249,7 @@ class Blocks(Rule):
         for mixer, names in zip(joints.MIXERS, kinds, strict=True):
             parts = getattr(module._modules.get(mixer), "_modules", {})
             for name in (name for name in names if name in parts):
-                if isinstance(why := _stored(parts[name]), str):
+                if isinstance(why := _quantised(parts[name]), str):
                     return f"its {mixer}.{name} {why}"
         return None
 
@@ -239,11 +271,12 @@ class Blocks(Rule):
             cache = keywords.pop(cache_name, None)
             if cache is None or not growing.is_plain_inference() or more or type(x) is not Tensor:
                 return NotImplemented
-            if x.dim() != 3 or not 0 < x.shape[0] * x.shape[1] <= MOST_ROWS:
+            if len(shape := x.shape) != 3 or not 0 < shape[0] * shape[1] <= MOST_ROWS:
                 return NotImplemented
-            if any(keywords[name] is not None for name in keywords.keys() - joints.IDLE_KEYWORDS):
-                return NotImplemented
-            if torch.is_autocast_enabled(x.device.type) or first.check.fails(self):
+            for name in keywords.keys() - joints.IDLE_KEYWORDS:
+                if keywords[name] is not None:
+                    return NotImplemented
+            if torch._C._is_any_autocast_enabled() or first.check.fails(self):
                 return NotImplemented
             if not _is_wanted(self, first, x, options.any_device):
                 return NotImplemented

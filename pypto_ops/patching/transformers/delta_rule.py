@@ -127,9 +127,8 @@ def _declared(called: Any) -> _Declared | None:
 
 def _activation_facts(function: Any) -> list[Fact]:
     """The convolutions look their activation up by a name that only the call gives."""
-    table = function.__globals__.get("ACT2FN") if "ACT2FN" in function.__code__.co_names else None
-    facts = []
-    for name in _SILU if table is not None else ():
+    table, facts = function.__globals__.get("ACT2FN"), []
+    for name in _SILU if "ACT2FN" in function.__code__.co_names else ():
         cls = type(table[name])
         if cls not in (nn.SiLU, require("transformers.activations").SiLUActivation):
             raise source.Unreadable(f"the {name!r} entry of ACT2FN was replaced")

@@ -38,7 +38,7 @@ def _limit(module: Any) -> Any:
 
 
 def _try_gate(module: Any) -> tuple[bool, str]:
-    """Return whether the op clamps, and its activation, as agrees with `_apply_gate` at any scale."""
+    """Return whether to clamp, and which activation, to agree with `_apply_gate` at any scale."""
     scales = torch.logspace(-2, 4, 25, dtype=torch.float32, device="cpu")
     pairs = torch.cartesian_prod(*[torch.cat([scales, -scales])] * 2)
     # The trial must not run the hooks of the activation.

@@ -2,7 +2,8 @@
 
 The cache stays a stock object. Its keys and values become some rows of larger buffers, which their
 strides describe. A buffer is written to only while the cache holds the one tensor that uses it, so
-nobody else can tell that a step made no copy. Its other rows are zero, since a pickle holds them too.
+nobody else can tell that a step made no copy. Its other rows are zero, since a pickle holds
+them too.
 """
 
 import ast
@@ -40,6 +41,11 @@ def _sliding_facts(update: Any) -> list[Fact]:
     return upstream.relied_on("DynamicSlidingWindowLayer.update", update)
 
 
+def _recording_facts(update: Any) -> list[Fact]:
+    """Before transformers 5.18, a sliding layer that keeps its past returns all of it."""
+    return upstream.relied_on("DynamicSlidingWindowLayer.update", update, since=(5, 18))
+
+
 def _is_sliding(layer: Any) -> bool:
     return "sliding_window" in layer.__dict__
 
@@ -62,16 +68,17 @@ def growable_layer(cache: Any, index: int, like: Tensor) -> Any:
     if "update" in cache.__dict__ or cache.offloading or index >= len(cache.layers):
         return None
     layer = cache.layers[index]
-    prove = _sliding_facts if _is_sliding(layer) else _full_facts
+    prove = _full_facts
+    if _is_sliding(layer):
+        prove = _recording_facts if layer.__dict__.get("record_past") else _sliding_facts
     if guards.proven(prove, getattr(type(layer), "update", None)).fails(None):
-        return None
-    # Releases differ in what a sliding layer returns while it keeps its past.
-    if _is_sliding(layer) and layer.__dict__.get("record_past"):
         return None
     if "update" in layer.__dict__ or not layer.is_initialized:
         return None
     for past in layer.keys, layer.values:
-        if type(past) is not Tensor or past.dtype != like.dtype or past.device != like.device:
+        if type(past) is not Tensor or past.dtype is not like.dtype:
+            return None
+        if not (past.is_cpu if like.is_cpu else past.device == like.device):
             return None
         if past.dim() != 4 or not past.numel():
             return None
@@ -98,9 +105,11 @@ def _with_room(past: Tensor, count: int) -> Tensor:
         and (not past.is_inference() or torch.is_inference_mode_enabled())
     ):
         # Stock code would now drop the rows that were cropped, or have left a window.
-        for begin, stop in ((written[0], first), (end, written[1])):
-            if begin < stop:
-                past.as_strided((batch, heads, stop - begin, size), strides, begin * size).zero_()
+        if written[0] < first or end < written[1]:
+            buffer = past.as_strided((batch, heads, capacity, size), strides, 0)
+            for stale in (slice(written[0], first), slice(end, written[1])):
+                if stale.start < stale.stop:
+                    buffer[:, :, stale].zero_()
         setattr(storage, _WRITTEN, (first, end))
         return past.as_strided((batch, heads, length + count, size), strides)
     # An NPU's kernels read whole tiles, so the spare rows are many and hold no NaN.
@@ -129,6 +138,8 @@ def commit(layer: Any, keys: Tensor, values: Tensor, count: int) -> tuple[Tensor
     if _is_sliding(layer):
         layer.cumulative_length += count
         kept = layer.sliding_window - 1
+        if layer.__dict__.get("record_past"):
+            return keys[:, :, -kept - count :], values[:, :, -kept - count :]
         layer.keys, layer.values = keys[:, :, -kept:], values[:, :, -kept:]
     return keys, values
 
@@ -141,8 +152,9 @@ def whole_buffer(rows: Tensor) -> tuple[Tensor, int]:
 
 
 def _continues(past: Tensor, new: Any, count: int) -> bool:
-    alike = type(new) is Tensor and new.dtype == past.dtype and new.device == past.device
-    return alike and new.shape == (*past.shape[:2], count, past.shape[3])
+    batch, heads, _, size = past.shape
+    alike = type(new) is Tensor and new.dtype is past.dtype and new.device == past.device
+    return alike and new.shape == (batch, heads, count, size)
 
 
 def _update(is_named: bool, cache: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -127,8 +127,8 @@ class Joined(NamedTuple):
     facts: list[Fact]
 
 
-# In these forms `self`, `x`, `cache` and so on are symbols, and a method that torch lacks stands for
-# the term of that name.
+# In these forms `self`, `x`, `cache` and so on are symbols, and a method that torch lacks stands
+# for the term of that name.
 
 
 def _layer(mixer: str) -> Callable[..., Any]:

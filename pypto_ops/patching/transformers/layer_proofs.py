@@ -1,7 +1,7 @@
 """Proves that a decoder layer computes what the block ops do.
 
-Its norms, RoPE and MLP are read as formulas, and the code that joins them by its structure. The delta
-rule's forward branches on the cache's state, and is known by its digest.
+Its norms, RoPE and MLP are read as formulas, and the code that joins them by its structure. The
+delta rule's forward branches on the cache's state, and is known by its digest.
 """
 
 from collections.abc import Callable
@@ -91,8 +91,9 @@ _ROTATIONS = _rotation(spellings.turned), _rotation(spellings.part_turned)
 
 
 def _why_not_sdpa(layer: Any) -> str | None:
-    # Reading a config's attribute goes through two layers of Python.
-    chosen = layer._modules["self_attn"].config.__dict__.get("_attn_implementation_internal")
+    # Reading any attribute of a config, even `__dict__`, goes through two layers of Python.
+    settings = object.__getattribute__(layer._modules["self_attn"].config, "__dict__")
+    chosen = settings.get("_attn_implementation_internal")
     return None if chosen == "sdpa" else "its attention is not transformers' own 'sdpa'"
 
 

@@ -89,7 +89,7 @@ class Routers(Rule):
 
         def product(x: Tensor, weight: Tensor) -> Tensor:
             if "linear" in options.ops and policy.uses("linear", x, options.any_device):
-                return ops.linear(x, weight)  # type: ignore[no-any-return]
+                return ops.linear(x, weight)
             return nn.functional.linear(x, weight)
 
         def forward(self: Any, hidden_states: Any = None, **named: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Runs a packed batch as one with a document in each row, padded on the right, and packs the results.
+"""Runs a packed batch with a document in each row, padded on the right, and packs the results.
 
 In a causal model no token sees the padding that follows it, so that needs no mask.
 """
@@ -116,7 +116,9 @@ def _packed(name: str, parts: Sequence[Tensor], batches: list[_Batch], shape: to
     return result.movedim(2, 1) if is_weights else result[:, 0] if "pooler" in name else result
 
 
-def _packed_outputs(name: str, parts: Sequence[Any], batches: list[_Batch], shape: torch.Size) -> Any:
+def _packed_outputs(
+    name: str, parts: Sequence[Any], batches: list[_Batch], shape: torch.Size
+) -> Any:
     """Return what a model returns, with the same structure."""
     if isinstance(first := parts[0], dict):
         fields = {key: [part[key] for part in parts] for key in first}

@@ -113,9 +113,17 @@ def digest_of(function: Any) -> str:
 
 
 def relied_on(
-    name: str, function: Any, owner: Term | None = None, but: Collection[str] = ()
+    name: str,
+    function: Any,
+    owner: Term | None = None,
+    but: Collection[str] = (),
+    since: tuple[int, ...] = (),
 ) -> list[Fact]:
-    """Return the facts under which `function` is the one of this name, or raise Unreadable."""
-    if (found := digest_of(function)) not in KNOWN[name].digests:
+    """Return the facts under which `function` is the one of this name, or raise Unreadable.
+
+    Forms that are older than the release `since` do not count. `owner` and `but` are `followed`'s.
+    """
+    release = KNOWN[name].digests.get(found := digest_of(function))
+    if release is None or tuple(map(int, release.split("."))) < since:
         raise UnknownCode(f"its code is not a known form of {name} (digest {found})")
     return followed(function, owner, but, is_known=True)
