@@ -1,13 +1,18 @@
 """The rules for ops that the reader finds by their formulas. They tell the report where a user
 would expect each, and why it is not there."""
 
+import ast
 import re
+from typing import Any
 
+import torch
 from torch import nn
 
+from pypto_ops.formulas.operands import takes
 from pypto_ops.patching import leaves
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Rule
 
 
@@ -45,8 +50,31 @@ class Linear(Rule):
         return next(filter(None, (leaves.why_not_weight(w, module) for w in weights)), None)
 
 
+def _own_copy(x: Any) -> Any:
+    is_saved = takes(x) and x.dtype.itemsize == 2 and torch.is_grad_enabled()
+    return x.clone() if is_saved else x
+
+
 class RmsNorm(Rule):
+    """In 16 bits stock's backward reads a widened copy of the input, and ours the input itself. So
+    a norm gets a copy where its caller may go on to write to that, as in `x += mlp(norm(x))`."""
+
     op, alternatives = "rms_norm", ("gated_rms_norm",)
+
+    def edit(self, copy: Copy) -> None:
+        for node in ast.walk(copy.tree) if copy.written else ():
+            match node:
+                case ast.Call(callee, [ast.Name(name), *_]) if name in copy.written:
+                    if "Norm" in type(copy.read(callee).value).__name__:
+                        node.copies_input = True  # type: ignore[attr-defined]
+
+    def swap(self, copy: Copy, node: ast.Call | ast.Subscript) -> ast.expr | None:
+        if isinstance(node, ast.Call) and hasattr(node, "copies_input"):
+            copy.use(["copies of inputs"])
+            node.args[0] = ast.Call(
+                source.expression(copy.refer(_own_copy), node), node.args[:1], []
+            )
+        return None
 
     def concerns(self, module: nn.Module) -> bool:
         return is_named(module, "RMSNorm")

@@ -30,9 +30,20 @@ class Fact(NamedTuple):
     reason: str
 
 
-def _compiled(facts: Iterable[Fact]) -> Callable[[Any], Any]:
+def _as_in_forward(failed: set[int], module: Any, breach: Any) -> Any:
+    """Checkpointing repeats a layer in the backward pass, and needs the same ops there. So a check
+    that failed in the forward pass fails again, though the hook or the mode may have gone."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return breach
+    if torch._C._current_graph_task_id() != -1:
+        return breach or id(module) in failed
+    (failed.add if breach else failed.discard)(id(module))
+    return breach
+
+
+def _compiled(facts: Iterable[Fact], remembers: bool = False) -> Callable[[Any], Any]:
     names: dict[int, str] = {}
-    scope: dict[str, Any] = {}
+    scope: dict[str, Any] = {"failed": set(), "as_in_forward": _as_in_forward}
     tests: dict[str, None] = {}
     for breach, known, _ in facts:
         for thing in known:
@@ -41,9 +52,10 @@ def _compiled(facts: Iterable[Fact]) -> Callable[[Any], Any]:
     # What a fact speaks of may have been deleted.
     code = f"""def fails(self):
         try:
-            return {" or ".join(tests) or False}
-        except (AttributeError, KeyError, ValueError):
-            return "was replaced"
+            breach = {" or ".join(tests) or False}
+        except (AttributeError, KeyError, NameError):
+            breach = "was replaced"
+        return as_in_forward(failed, self, breach) if {remembers} and (breach or failed) else breach
     """
     exec(code, scope)
     function: Callable[[Any], Any] = scope["fails"]
@@ -55,10 +67,14 @@ class Check:
 
     def __init__(self, facts: Iterable[Fact]) -> None:
         self.facts = list({(f.breach, *map(id, f.known)): f for f in facts}.values())
-        self.fails = _compiled(self.facts)
+        self.fails = _compiled(self.facts, remembers=True)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Check":
         return self
+
+    @functools.cached_property
+    def _now(self) -> Callable[[Any], Any]:
+        return _compiled(self.facts)
 
     @functools.cached_property
     def _each(self) -> list[Callable[[Any], Any]]:
@@ -66,7 +82,7 @@ class Check:
 
     def why(self, module: Any) -> str | None:
         """Return the reason of the first fact that does not hold, if there is one."""
-        if not self.fails(module):
+        if not self._now(module):
             return None
         found = zip(self.facts, self._each, strict=True)
         return next(fact.reason.replace("{}", str(x)) for fact, f in found if (x := f(module)))
@@ -105,6 +121,16 @@ def member(owner: Any, name: str) -> Fact:
     """A module or a class keeps this attribute."""
     reason = f"{owner.__name__}.{name} was replaced"
     return Fact(f"{{0}}.{name} is not {{1}}", (owner, getattr(owner, name)), reason)
+
+
+def no_property(cls: type, *names: str) -> list[Fact]:
+    """These attributes of an instance can be read from its own dicts."""
+    bases = (base for base in cls.__mro__ if base not in nn.Module.__mro__)
+    return [
+        Fact(f"{name!r} in {{0}}.__dict__", (base,), f"{base.__name__}.{name} was replaced")
+        for base in bases
+        for name in names
+    ]
 
 
 def _reader_of(cell: CellType) -> Callable[[], Any]:

@@ -56,7 +56,8 @@ def stock_facts(kind: Any) -> list[Fact]:
     if not source.is_torchs(kind.forward):
         raise source.Unreadable(f"{kind.__name__}.forward was replaced")
     # torch's code is followed only where it is a method, here of a module that is not known.
-    return [guards.member(kind, "forward"), *followed(kind.forward, Term("unknown"))]
+    facts = [guards.member(kind, "forward"), *followed(kind.forward, Term("unknown"))]
+    return [*facts, *guards.no_property(kind, "weight", "bias")]
 
 
 def stock_check(kind: Any) -> Check:

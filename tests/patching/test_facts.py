@@ -67,6 +67,16 @@ class Halving(torch.overrides.TorchFunctionMode):
         return result / 2 if func is F.linear else result
 
 
+class Watching(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+def halved_weights():
+    halved = property(lambda self: self._parameters["weight"] / 2)
+    return mock.patch.object(modeling_qwen3.Qwen3RMSNorm, "weight", halved, create=True)
+
+
 WARPER = transformers.TopKLogitsWarper
 # For each change, the model that it acts on and an op that it must stop.
 CHANGES = {
@@ -83,6 +93,7 @@ CHANGES = {
     "head": ("qwen3", "linear_cross_entropy", replacing(nn.Linear, "forward")),
     "function mode": ("qwen3", "linear", Halving),
     "warper": ("qwen3", "filter_logits", replacing(WARPER, "__call__")),
+    "property": ("qwen3", "qkv_block", halved_weights),
     "cache": ("qwen3", "qkv_block", replacing(transformers.DynamicLayer, "update")),
 }  # fmt: skip
 
@@ -227,3 +238,39 @@ def test_a_vector_that_broadcasts(name, pair, tokens, close):
         options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
         logits.append(model.generate(tokens, **options).logits)
     close(*logits)
+
+
+class InPlace(Residual):
+    def forward(self, x, y):
+        stream = x * 2
+        stream += self.mix(self.norm(stream))
+        other = y * 2
+        normed = self.norm(other + stream)
+        other.add_(normed)
+        return other
+
+
+def test_a_residual_that_is_added_in_place_trains_in_16_bits(calls):
+    stock, inputs = InPlace().bfloat16(), torch.randn(2, 3, 8).bfloat16().requires_grad_()
+    pypto_ops.patch(layer := copy.deepcopy(stock))
+    wide, (x, y) = copy.deepcopy(stock).float(), inputs.float()
+    other = y * 2 + wide.norm(y * 2 + x * 2 + wide.mix(wide.norm(x * 2)))
+    ours, theirs, exact = (
+        torch.autograd.grad(out.square().sum(), inputs)[0].float()
+        for out in (layer(*inputs), stock(*inputs), other)
+    )
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm() + 2**-8 * exact.norm()
+    assert calls(layer, *inputs)["rms_norm"] == 2
+
+
+@pytest.mark.parametrize("change", ["mode", "hook"])
+def test_checkpointing_repeats_a_layer_as_it_ran(change, pair, tokens, step, calls, close):
+    gradients = []
+    for model in pair():
+        model.train().gradient_checkpointing_enable({"use_reentrant": False})
+        norm = model.model.layers[0].post_attention_layernorm
+        with Watching() if change == "mode" else norm.register_forward_hook(lambda *_: None):
+            loss = model(tokens, labels=tokens).loss
+        gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    close(*gradients)
+    assert calls(step, model, tokens)["add_rms_norm"] == 4

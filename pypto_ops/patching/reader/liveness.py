@@ -44,3 +44,26 @@ def before_all(lines: list[ast.stmt], after: Live) -> Live:
     for line in reversed(lines):
         after = before(line, after)
     return after
+
+
+def _holder(node: Any) -> str | None:
+    """Return the variable whose tensor an expression such as `x[0].view(-1)` may be a view of."""
+    if isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
+        return _holder(node.func if isinstance(node, ast.Call) else node.value)
+    return getattr(node, "id", None)
+
+
+def overwritten(tree: ast.FunctionDef) -> set[str]:
+    """Return the variables whose tensors a function may write to, under any of their names."""
+    found, aliases = set(), []
+    for node in ast.walk(tree):
+        match node:
+            case ast.AugAssign(target) | ast.Assign([ast.Subscript() as target]):
+                found.add(_holder(target))
+            case ast.Call(ast.Attribute(owner, name)) if name[-1] == "_" != name[-2:-1]:
+                found.add(_holder(owner))
+            case ast.Assign([ast.Name(name)], ast.Name(other)):
+                aliases.append({name, other})
+    for _ in aliases:
+        found = found.union(*(pair for pair in aliases if pair & found))
+    return {name for name in found if name not in (None, "self")}

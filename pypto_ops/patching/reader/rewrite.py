@@ -75,6 +75,7 @@ class Copy:
         self.choice, self.callers = choice, (*callers, self.inner)
         self.module = module if source.is_method(self.inner) else None
         self.tree = copy.deepcopy(source.definition(self.inner))
+        self.written = liveness.overwritten(self.tree)
         self.uses: list[Used] = []
         # What rules want to remember of it, by their own keys.
         self.notes: dict[str, set[str]] = {}
@@ -153,10 +154,10 @@ class Copy:
     def _run(self, lines: list[ast.stmt], live: Live) -> list[ast.stmt]:
         if not self.choice.formulas:
             return lines
-        run = Run(lines, self._reader(), live, set(self.inner.__code__.co_cellvars))
+        run = Run(lines, self._reader(), live, self.written)
         uses = []
         for use in run.uses(self.choice.formulas):
-            call = fused(use.formula, self.choice.options.any_device, use.is_shown)
+            call = fused(use.formula, self.choice.options.any_device, use.without_gradients)
             uses.append((use, self.use([use.formula.op], use.facts), self.refer(call)))
         return run.rewritten(uses) if uses else lines
 

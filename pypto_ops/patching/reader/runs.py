@@ -130,16 +130,20 @@ class Use:
     facts: list[Fact]
     # The lines that give a second result to a variable, and so must wait for the op.
     waiting: list[int]
-    # Whether other code gets hold of the second result. Its gradient would then lack the part that
-    # flows inside the op, so the op serves only where there is none.
-    is_shown: bool
+    # Whether the op serves only calls without gradients. That is so if other code gets hold of the
+    # second result, whose gradient would lack the part that flows inside the op; or if it writes to
+    # an operand, which the op's backward may need where stock's does not.
+    without_gradients: bool
 
 
 class Run:
-    """The lines of a run. `live` is what later code may read, and `cells` what closures may."""
+    """The lines of a run. Later code may read what is `live`, and write to what is `written`."""
 
-    def __init__(self, run: list[ast.stmt], reader: Reader, live: Live, cells: set[str]) -> None:
-        self.lines, self.live, self.cells = _flatten(run, reader.own), live, cells
+    def __init__(self, run: list[ast.stmt], reader: Reader, live: Live, written: set[str]) -> None:
+        self.lines, self.live = _flatten(run, reader.own), live
+        # The variables that closures may read at any time.
+        self.cells = set(reader.function.__code__.co_cellvars)
+        self.written: set[Term] = set()
         # For each line, its value and the lines whose results it reads.
         self.values: list[Term] = []
         self.reads: list[set[int]] = []
@@ -154,6 +158,8 @@ class Run:
             if names:
                 reader.assign(line)
             self.values.append(reader.variables[names[0]] if names else Term(EFFECT))
+            if written & {*names, getattr(line.value, "id", None)}:
+                self.written.add(self.values[-1])
             for name in names:
                 self.setters[name] = place
                 if name.startswith(_TEMPORARY):
@@ -190,7 +196,7 @@ class Run:
     def _second_result(
         self, shared: int, end: int, group: set[int]
     ) -> tuple[list[int], bool] | None:
-        """Return a `Use`'s `waiting` and `is_shown`, or None if it is needed before the op runs."""
+        """Return the lines that wait for it and whether it is shown, or None if they cannot."""
         holders, waiting, is_shown = {shared}, [], False
         for place in range(shared + 1, len(self.lines)):
             if place in group or not self.reads[place] & holders:
@@ -244,7 +250,8 @@ class Run:
                 return None
             facts += between
         names = [self.names[value] for value in results]
-        return Use(formula, sorted(group), given, names, facts, *second)
+        is_written = not self.written.isdisjoint(match.met[each] for each in operands.values())
+        return Use(formula, sorted(group), given, names, facts, second[0], second[1] or is_written)
 
     def uses(self, formulas: list[Formula]) -> Iterator[Use]:
         """Yield the formulas that fit, the last and largest first. No two share a line."""

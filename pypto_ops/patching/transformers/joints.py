@@ -26,8 +26,9 @@ from pypto_ops.patching.transformers.upstream import UnknownCode
 
 MIXERS = "self_attn", "linear_attn"
 CACHE_NAMES = "cache", "past_key_values", "cache_params"
-# Keywords that reach a layer, and that neither SDPA nor the delta rule looks at.
+# Keywords that reach a layer, and that make no difference to one token or to a step with a mask.
 IDLE_KEYWORDS = {"position_ids", "use_cache", "output_hidden_states", "output_router_logits"}
+IDLE_KEYWORDS |= {"is_causal"}
 
 
 def _role(name: str) -> str:

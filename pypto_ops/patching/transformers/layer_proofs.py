@@ -56,7 +56,8 @@ class Half:
                 if own_attribute(proof, "w") != "weight":
                     break
                 self.style, self.eps[name] = style, own_attribute(proof, "eps")
-                self.facts += proof.facts
+                cls = declared_class(type(owner.value._modules[name]))
+                self.facts += [*proof.facts, *guards.no_property(cls, "weight", self.eps[name])]
                 return
         label = label_of(f"{owner.path}.{name}")
         raise Unreadable(f"its {label} is not a norm that the blocks compute")
@@ -132,6 +133,7 @@ def _delta(layer: Term) -> Half:
     module = half.add_child(layer)
     forward = declared_class(type(module.value)).forward
     half.facts += _delta_facts("Qwen3_5GatedDeltaNet.forward", forward, module)
+    half.facts += guards.no_property(nn.Conv1d, "weight", "bias")
     half.add_norm(layer, "input_layernorm")
     half.add_norm(module, "norm", spellings.gated_norm, "gate")
     return half
