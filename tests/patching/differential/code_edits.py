@@ -350,7 +350,7 @@ def attention_function_reloaded(scene):
     _reload(scene, change, sdpa_attention.sdpa_attention_forward)
 
 
-@edit("keys")
+@edit("keys", "rows")
 def helper_of_the_attention_function(scene):
     scene.replace(sdpa_attention, "use_gqa_in_sdpa", lambda *args, **kwargs: False)
     _bend(scene, sdpa_attention, "repeat_kv")
