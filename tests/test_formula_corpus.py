@@ -164,6 +164,23 @@ def test_a_users_op_is_reported_trains_and_survives_a_pickle():
     assert skipped == ("", "scaled_mish", "none of its code computes the op's reference")
 
 
+def test_a_users_op_leaves_calls_whose_results_it_would_change():
+    class Rectified(nn.Module):
+        def forward(self, x, w):
+            return F.relu(x @ w), x / (1 + x.abs())
+
+    op = pypto_ops.define_op(
+        "corpus::rectified(Tensor x, Tensor w) -> Tensor", reference=lambda x, w: F.relu(x @ w)
+    )
+    pypto_ops.patch(model := Rectified(), [op, softsign], strict=True)
+    x = torch.randn(4, 4)
+    with AllCalls() as calls:
+        assert model(x.T, x)[1].stride() == x.T.stride()
+        with torch.autocast("cpu"):
+            assert model(x, x)[0].dtype == torch.bfloat16
+    assert calls.counts == {"rectified": 1, "softsign": 1}
+
+
 def test_the_backend_takes_a_users_op():
     torch.compiler.reset()
     stock, x = Soft(), torch.randn(3, 8)
@@ -178,6 +195,7 @@ def test_the_backend_takes_a_users_op():
     [
         ("branches(Tensor x) -> Tensor", lambda x: x * 2 if x.dim() else x * 3, "not one formula"),
         ("ignores(Tensor x, Tensor y) -> Tensor", lambda x, y: x * 2, "does not use y"),
+        ("drops(Tensor x) -> Tensor", lambda x: F.dropout(x) * 2, "is random"),
         ("writes(Tensor(a!) x) -> ()", lambda x: x.zero_(), "writes to an argument"),
     ],
 )

@@ -1,17 +1,22 @@
 """The formula of an op from `define_op`, which is its reference."""
 
 import functools
+import re
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pypto_ops.core.op import OPS, Op
+from pypto_ops.core.op import OPS, Op, tensors_in
 from pypto_ops.formulas.formula import Formula
 from pypto_ops.formulas.operands import PLAIN_TENSORS, is_ordinary
 from pypto_ops.formulas.terms import Term
 
 _SCALARS = {"float": (float, int), "int": (int,), "bool": (bool,), "str": (str,)}
+_RANDOM = re.compile("dropout|^rand|bernoulli|normal$|multinomial|poisson|rrelu|gumbel")
+# Terms that no device's autocast changes.
+_UNCAST = {"operand", "known", "attribute", "tuple", "to", "add", "sub", "mul", "div", "neg", "abs"}
+_UNCAST |= {"sigmoid", "tanh", "silu", "clamp", "relu", "F.relu", "sqrt"}
 _SCALARS["number"] = _SCALARS["float"]
 
 
@@ -38,21 +43,24 @@ def _fits(op: Op, kind: str, value: Any) -> bool:
     return isinstance(value, _SCALARS.get(kind, torch.dtype))
 
 
+def _layout(results: Any) -> list[Any]:
+    return [(x.dtype, x.shape, x.squeeze().stride()) for x in tensors_in(results)]
+
+
 @functools.lru_cache(maxsize=1024)
 def _accepts(op: Op, *outline: Any) -> bool:
-    """Tell whether the op's own checks pass. They may be stricter than its reference."""
+    """Tell whether the op's own checks pass, and its results are laid out as the reference's."""
     args = [
-        torch.empty(each[0], dtype=each[1], device="meta") if is_tensor else each
+        torch.empty_strided(*each[:2], dtype=each[2], device="meta") if is_tensor else each
         for is_tensor, each in outline
     ]
     try:
-        op.fake(*args)
+        return _layout(op.fake(*args)) == _layout(op.reference(*args))
     except (IndexError, RuntimeError, TypeError, ValueError):
         return False
-    return True
 
 
-def _takes(op: Op, kinds: list[str], args: tuple[Any, ...]) -> bool:
+def _takes(op: Op, kinds: list[str], is_pointwise: bool, args: tuple[Any, ...]) -> bool:
     if not all([_fits(op, kind, value) for kind, value in zip(kinds, args, strict=True)]):
         return False
     tensors = [x for x in args if isinstance(x, Tensor)]
@@ -60,10 +68,14 @@ def _takes(op: Op, kinds: list[str], args: tuple[Any, ...]) -> bool:
         return False
     if any([x.device != tensors[0].device for x in tensors]):
         return False
+    # Autocast may change the dtype of other steps, and does not look inside an op.
+    if torch.is_autocast_enabled(tensors[0].device.type) and not is_pointwise:
+        return False
     if torch.compiler.is_compiling() or any(type(x) not in PLAIN_TENSORS[:2] for x in tensors):
-        return True  # Sizes may be symbols here, and tracing runs the checks itself.
+        # Sizes may be symbols here, and tracing runs the op's checks itself.
+        return all([x.is_contiguous() for x in tensors])
     outline = (
-        (True, (x.shape, x.dtype))
+        (True, (x.shape, x.stride(), x.dtype))
         if isinstance(x, Tensor)
         else (False, tuple(x) if isinstance(x, list) else x)
         for x in args
@@ -71,10 +83,11 @@ def _takes(op: Op, kinds: list[str], args: tuple[Any, ...]) -> bool:
     return _accepts(op, *outline)
 
 
-def _holds(term: Term, part: Term, seen: set[Term]) -> bool:
-    fresh = [arg for arg in term.args if arg not in seen]
-    seen.update(fresh)
-    return term is part or any(_holds(arg, part, seen) for arg in fresh)
+def _parts(term: Term, found: set[Term]) -> set[Term]:
+    found.add(term)
+    for arg in (arg for arg in term.args if arg not in found):
+        _parts(arg, found)
+    return found
 
 
 def _formula(op: Op, fixed: dict[str, Any]) -> Formula:
@@ -96,7 +109,7 @@ def _formula(op: Op, fixed: dict[str, Any]) -> Formula:
         overload.name(),
         lambda *operands: op.reference(*whole(operands)),
         use,
-        lambda *operands: _takes(op, kinds, whole(operands)),
+        lambda *operands: _takes(op, kinds, is_pointwise, whole(operands)),
         names,
     )
     try:
@@ -105,8 +118,12 @@ def _formula(op: Op, fixed: dict[str, Any]) -> Formula:
         raise ValueError(f"its reference is not one formula for all inputs ({error})") from error
     if root.op in ("operand", "known"):
         raise ValueError("its reference computes nothing")
+    parts = _parts(root, set())
+    if any(_RANDOM.search(part.op) for part in parts):
+        raise ValueError("its reference is random")
+    is_pointwise = all(part.op in _UNCAST for part in parts)
     for name, operand in operands.items():
-        if not _holds(root, operand, set()):
+        if operand not in parts:
             raise ValueError(f"its reference does not use {name}")
     return formula
 

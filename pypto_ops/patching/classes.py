@@ -14,12 +14,15 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from torch import nn
+
 from pypto_ops.patching.reach import reaches
 from pypto_ops.patching.reader import source
 
 # The attribute in which a subclass of ours names its stock class.
 _STOCK = "_pypto_stock"
 _ABSENT = object()
+_OWN_TO_A_CLASS = "__abstractmethods__", "__bases__", "__slotnames__", "_abc_impl"
 
 
 def is_wrapper(cls: type) -> bool:
@@ -162,7 +165,7 @@ def _metaclass(base: Any) -> Any:
 
         def __setattr__(sub, name: str, value: Any) -> None:
             cls = vars(sub).get(_STOCK)
-            if cls is None or name in ("__abstractmethods__", "__slotnames__", "_abc_impl"):
+            if cls is None or name in _OWN_TO_A_CLASS:
                 super().__setattr__(name, value)
             else:
                 _assign(sub, name, value)
@@ -175,6 +178,15 @@ def _metaclass(base: Any) -> Any:
                 # `mock.patch` deletes what it took to be inherited, and means the old value.
                 old = _REPLACED[cls, name].pop() if _REPLACED.get((cls, name)) else _ABSENT
                 delattr(cls, name) if old is _ABSENT else setattr(cls, name, old)
+
+        def __instancecheck__(sub, instance: object) -> bool:
+            cls = sub.__dict__.get(_STOCK)
+            return super().__instancecheck__(instance) if cls is None else isinstance(instance, cls)
+
+        def __subclasscheck__(sub, other: type) -> bool:
+            if (cls := sub.__dict__.get(_STOCK)) is None:
+                return super().__subclasscheck__(other)
+            return cls in other.__mro__
 
         def __eq__(sub, other: object) -> bool:
             return sub is other or vars(sub).get(_STOCK, _ABSENT) is other
@@ -192,8 +204,18 @@ def _metaclass(base: Any) -> Any:
     return StandsForStock
 
 
-def names_of(cls: type) -> dict[str, Any]:
-    return {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+def derived(cls: Any, members: dict[str, Any], metaclass: Any = None) -> Any:
+    """Return a subclass with the name of `cls`, without calling its `__init_subclass__`. That may
+    register the class, want arguments, or wrap its forward."""
+    members = {
+        key: getattr(cls, key) for key in ("__module__", "__qualname__", "__doc__")
+    } | members
+    try:
+        sub = type.__new__(metaclass or type(cls), cls.__name__, (nn.Module,), members)
+        sub.__bases__ = (cls,)
+    except TypeError:  # The instances of `cls` have slots.
+        return (metaclass or type(cls))(cls.__name__, (cls,), members)
+    return sub
 
 
 @functools.cache
@@ -201,12 +223,7 @@ def subclass(cls: Any, reduce: Callable[..., Any]) -> Any:
     """Return our subclass of `cls`, whose instances are pickled by `reduce`."""
     meta: Any = type(cls)
     meta = meta if hasattr(meta, "_pypto_metaclass") else _metaclass(meta)
-    sub = meta(cls.__name__, (cls,), names_of(cls) | {"__reduce_ex__": reduce})
-    # `__init_subclass__` may have given it a forward, which would hide later changes to stock's.
-    if "forward" in vars(sub):
-        del sub.forward
-    sub._pypto_stock = cls
-    return sub
+    return derived(cls, {"__reduce_ex__": reduce, _STOCK: cls}, meta)
 
 
 # FSDP2's classes, by their bases and the forward that they were made over.

@@ -6,7 +6,6 @@ and its parent's rewritten code calls it through `call`.
 
 import ast
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -29,13 +28,12 @@ from pypto_ops.patching.rule import Choice, Options, Rule
 MARK = "_pypto_ops"
 # Marks the code that calls such layers. Unlike an op, it is not chosen or reported.
 CALLS = "calls of torch's layers"
-# Under this key a copy notes the layers that it hands to other code.
-HANDED = "handed layers"
 
 _OPS = {nn.Linear: ("linear", torchao.OP), nn.RMSNorm: ("rms_norm",)}
-_CONTAINERS = nn.ModuleList, nn.ModuleDict
-_PRODUCTS = fused(LINEAR, False), fused(LINEAR, True)
-_NORMS = fused(BUILT_IN_RMS_NORM, False), fused(BUILT_IN_RMS_NORM, True)
+_SEQUENTIAL = nn.Sequential.forward if source.is_torchs(nn.Sequential.forward) else None
+# Each by whether its op was named.
+_PRODUCTS = {is_named: fused(LINEAR, is_named) for is_named in (False, True)}
+_NORMS = {is_named: fused(BUILT_IN_RMS_NORM, is_named) for is_named in (False, True)}
 
 
 def kind_of(module: nn.Module) -> Any:
@@ -70,9 +68,15 @@ def is_adapter(module: Any) -> bool:
 
 
 def _base(module: nn.Module) -> Any:
-    while "base_layer" in module._modules:
-        module = module._modules["base_layer"]  # type: ignore[assignment]
+    """Return the layer under PEFT's adapters, and under its wrapper of `modules_to_save`."""
+    for name in ("base_layer", "original_module"):
+        if (inner := module._modules.get(name)) is not None:
+            return _base(inner)
     return module
+
+
+def is_marked(module: Any) -> bool:
+    return isinstance(module, nn.Module) and MARK in vars(_base(module))
 
 
 def _product(mark: Any, x: Any, weight: Any, bias: Any = None) -> Tensor | None:
@@ -103,8 +107,13 @@ class _Redirect(torch.overrides.TorchFunctionMode):
 @functools.lru_cache(maxsize=1)
 def _caller(linear_fails: Any, norm_fails: Any) -> Any:
     def call(m: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not (args and isinstance(m, nn.Module)):
+        if not isinstance(m, nn.Module):
             return m(*args, **kwargs)
+        if type(m) is nn.Sequential and len(args) == 1 and not kwargs and _is_plain_slice(m):
+            (x,) = args
+            for part in m:
+                x = call(part, x)
+            return x
         layer = m if MARK in m.__dict__ else _base(m)
         if (mark := layer.__dict__.get(MARK)) is None or "quantization_scheme" in layer.__dict__:
             return m(*args, **kwargs)
@@ -123,7 +132,7 @@ def _caller(linear_fails: Any, norm_fails: Any) -> Any:
             else:
                 result = _NORMS[mark[1]](args[0], m.normalized_shape, _own(m, "weight"), m.eps)
             return m(*args) if result is None else result
-        if not is_ordinary(args[0]):
+        if not is_ordinary(args[0] if args else kwargs.get("input")):
             return m(*args, **kwargs)
         with _Redirect(layer):
             return m(*args, **kwargs)
@@ -134,6 +143,11 @@ def _caller(linear_fails: Any, norm_fails: Any) -> Any:
 def caller() -> Any:
     """Return a function that calls a module with some arguments, on our op if that is marked."""
     return _caller(stock_check(nn.Linear).fails, stock_check(nn.RMSNorm).fails)
+
+
+def _is_plain_slice(m: nn.Sequential) -> bool:
+    """A slice of a patched `nn.Sequential` is a stock one."""
+    return nn.Sequential.forward is _SEQUENTIAL and _is_bare(m, nn.Sequential)
 
 
 def _own(m: nn.Module, name: str) -> Any:
@@ -148,11 +162,19 @@ def _is_bare(m: nn.Module, cls: type) -> bool:
     return not (guards.why_called(m, cls) or guards.why_every_call_is_seen())
 
 
+def call_forward(m: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stand in for `m.forward(...)`, which runs no hooks."""
+    if not is_marked(m) or "quantization_scheme" in _base(m).__dict__:
+        return m.forward(*args, **kwargs)
+    with _Redirect(_base(m)):
+        return m.forward(*args, **kwargs)
+
+
 class _CallsOfBase(Rule):
     def swap(self, copy: Copy, node: ast.Call | ast.Subscript) -> ast.expr | None:
         match node:
             case ast.Call(ast.Attribute(ast.Name("self"), "base_layer")):
-                return _routed(copy, node)
+                return routed(copy, node)
         return None
 
 
@@ -178,82 +200,10 @@ def forget() -> None:
     _ADAPTERS.clear()
 
 
-def _routed(copy: Copy, call: ast.Call) -> ast.Call:
+def routed(copy: Copy, call: ast.Call) -> ast.Call:
     copy.use([CALLS])
     call.args, call.func = [call.func, *call.args], source.expression(copy.refer(caller()), call)
     return call
-
-
-def _is_marked(module: Any) -> bool:
-    return isinstance(module, nn.Module) and MARK in vars(_base(module))
-
-
-def _holds_marked(module: Any) -> bool:
-    children = module.children() if isinstance(module, _CONTAINERS) else ()
-    return any(_is_marked(child) or _holds_marked(child) for child in children)
-
-
-def _child(copy: Copy, node: ast.AST) -> tuple[str, Any]:
-    """Return the name and the module for code such as `self.a.b`, or else no module."""
-    match node:
-        case ast.Name("self"):
-            return "", copy.module
-        case ast.Attribute(owner, name):
-            path, parent = _child(copy, owner)
-            return f"{path}.{name}".lstrip("."), getattr(parent, "_modules", {}).get(name)
-    return "", None
-
-
-def _indirect(copy: Copy) -> Iterator[str]:
-    """Yield the layers and containers that a method may call through a variable or an index."""
-    for node in ast.walk(copy.tree):
-        match node:
-            case ast.For(iter=held) | ast.comprehension(iter=held):
-                # Such as `self.layers[:n]`, `enumerate(self.layers)` or `self.layers.items()`.
-                parts = list(ast.walk(held))
-                is_own = ast.unparse(held) in ("self", "enumerate(self)")
-                if is_own and any(map(_is_marked, copy.module.children())):  # type: ignore[union-attr]
-                    yield ""
-            case ast.Subscript(held) | ast.Assign(value=held):
-                parts = [held.body, held.orelse] if isinstance(held, ast.IfExp) else [held]
-            case _:
-                continue
-        for path, module in (_child(copy, part) for part in parts):
-            if path and (_is_marked(module) or _holds_marked(module)):
-                yield path
-
-
-class Calls(Rule):
-    """Sends a module's calls of its marked layers through `call`."""
-
-    def is_chosen(self, options: Options) -> bool:
-        return True
-
-    def edit(self, copy: Copy) -> None:
-        if copy.module is None:
-            return
-        indirect = set(_indirect(copy))
-        called, handed = set[str](), set[str]()
-        own = source.own_names(copy.inner.__code__)
-        for node in ast.walk(copy.tree):
-            if isinstance(node, ast.Call):
-                given = *node.args, *(each.value for each in node.keywords)
-                handed.update(_child(copy, arg)[0] for arg in given)
-                path, module = _child(copy, node.func)
-                is_variable = isinstance(node.func, ast.Name) and node.func.id in own - {"self"}
-                if path and _is_marked(module):
-                    called.add(path)
-                elif indirect and (is_variable or isinstance(node.func, ast.Subscript)):
-                    called |= indirect
-                else:
-                    continue
-                node.calls_leaf = True  # type: ignore[attr-defined]
-        copy.notes.setdefault(CALLS, set()).update(called)
-        copy.notes[HANDED] = handed
-
-    def swap(self, copy: Copy, node: ast.Call | ast.Subscript) -> ast.expr | None:
-        is_wanted = isinstance(node, ast.Call) and hasattr(node, "calls_leaf")
-        return _routed(copy, node) if is_wanted else None  # type: ignore[arg-type]
 
 
 def why_not_redirected(layer: nn.Module) -> str | None:

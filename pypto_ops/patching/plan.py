@@ -1,8 +1,9 @@
 """Works out the methods that a module gets when it is patched. Like modules share one plan."""
 
+import ast
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -55,7 +56,9 @@ class Plan:
         self.failures: dict[str, Unreadable] = {}
         self.unreadable: str | None = None
         if _can_be_subclassed(module):
-            self._add_methods(module)
+            self.unreadable = _why_no_subclass(self.stock)
+            if self.unreadable is None:
+                self._add_methods(module)
 
     def _add_methods(self, module: nn.Module) -> None:
         whole: tuple[str, Replacement] | None = None
@@ -126,25 +129,58 @@ def _can_be_subclassed(module: nn.Module) -> bool:
     return not (is_torchs or is_generated or leaves.kind_of(module))
 
 
+def _own_functions(cls: type) -> Iterator[tuple[str, FunctionType]]:
+    """Yield the methods that are the model's own code and not a library's."""
+    for base in cls.__mro__:
+        for name, member in vars(base).items():
+            if isinstance(member, FunctionType) and name != "__init__":
+                is_parents = base.__module__ == _TORCH_PARENTS[1]
+                if (
+                    is_parents
+                    or name == "_apply_gate"
+                    or not source.is_library(source.stock(member))
+                ):
+                    yield name, member
+
+
 def _own_methods(cls: type) -> list[str]:
-    """Return `forward`, and the methods that are the model's own code and not a library's."""
-    own = (
-        name
-        for base in cls.__mro__
-        for name, member in vars(base).items()
-        if isinstance(member, FunctionType) and not name.startswith("__")
-        if not source.is_library(source.stock(member)) or name == "_apply_gate"
-    )
-    return ["forward", *own]
+    names = (name for name, _ in _own_functions(cls))
+    return ["forward", *(name for name in names if not name.startswith("__") or name == "__call__")]
+
+
+def _why_no_subclass(cls: type) -> str | None:
+    """Under any subclass, `super(type(self), self)` would find the same method again."""
+    for name, function in _own_functions(cls):
+        names = set(inspect.unwrap(function).__code__.co_names)
+        if "super" in names and names & {"type", "__class__"} and _asks_own_type(function):
+            return f"its {name} calls super with its own type"
+    return None
+
+
+def _asks_own_type(function: FunctionType) -> bool:
+    try:
+        tree = source.definition(source.layers(function)[-1])
+    except Unreadable:
+        return True
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args)
+    supers = (call for call in calls if getattr(call.func, "id", "") == "super")
+    return any(not isinstance(call.args[0], ast.Name) for call in supers)
 
 
 def _is_called(module: nn.Module, name: str) -> bool:
     """Anyone may call a public method, and transformers calls `_apply_gate` from outside."""
-    if not name.startswith("_") or name == "_apply_gate":
+    if not name.startswith("_") or name in ("_apply_gate", "__call__"):
         return True
-    public = (each for each in _own_methods(declared_class(type(module))) if each[0] != "_")
+    public = (
+        each
+        for each in _own_methods(declared_class(type(module)))
+        if each[0] != "_" or each == "__call__"
+    )
     methods = (inspect.getattr_static(module, each) for each in public)
-    return any(reaches(each, lambda f: name in f.__code__.co_names, module) for each in methods)
+    return any(
+        reaches(each, lambda f: name in (f.__name__, *f.__code__.co_names), module)
+        for each in methods
+    )
 
 
 def method_for(standing: Standing) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from pypto_ops.patching import leaves, rules
+from pypto_ops.patching import leaf_calls, leaves, rules
 from pypto_ops.patching.plan import Plan, plan_for
 from pypto_ops.patching.rule import PLAN, Choice, Options, Rule
 from pypto_ops.patching.transformers import packing
@@ -62,7 +62,11 @@ def _why_uncalled(name: str, modules: Mapping[str, nn.Module]) -> str | bool:
     nearest: str | bool = False
     for depth in reversed(range(len(steps) if name else 0)):
         parent = modules[".".join(steps[:depth])]
-        is_holder = leaves.is_adapter(parent) or isinstance(parent, (nn.ModuleList, nn.ModuleDict))
+        is_holder = (
+            leaves.is_marked(parent)
+            or leaves.is_adapter(parent)
+            or isinstance(parent, (nn.ModuleList, nn.ModuleDict))
+        )
         if (is_holder or isinstance(parent, nn.Sequential)) and depth + 1 in stands_for:
             stands_for.add(depth)
         if is_holder:
@@ -85,7 +89,7 @@ def _why_parent_lacks_it(parent: nn.Module, paths: set[str]) -> str | bool:
         return plan.unreadable
     if any(paths & notes.get(leaves.CALLS, set()) for notes in plan.notes.values()):
         return "its parent is not patched; call patch"
-    is_handed = any(paths & notes.get(leaves.HANDED, set()) for notes in plan.notes.values())
+    is_handed = any(paths & notes.get(leaf_calls.HANDED, set()) for notes in plan.notes.values())
     return "its parent hands it to other code" if is_handed else True
 
 

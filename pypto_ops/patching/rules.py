@@ -4,7 +4,7 @@ import functools
 
 from pypto_ops.formulas import custom
 from pypto_ops.formulas.table import FORMULAS
-from pypto_ops.patching import formula_rules, leaves
+from pypto_ops.patching import formula_rules, leaf_calls
 from pypto_ops.patching.quantized import compressed, torchao
 from pypto_ops.patching.rule import Choice, Options, Rule
 from pypto_ops.patching.transformers import (
@@ -45,7 +45,7 @@ _BY_NAME: list[Rule] = [
     blocks.Blocks(),
 ]
 OPS = list(dict.fromkeys(rule.op for rule in _BY_NAME))
-RULES = [*_BY_NAME, loss_proof.FusedLoss(), packing.Packing(), leaves.Calls()]
+RULES = [*_BY_NAME, loss_proof.FusedLoss(), packing.Packing(), leaf_calls.Calls()]
 
 
 def choose(options: Options) -> Choice:

@@ -47,11 +47,18 @@ def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
         reaches(vars(module)[name], rebind_closure, module)
 
 
-def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+def _reduce(module: Any, protocol: int) -> Any:
     # No code is stored: a copy is read anew, with the transformers that loads it.
-    state = dict(module.__getstate__())
-    options = state.pop(PLAN).options if PLAN in state else Options(())
-    return restore, (declared_class(type(module)), *options), state
+    cls, plan = declared_class(type(module)), vars(module).get(PLAN)
+    bare = object.__new__(cls)
+    vars(bare).update({name: value for name, value in vars(module).items() if name != PLAN})
+    # A class that has its own way to be stored keeps that, and so its copies are stock.
+    if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:
+        return bare.__reduce_ex__(protocol)
+    if not isinstance(state := module.__getstate__(), dict):
+        return object.__new__, (cls,), bare.__getstate__()
+    state = {name: value for name, value in state.items() if name != PLAN}
+    return restore, (cls, *(plan.options if plan else Options(()))), state
 
 
 def install(module: nn.Module, held: Held) -> None:
@@ -125,7 +132,7 @@ def _loading(cls: Any, options: Options) -> Any:
         elif mark := leaves.mark_for(module, options):
             install(module, mark)
 
-    return type(cls)(cls.__name__, (cls,), classes.names_of(cls) | {"__setstate__": set_state})
+    return classes.derived(cls, {"__setstate__": set_state})
 
 
 def restore(cls: Any, ops: tuple[str, ...], any_device: bool) -> nn.Module:

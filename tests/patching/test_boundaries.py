@@ -7,7 +7,6 @@ import torch
 import transformers
 
 import pypto_ops
-from pypto_ops.patching.transformers import unpacking
 
 LENGTHS = 3, 2, 3
 POSITIONS = torch.tensor([[0, 1, 2, 0, 1, 0, 1, 2]])
@@ -146,15 +145,17 @@ def test_every_output_is_packed_again(pair, close):
     close(*outputs)
 
 
-def test_short_documents_are_not_padded_to_the_longest(pair, close, monkeypatch):
-    stock, model = pair("qwen3_5", [])
-    lengths, batches, split = (100, *[1] * 60, 7, 9), [], unpacking._batches
-    monkeypatch.setattr(
-        unpacking, "_batches", lambda *args: batches.extend(split(*args)) or batches
-    )
-    positions = torch.cat(list(map(torch.arange, lengths)))[None]
-    close(model(row(176), position_ids=positions).logits, alone(stock, lengths))
-    assert sum(batch.columns.numel() for batch in batches) <= 4 * 176
+def test_short_documents_are_not_padded_to_the_longest_nor_run_twice(pair, close):
+    (stock, model), shapes = pair("qwen3_5", []), []
+    model.model.layers[0].register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+    lengths = 100, 7, 9, *[1] * 200
+    tokens = torch.cat([row(116), torch.arange(200)[None] % 3], 1)
+    logits = model(tokens, position_ids=torch.cat(list(map(torch.arange, lengths)))[None]).logits
+    parts = (stock(part).logits for part in tokens[:, :119].split(lengths[:6], 1))
+    expected = torch.cat(list(parts), 1)
+    close(logits, expected[:, [*range(116), *(116 + i % 3 for i in range(200))]])
+    assert sum(shape[0] for shape in shapes) == 6
+    assert sum(shape[0] * shape[1] for shape in shapes) <= 256
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
@@ -184,12 +185,12 @@ def test_attention_that_is_not_causal_stays_so(by_config, pair, close):
     declared = {"cu_seq_lens_q": torch.tensor([0, 8])}
     close(model(row(), **declared).logits, stock(row(), **declared).logits)
     torch.compiler.reset()
-    ours, theirs = (
-        torch.compile(each, backend="eager")(row(), position_ids=torch.arange(8)[None]).logits
-        for each in (model, stock)
-    )
+    compiled = [torch.compile(each, backend="eager") for each in (model, stock)]
+    for is_causal in (True, False):
+        for layer in (*stock.model.layers, *model.model.layers):
+            layer.self_attn.is_causal = is_causal
+        close(*(each(row(), position_ids=torch.arange(8)[None]).logits for each in compiled))
     torch.compiler.reset()
-    close(ours, theirs)
 
 
 def test_another_librarys_attention_gets_the_mask_that_stock_makes(pair, monkeypatch):
@@ -202,3 +203,23 @@ def test_another_librarys_attention_gets_the_mask_that_stock_makes(pair, monkeyp
     monkeypatch.setitem(table._global_mapping, "sdpa", attend)
     pair()[1](row(), seq_idx=INDEX)
     assert seen == [None, None]
+
+
+class Squared(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.relu(x) ** 2
+
+
+class Summed(torch.nn.Module):
+    def forward(self, x):
+        return x + x.cumsum(1) / 8
+
+
+@pytest.mark.parametrize(("activation", "rows"), [(Squared, 1), (Summed, 3)])
+def test_a_users_module_is_unpacked_only_if_it_may_mix_tokens(activation, rows, pair, close):
+    (stock, model), seen = pair("llama"), []
+    for each in (stock, model):
+        each.model.layers[0].mlp.act_fn = activation()
+    model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
+    close(model(row(), position_ids=POSITIONS).logits, alone(stock))
+    assert seen == [rows]

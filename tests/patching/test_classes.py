@@ -4,8 +4,10 @@ import copy
 import functools
 import inspect
 import pickle
+from typing import ClassVar
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
@@ -125,7 +127,7 @@ def test_layers_in_containers(calls, close):
             x = self.first(x)
             for layer in self.rest:
                 x = layer(x)
-            return self.heads["a"](x) + nn.Sequential(self.handed)(x) @ self.read.weight
+            return self.heads["a"](x) + next(map(self.handed, [x])) @ self.read.weight
 
     stock, x = Tower(), torch.randn(2, 4)
     report = pypto_ops.patch(model := copy.deepcopy(stock))
@@ -150,3 +152,102 @@ def test_strict_does_not_ask_for_ops_that_a_model_has_no_use_for(family):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 32}
     report = pypto_ops.patch(cls(cls.config_class(**sizes)), strict=True)
     assert {"attention", "linear"} <= {entry.op for entry in report.patched}
+
+
+STYLES = """
+import torch
+from torch import nn
+
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(4, 4)
+        self.net = nn.Sequential(nn.Tanh(), nn.Linear(4, 4))
+    def forward(self, x):
+        return self.net(self.a(x))
+    first = property(lambda self: self.a)
+
+def run(module, x):
+    return module.a(x)
+
+class Mine(Base):
+    {}
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        ("def forward(self, x): return self.net(getattr(self, 'a')(x))", None),
+        ("def forward(self, x): return sum(part(x) for part in self.children())", None),
+        ("def forward(self, x): return self.net[:2](self.first(x))", None),
+        ("def forward(self, x): return self.net[1](self.a.forward(x))", None),
+        ("def forward(me, x): return me.net(me.a(input=x))", None),
+        ("def forward(self, x): return Base.forward(self, x)", None),
+        ("def forward(self, x): return super(Mine, self).forward(x)", None),
+        ("def __call__(self, x): return self.a(self.net(x))", None),
+        ("def forward(self, x): return self.net(run(self, x))", "hands it to other code"),
+        ("def forward(self, x): return super(type(self), self).forward(x)", "its own type"),
+    ],
+)
+def test_ways_to_call_a_layer(code, why, tmp_path, calls, close):
+    (path := tmp_path / "styles.py").write_text(STYLES.format(code))
+    exec(compile(path.read_text(), str(path), "exec"), scope := {"__name__": "styles"})
+    stock, x = scope["Mine"](), torch.randn(2, 4)
+    report = pypto_ops.patch(model := copy.deepcopy(stock))
+    close(model(x), stock(x))
+    assert calls(model, x)["linear"] == len(report.patched) == 2 - bool(why)
+    assert [why in entry.reason for entry in report.skipped] == [True] * bool(why)
+
+
+def test_torchs_transformer_layer(calls):
+    layer = nn.TransformerEncoderLayer(8, 2, 16)
+    assert {entry.module for entry in pypto_ops.patch(layer).patched} == {"linear1", "linear2"}
+    assert calls(layer, torch.randn(3, 2, 8)) == {"linear": 2}
+
+
+class Registered(nn.Module):
+    kinds: ClassVar = {}
+
+    def __init_subclass__(cls, *, kind):
+        cls.kind, Registered.kinds[kind] = kind, cls
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.layer(x)
+
+
+class Plain(Registered, kind="plain"):
+    pass
+
+
+class Remade(Registered, kind="remade"):
+    def __reduce__(self):
+        return Remade, ()
+
+
+class Tupled(Registered, kind="tupled"):
+    def __getstate__(self):
+        return (vars(self),)
+
+    def __setstate__(self, state):
+        vars(self).update(state[0])
+
+
+@pytest.mark.parametrize("cls", [Plain, Remade, Tupled])
+def test_a_classs_own_hooks_for_subclasses_and_pickles(cls, calls):
+    pypto_ops.patch(model := cls(), strict=True)
+    other = pickle.loads(pickle.dumps(model))
+    assert Registered.kinds[model.kind] is Registered.kinds[other.kind] is cls
+    assert isinstance(cls(), type(model))
+    assert calls(model, torch.ones(4)) == {"linear": 1}
+    assert bool(calls(other, torch.ones(4))) == (cls is Plain)
+
+
+def test_a_head_that_peft_saves_keeps_its_op(pair, logits, calls):
+    model = peft.get_peft_model(pair()[1], peft.LoraConfig(modules_to_save=["lm_head"]))
+    assert calls(logits, model)["linear"] == 15
+    assert not pypto_ops.report(model).skipped

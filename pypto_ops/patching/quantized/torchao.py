@@ -46,7 +46,8 @@ def operands(weight: Any, bias: Tensor | None) -> Stored | None:
 
 def product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
     stored = operands(weight, bias) if takes(x) else None
-    return None if stored is None else torch.ops.pypto.quantized_linear(x, *stored)
+    # Even under autocast, torchao gives its input's dtype.
+    return None if stored is None else torch.ops.pypto.quantized_linear(x, *stored).to(x.dtype)
 
 
 class Layers(Rule):

@@ -14,9 +14,10 @@ from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
-from pypto_ops.patching.reader.graph import Reader, label_of
+from pypto_ops.patching.reader.graph import OPERATORS, Reader, label_of
 from pypto_ops.patching.reader.source import Unreadable
 
+_TENSOR_NAMES = frozenset(dir(Tensor))
 _LIBRARIES = ("torch.", "torch_npu.", "transformers.", "kernels.", "math.", "builtins.")
 # These decorators leave a result as it is, unlike `torch.autocast` or `torch.no_grad`.
 _DECORATORS = ("transformers.", "kernels.", "torch._dynamo.", "torch._compile.")
@@ -63,17 +64,19 @@ class _Follower:
         return None
 
     def body(self, function: FunctionType, owner: Term | None) -> None:
-        has_self = owner is not None and source.is_method(function)
-        reader = Reader(function, {"self": owner} if owner and has_self else {})
+        first = source.self_name(function)
+        reader = Reader(function, {first: owner} if owner and first else {})
         for node in (node for line in source.body(function) for node in ast.walk(line)):
             if isinstance(node, ast.Attribute) and not node.attr.startswith("_"):
                 self.tensor_method(node.attr)
+            if operator := OPERATORS.get(type(node)):
+                self.tensor_method(f"__{operator.rstrip('_')}__")
             name = getattr(node, "attr", getattr(node, "id", None))
             if source.root(node) and name not in self.but:
                 self.term(reader.read(node), str(name))
 
     def tensor_method(self, name: str) -> None:
-        if inspect.isroutine(method := getattr(Tensor, name, None)):
+        if name in _TENSOR_NAMES and inspect.isroutine(method := getattr(Tensor, name)):
             if not source.is_torchs(method):
                 raise Unreadable(f"Tensor.{name} was replaced")
             self.facts.append(guards.member(Tensor, name))

@@ -29,7 +29,7 @@ from pypto_ops.patching.reader.source import Unreadable
 # argument that is not None.
 EFFECT, GIVEN = "effect", "given"
 
-_OPERATORS: dict[Any, str] = {
+OPERATORS: dict[Any, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"},
     **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul", ast.USub: "neg"},
     **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.Invert: "invert"},
@@ -163,11 +163,11 @@ class Reader:
             case ast.Attribute(owner, name):
                 return self.attribute(self.read(owner), name)
             case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]) if (
-                type(op) in _OPERATORS
+                type(op) in OPERATORS
             ):
-                return self._operator(_OPERATORS[type(op)], self.read(left), self.read(right))
-            case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
-                return self._operator(_OPERATORS[type(op)], self.read(operand))
+                return self._operator(OPERATORS[type(op)], self.read(left), self.read(right))
+            case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
+                return self._operator(OPERATORS[type(op)], self.read(operand))
             case ast.IfExp(condition, yes, no):
                 test = self.read(condition)
                 if not _is_literal(test):

@@ -73,8 +73,13 @@ class Copy:
     ) -> None:  # fmt: skip
         self.inner, self.facts = source.layers(function)[-1], guards.decorated(function)
         self.choice, self.callers = choice, (*callers, self.inner)
-        self.module = module if source.is_method(self.inner) else None
         self.tree = copy.deepcopy(source.definition(self.inner))
+        first = None if module is None else source.self_name(self.inner)
+        self.module = module if first else None
+        for node in ast.walk(self.tree) if first else ():
+            for field in ("id", "arg"):
+                if getattr(node, field, None) == first and not isinstance(node, ast.keyword):
+                    setattr(node, field, "self")
         self.written = liveness.overwritten(self.tree)
         self.uses: list[Used] = []
         # What rules want to remember of it, by their own keys.
@@ -169,8 +174,12 @@ class Copy:
             if (swapped := rule.swap(self, node)) is not None:
                 return ast.copy_location(swapped, node)
         match node:
-            case ast.Call(ast.Attribute(ast.Call(ast.Name("super"), []), name)):
-                self._swap_inherited(node, name)
+            case ast.Call(ast.Attribute(ast.Call(ast.Name("super"), given), name)):
+                self._swap_inherited(node, given, name)
+            case ast.Call(ast.Attribute(base, name), [ast.Name("self"), *_]) if isinstance(
+                self.read(base).value, type
+            ):
+                self._swap_unbound(node, self.read(base), name)
             case ast.Call(callee):
                 self._swap_helper(node, self.read(callee))
         return node
@@ -184,19 +193,37 @@ class Copy:
             facts += [guards.NOT_KERNELIZED] * hasattr(self.module, "_kernel_funcs")
             call.func = self.instead(call.func, helper.function, helper.uses, facts)
 
-    def _swap_inherited(self, call: ast.Call, name: str) -> None:
-        cell = source.cells(self.inner).get("__class__")
-        if self.module is None or cell is None:
-            return
-        method = getattr(super(cell.cell_contents, type(self.module)), name, None)
-        if isinstance(method, FunctionType) and (helper := self.helper(method, self.module)):
-            inherited = f"super({{0}}, type(self)).{name} is not {{1}}"
-            fact = Fact(inherited, (cell.cell_contents, method), f"its base's {name} was replaced")
-            fails = self.use(helper.uses, [fact, *helper.facts])
-            bound = f"{self.refer(functools.partial)}({self.refer(helper.function)}, self)"
-            call.func = source.expression(f"super().{name} if {fails} else {bound}", call)
+    def _method(self, function: Any) -> "Copy | None":
+        """Return a copy of a base class's method, whose notes count as this one's."""
+        is_method = self.module is not None and isinstance(function, FunctionType)
+        if helper := self.helper(function, self.module) if is_method else None:
             for key, values in helper.notes.items():
                 self.notes.setdefault(key, set()).update(values)
+        return helper
+
+    def _swap_inherited(self, call: ast.Call, given: list[ast.expr], name: str) -> None:
+        if given:
+            named = self.read(given[0])
+            cls, facts = named.value if ast.unparse(given[-1]) == "self" else None, named.needs
+        else:
+            cls, facts = (
+                getattr(source.cells(self.inner).get("__class__"), "cell_contents", None),
+                (),
+            )
+        if not (isinstance(cls, type) and isinstance(self.module, cls)):
+            return
+        method = getattr(super(cls, type(self.module)), name, None)
+        if helper := self._method(method):
+            inherited = f"super({{0}}, type(self)).{name} is not {{1}}"
+            fact = Fact(inherited, (cls, method), f"its base's {name} was replaced")
+            fails = self.use(helper.uses, [*facts, fact, *helper.facts])
+            bound = f"{self.refer(functools.partial)}({self.refer(helper.function)}, self)"
+            call.func = source.expression(f"{ast.unparse(call.func)} if {fails} else {bound}", call)
+
+    def _swap_unbound(self, call: ast.Call, base: Term, name: str) -> None:
+        if helper := self._method(getattr(base.value, name, None)):
+            facts = [*base.needs, guards.member(base.value, name), *helper.facts]
+            call.func = self.instead(call.func, helper.function, helper.uses, facts)
 
 
 def _has_walrus(line: ast.AST) -> bool:

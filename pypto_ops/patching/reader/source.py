@@ -151,13 +151,17 @@ def own_names(code: CodeType) -> set[str]:
     return {name for each in codes for name in (*each.co_varnames, *each.co_cellvars)}
 
 
-def is_method(function: FunctionType) -> bool:
-    """Tell whether the name `self` means a function's first argument wherever it appears."""
-    nodes = list(ast.walk(definition(function)))
-    parameters = [node for node in nodes if isinstance(node, ast.arg) and node.arg == "self"]
-    names = (node for node in nodes if isinstance(node, ast.Name) and node.id == "self")
-    is_first = function.__code__.co_varnames[:1] == ("self",) and len(parameters) == 1
-    return is_first and all(isinstance(name.ctx, ast.Load) for name in names)
+def self_name(function: FunctionType) -> str | None:
+    """Return the name of a function's first argument, if it means that wherever it appears."""
+    if not function.__code__.co_argcount:
+        return None
+    first, nodes = function.__code__.co_varnames[0], list(ast.walk(definition(function)))
+    given = [node.arg for node in nodes if isinstance(node, ast.arg)]
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    is_fixed = all(isinstance(name.ctx, ast.Load) for name in names if name.id == first)
+    # A copy calls it `self`, so nothing else may have that name.
+    is_free = first == "self" or "self" not in (*given, *(name.id for name in names))
+    return first if is_fixed and is_free and given.count(first) == 1 else None
 
 
 def parameters(function: Any) -> list[str]:

@@ -31,14 +31,18 @@ class Documents:
         self.offsets = lengths.scatter_add(1, index + 1, torch.ones_like(index)).cumsum(1)
         self.runs: tuple[Documents, Tensor | None] = None  # type: ignore[assignment]
 
+    def is_single(self) -> Tensor:
+        """Tell for each token whether it is a whole document."""
+        edges = torch.nn.functional.pad(self.starts, (1, 1), value=True)
+        return edges[:, :-1] & edges[:, 1:]
+
     def find_runs(self) -> None:
         """Set `runs` to fewer documents for a delta rule, and the tokens inside them that restart.
 
         The rule has a state for each document, and padding whose positions are all 0 is a document
         a token. So such documents are joined, and the state forgets all at each of their tokens.
         """
-        edges = torch.nn.functional.pad(self.starts, (1, 1), value=True)
-        is_single = edges[:, :-1] & edges[:, 1:]
+        is_single = self.is_single()
         joined = is_single[:, :-1] & is_single[:, 1:]
         restarts = torch.nn.functional.pad(joined, (1, 0))
         is_needed = torch.compiler.is_compiling() or bool(joined.any())

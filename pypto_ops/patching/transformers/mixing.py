@@ -9,13 +9,18 @@ import enum
 import re
 import sys
 from typing import Any
+from weakref import WeakValueDictionary
 
+import torch
 from torch import nn
 
+from pypto_ops.formulas import terms
+from pypto_ops.formulas.terms import Term
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.formula_rules import is_attention
 from pypto_ops.patching.reach import reaches
 from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader.graph import GIVEN, Reader, patched
 from pypto_ops.patching.rule import PLAN
 from pypto_ops.patching.transformers import delta_rule
 from pypto_ops.patching.transformers.mask_makers import MAKERS, MASKED
@@ -41,6 +46,22 @@ _WRAPPERS = "peft.", "torch.distributed.", "torch._dynamo.", "torch.nn.utils.par
 _ATTENTION_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "linear_attention"}
 # These generate text, but let a token see later ones, and their configs do not say so.
 _BIDIRECTIONAL = "cpmant", "xlnet"
+_BY_TOKEN = {
+    GIVEN,
+    "known",
+    "through",
+    "to",
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "pow",
+    "neg",
+    "abs",
+    "exp",
+}
+_BY_TOKEN |= {"sqrt", "rsqrt", "erf", "tanh", "sigmoid", "clamp", "silu", "gelu", "relu", "F.relu"}
+_BY_TOKEN |= {"softplus", "linear"}
 _CROSS = re.compile("cross|encoder_attn|src_attn")
 
 
@@ -75,6 +96,15 @@ def _is_causal(model: Any) -> bool:
     return all(vars(layer).get("is_causal", True) for layer in layers)
 
 
+def _is_by_token(term: Term) -> bool:
+    """Tell whether a value was computed from each token's own features, as an activation's is."""
+    if term.op in ("mean", "sum", "softmax"):
+        return terms.is_number(term.args[1], -1) and _is_by_token(term.args[0])
+    if term.op == "attribute":
+        return term.value == "dtype" or bool(term.path)
+    return term.op in _BY_TOKEN and all(map(_is_by_token, term.args))
+
+
 def _is_understood(module: nn.Module) -> bool:
     cls = declared_class(type(module))
     if isinstance(module, (nn.Linear, nn.Embedding)) or cls.__module__.startswith(_WRAPPERS):
@@ -82,7 +112,9 @@ def _is_understood(module: nn.Module) -> bool:
     if cls.__module__.startswith("torch."):
         place = cls.__module__.rpartition(".")[2]
         return place in _TOKENWISE and not isinstance(module, (nn.MultiheadAttention, nn.GroupNorm))
-    return cls.__module__.startswith("transformers.") and bool(_UNDERSTOOD.search(cls.__name__))
+    if cls.__module__.startswith("transformers."):
+        return bool(_UNDERSTOOD.search(cls.__name__))
+    return _is_by_token(Reader(None, {}).call(patched(module), [Term(GIVEN)], {}))
 
 
 def runs(module: nn.Module, mark: str) -> bool:
@@ -140,8 +172,7 @@ def _is_transformers_attention(form: str | None) -> bool:
     return reaches(table.get(form), lambda f: source.home(f).startswith("transformers."))
 
 
-def way_of(model: Any, is_edited: bool) -> int:
-    """`is_edited` tells whether our copy of the model's forward is about to run."""
+def _way_of(model: Any, is_edited: bool) -> int:
     if not _is_causal(model):
         return Way.AS_STOCK
     form, kinds = (
@@ -163,6 +194,26 @@ def way_of(model: Any, is_edited: bool) -> int:
     return Way.UNPACKED
 
 
-# torch.compile calls it once as it traces. It would recompile for any change that matters here,
-# since it guards the layers themselves.
-way_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
+# The patched models by their ids. An older Dynamo cannot pass a module to a function that it calls.
+_MODELS: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+
+
+def note_model(model: nn.Module, is_on: bool) -> None:
+    _MODELS[id(model)] = model
+
+
+def _traced_way(identity: int, is_edited: bool, *flags: Any) -> int:
+    return _way_of(_MODELS[identity], is_edited)
+
+
+# Dynamo calls it as it traces. It guards the layers' classes and code as it traces those.
+_traced_way._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def way_of(model: Any, is_edited: bool) -> int:
+    """`is_edited` tells whether our copy of the model's forward is about to run."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _way_of(model, is_edited)
+    # Attention does not read these flags once it has a mask. Reading them here adds their guards.
+    flags = [bool(module.__dict__.get("is_causal", True)) for module in model.modules()]
+    return _traced_way(id(model), is_edited, all(flags))

@@ -127,6 +127,9 @@ class Packing(Rule):
         has_decoder = any(map(mixing.is_decoder, module.modules()))
         return has_decoder and not _passes_keywords(declared_class(type(module)))
 
+    def attachment(self, module: nn.Module) -> Callable[[nn.Module, bool], None]:
+        return mixing.note_model
+
     def edit(self, copy: Copy) -> None:
         if copy.module is not None and len(copy.callers) == 1 and mixing.is_decoder(copy.module):
             mask_makers.edit(copy)

@@ -24,15 +24,44 @@ class _Batch(NamedTuple):
     beyond: Tensor
 
 
-def _batches(found: Documents, may_split: bool) -> list[_Batch]:
+class _Layout(NamedTuple):
+    """The batches that a packed one of this `shape` becomes."""
+
+    batches: list[_Batch]
+    shape: torch.Size
+    # For each packed token, the place of its result among those of the batches' real tokens.
+    order: Tensor
+
+
+def _sources(named: dict[str, Any], found: Documents) -> list[int]:
+    """Return for each packed token the one whose result it shares, which is mostly itself.
+
+    Padding whose positions are all 0 is a document a token. Equal ones are run only once.
+    """
+    shape, sources = found.index.shape, list(range(found.index.numel()))
+    given = [x for x in named.values() if isinstance(x, Tensor) and x.dim()]
+    are_words = all(
+        x.dim() == 2 and x.shape[1] == shape[1] and not x.is_floating_point() for x in given
+    )
+    if are_words and not named.get("output_attentions"):
+        keys = torch.stack([x.expand(shape).flatten().long().cpu() for x in given], 1)
+        firsts: dict[tuple[int, ...], int] = {}
+        for place in found.is_single().flatten().nonzero()[:, 0].tolist():
+            sources[place] = firsts.setdefault(tuple(keys[place].tolist()), place)
+    return sources
+
+
+def _layout(found: Documents, sources: list[int], may_split: bool) -> _Layout:
     """Short documents get a batch of their own once padding would be most of the work."""
+    shape = found.index.shape
     spans = [
         (end - start, row, start)
         for row, offsets in enumerate(found.offsets.tolist())
         for start, end in itertools.pairwise(offsets)
-        if end > start
+        if end > start and sources[row * shape[1] + start] == row * shape[1] + start
     ]
-    groups, tokens = [[]], 0  # type: ignore[var-annotated]
+    groups: list[list[tuple[int, int, int]]] = [[]]
+    tokens = 0
     for span in sorted(spans, reverse=True) if may_split else spans:
         group, tokens = groups[-1], tokens + span[0]
         if may_split and group and (len(group) + 1) * group[0][0] > max(2 * tokens, 256):
@@ -47,7 +76,12 @@ def _batches(found: Documents, may_split: bool) -> list[_Batch]:
         steps = torch.arange(max(group)[0], device=rows.device)
         inside = torch.minimum(steps, lengths - 1)
         batches.append(_Batch(rows, starts + inside, steps - inside))
-    return batches
+    places = torch.cat(
+        [(rows * shape[1] + columns)[beyond == 0] for rows, columns, beyond in batches]
+    )
+    order = places.new_empty(len(sources))
+    order[places] = torch.arange(len(places), device=places.device)
+    return _Layout(batches, shape, order[places.new_tensor(sources)])
 
 
 def _unpacked_mask(mask: Any, batch: _Batch, shape: torch.Size) -> Any:
@@ -84,15 +118,16 @@ def _unpacked(name: str, value: Any, batch: _Batch, shape: torch.Size) -> Any:
     return value[rows[:, 0]] if value.shape[0] == shape[0] else value
 
 
-def _packed(name: str, parts: Sequence[Tensor], batches: list[_Batch], shape: torch.Size) -> Any:
+def _packed(name: str, parts: Sequence[Tensor], layout: _Layout) -> Any:
     """Return one of the model's outputs, from each batch's part of it."""
     if not (first := parts[0]).dim():
         return torch.stack(list(parts)).mean()
+    batches, shape, order = layout
     size = batches[0].columns.shape
     is_weights = first.dim() == 4 and ("attentions" in name or first.shape[1] != size[1])
     is_flat = first.dim() == 2 and first.shape[0] == size.numel() and "pooler" not in name
-    values, places = [], []
-    for part, (rows, columns, beyond) in zip(parts, batches, strict=True):
+    values = []
+    for part, (_, columns, beyond) in zip(parts, batches, strict=True):
         if is_weights:
             part = part.movedim(1, 2)
             if "cross" not in name:
@@ -108,38 +143,47 @@ def _packed(name: str, parts: Sequence[Tensor], batches: list[_Batch], shape: to
                 f"this model cannot take a packed batch: its {name or 'output'} is not by token"
             )
         values.append(part[(beyond == 0).to(part.device)])
-        places.append((rows * shape[1] + columns)[beyond == 0])
-    result = torch.cat(values)[torch.cat(places).argsort().to(first.device)]
+    result = torch.cat(values)[order.to(first.device)]
     if is_flat:
         return result
     result = result.unflatten(0, shape)
     return result.movedim(2, 1) if is_weights else result[:, 0] if "pooler" in name else result
 
 
-def _packed_outputs(
-    name: str, parts: Sequence[Any], batches: list[_Batch], shape: torch.Size
-) -> Any:
+def _packed_outputs(name: str, parts: Sequence[Any], layout: _Layout) -> Any:
     """Return what a model returns, with the same structure."""
     if isinstance(first := parts[0], dict):
         fields = {key: [part[key] for part in parts] for key in first}
-        return type(first)(**{k: _packed_outputs(k, v, batches, shape) for k, v in fields.items()})
+        return type(first)(**{k: _packed_outputs(k, v, layout) for k, v in fields.items()})
     if isinstance(first, (tuple, list)):
         items = zip(*parts, strict=True)
-        return type(first)(_packed_outputs(name, item, batches, shape) for item in items)
+        return type(first)(_packed_outputs(name, item, layout) for item in items)
     # A cache would hold the documents in rows that the caller never had.
-    return _packed(name, parts, batches, shape) if isinstance(first, Tensor) else None
+    return _packed(name, parts, layout) if isinstance(first, Tensor) else None
+
+
+def _is_sharded(model: Any) -> bool:
+    """Such a model communicates in each call, so every rank must make the same number of them."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    marks = "_is_fsdp_managed_module", "_is_expert_parallel"
+    if any(vars(module).get(mark) for module in model.modules() for mark in marks):
+        return True
+    # The second is DeepSpeed's.
+    return any(type(w).__name__ == "DTensor" or hasattr(w, "ds_id") for w in model.parameters())
 
 
 def run(forward: Callable[..., Any], model: Any, named: dict[str, Any], found: Documents) -> Any:
     """Return what `forward` gives for the arguments in `named`, with each document run alone."""
     shape = found.index.shape
     named = named | {"use_cache": False}
-    # Sharded models must make the same number of calls on every rank.
-    may_split = not (torch.distributed.is_available() and torch.distributed.is_initialized())
-    may_split = may_split and not any(isinstance(value, (list, tuple)) for value in named.values())
-    batches = _batches(found, may_split)
+    # A list may hold values for some tokens, in their order.
+    has_lists = any(isinstance(value, (list, tuple)) for value in named.values())
+    may_split = not (has_lists or _is_sharded(model))
+    asks_weights = {"output_attentions": getattr(model.config, "output_attentions", False)}
+    layout = _layout(found, _sources(asks_weights | named, found), may_split)
     outputs = [
         forward(model, **{name: _unpacked(name, x, batch, shape) for name, x in named.items()})
-        for batch in batches
+        for batch in layout.batches
     ]
-    return _packed_outputs("", outputs, batches, shape)
+    return _packed_outputs("", outputs, layout)

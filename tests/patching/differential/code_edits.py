@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import sys
 import tempfile
 import textwrap
 from pathlib import Path
@@ -396,7 +397,14 @@ def _scaled(value):
 
 
 def _scaling(function):
-    return lambda *args, **kwargs: _scaled(function(*args, **kwargs))
+    """Like any library's, our ops' own Python needs torch's functions to keep their meaning."""
+
+    def scaling(*args, **kwargs):
+        result = function(*args, **kwargs)
+        is_ours = sys._getframe(1).f_globals.get("__name__", "").startswith("pypto_ops.")
+        return result if is_ours else _scaled(result)
+
+    return scaling
 
 
 @edit()
