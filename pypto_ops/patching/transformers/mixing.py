@@ -39,7 +39,8 @@ class Way(enum.IntEnum):
 # How the names of transformers' own classes end, where these mix tokens only through attention.
 _UNDERSTOOD = re.compile(
     r"(Model|Layer|Block|Decoder|Attention|MLP|Mlp|FeedForward|FFN|Intermediate|Output|Norm|NormGated"
-    r"|Embeddings?|Experts?|Router|Gate|Gating|Mo[Ee]\w*|Activation|Tanh|Conv1D|Linear|Pooler)$"
+    r"|Embeddings?|Experts?|Router|Gate|Gating|Mo[Ee]\w*|Activation|Tanh|Conv1D|Linear|Pooler"
+    r"|Encoder|Stack|MLA|GLU|AltUp|Norm1P)$"
 )
 _TOKENWISE = "linear", "activation", "dropout", "normalization", "sparse", "container"
 _WRAPPERS = "peft.", "torch.distributed.", "torch._dynamo.", "torch.nn.utils.parametri"
