@@ -82,6 +82,8 @@ class Check:
 
     def why(self, module: Any) -> str | None:
         """Return the reason of the first fact that does not hold, if there is one."""
+        if torch.compiler.is_compiling():
+            return "some of its code was replaced" if self.fails(module) else None
         if not self._now(module):
             return None
         found = zip(self.facts, self._each, strict=True)

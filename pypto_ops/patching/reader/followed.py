@@ -14,7 +14,7 @@ from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
-from pypto_ops.patching.reader.graph import OPERATORS, Reader, label_of
+from pypto_ops.patching.reader.graph import OPERATORS, SPECIAL_METHODS, Reader, label_of
 from pypto_ops.patching.reader.source import Unreadable
 
 _TENSOR_NAMES = frozenset(dir(Tensor))
@@ -69,8 +69,8 @@ class _Follower:
         for node in (node for line in source.body(function) for node in ast.walk(line)):
             if isinstance(node, ast.Attribute) and not node.attr.startswith("_"):
                 self.tensor_method(node.attr)
-            if operator := OPERATORS.get(type(node)):
-                self.tensor_method(f"__{operator.rstrip('_')}__")
+            if special := SPECIAL_METHODS.get(OPERATORS.get(type(node), "")):
+                self.tensor_method(special)
             name = getattr(node, "attr", getattr(node, "id", None))
             if source.root(node) and name not in self.but:
                 self.term(reader.read(node), str(name))

@@ -36,6 +36,12 @@ OPERATORS: dict[Any, str] = {
     **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"},
     **{ast.Is: "is_", ast.IsNot: "is_not", ast.Not: "not_"},
 }
+# The tensor's method behind each operator of arithmetic. Some releases of Dynamo cannot tell
+# whether that of a comparison is still the same.
+SPECIAL_METHODS = {
+    name: f"__{name}__"
+    for name in ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod", "matmul", "neg")
+}
 _HARMLESS = {
     "len",
     "int",
@@ -211,8 +217,7 @@ class Reader:
                 return Term("unknown")
         if name in ("is_", "is_not") and args[0].op == GIVEN and args[1].path == "None":
             return constant(name == "is_not")
-        special = f"__{name.rstrip('_')}__"
-        facts = _tensor_facts(special) if special in dir(Tensor) else []
+        facts = _tensor_facts(SPECIAL_METHODS[name]) if name in SPECIAL_METHODS else []
         return _noted(terms.operation(name, args), facts)
 
     def _subscript(self, table: Term, key: Term) -> Term:

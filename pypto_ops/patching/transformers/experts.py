@@ -66,7 +66,7 @@ def _why_other_maths(module: Any) -> str | None:
 def _why_not_form(module: Any, forms: dict[str | None, Check]) -> str | None:
     if (form := module.config._experts_implementation) not in forms:
         return f"the model uses the {form!r} form of its experts"
-    return forms[form].why(None) if forms[form].fails(None) else None
+    return forms[form].why(None)
 
 
 def _why_not_limit(module: Any) -> str | None:
