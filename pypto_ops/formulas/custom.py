@@ -110,7 +110,7 @@ def _formula(op: Op, fixed: dict[str, Any]) -> Formula:
         lambda *operands: op.reference(*whole(operands)),
         use,
         lambda *operands: _takes(op, kinds, is_pointwise, whole(operands)),
-        names,
+        names=names,
     )
     try:
         root, operands, _ = formula.pattern

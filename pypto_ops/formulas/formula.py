@@ -107,6 +107,9 @@ class Formula:
     maths: Function
     use: Function
     when: Function
+    # The part of `when` that needs only a module's own settings, by their operands' names. With
+    # it the report can tell that no call will be taken.
+    settings: Function | None = None
     # The parameters' names, if `maths` takes `*operands`.
     names: tuple[str, ...] | None = None
 

@@ -25,6 +25,14 @@ ops = torch.ops.pypto
 Pair = tuple[Tensor, Tensor]
 
 
+def _has_eps(eps: Any) -> bool:
+    return is_size(eps)
+
+
+def _are_norms_alike(q_w: Tensor, k_w: Tensor, q_eps: Any, k_eps: Any) -> bool:
+    return is_size(q_eps) and is_size(k_eps) and q_eps == k_eps and q_w.shape == k_w.shape
+
+
 def _qk_norm_rope(style: str, turn: Function, moves_heads: bool, adds_axis: bool) -> Formula:
     """transformers moves the heads in front of the tokens after their norm, and gives the tables
     an axis for them. Other code may have done either before."""
@@ -73,7 +81,7 @@ def _qk_norm_rope(style: str, turn: Function, moves_heads: bool, adds_axis: bool
                 return False
         return True
 
-    return Formula("qk_norm_rope", maths, use, when)
+    return Formula("qk_norm_rope", maths, use, when, _are_norms_alike)
 
 
 def _add_rms_norm(style: str) -> Formula:
@@ -86,13 +94,17 @@ def _add_rms_norm(style: str) -> Formula:
         return both[0], both[1]
 
     return Formula(
-        "add_rms_norm", maths, use, lambda x, y, w, eps: alike(x, y) and norms(x, w, eps)
+        "add_rms_norm", maths, use, lambda x, y, w, eps: alike(x, y) and norms(x, w, eps), _has_eps
     )
 
 
 def _rms_norm(style: str) -> Formula:
     return Formula(
-        "rms_norm", s.NORMS[style], lambda x, w, eps: ops.rms_norm.default(x, w, eps, style), norms
+        "rms_norm",
+        s.NORMS[style],
+        lambda x, w, eps: ops.rms_norm.default(x, w, eps, style),
+        norms,
+        _has_eps,
     )
 
 
@@ -208,6 +220,7 @@ FORMULAS = [
         s.gated_norm,
         lambda x, gate, w, eps: ops.gated_rms_norm.default(x, gate, w, eps),
         lambda x, gate, w, eps: alike(x, gate) and norms(x, w, eps),
+        _has_eps,
     ),
     Formula(
         "gated_rms_norm",

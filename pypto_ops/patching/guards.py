@@ -243,9 +243,11 @@ def why_every_call_is_seen() -> str | None:
     forward = everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks
     if forward or everywhere._global_backward_hooks or everywhere._global_backward_pre_hooks:
         return "every module has hooks"
-    # torch.export wraps these to note which module each operation is in.
-    is_stock = nn.Module.__call__ is _CALL and nn.Module._call_impl is _CALL_IMPL
-    return None if is_stock or torch.compiler.is_compiling() else "Module.__call__ was replaced"
+    if nn.Module.__call__ is _CALL and nn.Module._call_impl is _CALL_IMPL:
+        return None
+    # Without Dynamo, torch.export wraps these to note which module each operation is in.
+    is_exporting = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+    return None if is_exporting else "Module.__call__ was replaced"
 
 
 _CALL, _CALL_IMPL = (

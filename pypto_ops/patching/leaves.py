@@ -21,7 +21,7 @@ from pypto_ops.patching.quantized import torchao
 from pypto_ops.patching.reach import reaches
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.followed import followed
-from pypto_ops.patching.reader.rewrite import Copy, fused
+from pypto_ops.patching.reader.rewrite import Copy, Used, fused
 from pypto_ops.patching.rule import Choice, Options, Rule
 
 # The attribute in which a layer keeps its ops, and whether they were named. Pickles hold it.
@@ -201,17 +201,15 @@ def forget() -> None:
 
 
 def routed(copy: Copy, call: ast.Call) -> ast.Call:
-    copy.use([CALLS])
+    # The report must ask the checks that this code holds.
+    copy.use([CALLS, *(Used(kind.__name__, (stock_check(kind),)) for kind in _OPS)])
     call.args, call.func = [call.func, *call.args], source.expression(copy.refer(caller()), call)
     return call
 
 
 def why_not_redirected(layer: nn.Module) -> str | None:
     """Return why a call of the layer through `call` does not run our op, if it does not."""
-    kind = nn.Linear if isinstance(layer, nn.Linear) else nn.RMSNorm
-    if why := stock_check(kind).why(None):
-        return why
-    name = "linear" if kind is nn.Linear else "rms_norm"
+    name = "linear" if isinstance(layer, nn.Linear) else "rms_norm"
     if not reaches(layer.forward, lambda f: name in f.__code__.co_names, layer):
         return "its forward was replaced on this instance"
     return None

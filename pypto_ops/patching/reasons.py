@@ -77,7 +77,9 @@ def _why_uncalled(name: str, modules: Mapping[str, nn.Module]) -> str | bool:
                 if paths & plan.notes[place.method][leaves.CALLS]:
                     broken = plan.why_not_reached(parent, place)
                     if broken is None:
-                        return False
+                        kind = "Linear" if isinstance(modules[name], nn.Linear) else "RMSNorm"
+                        found = plan.reasons(parent, kind)
+                        return bool(found) and None not in found and str(found[0])
                     nearest = nearest or f"in its parent, {broken}"
         nearest = nearest or _why_parent_lacks_it(parent, paths)
     return nearest or why

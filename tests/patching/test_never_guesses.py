@@ -107,6 +107,8 @@ def test_settings_are_read_on_every_call(pair, logits, close):
         layer.self_attn.scaling = 1.0
         layer.mlp.act_fn = nn.Tanh()
     close(logits(patched), logits(stock))
+    assert {"qk_norm_rope", "swiglu"} == {entry.op for entry in pypto_ops.report(patched).skipped}
+    assert "eps" in pypto_ops.patch(patched, "blocks").skipped[0].reason
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "deepseek_v4"])

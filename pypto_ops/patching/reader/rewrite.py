@@ -3,6 +3,7 @@
 import ast
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from pypto_ops.patching.guards import Check, Fact
 from pypto_ops.patching.reader import liveness, source
 from pypto_ops.patching.reader.graph import Reader, patched
 from pypto_ops.patching.reader.liveness import Live
-from pypto_ops.patching.reader.runs import Run
+from pypto_ops.patching.reader.runs import Run, Use
 from pypto_ops.patching.reader.source import Unreadable
 from pypto_ops.patching.rule import Choice
 
@@ -163,7 +164,8 @@ class Copy:
         uses = []
         for use in run.uses(self.choice.formulas):
             call = fused(use.formula, self.choice.options.any_device, use.without_gradients)
-            uses.append((use, self.use([use.formula.op], use.facts), self.refer(call)))
+            used = Used(use.formula.op, _checks_of_settings(use))
+            uses.append((use, self.use([used], use.facts), self.refer(call)))
         return run.rewritten(uses) if uses else lines
 
     def _swap(self, node: Any) -> Any:
@@ -224,6 +226,16 @@ class Copy:
         if helper := self._method(getattr(base.value, name, None)):
             facts = [*base.needs, guards.member(base.value, name), *helper.facts]
             call.func = self.instead(call.func, helper.function, helper.uses, facts)
+
+
+def _checks_of_settings(use: Use) -> tuple[Check, ...]:
+    """These are for the report alone. A call finds the same from the formula's `when`."""
+    test, op = use.formula.settings, use.formula.op
+    names = list(inspect.signature(test).parameters) if test else []
+    if not (names and use.settings.keys() >= set(names)):
+        return ()
+    breach = f"not {{0}}({', '.join(use.settings[name] for name in names)})"
+    return (Check([Fact(breach, (test,), f"{op} does not take its eps or its weights")]),)
 
 
 def _has_walrus(line: ast.AST) -> bool:

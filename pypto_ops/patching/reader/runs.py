@@ -128,6 +128,8 @@ class Use:
     operands: list[str]
     results: list[str]
     facts: list[Fact]
+    # Code for the operands that are known before any call, by their names.
+    settings: dict[str, str]
     # The lines that give a second result to a variable, and so must wait for the op.
     waiting: list[int]
     # Whether the op serves only calls without gradients. That is so if other code gets hold of the
@@ -251,7 +253,18 @@ class Run:
             facts += between
         names = [self.names[value] for value in results]
         is_written = not self.written.isdisjoint(match.met[each] for each in operands.values())
-        return Use(formula, sorted(group), given, names, facts, second[0], second[1] or is_written)
+        paths = {name: match.met[operand].path for name, operand in operands.items()}
+        settings = {name: path for name, path in paths.items() if path}
+        return Use(
+            formula,
+            sorted(group),
+            given,
+            names,
+            facts,
+            settings,
+            second[0],
+            second[1] or is_written,
+        )
 
     def uses(self, formulas: list[Formula]) -> Iterator[Use]:
         """Yield the formulas that fit, the last and largest first. No two share a line."""

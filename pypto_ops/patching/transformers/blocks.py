@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from pypto_ops import policy
 from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
-from pypto_ops.patching.guards import Fact
+from pypto_ops.patching.guards import Check, Fact
 from pypto_ops.patching.quantized import compressed, torchao
 from pypto_ops.patching.quantized.stored import Stored
 from pypto_ops.patching.reader import source
@@ -228,6 +228,21 @@ def _feed_forward(layer: Any, half: Half | None, x: Tensor) -> Tensor:
     return x + (out[0] if isinstance(out, tuple) else out)
 
 
+def _why_not_norms(layer: Any, half: Half) -> str | None:
+    """Ask for the report what a call would find about the norms and the convolution."""
+    mixer, weight = layer._modules[half.name], layer.input_layernorm.weight
+    size = mixer.head_dim if half.name == "self_attn" else mixer.head_v_dim
+    inner = [(mixer, name, size) for name in half.eps if name != "input_layernorm"]
+    take = _Operands(weight)
+    try:
+        take.norms(half, (layer, "input_layernorm", weight.shape[-1]), *inner)
+        if half.name == "linear_attn":
+            take.parameter(mixer.conv1d.__dict__, "weight")
+    except _Declined:
+        return "the blocks do not take its eps, or a weight of its norms or its convolution"
+    return None
+
+
 def _is_wanted(layer: Any, half: Half, x: Tensor, is_named: bool) -> bool:
     if is_named or x.is_cpu:
         return True
@@ -286,4 +301,4 @@ class Blocks(Rule):
                 return NotImplemented
             return _feed_forward(self, second, x)
 
-        return Replacement(forward, first.check)
+        return Replacement(forward, Check([*first.check.facts, guards.asks(_why_not_norms, first)]))
