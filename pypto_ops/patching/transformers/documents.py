@@ -11,6 +11,10 @@ KEYWORD = "pypto_documents"
 DECLARING = "cu_seq_lens_q", "seq_idx"
 
 
+def _index_of(starts: Tensor) -> Tensor:
+    return torch.nn.functional.pad(starts.long(), (1, 0)).cumsum(1)
+
+
 class Documents:
     """The documents of a batch whose rows have a new one wherever `starts[:, token - 1]` is true.
 
@@ -22,7 +26,7 @@ class Documents:
         # Whether transformers' masks find the same documents by themselves.
         self.are_stocks = are_stocks
         # [batch, tokens]: each token's document within its row.
-        self.index = torch.nn.functional.pad(starts.long(), (1, 0)).cumsum(1)
+        self.index = _index_of(starts)
         # The ops read offsets on the host, so one copy here spares each layer a wait.
         index = self.index.cpu()
         count: Any = most if most and torch.compiler.is_compiling() else index.max().item() + 1
@@ -100,7 +104,7 @@ def plain_starts(positions: Tensor, is_training: bool) -> Tensor:
 
 def keeps_apart(mask: Tensor, starts: Tensor) -> Tensor:
     """Tell whether a mask of four axes lets no token see another document."""
-    index = torch.nn.functional.pad(starts.long(), (1, 0)).cumsum(1)
+    index = _index_of(starts)
     # Any weight below e^-1000 is zero.
     sees = mask if mask.dtype == torch.bool else mask > -1000
     return ~(sees.to(index.device) & (index[:, None, :, None] != index[:, None, None])).any()

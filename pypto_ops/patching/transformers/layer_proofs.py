@@ -110,6 +110,7 @@ def _attention(layer: Term) -> Half:
         if proof := call_computes(operands["rotary"], maths, "q", "k", "cos", "sin"):
             half.turns_part = bool(turns_part)
             half.facts += proof.facts
+            half.add_norm(layer, "input_layernorm")
             return half
     raise Unreadable("its rotary embedding is not one that the blocks compute")
 
@@ -144,7 +145,6 @@ def first_half(module: nn.Module) -> Half:
     layer = patched(module)
     form, _, facts = joints.of_layer(layer)
     half = (_attention, _delta)[form](layer)
-    half.add_norm(layer, "input_layernorm")
     half.check = Check([*facts, *half.facts])
     return half
 

@@ -77,26 +77,24 @@ def call_of_every_module(scene):
     scene.replace(nn.Module, method, call)
 
 
-@edit()
-def subclass_of_its_type(scene):
-    part = scene.part()
-
-    class Child(type(part)):
+def _bent_subclass(base):
+    class Child(base):
         def forward(self, *args, **kwargs):
             return bent(super().forward(*args, **kwargs))
 
-    part.__class__ = Child
+    return Child
+
+
+@edit()
+def subclass_of_its_type(scene):
+    part = scene.part()
+    part.__class__ = _bent_subclass(type(part))
 
 
 @edit()
 def subclass_of_the_stock_class(scene):
     part = scene.part()
-
-    class Child(_stock(part)):
-        def forward(self, *args, **kwargs):
-            return bent(super().forward(*args, **kwargs))
-
-    part.__class__ = Child
+    part.__class__ = _bent_subclass(_stock(part))
 
 
 @edit()
