@@ -32,7 +32,8 @@ void check_convolution(const Tensor& x, int64_t channels, const Tensor& weight,
                   weight.size(1) <= kMostTaps,
               "conv_weight must have shape [", channels, ", taps], with 1 to ", kMostTaps,
               " taps, got ", weight.sizes());
-  check_like(state, "conv_state", x.scalar_type(), {x.size(0), channels, weight.size(1)});
+  const int64_t kept = std::max(state.dim() ? state.size(-1) : 0, weight.size(1));
+  check_like(state, "conv_state", x.scalar_type(), {x.size(0), channels, kept});
   check_writable(state, "conv_state");
 }
 

@@ -20,11 +20,19 @@ c10::ArrayRef<c10::IValue> arguments(const OperatorHandle& op, const Stack& stac
   return torch::jit::last(stack, op.schema().arguments().size());
 }
 
+// The elements of a list of tensors, or else the argument itself.
+c10::ArrayRef<c10::IValue> elements(const c10::IValue& argument) {
+  return argument.isTensorList() ? argument.toListRef() : c10::ArrayRef(argument);
+}
+
 bool is_differentiated(const c10::IValue& argument) {
-  if (!argument.isTensor()) return false;
-  const Tensor& tensor = argument.toTensor();
-  return tensor.defined() &&
-         ((tensor.requires_grad() && at::GradMode::is_enabled()) || tensor._fw_grad(0).defined());
+  const bool records = at::GradMode::is_enabled();
+  return std::ranges::any_of(elements(argument), [&](const c10::IValue& element) {
+    if (!element.isTensor()) return false;
+    const Tensor& tensor = element.toTensor();
+    return tensor.defined() &&
+           ((records && tensor.requires_grad()) || tensor._fw_grad(0).defined());
+  });
 }
 
 // Calls the Python kernel at the Autograd alias key only if there is something to differentiate.
@@ -42,10 +50,13 @@ void bump_versions(const OperatorHandle& op, DispatchKeySet keys, Stack* stack) 
   c10::SmallVector<Tensor, 2> written;
   for (size_t i = 0; i < args.size(); ++i) {
     const c10::Argument& formal = op.schema().arguments()[i];
-    if (!formal.alias_info() || !args[i].isTensor()) continue;
-    written.push_back(args[i].toTensor());
-    TORCH_CHECK(!written.back().is_inference() || c10::InferenceMode::is_enabled(), formal.name(),
-                " is an inference tensor, which cannot be updated in place outside InferenceMode");
+    if (!formal.alias_info() || args[i].isNone()) continue;
+    for (const c10::IValue& element : elements(args[i])) {
+      written.push_back(element.toTensor());
+      TORCH_CHECK(
+          !written.back().is_inference() || c10::InferenceMode::is_enabled(), formal.name(),
+          " is an inference tensor, which cannot be updated in place outside InferenceMode");
+    }
   }
   {
     at::AutoDispatchBelowADInplaceOrView guard;
@@ -79,8 +90,12 @@ struct LowerPrecision : c10::OperatorKernel {
     const at::ScalarType dtype = at::autocast::get_autocast_dtype(device);
     const auto args = stack->end() - op.schema().arguments().size();
     for (const int64_t i : positions) {
-      if (args[i].isTensor())
+      if (args[i].isTensor()) {
         args[i] = at::autocast::cached_cast(dtype, args[i].toTensor(), device);
+      } else if (args[i].isTensorList()) {
+        args[i] =
+            at::autocast::cached_cast(dtype, at::TensorList(args[i].toTensorVector()), device);
+      }
     }
     op.callBoxed(stack);
   }

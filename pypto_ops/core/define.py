@@ -151,9 +151,9 @@ def _parse(schema: str) -> Any:
     if "::" not in parsed.name:
         raise ValueError(f"schema needs a namespace, as in mylib::{parsed.name}")
     for argument in parsed.arguments:
-        if argument.kwarg_only or str(argument.type) in ("List[Tensor]", "List[Optional[Tensor]]"):
+        if argument.kwarg_only or str(argument.type) == "List[Optional[Tensor]]":
             raise ValueError(
-                f"schema: {argument.name} may be neither keyword-only nor a tensor list"
+                f"schema: {argument.name} may be neither keyword-only nor a list of optional tensors"
             )
         if argument.alias_info and not argument.alias_info.is_write:
             raise ValueError(f"schema: an op cannot return a view of {argument.name}")

@@ -4,6 +4,7 @@ from pypto_ops.ops import add_rms_norm as add_rms_norm
 from pypto_ops.ops import attention as attention
 from pypto_ops.ops import axpy as axpy
 from pypto_ops.ops import causal_conv1d as causal_conv1d
+from pypto_ops.ops import decoder_layers as decoder_layers
 from pypto_ops.ops import delta_block as delta_block
 from pypto_ops.ops import filter_logits as filter_logits
 from pypto_ops.ops import gated_delta_rule as gated_delta_rule

@@ -73,11 +73,12 @@ def _check_convolution(x: Tensor, channels: int, weight: Tensor, state: Tensor) 
     rows, taps = weight.shape
     for fits in (rows == channels, taps > 0, taps <= MOST_TAPS):
         check(fits, message)
-    blocks.check_like(state, "conv_state", x.dtype, [x.shape[0], channels, taps])
+    kept = max(state.shape[-1], taps) if state.dim() else taps
+    blocks.check_like(state, "conv_state", x.dtype, [x.shape[0], channels, kept])
     check_writable(state, "conv_state")
 
 
-def _fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
+def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
     projections, (conv_weight, a_log, dt_bias, head_weight, *rest) = blocks.projections(args, 4)
     conv_state, state, eps, style, quantize_input = rest
     blocks.check_input(x, by_sequence=True)
@@ -109,7 +110,7 @@ def _fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
     return x.new_empty(*x.shape[:2], values)
 
 
-def _sample(
+def make_arguments(
     make: Maker,
     x: Tensor,
     heads: tuple[int, int],
@@ -132,14 +133,16 @@ def _sample(
 
 
 def _samples(make: Maker) -> Iterator[Args]:
-    yield *_sample(make, make(2, 1, 40), (1, 2), (16, 16)).values(), 1e-6, "one_plus"
+    yield *make_arguments(make, make(2, 1, 40), (1, 2), (16, 16)).values(), 1e-6, "one_plus"
     x = make(1, make.size(2, 5), 64)
-    yield make.falls_back(*_sample(make, x, (2, 2), (16, 24), blocks.make_int4).values(), 1e-2)
-    yield tuple(_sample(make, make(0, 1, 40), (1, 2), (16, 16)).values())
+    yield make.falls_back(
+        *make_arguments(make, x, (2, 2), (16, 24), blocks.make_int4).values(), 1e-2
+    )
+    yield tuple(make_arguments(make, make(0, 1, 40), (1, 2), (16, 16)).values())
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
-    good = _sample(make, make(2, 1, 8), (1, 3), (2, 4))
+    good = make_arguments(make, make(2, 1, 8), (1, 3), (2, 4))
     return blocks.spoilt(
         good | {"eps": 1e-6, "style": "cast_first"},
         *({"qkv_weight": make(rows, 8)} for rows in (12, 15, 20)),
@@ -157,13 +160,13 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
 
 
 def _flops(x: Tensor, norm_weight: Tensor, *args: Any) -> int:
-    projections, (*_, conv_state, state, _, _, _) = blocks.projections(args, 4)
+    projections, (conv_weight, *_, state, _, _, _) = blocks.projections(args, 4)
     products = x.numel() * sum(projection.weight.shape[0] for projection in projections)
-    return 2 * products + x.shape[1] * (2 * conv_state.numel() + 6 * state.numel())
+    return 2 * products + x.shape[1] * (2 * x.shape[0] * conv_weight.numel() + 6 * state.numel())
 
 
 def _workload(make: Maker) -> Args:
-    return tuple(_sample(make, make(1, 1, HIDDEN), (HEADS, HEADS), (HEAD, HEAD)).values())
+    return tuple(make_arguments(make, make(1, 1, HIDDEN), (HEADS, HEADS), (HEAD, HEAD)).values())
 
 
 define_op(
@@ -172,7 +175,7 @@ define_op(
     ' Tensor(a!) conv_state, Tensor(b!) state, float eps=1e-6, str style="cast_first",'
     " bool quantize_input=False) -> Tensor",
     reference=reference,
-    fake=_fake,
+    fake=fake,
     npu=host_wrapper("delta_block", "delta_block"),
     samples=_samples,
     bad_samples=_bad_samples,

@@ -14,14 +14,17 @@ from pypto_ops.ops import rms_norm, swiglu
 from pypto_ops.ops._workloads import HIDDEN
 
 
+def mlp(x: Tensor, projections: list[blocks.Projection], quantize_input: bool) -> Tensor:
+    gates, ups = (projection.reference(x, quantize_input) for projection in projections[:2])
+    return projections[2].reference(swiglu.reference(gates, ups, None), quantize_input)
+
+
 def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
-    (gate, up, down), (eps, style, quantize_input) = blocks.projections(args, 3)
-    normed = rms_norm.reference(x, norm_weight, eps, style)
-    gates, ups = (projection.reference(normed, quantize_input) for projection in (gate, up))
-    return x + down.reference(swiglu.reference(gates, ups, None), quantize_input)
+    projections, (eps, style, quantize_input) = blocks.projections(args, 3)
+    return x + mlp(rms_norm.reference(x, norm_weight, eps, style), projections, quantize_input)
 
 
-def _fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
+def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
     (gate, up, down), (eps, style, quantize_input) = blocks.projections(args, 3)
     blocks.check_input(x, by_sequence=False)
     blocks.check_input_norm(x, norm_weight, eps, style)
@@ -65,7 +68,7 @@ define_op(
     f" {blocks.projection_schema('gate_', 'up_', 'down_')},"
     ' float eps=1e-6, str style="cast_first", bool quantize_input=False) -> Tensor',
     reference=reference,
-    fake=_fake,
+    fake=fake,
     npu=host_wrapper("mlp_block", "mlp_block"),
     samples=_samples,
     bad_samples=_bad_samples,

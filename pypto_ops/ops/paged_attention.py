@@ -82,7 +82,7 @@ def write_reference(
         cache.index_put_(place, rows.where((source == order)[:, None, None], rows.detach()))
 
 
-def _check_caches(key_cache: Tensor, value_cache: Tensor) -> None:
+def check_caches(key_cache: Tensor, value_cache: Tensor) -> None:
     check_float(key_cache, "key_cache")
     for cache, name in (key_cache, "key_cache"), (value_cache, "value_cache"):
         check_dtype(cache, name, key_cache.dtype)
@@ -95,7 +95,7 @@ def _check_caches(key_cache: Tensor, value_cache: Tensor) -> None:
     )
 
 
-def _fake(
+def fake(
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -104,7 +104,7 @@ def _fake(
     query_starts: Tensor | None,
     scale: float | None,
 ) -> Tensor:
-    _check_caches(key_cache, value_cache)
+    check_caches(key_cache, value_cache)
     check_dtype(query, "query", key_cache.dtype)
     check_axes(query, "query", "tokens, heads, size")
     tokens, heads, _ = query.shape
@@ -131,10 +131,10 @@ def _fake(
     return query.new_empty(tokens, heads, value_cache.shape[3])
 
 
-def _write_fake(
+def write_fake(
     key_cache: Tensor, value_cache: Tensor, key: Tensor, value: Tensor, slots: Tensor
 ) -> None:
-    _check_caches(key_cache, value_cache)
+    check_caches(key_cache, value_cache)
     check(
         slots.dtype in (torch.int32, torch.int64),
         lambda: f"slots must be int32 or int64, got {slots.dtype}",
@@ -243,7 +243,7 @@ define_op(
     "Tensor block_table, Tensor lengths, Tensor? query_starts=None, float? scale=None) -> Tensor",
     reference=reference,
     npu=host_wrapper("paged_attention", "paged_attention"),
-    fake=_fake,
+    fake=fake,
     samples=_samples,
     bad_samples=_bad_samples,
     axes="_ h _, _ _ h _, _ _ h _, *, *, * -> _ h _",
@@ -256,7 +256,7 @@ define_op(
     "Tensor value, Tensor slots) -> ()",
     reference=write_reference,
     npu=host_wrapper("write_paged_cache", "write_paged_cache"),
-    fake=_write_fake,
+    fake=write_fake,
     samples=_write_samples,
     bad_samples=_bad_write_samples,
     exact=True,

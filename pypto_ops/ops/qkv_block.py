@@ -77,7 +77,7 @@ def _check_tables(x: Tensor, cos: Tensor, sin: Tensor, size: int) -> None:
     blocks.check_like(sin, "sin", x.dtype, cos.shape)
 
 
-def _fake(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     (q, k, v), (cos, sin, key_cache, value_cache, position, *rest) = blocks.projections(args, 3)
     q_norm_weight, k_norm_weight, gated, eps, style, quantize_input = rest
     blocks.check_input(x, by_sequence=True)
@@ -174,7 +174,7 @@ define_op(
     " Tensor? q_norm_weight=None, Tensor? k_norm_weight=None, bool gated=False, float eps=1e-6,"
     ' str style="cast_first", bool quantize_input=False) -> (Tensor, Tensor)',
     reference=reference,
-    fake=_fake,
+    fake=fake,
     npu=host_wrapper("qkv_block", "qkv_block"),
     samples=_samples,
     bad_samples=_bad_samples,

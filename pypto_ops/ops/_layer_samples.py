@@ -1,0 +1,175 @@
+"""Sample arguments of `decoder_layers`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pypto_ops.core.maker import Maker
+from pypto_ops.core.op import Args
+from pypto_ops.ops import _blocks as blocks
+from pypto_ops.ops import delta_block
+from pypto_ops.ops._layers import EXPERTS, HEAD_NORMS, MLP, QKV, Layer, flattened
+from pypto_ops.ops._workloads import HEAD, HEADS, HIDDEN, TOKENS
+
+Weights = dict[str, Any]
+MakeProjection = Callable[[Maker, int, int], blocks.Projection]
+
+DEFAULTS: dict[str, Any] = dict.fromkeys(
+    ("cos", "sin", "mask", "slots", "block_table", "lengths", "query_starts", "scale")
+)
+DEFAULTS |= {"gated": False, "eps": 1e-6, "style": "cast_first", "quantize_input": False}
+DEFAULTS |= {"top_k": 1, "renormalize": True}
+
+
+def with_bias(make: Maker, features: int, depth: int) -> blocks.Projection:
+    return blocks.make_plain(make, features, depth, bias=True)
+
+
+def attention(
+    make: Maker, hidden: int, heads: tuple[int, int], size: int, *, normed: bool = False,
+    gated: bool = False, projection: MakeProjection = blocks.make_plain,
+) -> Weights:  # fmt: skip
+    weights = {"norm_weight": make(hidden)}
+    for prefix, count in zip(QKV, (heads[0] * (1 + gated), heads[1], heads[1]), strict=True):
+        weights |= blocks.named(prefix, projection(make, count * size, hidden))
+    weights |= blocks.named("out_", projection(make, hidden, heads[0] * size))
+    return weights | {name: make(size) for name in HEAD_NORMS if normed}
+
+
+def delta(make: Maker, x: Tensor, heads: tuple[int, int], sizes: tuple[int, int]) -> Layer:
+    weights = delta_block.make_arguments(make, x, heads, sizes)
+    _, *caches = (weights.pop(name) for name in ("x", "conv_state", "state"))
+    out = blocks.make_plain(make, x.shape[2], heads[1] * sizes[1])
+    return Layer(weights | blocks.named("out_", out), caches)
+
+
+def mlp(
+    make: Maker, hidden: int, inner: int, projection: MakeProjection = blocks.make_plain
+) -> Weights:
+    weights = {"mlp_norm_weight": make(hidden)}
+    for prefix, shape in zip(MLP, ((inner, hidden), (inner, hidden), (hidden, inner)), strict=True):
+        weights |= blocks.named(prefix, projection(make, *shape))
+    return weights
+
+
+def experts(make: Maker, hidden: int, inner: int, count: int, shared: int = 0) -> Weights:
+    """`shared` is the inner size of the shared expert, if there is one."""
+    matrices = make(count, 2 * inner, hidden) / hidden**0.5, make(count, hidden, inner) / inner**0.5
+    weights = {"mlp_norm_weight": make(hidden), **dict(zip(EXPERTS, matrices, strict=True))}
+    weights |= blocks.named("router_", blocks.make_plain(make, count, hidden))
+    if shared:
+        weights |= mlp(make, hidden, shared)
+        weights |= blocks.named("shared_", blocks.make_plain(make, 1, hidden))
+    return weights
+
+
+def cached(make: Maker, weights: Weights, *shape: int) -> Layer:
+    return Layer(weights, [make(*shape), make(*shape)])
+
+
+def tables(make: Maker, *shape: int) -> dict[str, Tensor]:
+    angles = make(*shape)
+    return {"cos": angles.cos(), "sin": angles.sin()}
+
+
+def arguments(x: Tensor, layers: Sequence[Layer], **settings: Any) -> Args:
+    return x, *flattened(layers), *(DEFAULTS | settings).values()
+
+
+def _ints(*values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def _paging() -> dict[str, Tensor]:
+    """Two tokens after 15 keys, one after 3, and one that pads the batch, in blocks of 16."""
+    table, lengths, starts = _ints([2, 0], [1, 1]), _ints(17, 4), _ints(0, 2, 3)
+    slots = _ints(47, 0, 19, -1)
+    return {"slots": slots, "block_table": table, "lengths": lengths, "query_starts": starts}
+
+
+def samples(make: Maker) -> Iterator[Args]:
+    keys = make.size(1, 9)
+    qwen3 = (attention(make, 64, (4, 2), 16, normed=True) | mlp(make, 64, 96) for _ in range(2))
+    layers = [cached(make, weights, 1, 2, keys, 16) for weights in qwen3]
+    yield arguments(make(1, 1, 64), layers, **tables(make, 1, 1, 16))
+
+    weights = attention(make, 64, (2, 1), 32, projection=with_bias)
+    layer = cached(make, weights | mlp(make, 64, 96, blocks.make_int4), 2, 1, 7, 32)
+    mask = make.mask(2, 1, 3, 7) | (torch.arange(7) == 0)
+    yield arguments(make(2, 3, 64), [layer], **tables(make, 2, 3, 32), mask=mask, scale=0.3)
+
+    # In 16 bits, rounding would often change which experts are the best.
+    top_k = 2 if make.dtype.itemsize > 2 else 4
+    x = make(2, 1, 64)
+    recurrent = delta(make, x, (1, 2), (16, 16))
+    recurrent = recurrent._replace(weights={**recurrent.weights, **experts(make, 64, 32, 4, 48)})
+    weights = attention(make, 64, (2, 1), 32, normed=True, gated=True) | experts(make, 64, 32, 4)
+    layers = [recurrent, cached(make, weights, 2, 1, 5, 32)]
+    yield arguments(x, layers, **tables(make, 1, 1, 16), gated=True, style="one_plus", top_k=top_k)
+
+    layer = cached(make, attention(make, 64, (4, 2), 16), 3, 16, 2, 16)
+    yield arguments(make(1, 4, 64), [layer], **tables(make, 1, 4, 16), **_paging())
+
+    x = make(1, 3, 64)
+    weights, (conv_state, state) = delta(make, x, (1, 2), (16, 16))
+    yield arguments(x, [Layer(weights, [conv_state, state.repeat(4, 1, 1, 1, 1)])])
+
+    layer = cached(make, attention(make, 64, (4, 2), 16), 0, 2, 3, 16)
+    yield arguments(make(0, 1, 64), [layer], **tables(make, 1, 1, 16))
+
+
+def bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
+    x = make(2, 2, 8)
+    first = cached(make, attention(make, 8, (2, 1), 4, normed=True) | mlp(make, 8, 6), 2, 1, 5, 4)
+    second = delta(make, x, (1, 3), (2, 4))
+    second = second._replace(weights={**second.weights, **experts(make, 8, 3, 4, 5)})
+    good = {
+        "x": x,
+        **dict(zip(("weights", "names", "caches"), flattened([first, second]), strict=True)),
+    }
+    good |= DEFAULTS | tables(make, 1, 2, 4) | {"mask": make.mask(2, 1, 2, 5)}
+    weights, names, caches = good["weights"], good["names"], good["caches"]
+
+    def changed(tensors: list[Tensor], index: int, new: Tensor) -> list[Tensor]:
+        return [*tensors[:index], new, *tensors[index + 1 :]]
+
+    for index, name in enumerate(names.replace(";", "").split()):
+        for new in (weights[index].short(), weights[index].flatten()[0], weights[index][:0]):
+            yield name, tuple((good | {"weights": changed(weights, index, new)}).values())
+    for index, name in enumerate(("key_cache", "value_cache", "conv_state", "state")):
+        cache = caches[index]
+        for new in (cache.short(), cache[0, 0], cache[:1], cache[:1].expand_as(cache)):
+            yield name, tuple((good | {"caches": changed(caches, index, new)}).values())
+    yield "key_cache", tuple((good | {"caches": [caches[0][:, :, :1]] * 2 + caches[2:]}).values())
+    yield from blocks.spoilt(
+        good,
+        {"weights": weights[1:]},
+        {"caches": caches[1:]},
+        *({"names": names.replace("up_weight", to, 1)} for to in ("", "top_weight", "k_weight")),
+        *({name: None} for name in ("cos", "sin")),
+        *({"mask": make.mask(*shape)} for shape in ((2, 1, 2, 4), (3, 1, 2, 5), (2, 2, 2, 5))),
+        *({"top_k": top_k} for top_k in (0, 5)),
+        {"eps": -1.0},
+        {"style": "llama"},
+        {"lengths": _ints(1, 1)},
+    )
+    layer = cached(make, attention(make, 8, (2, 1), 4), 3, 16, 1, 4)
+    paged = dict(zip(good, arguments(make(1, 4, 8), [layer], **_paging()), strict=True))
+    yield from blocks.spoilt(
+        paged | tables(make, 1, 4, 4),
+        {"slots": _ints(0, 1)},
+        {"block_table": None},
+        {"mask": make.mask(1, 1, 4, 16)},
+    )
+
+
+def workload(make: Maker) -> Args:
+    heads = HEADS, HEADS // 2
+    weights = (
+        attention(make, HIDDEN, heads, HEAD, normed=True) | mlp(make, HIDDEN, 3 * HIDDEN)
+        for _ in range(4)
+    )
+    layers = [cached(make, each, 1, heads[1], TOKENS, HEAD) for each in weights]
+    return arguments(make(1, 1, HIDDEN), layers, **tables(make, 1, 1, HEAD))
