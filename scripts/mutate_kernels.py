@@ -30,10 +30,10 @@ from pathlib import Path
 import torch
 
 from pypto_ops import sim
-from pypto_ops.core.op import Args, Op
+from pypto_ops.core.op import Args, Op, map_tensors
 from pypto_ops.testing.contract import checks, library_ops
 from pypto_ops.testing.gradients import check_backward
-from pypto_ops.testing.maker import LAYOUTS, map_tensors, samples, workload
+from pypto_ops.testing.maker import LAYOUTS, samples, workload
 from pypto_ops.testing.values import KERNEL_DTYPES, check_call
 
 KERNELS = Path(__file__).parents[1] / "kernels"

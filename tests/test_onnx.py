@@ -7,9 +7,9 @@ import torch
 from torch.export import Dim
 
 import pypto_ops
-from pypto_ops.core.op import tensors_in
+from pypto_ops.core.op import map_tensors, tensors_in
 from pypto_ops.testing.contract import library_ops
-from pypto_ops.testing.maker import map_tensors, samples
+from pypto_ops.testing.maker import samples
 
 ops = torch.ops.pypto
 close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=2e-5, equal_nan=True)

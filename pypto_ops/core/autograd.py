@@ -3,13 +3,22 @@ gives `torch.func.jvp` a silent zero."""
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain, islice, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from pypto_ops.core.op import TRAINED_AS, Args, Function, Op, tensors_in
+from pypto_ops.core.op import (
+    TRAINED_AS,
+    Args,
+    Function,
+    Op,
+    is_tensor_list,
+    tensors_in,
+    with_copies,
+)
 
 
 def _has_tangent(args: Args) -> bool:
@@ -17,11 +26,23 @@ def _has_tangent(args: Args) -> bool:
 
 
 def _needs_backward(args: Args) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors_in(args))
 
 
 def is_differentiated(args: Args) -> bool:
     return _has_tangent(args) or _needs_backward(args)
+
+
+def check_differentiable(op: Op, args: Args) -> None:
+    """Refuses to record an op that was declared with `differentiable=False`."""
+    for _, name, tensor in () if op.differentiable else op.named_tensors(args):
+        if _has_tangent((tensor,)):
+            raise RuntimeError(f"{op.name} is not differentiable, but {name} has a tangent")
+        if _needs_backward((tensor,)):
+            raise RuntimeError(
+                f"{op.name} is not differentiable, but {name} requires grad; "
+                "detach it, or call the op under torch.no_grad()"
+            )
 
 
 def kernel_for(op: Op) -> Function:
@@ -32,24 +53,57 @@ def kernel_for(op: Op) -> Function:
         has_tangent = _has_tangent(args)
         if not has_tangent and not _needs_backward(args):
             return _below_autograd(op, args)
-        for i in op.mutated:
-            _check_may_mutate(op.argument_names[i], args[i])
+        check_differentiable(op, args)
+        for i, name, tensor in op.named_tensors(args) if op.mutated else ():
+            if i in op.mutated:
+                _check_may_mutate(name, tensor)
         updates_state = op.mutated and not op.in_place
         if has_tangent or updates_state or torch._C._are_functorch_transforms_active():
             results = differentiable_reference(op, args)
         else:
-            saved = op.save(*args) if op.save else _with_copies(args, op.mutated)
-            results = function.apply(*args, _Saved(saved))
+            saved = op.save(*args) if op.save else with_copies(args, op.mutated)
+            lists = _Lists(args)
+            results = function.apply(*lists.spread(args), _Saved(saved, lists))
         return None if op.in_place else results
 
     return kernel
 
 
+class _Lists:
+    """Where some values are lists of tensors, into which a `Function` does not look."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._lengths = [
+            len(value) if is_tensor_list(value) or (type(value) is list and not value) else None
+            for value in values
+        ]
+
+    def spread(self, values: Sequence[Any]) -> list[Any]:
+        """Each list's elements in its place. None, or no value, stands for a list of None."""
+        flat = []
+        for value, length in zip(chain(values, repeat(None)), self._lengths, strict=False):
+            if length is None:
+                flat.append(value)
+            elif value is None:
+                flat += [None] * length
+            elif isinstance(value, Tensor) or len(value) != length:
+                raise RuntimeError(
+                    f"backward must return a list of {length} for a list of {length}"
+                )
+            else:
+                flat += value
+        return flat
+
+    def gather(self, flat: Sequence[Any]) -> Args:
+        rest = iter(flat)
+        return tuple(next(rest) if n is None else list(islice(rest, n)) for n in self._lengths)
+
+
 class _Saved:
     """Carries values past `Function.apply`, which would take their tensors for inputs."""
 
-    def __init__(self, values: Sequence[Any]) -> None:
-        self.values = values
+    def __init__(self, values: Sequence[Any], argument_lists: _Lists) -> None:
+        self.values, self.argument_lists = values, argument_lists
 
 
 class _WriteWatch:
@@ -70,7 +124,8 @@ def _function_for(op: Op) -> Any:
     gradients = op.backward or partial(_backward_of_reference, op)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
-        args, saved = inputs[:-1], inputs[-1].values
+        ctx.argument_lists, saved = inputs[-1].argument_lists, inputs[-1].values
+        args = ctx.argument_lists.gather(inputs[:-1])
         kept: Sequence[Tensor] = ()
         ctx.watch = None
         if op.in_place:
@@ -90,6 +145,8 @@ def _function_for(op: Op) -> Any:
         else:
             results = _below_autograd(op, args)
         saved = (*saved, *(tensors_in(results)[i] for i in op.save_results), *kept)
+        ctx.saved_lists = _Lists(saved)
+        saved = ctx.saved_lists.spread(saved)
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in saved))
         ctx.constants = [None if isinstance(value, Tensor) else value for value in saved]
         # As in ATen, no gradient gives no gradient: an optimiser would decay a weight for zeros.
@@ -112,9 +169,10 @@ def _function_for(op: Op) -> Any:
             saved[-ctx.kept :] = [None] * ctx.kept
         needs = ctx.needs_input_grad[:-1]
         with torch._C._DisableAutocast():
-            results = gradients(needs, *grads, *saved)
-        padded = (*((results,) if isinstance(results, Tensor) else results), *[None] * len(needs))
-        return (*(grad if need else None for grad, need in zip(padded, needs, strict=False)), None)
+            values = *grads, *ctx.saved_lists.gather(saved)
+            results = gradients(ctx.argument_lists.gather(needs), *values)
+        flat = ctx.argument_lists.spread((results,) if isinstance(results, Tensor) else results)
+        return (*(grad if need else None for grad, need in zip(flat, needs, strict=True)), None)
 
     name = "".join(word.title() for word in op.name.replace(".", "_").split("_"))
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
@@ -126,13 +184,6 @@ def _below_autograd(op: Op, args: Args) -> Any:
         return op.inner(*args)
 
 
-def _with_copies(args: Args, positions: Sequence[int]) -> Args:
-    return tuple(
-        arg.clone() if i in positions and isinstance(arg, Tensor) else arg
-        for i, arg in enumerate(args)
-    )
-
-
 def differentiable_reference(op: Op, args: Args) -> Any:
     with torch._C._DisableAutocast():
         with torch.no_grad():
@@ -140,18 +191,19 @@ def differentiable_reference(op: Op, args: Args) -> Any:
         if not op.mutated:
             return op.reference(*args)
         # Transformed and traced tensors have no addresses to compare, so every input is copied.
-        return op.reference(
-            *_with_copies(args, [i for i in range(len(args)) if i not in op.mutated])
-        )
+        return op.reference(*with_copies(args, set(range(len(args))) - set(op.mutated)))
 
 
-def _backward_of_reference(op: Op, needs: Sequence[bool], *values: Any) -> Args:
+def _backward_of_reference(op: Op, needs: Sequence[Any], *values: Any) -> Args:
     grads, args = values[: -len(needs)], values[-len(needs) :]
+    lists = _Lists(args)
+    needs = lists.spread(needs)
     higher_order = torch.is_grad_enabled()
     with torch.enable_grad():
         # A view of its own keeps each argument's gradient apart when two of them are related.
-        args = tuple(a.view_as(a) if need else a for a, need in zip(args, needs, strict=True))
-        copies = _with_copies(args, op.mutated)
+        pairs = zip(lists.spread(args), needs, strict=True)
+        flat = [arg.view_as(arg) if need else arg for arg, need in pairs]
+        copies = with_copies(lists.gather(flat), op.mutated)
         results = op.reference(*copies)
     outputs = (copies[0],) if op.in_place else tensors_in(results)
     live = [i for i, output in enumerate(outputs) if output.requires_grad]
@@ -160,18 +212,18 @@ def _backward_of_reference(op: Op, needs: Sequence[bool], *values: Any) -> Args:
     found = iter(
         torch.autograd.grad(
             [outputs[i] for i in live],
-            [arg for arg, need in zip(args, needs, strict=True) if need],
+            [arg for arg, need in zip(flat, needs, strict=True) if need],
             [grads[i] for i in live],
             create_graph=higher_order,
             materialize_grads=True,
         )
     )
-    return tuple(next(found) if need else None for need in needs)
+    return lists.gather([next(found) if need else None for need in needs])
 
 
-def _check_may_mutate(name: str, tensor: Tensor | None) -> None:
+def _check_may_mutate(name: str, tensor: Tensor) -> None:
     """Autograd's own checks, which a `Function` would meet only after it had written."""
-    if tensor is None or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
         return
     if tensor._base is not None:
         creation = torch._C._autograd._get_creation_meta(tensor)

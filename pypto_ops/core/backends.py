@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pypto_ops.core.op import Args, Function, Op, tensors_in
+from pypto_ops.core.op import Args, Function, Op, is_tensor_list, map_tensors, tensors_in
+from pypto_ops.core.overlap import Footprint
 
 
 def run_fake(op: Op, *args: Any) -> Any:
@@ -25,25 +26,24 @@ def run_reference(op: Op, *args: Any) -> Any:
 
 def run_resolved(op: Op, *args: Any) -> Any:
     """Mutates through a lazy conjugate or negation. ATen's own fallback needs `-> Tensor(a!)`."""
-    plain = [a.resolve_conj().resolve_neg() if isinstance(a, Tensor) else a for a in args]
+    plain = map_tensors(lambda t: t.resolve_conj().resolve_neg(), args)
     results = op.inner(*plain)
-    for i in op.mutated:
-        if i < len(args) and plain[i] is not args[i]:
-            args[i].copy_(plain[i])
+    for target, resolved in zip(op.written(args), op.written(plain), strict=True):
+        if resolved is not target:
+            target.copy_(resolved)
     return results
 
 
 def as_meta(arg: Any) -> Any:
-    """A meta tensor of the same shape, strides and dtype. Other arguments are left as they are."""
-    if not isinstance(arg, Tensor):
-        return arg
-    return torch.empty_strided(arg.shape, arg.stride(), dtype=arg.dtype, device="meta")
+    """The argument with meta tensors of the same shapes, strides and dtypes."""
+    return map_tensors(
+        lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"), arg
+    )
 
 
 def fake_from_reference(reference: Function, *args: Any) -> Any:
-    device = max((t.device for t in tensors_in(args)), key=lambda device: device.type != "cpu")
-    metas = (torch.empty_like(a, device="meta") if isinstance(a, Tensor) else a for a in args)
-    results = reference(*metas)
+    device = next((t.device for t in tensors_in(args) if not t.is_cpu), "cpu")
+    results = reference(*map_tensors(lambda t: torch.empty_like(t, device="meta"), args))
     if results is None:
         return None
     empties = tuple(torch.empty(t.shape, dtype=t.dtype, device=device) for t in tensors_in(results))
@@ -55,17 +55,18 @@ def common_device(op: Op, args: Sequence[Any]) -> torch.device | None:
 
     So may a CPU tensor that the op reads on the host.
     """
+    devices = {t.device for t in tensors_in(args)}
+    if len(devices) < 2:
+        return next(iter(devices), None)
     device = None
-    for i, arg in enumerate(args):
-        if not isinstance(arg, Tensor):
-            continue
-        if arg.is_cpu and (i in op.read_on_host or (arg.dim() == 0 and i not in op.mutated)):
+    for i, name, tensor in op.named_tensors(args):
+        if tensor.is_cpu and (i in op.read_on_host or (tensor.dim() == 0 and i not in op.mutated)):
             continue
         if device is None:
-            device, first = arg.device, op.argument_names[i]
-        elif arg.device != device:
+            device, first = tensor.device, name
+        elif tensor.device != device:
             raise RuntimeError(
-                f"{op.argument_names[i]} is on {arg.device}, but {first} is on {device}: "
+                f"{name} is on {tensor.device}, but {first} is on {device}: "
                 "all tensors must be on the same device"
             )
     return device
@@ -76,48 +77,57 @@ def prepare(op: Op, args: Sequence[Any]) -> tuple[Args, Any]:
     device = common_device(op, args)
     full = op.with_defaults(args)
     expected = _expected(op, torch.get_default_dtype(), *map(_signature, full))
-    written = [full[i] for i in op.mutated if full[i] is not None]
+    written = Footprint(op.written(full)) if op.mutated else None
+    off_host = device is not None and device.type != "cpu"
 
-    def ready(i: int, arg: Any) -> Any:
-        if not isinstance(arg, Tensor) or i in op.mutated or i in op.read_on_host:
-            return arg
-        if device is not None and arg.device != device:
+    def ready(tensor: Tensor) -> Tensor:
+        if off_host and tensor.is_cpu:
             # A fill, unlike a copy from the host, does not wait, and a graph can capture it.
-            return torch.full((), arg.item(), dtype=arg.dtype, device=device)
-        return arg.clone() if any(overlaps(arg, target) for target in written) else arg
+            return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)
+        return tensor.clone() if written and written.meets(tensor) else tensor
 
-    return tuple(ready(i, arg) for i, arg in enumerate(full)), expected
-
-
-class _Layout(NamedTuple):
-    shape: Sequence[int]
-    strides: Sequence[int]
-    dtype: torch.dtype
+    kept = op.mutated + op.read_on_host
+    return tuple(a if i in kept else map_tensors(ready, a) for i, a in enumerate(full)), expected
 
 
-class _HostScalar(NamedTuple):
-    value: Any
-    dtype: torch.dtype
+class _Tensors(NamedTuple):
+    """A list may hold hundreds of tensors, but a model has few kinds."""
+
+    kinds: tuple[Any, ...]
+    order: tuple[int, ...] | None  # The kind of each one in the list. None for a lone tensor.
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    if tensor.is_cpu and tensor.dim() == 0:
+        return tensor.dtype, tensor.item()
+    return tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _signature(arg: Any) -> Any:
     """All that a fake can see of an argument, in a form that can be hashed."""
-    if not isinstance(arg, Tensor):
-        return tuple(map(_signature, arg)) if isinstance(arg, list | tuple) else arg
-    if arg.is_cpu and arg.dim() == 0:
-        return _HostScalar(arg.item(), arg.dtype)
-    return _Layout(arg.shape, arg.stride(), arg.dtype)
+    if isinstance(arg, Tensor):
+        return _Tensors((_kind(arg),), None)
+    if not isinstance(arg, list | tuple):
+        return arg
+    if not is_tensor_list(arg):
+        return tuple(map(_signature, arg))
+    kinds: dict[Any, int] = {}
+    order = tuple([kinds.setdefault(_kind(tensor), len(kinds)) for tensor in arg])
+    return _Tensors(tuple(kinds), order)
+
+
+def _example_of_kind(dtype: torch.dtype, *rest: Any) -> Tensor:
+    if len(rest) == 1:
+        return torch.tensor(*rest, dtype=dtype, device="cpu")
+    return torch.empty_strided(*rest, dtype=dtype, device="meta")
 
 
 def _example(signature: Any) -> Any:
-    match signature:
-        case _Layout(shape, strides, dtype):
-            return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-        case _HostScalar(value, dtype):
-            return torch.tensor(value, dtype=dtype, device="cpu")
-        case tuple():
-            return list(map(_example, signature))
-    return signature
+    """Like tensors of a list become one object, so that a fake can skip what it has seen."""
+    if isinstance(signature, _Tensors):
+        made = [_example_of_kind(*kind) for kind in signature.kinds]
+        return made[0] if signature.order is None else [made[i] for i in signature.order]
+    return list(map(_example, signature)) if isinstance(signature, tuple) else signature
 
 
 @lru_cache(maxsize=4096, typed=True)
@@ -129,7 +139,7 @@ def _expected(op: Op, default_dtype: torch.dtype, *signatures: Any) -> Any:
     results = op.fake(*map(_example, signatures))
     if op.in_place or results is None:
         return None
-    return as_meta(results) if isinstance(results, Tensor) else tuple(map(as_meta, results))
+    return as_meta(results if isinstance(results, Tensor) else tuple(results))
 
 
 def allocate(expected: Any, device: torch.device) -> Any:
@@ -168,23 +178,3 @@ def _same_order(a: Tensor, b: Tensor) -> bool:
     return all(
         i == j for size, i, j in zip(a.shape, a.stride(), b.stride(), strict=True) if size > 1
     )
-
-
-def overlaps(a: Tensor, b: Tensor) -> bool:
-    """Whether the address ranges of two real tensors meet."""
-
-    def end(t: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(t.shape, t.stride(), strict=True))
-        return t.data_ptr() + (last + 1) * t.element_size()
-
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
-
-
-def may_overlap_itself(tensor: Tensor) -> bool:
-    """Whether two elements of a real tensor might share an address."""
-    reach = 0
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
-            return tensor.numel() > 0
-        reach += stride * (size - 1)
-    return False

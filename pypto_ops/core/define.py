@@ -32,6 +32,7 @@ def define_op(
     autocast: Sequence[str] = (),
     flops: Function | None = None,
     workload: Callable[[Maker], Args] | None = None,
+    differentiable: bool = True,
 ) -> Op:
     """Defines `torch.ops.<namespace>.<name>`, and returns a callable that stands for it.
 
@@ -47,8 +48,8 @@ def define_op(
         save: runs before the op, and returns the values that `backward` needs. By default, all
             the arguments as they were.
         backward: `backward(needs, *result_grads, *saved)` returns the gradients of the leading
-            arguments, where `needs[i]` tells whether argument i wants one. By default the
-            reference is run again and differentiated.
+            arguments, where `needs[i]` tells whether argument i wants one. For a list of tensors
+            both are lists. By default the reference is run again and differentiated.
         samples: `samples(make)` yields tuples of arguments for `pypto_ops.testing.check_op`.
         bad_samples: yields `(name, arguments)`, each refused with an error that has that name.
         dtypes: the dtypes that `make` is tried with.
@@ -59,10 +60,13 @@ def define_op(
         autocast: names of the arguments that autocast lowers, as it does those of `F.linear`.
         flops: returns the operations in the op's matrix products, for `FlopCounterMode`.
         workload: `workload(make)` returns arguments of a model's size, to check and time.
+        differentiable: if False, a call that autograd would have to record is refused.
     """
     parsed = _parse(schema)
     if (save or save_results) and not backward:
         raise ValueError(f"{'save' if save else 'save_results'} is of no use without backward")
+    if backward and not differentiable:
+        raise ValueError("backward is of no use with differentiable=False")
     if any(i not in range(len(parsed.returns)) for i in save_results):
         raise ValueError(
             f"save_results must be positions among {len(parsed.returns)} results, "
@@ -101,6 +105,7 @@ def define_op(
         autocast=autocast,
         flops=flops,
         workload=workload,
+        differentiable=differentiable,
     )
     torch.library.register_fake(inner, partial(backends.run_fake, op), lib=library)
     library.impl(inner, partial(backends.run_reference, op), "CompositeExplicitAutograd")
@@ -152,16 +157,14 @@ def _parse(schema: str) -> Any:
         raise ValueError(f"schema needs a namespace, as in mylib::{parsed.name}")
     for argument in parsed.arguments:
         if argument.kwarg_only or str(argument.type) == "List[Optional[Tensor]]":
-            raise ValueError(
-                f"schema: {argument.name} may be neither keyword-only nor a list of optional tensors"
-            )
+            raise ValueError(f"schema: {argument.name} may be neither keyword-only nor a Tensor?[]")
         if argument.alias_info and not argument.alias_info.is_write:
             raise ValueError(f"schema: an op cannot return a view of {argument.name}")
     if any(str(result.type) != "Tensor" for result in parsed.returns):
         raise ValueError("schema: every result must be a Tensor")
     if any(result.alias_info for result in parsed.returns):
         written = [i for i, argument in enumerate(parsed.arguments) if argument.alias_info]
-        if written != [0] or len(parsed.returns) != 1:
+        if written != [0] or len(parsed.returns) != 1 or "List" in str(parsed.arguments[0].type):
             raise ValueError(
                 "schema: an in-place op writes to and returns its first argument alone"
             )

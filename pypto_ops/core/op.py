@@ -1,6 +1,6 @@
 """An op's declaration, and the list of all that have been made."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -38,6 +38,7 @@ class Op:
     autocast: Sequence[str]
     flops: Function | None
     workload: Callable[[Maker], Args] | None
+    differentiable: bool = True
     is_composite: bool = False  # See `define_composite`.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -87,11 +88,50 @@ class Op:
         """The dispatcher leaves out trailing arguments that have their default value."""
         return (*args, *self._defaults[len(args) :])
 
+    def written(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
+        """The tensors that a call writes to."""
+        return tensors_in([args[i] for i in self.mutated if i < len(args)])
+
+    def named_tensors(self, args: Sequence[Any]) -> Iterator[tuple[int, str, Tensor]]:
+        """Each of `tensors_in(args)`, after its argument's position and a name such as `xs[2]`."""
+        for i, (name, arg) in enumerate(zip(self.argument_names, args, strict=False)):
+            for index, tensor in enumerate(tensors_in(arg)):
+                yield i, name if tensor is arg else f"{name}[{index}]", tensor
+
+
+def is_tensor_list(value: Any) -> bool:
+    return isinstance(value, tuple | list) and any(isinstance(each, Tensor) for each in value)
+
 
 def tensors_in(values: Any) -> tuple[Tensor, ...]:
-    """The tensors among an op's arguments or results."""
-    values = values if isinstance(values, tuple | list) else (values,)
-    return tuple(value for value in values if isinstance(value, Tensor))
+    """The tensors of one argument, or of all an op's arguments or results, in order."""
+    found: list[Tensor] = []
+    for value in values if isinstance(values, tuple | list) else (values,):
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += tensors_in(value)
+    return tuple(found)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """One argument, or all of them, with `function` applied to each of `tensors_in(value)`."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if not isinstance(value, tuple | list):
+        return value
+    return type(value)([map_tensors(function, each) for each in value])
+
+
+def with_tensors(value: Any, tensors: Iterable[Any]) -> Any:
+    """`value` with these in the places of its own tensors."""
+    rest = iter(tensors)
+    return map_tensors(lambda _: next(rest), value)
+
+
+def with_copies(args: Args, positions: Container[int]) -> Args:
+    """The arguments, with clones of the tensors at these positions."""
+    return tuple(map_tensors(torch.clone, a) if i in positions else a for i, a in enumerate(args))
 
 
 # Every declared op by its public overload, users' included.

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 
 from pypto_ops._extras import require
-from pypto_ops.core.backends import allocate, conform, may_overlap_itself, prepare
+from pypto_ops.core.backends import allocate, conform, prepare
 from pypto_ops.core.op import Function, Op, tensors_in
+from pypto_ops.core.overlap import may_overlap_itself
 from pypto_ops.npu.records import Unsupported, counting_launches, is_recording, note
 
 
 def run_on_npu(op: Op, *args: Any) -> Any:
     with torch._C._DisableAutocast(), counting_launches() if is_recording() else nullcontext():
         args, expected = prepare(op, args)
-        device = tensors_in(args)[0].device
+        device = next(tensors[0] for tensors in map(tensors_in, args) if tensors).device
         if device.type != "npu":  # PrivateUse1 is another vendor's here.
             return conform(op.reference(*args), expected, args)
-        written = tensors_in([*tensors_in(expected), *(args[i] for i in op.mutated)])
+        written = tensors_in(expected) + op.written(args)
         if not any(tensor.numel() for tensor in written):
             if any(args[i] is not None for i in op.read_on_host):
                 op.reference(*args)  # Refuses bad offsets.

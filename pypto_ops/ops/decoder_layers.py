@@ -211,7 +211,13 @@ def _fake(
     blocks.check_input(x, by_sequence=True)
     for name, given in at.paging._asdict().items():
         check(at.is_paged or given is None, lambda name=name: f"{name} needs slots")  # type: ignore[misc]
+    checked = set()
     for index, layer in enumerate(layers_of(weights, names, caches)):
+        # Before a launch, like tensors come as one object, so that like layers are checked once.
+        kind = *layer.weights, *map(id, layer.weights.values()), *map(id, layer.caches)
+        if kind in checked:
+            continue
+        checked.add(kind)
         try:
             _check_layer(x, layer, at)
         except RuntimeError as error:

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from pypto_ops.core.maker import Maker
-from pypto_ops.core.op import Args, Function, Op, tensors_in
+from pypto_ops.core.op import Args, Function, Op, map_tensors, tensors_in
 from pypto_ops.testing.compare import assert_computes, expect, same_bits
 from pypto_ops.testing.maker import (
     copy_to,
-    map_tensors,
     reversed_axes,
     samples,
     samples_for,

@@ -1,14 +1,12 @@
 """Makes an op's sample arguments, and lays them out in memory in different ways."""
 
 import random
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from pypto_ops.core.maker import Against, Maker
-from pypto_ops.core.op import Args, Function, Op, tensors_in
+from pypto_ops.core.op import Args, Function, Op, map_tensors, tensors_in
 from pypto_ops.npu.launch import is_simulated
 
 
@@ -35,10 +33,6 @@ def workload(op: Op) -> tuple[Args, Function]:
         return largest, op.reference
     args = op.workload(Maker(torch.bfloat16 if torch.bfloat16 in op.dtypes else op.dtypes[0]))
     return op.with_defaults(args), args.stock if isinstance(args, Against) else op.reference
-
-
-def map_tensors(function: Callable[[Tensor], Any], args: Args) -> Args:
-    return type(args)(function(arg) if isinstance(arg, Tensor) else arg for arg in args)
 
 
 def whole_storage(tensor: Tensor) -> Tensor:

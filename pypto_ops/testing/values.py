@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from pypto_ops.core.maker import FallsBack, Maker
-from pypto_ops.core.op import Args, Function, Op, tensors_in
+from pypto_ops.core.op import Args, Function, Op, map_tensors, tensors_in
 from pypto_ops.npu.records import record
 from pypto_ops.testing.compare import assert_computes, expect, same_bits
 from pypto_ops.testing.maker import (
     LAYOUTS,
     copy_to,
-    map_tensors,
     samples_for,
     whole_storage,
 )

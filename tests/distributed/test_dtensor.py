@@ -12,9 +12,10 @@ from torch.distributed.tensor.experimental import implicit_replication
 
 import pypto_ops
 from pypto_ops.core.maker import Maker
+from pypto_ops.core.op import map_tensors
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure, with_grad
-from pypto_ops.testing.maker import map_tensors, samples
+from pypto_ops.testing.maker import samples
 from pypto_ops.testing.values import about
 
 ops = torch.ops.pypto

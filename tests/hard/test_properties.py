@@ -9,10 +9,11 @@ import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from pypto_ops.core.op import map_tensors
 from pypto_ops.testing.compare import assert_computes
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import check_backward
-from pypto_ops.testing.maker import LAYOUTS, copy_to, map_tensors, samples
+from pypto_ops.testing.maker import LAYOUTS, copy_to, samples
 from pypto_ops.testing.values import KERNEL_DTYPES, check_call
 
 every_op = pytest.mark.parametrize("op", library_ops(), ids=lambda op: op.name)

@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from pypto_ops.core.op import map_tensors
 from pypto_ops.testing.compare import same_bits
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure, with_grad
-from pypto_ops.testing.maker import copy_to, map_tensors, samples
+from pypto_ops.testing.maker import copy_to, samples
 from pypto_ops.testing.values import assert_matches_reference, effects
 
 ops = torch.ops.pypto

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from pypto_ops.core.op import tensors_in
+from pypto_ops.core.op import map_tensors, tensors_in
 from pypto_ops.npu.launch import capture
 from pypto_ops.sim._program import program_for
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure, with_grad
-from pypto_ops.testing.maker import LAYOUTS, copy_to, map_tensors, samples_for
+from pypto_ops.testing.maker import LAYOUTS, copy_to, samples_for
 from pypto_ops.testing.values import KERNEL_DTYPES
 
 ops = torch.ops.pypto
