@@ -21,6 +21,7 @@ def why_off_on_npu(
     trains: bool = False,
     is_packed: bool = False,
     is_plain: bool = True,
+    layers: int = 1,
     launches: int | None = None,
 ) -> str | None:
     """Return why `op` is not a default for this work, or None if it is.
@@ -31,6 +32,7 @@ def why_off_on_npu(
         trains: whether gradients are recorded.
         is_packed: whether a row holds several documents, for which the vendor needs a square mask.
         is_plain: whether a block is part of an attention layer whose weights are not quantised.
+        layers: how many decoder layers one call of the blocks would run.
         launches: how many the op would replace, if the caller has counted them.
     """
     match op:

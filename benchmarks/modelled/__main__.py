@@ -11,7 +11,8 @@ def record(topic: str, match: str) -> None:
     for case in records.case_file(topic).CASES:
         if match in case.name:
             recorded[case.name] = records.measure(case)
-            print(*report.rows(case, recorded[case.name]), sep="\n", flush=True)
+            for rows in report.rows, report.charged_rows:
+                print(*rows(case, recorded[case.name]), sep="\n", flush=True)
             records.save(topic, recorded)
 
 

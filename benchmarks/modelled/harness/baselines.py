@@ -1,27 +1,18 @@
 """What a case can be compared with. ``at_most`` is the target for our cycles over theirs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from benchmarks.modelled.harness.case import Case, launches
+from benchmarks.modelled.harness.case import Case, bill_of, launches
 from benchmarks.modelled.harness.copy_kernel import copy_cycles
 from benchmarks.modelled.harness.sweep import overridden
+from pypto_ops.charges import Bill
 from pypto_ops.core.backends import as_meta
-
-
-def _bytes(values: Iterable[Any]) -> int:
-    """Counts an expanded axis once."""
-    total = 0
-    for tensor in filter(torch.is_tensor, values):
-        sizes = [size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step]
-        total += torch.Size(sizes).numel() * tensor.itemsize
-    return total
+from pypto_ops.preflight.aten_ops import bytes_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +29,7 @@ class Copy:
 
     def cycles(self, case: Case) -> int:
         calls = launches(case.function, case.arguments())
-        return copy_cycles(sum(_bytes(call.tensors) for call in calls))
+        return copy_cycles(sum(bytes_of(call.tensors) for call in calls))
 
 
 class _Traffic(TorchDispatchMode):
@@ -51,7 +42,7 @@ class _Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         moves_nothing = op.is_view or any(word in op.name() for word in ("empty", "_unsafe_view"))
-        if not moves_nothing and (traffic := _bytes(tree_leaves((args, kwargs, result)))):
+        if not moves_nothing and (traffic := bytes_of(args, kwargs, result)):
             self.per_op.append(traffic)
         return result
 
@@ -72,6 +63,9 @@ class OpByOp:
         with _Traffic() as traffic:
             self.reference(*arguments)
         return sum(map(copy_cycles, traffic.per_op))
+
+    def bill(self, case: Case) -> Bill:
+        return bill_of(self.reference, case.arguments)
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from pypto_ops import sim
+from pypto_ops.charges import Bill
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.npu.launch import capture
+from pypto_ops.preflight.aten_ops import aten_ops
+from pypto_ops.sim._hollow import hollow
 
 
 class Baseline(Protocol):
@@ -22,10 +25,20 @@ class Baseline(Protocol):
     def cycles(self, case: "Case") -> int: ...
 
 
+@runtime_checkable
+class Charged(Protocol):
+    """A baseline that is also compared after a card's charges."""
+
+    @property
+    def name(self) -> str: ...
+
+    def bill(self, case: "Case") -> Bill: ...
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
-    #: A host wrapper or an op. Its PyPTO launches are added up; ATen's are not modelled.
+    #: A host wrapper or an op. Its ATen ops are in its bill, but not in its cycles.
     function: Callable[..., Any]
     #: Makes the arguments, with `tensor`.
     arguments: Callable[[], Sequence[Any]]
@@ -34,7 +47,10 @@ class Case:
     tested: bool = False
 
     def cycles(self) -> int:
-        return sum(map(cycles_of, launches(self.function, self.arguments())))
+        return self.bill().cycles
+
+    def bill(self) -> Bill:
+        return bill_of(self.function, self.arguments)
 
 
 def tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -52,5 +68,19 @@ def launches(function: Callable[..., Any], arguments: Sequence[Any]) -> list[Ker
     return calls
 
 
-def cycles_of(call: KernelCall) -> int:
-    return sim.profile(call.kernel, *call.tensors, *call.constants.values()).cycles
+def profiled(call: KernelCall) -> Bill:
+    profile = sim.profile(call.kernel, *call.tensors, *call.constants.values())
+    return Bill(1, profile.cycles, profile.steps)
+
+
+def bill_of(
+    function: Callable[..., Any],
+    arguments: Callable[[], Sequence[Any]] = tuple,
+    model: Callable[[KernelCall], Bill] = profiled,
+) -> Bill:
+    """The launches and the ATen ops of one call. Those that make its arguments do not count."""
+    with hollow():
+        made = arguments()
+        with capture() as calls, aten_ops() as aten:
+            function(*made)
+    return sum(map(model, calls), Bill(aten=aten))

@@ -2,15 +2,18 @@
 
 import importlib
 import json
+from collections import Counter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from benchmarks.modelled.harness.case import Case
+from benchmarks.modelled.harness.case import Case, Charged
+from pypto_ops.charges import AtenOp, Bill
 
 FOLDER = Path(__file__).parent.parent
 
-# {"cycles": ours, "against": {baseline's name: its cycles}}
+# Our bill's fields, then "against": {baseline's name: its cycles} and "bills": {name: its bill}.
+# A bill holds counts and no time, so the pages follow a change of `pypto_ops.charges`.
 Record = dict[str, Any]
 
 
@@ -22,9 +25,20 @@ def case_file(topic: str) -> ModuleType:
     return importlib.import_module(f"benchmarks.modelled.{topic}")
 
 
+def stored(bill: Bill) -> Record:
+    aten = {f"{op.traffic} {op.flops}": count for op, count in sorted(bill.aten.items())}
+    return vars(bill) | {"aten": aten}
+
+
+def bill_in(record: Record) -> Bill:
+    aten = Counter({AtenOp(*map(int, op.split())): n for op, n in record["aten"].items()})
+    return Bill(record["launches"], record["cycles"], record["steps"], aten)
+
+
 def measure(case: Case) -> Record:
     against = {baseline.name: baseline.cycles(case) for baseline in case.against}
-    return {"cycles": case.cycles(), "against": against}
+    bills = {b.name: stored(b.bill(case)) for b in case.against if isinstance(b, Charged)}
+    return stored(case.bill()) | {"against": against, "bills": bills}
 
 
 def _path(topic: str) -> Path:
@@ -36,8 +50,7 @@ def load(topic: str) -> dict[str, Record]:
 
 
 def save(topic: str, records: dict[str, Record]) -> None:
-    """Keeps the cases that still exist, in their order."""
-    kept = {
-        case.name: records[case.name] for case in case_file(topic).CASES if case.name in records
-    }
-    _path(topic).write_text(json.dumps(kept, indent=1) + "\n")
+    """Keeps the cases that still exist, in their order and each on a line."""
+    kept = [case.name for case in case_file(topic).CASES if case.name in records]
+    lines = ",\n".join(f" {json.dumps(name)}: {json.dumps(records[name])}" for name in kept)
+    _path(topic).write_text(f"{{\n{lines}\n}}\n")

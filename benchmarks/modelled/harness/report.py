@@ -38,6 +38,19 @@ def rows(case: Case, record: Record) -> Iterator[str]:
         ours = " | "
 
 
+def charged_rows(case: Case, record: Record) -> Iterator[str]:
+    bill = records.bill_in(record)
+    counts = f"{bill.launches} | {bill.steps:,} | {bill.aten.total()}"
+    ours = f"{case.name} | {counts} | {bill.microseconds:,.0f}"
+    if not record["bills"]:
+        yield f"| {ours} | | | | |"
+    for name, stored in record["bills"].items():
+        theirs = records.bill_in(stored)
+        counts = f"{theirs.launches + theirs.aten.total():,} | {theirs.microseconds:,.0f}"
+        yield f"| {ours} | {name} | {counts} | {bill.microseconds / theirs.microseconds:.3g} |"
+        ours = " | " * 4
+
+
 def recorded(topic: str) -> list[tuple[Case, Record]]:
     known = records.load(topic)
     return [(c, known[c.name]) for c in records.case_file(topic).CASES if c.name in known]
@@ -50,6 +63,11 @@ def tables() -> Iterator[str]:
         yield "|---|--:|---|--:|--:|---|"
         for case, record in recorded(topic):
             yield from rows(case, record)
+        yield ""
+        yield "| Case | Launches | Steps | ATen ops | µs | Against | Its ops | Its µs | Ratio |"
+        yield "|---|--:|--:|--:|--:|---|--:|--:|--:|"
+        for case, record in recorded(topic):
+            yield from charged_rows(case, record)
 
 
 def headlines() -> Iterator[str]:
