@@ -38,7 +38,7 @@ def results_and_writes(calls, *tensors):
     given, outputs = iter(tensors), {}
     for number, (op, args) in enumerate(calls):
         args = map_tensors(lambda _: next(given).clone(), args)
-        effects = *tensors_in(op.overload(*args)), *(args[i] for i in op.mutated)
+        effects = *tensors_in(op.overload(*args)), *op.written(args)
         outputs |= {f"{op.name} {number}.{i}": tensor for i, tensor in enumerate(effects)}
     return outputs
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pypto_ops.core.op import OPS
+from pypto_ops.core.op import OPS, tensors_in, with_tensors
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import gradients
 from pypto_ops.testing.maker import copy_to, samples
@@ -53,11 +53,7 @@ def kernel_calls(op, dtype):
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            if (
-                func in OPS
-                and is_compiled(func)
-                and all(a.numel() for a in args if torch.is_tensor(a))
-            ):
+            if func in OPS and is_compiled(func) and all(a.numel() for a in tensors_in(args)):
                 calls.append((OPS[func], copy_to(OPS[func].with_defaults(args), "cpu")))
             return func(*args, **kwargs or {})
 
@@ -67,11 +63,13 @@ def kernel_calls(op, dtype):
     return calls
 
 
-def variants(args, change):
-    """The arguments with each floating tensor changed in turn."""
-    for i, arg in enumerate(args):
-        if torch.is_tensor(arg) and arg.is_floating_point():
-            yield i, copy_to((*args[:i], change(arg).to(arg.dtype), *args[i + 1 :]), "cpu")
+def variants(op, args, change):
+    """The name of each floating tensor in turn, and the arguments with that one changed."""
+    tensors = tensors_in(args)
+    for i, (_, name, tensor) in enumerate(op.named_tensors(args)):
+        if tensor.is_floating_point():
+            changed = *tensors[:i], change(tensor).to(tensor.dtype), *tensors[i + 1 :]
+            yield name, copy_to(with_tensors(args, changed), "cpu")
 
 
 def all_but_first(x, factors):
@@ -101,12 +99,12 @@ if ON_X86:
     @every_op
     def test_no_kernel_computes_with_subnormals(op, isa, with_threads):
         stalls = {
-            (kernel.name, change.__name__, kernel.argument_names[i], dtype)
+            (kernel.name, change.__name__, name, dtype)
             for dtype in {torch.float32, torch.bfloat16} & set(op.dtypes)
             for kernel, args in kernel_calls(op, dtype)
             if dict(zip(kernel.argument_names, args, strict=True)).get("eps") != 0
             for change in (sharp, faded)
-            for i, changed in variants(args, change)
+            for name, changed in variants(kernel, args, change)
             if with_threads(1, lambda: meets_subnormals(kernel, *changed))  # noqa: B023
         }
         assert not stalls
@@ -148,8 +146,8 @@ def test_results_stay_within_the_bound(op, change):
     for kernel, args in dict(reversed(kernel_calls(op, torch.float32))).items():
         if kernel.name == "_attention_backward":  # What the forward left fits no other inputs.
             args = (*args[:7], None, None, None, args[-1])
-        for i, changed in variants(args, change):
-            with about(kernel, (kernel.argument_names[i], *changed)):
+        for name, changed in variants(kernel, args, change):
+            with about(kernel, (name, *changed)):
                 actual = effects(kernel, kernel, copy_to(changed, "cpu"))
                 assert_matches_reference(kernel, changed, actual)
 

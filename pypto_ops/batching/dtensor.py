@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from pypto_ops.core.axes import WHOLE, Axes, Label, Signature
 from pypto_ops.core.backends import as_meta, run_fake
 from pypto_ops.core.define import library_for
-from pypto_ops.core.op import Args, Op, tensors_in
+from pypto_ops.core.op import Args, Op, tensors_in, with_tensors
 
 
 def register(op: Op, signature: Signature) -> None:
@@ -56,19 +56,18 @@ def _dispatch(
     op: Op, signature: Signature, cls: type, overload: Any, types: Any, args: Args, kwargs: Any
 ) -> Any:
     args = op.with_defaults(args)
-    expected = tensors_in(run_fake(op, *map(as_meta, args)))
-    mesh = next(arg.device_mesh for arg in args if isinstance(arg, DTensor))
+    expected = tensors_in(run_fake(op, *as_meta(args)))
+    mesh = next(arg.device_mesh for arg in tensors_in(args) if isinstance(arg, DTensor))
     with torch.no_grad():
-        operands = {
-            i: _Operand(op.argument_names[i], _on_mesh(op, i, args[i], mesh), axes, i in op.mutated)
-            for i, axes in signature.arguments.items()
-            if args[i] is not None
-        }
+        operands = [
+            _Operand(name, _on_mesh(op, i, name, t, mesh), signature.arguments[i], i in op.mutated)
+            for i, name, t in op.named_tensors(args)
+        ]
         splits: list[Label | None] = []
         for _ in range(mesh.ndim):
-            splits.append(_choose_split(list(operands.values()), mesh, splits))
-        local = {i: _local_part(operand, splits) for i, operand in operands.items()}
-        parts = tensors_in(op.inner(*(local.get(i, arg) for i, arg in enumerate(args))))
+            splits.append(_choose_split(operands, mesh, splits))
+        local = [_local_part(operand, splits) for operand in operands]
+        parts = tensors_in(op.inner(*with_tensors(args, local)))
         results = tuple(
             _from_parts(*result, mesh, splits)
             for result in zip(parts, expected, signature.results, strict=True)
@@ -78,8 +77,7 @@ def _dispatch(
     return results[0] if len(results) == 1 else results or None
 
 
-def _on_mesh(op: Op, position: int, tensor: Tensor, mesh: DeviceMesh) -> DTensor:
-    name = op.argument_names[position]
+def _on_mesh(op: Op, position: int, name: str, tensor: Tensor, mesh: DeviceMesh) -> DTensor:
     if isinstance(tensor, DTensor):
         if tensor.device_mesh != mesh:
             raise RuntimeError(f"{op.name}: {name} is on {tensor.device_mesh}, not on {mesh}")

@@ -1,6 +1,7 @@
 """The axes along which each op's work falls into independent parts.
 
 `axes` describes the tensor arguments in order, then the results. Axes are aligned from the right.
+One description serves all the tensors of a list.
 
     ...  any number of leading batch axes
     b    the one batch axis of an op of fixed rank, which comes first

@@ -12,7 +12,11 @@ from torch._C._functorch import TransformType, is_functionaltensor
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._ops import OpOverload
 
-from pypto_ops.core.autograd import differentiable_reference, is_differentiated
+from pypto_ops.core.autograd import (
+    check_differentiable,
+    differentiable_reference,
+    is_differentiated,
+)
 from pypto_ops.core.op import Args, Function, Op, tensors_in
 
 _KEY = "FuncTorchDynamicLayerFrontMode"
@@ -48,6 +52,7 @@ def _functionalize(op: Op, *given: Any) -> Any:
     wrappers: Any = FunctorchFunctionalizeAPI(interpreter)  # type: ignore[arg-type]
     plain = wrappers.unwrap_tensors(args)
     with interpreter.lower():
+        check_differentiable(op, plain)
         outermost = not torch._C._are_functorch_transforms_active()
         on_copies = _run_on_copies(op, plain) if outermost and not is_differentiated(plain) else ()
     if not on_copies:
@@ -55,9 +60,8 @@ def _functionalize(op: Op, *given: Any) -> Any:
         results = differentiable_reference(op, args)
         return None if op.in_place else results
     *results, written = wrappers.wrap_tensors(on_copies)
-    for position, new in zip(op.mutated, written, strict=True):
-        if new is not None:
-            args[position].copy_(new)
+    for target, new in zip(op.written(args), tensors_in(written), strict=True):
+        target.copy_(new)
     return results[0] if len(results) == 1 else tuple(results)
 
 

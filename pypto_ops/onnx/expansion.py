@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import has_static_value
 from torch.overrides import TorchFunctionMode
 
 from pypto_ops.core.define import library_for
-from pypto_ops.core.op import Args, Op, tensors_in
+from pypto_ops.core.op import Args, Op
 from pypto_ops.onnx.forms import FORMS
 
 
@@ -55,8 +55,7 @@ def _expand(
 def _dynamic_axes(op: Op, args: Args) -> set[tuple[str, int]]:
     return {
         (name, axis)
-        for name, arg in zip(op.argument_names, args, strict=True)
-        for tensor in tensors_in(arg)
+        for _, name, tensor in op.named_tensors(args)
         for axis, size in enumerate(tensor.shape)
         if not has_static_value(size)
     }

@@ -24,10 +24,10 @@ def checks(op: Op, device: torch.device | str) -> Iterator[tuple[str, Callable[[
     for dtype in op.dtypes:
         label = str(dtype).removeprefix("torch.")
         yield f"values-{label}", partial(check_values, op, device, dtype)
-        if dtype in KERNEL_DTYPES:
+        if dtype in KERNEL_DTYPES and op.differentiable:
             yield f"gradients-{label}", partial(check_gradients, op, device, dtype)
     yield "errors", partial(check_errors, op, device)
-    if on_cpu and torch.float64 in op.dtypes:
+    if on_cpu and torch.float64 in op.dtypes and op.differentiable:
         yield "derivatives", partial(check_derivatives, op)
     yield "tracing", partial(check_tracing, op, device)
 

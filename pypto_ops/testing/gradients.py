@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pypto_ops.core.maker import Maker
-from pypto_ops.core.op import Args, Function, Op, map_tensors, tensors_in
+from pypto_ops.core.op import Args, Function, Op, map_tensors, tensors_in, with_copies, with_tensors
 from pypto_ops.testing.compare import assert_computes, expect, same_bits
 from pypto_ops.testing.maker import (
     copy_to,
@@ -25,8 +25,7 @@ def with_grad(args: Args) -> Args:
 
 def pure(op: Op, function: Function, *args: Any) -> tuple[Tensor, ...]:
     """The `effects` of a call that writes only to copies."""
-    copies = (a.clone() if i in op.mutated and a is not None else a for i, a in enumerate(args))
-    return effects(op, function, tuple(copies))
+    return effects(op, function, with_copies(args, op.mutated))
 
 
 def gradients(op: Op, function: Function, args: Args, like: Args = ()) -> tuple[Tensor, ...]:
@@ -55,9 +54,8 @@ def check_backward(op: Op, args: Args, device: torch.device | str) -> None:
     with about(op, args):
         like = pure(op, op.reference, *args)
         actual = gradients(op, op, copy_to(args, device))
-        named = zip(op.argument_names, with_grad(copy_to(args, "meta")), strict=True)
-        names = [name for name, arg in named if isinstance(arg, Tensor) and arg.requires_grad]
-        labels = [f"the gradient of {name}" for name in names]
+        named = op.named_tensors(with_grad(copy_to(args, "meta")))
+        labels = [f"the gradient of {name}" for _, name, tensor in named if tensor.requires_grad]
         assert_computes(actual, lambda *at: gradients(op, op.reference, at, like), args, labels)
 
 
@@ -68,32 +66,34 @@ def check_gradients(op: Op, device: torch.device | str, dtype: torch.dtype) -> N
         check_backward(op, args, device)
 
 
-def _finite(op: Op, function: Function, *args: Any) -> tuple[Tensor, ...]:
-    """As `pure`, with zeros for the infinities that mask an element, which have no slope."""
-    return tuple(t.masked_fill(t.isinf(), 0) for t in pure(op, function, *args))
+def _finite(op: Op, function: Function, args: Args, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """As `pure` on these tensors, with zeros for infinities, which mask and have no slope."""
+    outputs = pure(op, function, *with_tensors(args, tensors))
+    return tuple(t.masked_fill(t.isinf(), 0) for t in outputs)
 
 
 def check_derivatives(op: Op) -> None:
     """In fp64 on the CPU: first and second order, forward mode, and `torch.func`."""
-    function = partial(_finite, op, op)
     for index, sample in enumerate(samples(op, torch.float64)):
         args = with_grad(to_fp64(sample))
-        if not all(t.numel() for t in tensors_in(args)):
+        function, tensors = partial(_finite, op, op, args), tensors_in(args)
+        if not all(t.numel() for t in tensors):
             continue
         with about(op, args):
-            torch.autograd.gradcheck(function, args, fast_mode=True, check_forward_ad=index == 0)
+            torch.autograd.gradcheck(function, tensors, fast_mode=True, check_forward_ad=index == 0)
             if index == 0:
-                torch.autograd.gradgradcheck(function, args, fast_mode=True)
+                torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
                 _check_transforms(op, to_fp64(sample))
 
 
 def _check_transforms(op: Op, args: Args) -> None:
-    at = [i for i, a in enumerate(args) if isinstance(a, Tensor) and a.is_floating_point()]
-    primals = tuple(args[i] for i in at)
+    tensors = tensors_in(args)
+    at = [i for i, tensor in enumerate(tensors) if tensor.is_floating_point()]
+    primals = tuple(tensors[i] for i in at)
 
     def loss(function: Function, *values: Tensor) -> Tensor:
         given = dict(zip(at, values, strict=True))
-        outputs = _finite(op, function, *(given.get(i, arg) for i, arg in enumerate(args)))
+        outputs = _finite(op, function, args, *(given.get(i, t) for i, t in enumerate(tensors)))
         return torch.stack([output.sin().sum() for output in outputs]).sum()
 
     def derivatives(function: Function) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_ops.core.op import Args, Op, tensors_in
+from pypto_ops.core.op import Args, Op, tensors_in, with_tensors
 from pypto_ops.testing.compare import expect, same_bits
 from pypto_ops.testing.gradients import gradients, with_grad
 from pypto_ops.testing.maker import copy_to, samples
@@ -20,13 +20,10 @@ class _OpModule(torch.nn.Module):
         super().__init__()
         self.overload = op.overload
         self.times = 2 if op.mutated else 1
-        self.is_tensor = [isinstance(arg, Tensor) for arg in args]
-        self.constants = [None if isinstance(arg, Tensor) else arg for arg in args]
+        self.fill_in = lambda tensors: with_tensors(tuple(args), tensors)
 
     def forward(self, *tensors: Tensor) -> Any:
-        given = iter(tensors)
-        pairs = zip(self.is_tensor, self.constants, strict=True)
-        args = [next(given) if is_tensor else constant for is_tensor, constant in pairs]
+        args = self.fill_in(tensors)
         return [self.overload(*args) for _ in range(self.times)][-1]
 
 
@@ -47,12 +44,14 @@ def check_tracing(op: Op, device: torch.device | str) -> None:
         tests = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
         if torch.device(device).type == "cpu":  # torch refuses this one on an NPU.
             tests.append("test_autograd_registration")
-        torch.library.opcheck(op.inner, moved if op.mutated else with_grad(moved), test_utils=tests)
+        if op.differentiable and not op.mutated:
+            with_grad(moved)
+        torch.library.opcheck(op.inner, moved, test_utils=tests)
         eager = run(module)
         torch.compiler.reset()
         compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
         expect(all(map(same_bits, run(compiled), eager)), "compiled results differ from eager's")
-        if op.dtypes[0].is_floating_point:
+        if op.dtypes[0].is_floating_point and op.differentiable:
             torch.testing.assert_close(train(compiled), train(module))
         program = torch.export.export(module, tensors_in(copy_to(args, device)))
         for exported in (program, program.run_decompositions({})):

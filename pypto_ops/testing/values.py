@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pypto_ops.core.maker import FallsBack, Maker
-from pypto_ops.core.op import Args, Function, Op, map_tensors, tensors_in
+from pypto_ops.core.op import Args, Function, Op, is_tensor_list, map_tensors, tensors_in
 from pypto_ops.npu.records import record
 from pypto_ops.testing.compare import assert_computes, expect, same_bits
 from pypto_ops.testing.maker import (
@@ -24,6 +24,8 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 def describe(args: Args) -> str:
     def one(arg: Any) -> str:
+        if is_tensor_list(arg):
+            return f"[{describe(arg)}]"
         if not isinstance(arg, Tensor):
             return repr(arg)
         strides = "" if arg.is_contiguous() else f" strides {list(arg.stride())}"
@@ -44,9 +46,7 @@ def about(op: Op, args: Args) -> Iterator[None]:
 def effects(op: Op, function: Function, args: Args) -> tuple[Tensor, ...]:
     """Calls `function` in the op's stead. Returns its results, then the tensors it wrote to."""
     results = function(*args)
-    return tensors_in(
-        [*(() if op.in_place else tensors_in(results)), *(args[i] for i in op.mutated)]
-    )
+    return (() if op.in_place else tensors_in(results)) + op.written(args)
 
 
 def _is_exact(actual: Tensor, eager: Tensor) -> bool:
@@ -70,7 +70,7 @@ def check_call(op: Op, args: Args, device: torch.device | str) -> None:
     """Runs the op on copies of these CPU arguments, and checks everything that it does."""
     with about(op, args):
         moved = copy_to(args, device)
-        versions = map_tensors(lambda t: t._version, moved)
+        versions = [tensor._version for tensor in tensors_in(moved)]
 
         def call(*arguments: Any) -> Any:
             results = op(*arguments)
@@ -83,12 +83,12 @@ def check_call(op: Op, args: Args, device: torch.device | str) -> None:
 
         actual = effects(op, call, moved)
         assert_matches_reference(op, args, actual)
-        for i, (before, after) in enumerate(zip(copy_to(args, "cpu"), moved, strict=True)):
-            if not isinstance(after, Tensor):
-                continue
-            name = op.argument_names[i]
+        states = zip(
+            op.named_tensors(moved), tensors_in(copy_to(args, "cpu")), versions, strict=True
+        )
+        for (i, name, after), before, version in states:
             if i in op.mutated:
-                expect(after._version > versions[i], f"the version of {name} did not move")
+                expect(after._version > version, f"the version of {name} did not move")
                 before.copy_(after)
             untouched = same_bits(whole_storage(after), whole_storage(before))
             expect(untouched, f"it wrote to memory of {name} that it does not own")

@@ -6,6 +6,7 @@ from torch.func import functionalize, grad, jvp, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pypto_ops
+from pypto_ops.core.op import map_tensors
 from pypto_ops.testing.compare import same_bits
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.maker import copy_to, samples
@@ -33,7 +34,7 @@ def test_gives_eagers_bits_and_a_graph_without_writes(op, remove):
         assert list(map(same_bits, actual, expected)) == [True] * len(expected)
 
     def on_copies(*written):
-        copies = {i: tensor.clone() for i, tensor in zip(op.mutated, written, strict=True)}
+        copies = dict(zip(op.mutated, map_tensors(torch.clone, written), strict=True))
         return effects(op, twice, [copies.get(i, arg) for i, arg in enumerate(args)])
 
     written = [args[i] for i in op.mutated]

@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from pypto_ops.core.op import tensors_in
+from pypto_ops.core.op import tensors_in, with_tensors
 from pypto_ops.core.text_scalars import scalar_names
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.maker import copy_to, samples
@@ -35,9 +35,8 @@ class Calls(torch.nn.Module):
 
     def forward(self, operands, scores, mask):
         results = []
-        for (op, args), tensors in zip(self.calls, map(iter, operands), strict=True):
-            given = [next(tensors) if isinstance(arg, torch.Tensor) else arg for arg in args]
-            returned = tensors_in(op(*given))
+        for (op, args), tensors in zip(self.calls, operands, strict=True):
+            returned = tensors_in(op(*with_tensors(args, tensors)))
             results += () if op.in_place else returned
         return results, torch.ops.pypto.masked_fill(scores, mask, -math.inf)
 

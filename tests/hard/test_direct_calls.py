@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pypto_ops.core.op import OPS, TRAINED_AS, tensors_in
+from pypto_ops.core.op import OPS, TRAINED_AS, is_tensor_list, tensors_in, with_tensors
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import gradients
 from pypto_ops.testing.maker import copy_to, samples
@@ -53,6 +53,10 @@ def distortions(value):
         for axis, size in enumerate(value.shape):
             for wrong in {0, 1, size + 1, 2 * size} - {size}:
                 yield value.new_zeros(*value.shape[:axis], wrong, *value.shape[axis + 1 :])
+    elif is_tensor_list(value):
+        yield from ([], value[1:], [*value, value[-1]])
+        for i, tensor in enumerate(value):
+            yield from ([*value[:i], wrong, *value[i + 1 :]] for wrong in distortions(tensor))
     elif isinstance(value, str):
         yield "nonsense"
     elif type(value) is int:
@@ -86,8 +90,10 @@ def test_kernel_refuses_exactly_what_the_fake_does(op):
 @every_op
 def test_mixed_devices_are_refused(op, npu):
     for args in good_calls()[op]:
-        sized = [i for i, arg in enumerate(args) if torch.is_tensor(arg) and arg.dim()]
+        tensors = tensors_in(args)
+        sized = [i for i, tensor in enumerate(tensors) if tensor.dim()]
         for i in sized if len(sized) > 1 else ():
             for elsewhere in (npu, "meta"):
+                mixed = *tensors[:i], tensors[i].to(elsewhere), *tensors[i + 1 :]
                 with pytest.raises(RuntimeError, match="same device"):
-                    op.inner(*args[:i], args[i].to(elsewhere), *args[i + 1 :])
+                    op.inner(*with_tensors(args, mixed))
