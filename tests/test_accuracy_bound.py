@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from pypto_ops.testing.compare import assert_accurate, assert_computes
+from pypto_ops.testing.compare import assert_accurate, assert_computes, comparison_with
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import gradients
 from pypto_ops.testing.maker import copy_to, samples
@@ -45,12 +45,13 @@ def test_no_result_or_small_gradient_of_an_op_may_be_zeroed_or_halved(op):
         return *results, *(grad * 2**-20 for grad in gradients(op, op.reference, at, like))
 
     right = formula(*copy_to(args, "cpu"))
-    assert_computes(right, formula, args)
+    compare = comparison_with(formula, args)
+    compare(right)
     for index, tensor in enumerate(right):
         for factor in (0, 0.5) if tensor.any() else ():
             wrong = [*right[:index], (tensor * factor).to(tensor.dtype), *right[index + 1 :]]
             with pytest.raises(AssertionError, match=f"result {index}"):
-                assert_computes(wrong, formula, args)
+                compare(wrong)
 
 
 def test_the_norm_sees_small_values_beside_a_large_one():

@@ -46,7 +46,9 @@ def results_and_writes(calls, *tensors):
 def test_every_op():
     """In one graph, since each export starts with a second's work."""
     calls = [(op, samples(op, torch.float32)[0]) for op in library_ops()]
-    calls += [(op, samples(op, torch.float32)[2]) for op, _ in calls if "quantized" in op.name]
+    # The third sample of these has packed integers, or experts.
+    again = [op for op, _ in calls if op.name in ("quantized_linear", "decoder_layers")]
+    calls += [(op, samples(op, torch.float32)[2]) for op in again]
     tensors = [tensor.clone() for _, args in calls for tensor in tensors_in(args)]
     function = functools.partial(results_and_writes, calls)
     expected, actual = function(*tensors), run(export(function, *tensors), *tensors)

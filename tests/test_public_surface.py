@@ -34,6 +34,7 @@ pypto::axpy(Tensor y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor
 pypto::axpy_(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor(a!)
 pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True, Tensor? offsets=None) -> Tensor
 pypto::causal_conv1d_update(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias=None, bool silu=True) -> Tensor
+pypto::decoder_layers(Tensor x, Tensor[] weights, str names, Tensor(a!)[] caches, Tensor? cos=None, Tensor? sin=None, Tensor? mask=None, Tensor? slots=None, Tensor? block_table=None, Tensor? lengths=None, Tensor? query_starts=None, float? scale=None, bool gated=False, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False, int top_k=1, bool renormalize=True) -> Tensor
 pypto::delta_block(Tensor x, Tensor norm_weight, Tensor qkv_weight, Tensor? qkv_scale, Tensor? qkv_zero_point, Tensor? qkv_bias, Tensor z_weight, Tensor? z_scale, Tensor? z_zero_point, Tensor? z_bias, Tensor b_weight, Tensor? b_scale, Tensor? b_zero_point, Tensor? b_bias, Tensor a_weight, Tensor? a_scale, Tensor? a_zero_point, Tensor? a_bias, Tensor conv_weight, Tensor a_log, Tensor dt_bias, Tensor head_norm_weight, Tensor(a!) conv_state, Tensor(b!) state, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> Tensor
 pypto::filter_logits(Tensor logits, float temperature=1., int top_k=0, float top_p=1., int min_keep=1) -> Tensor
 pypto::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, bool l2norm=False, Tensor? offsets=None) -> (Tensor, Tensor)
@@ -113,7 +114,7 @@ def test_functions():
         re.sub(r"\(torch\.[^)]*\)", "...", "\n".join(lines)),
         """\
 pypto_ops.Unsupported
-pypto_ops.define_op(schema, *, reference, npu=None, fake=None, save=None, backward=None, samples=None, bad_samples=None, dtypes=..., exact=False, save_results=(), axes=None, autocast=(), flops=None, workload=None)
+pypto_ops.define_op(schema, *, reference, npu=None, fake=None, save=None, backward=None, samples=None, bad_samples=None, dtypes=..., exact=False, save_results=(), axes=None, autocast=(), flops=None, workload=None, differentiable=True)
 pypto_ops.explain(fn, /, *args, **kwargs)
 pypto_ops.launch(kernel, *args)
 pypto_ops.override_aten()

@@ -3,6 +3,7 @@
 Such a loop becomes ONNX's `Scan`, so that one graph serves every length and every routing.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch._higher_order_ops.scan import scan_op
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pypto_ops.core.op import Args, Function
-from pypto_ops.ops import gated_delta_rule, moe_experts
+from pypto_ops.ops import decoder_layers, gated_delta_rule, moe_experts
 from pypto_ops.ops._common import widen
 from pypto_ops.ops.linear import flatten_tokens
 
@@ -61,6 +62,7 @@ def _moe_experts(
 
 
 FORMS: dict[Any, Function] = {
+    torch.ops.pypto.decoder_layers.default: partial(decoder_layers.reference, experts=_moe_experts),
     torch.ops.pypto.gated_delta_rule.default: _gated_delta_rule,
     torch.ops.pypto.moe_experts.default: _moe_experts,
 }

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
+from pypto_ops.core.op import Function
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import (
     _attention_reference,
@@ -79,7 +80,9 @@ def _attend(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Tensor]:
     mask = at.mask
     if mask is None:
         mask = x.new_ones(tokens, keys, dtype=torch.bool).tril(keys - tokens)
-    out = _attention_reference.reference(query, *layer.caches, mask, False, at.scale)
+    # Autograd saves the keys and values, and the next call writes to the caches again.
+    caches = map(torch.clone, layer.caches) if torch.is_grad_enabled() else layer.caches
+    out = _attention_reference.reference(query, *caches, mask, False, at.scale)
     return out.transpose(1, 2).flatten(2), gate
 
 
@@ -97,12 +100,12 @@ def _recur(x: Tensor, layer: Layer, at: Settings) -> Tensor:
     return torch.cat(results, 1)
 
 
-def _mix_experts(x: Tensor, layer: Layer, at: Settings) -> Tensor:
+def _mix_experts(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
     normed = rms_norm.reference(x, layer.weights["mlp_norm_weight"], at.eps, at.style)
     logits = layer.projection("router_").reference(normed, at.quantize_input)
     shares, chosen = moe_route.reference(widen(logits), at.top_k, "softmax", at.renormalize, None)
     matrices = map(layer.weights.__getitem__, EXPERTS)
-    out = moe_experts.reference(normed, chosen, shares, *matrices, None, "silu")  # type: ignore[call-arg]
+    out = experts(normed, chosen, shares, *matrices, None, "silu")
     if layer.has_mlp:
         share = layer.projection("shared_").reference(normed, at.quantize_input).sigmoid()
         shared = mlp_block.mlp(normed, [*map(layer.projection, MLP)], at.quantize_input)
@@ -111,15 +114,21 @@ def _mix_experts(x: Tensor, layer: Layer, at: Settings) -> Tensor:
 
 
 def reference(
-    x: Tensor, weights: Sequence[Tensor], names: str, caches: Sequence[Tensor], *rest: Any
+    x: Tensor,
+    weights: Sequence[Tensor],
+    names: str,
+    caches: Sequence[Tensor],
+    *rest: Any,
+    experts: Function = moe_experts.reference,
 ) -> Tensor:
+    """The ONNX exporter gives `experts` a form whose shapes do not depend on the routing."""
     at = Settings.of(*rest)
     for layer in layers_of(weights, names, caches) if x.numel() else ():
         mixed, gate = _attend(x, layer, at) if layer.attends else (_recur(x, layer, at), None)
         gate = gate if at.gated else None
         x = output_block.reference(mixed, x, *layer.projection("out_"), gate, at.quantize_input)
         if layer.has_experts:
-            x = _mix_experts(x, layer, at)
+            x = _mix_experts(x, layer, at, experts)
         elif layer.has_mlp:
             x = mlp_block.reference(x, *_mlp_arguments(layer, at))
     return x if x.numel() else x.clone()

@@ -37,6 +37,13 @@ def assert_computes(
     names: Sequence[str] = (),
 ) -> None:
     """`actual` is `formula(*args)`, but for the rounding errors that the formula itself allows."""
+    comparison_with(formula, args, names)(actual)
+
+
+def comparison_with(
+    formula: Callable[..., Sequence[Tensor]], args: Args, names: Sequence[str] = ()
+) -> Callable[[Sequence[Tensor]], None]:
+    """`assert_computes` for any number of candidates, with one set of runs of the formula."""
 
     @cache
     def rerun(seed: int) -> Sequence[Tensor]:
@@ -45,10 +52,14 @@ def assert_computes(
             return formula(*copies)
 
     eager, truth = formula(*copy_to(args, "cpu")), formula(*to_fp64(copy_to(args, "cpu")))
-    expect(len(actual) == len(eager), f"there are {len(actual)} results, not {len(eager)}")
-    for index, results in enumerate(zip(actual, eager, truth, strict=True)):
-        reruns = (rerun(seed)[index] for seed in range(RERUNS))
-        assert_accurate(*results, names[index] if names else f"result {index}", reruns=reruns)
+
+    def compare(actual: Sequence[Tensor]) -> None:
+        expect(len(actual) == len(eager), f"there are {len(actual)} results, not {len(eager)}")
+        for index, results in enumerate(zip(actual, eager, truth, strict=True)):
+            reruns = (rerun(seed)[index] for seed in range(RERUNS))
+            assert_accurate(*results, names[index] if names else f"result {index}", reruns=reruns)
+
+    return compare
 
 
 def assert_accurate(

@@ -1,10 +1,13 @@
 """Checks of derivatives."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.gradcheck import GradcheckError
 
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args, Function, Op, map_tensors, tensors_in, with_copies, with_tensors
@@ -49,9 +52,24 @@ def gradients(op: Op, function: Function, args: Args, like: Args = ()) -> tuple[
     return found
 
 
+@contextmanager
+def differentiating(op: Op) -> Iterator[None]:
+    """Explains the errors of a reference that was not written for autograd, as an optimiser's."""
+    try:
+        yield
+    except RuntimeError as error:
+        lost = isinstance(error, GradcheckError) or "modified by an inplace" in str(error)
+        if op.backward or not lost:
+            raise
+        raise AssertionError(
+            "autograd cannot follow the reference. It must leave gradients enabled and overwrite "
+            "no value that a gradient needs, or the op must be declared with differentiable=False"
+        ) from error
+
+
 def check_backward(op: Op, args: Args, device: torch.device | str) -> None:
     """Gradients are as accurate as results must be."""
-    with about(op, args):
+    with about(op, args), differentiating(op):
         like = pure(op, op.reference, *args)
         actual = gradients(op, op, copy_to(args, device))
         named = op.named_tensors(with_grad(copy_to(args, "meta")))
@@ -79,7 +97,7 @@ def check_derivatives(op: Op) -> None:
         function, tensors = partial(_finite, op, op, args), tensors_in(args)
         if not all(t.numel() for t in tensors):
             continue
-        with about(op, args):
+        with about(op, args), differentiating(op):
             torch.autograd.gradcheck(function, tensors, fast_mode=True, check_forward_ad=index == 0)
             if index == 0:
                 torch.autograd.gradgradcheck(function, tensors, fast_mode=True)

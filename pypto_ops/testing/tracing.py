@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pypto_ops.core.op import Args, Op, tensors_in, with_tensors
 from pypto_ops.testing.compare import expect, same_bits
-from pypto_ops.testing.gradients import gradients, with_grad
+from pypto_ops.testing.gradients import differentiating, gradients, with_grad
 from pypto_ops.testing.maker import copy_to, samples
 from pypto_ops.testing.values import about, effects
 
@@ -39,7 +39,7 @@ def check_tracing(op: Op, device: torch.device | str) -> None:
             op, lambda *all_args: function(*tensors_in(all_args)), copy_to(args, device)
         )
 
-    with about(op, args):
+    with about(op, args), differentiating(op):
         moved = copy_to(args, device)
         tests = ["test_schema", "test_faketensor", "test_aot_dispatch_dynamic"]
         if torch.device(device).type == "cpu":  # torch refuses this one on an NPU.

@@ -83,9 +83,8 @@ def check_call(op: Op, args: Args, device: torch.device | str) -> None:
 
         actual = effects(op, call, moved)
         assert_matches_reference(op, args, actual)
-        states = zip(
-            op.named_tensors(moved), tensors_in(copy_to(args, "cpu")), versions, strict=True
-        )
+        originals = tensors_in(copy_to(args, "cpu"))
+        states = zip(op.named_tensors(moved), originals, versions, strict=True)
         for (i, name, after), before, version in states:
             if i in op.mutated:
                 expect(after._version > version, f"the version of {name} did not move")

@@ -22,6 +22,7 @@ ops = torch.ops.pypto
 OPS = {op.name: op for op in library_ops()}
 # They have no batch axis, and no gradients on DTensors.
 PAGED = {name: OPS.pop(name) for name in ("paged_attention", "write_paged_cache")}
+LAYERS = OPS.pop("decoder_layers")  # Every rank needs all of its operands.
 
 
 def spread(tensor, mesh, *placements):
@@ -133,6 +134,36 @@ def test_a_paged_cache_may_be_sharded_by_heads(mesh, name):
         results = pure(op, op, *args)
     for pair in zip(results, pure(op, op, *sample), strict=True):
         assert_whole(*pair)
+
+
+def test_layers_gather_their_weights_but_not_their_caches(mesh):
+    sample = samples(LAYERS, torch.float64)[0]
+    args = list(map_tensors(lambda t: spread(t, mesh, Replicate()), sample))
+    args[1] = [spread(weight, mesh, Shard(0)) for weight in sample[1]]
+    for pair in zip(pure(LAYERS, LAYERS, *args), pure(LAYERS, LAYERS, *sample), strict=True):
+        assert_whole(*pair)
+    args[3][2] = spread(sample[3][2], mesh, Shard(1))
+    with pytest.raises(RuntimeError, match=r"caches\[2\] cannot be written in place"):
+        LAYERS(*args)
+
+
+def test_each_rank_runs_its_rows_of_every_tensor_in_a_list(mesh):
+    def reference(totals, parts):
+        torch._foreach_add_(totals, parts)
+
+    op = pypto_ops.define_op(
+        "sharded::accumulate(Tensor(a!)[] totals, Tensor[] parts) -> ()",
+        reference=reference,
+        axes="b _, b _ ->",
+    )
+    whole = [torch.randn(4, 3), torch.randn(6, 5)]
+    totals, parts = map_tensors(lambda t: spread(t, mesh, Shard(0)), (whole, whole))
+    with no_communication():
+        op(totals, parts)
+    for total, part in zip(totals, whole, strict=True):
+        assert_whole(total, 2 * part)
+    with pytest.raises(RuntimeError, match=r"parts\[1\] must be a DTensor"):
+        op(totals, [parts[0], whole[1]])
 
 
 def test_column_then_row_parallel_products_add_the_bias_once(mesh):
