@@ -25,6 +25,10 @@ struct AttentionArgs {
   // Run i of `page_size` keys and values is their batch entry pages[i].
   const int32_t* pages = nullptr;
   int64_t page_size = 0;
+
+  double cost() const {
+    return double(batch * key_heads) * queries * group * keys * (head_size + value_size);
+  }
 };
 
 constexpr int64_t kLargestHead = 8192;

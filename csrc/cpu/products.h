@@ -60,6 +60,9 @@ struct Product {
 // Parts that begin at multiples of these waste no lanes, and share no cache line of `out`.
 constexpr int64_t kRowStep = 64, kFeatureStep = 32;
 
+// For a few rows, a part's features are cut into this many stretches that are read side by side.
+constexpr int kStreams = 4;
+
 // Computes one part of a product, on the calling thread. No bit of the result depends on how the
 // product is cut into parts. Each call converts its rows of x anew, so give it many features.
 // Transposed packed4 weights must be cut at even features.

@@ -6,13 +6,12 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
+#include "ops/attention_jobs.h"
 #include "ops/attention_problem.h"
 #include "ops/matrix_units.h"
 
 namespace pypto_ops::attention {
 
-// From this many rows a key head, products outweigh memory and matrix units pay.
-constexpr int64_t kManyRows = 32;
 // With fewer keys than fill a register, ATen's kernel turns a row of NaN into zeros.
 constexpr int64_t kFewestAtenKeys = 16;
 

@@ -19,6 +19,10 @@ inline void check_head_size(const Tensor& tensor, const char* name) {
               "; the limit is ", cpu::kLargestHead);
 }
 
+inline double scale_for(std::optional<double> given, int64_t head_size) {
+  return given.value_or(1 / std::sqrt(std::max<double>(head_size, 1)));
+}
+
 inline char* address_of(const Tensor& tensor, int64_t offset = 0) {
   return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())) +
          offset * tensor.element_size();
@@ -53,9 +57,6 @@ struct Part {
   int64_t heads() const { return args.batch * args.key_heads; }
   int64_t rows() const { return args.queries * args.group; }
   int64_t tasks(int64_t rows_each) const { return heads() * at::divup(rows(), rows_each); }
-  double cost() const {
-    return double(heads()) * rows() * args.keys * (args.head_size + args.value_size);
-  }
 
   // Where its share of a tensor of [batch, heads, tokens, ...] begins.
   cpu::Heads place(const Tensor& tensor, int64_t further = 0) const {
@@ -102,7 +103,7 @@ struct Problem {
     args.queries = q.size(2), args.keys = k.size(2);
     args.head_size = q.size(3), args.value_size = v.size(3);
     args.is_causal = is_causal;
-    args.scale = scale.value_or(1 / std::sqrt(std::max<double>(args.head_size, 1)));
+    args.scale = scale_for(scale, args.head_size);
     if (offsets && offsets->defined()) {
       add_documents(*offsets);
     } else {

@@ -13,9 +13,40 @@ OptionalTensor Arguments::optional() {
   return value.toTensor();
 }
 
-Projection::Projection(const Operands& operands, const std::string& prefix, at::ScalarType dtype,
-                       int64_t depth, bool quantize_input)
-    : prefix_(prefix), quantize_input_(quantize_input && operands.scale) {
+Call::Call(const Tensor& given, bool by_sequence, double eps, std::string_view style,
+           bool quantize_input)
+    : dtype(given.scalar_type()), eps(eps), style(style), quantize_input(quantize_input) {
+  float_dtype(given, "x");
+  TORCH_CHECK((by_sequence ? given.dim() == 3 : given.dim() >= 1) && given.size(-1) > 0,
+              "x must have shape [", by_sequence ? "batch, tokens" : "...",
+              ", features], with a feature or more, got ", given.sizes());
+  x = given.contiguous();
+  hidden = x.size(-1), rows = x.numel() / hidden;
+  batch = by_sequence ? x.size(0) : 1, tokens = by_sequence ? x.size(1) : rows;
+}
+
+rms_norm::Norm Call::norm(const Tensor& weight, const char* name, int64_t width,
+                          std::string_view own_style) const {
+  check_dtype(weight, name, dtype);
+  return {width, dtype, weight, name, eps, own_style.empty() ? style : own_style};
+}
+
+Tensor Call::dense_in_place(const Tensor& state) {
+  const Tensor dense = state.contiguous();
+  dense.mutable_data_ptr();  // A lazy clone must stop sharing its memory.
+  if (!dense.is_same(state)) copies_.emplace_back(state, dense);
+  return dense;
+}
+
+void Call::run(c10::function_ref<void(Member&)> body) {
+  if (rows == 0) return;
+  run_as_team(cost, body);
+  for (const auto& [state, dense] : copies_) state.copy_(dense);
+}
+
+Projection::Projection(const Call& call, const Operands& operands, const char* name, int64_t depth)
+    : prefix_(name) {
+  const std::string prefix = name;
   const auto& [weight, scale, zero_point, bias] = operands;
   const auto check_size = [&](bool fits) {
     TORCH_CHECK(fits, prefix, "weight must have at least one row, of ", depth,
@@ -25,16 +56,16 @@ Projection::Projection(const Operands& operands, const std::string& prefix, at::
   if (scale) {
     const bool has_nibbles = weight.scalar_type() == at::kInt && weight.size(1) * 8 == depth;
     quantized_.emplace(weight, *scale, zero_point, has_nibbles ? 4 : 8, prefix);
-    if (quantize_input) quantized_->check_takes_int8_input();
+    if (call.quantize_input) quantized_->check_takes_int8_input();
   } else {
-    check_dtype(weight, (prefix + "weight").c_str(), dtype);
+    check_dtype(weight, (prefix + "weight").c_str(), call.dtype);
     TORCH_CHECK(!zero_point, prefix, "zero_point needs ", prefix, "scale");
     plain_ = as_dense_rows(weight);
   }
   features_ = weight.size(0);
   check_size(features_ > 0 && (scale ? quantized_->size : weight.size(1)) == depth);
   if (bias) {
-    check_like(*bias, (prefix + "bias").c_str(), dtype, {features_});
+    check_like(*bias, (prefix + "bias").c_str(), call.dtype, {features_});
     bias_ = bias->contiguous();
   }
 }
@@ -43,46 +74,40 @@ void Projection::check_features(int64_t wanted) const {
   TORCH_CHECK(features_ == wanted, prefix_, "weight must have ", wanted, " rows, got ", features_);
 }
 
-Tensor Projection::result_for(const Tensor& x) const {
-  return empty(with_last_size(x, features_), x.scalar_type());
+cpu::Product Projection::product(Call& call, const Table& x, const Table& out,
+                                 cpu::Rows residual) const {
+  const cpu::Product product{
+      .x = x.rows,
+      .weight = quantized_ ? quantized_->described(false) : cpu::Weight{rows_of(plain_)},
+      .out = out.rows,
+      .rows = call.rows,
+      .features = features_,
+      .depth = x.width,
+      .quantize_x = call.quantize_input && quantized_,
+      .epilogue = {.bias = rows_of(bias_), .residual = residual}};
+  call.cost += cost_of(product);
+  return product;
 }
 
-cpu::Product Projection::product(const Tensor& x, const Tensor& out, const Tensor& residual) const {
-  return {.x = rows_of(x),
-          .weight = quantized_ ? quantized_->described(false) : cpu::Weight{rows_of(plain_)},
-          .out = rows_of(out),
-          .rows = out.numel() / features_,
-          .features = features_,
-          .depth = x.size(-1),
-          .quantize_x = quantize_input_,
-          .epilogue = {.bias = rows_of(bias_), .residual = rows_of(residual)}};
+InputNorm::InputNorm(Call& call, const Table& x, const Tensor& weight, const char* name)
+    : norm(call.norm(weight, name, call.hidden)),
+      out(call.table(call.hidden)),
+      x_(x),
+      rows_(call.rows) {}
+
+void InputNorm::run(Member& member, Products next) const {
+  const int64_t each = grain(4 * out.width);
+  member.expect(next);
+  member.share(at::divup(rows_, each), [&](int64_t task) {
+    const int64_t first = task * each;
+    norm.forward({std::min(each, rows_ - first), out.width}, x_.from(first), {}, out.from(first));
+  });
 }
 
 void check_like(const Tensor& tensor, const char* name, at::ScalarType dtype,
                 at::IntArrayRef shape) {
   check_dtype(tensor, name, dtype);
   check_shape(tensor, name, shape);
-}
-
-void check_input(const Tensor& x, bool by_sequence) {
-  float_dtype(x, "x");
-  TORCH_CHECK((by_sequence ? x.dim() == 3 : x.dim() >= 1) && x.size(-1) > 0, "x must have shape [",
-              by_sequence ? "batch, tokens" : "...", ", features], with a feature or more, got ",
-              x.sizes());
-}
-
-rms_norm::Norm checked_norm(const Tensor& weight, const char* name, at::ScalarType dtype,
-                            int64_t width, double eps, std::string_view style) {
-  check_dtype(weight, name, dtype);
-  return {width, dtype, weight, name, eps, style};
-}
-
-Tensor normed(const rms_norm::Norm& norm, const Tensor& x) {
-  const Tensor dense = x.contiguous(), out = empty(x.sizes(), x.scalar_type());
-  on_this_thread([&] {
-    norm.forward({x.numel() / x.size(-1), x.size(-1)}, rows_of(dense), {}, rows_of(out));
-  });
-  return out;
 }
 
 }  // namespace pypto_ops::blocks

@@ -1,10 +1,13 @@
-// What the block ops share: a linear layer, plain or quantised, and the norm before it.
+// What the blocks of a decoder layer share. A block is an object that checks its operands when it
+// is made, and has a `run` for a team's members. Each is an op, and `decoder_layers` chains them.
 #pragma once
 
 #include <ATen/core/stack.h>
 
 #include "ops/quantized_linear.h"
 #include "ops/rms_norm.h"
+#include "ops/table.h"
+#include "ops/team.h"
 
 namespace pypto_ops::blocks {
 
@@ -22,6 +25,8 @@ class Arguments {
   Tensor tensor() { return next().toTensor(); }
   OptionalTensor optional();
   Operands operands() { return {tensor(), optional(), optional(), optional()}; }
+  c10::ArrayRef<c10::IValue> list() { return next().toListRef(); }
+  std::optional<double> optional_real() { return next().toOptional<double>(); }
   int64_t integer() { return next().toInt(); }
   double real() { return next().toDouble(); }
   bool flag() { return next().toBool(); }
@@ -34,12 +39,42 @@ class Arguments {
   size_t read_ = 0;
 };
 
+// What all the blocks of a call have in common.
+struct Call {
+  // x is [batch, tokens, hidden] if `by_sequence`, and otherwise [..., hidden].
+  Call(const Tensor& x, bool by_sequence, double eps, std::string_view style, bool quantize_input);
+
+  // Working memory with a row for each token.
+  Table table(int64_t width) { return work.table(rows, width, dtype); }
+
+  // A norm of `width` elements. Unlike `rms_norm`, a block wants its weight in the dtype of x.
+  rms_norm::Norm norm(const Tensor& weight, const char* name, int64_t width,
+                      std::string_view own_style = {}) const;
+
+  // Runs the stages, and then finishes the writes.
+  void run(c10::function_ref<void(Member&)> body);
+
+  // `state`, or a contiguous copy that `run` writes back.
+  Tensor dense_in_place(const Tensor& state);
+
+  Tensor x;  // Contiguous.
+  at::ScalarType dtype;
+  int64_t batch, tokens, rows, hidden;
+  double eps;
+  std::string_view style;
+  bool quantize_input;
+  Workspace work;
+  double cost = 0;  // Each block adds its own.
+
+ private:
+  std::vector<std::pair<Tensor, Tensor>> copies_;
+};
+
 // A checked linear layer.
 class Projection {
  public:
   // The arguments' names begin with `prefix`.
-  Projection(const Operands& operands, const std::string& prefix, at::ScalarType dtype,
-             int64_t depth, bool quantize_input);
+  Projection(const Call& call, const Operands& operands, const char* prefix, int64_t depth);
 
   int64_t features() const { return features_; }
   void check_features(int64_t wanted) const;
@@ -47,29 +82,32 @@ class Projection {
   // What the layer adds to its input's factors, for `MayFlush`.
   Factor factor() const { return quantized_ ? quantized_->scale : plain_; }
 
-  // An uninitialised result for these rows.
-  Tensor result_for(const Tensor& x) const;
-
-  // All three tensors are contiguous.
-  cpu::Product product(const Tensor& x, const Tensor& out, const Tensor& residual = {}) const;
+  cpu::Product product(Call& call, const Table& x, const Table& out, cpu::Rows residual = {}) const;
 
  private:
-  std::string prefix_;
+  const char* prefix_;
   std::optional<quantized_linear::Stored> quantized_;
   Tensor plain_, bias_;
   int64_t features_;
-  bool quantize_input_;
+};
+
+// The norm with which a block begins.
+class InputNorm {
+ public:
+  InputNorm(Call& call, const Table& x, const Tensor& weight, const char* name);
+
+  // `next` are the products that follow.
+  void run(Member& member, Products next) const;
+
+  const rms_norm::Norm norm;
+  const Table out;
+
+ private:
+  const Table x_;
+  const int64_t rows_;
 };
 
 void check_like(const Tensor& tensor, const char* name, at::ScalarType dtype,
                 at::IntArrayRef shape);
-void check_input(const Tensor& x, bool by_sequence);
-
-// A norm of `width` elements, whose weight must have this dtype.
-rms_norm::Norm checked_norm(const Tensor& weight, const char* name, at::ScalarType dtype,
-                            int64_t width, double eps, std::string_view style);
-
-// The norm of each row of x, contiguous.
-Tensor normed(const rms_norm::Norm& norm, const Tensor& x);
 
 }  // namespace pypto_ops::blocks

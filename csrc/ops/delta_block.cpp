@@ -1,9 +1,9 @@
+#include "ops/delta_block.h"
+
 #include <cmath>
 
-#include "ops/blocks.h"
 #include "ops/causal_conv1d.h"
 #include "ops/gated_delta_rule.h"
-#include "ops/product_lists.h"
 #include "ops/strided.h"
 
 namespace pypto_ops::delta_block {
@@ -12,16 +12,17 @@ using namespace blocks;
 using causal_conv1d::kMostTaps;
 using gated_delta_rule::kLargestHead;
 
-void check_state(const Tensor& x, const Tensor& state) {
-  check_dtype(state, "state", c10::promoteTypes(x.scalar_type(), at::kFloat));
-  const auto fits = [&](int axis) {
-    return 0 < state.size(axis) && state.size(axis) <= kLargestHead;
-  };
-  TORCH_CHECK(
-      state.dim() == 4 && state.size(0) == x.size(0) && state.size(1) > 0 && fits(2) && fits(3),
-      "state must have shape [", x.size(0),
-      ", heads, key_size, value_size], with a head or more and sizes of 1 to ", kLargestHead,
-      ", got ", state.sizes());
+void check_state(const Call& call, const Tensor& state, bool keeps_history) {
+  check_dtype(state, "state", c10::promoteTypes(call.dtype, at::kFloat));
+  const at::IntArrayRef shape = state.sizes().slice(keeps_history);
+  const auto fits = [&](int axis) { return 0 < shape[axis] && shape[axis] <= kLargestHead; };
+  TORCH_CHECK(shape.size() == 4 && shape[0] == call.batch && shape[1] > 0 && fits(2) && fits(3),
+              "state must have shape [", call.batch,
+              ", heads, key_size, value_size], with a head or more and sizes of 1 to ",
+              kLargestHead, ", got ", shape);
+  if (keeps_history) {
+    check_shape(state, "state", {call.tokens + 1, shape[0], shape[1], shape[2], shape[3]});
+  }
   check_writable(state, "state");
 }
 
@@ -37,105 +38,146 @@ void check_convolution(const Tensor& x, int64_t channels, const Tensor& weight,
   check_writable(state, "conv_state");
 }
 
-// The delta rule's g and beta. There is one for each head and token, so fp64 costs nothing.
-std::pair<Tensor, Tensor> gates(const Tensor& a, const Tensor& b, const Tensor& a_log,
-                                const Tensor& dt_bias) {
-  constexpr double kLinearFrom = 20;  // As in torch's softplus.
-  const Tensor g = rows::in_double(a), beta = rows::in_double(b);
-  const Tensor logs = rows::in_double(a_log), biases = rows::in_double(dt_bias);
-  double *const decays = g.data_ptr<double>(), *const shares = beta.data_ptr<double>();
-  for (int64_t i = 0; i < g.numel(); ++i) {
-    const int64_t head = i % logs.numel();
-    const double step = decays[i] + biases.data_ptr<double>()[head];
-    const double softplus = step > kLinearFrom ? step : std::log1p(std::exp(step));
-    decays[i] = -std::exp(logs.data_ptr<double>()[head]) * softplus;
-    shares[i] = 1 / (1 + std::exp(-shares[i]));
-  }
-  return {g, beta};
+// A table as [batch, tokens, heads, size], from feature `first` on.
+cpu::Strided heads_of(const Table& table, int64_t tokens, int64_t size, int64_t first = 0) {
+  const int64_t row = table.rows.stride;
+  return {table.from(0, first).data,
+          {tokens * row, row, size * table.element, table.element},
+          table.rows.dtype};
 }
 
-// The heads of `size` that start at feature `first` of a [batch, tokens, features].
-cpu::Strided heads_from(const Tensor& tensor, int64_t first, int64_t size) {
-  cpu::Strided heads = strided(tensor, "an operand");
-  heads.strides[3] = heads.strides[2];
-  heads.strides[2] *= size;
-  heads.data += first * heads.strides[3];
-  return heads;
+// A table as [batch, channels, tokens].
+cpu::Strided channels_of(const Table& table, int64_t tokens) {
+  const int64_t row = table.rows.stride;
+  return {table.rows.data, {tokens * row, table.element, row}, table.rows.dtype};
+}
+
+Block::Block(Call& call, const Table& x, const Weights& weights, const Tensor& conv_state,
+             const Tensor& state, bool keeps_history)
+    : input_(call, x, weights.norm, "norm_weight"),
+      qkv_(call, weights.qkv, "qkv_", call.hidden),
+      z_(call, weights.z, "z_", call.hidden),
+      b_(call, weights.b, "b_", call.hidden),
+      a_(call, weights.a, "a_", call.hidden),
+      conv_weight_(weights.conv),
+      offsets_{0, call.tokens} {
+  check_state(call, state, keeps_history);
+  const int64_t heads = state.size(-3), key_size = state.size(-2), value_size = state.size(-1);
+  const int64_t channels = qkv_.features(), values = heads * value_size, tokens = call.tokens;
+  const int64_t key_heads = (channels - values) / (2 * key_size), keys = key_heads * key_size;
+  TORCH_CHECK(key_heads > 0 && channels == 2 * keys + values && heads % key_heads == 0,
+              "qkv_weight must have 2 * key_heads * ", key_size, " + ", values,
+              " rows, where key_heads divides ", heads, ", got ", channels);
+  z_.check_features(values);
+  b_.check_features(heads);
+  a_.check_features(heads);
+  check_convolution(call.x, channels, conv_weight_, conv_state);
+  for (const auto& [given, name] :
+       {std::pair{&weights.a_log, "a_log"}, {&weights.dt_bias, "dt_bias"}}) {
+    float_dtype(*given, name);
+    check_shape(*given, name, {heads});
+  }
+  head_norm_ = call.norm(weights.head_norm, "head_norm_weight", value_size, "cast_first");
+
+  a_log_ = rows::in_double(weights.a_log), dt_bias_ = rows::in_double(weights.dt_bias);
+  mixed_ = call.table(channels), convolved_ = call.table(channels), gate_ = call.table(values);
+  bs_ = call.table(heads), as_ = call.table(heads);
+  for (Table* each : {&decays_, &shares_}) *each = call.work.table(call.rows, heads, at::kDouble);
+  const Table& normed = input_.out;
+  products_ = {qkv_.product(call, normed, mixed_), z_.product(call, normed, gate_),
+               b_.product(call, normed, bs_), a_.product(call, normed, as_)};
+  conv_ = {.x = channels_of(mixed_, tokens),
+           .weight = strided(conv_weight_, "conv_weight"),
+           .batch = call.batch,
+           .channels = channels,
+           .tokens = tokens,
+           .taps = conv_weight_.size(1),
+           .silu = true,
+           .offsets = offsets_.data(),
+           .documents = 1};
+  conv_state_ = {strided(call.dense_in_place(conv_state), "conv_state"), conv_state.size(2)};
+  delta_ = {.q = heads_of(convolved_, tokens, key_size),
+            .k = heads_of(convolved_, tokens, key_size, keys),
+            .v = heads_of(convolved_, tokens, value_size, 2 * keys),
+            .g = heads_of(decays_, tokens, 1),
+            .beta = heads_of(shares_, tokens, 1),
+            .tokens = keeps_history ? 1 : tokens,
+            .key_heads = key_heads,
+            .value_heads = heads,
+            .key_size = key_size,
+            .value_size = value_size,
+            .l2norm = true};
+  state_ = static_cast<char*>(call.dense_in_place(state).mutable_data_ptr());
+  if (keeps_history) history_step_ = state.nbytes() / state.size(0);
+  call.cost += 4.0 * call.rows * values * key_size;
+  flushes_ = MayFlush::would_allow({call.x, input_.norm.weight(), call.eps, qkv_.factor(),
+                                    z_.factor(), conv_weight_, weights.head_norm});
+}
+
+// The delta rule's g and beta. There is one for each head and token, so fp64 costs nothing.
+void Block::find_gates() const {
+  constexpr double kLinearFrom = 20;  // As in torch's softplus.
+  const int64_t heads = delta_.value_heads, count = conv_.batch * conv_.tokens * heads;
+  PYPTO_LOOP(widen_weight)(count, as_.rows, 0, decays_.rows);
+  PYPTO_LOOP(widen_weight)(count, bs_.rows, 0, shares_.rows);
+  double* const decays = reinterpret_cast<double*>(decays_.rows.data);
+  double* const shares = reinterpret_cast<double*>(shares_.rows.data);
+  const double *logs = a_log_.const_data_ptr<double>(), *biases = dt_bias_.const_data_ptr<double>();
+  for (int64_t i = 0; i < count; ++i) {
+    const double step = decays[i] + biases[i % heads];
+    const double softplus = step > kLinearFrom ? step : std::log1p(std::exp(step));
+    decays[i] = -std::exp(logs[i % heads]) * softplus;
+    shares[i] = 1 / (1 + std::exp(-shares[i]));
+  }
+}
+
+// Takes one head of one sequence through its tokens, and through the gated norm.
+void Block::recur(int64_t sequence, int64_t head) const {
+  const int64_t tokens = conv_.tokens, size = delta_.value_size;
+  const int64_t parts = at::divup(size, cpu::kDeltaColumns);
+  const int64_t first = (sequence * delta_.value_heads + head) * parts;
+  cpu::DeltaInputs in = delta_;
+  cpu::DeltaResults results{heads_of(out, tokens, size)};
+  for (int64_t token = 0; token < tokens; token += in.tokens) {
+    in.initial_state = state_ + token * history_step_;
+    results.state = state_ + (token + 1) * history_step_;
+    PYPTO_LOOP(gated_delta_rule)(in, results, first, first + parts);
+    for (cpu::Strided* each : {&in.q, &in.k, &in.v, &in.g, &in.beta, &results.out}) {
+      each->data += each->strides[1];
+    }
+  }
+  const cpu::Rows rows = out.from(sequence * tokens, head * size);
+  head_norm_->forward({tokens, size}, rows, gate_.from(sequence * tokens, head * size), rows);
+}
+
+void Block::run(Member& member, Products next) const {
+  const int64_t tiles = at::divup(conv_.channels, cpu::kConvChannels), heads = delta_.value_heads;
+  member.flushes = flushes_;
+  input_.run(member, products_);
+  member.multiply(products_);
+  member.share(conv_.batch * tiles + 1, [&](int64_t task) {
+    if (task == conv_.batch * tiles) return find_gates();
+    const cpu::ConvTile tile{task / tiles, task % tiles * cpu::kConvChannels, 0, conv_.tokens};
+    PYPTO_LOOP(causal_conv1d)(conv_, conv_state_, channels_of(convolved_, conv_.tokens), tile);
+  });
+  member.share(conv_.batch * heads, [&](int64_t task) { recur(task / heads, task % heads); });
+  member.expect(next);
 }
 
 void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Arguments args(op, *stack);
-  const Tensor x = args.tensor(), norm_weight = args.tensor();
-  const Operands operands[] = {args.operands(), args.operands(), args.operands(), args.operands()};
-  const Tensor conv_weight = args.tensor(), a_log = args.tensor(), dt_bias = args.tensor();
-  const Tensor head_weight = args.tensor();
-  Tensor conv_state = args.tensor(), state = args.tensor();
-  const double eps = args.real();
-  const std::string_view style = args.text();
-  const bool quantize_input = args.flag();
-
-  check_input(x, true);
-  const at::ScalarType dtype = x.scalar_type();
-  const int64_t hidden = x.size(2);
-  const auto norm = checked_norm(norm_weight, "norm_weight", dtype, hidden, eps, style);
-  check_state(x, state);
-  const int64_t heads = state.size(1), key_size = state.size(2), value_size = state.size(3);
-  const Projection qkv(operands[0], "qkv_", dtype, hidden, quantize_input);
-  const Projection z(operands[1], "z_", dtype, hidden, quantize_input);
-  const Projection b(operands[2], "b_", dtype, hidden, quantize_input);
-  const Projection a(operands[3], "a_", dtype, hidden, quantize_input);
-  const int64_t values = heads * value_size, key_heads = (qkv.features() - values) / (2 * key_size);
-  const int64_t keys = key_heads * key_size;
-  TORCH_CHECK(key_heads > 0 && qkv.features() == 2 * keys + values && heads % key_heads == 0,
-              "qkv_weight must have 2 * key_heads * ", key_size, " + ", values,
-              " rows, where key_heads divides ", heads, ", got ", qkv.features());
-  z.check_features(values);
-  b.check_features(heads);
-  a.check_features(heads);
-  check_convolution(x, qkv.features(), conv_weight, conv_state);
-  for (const auto& [tensor, name] : {std::pair{&a_log, "a_log"}, {&dt_bias, "dt_bias"}}) {
-    float_dtype(*tensor, name);
-    check_shape(*tensor, name, {heads});
-  }
-  const auto head_norm =
-      checked_norm(head_weight, "head_norm_weight", dtype, value_size, eps, "cast_first");
-
-  const Tensor out = z.result_for(x);
+  const Tensor x = args.tensor();
+  Weights weights{args.tensor(), args.operands(), args.operands(), args.operands(), args.operands(),
+                  args.tensor(), args.tensor(),   args.tensor(),   args.tensor()};
+  const Tensor conv_state = args.tensor(), state = args.tensor();
+  Call call{x, true, args.real(), args.text(), args.flag()};
+  // Only this is still read while a state is written.
+  weights.conv = copy_if_overlapping(weights.conv, conv_state);
+  Block block(call, call.x, weights, conv_state, state);
+  const Tensor out = empty({call.batch, call.tokens, block.features()}, call.dtype);
+  block.out = out;
+  call.run([&](Member& member) { block.run(member); });
   stack->push_back(out);
-  if (out.numel() == 0) return;
-  const MayFlush flush(
-      {x, norm.weight(), norm.eps(), qkv.factor(), z.factor(), conv_weight, head_weight});
-  const Tensor n = normed(norm, x), mixed = qkv.result_for(x), gate = z.result_for(x);
-  const Tensor bs = b.result_for(x), as = a.result_for(x);
-  run_all_in_parallel(
-      {qkv.product(n, mixed), z.product(n, gate), b.product(n, bs), a.product(n, as)});
-  const auto [g, beta] = gates(as, bs, a_log, dt_bias);
-  const Tensor convolved =
-      causal_conv1d::update(mixed.transpose(1, 2), conv_state, conv_weight, {}, true)
-          .transpose(1, 2);
-
-  const Tensor dense_state = state.contiguous();
-  void* const memory = dense_state.mutable_data_ptr();
-  gated_delta_rule::run({.q = heads_from(convolved, 0, key_size),
-                         .k = heads_from(convolved, keys, key_size),
-                         .v = heads_from(convolved, 2 * keys, value_size),
-                         .g = strided(g, "g"),
-                         .beta = strided(beta, "beta"),
-                         .initial_state = memory,
-                         .tokens = x.size(1),
-                         .key_heads = key_heads,
-                         .value_heads = heads,
-                         .key_size = key_size,
-                         .value_size = value_size,
-                         .l2norm = true},
-                        {.out = heads_from(out, 0, value_size), .state = memory}, x.size(0));
-  if (!dense_state.is_same(state)) state.copy_(dense_state);
-
-  cpu::Rows results = rows_of(out), by_head = rows_of(gate);
-  results.stride = by_head.stride = value_size * x.element_size();
-  on_this_thread([&] {
-    head_norm.forward({out.numel() / value_size, value_size}, results, by_head, results);
-  });
 }
 
 TORCH_LIBRARY_IMPL(pypto, CPU, m) {

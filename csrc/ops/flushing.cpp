@@ -81,6 +81,10 @@ MayFlush::~MayFlush() {
   flushing::allowed = before_;
 }
 
+bool MayFlush::would_allow(std::initializer_list<Factor> factors) {
+  return flushing::is_harmless(factors);
+}
+
 bool MayFlush::is_allowed() {
   return flushing::allowed;
 }

@@ -36,6 +36,9 @@ class MayFlush {
 
   static bool is_allowed();
 
+  // The same decision, for work that runs later.
+  static bool would_allow(std::initializer_list<Factor> factors);
+
  private:
   const bool before_;
 };

@@ -1,38 +1,53 @@
+#include "ops/mlp_block.h"
+
 #include "cpu/swiglu.h"
-#include "ops/blocks.h"
-#include "ops/product_lists.h"
 
 namespace pypto_ops::mlp_block {
 
 using namespace blocks;
 
+Mlp::Mlp(Call& call, const InputNorm& input, const Weights& weights, const Table& residual,
+         const Table& out)
+    : input_(input),
+      gate_(call, weights.gate, "gate_", call.hidden),
+      up_(call, weights.up, "up_", call.hidden),
+      down_(call, weights.down, "down_", gate_.features()) {
+  up_.check_features(gate_.features());
+  down_.check_features(call.hidden);
+  gates_ = call.table(gate_.features()), inner_ = call.table(gate_.features());
+  products_ = {gate_.product(call, input.out, gates_), up_.product(call, input.out, inner_),
+               down_.product(call, inner_, out, residual.rows)};
+  flushes_ =
+      MayFlush::would_allow({call.x, input.norm.weight(), call.eps, gate_.factor(), up_.factor()});
+}
+
+void Mlp::run(Member& member) const {
+  member.flushes = flushes_;
+  member.multiply_both(products_[0], products_[1], [&](cpu::Range rows, cpu::Range features) {
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const cpu::Rows up = inner_.from(row, features.begin);
+      PYPTO_LOOP(swiglu)(features.size(), INFINITY, gates_.from(row, features.begin), up, up);
+    }
+  });
+  member.expect(products_[2]);
+  member.multiply(products_[2]);
+}
+
+void Mlp::run_with_norm(Member& member) const {
+  member.flushes = flushes_;
+  input_.run(member, products_[0]);
+  run(member);
+}
+
 void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Arguments args(op, *stack);
   const Tensor x = args.tensor(), norm_weight = args.tensor();
-  const Operands operands[] = {args.operands(), args.operands(), args.operands()};
-  const double eps = args.real();
-  const std::string_view style = args.text();
-  const bool quantize_input = args.flag();
-  check_input(x, false);
-  const at::ScalarType dtype = x.scalar_type();
-  const int64_t hidden = x.size(-1);
-  const auto norm = checked_norm(norm_weight, "norm_weight", dtype, hidden, eps, style);
-  const Projection gate(operands[0], "gate_", dtype, hidden, quantize_input);
-  const Projection up(operands[1], "up_", dtype, hidden, quantize_input);
-  up.check_features(gate.features());
-  const Projection down(operands[2], "down_", dtype, gate.features(), quantize_input);
-  down.check_features(hidden);
-
-  const Tensor out = empty(x.sizes(), dtype);
-  if (out.numel() > 0) {
-    const MayFlush flush({x, norm.weight(), norm.eps(), gate.factor(), up.factor()});
-    const Tensor n = normed(norm, x), gates = gate.result_for(x), inner = up.result_for(x);
-    run_all_in_parallel({gate.product(n, gates), up.product(n, inner)});
-    on_this_thread([&] {
-      PYPTO_LOOP(swiglu)(inner.numel(), INFINITY, rows_of(gates), rows_of(inner), rows_of(inner));
-    });
-    run_in_parallel(down.product(inner, out, x.contiguous()));
-  }
+  const Weights weights{args.operands(), args.operands(), args.operands()};
+  Call call{x, false, args.real(), args.text(), args.flag()};
+  const InputNorm input(call, call.x, norm_weight, "norm_weight");
+  const Tensor out = empty(x.sizes(), call.dtype);
+  const Mlp mlp(call, input, weights, call.x, out);
+  call.run([&](Member& member) { mlp.run_with_norm(member); });
   stack->push_back(out);
 }
 

@@ -1,12 +1,8 @@
-// A pair is a token and one of its chosen experts. Sorted by expert, pairs make the rows of each
-// expert's products, so that every matrix is read once.
 #include "cpu/moe_experts.h"
-
-#include <cstring>
-#include <numeric>
 
 #include "cpu/swiglu.h"
 #include "ops/moe.h"
+#include "ops/moe_pairs.h"
 #include "ops/product_lists.h"
 #include "ops/products.h"
 #include "ops/rows.h"
@@ -14,7 +10,7 @@
 namespace pypto_ops::moe_experts {
 
 using cpu::Rows;
-using Products = std::vector<cpu::Product>;
+using moe::Matrices;
 
 void check(const Tensor& x, const Tensor& experts, const Tensor& weights, const Tensor& gate_up,
            const Tensor& down) {
@@ -61,43 +57,6 @@ class Gating {
   bool is_silu_;
 };
 
-// A matrix of working memory.
-class Table {
- public:
-  Table(int64_t height, int64_t width, at::ScalarType dtype)
-      : width(width), tensor_(empty({height, width}, dtype)), rows_(rows_of(tensor_)) {}
-
-  Rows from(int64_t row, int64_t column = 0) const {
-    const int64_t offset = row * rows_.stride + column * tensor_.element_size();
-    return {rows_.data + offset, rows_.stride, rows_.dtype};
-  }
-
-  const int64_t width;
-
- private:
-  Tensor tensor_;
-  Rows rows_;
-};
-
-// A matrix for each expert, used where it lies if its rows or its columns are contiguous.
-class Matrices {
- public:
-  explicit Matrices(const Tensor& stack)
-      : transposed_(stack.stride(1) == 1 && stack.stride(2) != 1),
-        stack_(transposed_ || stack.stride(2) == 1 ? stack : stack.contiguous()) {}
-
-  cpu::Weight of(int64_t expert) const {
-    Rows rows = rows_of(stack_);
-    rows.data += expert * stack_.stride(0) * stack_.element_size();
-    rows.stride = stack_.stride(transposed_ ? 2 : 1) * stack_.element_size();
-    return {.rows = rows, .transposed = transposed_};
-  }
-
- private:
-  bool transposed_;
-  Tensor stack_;
-};
-
 template <class Body>
 void for_each(int64_t count, int64_t cost, Body body) {
   parallel_for(0, count, grain(cost), [&](int64_t begin, int64_t end) {
@@ -105,82 +64,60 @@ void for_each(int64_t count, int64_t cost, Body body) {
   });
 }
 
-class Pairs {
+// The steps of the op, each shared between threads.
+class Pairs : public moe::Pairs {
  public:
   Pairs(const Tensor& experts, int64_t count)
-      : size(experts.numel()), top_k_(experts.size(-1)), starts_(count + 1), places_(size) {
-    const Tensor dense = moe::checked_experts(experts, count);
-    const int64_t* const chosen = dense.const_data_ptr<int64_t>();
-    for (int64_t pair = 0; pair < size; ++pair) places_[pair] = starts_[chosen[pair] + 1]++;
-    std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
-    for (int64_t pair = 0; pair < size; ++pair) places_[pair] += starts_[chosen[pair]];
-  }
+      : moe::Pairs(all_of(moe::checked_experts(experts, count)), experts.size(-1), count) {}
 
-  // The row of a pair, which is counted token by token.
-  int64_t place(int64_t pair) const { return places_[pair]; }
+  // One with a row for each pair, which lives as long as this.
+  Table table(int64_t width, at::ScalarType dtype) { return work_.table(size(), width, dtype); }
 
   // Each token's row, once for each of its pairs.
-  Table spread(const Tensor& tokens) const {
+  Table spread(const Tensor& tokens) {
     const Tensor dense = as_dense_rows(tokens);
-    const Rows from = rows_of(dense);
-    Table table(size, tokens.size(-1), tokens.scalar_type());
-    for_each(size, table.width / 8, [&](int64_t pair) {
-      const Rows to = table.from(place(pair));
-      std::memcpy(to.data, from.data + pair / top_k_ * from.stride, to.stride);
-    });
-    return table;
+    const Rows from = pypto_ops::rows_of(dense);
+    const Table to = table(tokens.size(-1), tokens.scalar_type());
+    for_each(size(), to.width / 8, [&](int64_t pair) { moe::Pairs::spread(pair, from, to); });
+    return to;
   }
 
   // Writes the sum of each token's rows, weighted if there are `weights`.
-  void add_up(const Table& table, const double* weights, const Tensor& out) const {
-    const Rows to = rows_of(out);
-    for_each(size / top_k_, top_k_ * table.width / 2, [&](int64_t token) {
-      const int64_t first = token * top_k_;
-      PYPTO_LOOP(moe_add_up)(table.width, table.from(0), &places_[first],
-                             weights ? weights + first : nullptr, top_k_,
-                             {to.data + token * to.stride, 0, to.dtype});
+  void add_up(const Table& rows, const double* weights, const Table& out) const {
+    for_each(size() / top_k(), top_k() * rows.width / 2, [&](int64_t token) {
+      const int64_t first = token * top_k();
+      PYPTO_LOOP(moe_add_up)(rows.width, rows.from(0), places() + first,
+                             weights ? weights + first : nullptr, top_k(), out.from(token));
     });
   }
 
-  // Writes `in matrix^T`, with each row's own matrix.
   void multiply(const Table& in, const Tensor& stack, const Table& out) const {
-    const Matrices matrices(stack);
-    Products products;
-    for (size_t expert = 0; expert + 1 < starts_.size(); ++expert) {
-      const int64_t first = starts_[expert], rows = starts_[expert + 1] - first;
-      if (rows == 0) continue;
-      products.push_back({.x = in.from(first),
-                          .weight = matrices.of(expert),
-                          .out = out.from(first),
-                          .rows = rows,
-                          .features = out.width,
-                          .depth = in.width});
-    }
-    run_all_in_parallel(products);
+    run_all_in_parallel(products(in, Matrices(stack), out));
   }
 
   // Writes each expert's `left^T right`, over the rows that are its own.
   void outer_sums(const Table& left, const Table& right, const Tensor& out) const {
-    Products products;
+    std::vector<cpu::Product> sums;
     const Matrices matrices(out);
     for (int64_t expert = 0; expert < out.size(0); ++expert) {
-      const int64_t first = starts_[expert];
-      products.push_back({.x = left.from(first),
-                          .weight = {.rows = right.from(first), .transposed = true},
-                          .out = matrices.of(expert).rows,
-                          .rows = left.width,
-                          .features = right.width,
-                          .depth = starts_[expert + 1] - first,
-                          .x_transposed = true});
+      const cpu::Range rows = rows_of(expert);
+      sums.push_back({.x = left.from(rows.begin),
+                      .weight = {.rows = right.from(rows.begin), .transposed = true},
+                      .out = matrices.of(expert).rows,
+                      .rows = left.width,
+                      .features = right.width,
+                      .depth = rows.size(),
+                      .x_transposed = true});
     }
-    run_all_in_parallel(products);
+    run_all_in_parallel(sums);
   }
 
-  const int64_t size;
-
  private:
-  int64_t top_k_;
-  std::vector<int64_t> starts_, places_;
+  static c10::ArrayRef<int64_t> all_of(const Tensor& dense) {
+    return {dense.const_data_ptr<int64_t>(), size_t(dense.numel())};
+  }
+
+  Workspace work_;
 };
 
 // The work for each element of an activation, with an addition as 1.
@@ -190,18 +127,18 @@ Tensor forward(const Tensor& x, const Tensor& experts, const Tensor& weights, co
                const Tensor& down, std::optional<double> limit, std::string_view activation) {
   check(x, experts, weights, gate_up, down);
   const Gating gating(down.size(2), limit, activation);
-  const Pairs pairs(experts, down.size(0));
+  Pairs pairs(experts, down.size(0));
   const at::ScalarType dtype = x.scalar_type();
   const Tensor out = empty(x.sizes(), dtype);
-  if (pairs.size == 0 || down.numel() == 0) return out.zero_();
+  if (pairs.size() == 0 || down.numel() == 0) return out.zero_();
 
   // x and gate_up enter twice, through the gate and through up.
   const MayFlush flush({x, x, gate_up, gate_up, down, weights});
   const int64_t inner = down.size(2);
-  const Table rows = pairs.spread(x), both(pairs.size, 2 * inner, dtype);
-  const Table hidden(pairs.size, inner, dtype);
+  const Table rows = pairs.spread(x), both = pairs.table(2 * inner, dtype);
+  const Table hidden = pairs.table(inner, dtype);
   pairs.multiply(rows, gate_up, both);
-  for_each(pairs.size, kCost * inner, [&](int64_t row) {
+  for_each(pairs.size(), kCost * inner, [&](int64_t row) {
     gating.forward(both.from(row), both.from(row, inner), hidden.from(row));
   });
   pairs.multiply(hidden, down, rows);
@@ -221,27 +158,27 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
   const at::ScalarType dtype = x.scalar_type();
   check_dtype(grad, "grad", dtype);
   check_shape(grad, "grad", x.sizes());
-  const Pairs pairs(experts, down.size(0));
+  Pairs pairs(experts, down.size(0));
   const int64_t count = frozen ? 0 : down.size(0), width = down.size(1), inner = down.size(2);
   const Tensor grad_x = empty(x.sizes(), dtype), grad_shares = empty(weights.sizes(), at::kDouble);
   const Tensor grad_gate_up = empty({count, 2 * inner, width}, dtype);
   const Tensor grad_down = empty({count, width, inner}, dtype);
-  if (pairs.size == 0 || down.numel() == 0) {
+  if (pairs.size() == 0 || down.numel() == 0) {
     return {grad_x.zero_(), grad_shares.zero_().to(weights.scalar_type()), grad_gate_up.zero_(),
             grad_down.zero_()};
   }
 
   const MayFlush flush({grad, x, x, gate_up, gate_up, down, weights});
   const Table rows = pairs.spread(x), grad_rows = pairs.spread(grad);
-  const Table both(pairs.size, 2 * inner, dtype), grad_both(pairs.size, 2 * inner, dtype);
-  const Table hidden(pairs.size, inner, dtype), grad_hidden(pairs.size, inner, dtype);
+  const Table both = pairs.table(2 * inner, dtype), grad_both = pairs.table(2 * inner, dtype);
+  const Table hidden = pairs.table(inner, dtype), grad_hidden = pairs.table(inner, dtype);
   pairs.multiply(rows, gate_up, both);
   pairs.multiply(grad_rows, down.mT(), grad_hidden);
   const Tensor shares = rows::in_double(weights);
   const double* const share = shares.const_data_ptr<double>();
   double* const grad_share = grad_shares.mutable_data_ptr<double>();
-  for_each(pairs.size, 3 * kCost * inner, [&](int64_t pair) {
-    const int64_t row = pairs.place(pair);
+  for_each(pairs.size(), 3 * kCost * inner, [&](int64_t pair) {
+    const int64_t row = pairs.places()[pair];
     const Rows gate = both.from(row), up = both.from(row, inner), pulled = grad_hidden.from(row);
     gating.forward(gate, up, hidden.from(row));
     grad_share[pair] = PYPTO_LOOP(moe_weigh)(inner, share[pair], hidden.from(row), pulled);

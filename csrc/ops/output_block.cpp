@@ -1,15 +1,26 @@
+#include "ops/output_block.h"
+
 #include "cpu/swiglu.h"
-#include "ops/blocks.h"
 
 namespace pypto_ops::output_block {
 
 using namespace blocks;
 
-Tensor gated(const Tensor& x, const Tensor& gate) {
-  const Tensor out = empty(x.sizes(), x.scalar_type());
-  on_this_thread(
-      [&] { PYPTO_LOOP(sigmoid_gate)(x.numel(), rows_of(gate), rows_of(x), rows_of(out)); });
-  return out;
+Block::Block(Call& call, Projection projection, const Table& x, const Table& gate,
+             const Table& residual, const Table& out)
+    : projection_(std::move(projection)),
+      x_(x),
+      gate_(gate),
+      gated_(gate.rows.data ? call.table(x.width) : x),
+      product_(projection_.product(call, gated_, out, residual.rows)) {}
+
+void Block::run(Member& member) const {
+  if (gate_.rows.data) {
+    member.share(product_.rows, [&](int64_t row) {
+      PYPTO_LOOP(sigmoid_gate)(x_.width, gate_.from(row), x_.from(row), gated_.from(row));
+    });
+  }
+  member.multiply(product_);
 }
 
 void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -17,17 +28,20 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Tensor x = args.tensor(), residual = args.tensor();
   const Operands operands = args.operands();
   const OptionalTensor gate = args.optional();
-  check_input(x, false);
-  const Projection projection(operands, "", x.scalar_type(), x.size(-1), args.flag());
-  const Tensor out = projection.result_for(x);
-  check_like(residual, "residual", x.scalar_type(), out.sizes());
-  if (gate) check_like(*gate, "gate", x.scalar_type(), x.sizes());
+  Call call(x, false, 0, {}, args.flag());
+  const Projection projection(call, operands, "", call.hidden);
+  const Tensor out = empty(with_last_size(x, projection.features()), call.dtype);
+  check_like(residual, "residual", call.dtype, out.sizes());
+  if (gate) check_like(*gate, "gate", call.dtype, x.sizes());
 
-  if (out.numel() > 0) {
-    const MayFlush flush({x, gate ? Factor::gate(*gate) : 1.0, projection.factor()});
-    const Tensor dense = x.contiguous(), rows = gate ? gated(dense, gate->contiguous()) : dense;
-    run_in_parallel(projection.product(rows, out, residual.contiguous()));
-  }
+  const Tensor addend = residual.contiguous(), dense_gate = gate ? gate->contiguous() : Tensor();
+  const Block block(call, projection, call.x, gate ? dense_gate : Table(), addend, out);
+  const bool flushes =
+      MayFlush::would_allow({x, gate ? Factor::gate(*gate) : 1.0, projection.factor()});
+  call.run([&](Member& member) {
+    member.flushes = flushes;
+    block.run(member);
+  });
   stack->push_back(out);
 }
 

@@ -1,8 +1,8 @@
 // Each sequence of a paged cache is a problem of its own for attention's loops.
-#include <cstring>
+#include "ops/paged_attention.h"
 
 #include "ops/attention_problem.h"
-#include "ops/flushing.h"
+#include "ops/cache_writer.h"
 
 namespace pypto_ops::paged_attention {
 
@@ -10,9 +10,6 @@ using attention::address_of;
 using attention::check_axes;
 using attention::check_head_size;
 using attention::with_contiguous_rows;
-
-// A single query gets a task for each key head and each run of this many keys.
-constexpr int64_t kKeysPerTask = 512;
 
 void check_caches(const Tensor& keys, const Tensor& values) {
   float_dtype(keys, "key_cache");
@@ -26,25 +23,12 @@ void check_caches(const Tensor& keys, const Tensor& values) {
               "key_cache must have a slot and a head, got shape ", keys.sizes());
 }
 
-void check_arguments(const Tensor& query, const Tensor& keys, const Tensor& values,
-                     const Tensor& table, const Tensor& lengths, const Tensor& starts) {
-  check_caches(keys, values);
+void check_query(const Tensor& query, const Tensor& keys) {
   check_dtype(query, "query", keys.scalar_type());
   check_axes(query, "query", 3, "tokens, heads, size");
   check_shape(query, "query", {query.size(0), query.size(1), keys.size(3)});
   TORCH_CHECK(query.size(1) % keys.size(2) == 0, "key_cache has ", keys.size(2),
               " heads, which does not divide the ", query.size(1), " of query");
-  check_dtype(table, "block_table", at::kInt);
-  check_axes(table, "block_table", 2, "sequences, blocks");
-  check_dtype(lengths, "lengths", at::kInt);
-  check_shape(lengths, "lengths", {table.size(0)});
-  if (starts.defined()) {
-    check_dtype(starts, "query_starts", at::kInt);
-    check_shape(starts, "query_starts", {table.size(0) + 1});
-  } else {
-    TORCH_CHECK(query.size(0) == table.size(0), "query_starts must be given for ", query.size(0),
-                " tokens of ", table.size(0), " sequences");
-  }
 }
 
 // Where each sequence's queries begin, and where the last ends.
@@ -73,125 +57,116 @@ const int32_t* checked_blocks(const Tensor& table, int64_t sequence, int64_t len
   return row;
 }
 
-cpu::Heads tokens_from(const Tensor& tensor, int64_t first) {
-  return {address_of(tensor, first * tensor.stride(0)), 0, tensor.stride(1), tensor.stride(0)};
+cpu::Heads by_token(const Tensor& tensor) {
+  return {address_of(tensor), 0, tensor.stride(1), tensor.stride(0)};
 }
 
 cpu::Heads blocks_of(const Tensor& cache) {
   return {address_of(cache), cache.stride(0), cache.stride(2), cache.stride(1)};
 }
 
-struct Sequence {
-  cpu::AttentionArgs args;
-  cpu::AttentionOutput output;
-  Tensor partials;
-  int64_t tasks = 0;
-  std::atomic<int64_t> next = 0;
-
-  // Its tasks depend on no other sequence and not on the threads, so neither does its result.
-  void plan(const Tensor& out, int64_t first) {
-    const int64_t rows = args.queries * args.group;
-    output = {tokens_from(out, first), cpu::kAttentionRows, 1, nullptr};
-    if (args.queries == 1 && args.keys >= 2 * kKeysPerTask) {
-      output.splits = args.keys / kKeysPerTask;
-      partials = empty({args.key_heads, rows, output.splits, args.value_size + 2},
-                       at::toOpMathType(out.scalar_type()));
-      output.partials = partials.mutable_data_ptr();
-    }
-    tasks = args.key_heads * at::divup(rows, output.tile_rows) * output.splits;
+Batch::Batch(const Tensor& table, const Tensor& lengths, const Tensor& starts, int64_t tokens)
+    : table_(table.contiguous()), lengths_(lengths) {
+  check_dtype(table, "block_table", at::kInt);
+  check_axes(table, "block_table", 2, "sequences, blocks");
+  check_dtype(lengths, "lengths", at::kInt);
+  check_shape(lengths, "lengths", {table.size(0)});
+  if (starts.defined()) {
+    check_dtype(starts, "query_starts", at::kInt);
+    check_shape(starts, "query_starts", {table.size(0) + 1});
+  } else {
+    TORCH_CHECK(tokens == table.size(0), "query_starts must be given for ", tokens, " tokens of ",
+                table.size(0), " sequences");
   }
-};
+  starts_ = checked_starts(starts, table.size(0), tokens);
+}
+
+attention::ForwardJobs Batch::jobs(cpu::Heads query, cpu::Heads out, int64_t heads,
+                                   const Tensor& keys, const Tensor& values,
+                                   std::optional<double> scale) const {
+  attention::ForwardJobs jobs;
+  for (int64_t i = 0; i < table_.size(0); ++i) {
+    const int64_t length = lengths_.const_data_ptr<int32_t>()[i * lengths_.stride(0)];
+    const int64_t queries = starts_[i + 1] - starts_[i];
+    const auto own = [&](cpu::Heads all) {
+      all.data = static_cast<char*>(all.data) + starts_[i] * all.token_step * keys.element_size();
+      return all;
+    };
+    const cpu::AttentionArgs args{.query = own(query),
+                                  .key = blocks_of(keys),
+                                  .value = blocks_of(values),
+                                  .dtype = float_dtype(keys, "key_cache"),
+                                  .batch = 1,
+                                  .key_heads = keys.size(2),
+                                  .group = heads / keys.size(2),
+                                  .queries = queries,
+                                  .keys = length,
+                                  .head_size = keys.size(3),
+                                  .value_size = values.size(3),
+                                  .is_causal = queries > 1,
+                                  .scale = attention::scale_for(scale, keys.size(3)),
+                                  .past = length - queries,
+                                  .pages = checked_blocks(table_, i, length, keys),
+                                  .page_size = keys.size(1)};
+    // The splits depend on no other sequence, so neither does the result.
+    const int64_t splits = queries == 1 ? length / attention::kKeysPerSplit : 1;
+    jobs.emplace_back(args, own(out), std::max<int64_t>(splits, 1), table_.size(0) - 1);
+  }
+  return jobs;
+}
 
 Tensor forward(const Tensor& given_query, const Tensor& key_cache, const Tensor& value_cache,
                const Tensor& block_table, const Tensor& lengths, const OptionalTensor& query_starts,
                std::optional<double> scale) {
-  const Tensor given_starts = query_starts.value_or(Tensor());
-  check_arguments(given_query, key_cache, value_cache, block_table, lengths, given_starts);
-  const Tensor query = with_contiguous_rows(given_query), table = block_table.contiguous();
+  check_caches(key_cache, value_cache);
+  check_query(given_query, key_cache);
+  const int64_t tokens = given_query.size(0), heads = given_query.size(1);
+  const Batch batch(block_table, lengths, query_starts.value_or(Tensor()), tokens);
+  const Tensor query = with_contiguous_rows(given_query);
   const Tensor keys = with_contiguous_rows(key_cache), values = with_contiguous_rows(value_cache);
-  const int64_t tokens = query.size(0), heads = query.size(1), size = query.size(2);
-  const std::vector<int64_t> starts = checked_starts(given_starts, table.size(0), tokens);
   const Tensor out = empty({tokens, heads, values.size(3)}, query.scalar_type());
-
-  std::vector<Sequence> sequences(table.size(0));
-  int64_t tasks = 0;
-  double cost = 0;
-  for (int64_t i = 0; i < table.size(0); ++i) {
-    const int64_t length = lengths.const_data_ptr<int32_t>()[i * lengths.stride(0)];
-    const int64_t queries = starts[i + 1] - starts[i];
-    sequences[i].args = {.query = tokens_from(query, starts[i]),
-                         .key = blocks_of(keys),
-                         .value = blocks_of(values),
-                         .dtype = float_dtype(query, "query"),
-                         .batch = 1,
-                         .key_heads = keys.size(2),
-                         .group = heads / keys.size(2),
-                         .queries = queries,
-                         .keys = length,
-                         .head_size = size,
-                         .value_size = values.size(3),
-                         .is_causal = queries > 1,
-                         .scale = scale.value_or(1 / std::sqrt(std::max<double>(size, 1))),
-                         .past = length - queries,
-                         .pages = checked_blocks(table, i, length, keys),
-                         .page_size = keys.size(1)};
-    sequences[i].plan(out, starts[i]);
-    tasks += sequences[i].tasks;
-    cost += double(queries) * heads * length * (size + values.size(3));
-  }
+  auto jobs = batch.jobs(by_token(query), by_token(out), heads, keys, values, scale);
   if (out.numel() == 0) return out;
-  if (starts.back() < tokens) out.slice(0, starts.back()).zero_();
+  if (batch.end() < tokens) out.slice(0, batch.end()).zero_();
   // Most of a cache is unused and may hold anything, so one token in use stands for it.
-  const auto used =
-      std::ranges::find_if(sequences, [](const Sequence& each) { return each.args.keys > 0; });
+  const auto used = std::ranges::find_if(jobs, [](const auto& job) { return job.args.keys > 0; });
   const auto token_of = [&](const Tensor& cache) {
-    return used == sequences.end() ? Tensor() : cache[used->args.pages[0]][0];
+    return used == jobs.end() ? Tensor() : cache[used->args.pages[0]][0];
   };
   const MayFlush flush({query, token_of(keys), token_of(values)});
-  // A thread moves on as soon as a sequence has no task left to draw.
-  parallel_for(0, tasks, grain(std::min(cost / (tasks + 1), 1e9)), [&](int64_t, int64_t) {
-    for (Sequence& each : sequences) {
-      if (each.next < each.tasks) PYPTO_LOOP(attention)(each.args, each.output, each.next);
-    }
-  });
-  for (const Sequence& each : sequences) {
-    if (each.output.splits > 1)
-      on_this_thread([&] { PYPTO_LOOP(attention_merge)(each.args, each.output); });
-  }
+  attention::run_and_merge(jobs);
   return out;
 }
 
+std::vector<int64_t> checked_places(const Tensor& slots, int64_t tokens, const Tensor& cache) {
+  const bool is_long = slots.scalar_type() == at::kLong;
+  TORCH_CHECK(is_long || slots.scalar_type() == at::kInt, "slots must be int32 or int64, got ",
+              slots.scalar_type());
+  check_shape(slots, "slots", {tokens});
+  const int64_t size = cache.size(1), room = cache.size(0) * size;
+  std::vector<int64_t> places(tokens);
+  for (int64_t i = 0, step = slots.stride(0); i < tokens; ++i) {
+    const int64_t slot = is_long ? slots.const_data_ptr<int64_t>()[i * step]
+                                 : slots.const_data_ptr<int32_t>()[i * step];
+    TORCH_CHECK(-1 <= slot && slot < room, "slots[", i, "] is ", slot, ", but the cache has ", room,
+                " slots");
+    places[i] = slot < 0 ? -1 : slot / size * cache.stride(0) + slot % size * cache.stride(1);
+  }
+  return places;
+}
+
 // Threads take heads, so of two tokens with one slot the later stays.
-void write_rows(const Tensor& cache, const Tensor& rows, const std::vector<int64_t>& slots) {
-  const int64_t size = cache.size(3), block_size = cache.size(1), item = cache.element_size();
-  const cpu::Heads to = blocks_of(cache), from = tokens_from(rows, 0);
-  const int64_t step = cache.stride(3);
-  at::parallel_for(0, cache.size(2), grain(rows.size(0) * size), [&](int64_t begin, int64_t end) {
-    for (size_t token = 0; token < slots.size(); ++token) {
-      if (slots[token] < 0) continue;
-      const int64_t place =
-          slots[token] / block_size * to.batch_step + slots[token] % block_size * to.token_step;
-      for (int64_t head = begin; head < end; ++head) {
-        char* const target = static_cast<char*>(to.data) + (place + head * to.head_step) * item;
-        const char* const source = static_cast<const char*>(from.data) +
-                                   (token * from.token_step + head * from.head_step) * item;
-        const int64_t run = step == 1 ? size : 1;
-        for (int64_t i = 0; i < size; i += run) {
-          std::memcpy(target + i * step * item, source + i * item, run * item);
-        }
-      }
-    }
-  });
+void write_rows(const CacheWriter& writer, const Tensor& rows) {
+  const int64_t size = rows.size(2);
+  at::parallel_for(0, rows.size(1), grain(rows.size(0) * size),
+                   [&](int64_t begin, int64_t end) { writer.write(by_token(rows), {begin, end}); });
 }
 
 void write(const Tensor& key_cache, const Tensor& value_cache, const Tensor& key,
-           const Tensor& value, const Tensor& given_slots) {
+           const Tensor& value, const Tensor& slots) {
   check_caches(key_cache, value_cache);
-  const bool is_long = given_slots.scalar_type() == at::kLong;
-  TORCH_CHECK(is_long || given_slots.scalar_type() == at::kInt,
-              "slots must be int32 or int64, got ", given_slots.scalar_type());
-  check_axes(given_slots, "slots", 1, "tokens");
-  const int64_t tokens = given_slots.size(0), room = key_cache.size(0) * key_cache.size(1);
+  check_axes(slots, "slots", 1, "tokens");
+  const int64_t tokens = slots.size(0);
   const auto checked = [&](const Tensor& rows, const char* name, const Tensor& cache,
                            const char* cache_name) {
     check_dtype(rows, name, cache.scalar_type());
@@ -202,15 +177,10 @@ void write(const Tensor& key_cache, const Tensor& value_cache, const Tensor& key
   };
   const Tensor keys = checked(key, "key", key_cache, "key_cache");
   const Tensor values = checked(value, "value", value_cache, "value_cache");
-  std::vector<int64_t> slots(tokens);
-  for (int64_t i = 0, step = given_slots.stride(0); i < tokens; ++i) {
-    slots[i] = is_long ? given_slots.const_data_ptr<int64_t>()[i * step]
-                       : given_slots.const_data_ptr<int32_t>()[i * step];
-    TORCH_CHECK(-1 <= slots[i] && slots[i] < room, "slots[", i, "] is ", slots[i],
-                ", but the cache has ", room, " slots");
-  }
-  write_rows(key_cache, keys, slots);
-  write_rows(value_cache, values, slots);
+  const CacheWriter key_writer(key_cache, 2, checked_places(slots, tokens, key_cache));
+  const CacheWriter value_writer(value_cache, 2, checked_places(slots, tokens, value_cache));
+  write_rows(key_writer, keys);
+  write_rows(value_writer, values);
 }
 
 TORCH_LIBRARY_IMPL(pypto, CPU, m) {

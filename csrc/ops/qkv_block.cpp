@@ -1,137 +1,137 @@
-#include <cstring>
+#include "ops/qkv_block.h"
 
 #include "cpu/rope.h"
-#include "ops/blocks.h"
-#include "ops/product_lists.h"
 
 namespace pypto_ops::qkv_block {
 
 using namespace blocks;
 
-void check_caches(const Tensor& x, const Tensor& keys, const Tensor& values, int64_t position) {
-  check_dtype(keys, "key_cache", x.scalar_type());
-  TORCH_CHECK(keys.dim() == 4 && keys.size(0) == x.size(0) && keys.size(3) > 0,
-              "key_cache must have shape [", x.size(0),
+void check_caches(const Call& call, const Tensor& keys, const Tensor& values) {
+  check_dtype(keys, "key_cache", call.dtype);
+  TORCH_CHECK(keys.dim() == 4 && keys.size(0) == call.batch && keys.size(3) > 0,
+              "key_cache must have shape [", call.batch,
               ", heads, capacity, size], with a size of 1 or more, got ", keys.sizes());
-  check_like(values, "value_cache", x.scalar_type(), keys.sizes());
+  check_like(values, "value_cache", call.dtype, keys.sizes());
   check_writable(keys, "key_cache");
   check_writable(values, "value_cache");
-  const int64_t last = keys.size(2) - x.size(1);
-  TORCH_CHECK(0 <= position && position <= last, "position must be between 0 and ", last, ", got ",
-              position);
 }
 
-void check_tables(const Tensor& x, const Tensor& cos, const Tensor& sin, int64_t size) {
-  check_dtype(cos, "cos", x.scalar_type());
-  TORCH_CHECK(cos.dim() == 3 && (cos.size(0) == x.size(0) || cos.size(0) == 1) &&
-                  cos.size(1) == x.size(1) && cos.size(2) % 2 == 0 && 0 < cos.size(2) &&
+Caches rows_from(const Call& call, const Tensor& keys, const Tensor& values, int64_t position) {
+  const auto writer = [&](const Tensor& cache) {
+    std::vector<int64_t> places(call.rows);
+    for (int64_t i = 0; i < call.rows; ++i) {
+      places[i] =
+          i / call.tokens * cache.stride(0) + (position + i % call.tokens) * cache.stride(2);
+    }
+    return CacheWriter(cache, 1, std::move(places));
+  };
+  return {writer(keys), writer(values), keys.size(1), keys.size(3)};
+}
+
+void check_tables(const Call& call, const Tensor& cos, const Tensor& sin, int64_t size) {
+  check_dtype(cos, "cos", call.dtype);
+  TORCH_CHECK(cos.dim() == 3 && (cos.size(0) == call.batch || cos.size(0) == 1) &&
+                  cos.size(1) == call.tokens && cos.size(2) % 2 == 0 && 0 < cos.size(2) &&
                   cos.size(2) <= size,
-              "cos must have shape [", x.size(0), " or 1, ", x.size(1),
+              "cos must have shape [", call.batch, " or 1, ", call.tokens,
               ", channels], with an even number of channels from 2 to ", size, ", got ",
               cos.sizes());
-  check_like(sin, "sin", x.scalar_type(), cos.sizes());
+  check_like(sin, "sin", call.dtype, cos.sizes());
 }
 
-// One token of a contiguous [batch, tokens, features], as heads that start `pitch` elements apart.
-cpu::Rows heads_of(const Tensor& tensor, int64_t token, int64_t pitch) {
-  cpu::Rows rows = rows_of(tensor);
-  rows.data += token * rows.stride;
-  rows.stride = pitch * tensor.element_size();
-  return rows;
+Block::Block(Call& call, const Table& x, const Weights& weights, const Tensor& cos,
+             const Tensor& sin, Caches caches, bool gated)
+    : rows_(call.rows),
+      caches_(std::move(caches)),
+      input_(call, x, weights.norm, "norm_weight"),
+      q_(call, weights.q, "q_", call.hidden),
+      k_(call, weights.k, "k_", call.hidden),
+      v_(call, weights.v, "v_", call.hidden) {
+  const int64_t size = caches_.size, pitch = gated ? 2 * size : size;
+  check_tables(call, cos, sin, size);
+  TORCH_CHECK(q_.features() % pitch == 0, "q_weight must have a multiple of ", pitch, " rows, got ",
+              q_.features());
+  k_.check_features(caches_.heads * size);
+  v_.check_features(caches_.heads * size);
+  if (weights.q_norm) q_norm_ = call.norm(*weights.q_norm, "q_norm_weight", size);
+  if (weights.k_norm) k_norm_ = call.norm(*weights.k_norm, "k_norm_weight", size);
+
+  heads = q_.features() / pitch;
+  cos_ = cos.contiguous(), sin_ = sin.contiguous();
+  queries_ = call.table(q_.features());
+  for (Table* each : {&keys_, &values_, &turned_keys_}) *each = call.table(k_.features());
+  products_ = {q_.product(call, input_.out, queries_), k_.product(call, input_.out, keys_),
+               v_.product(call, input_.out, values_)};
+  flushes_ = MayFlush::would_allow(
+      {call.x, input_.norm.weight(), call.eps, q_.factor(), k_.factor(), v_.factor(), cos,
+       q_norm_ ? q_norm_->weight() : 1.0, k_norm_ ? k_norm_->weight() : 1.0});
 }
 
-// Normalises the first `size` of every `pitch` features in place, and returns them rotated.
-Tensor rotated(const Tensor& projected, int64_t size, int64_t pitch,
-               const std::optional<rms_norm::Norm>& norm, const Tensor& cos, const Tensor& sin) {
-  const int64_t batch = projected.size(0), tokens = projected.size(1);
-  const cpu::Extent extent{projected.size(2) / pitch, size};
-  const Tensor out = empty({batch, tokens, extent.rows * size}, projected.scalar_type());
-  for (int64_t token = 0; token < batch * tokens; ++token) {
-    const cpu::Rows heads = heads_of(projected, token, pitch);
-    const int64_t angle = token % (cos.size(0) * tokens);
-    on_this_thread([&] {
-      if (norm) norm->forward(extent, heads, {}, heads);
-      PYPTO_LOOP(rope)({.channels = cos.size(2)}, extent, heads, heads_of(cos, angle, 0),
-                       heads_of(sin, angle, 0), heads_of(out, token, size));
-    });
-  }
-  return out;
+// Normalises a token's heads in place, and writes them rotated. Those of `from` may be further
+// apart.
+void Block::rotate(int64_t row, const Table& from, const std::optional<rms_norm::Norm>& norm,
+                   const Table& to) const {
+  const cpu::Extent extent{to.width / caches_.size, caches_.size};
+  const cpu::Rows each = from.recut(from.width / extent.rows, row).rows;
+  const auto angles = [&](const Tensor& table) {
+    return Table(table).recut(0, row % (table.size(0) * table.size(1))).rows;
+  };
+  if (norm) norm->forward(extent, each, {}, each);
+  PYPTO_LOOP(rope)({.channels = cos_.size(2)}, extent, each, angles(cos_), angles(sin_),
+                   to.recut(caches_.size, row).rows);
 }
 
-void write(const Tensor& cache, int64_t position, const Tensor& projected) {
-  const int64_t batch = cache.size(0), heads = cache.size(1), size = cache.size(3);
-  const int64_t tokens = projected.size(1), element = cache.element_size();
-  if (cache.stride(3) != 1) {
-    cache.narrow(2, position, tokens)
-        .transpose(1, 2)
-        .copy_(projected.view({batch, tokens, heads, size}));
-    return;
-  }
-  char* const to = static_cast<char*>(cache.mutable_data_ptr());
-  const char* from = rows_of(projected).data;
-  for (int64_t b = 0; b < batch; ++b) {
-    for (int64_t row = position; row < position + tokens; ++row) {
-      for (int64_t head = 0; head < heads; ++head, from += size * element) {
-        const int64_t at = b * cache.stride(0) + head * cache.stride(1) + row * cache.stride(2);
-        std::memcpy(to + at * element, from, size * element);
-      }
+void Block::run(Member& member, Products next) const {
+  const int64_t size = caches_.size;
+  member.flushes = flushes_;
+  input_.run(member, products_);
+  member.multiply(products_);
+  member.expect(next);
+  // One task writes the caches, so of two tokens with one place the later stays.
+  member.share(1 + rows_, [&](int64_t task) {
+    if (task == 0) {
+      for (int64_t row = 0; row < rows_; ++row) rotate(row, keys_, k_norm_, turned_keys_);
+      caches_.keys.write({turned_keys_.rows.data, 0, size, keys_.width}, {0, caches_.heads});
+      caches_.values.write({values_.rows.data, 0, size, keys_.width}, {0, caches_.heads});
+      return;
     }
-  }
+    rotate(task - 1, queries_, q_norm_, query);
+    for (int64_t head = 0; head < gate.width / size; ++head) {
+      std::memcpy(gate.from(task - 1, head * size).data,
+                  queries_.from(task - 1, (2 * head + 1) * size).data, size * gate.element);
+    }
+  });
 }
 
 void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Arguments args(op, *stack);
-  const Tensor x = args.tensor(), norm_weight = args.tensor();
-  const Operands operands[] = {args.operands(), args.operands(), args.operands()};
-  const Tensor cos = args.tensor(), sin = args.tensor();
+  const Tensor x = args.tensor();
+  Weights weights{args.tensor(), args.operands(), args.operands(), args.operands()};
+  Tensor tables[] = {args.tensor(), args.tensor()};
   const Tensor key_cache = args.tensor(), value_cache = args.tensor();
   const int64_t position = args.integer();
-  const OptionalTensor q_norm_weight = args.optional(), k_norm_weight = args.optional();
+  weights.q_norm = args.optional(), weights.k_norm = args.optional();
   const bool gated = args.flag();
-  const double eps = args.real();
-  const std::string_view style = args.text();
-  const bool quantize_input = args.flag();
+  Call call{x, true, args.real(), args.text(), args.flag()};
 
-  check_input(x, true);
-  const at::ScalarType dtype = x.scalar_type();
-  const int64_t batch = x.size(0), tokens = x.size(1), hidden = x.size(2);
-  const auto norm = checked_norm(norm_weight, "norm_weight", dtype, hidden, eps, style);
-  check_caches(x, key_cache, value_cache, position);
-  const int64_t size = key_cache.size(3), pitch = gated ? 2 * size : size;
-  check_tables(x, cos, sin, size);
-  const Projection q(operands[0], "q_", dtype, hidden, quantize_input);
-  TORCH_CHECK(q.features() % pitch == 0, "q_weight must have a multiple of ", pitch, " rows, got ",
-              q.features());
-  const Projection k(operands[1], "k_", dtype, hidden, quantize_input);
-  const Projection v(operands[2], "v_", dtype, hidden, quantize_input);
-  k.check_features(key_cache.size(1) * size);
-  v.check_features(key_cache.size(1) * size);
-  std::optional<rms_norm::Norm> q_norm, k_norm;
-  if (q_norm_weight)
-    q_norm = checked_norm(*q_norm_weight, "q_norm_weight", dtype, size, eps, style);
-  if (k_norm_weight)
-    k_norm = checked_norm(*k_norm_weight, "k_norm_weight", dtype, size, eps, style);
-
-  const MayFlush flush({x, norm.weight(), norm.eps(), q.factor(), k.factor(), v.factor(), cos,
-                        q_norm ? q_norm->weight() : 1.0, k_norm ? k_norm->weight() : 1.0});
-  const Tensor n = normed(norm, x);
-  const Tensor queries = q.result_for(x), keys = k.result_for(x), values = v.result_for(x);
-  if (x.numel() > 0) {
-    run_all_in_parallel({q.product(n, queries), k.product(n, keys), v.product(n, values)});
+  check_caches(call, key_cache, value_cache);
+  const int64_t size = key_cache.size(3), last = key_cache.size(2) - call.tokens;
+  TORCH_CHECK(0 <= position && position <= last, "position must be between 0 and ", last, ", got ",
+              position);
+  // Only these are still read while the caches are written.
+  for (Tensor& table : tables) {
+    table = copy_if_overlapping(copy_if_overlapping(table, key_cache), value_cache);
   }
-  const int64_t heads = q.features() / pitch;
-  const Tensor dense_cos = cos.contiguous(), dense_sin = sin.contiguous();
-  const Tensor query = rotated(queries, size, pitch, q_norm, dense_cos, dense_sin);
-  const Tensor gate = empty({batch, tokens, gated ? heads * size : 0}, dtype);
-  for (int64_t head = 0, bytes = size * x.element_size(); head < gate.numel() / size; ++head) {
-    std::memcpy(rows_of(gate).data + head * bytes, rows_of(queries).data + (2 * head + 1) * bytes,
-                bytes);
-  }
-  // No input is read after the first write, so any may overlap the caches.
-  write(key_cache, position, rotated(keys, size, size, k_norm, dense_cos, dense_sin));
-  write(value_cache, position, values);
+  Block block(call, call.x, weights, tables[0], tables[1],
+              rows_from(call, key_cache, value_cache, position), gated);
+  const int64_t width = block.heads * size;
+  const Tensor query = empty({call.batch, call.tokens, width}, call.dtype);
+  const Tensor gate = empty({call.batch, call.tokens, gated ? width : 0}, call.dtype);
+  block.query = query, block.gate = gate;
+  call.run([&](Member& member) { block.run(member); });
   query.unsafeGetTensorImpl()->set_sizes_and_strides(
-      at::IntArrayRef{batch, heads, tokens, size}, {tokens * heads * size, size, heads * size, 1});
+      at::IntArrayRef{call.batch, block.heads, call.tokens, size},
+      {call.tokens * width, size, width, 1});
   torch::jit::push(*stack, query, gate);
 }
 

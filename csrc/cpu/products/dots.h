@@ -1,15 +1,13 @@
 // Dot products of a few rows with a matrix that is read once, where it lies.
 #pragma once
 
+#include "cpu/products.h"
 #include "cpu/products/words.h"
 
 namespace pypto_ops::cpu {
 namespace {
 
-// How many rows of that matrix are read at a time.
-constexpr int kStreams = 4;
-
-// One such row, of elements that become words as they are loaded. Other streams have the same
+// One row of that matrix, of elements that become words as they are loaded. Other streams have the same
 // members: they are read kStep elements or kStepBytes at a time, for at most kMostRows rows of x.
 template <class W, class T>
 struct Stream {
