@@ -77,7 +77,7 @@ add_library(pypto_sim MODULE ${SIM_SOURCES})
 target_link_libraries(pypto_sim PRIVATE libtorch)
 install(TARGETS pypto_sim DESTINATION .)
 
-add_library(_build MODULE csrc/build_info.cpp csrc/symbols.cpp)
+add_library(_build MODULE csrc/build_info.cpp csrc/snapshot.cpp csrc/symbols.cpp)
 set_target_properties(_build PROPERTIES PREFIX "" SUFFIX ${PYTHON_MODULE_SUFFIX})
 target_include_directories(_build SYSTEM PRIVATE ${PYTHON_INCLUDE_DIR} ${PYBIND11_INCLUDE_DIR})
 list(JOIN ISAS " " ISA_NAMES)

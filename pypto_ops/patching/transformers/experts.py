@@ -73,7 +73,7 @@ def _why_not_limit(module: Any) -> str | None:
     return None if is_size(_limit(module)) else "its limit is not a size"
 
 
-def _suits_npu(module: Any, gate_up: Tensor) -> bool:
+def suits_npu(module: Any, gate_up: Tensor) -> bool:
     """Otherwise the op would copy the matrices or fall back, at every call."""
     fits = gate_up.numel() <= MAX_ELEMENTS and gate_up.shape[1] <= 2 * LARGEST_NPU_INNER
     return fits and not module.is_transposed
@@ -104,12 +104,27 @@ def _form_facts(forward: Any) -> tuple[list[Fact], dict[str | None, Check]]:
     return [guards.outer_name(layers[0], "experts_interface"), *lookup], forms
 
 
+def proof(module: nn.Module) -> tuple[Check, bool, str]:
+    """Return the check under which the module is `moe_experts`, whether it clamps, and its
+    activation. Raises Unreadable if it is not."""
+    facts, forms = _form_facts(declared_class(type(module)).forward)
+    if why := _why_other_maths(module):
+        raise Unreadable(why)
+    gate = child(patched(module), "_apply_gate")
+    if "_apply_gate" in vars(module):
+        raise Unreadable("its _apply_gate was replaced on this instance")
+    facts += [*gate.needs, *followed(gate.value)]
+    clamps, activation = _try_gate(module)
+    facts += [guards.asks(_why_other_maths), guards.asks(_why_not_form, forms)]
+    return Check([*facts, *[guards.asks(_why_not_limit)] * clamps]), clamps, activation
+
+
 def _run(module: Any, x: Tensor, experts: Tensor, weights: Tensor, *options: Any) -> Any:
     gate_up, down = module.gate_up_proj, module.down_proj
     # Our DTensor rule would gather sharded matrices.
     if not (takes(x, weights, gate_up, down) and type(down) in PLAIN_TENSORS):
         return NotImplemented
-    if not (x.is_cpu or _suits_npu(module, gate_up)):
+    if not (x.is_cpu or suits_npu(module, gate_up)):
         return NotImplemented
     if module.is_transposed:
         gate_up, down = gate_up.mT, down.mT
@@ -132,21 +147,12 @@ class Experts(Rule):
             return why
         if why := why_not_for(module.gate_up_proj) or why_not_for(module.down_proj):
             return why
-        if module.gate_up_proj.device.type == "npu" and not _suits_npu(module, module.gate_up_proj):
+        if module.gate_up_proj.device.type == "npu" and not suits_npu(module, module.gate_up_proj):
             return "its matrices are transposed, or too large for the NPU's kernel"
         return None
 
     def replace(self, module: nn.Module, options: Options) -> Replacement:
-        facts, forms = _form_facts(declared_class(type(module)).forward)
-        if why := _why_other_maths(module):
-            raise Unreadable(why)
-        gate = child(patched(module), "_apply_gate")
-        if "_apply_gate" in vars(module):
-            raise Unreadable("its _apply_gate was replaced on this instance")
-        facts += [*gate.needs, *followed(gate.value)]
-        clamps, activation = _try_gate(module)
-        facts += [guards.asks(_why_other_maths), guards.asks(_why_not_form, forms)]
-        check = Check([*facts, *[guards.asks(_why_not_limit)] * clamps])
+        check, clamps, activation = proof(module)
 
         def forward(self: Any, hidden_states: Tensor, top_k_index: Any, top_k_weights: Any) -> Any:
             if check.fails(self):

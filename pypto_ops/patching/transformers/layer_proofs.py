@@ -1,9 +1,10 @@
-"""Proves that a decoder layer computes what the block ops do.
+"""Proves that a decoder layer computes what `decoder_layers` does.
 
 Its norms, RoPE and MLP are read as formulas, and the code that joins them by its structure. The
-delta rule's forward branches on the cache's state, and is known by its digest.
+forwards of the delta rule and of a mixture of experts are known by their digests.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,7 @@ from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import Reader, label_of, patched
 from pypto_ops.patching.reader.proofs import call_computes, child, computes, own_attribute
 from pypto_ops.patching.reader.source import Unreadable
-from pypto_ops.patching.transformers import delta_rule, joints, upstream
+from pypto_ops.patching.transformers import delta_rule, experts, joints, routers, upstream
 
 ATTENTION_PRODUCTS = "q_proj", "k_proj", "v_proj", "o_proj"
 DELTA_PRODUCTS = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"
@@ -29,6 +30,16 @@ MLP_PRODUCTS = "gate_proj", "up_proj", "down_proj"
 _DELTA_HELPERS = "apply_mask_to_padding_states", "causal_conv1d_forward"
 _DELTA_STEPS = "causal_conv1d_update", "torch_recurrent_gated_delta_rule"
 _DELTA_STEPS += ("recurrent_gated_delta_rule",)  # type: ignore[assignment]
+_SOFTMAX_ROUTERS = [f"{each}TopKRouter.forward" for each in ("Qwen3Moe", "Qwen3_5Moe", "Mixtral")]
+# The forwards of mixtures of experts, each with the layer that weighs its shared expert.
+_MIXTURES: dict[str, tuple[str, ...]] = {
+    "Qwen3MoeSparseMoeBlock.forward": (),
+    "MixtralSparseMoeBlock.forward": (),
+    "Qwen2MoeSparseMoeBlock.forward": ("shared_expert_gate",),
+}
+_CAPTURING = "transformers.utils.output_capturing"
+# The outputs that are collected by hooks outside a mixture of experts.
+_OF_LAYERS = frozenset({"hidden_states", "_hidden_states_layers", "attentions"})
 _PREFILL = "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "chunk_gated_delta_rule"
 
 
@@ -46,6 +57,7 @@ class Half:
     has_head_norms: bool = False
     is_gated: bool = False
     turns_part: bool = False
+    router: str = ""  # The name of its router's code, if it is a mixture of experts.
     check: Check = field(init=False)
 
     def add_norm(self, owner: Term, name: str, maths: Any = None, *inputs: str) -> None:
@@ -75,9 +87,14 @@ class Half:
 
 
 def _captures_outputs(hook: Any) -> bool:
-    """transformers leaves a hook on each attention layer once any output has been asked for. It
-    collects attention's weights, and SDPA has none."""
-    return source.home(hook) == "transformers.utils.output_capturing."
+    """transformers leaves such hooks on layers once any output has been asked for. That of an
+    attention layer collects its weights, and SDPA has none."""
+    return source.home(hook) == f"{_CAPTURING}."
+
+
+def _why_captured(module: Any, but: frozenset[str]) -> str | None:
+    collected = _CAPTURING in sys.modules and sys.modules[_CAPTURING]._active_collector.get()
+    return "its outputs are being collected" if collected and collected.keys() - but else None
 
 
 def _rotation(turn: Any) -> Callable[..., Any]:
@@ -149,13 +166,68 @@ def first_half(module: nn.Module) -> Half:
     return half
 
 
+def _why_jittered(layer: Any) -> str | None:
+    own = layer._modules["mlp"].__dict__
+    return "its inputs get noise" if own["training"] and own.get("jitter_noise") else None
+
+
+def _add_part(half: Half, owner: Term, name: str) -> Term:
+    part = child(owner, name)
+    if not isinstance(part.value, nn.Module):
+        raise Unreadable(f"it has no {name}")
+    half.facts += part.needs
+    half.facts += guards.bypassed(part.value, part.path, f"its {name}", _captures_outputs)
+    return part
+
+
+def _mixture(layer: Term) -> Half:
+    forward = declared_class(type(layer.value.mlp)).forward
+    found = upstream.digest_of(forward)
+    name = next((name for name in _MIXTURES if found in upstream.KNOWN[name].digests), None)
+    if name is None:
+        raise Unreadable("its mixture of experts is not one that the blocks compute")
+    half = Half("mlp", _MIXTURES[name])
+    mlp = half.add_child(layer, _captures_outputs)
+    router, matrices = (_add_part(half, mlp, part) for part in ("gate", "experts"))
+    half.router = routers.code_name(router.value) or ""
+    check, *activation = experts.proof(matrices.value)
+    if half.router not in _SOFTMAX_ROUTERS or activation != [False, "silu"]:
+        raise Unreadable("its router or its activation is not one that the blocks compute")
+    parts = "gate", "experts", "shared_expert", *half.products, "training"
+    half.facts += upstream.relied_on(name, forward, mlp, but=parts)
+    half.facts += upstream.relied_on(half.router, declared_class(type(router.value)).forward)
+    half.facts += guards.no_property(declared_class(type(router.value)), "weight")
+    half.facts += guards.no_property(
+        declared_class(type(matrices.value)), "gate_up_proj", "down_proj"
+    )
+    half.facts += [Fact(f"{{0}}({matrices.path})", (check.fails,), "its experts have changed")]
+    half.facts += [guards.asks(_why_jittered), guards.asks(_why_captured, _OF_LAYERS)]
+    if half.products:
+        shared = _add_part(half, mlp, "shared_expert")
+        half.facts += (fact for each in MLP_PRODUCTS for fact in child(shared, each).needs)
+        half.facts += joints.of_mlp(shared, MLP_PRODUCTS).facts
+    return half
+
+
 def second_half(module: nn.Module) -> Half | None:
-    """Return None for an MLP that is not `mlp_block`'s, such as a mixture of experts."""
-    layer, half = patched(module), Half("mlp", MLP_PRODUCTS)
+    """Return None for an MLP that the op does not compute."""
+    layer = patched(module)
     try:
-        half.facts += joints.of_mlp(half.add_child(layer), MLP_PRODUCTS).facts
+        if "experts" in module.mlp._modules:  # type: ignore[union-attr]
+            half = _mixture(layer)
+        else:
+            half = Half("mlp", MLP_PRODUCTS)
+            half.facts += joints.of_mlp(half.add_child(layer), MLP_PRODUCTS).facts
         half.add_norm(layer, "post_attention_layernorm")
     except Unreadable:
         return None
     half.check = Check(half.facts)
     return half
+
+
+def only_forward(module: nn.Module) -> Check:
+    """Return a check that a call of the layer would do no more than its class's forward."""
+    own = "'forward' in self.__dict__ or self._compiled_call_impl is not None"
+    facts = guards.bypassed(module, "self", "it", _captures_outputs)
+    captured = guards.asks(_why_captured, frozenset({"router_logits"}))
+    return Check([Fact(own, (), "it is wrapped"), *facts, captured, guards.NO_FUNCTION_MODE])

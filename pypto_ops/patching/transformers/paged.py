@@ -26,7 +26,7 @@ from pypto_ops.patching.reader.rewrite import Copy
 ops = torch.ops.pypto
 
 
-class _Pages(NamedTuple):
+class Pages(NamedTuple):
     """Where one layer's keys and values lie."""
 
     keys: Tensor
@@ -43,7 +43,7 @@ def _is_stock(owner: Any) -> bool:
     )
 
 
-def _pages(cache: Any, layer: int) -> _Pages | None:
+def _pages(cache: Any, layer: int) -> Pages | None:
     """A sliding layer gets None: in its ring, a new key can overwrite one that is still needed."""
     if not _is_stock(cache):
         return None
@@ -52,14 +52,14 @@ def _pages(cache: Any, layer: int) -> _Pages | None:
         if type(allocator).__name__ != "FullAttentionCacheAllocator" or not _is_stock(allocator):
             return None
         keys, values = allocator.get_cache_for_block_table(layer)
-        return _Pages(keys, values, allocator.index, allocator.cache_tensor)
+        return Pages(keys, values, allocator.index, allocator.cache_tensor)
     # Up to transformers 5.17, each layer of a group has a tensor of tokens.
     if cache.sliding_windows[layer] != 1:
         return None
     group, index = cache.layer_index_to_group_indices[layer]
     tokens = cache.key_cache[index], cache.value_cache[index]
     keys, values = (each.unflatten(0, (-1, cache.block_size)) for each in tokens)
-    return _Pages(keys, values, group, keys)
+    return Pages(keys, values, group, keys)
 
 
 class _Batch(NamedTuple):
@@ -81,7 +81,7 @@ def _of_full_layers(kwargs: dict[str, Any], name: str) -> Any:
     return value["full_attention"] if isinstance(value, dict) else value
 
 
-def _describe(pages: _Pages, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def describe(pages: Pages, kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """Without flash attention, transformers lists each key's slot and makes no block table."""
     slots, read = kwargs["write_index"][pages.group], kwargs["read_index"][pages.group]
     starts, ends = kwargs["cu_seq_lens_q"], _of_full_layers(kwargs, "cu_seq_lens_k")
@@ -95,26 +95,31 @@ def _describe(pages: _Pages, kwargs: dict[str, Any]) -> tuple[Any, ...]:
     return slots, table.int(), ends[1:] - ends[:-1], None if is_decoding else starts
 
 
-def _batch(pages: _Pages, layer: int, kwargs: dict[str, Any]) -> _Batch:
+def _batch(pages: Pages, layer: int, kwargs: dict[str, Any]) -> _Batch:
     """A pass may be repeated on the same tensors with new values, as a graph's capture is."""
     known = _BATCHES.get(key := kwargs["write_index"][pages.group])
-    parts = known[1:] if known and known.layer < layer else _describe(pages, kwargs)
+    parts = known[1:] if known and known.layer < layer else describe(pages, kwargs)
     _BATCHES[key] = batch = _Batch(layer, *parts)
     return batch
 
 
-def _fits(pages: _Pages, kwargs: dict[str, Any], *heads: Tensor) -> bool:
-    is_plain = all(kwargs.get(name) is None for name in ("block_table", "position_bias", "softcap"))
-    memory = pages.memory
-    return (
-        is_plain
-        and takes(*heads)
-        and not kwargs.get("dropout")
-        and not torch.is_autocast_enabled(memory.device.type)
-        and all(x.dtype == pages.keys.dtype and len(x) == 1 and not x.requires_grad for x in heads)
-        and pages.keys.shape[-1] <= LARGEST_HEAD
-        and (memory.is_cpu or memory.numel() <= MAX_ELEMENTS)
+def is_plain(kwargs: dict[str, Any]) -> bool:
+    """Tell whether a pass has the usual keywords of continuous batching, and no others that count."""
+    is_idle = all(
+        [kwargs.get(name) is None for name in ("block_table", "position_bias", "softcap")]
     )
+    return is_idle and "write_index" in kwargs and not kwargs.get("dropout")
+
+
+def pages_for(cache: Any, layer: int, *inputs: Tensor) -> Pages | None:
+    """Return the layer's pages, if the paged ops take them together with these tensors."""
+    pages = _pages(cache, layer)
+    if pages is None or pages.keys.shape[-1] > LARGEST_HEAD:
+        return None
+    if not (pages.memory.is_cpu or pages.memory.numel() <= MAX_ELEMENTS):
+        return None
+    alike = (x.dtype == pages.keys.dtype and len(x) == 1 and not x.requires_grad for x in inputs)
+    return pages if all(alike) else None
 
 
 def _attend(
@@ -126,8 +131,10 @@ def _attend(
     """
     if check is None or check.fails(None) or len(args) not in (4, 5):
         return None
-    (query, key, value), pages = args[1:4], _pages(cache, layer)
-    if pages is None or not _fits(pages, kwargs, query, key, value):
+    query, key, value = heads = args[1:4]
+    if not (is_plain(kwargs) and takes(*heads)) or torch.is_autocast_enabled(query.device.type):
+        return None
+    if (pages := pages_for(cache, layer, *heads)) is None:
         return None
     (_, slots, *sequences), caches = _batch(pages, layer, kwargs), pages[:2]
     ops.write_paged_cache(*caches, key[0].transpose(0, 1), value[0].transpose(0, 1), slots)
@@ -135,7 +142,7 @@ def _attend(
     return out[None], None
 
 
-def _is_paged(cache: Any) -> bool:
+def is_paged(cache: Any) -> bool:
     return type(cache).__name__ == "PagedAttentionCache"
 
 
@@ -149,7 +156,7 @@ def entry(function: Any, check: Check) -> Callable[..., Any]:
 
     def attend(*args: Any, **kwargs: Any) -> Any:
         result = None
-        if _is_paged(cache := kwargs.get("cache")):
+        if is_paged(cache := kwargs.get("cache")):
             result = _uncompiled(_attend)(check, cache, args[0].layer_idx, args, kwargs)
         return result or function(*args, **kwargs)
 
@@ -200,7 +207,7 @@ def redirect_cache_update(copy: Copy) -> None:
                     [ast.Name("self"), _, ast.Name(k), ast.Name(v), *_],
                     [*_, ast.keyword(None, ast.Name(rest))],
                 ) if (k, v, rest) == (key, value, named):
-                    is_paged = f"{copy.refer(_is_paged)}({cache})"
+                    test = f"{copy.refer(is_paged)}({cache})"
                     ours = f"{copy.refer(_with_update)}({stock}, {cache}, self.layer_idx)"
-                    line.test = source.expression(f"{cache} is not None and not {is_paged}", line)
-                    call.func = source.expression(f"{ours} if {is_paged} else {stock}", call)
+                    line.test = source.expression(f"{cache} is not None and not {test}", line)
+                    call.func = source.expression(f"{ours} if {test} else {stock}", call)

@@ -60,7 +60,7 @@ def _why_not_now(module: Any) -> str | None:
     return None
 
 
-def _code_name(module: nn.Module) -> str | None:
+def code_name(module: nn.Module) -> str | None:
     """Return the name of the router whose code the module has, or should have by its class."""
     cls = declared_class(type(module))
     try:
@@ -77,13 +77,13 @@ class Routers(Rule):
 
     def concerns(self, module: nn.Module) -> bool:
         is_router = {"top_k", "hidden_dim"} <= vars(module).keys() and not _why_not_now(module)
-        return is_router and _code_name(module) is not None
+        return is_router and code_name(module) is not None
 
     def obstacle(self, module: Any) -> str | None:
         return why_not_for(module.weight)
 
     def replace(self, module: nn.Module, options: Options) -> Replacement:
-        name = str(_code_name(module))
+        name = str(code_name(module))
         facts = upstream.relied_on(name, declared_class(type(module)).forward)
         check, router = Check([*facts, guards.asks(_why_not_now)]), _ROUTERS[name]
 

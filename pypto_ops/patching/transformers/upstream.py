@@ -42,7 +42,7 @@ KNOWN = {
         "cache_utils.py",
         {"3f48143dabf249dd": "5.6", "4f2e584fcafe2cc0": "5.15", "919d988b72d83bc5": "5.18"},
     ),
-    # blocks.py runs a delta rule's step, and writes the state that these copy into.
+    # layer_runs.py runs a delta rule's step, and writes the state that these copy into.
     "Qwen3_5GatedDeltaNet.forward": Known(
         _model("qwen3_5"),
         {
@@ -69,6 +69,15 @@ KNOWN = {
         "cache_utils.py",
         {"155989f5b264bf79": "5.6", "bf9226a3f10c0448": "5.14", "a1c8bcc82e4f65d7": "5.25"},
     ),
+    # layer_states.py counts the token in all layers at once.
+    "Cache.increase_count": Known("cache_utils.py", {"ceed2b186386e29c": "5.25"}),
+    "LinearAttentionCacheLayerMixin.increase_count": Known(
+        "cache_utils.py", {"d31602082503c213": "5.25"}
+    ),
+    # layer_proofs.py: these reshape, and one branches.
+    "Qwen3MoeSparseMoeBlock.forward": Known(_model("qwen3_moe"), {"0c4a2088c099715c": "5.6"}),
+    "Qwen2MoeSparseMoeBlock.forward": Known(_model("qwen2_moe"), {"6ead8cfd2a1094f6": "5.6"}),
+    "MixtralSparseMoeBlock.forward": Known(_model("mixtral"), {"4a7ed4944f1882cc": "5.6"}),
     # loss.py computes these without the logits.
     "ForCausalLMLoss": Known("loss/loss_utils.py", {"688c02c2debb09e2": "5.6"}),
     "fixed_cross_entropy": Known("loss/loss_utils.py", {"adc65db004fb32af": "5.6"}),

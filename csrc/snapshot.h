@@ -1,0 +1,35 @@
+// Tells in a few microseconds that some Python objects and dicts still hold what they held.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <vector>
+
+// It owns none of what it watches, so it keeps no weight alive. That is safe because each watched
+// object was found in an earlier one, and is looked at only once that has proved unchanged.
+class Snapshot {
+ public:
+  // `watched` begins with the root. Unless the others, and the `wanted`, are among the values
+  // of earlier ones, the snapshot counts as changed.
+  Snapshot(const pybind11::list& watched, const pybind11::list& wanted);
+
+  // Returns the wanted objects, or None if anything has changed.
+  pybind11::object get(pybind11::handle root) const;
+
+  // From now on it counts as changed.
+  void spoil(pybind11::handle) { places_.clear(); }
+
+ private:
+  struct Place {
+    PyObject *object, *dict;  // A dict is both.
+    pybind11::object type;
+    Py_ssize_t size;
+  };
+  struct Item {
+    PyObject *key, *value;
+  };
+
+  std::vector<Place> places_;
+  std::vector<Item> items_;  // Those of each place in turn.
+  std::vector<PyObject*> wanted_;
+};

@@ -1,0 +1,159 @@
+"""Collects a decoder layer's weights and settings, as `decoder_layers` takes them.
+
+It reads the modules' `__dict__`, which the layer's facts have shown to be what they use.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pypto_ops.ops._layers import DELTA, DELTA_REST, EXPERTS, HEAD_NORMS, MLP, QKV, Layer, flattened
+from pypto_ops.patching import guards
+from pypto_ops.patching.quantized import compressed, torchao
+from pypto_ops.patching.quantized.stored import Stored
+from pypto_ops.patching.transformers import experts
+from pypto_ops.patching.transformers.layer_proofs import MLP_PRODUCTS, Half
+
+
+class Declined(Exception):
+    """The op does not take this half of a layer as it is now."""
+
+
+class Operands(NamedTuple):
+    """What the op needs of a layer, apart from its tensors."""
+
+    names: str
+    # Those of the op's arguments that this layer has a need for, which a run must agree on.
+    settings: dict[str, Any]
+    is_whole: bool  # Otherwise the op stops before the MLP.
+    index: int  # Of its layer in the cache.
+    head_size: int  # Attention's, or else 0.
+    turns_part: bool
+
+
+def quantised(module: Any) -> Stored | str | None:
+    """Return a linear layer's quantised operands, None if it is plain, or why to call it."""
+    if (why := guards.why_called(module, nn.Linear)) is not None:
+        return (module is not None and compressed.operands(module)) or why
+    if type(weight := module.__dict__["_parameters"].get("weight")) is nn.Parameter:
+        return None
+    return torchao.operands(weight, None) or "has a quantised or special weight"
+
+
+class Collector:
+    """Takes only operands that suit the hidden states `x`."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.dtype, self.device, self.width = x.dtype, x.device, x.shape[-1]
+        self.weights: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}
+
+    def set(self, name: str, value: Any) -> None:
+        if self.settings.setdefault(name, value) != value:
+            raise Declined
+
+    def parameter(
+        self, module: Any, name: str, size: int | None = None, any_float: bool = False
+    ) -> Any:
+        """A vector must have this `size`. Stock code would broadcast one of a single element."""
+        tensor = module.__dict__["_parameters"].get(name)
+        if type(tensor) is not nn.Parameter or name in module.__dict__:
+            raise Declined
+        if not (tensor.is_floating_point() if any_float else tensor.dtype is self.dtype):
+            raise Declined
+        if tensor.layout is not torch.strided or tensor.device != self.device:
+            raise Declined
+        if size is not None and tensor.shape != (size,):
+            raise Declined
+        return tensor
+
+    def products(self, parent: Any, names: tuple[str, ...], prefixes: tuple[str, ...]) -> None:
+        for name, prefix in zip(names, prefixes, strict=True):
+            stored = quantised(module := parent._modules.get(name))
+            if stored is None:
+                weight = self.parameter(module, "weight")
+            elif isinstance(stored, str) or stored.weight.device != self.device:
+                raise Declined
+            else:
+                weight = stored.weight
+                self.weights |= {
+                    f"{prefix}scale": stored.scale,
+                    f"{prefix}zero_point": stored.zero_point,
+                }
+                self.set("quantize_input", bool(stored.quantize_input))
+            self.weights[f"{prefix}weight"] = weight
+            if module.__dict__["_parameters"].get("bias", False) is not None:
+                self.weights[f"{prefix}bias"] = self.parameter(module, "bias", len(weight))
+
+    def norm(self, half: Half, parent: Any, name: str, argument: str, size: int) -> None:
+        module = parent._modules[name]
+        self.weights[argument] = self.parameter(module, "weight", size)
+        if type(eps := module.__dict__.get(half.eps[name])) is not float:
+            raise Declined
+        self.set("eps", eps)
+        self.set("style", half.style)
+
+    def norms_and_taps(self, layer: Any, half: Half) -> None:
+        """All of the first half but its products."""
+        mixer = layer._modules[half.name]
+        self.norm(half, layer, "input_layernorm", "norm_weight", self.width)
+        if half.name == "self_attn":
+            for name in HEAD_NORMS if half.has_head_norms else ():
+                self.norm(half, mixer, name.removesuffix("_weight"), name, mixer.head_dim)
+            return
+        conv = mixer._modules["conv1d"]
+        if mixer.activation != "silu" or conv._parameters.get("bias", conv) is not None:
+            raise Declined
+        gates = (self.parameter(mixer, name, any_float=True) for name in ("A_log", "dt_bias"))
+        self.weights |= zip(DELTA_REST, (self.parameter(conv, "weight"), *gates), strict=False)
+        self.norm(half, mixer, "norm", DELTA_REST[3], mixer.head_v_dim)
+
+    def first_half(self, layer: Any, half: Half) -> None:
+        mixer, attends = layer._modules[half.name], half.name == "self_attn"
+        self.norms_and_taps(layer, half)
+        self.products(mixer, half.products, (*(QKV if attends else DELTA), "out_"))
+        if attends:
+            if mixer.training and mixer.attention_dropout:
+                raise Declined
+            self.set("scale", mixer.scaling)
+            self.set("gated", half.is_gated)
+
+    def second_half(self, layer: Any, half: Half) -> None:
+        mlp = layer._modules["mlp"]
+        self.norm(half, layer, "post_attention_layernorm", "mlp_norm_weight", self.width)
+        if not half.router:
+            return self.products(mlp, MLP_PRODUCTS, MLP)
+        router, matrices = mlp._modules["gate"], mlp._modules["experts"]
+        self.weights["router_weight"] = self.parameter(router, "weight")
+        for name, argument in zip(("gate_up_proj", "down_proj"), EXPERTS, strict=True):
+            self.weights[argument] = self.parameter(matrices, name)
+        gate_up = self.weights[EXPERTS[0]]
+        if matrices.is_transposed or not (gate_up.is_cpu or experts.suits_npu(matrices, gate_up)):
+            raise Declined
+        self.set("top_k", router.top_k)
+        self.set(
+            "renormalize",
+            half.router != "Qwen3MoeTopKRouter.forward" or bool(router.norm_topk_prob),
+        )
+        if half.products:
+            self.products(mlp._modules["shared_expert"], MLP_PRODUCTS, MLP)
+            self.products(mlp, half.products, ("shared_",))
+        return None
+
+
+def collect(
+    layer: Any, first: Half, second: Half | None, x: Tensor
+) -> tuple[Operands, list[Tensor]]:
+    """Raises Declined unless the op takes at least the layer's first half."""
+    take, mixer = Collector(x), layer._modules[first.name]
+    take.first_half(layer, first)
+    if second:
+        try:
+            take.second_half(layer, second)
+        except Declined:
+            return collect(layer, first, None, x)
+    weights, names, _ = flattened([Layer(take.weights, ())])
+    size = mixer.head_dim if first.name == "self_attn" else 0
+    found = Operands(names, take.settings, bool(second), mixer.layer_idx, size, first.turns_part)
+    return found, weights
