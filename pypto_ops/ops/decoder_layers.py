@@ -59,9 +59,10 @@ def _mlp_arguments(layer: Layer, at: Settings) -> list[Any]:
     return [norm_weight, *layer.operands(*MLP), at.eps, at.style, at.quantize_input]
 
 
-def _new_rows(x: Tensor, cache: Tensor) -> list[Tensor]:
+def _new_rows(x: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
     """Room for the keys and values of x, before they go into a paged cache."""
-    return [x.new_zeros(x.shape[0], cache.shape[2], x.shape[1], cache.shape[3]) for _ in range(2)]
+    shape = x.shape[0], cache.shape[2], x.shape[1], cache.shape[3]
+    return x.new_zeros(shape), x.new_zeros(shape)
 
 
 def _by_token(heads: Tensor) -> Tensor:
@@ -69,19 +70,20 @@ def _by_token(heads: Tensor) -> Tensor:
 
 
 def _attend(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Tensor]:
-    tokens, keys = x.shape[1], layer.caches[0].shape[2]
+    key_cache, value_cache = layer.caches
+    caches, tokens, keys = (key_cache, value_cache), x.shape[1], key_cache.shape[2]
     if at.is_paged:
-        new = _new_rows(x, layer.caches[0])
+        key, value = new = _new_rows(x, key_cache)
         query, gate = qkv_block.reference(x, *_qkv_arguments(layer, at, new, 0))
-        paged_attention.write_reference(*layer.caches, *map(_by_token, new), at.paging.slots)
-        out = paged_attention.reference(_by_token(query), *layer.caches, *at.paging[1:], at.scale)
+        paged_attention.write_reference(*caches, _by_token(key), _by_token(value), at.paging.slots)
+        out = paged_attention.reference(_by_token(query), *caches, *at.paging[1:], at.scale)
         return out.flatten(1).unflatten(0, x.shape[:2]), gate
-    query, gate = qkv_block.reference(x, *_qkv_arguments(layer, at, layer.caches, keys - tokens))
+    query, gate = qkv_block.reference(x, *_qkv_arguments(layer, at, caches, keys - tokens))
     mask = at.mask
     if mask is None:
         mask = x.new_ones(tokens, keys, dtype=torch.bool).tril(keys - tokens)
-    # Autograd saves the keys and values, and the next call writes to the caches again.
-    caches = map(torch.clone, layer.caches) if torch.is_grad_enabled() else layer.caches
+    if torch.is_grad_enabled():  # Autograd saves them, and the next call writes to them again.
+        caches = key_cache.clone(), value_cache.clone()
     out = _attention_reference.reference(query, *caches, mask, False, at.scale)
     return out.transpose(1, 2).flatten(2), gate
 
@@ -138,14 +140,16 @@ def _check_paging(x: Tensor, layer: Layer, at: Settings) -> int:
     check(at.mask is None, lambda: "mask must be None with a paged cache")
     for name in ("block_table", "lengths"):
         check(getattr(at.paging, name) is not None, lambda name=name: f"slots needs {name}")  # type: ignore[misc]
-    paged_attention.check_caches(*layer.caches)
-    check_dtype(layer.caches[0], "key_cache", x.dtype)
-    check_shape(layer.caches[1], "value_cache", layer.caches[0].shape)
-    new = _new_rows(x, layer.caches[0])
+    key_cache, value_cache = layer.caches
+    paged_attention.check_caches(key_cache, value_cache)
+    check_dtype(key_cache, "key_cache", x.dtype)
+    check_shape(value_cache, "value_cache", key_cache.shape)
+    new = _new_rows(x, key_cache)
     check_shape(at.paging.slots, "slots", [x.shape[0] * x.shape[1]])
-    paged_attention.write_fake(*layer.caches, *map(_by_token, new), at.paging.slots)
+    rows = _by_token(new[0])
+    paged_attention.write_fake(key_cache, value_cache, rows, rows, at.paging.slots)
     query, _ = qkv_block.fake(x, *_qkv_arguments(layer, at, new, 0))
-    paged_attention.fake(_by_token(query), *layer.caches, *at.paging[1:], at.scale)
+    paged_attention.fake(_by_token(query), key_cache, value_cache, *at.paging[1:], at.scale)
     return int(query.shape[1])
 
 
