@@ -76,7 +76,8 @@ def _attend(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Tensor]:
         key, value = new = _new_rows(x, key_cache)
         query, gate = qkv_block.reference(x, *_qkv_arguments(layer, at, new, 0))
         paged_attention.write_reference(*caches, _by_token(key), _by_token(value), at.paging.slots)
-        out = paged_attention.reference(_by_token(query), *caches, *at.paging[1:], at.scale)
+        _, table, lengths, starts = at.paging
+        out = paged_attention.reference(_by_token(query), *caches, table, lengths, starts, at.scale)
         return out.flatten(1).unflatten(0, x.shape[:2]), gate
     query, gate = qkv_block.reference(x, *_qkv_arguments(layer, at, caches, keys - tokens))
     mask = at.mask

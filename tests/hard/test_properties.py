@@ -14,7 +14,7 @@ from pypto_ops.testing.compare import assert_computes
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.maker import LAYOUTS, copy_to, samples
-from pypto_ops.testing.values import KERNEL_DTYPES, check_call
+from pypto_ops.testing.values import KERNEL_DTYPES, check_call, effects
 
 every_op = pytest.mark.parametrize("op", library_ops(), ids=lambda op: op.name)
 seeds = st.integers(0, 2**32)
@@ -46,12 +46,12 @@ def spoil(data, args):
 
 def check_spoiled(op, args, device):
     """Scales and zero points are factored out of a sum, which can turn a NaN into an infinity."""
-    if op.name != "quantized_linear":
+    has_scales = op.name == "decoder_layers" and "_scale" in args[2]
+    if op.name != "quantized_linear" and not has_scales:
         return check_call(op, args, device)
 
     def results(function, *arguments):
-        result = function(*arguments)
-        return [result.masked_fill(result.isinf(), math.nan)]
+        return [t.masked_fill(t.isinf(), math.nan) for t in effects(op, function, arguments)]
 
     assert_computes(results(op, *copy_to(args, device)), partial(results, op.reference), args)
 
