@@ -61,18 +61,24 @@ def causal_triangle(device: torch.device) -> torch.Tensor:
     return torch.ones(shape, dtype=torch.bool, device=device).tril(CAUSAL_KEYS)
 
 
+def capacity_of(cache: torch.Tensor) -> int | None:
+    """The rows from one head to the next, if a cache is a slice of a contiguous one."""
+    batch, heads, keys, size = cache.shape
+    capacity = keys if batch * heads == 1 else cache.stride(1 if heads > 1 else 0) // size
+    steps = (heads * capacity * size, capacity * size, size, 1)
+    axes = zip(cache.shape, cache.stride(), steps, strict=True)
+    return capacity if keys <= capacity and all(n == 1 or a == b for n, a, b in axes) else None
+
+
 def cache_rows(cache: torch.Tensor) -> torch.Tensor:
     """The keys of all heads as one matrix, which begins with the first key and ends with the last.
 
     Of a slice of a contiguous cache that is a view, with the unused rows between the heads.
     """
     batch, heads, keys, size = cache.shape
-    capacity = keys if batch * heads == 1 else cache.stride(1 if heads > 1 else 0) // size
-    steps = (heads * capacity * size, capacity * size, size, 1)
-    axes = zip(cache.shape, cache.stride(), steps, strict=True)
-    if keys <= capacity and all(n == 1 or a == b for n, a, b in axes):
-        return cache.as_strided(((batch * heads - 1) * capacity + keys, size), (size, 1))
-    return cache.contiguous().view(-1, size)
+    if (capacity := capacity_of(cache)) is None:
+        return cache.contiguous().view(-1, size)
+    return cache.as_strided(((batch * heads - 1) * capacity + keys, size), (size, 1))
 
 
 def first_key(

@@ -17,10 +17,22 @@ from pypto_ops.kernels._common import (
     FP32,
     cast_to,
     keep_cube_tasks_apart,
+    load_rows,
     own_task,
+    sigmoid_divisor,
     steps_within_workspace,
 )
-from pypto_ops.kernels._products import Layer, Product, Step, Sums, Tokens, even_step, steps
+from pypto_ops.kernels._products import (
+    LEAST_BLOCK,
+    Layer,
+    Product,
+    Source,
+    Step,
+    Sums,
+    Tokens,
+    even_step,
+    steps,
+)
 from pypto_ops.kernels._quantized import token_tile
 from pypto_ops.kernels._rows import Normed
 from pypto_ops.kernels.linear import MAX_ROWS
@@ -34,6 +46,8 @@ ROWS = 16
 CUBE_CORES = 24
 VECTOR_CORES = 48
 LEAST_STEP = 16
+# The steps that a stage aims at instead, where they are to be few.
+FEW_STEPS = 1
 # Up to this many tiles a step, a vector core multiplies one token faster than it can be handed to a
 # cube core and back.
 MOST_DOT_TILES = 16
@@ -47,14 +61,18 @@ MOST_FUSED_TILES = 4
 NARROW = 64
 
 
+def block_rows(x: torch.Tensor) -> int:
+    tokens = x.numel() // x.shape[-1]
+    if not 0 < tokens <= MAX_ROWS:
+        raise Unsupported(f"the kernel is for decoding, with 1 to {MAX_ROWS} tokens")
+    return 1 if tokens == 1 else ROWS
+
+
 def products_of(
     layers: Sequence[Projection], sizes: Sequence[int], x: torch.Tensor, quantize_input: bool
 ) -> tuple[list[Product], list[torch.Tensor]]:
     """The products of layers with ``sizes`` input features, and all of their operands."""
-    tokens = x.numel() // x.shape[-1]
-    if not 0 < tokens <= MAX_ROWS:
-        raise Unsupported(f"the kernel is for decoding, with 1 to {MAX_ROWS} tokens")
-    rows = 1 if tokens == 1 else ROWS
+    rows = block_rows(x)
     products: list[Product] = []
     operands: list[torch.Tensor] = []
     for layer, size in zip(layers, sizes, strict=True):
@@ -73,10 +91,18 @@ class Stage:
 
     @classmethod
     def of(
-        cls, *products: Product, unit: int = 0, among: int = 0, most: int = MAX_ELEMENTS
+        cls,
+        *products: Product,
+        unit: int = 0,
+        among: int = 0,
+        most: int = MAX_ELEMENTS,
+        few_steps: bool = False,
     ) -> "Stage":
         """A step has a multiple of ``unit`` features, if given, and about ``most`` at the most.
-        ``among`` counts the features of all the stages that run side by side."""
+        ``among`` counts the features of all the stages that run side by side.
+
+        With ``few_steps``, a step gives tasks to many cube cores, unless it expands a weight.
+        """
         features = products[0].features
         if expands := any(product.expanded for product in products):
             unit = math.lcm(unit, 8)  # A step must begin a word of zero points.
@@ -85,16 +111,20 @@ class Stage:
             share = max(-(-(among or features) // cores), LEAST_STEP)
             return even_step(features, -(-min(share, longest) // unit) * unit, unit)
 
+        few_steps &= not expands
         step = step_for(VECTOR_CORES, most, unit or 8)
         few_tiles = step * len(products) <= MOST_DOT_TILES * products[0].dot_rows
-        if products[0].rows == 1 and few_tiles and not expands:
+        if products[0].rows == 1 and few_tiles and not (expands or few_steps):
             return cls(tuple(replace(product, on_vector_core=True) for product in products), step)
         # Steps of whole cube blocks read nothing past a weight that has whole blocks.
         unit = unit or max(8 if product.expanded else product.unit for product in products)
-        step = step_for(CUBE_CORES, min(most, *(each.longest_step for each in products)), unit)
+        longest = min(most, *(each.longest_step for each in products))
+        step = step_for(FEW_STEPS if few_steps else CUBE_CORES, longest, unit)
+        one_core = max(-(-(among or features * len(products)) // CUBE_CORES), LEAST_BLOCK)
 
         def fitted(product: Product) -> Product:
             widest = min(product.features_within(TASK_BYTES), TASK_FEATURES)
+            widest = min(widest, one_core) if few_steps else widest
             return replace(product, block=even_step(step, widest, product.unit))
 
         products = tuple(map(fitted, products))
@@ -170,17 +200,54 @@ def normed_sums(
     return [layer.sums(tokens, step, combine) for layer in layers]
 
 
-def add_product(
+def write_product(
+    stage: Stage,
     layer: Layer,
-    tokens: Tokens,
-    residual: pypto.Tensor,
+    norm: Norm,
+    inputs: Sequence[pypto.Tensor],
     row: pypto.SymInt,
-    step: Step,
     out: pypto.Tensor,
 ) -> None:
-    """Writes the step's features of the product plus the residual."""
-    sums, corner = layer.sums(tokens, step), [row, step.first]
-    with finishing(layer.product):
-        value = cast_to(sums.result(), FP32)
-        total = load_fp32(residual, corner, value.shape, tokens.values.valid_shape[0]) + value
-        pypto.assemble(cast_to(total, out.dtype), corner, out)
+    """Writes the product of a block of normalised tokens. ``inputs`` are x and a norm's weight."""
+    for step in stage.steps():
+        tokens = norm.tokens(load_rows(inputs[0], row, stage.rows), inputs[1])
+        (sums,) = normed_sums([layer], tokens, step)
+        with finishing(layer.product):
+            pypto.assemble(sums.result(), [row, step.first], out)
+
+
+def _gated(x: pypto.Tensor, gate: pypto.Tensor) -> pypto.Tensor:
+    """``x * sigmoid(gate)`` in fp32."""
+    return cast_to(x, FP32) / sigmoid_divisor(cast_to(gate, FP32))
+
+
+def add_product(
+    stage: Stage,
+    layer: Layer,
+    x: pypto.Tensor,
+    residual: pypto.Tensor,
+    out: pypto.Tensor,
+    *,
+    source: Source = Source.WITH_SLACK,
+    gate: pypto.Tensor | None = None,
+    share: pypto.Tensor | None = None,
+) -> None:
+    """Writes the product of x plus the residual.
+
+    The sigmoid of ``gate`` multiplies x, and that of the column ``share`` the product.
+    """
+    for row in pypto.loop(0, x.shape[0], stage.rows):
+        for step in stage.steps():
+            block, corner = load_rows(x, row, stage.rows), [row, step.first]
+            tokens = Tokens(block, source)
+            if gate is not None:
+                with preparing(block):
+                    gated = _gated(block, load_rows(gate, row, stage.rows))
+                    tokens = Tokens(cast_to(gated, x.dtype))
+            sums = layer.sums(tokens, step, combine=share is None)
+            with finishing(layer.product):
+                value = cast_to(sums.result(), FP32)
+                if share is not None:
+                    value = _gated(value, load_rows(share, row, stage.rows))
+                before = load_fp32(residual, corner, value.shape, tokens.values.valid_shape[0])
+                pypto.assemble(cast_to(before + value, out.dtype), corner, out)

@@ -167,6 +167,11 @@ class TaskChain:
             pypto.set_pass_options(sg_set_scope=self._stage)
 
 
+def barrier() -> Iterator[pypto.SymInt]:
+    """A loop of one turn, whose tasks begin when all earlier ones have ended."""
+    yield from pypto.loop(1, submit_before_loop=True)  # pypto: ignore[single-loop]
+
+
 def keep_cube_tasks_apart() -> None:
     """Left alone, PyPTO may merge the cube tasks of a step that read the same tokens into one."""
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})

@@ -10,7 +10,7 @@ A sequence with more spans than slots takes the two halves of the slots in turn.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ from pypto_ops.kernels._attention import (
 from pypto_ops.kernels._common import (
     FP32,
     aligned,
+    barrier,
     cast_to,
     check_size,
     largest_divisor,
@@ -246,14 +247,19 @@ class Decoder(ABC):
             for span in pypto.loop(spans):
                 self.attend(row, span, split, self.read)
 
+    def queries(self, step: int) -> Iterator[pypto.SymInt]:
+        """Opens the loops over the queries, and yields every ``step``-th one's row."""
+        yield from pypto.loop(0, self.query.shape[0], step)
+
     def run(self) -> None:
         """Loops of no step or one stand for branches, which a helper cannot have."""
-        for row in pypto.loop(0, self.query.shape[0], self.heads.rows):
+        for row in self.queries(self.heads.rows):
             self.attend_all(row)
         # PyPTO does not know that the two scratch tensors are one, so it must be told to wait.
-        for row in pypto.loop(self.query.shape[0], submit_before_loop=True):
-            merged = (i for i, split in enumerate(self.splits) if split.spans > 1)
-            spans: pypto.SymbolicScalar = sum(self.spans(row, which) for which in merged)
-            for _ in pypto.loop(spans.min(1)):
-                with own_task():
-                    self._finish(row, spans)
+        merged = [which for which, split in enumerate(self.splits) if split.spans > 1]
+        for _ in barrier():
+            for row in self.queries(1):
+                spans: pypto.SymbolicScalar = sum(self.spans(row, which) for which in merged)
+                for _ in pypto.loop(spans.min(1)):
+                    with own_task():
+                        self._finish(row, spans)

@@ -4,6 +4,7 @@ A *pair* is a token and one of its chosen experts. Sorted by expert, pairs make 
 expert's products.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,8 +20,10 @@ from pypto_ops.kernels._common import (
     check_matmul_row,
     check_size,
     ones_like,
+    part_of,
     pto_dtype,
     silu,
+    steps_within_workspace,
 )
 from pypto_ops.npu.call import MAX_ELEMENTS
 from pypto_ops.npu.limits import TASK_OPERATIONS
@@ -39,6 +42,8 @@ LOAD_BYTES = 384 << 10
 TILE_ELEMENTS = 8192
 
 MAX_TOP_K = 32
+# A cube core loads at least this many rows, so a token's operands in the workspace have as many.
+CUBE_ROWS = 16
 
 # A cube core's buffer for one operand. Each tile of the depth takes up to four operations.
 _OPERAND_BYTES = 64 << 10
@@ -107,6 +112,12 @@ class MoeLayer:
             raise Unsupported(f"the chosen experts must give 1 to {MAX_ELEMENTS} values")
         return cls(pto_dtype(down.dtype), count, hidden, inner, top_k, limit, activation)
 
+    @property
+    def tokens_in_flight(self) -> int:
+        """For loop steps that each take one token through its experts."""
+        row = self.hidden + self.top_k * (self.hidden + 3 * self.inner)
+        return steps_within_workspace(4 * CUBE_ROWS * row)
+
     def gate_and_up(
         self, x: pypto.Tensor, gate_up: pypto.Tensor, expert: pypto.SymInt
     ) -> list[pypto.Tensor]:
@@ -142,6 +153,14 @@ class MoeLayer:
         return tiled_matmul(hidden, self.down(down, expert), dtype, b_trans=True)
 
 
+def weighted_sum(results: list[pypto.Tensor], shares: pypto.Tensor) -> pypto.Tensor:
+    """The first row of each of a token's results, times its entry in a row of ``shares``."""
+    rows = [part_of(result, 0, 0, 1) for result in results]
+    tile_for(rows[0].shape)
+    terms = (row * part_of(shares, 1, slot, 1) for slot, row in enumerate(rows))
+    return functools.reduce(pypto.add, terms)
+
+
 def tile_for(shape: list[int], arrays: int = 1) -> None:
     """Sets the vector tile. It is ``arrays`` times smaller, if many values stay on chip."""
     columns = min(shape[1], 512)
@@ -156,6 +175,7 @@ def tiled_matmul(
     *,
     a_trans: bool = False,
     b_trans: bool = False,
+    one_task: bool = False,
 ) -> pypto.Tensor:
     """``pypto.matmul``, in tiles that fit a cube core and keep its task's operations few."""
     rows, depth = left.shape[::-1] if a_trans else left.shape
@@ -165,9 +185,11 @@ def tiled_matmul(
         k *= 2
     fitting = _OPERAND_BYTES // (k * itemsize) // 16 * 16
     m = min(aligned(rows), 128, fitting)
-    n = min(right.shape[0 if b_trans else 1], COLUMNS, fitting)
-    loaded = k * min(-(-depth // k), LOAD_BYTES // ((m + n) * k * itemsize))
-    pypto.set_cube_tile_shapes([m, m], [k, loaded], [n, n])
+    columns = right.shape[0 if b_trans else 1]
+    n = min(columns, COLUMNS, fitting)
+    block = -(-columns // n) * n if one_task else n
+    loaded = k * min(-(-depth // k), LOAD_BYTES // ((m + block) * k * itemsize))
+    pypto.set_cube_tile_shapes([m, m], [k, loaded], [n, block])
     return pypto.matmul(left, right, dtype, a_trans=a_trans, b_trans=b_trans)
 
 

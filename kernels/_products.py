@@ -128,14 +128,19 @@ class Product:
         product = cls(features, size, form, int8, bias is not None, pto_dtype(dtype), rows)
         return replace(product, block=min(product.features_within(WEIGHT_BYTES), 512))
 
-    def operands(self, layer: Parameters) -> tuple[torch.Tensor, ...]:
-        """The tensors of a `Layer`. One that it lacks is a single element, which is never read."""
+    def given(self, layer: Parameters) -> tuple[torch.Tensor | None, ...]:
+        """The tensors of a `Layer`, with None for one that it lacks."""
         weight, scale, zero_point, bias = layer
-        unused = weight.new_empty(1, 1, dtype=torch.int8)
-        shift = unused if bias is None else as_rows(bias)
+        shift = None if bias is None else as_rows(bias)
         if self.form is None or scale is None:
-            return as_rows(weight), unused, unused, shift
-        return *self.form.operands(weight, scale, zero_point), shift
+            return as_rows(weight), None, None, shift
+        words, scale, zeros = self.form.operands(weight, scale, zero_point)
+        return words, scale, None if zero_point is None else zeros, shift
+
+    def operands(self, layer: Parameters) -> tuple[torch.Tensor, ...]:
+        """As `given`, with a single element that is never read in the place of None."""
+        unused = layer[0].new_empty(1, 1, dtype=torch.int8)
+        return tuple(unused if tensor is None else tensor for tensor in self.given(layer))
 
     def operand(self, index: int) -> pypto.Tensor:
         """The annotation of one of the `operands`."""
@@ -146,7 +151,8 @@ class Product:
             return pypto.Tensor(*(weight, unused, unused, bias)[index])
         words = [form.features, form.width], form.dtype
         scale = [1, form.features * form.groups], form.scale_dtype
-        return pypto.Tensor(*(words, scale, (form.zero_point_shape, form.dtype), bias)[index])
+        zeros = (form.zero_point_shape, form.dtype) if form.has_zero_point else unused
+        return pypto.Tensor(*(words, scale, zeros, bias)[index])
 
     @property
     def expanded(self) -> Format | None:
@@ -211,8 +217,13 @@ class Product:
         if (form := self.expanded) and form.groups > 1 and form.group % COLUMN_UNIT:
             # Groups that are not aligned are regrouped through memory, twice, in fp32.
             values += step * self.size * 8
-        tokens = math.prod(self.loaded_shape(self.rows)) * self.itemsize
+        tokens = self.slack * self.itemsize
         return 2 * (values + tokens + self.rows * step * 4)
+
+    @property
+    def slack(self) -> int:
+        """The elements that must follow tokens which are `Source.WITH_SLACK`."""
+        return math.prod(self.loaded_shape(self.rows))
 
     @property
     def dot_rows(self) -> int:

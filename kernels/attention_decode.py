@@ -44,7 +44,7 @@ SPLITS = (Split(512, 1), Split(1024, 1), Split(1024, 3), Split(3072, MOST_SPANS)
 
 
 @dataclass
-class _Slices(Decoder):
+class Slices(Decoder):
     key: pypto.Tensor
     value: pypto.Tensor
     keys: pypto.SymbolicScalar
@@ -58,8 +58,8 @@ class _Slices(Decoder):
 
     def extent(self, row: pypto.SymInt, span: pypto.SymInt, split: Split) -> list[pypto.SymInt]:
         if split.spans == 1:
-            return [0, self.keys]
-        missing = split.keys - 1 - (self.keys - 1) % split.keys
+            return [0, self.length(row)]
+        missing = split.keys - 1 - (self.length(row) - 1) % split.keys
         start = span * split.keys
         return [excess(start, missing), (start + split.keys - missing).min(split.keys)]
 
@@ -97,7 +97,7 @@ class _Slices(Decoder):
         super().attend_all(row)
         lone = [split for split in self.splits if split.spans == 1]
         in_place = sum(self.spans(row, which) for which in range(len(lone)))
-        for _ in pypto.loop(1 - exceeds(self.keys, lone[-1].keys) - in_place):
+        for _ in pypto.loop(1 - exceeds(self.length(row), lone[-1].keys) - in_place):
             self.attend(row, 0, lone[-1], self._read_staged)
 
     def hide(
@@ -114,7 +114,7 @@ class _Slices(Decoder):
         return masked(scores, seen)
 
 
-def _splits(heads: HeadSpec) -> list[Split]:
+def splits_for(heads: HeadSpec) -> list[Split]:
     """A sequence that has several spans is at least as long as one."""
     splits: list[Split] = []
     for keys, spans in SPLITS:
@@ -123,21 +123,26 @@ def _splits(heads: HeadSpec) -> list[Split]:
     return splits
 
 
+def steps_in_flight(heads: HeadSpec) -> int:
+    splits = splits_for(heads)
+    staged_keys = splits[-1 if is_ragged(heads.size, heads.value_size) else 1].keys
+    scores = 8 * FEW_ROWS * splits[-1].keys
+    return steps_within_workspace(scores + (2 * staged_keys + FEW_ROWS) * heads.key_bytes)
+
+
 @functools.cache
 def _kernel(heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: bool) -> Kernel:
-    dtype, dynamic, splits = pto_dtype(heads.dtype), pypto.DYNAMIC, _splits(heads)
+    dtype, dynamic, splits = pto_dtype(heads.dtype), pypto.DYNAMIC, splits_for(heads)
     size, value_size = heads.size, heads.value_size
-    staged_keys = splits[-1 if is_ragged(size, value_size) else 1].keys
-    step_bytes = 8 * FEW_ROWS * splits[-1].keys + (2 * staged_keys + FEW_ROWS) * heads.key_bytes
 
-    @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
+    @pypto.frontend.jit(**jit_options(steps_in_flight(heads)))
     def attention_decode_kernel(
         query: pypto.Tensor([dynamic, size], dtype),
         key: pypto.Tensor([dynamic, size], dtype),
         value: pypto.Tensor([dynamic, value_size], dtype),
         mask: pypto.Tensor([dynamic, dynamic], mask_type(mask_dtype or heads.dtype)),
         sizes: pypto.Tensor([dynamic, dynamic], dtype),  # [batch, keys], and never read.
-        room: pypto.Tensor([dynamic], dtype),  # From `_room`, and never read.
+        room: pypto.Tensor([dynamic], dtype),  # From `room_after`, and never read.
         by_query: pypto.Tensor([dynamic, dynamic], FP32),
         by_span: pypto.Tensor([dynamic, heads.partial_width], FP32),
         out: pypto.Tensor([dynamic, value_size], dtype),
@@ -145,12 +150,12 @@ def _kernel(heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: boo
         no_combine_axis()
         seen = mask if mask_dtype is not None else None
         slices = key, value, sizes.shape[1], seen, mask_has_heads, sizes.shape[0]
-        _Slices(heads, splits, query, by_query, by_span, out, *slices, room.shape[0] - 1).run()
+        Slices(heads, splits, query, by_query, by_span, out, *slices, room.shape[0] - 1).run()
 
     return attention_decode_kernel
 
 
-def _room(caches: list[torch.Tensor]) -> torch.Tensor:
+def room_after(caches: list[torch.Tensor]) -> torch.Tensor:
     """One element, and one more for each row of storage that follows every cache, up to a span."""
     spare = SPLITS[-1].keys
     for cache in caches:
@@ -172,7 +177,7 @@ def decode(
     heads = HeadSpec.of(query, key.shape[1], value.shape[3], scale)
     rows, caches = as_rows(query), [cache_rows(cache[:, :, :keys]) for cache in (key, value)]
     check_size(*caches)
-    partials = scratch(rows, heads, _splits(heads), keys)
+    partials = scratch(rows, heads, splits_for(heads), keys)
     sizes = caches[0].as_strided((batch, keys), (keys, 1))
     if mask is None:
         kernel, seen = _kernel(heads, None, False), sizes
@@ -180,5 +185,5 @@ def decode(
         mask = unexpanded(mask, keys)
         kernel, seen = _kernel(heads, mask.dtype, mask.shape[1] > 1), as_rows(mask)
     out = query.new_empty(batch * count, heads.value_size)
-    launch(kernel, rows, *caches, seen, sizes, _room(caches), *partials, out)
+    launch(kernel, rows, *caches, seen, sizes, room_after(caches), *partials, out)
     return out.view(batch, 1, count, -1).transpose(1, 2)

@@ -159,6 +159,42 @@ def _store_packs(
     pypto.assemble(from_columns(columns, out.dtype), [row, 0], out)
 
 
+def advance_sequence(
+    inputs: list[pypto.Tensor],
+    outputs: list[pypto.Tensor],
+    token: pypto.SymInt,
+    sequence: pypto.SymInt,
+    activate: bool,
+) -> None:
+    """Takes one sequence's state through one of all the batch's tokens.
+
+    ``inputs`` are x, the state, the weight and the bias, and ``outputs`` the result and the next
+    state, each with a row for a pack of channels.
+    """
+    (x, state, weight, bias), (out, next_state) = inputs, outputs
+    packs, packed = weight.shape[0], x.shape[1]
+    size, taps = state.shape[1] // packed, weight.shape[1] // packed
+    count = STEP_ELEMENTS // (PACKED_CHANNELS * (size + 1)) // 16 * 16
+    for pack in pypto.loop(0, packs, count):
+        fuse_into_one_task()
+        row, state_row = token * packs + pack, sequence * packs + pack
+        valid = (packs - pack).min(count)
+        newest = _load_packs(x, row, count, valid, packed)
+        history = _load_packs(state, state_row, count, valid, packed)
+        factors = _load_packs(weight, pack, count, valid, packed)
+        shift = None if bias is None else _load_packs(bias, pack, count, valid, packed)
+        pypto.set_vec_tile_shapes(packed, size + 1, count)
+        window = trimmed(pypto.concat([history, newest], 1), [packed, size + 1, valid])
+        terms = factors * part_of(window, 1, size + 1 - taps, taps)
+        total = pypto.sum(terms, 1, keepdim=True)
+        if shift is not None:
+            total = total + shift
+        # A view cannot be reshaped where it lies.
+        kept = on_chip(part_of(window, 1, 1, size))
+        _store_packs(silu(total) if activate else total, row, valid, out)
+        _store_packs(kept, state_row, valid, next_state)
+
+
 @functools.cache
 def _step_kernel(
     dtype: pypto.DataType,
@@ -170,8 +206,6 @@ def _step_kernel(
     has_bias: bool,
     activate: bool,
 ) -> Kernel:
-    count = STEP_ELEMENTS // (PACKED_CHANNELS * (size + 1)) // 16 * 16
-
     @pypto.frontend.jit(**jit_options(MOST_STEPS_IN_FLIGHT))
     def causal_conv1d_update_kernel(
         x: pypto.Tensor([pypto.DYNAMIC, packed], dtype),
@@ -182,25 +216,9 @@ def _step_kernel(
         next_state: pypto.Tensor([pypto.DYNAMIC, packed * size], state_dtype),
     ):
         no_combine_axis()
-        packs = weight.shape[0]
-        for b in pypto.loop(x.shape[0] // packs):
-            for pack in pypto.loop(0, packs, count):
-                fuse_into_one_task()
-                row, valid = b * packs + pack, (packs - pack).min(count)
-                token = _load_packs(x, row, count, valid, packed)
-                history = _load_packs(state, row, count, valid, packed)
-                factors = _load_packs(weight, pack, count, valid, packed)
-                shift = _load_packs(bias, pack, count, valid, packed) if has_bias else None
-                pypto.set_vec_tile_shapes(packed, size + 1, count)
-                window = trimmed(pypto.concat([history, token], 1), [packed, size + 1, valid])
-                terms = factors * part_of(window, 1, size + 1 - taps, taps)
-                total = pypto.sum(terms, 1, keepdim=True)
-                if has_bias:
-                    total = total + shift
-                # A view cannot be reshaped where it lies.
-                kept = on_chip(part_of(window, 1, 1, size))
-                _store_packs(silu(total) if activate else total, row, valid, out)
-                _store_packs(kept, row, valid, next_state)
+        inputs = [x, state, weight, bias if has_bias else None]
+        for b in pypto.loop(x.shape[0] // weight.shape[0]):
+            advance_sequence(inputs, [out, next_state], b, b, activate)
 
     return causal_conv1d_update_kernel
 

@@ -54,36 +54,38 @@ def _write_gates(
         pypto.assemble(gate, corner, out)
 
 
+def stages_of(
+    qkv: Product, z: Product, b: Product, a: Product, few_steps: bool = False
+) -> list[Stage]:
+    among = qkv.features + z.features + 2 * b.features
+    return [Stage.of(*each, among=among, few_steps=few_steps) for each in ([qkv], [z], [b, a])]
+
+
+def write_products(
+    stages: list[Stage],
+    layers: list[Layer],
+    norm: Norm,
+    inputs: list[pypto.Tensor],
+    outputs: list[pypto.Tensor],
+) -> None:
+    """``inputs`` are x, the norm's weight, a_log and dt_bias, and ``outputs`` the products with
+    qkv and z, g and beta."""
+    x, rows = inputs[0], stages[0].rows
+    for row in pypto.loop(0, x.shape[0], rows):
+        for stage, layer, out in zip(stages[:2], layers, outputs, strict=False):
+            _blocks.write_product(stage, layer, norm, inputs, row, out)
+        for step in stages[2].steps():
+            tokens = norm.tokens(load_rows(x, row, rows), inputs[1])
+            b, a = _blocks.normed_sums(layers[2:], tokens, step)
+            with _blocks.finishing(layers[2].product):
+                _write_gates(b.result(), a.result(), inputs[2:], [row, step.first], outputs[2:])
+
+
 @functools.cache
 def _products_kernel(
     norm: Norm, qkv: Product, z: Product, b: Product, a: Product, *dtypes: pypto.DataType
 ) -> Kernel:
-    a_log_dtype, dt_bias_dtype = dtypes
-    dtype, rows, among = qkv.dtype, qkv.rows, qkv.features + z.features + 2 * b.features
-    stages = [Stage.of(*products, among=among) for products in ([qkv], [z], [b, a])]
-
-    def write_product(
-        stage: Stage, layer: Layer, inputs: list[pypto.Tensor], row: pypto.SymInt, out: pypto.Tensor
-    ) -> None:
-        for step in stage.steps():
-            tokens = norm.tokens(load_rows(inputs[0], row, rows), inputs[1])
-            (sums,) = _blocks.normed_sums([layer], tokens, step)
-            with _blocks.finishing(layer.product):
-                pypto.assemble(sums.result(), [row, step.first], out)
-
-    def write_gates(
-        layers: list[Layer],
-        inputs: list[pypto.Tensor],
-        row: pypto.SymInt,
-        outputs: list[pypto.Tensor],
-    ) -> None:
-        for step in stages[2].steps():
-            tokens = norm.tokens(load_rows(inputs[0], row, rows), inputs[1])
-            sums = _blocks.normed_sums(layers, tokens, step)
-            with _blocks.finishing(layers[0].product):
-                _write_gates(
-                    sums[0].result(), sums[1].result(), inputs[2:], [row, step.first], outputs
-                )
+    (a_log_dtype, dt_bias_dtype), dtype, stages = dtypes, qkv.dtype, stages_of(qkv, z, b, a)
 
     @pypto.frontend.jit(**jit_options(_blocks.steps_in_flight(*stages)))
     def delta_products_kernel(
@@ -119,18 +121,58 @@ def _products_kernel(
             Layer(stages[2].products[0], b_words, b_scale, b_zeros, b_bias),
             Layer(stages[2].products[1], a_words, a_scale, a_zeros, a_bias),
         ]
-        for row in pypto.loop(0, x.shape[0], rows):
-            write_product(stages[0], layers[0], [x, norm_weight], row, mixed)
-            write_product(stages[1], layers[1], [x, norm_weight], row, gate)
-            write_gates(layers[2:], [x, norm_weight, a_log, dt_bias], row, [g, beta])
+        inputs = [x, norm_weight, a_log, dt_bias]
+        write_products(stages, layers, norm, inputs, [mixed, gate, g, beta])
 
     return delta_products_kernel
 
 
+def advance_head(
+    heads: DeltaHeads,
+    eps: float,
+    inputs: list[pypto.Tensor],
+    outputs: list[pypto.Tensor],
+    index: pypto.SymInt,
+    state_index: pypto.SymInt,
+) -> None:
+    """A loop step that takes one state through one token. ``index`` counts all tokens' heads.
+
+    The tensors are those of `_recurrence_kernel`.
+    """
+    (mixed, gate, g, beta, weight, initial), (out, final) = inputs, outputs
+    key_size, value_size, dtype = heads.key_size, heads.value_size, out.dtype
+    row, head = index // heads.values, index % heads.values
+    fuse_into_one_task()
+    pypto.set_vec_tile_shapes(1, key_size)
+    q, k = rule.directions(
+        rule.load_head(mixed, 1, key_size, row, head // heads.group),
+        rule.load_head(mixed, 1, key_size, row, heads.keys + head // heads.group),
+        heads,
+    )
+    pypto.set_vec_tile_shapes(1, value_size)
+    v = pypto.view(mixed, [1, value_size], [row, 2 * heads.keys * key_size + head * value_size])
+    result, state = rule.advance(
+        q,
+        k,
+        cast_to(v, FP32),
+        pypto.view(g, [1, 1], [index, 0]),
+        pypto.view(beta, [1, 1], [index, 0]),
+        pypto.view(initial, [key_size, value_size], [state_index * key_size, 0]),
+    )
+    pypto.assemble(state, [state_index * key_size, 0], final)
+    pypto.set_vec_tile_shapes(1, value_size)
+    normed = Normed(rounded(result, dtype), dtype, weight, eps, "cast_first")
+    gated = gated_norm(normed, rule.load_head(gate, 1, value_size, row, head))
+    pypto.assemble(cast_to(gated, dtype), [row, head * value_size], out)
+
+
+def recurrence_combine_axis(heads: DeltaHeads) -> None:
+    combine_axis(rule.COMBINE_AXIS, (1, heads.value_size), (1, heads.value_size))
+
+
 @functools.cache
 def _recurrence_kernel(dtype: pypto.DataType, heads: DeltaHeads, eps: float) -> Kernel:
-    key_size, value_size, count = heads.key_size, heads.value_size, heads.values
-    keys, group = heads.keys * key_size, count // heads.keys
+    value_size, count, keys = heads.value_size, heads.values, heads.keys * heads.key_size
 
     @pypto.frontend.jit(**jit_options(_blocks.STEPS_IN_FLIGHT))
     def delta_recurrence_kernel(
@@ -143,54 +185,36 @@ def _recurrence_kernel(dtype: pypto.DataType, heads: DeltaHeads, eps: float) -> 
         out: pypto.Tensor([pypto.DYNAMIC, count * value_size], dtype),
         final: pypto.Tensor([pypto.DYNAMIC, value_size], FP32),
     ):
-        combine_axis(rule.COMBINE_AXIS, (1, value_size), (1, value_size))
+        recurrence_combine_axis(heads)
         for index in pypto.loop(g.shape[0]):
-            fuse_into_one_task()
-            row, head = index // count, index % count
-            pypto.set_vec_tile_shapes(1, key_size)
-            q, k = rule.directions(
-                rule.load_head(mixed, 1, key_size, row, head // group),
-                rule.load_head(mixed, 1, key_size, row, heads.keys + head // group),
-                heads,
-            )
-            pypto.set_vec_tile_shapes(1, value_size)
-            v = pypto.view(mixed, [1, value_size], [row, 2 * keys + head * value_size])
-            result, state = rule.advance(
-                q,
-                k,
-                cast_to(v, FP32),
-                pypto.view(g, [1, 1], [index, 0]),
-                pypto.view(beta, [1, 1], [index, 0]),
-                pypto.view(initial, [key_size, value_size], [index * key_size, 0]),
-            )
-            pypto.assemble(state, [index * key_size, 0], final)
-            pypto.set_vec_tile_shapes(1, value_size)
-            normed = Normed(rounded(result, dtype), dtype, weight, eps, "cast_first")
-            gated = gated_norm(normed, rule.load_head(gate, 1, value_size, row, head))
-            pypto.assemble(cast_to(gated, dtype), [row, head * value_size], out)
+            inputs = [mixed, gate, g, beta, weight, initial]
+            advance_head(heads, eps, inputs, [out, final], index, index)
 
     return delta_recurrence_kernel
 
 
-def _check_fits(x: torch.Tensor, conv_state: torch.Tensor, state: torch.Tensor) -> None:
+def heads_of(conv_state: torch.Tensor, state: torch.Tensor) -> DeltaHeads:
     """Raises now what a later launch would: after a state is written, no fallback is right."""
-    key_size, value_size = sizes = state.shape[2:]
-    if x.shape[1] != 1:
-        raise Unsupported(f"the kernels take one token of each sequence, not {x.shape[1]}")
+    count, sizes = state.shape[-3], state.shape[-2:]
+    key_size, value_size = sizes
     if sizes != tuple(map(aligned, sizes)) or sizes.numel() > rule.STEP_TASK_ELEMENTS:
         raise Unsupported(
             f"the kernel takes head sizes that 16 divides, with a product of up to "
             f"{rule.STEP_TASK_ELEMENTS}, not {key_size} and {value_size}"
         )
     check_size(conv_state, state)
+    key_heads = (conv_state.shape[1] - count * value_size) // (2 * key_size)
+    return DeltaHeads(key_heads, count, key_size, value_size, key_size**-0.5, l2norm=True)
 
 
 def delta_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch.Tensor:
     layers, (conv_weight, a_log, dt_bias, head_weight, *rest) = projections(args, 4)
     conv_state, state, eps, style, quantize_input = rest
-    _check_fits(x, conv_state, state)
+    if x.shape[1] != 1:
+        raise Unsupported(f"the kernels take one token of each sequence, not {x.shape[1]}")
+    heads = heads_of(conv_state, state)
     products, operands = _blocks.products_of(layers, [x.shape[2]] * 4, x, quantize_input)
-    batch, count, key_size, value_size = state.shape
+    batch, count = state.shape[:2]
     mixed, gate = (x.new_empty(batch, product.features) for product in products[:2])
     g, beta = (x.new_empty(batch, count, dtype=torch.float32) for _ in range(2))
     kernel = _products_kernel(Norm(eps, style), *products, *dtypes_of(a_log, dt_bias))
@@ -199,8 +223,6 @@ def delta_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch
 
     mixed = causal_conv1d_update(mixed[..., None], conv_state, conv_weight, None, True)[..., 0]
 
-    key_heads = (mixed.shape[1] - gate.shape[1]) // (2 * key_size)
-    heads = DeltaHeads(key_heads, count, key_size, value_size, key_size**-0.5, l2norm=True)
     out, states = torch.empty_like(gate), as_rows(state)
     inputs = mixed, gate, g.view(-1, 1), beta.view(-1, 1), as_rows(head_weight)
     kernel = _recurrence_kernel(products[0].dtype, heads, eps)

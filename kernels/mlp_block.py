@@ -1,7 +1,6 @@
 """A layer's norm, SwiGLU MLP and residual in one launch."""
 
 import functools
-import math
 from typing import Any
 
 import pypto
@@ -12,6 +11,7 @@ from pypto_ops.kernels._blocks import Norm, Stage
 from pypto_ops.kernels._common import (
     FP32,
     as_rows,
+    barrier,
     cast_to,
     empty_with_slack,
     jit_options,
@@ -19,22 +19,34 @@ from pypto_ops.kernels._common import (
     no_combine_axis,
     silu,
 )
-from pypto_ops.kernels._products import Layer, Product, Source, Step, Tokens
+from pypto_ops.kernels._products import Layer, Product
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._blocks import projections
 
 
-def _activations(layers: list[Layer], tokens: Tokens, step: Step) -> pypto.Tensor:
-    sums = _blocks.normed_sums(layers, tokens, step)
-    with _blocks.finishing(layers[0].product):
-        gate, up = (cast_to(each.result(), FP32) for each in sums)
-        return cast_to(silu(gate) * up, tokens.values.dtype)
+def write_activations(
+    stage: Stage,
+    layers: list[Layer],
+    norm: Norm,
+    x: pypto.Tensor,
+    norm_weight: pypto.Tensor,
+    inner: pypto.Tensor,
+) -> None:
+    """``layers`` are the gate's and up's."""
+    for row in pypto.loop(0, x.shape[0], stage.rows):
+        for step in stage.steps():
+            tokens = norm.tokens(load_rows(x, row, stage.rows), norm_weight)
+            sums = _blocks.normed_sums(layers, tokens, step)
+            with _blocks.finishing(layers[0].product):
+                gate, up = (cast_to(each.result(), FP32) for each in sums)
+                activations = cast_to(silu(gate) * up, inner.dtype)
+            pypto.assemble(activations, [row, step.first], inner)
 
 
 @functools.cache
 def _kernel(norm: Norm, gate: Product, up: Product, down: Product) -> Kernel:
     widen, narrow = Stage.of(gate, up), Stage.of(down)
-    dtype, rows = down.dtype, down.rows
+    dtype = down.dtype
 
     @pypto.frontend.jit(**jit_options(_blocks.steps_in_flight(widen, narrow)))
     def mlp_block_kernel(
@@ -61,15 +73,10 @@ def _kernel(norm: Norm, gate: Product, up: Product, down: Product) -> Kernel:
             Layer(widen.products[1], up_words, up_scale, up_zeros, up_bias),
         ]
         last = Layer(narrow.products[0], down_words, down_scale, down_zeros, down_bias)
-        for row in pypto.loop(0, x.shape[0], rows):
-            for step in widen.steps():
-                tokens = norm.tokens(load_rows(x, row, rows), norm_weight)
-                pypto.assemble(_activations(layers, tokens, step), [row, step.first], inner)
+        write_activations(widen, layers, norm, x, norm_weight, inner)
         # Every step below needs every step above. One barrier costs less than all of those pairs.
-        for row in pypto.loop(0, x.shape[0], rows, submit_before_loop=True):
-            for step in narrow.steps():
-                tokens = Tokens(load_rows(inner, row, rows), Source.WITH_SLACK)
-                _blocks.add_product(last, tokens, x, row, step, out)
+        for _ in barrier():
+            _blocks.add_product(narrow, last, inner, x, out)
 
     return mlp_block_kernel
 
@@ -79,8 +86,7 @@ def mlp_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch.T
     sizes = x.shape[-1], x.shape[-1], len(layers[0].weight)
     products, operands = _blocks.products_of(layers, sizes, x, quantize_input)
     rows, out = as_rows(x), x.new_empty(x.shape)
-    slack = math.prod(products[2].loaded_shape(products[2].rows))
-    inner = empty_with_slack(x, (len(rows), sizes[2]), slack)
+    inner = empty_with_slack(x, (len(rows), sizes[2]), products[2].slack)
     kernel = _kernel(Norm(eps, style), *products)
     launch(kernel, rows, as_rows(norm_weight), *operands, inner, as_rows(out))
     return out

@@ -15,16 +15,12 @@ from pypto_ops.kernels._common import (
     jit_options,
     keep_cube_tasks_apart,
     no_combine_axis,
-    part_of,
     pto_dtype,
     staged,
     steps_within_workspace,
 )
-from pypto_ops.kernels._experts import MoeLayer, add_up_pairs, gather_rows, tile_for, view_rows
+from pypto_ops.kernels._experts import MoeLayer, add_up_pairs, gather_rows, view_rows
 from pypto_ops.npu.launch import Kernel, launch
-
-# A cube core loads at least this many rows, so a token's operands in the workspace have as many.
-_CUBE_ROWS = 16
 
 
 def _shares(
@@ -45,26 +41,11 @@ def _chosen(layer: MoeLayer, words: pypto.Tensor, token: pypto.SymInt) -> list[p
     return [words[token, 2 * slot].max(0).min(layer.count - 1) for slot in range(layer.top_k)]
 
 
-def _weighted_sum(
-    layer: MoeLayer,
-    row: pypto.Tensor,
-    chosen: list[pypto.SymInt],
-    shares: pypto.Tensor,
-    gate_up: pypto.Tensor,
-    down: pypto.Tensor,
-) -> pypto.Tensor:
-    results = [part_of(layer.mlp(row, gate_up, down, expert, FP32), 0, 0, 1) for expert in chosen]
-    tile_for([1, layer.hidden])
-    terms = (result * part_of(shares, 1, slot, 1) for slot, result in enumerate(results))
-    return functools.reduce(pypto.add, terms)
-
-
 @functools.cache
 def _few_kernel(layer: MoeLayer, weights_dtype: pypto.DataType) -> Kernel:
     dtype, hidden, inner, top_k = layer.dtype, layer.hidden, layer.inner, layer.top_k
-    step_bytes = 4 * _CUBE_ROWS * (hidden + top_k * (hidden + 3 * inner))
 
-    @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
+    @pypto.frontend.jit(**jit_options(layer.tokens_in_flight))
     def moe_few_kernel(
         x: pypto.Tensor([pypto.DYNAMIC, hidden], dtype),
         experts: pypto.Tensor([pypto.DYNAMIC, top_k], pypto.DT_INT64),
@@ -78,9 +59,10 @@ def _few_kernel(layer: MoeLayer, weights_dtype: pypto.DataType) -> Kernel:
         no_combine_axis()
         keep_cube_tasks_apart()
         for token in pypto.loop(x.shape[0]):
-            row = staged(view_rows(x, token, 1, _CUBE_ROWS))
+            row = staged(view_rows(x, token, 1, _experts.CUBE_ROWS))
             shares, chosen = _shares(layer, experts, weights, token), _chosen(layer, words, token)
-            total = _weighted_sum(layer, row, chosen, shares, gate_up, down)
+            results = [layer.mlp(row, gate_up, down, expert, FP32) for expert in chosen]
+            total = _experts.weighted_sum(results, shares)
             pypto.assemble(cast_to(total, dtype), [token, 0], out)
 
     return moe_few_kernel

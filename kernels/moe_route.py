@@ -35,7 +35,7 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 @dataclass(frozen=True)
-class _Variant:
+class Routing:
     """What is compiled in."""
 
     dtype: pypto.DataType
@@ -45,7 +45,7 @@ class _Variant:
     renormalize: bool
 
     @classmethod
-    def of(cls, logits: torch.Tensor, top_k: int, scoring: str, renormalize: bool) -> "_Variant":
+    def of(cls, logits: torch.Tensor, top_k: int, scoring: str, renormalize: bool) -> "Routing":
         if logits.shape[-1] > MAX_EXPERTS:
             raise Unsupported(f"the logits of more than {MAX_EXPERTS} experts do not fit a tile")
         return cls(pto_dtype(logits.dtype), logits.shape[-1], top_k, scoring, renormalize)
@@ -67,6 +67,18 @@ class _Variant:
         powers = pypto.exp(logits - pypto.amax(logits, -1, keepdim=True))
         return powers / _total(powers)
 
+    def choose(
+        self, logits: pypto.Tensor, bias: pypto.Tensor | None
+    ) -> tuple[pypto.Tensor, pypto.Tensor]:
+        """The weights in fp32 and the experts in int32, for logits from `load`."""
+        scores = self.scores(logits)
+        keys = logits if bias is None else scores + cast_to(bias, FP32)
+        # Unlike `topk`, it is documented as stable, which gives a tie to the lower expert.
+        best = part_of(pypto.argsort(_sortable(keys), -1, True), 1, 0, self.top_k)
+        chosen = pypto.gather(scores, 1, best)
+        self.tile(self.top_k)
+        return chosen / (_total(chosen) + TINY) if self.renormalize else chosen, best
+
 
 def _total(tile: pypto.Tensor) -> pypto.Tensor:
     return pypto.sum(tile, -1, keepdim=True)
@@ -83,7 +95,7 @@ def _sortable(keys: pypto.Tensor) -> pypto.Tensor:
 
 
 @functools.cache
-def _kernel(variant: _Variant, bias_dtype: pypto.DataType | None) -> Kernel:
+def _kernel(variant: Routing, bias_dtype: pypto.DataType | None) -> Kernel:
     dtype, count, top_k = variant.dtype, variant.count, variant.top_k
     bias_type = dtype if bias_dtype is None else bias_dtype
 
@@ -97,16 +109,8 @@ def _kernel(variant: _Variant, bias_dtype: pypto.DataType | None) -> Kernel:
         no_combine_axis()
         for start in pypto.loop(0, logits.shape[0], variant.rows):
             fuse_into_one_task()
-            keys = variant.load(logits, start)
-            scores = variant.scores(keys)
-            if bias_dtype is not None:
-                keys = scores + cast_to(bias, FP32)
-            # Unlike `topk`, it is documented as stable, which gives a tie to the lower expert.
-            best = part_of(pypto.argsort(_sortable(keys), -1, True), 1, 0, top_k)
-            chosen = pypto.gather(scores, 1, best)
-            variant.tile(top_k)
-            if variant.renormalize:
-                chosen = chosen / (_total(chosen) + TINY)
+            shift = bias if bias_dtype is not None else None
+            chosen, best = variant.choose(variant.load(logits, start), shift)
             pypto.assemble(cast_to(chosen, dtype), [start, 0], weights)
             pypto.assemble(pypto.cast(best, pypto.DT_INT64), [start, 0], experts)
 
@@ -114,7 +118,7 @@ def _kernel(variant: _Variant, bias_dtype: pypto.DataType | None) -> Kernel:
 
 
 def _gradient(
-    variant: _Variant, grad: pypto.Tensor, scores: pypto.Tensor, experts: pypto.Tensor
+    variant: Routing, grad: pypto.Tensor, scores: pypto.Tensor, experts: pypto.Tensor
 ) -> pypto.Tensor:
     """`grad` and `experts` are in fp32."""
     variant.tile(variant.top_k)
@@ -138,7 +142,7 @@ def _gradient(
 
 
 @functools.cache
-def _backward_kernel(variant: _Variant) -> Kernel:
+def _backward_kernel(variant: Routing) -> Kernel:
     dtype, count, top_k = variant.dtype, variant.count, variant.top_k
 
     @pypto.frontend.jit(**jit_options(STEPS_IN_FLIGHT))
@@ -163,7 +167,7 @@ def _backward_kernel(variant: _Variant) -> Kernel:
 def moe_route(
     logits: torch.Tensor, top_k: int, scoring: str, renormalize: bool, bias: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    variant = _Variant.of(logits, top_k, scoring, renormalize)
+    variant = Routing.of(logits, top_k, scoring, renormalize)
     kernel = _kernel(variant, None if bias is None else pto_dtype(bias.dtype))
     rows, shape = as_rows(logits), (*logits.shape[:-1], top_k)
     weights, experts = logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
@@ -177,7 +181,7 @@ def moe_route(
 def moe_route_backward(
     grad: torch.Tensor, logits: torch.Tensor, experts: torch.Tensor, scoring: str, renormalize: bool
 ) -> torch.Tensor:
-    kernel = _backward_kernel(_Variant.of(logits, experts.shape[-1], scoring, renormalize))
+    kernel = _backward_kernel(Routing.of(logits, experts.shape[-1], scoring, renormalize))
     rows = as_rows(logits)
     out = torch.empty_like(rows)
     launch(kernel, as_rows(grad), rows, as_rows(experts), out)

@@ -9,22 +9,13 @@ import torch
 from pypto_ops.kernels import _blocks
 from pypto_ops.kernels._blocks import Stage
 from pypto_ops.kernels._common import (
-    FP32,
     as_rows,
-    cast_to,
     jit_options,
-    load_rows,
     no_combine_axis,
-    sigmoid_divisor,
 )
-from pypto_ops.kernels._products import Layer, Product, Source, Tokens
+from pypto_ops.kernels._products import Layer, Product, Source
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._blocks import projections
-
-
-def _gated(x: pypto.Tensor, gate: pypto.Tensor) -> pypto.Tensor:
-    with _blocks.preparing(x):
-        return cast_to(cast_to(x, FP32) / sigmoid_divisor(cast_to(gate, FP32)), x.dtype)
 
 
 @functools.cache
@@ -44,14 +35,8 @@ def _kernel(product: Product, gated: bool) -> Kernel:
     ):
         no_combine_axis()
         layer = Layer(stage.products[0], words, scale, zero_point, bias)
-        for row in pypto.loop(0, x.shape[0], stage.rows):
-            for step in stage.steps():
-                block = load_rows(x, row, stage.rows)
-                if gated:
-                    tokens = Tokens(_gated(block, load_rows(gate, row, stage.rows)))
-                else:
-                    tokens = Tokens(block, Source.ARGUMENT)
-                _blocks.add_product(layer, tokens, residual, row, step, out)
+        factor = gate if gated else None
+        _blocks.add_product(stage, layer, x, residual, out, source=Source.ARGUMENT, gate=factor)
 
     return output_block_kernel
 

@@ -52,7 +52,7 @@ PIECE_KEYS = 256
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     heads: HeadSpec
     key_heads: int
     block_size: int
@@ -69,6 +69,11 @@ class _Layout:
     def splits(self) -> list[Split]:
         return [Split(self.span(split.keys), split.spans) for split in SPLITS]
 
+    @property
+    def decoding_steps_in_flight(self) -> int:
+        keys = aligned(self.splits[-1].keys, itemsize=1)
+        return steps_within_workspace(keys * (2 * self.heads.key_bytes + 8 * self.heads.rows))
+
 
 def _within(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.SymbolicScalar:
     """From 0 to ``most``, whether `max` is signed or not.
@@ -83,7 +88,7 @@ def _is_outside(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.Symbo
     return excess(number, most).min(1) - number.min(0).max(-1)
 
 
-def _fill(out: pypto.Tensor, first: pypto.SymInt, rows: pypto.SymInt, value: float) -> None:
+def fill(out: pypto.Tensor, first: pypto.SymInt, rows: pypto.SymInt, value: float) -> None:
     """Sets ``rows`` rows from ``first`` on, which must fit a tile."""
     shape = [MOST_ROWS, out.shape[1]]
     pypto.set_vec_tile_shapes(MOST_ROWS, min(aligned(shape[1]), TILE_ELEMENTS // MOST_ROWS))
@@ -92,8 +97,8 @@ def _fill(out: pypto.Tensor, first: pypto.SymInt, rows: pypto.SymInt, value: flo
 
 
 @dataclass
-class _Cache:
-    layout: _Layout
+class Cache:
+    layout: Layout
     key: pypto.Tensor
     value: pypto.Tensor
     table: pypto.Tensor
@@ -121,7 +126,7 @@ class _Cache:
             continues = entry.min(1) * self._is_bad(sequence, excess(entry, 1))
             for _ in pypto.loop((self._is_bad(sequence, entry) * (1 - continues)).max(bad_length)):
                 for row in pypto.loop(0, rows, MOST_ROWS, submit_before_loop=True):
-                    _fill(out, first + row, (rows - row).min(MOST_ROWS), math.nan)
+                    fill(out, first + row, (rows - row).min(MOST_ROWS), math.nan)
 
     def read(
         self,
@@ -160,11 +165,20 @@ class _Cache:
 
 
 @dataclass
-class _Pages(Decoder):
-    cache: _Cache
+class Pages(Decoder):
+    cache: Cache
+
+    @property
+    def count(self) -> int:
+        """The queries of a token."""
+        return self.heads.group * self.cache.layout.key_heads
 
     def _sequence(self, row: pypto.SymInt) -> pypto.SymInt:
-        return row // (self.heads.group * self.cache.layout.key_heads)
+        return row // self.count
+
+    def _tokens(self, sequence: pypto.SymInt) -> tuple[pypto.SymInt, pypto.SymInt]:
+        """A sequence's first token, and how many it has."""
+        return sequence, 1
 
     def length(self, row: pypto.SymInt) -> pypto.SymbolicScalar:
         return self.cache.length(self._sequence(row))
@@ -178,17 +192,21 @@ class _Pages(Decoder):
     def attend_all(self, row: pypto.SymInt) -> None:
         super().attend_all(row)
         for _ in pypto.loop(1 - self.length(row).min(1)):
-            _fill(self.out, row, self.heads.rows, 0.0)
+            fill(self.out, row, self.heads.rows, 0.0)
+
+    def run(self) -> None:
+        super().run()
+        for sequence in pypto.loop(self.cache.lengths.shape[0]):
+            first, tokens = self._tokens(sequence)
+            self.cache.mark_if_bad(sequence, self.out, first * self.count, tokens * self.count)
 
 
 @functools.cache
-def _decode_kernel(layout: _Layout) -> Kernel:
+def _decode_kernel(layout: Layout) -> Kernel:
     heads, key_heads, splits = layout.heads, layout.key_heads, layout.splits
     dtype, dynamic = pto_dtype(heads.dtype), pypto.DYNAMIC
-    step_bytes = aligned(splits[-1].keys, itemsize=1) * (2 * heads.key_bytes + 8 * heads.rows)
-    count = heads.group * key_heads
 
-    @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
+    @pypto.frontend.jit(**jit_options(layout.decoding_steps_in_flight))
     def paged_decode_kernel(
         query: pypto.Tensor([dynamic, heads.size], dtype),
         key: pypto.Tensor([dynamic, key_heads * heads.size], dtype),
@@ -200,10 +218,8 @@ def _decode_kernel(layout: _Layout) -> Kernel:
         out: pypto.Tensor([dynamic, heads.value_size], dtype),
     ):
         no_combine_axis()
-        cache = _Cache(layout, key, value, table, lengths)
-        _Pages(heads, splits, query, by_query, by_span, out, cache).run()
-        for sequence in pypto.loop(lengths.shape[0]):
-            cache.mark_if_bad(sequence, out, sequence * count, count)
+        cache = Cache(layout, key, value, table, lengths)
+        Pages(heads, splits, query, by_query, by_span, out, cache).run()
 
     return paged_decode_kernel
 
@@ -214,7 +230,7 @@ class _Queries(Rows):
     def __init__(
         self,
         block: PrefillBlock,
-        cache: _Cache,
+        cache: Cache,
         tensors: list[pypto.Tensor],
         sequence: pypto.SymInt,
         head: pypto.SymInt,
@@ -240,7 +256,7 @@ class _Queries(Rows):
         return hide_future(scores * self.heads.scale, self.triangle, *positions, [self.rows, keys])
 
 
-def _tokens_of(
+def tokens_of(
     starts: pypto.Tensor, sequence: pypto.SymInt, tokens: pypto.SymInt
 ) -> tuple[pypto.SymbolicScalar, pypto.SymbolicScalar]:
     """A sequence's first token, and how many it has."""
@@ -249,7 +265,7 @@ def _tokens_of(
 
 
 @functools.cache
-def _prefill_kernel(layout: _Layout) -> Kernel:
+def _prefill_kernel(layout: Layout) -> Kernel:
     heads, key_heads = layout.heads, layout.key_heads
     dtype, dynamic, count = pto_dtype(heads.dtype), pypto.DYNAMIC, heads.group * key_heads
     block = PrefillBlock(PREFILL_ROWS, layout.span(PREFILL_KEYS), tiles_per_task=1)
@@ -270,15 +286,15 @@ def _prefill_kernel(layout: _Layout) -> Kernel:
         out: pypto.Tensor([dynamic, count * heads.value_size], dtype),
     ):
         pypto.experimental.set_operation_options(combine_axis=True)
-        cache, tensors = _Cache(layout, key, value, table, lengths), [query, triangle, out]
+        cache, tensors = Cache(layout, key, value, table, lengths), [query, triangle, out]
         for index in pypto.loop(lengths.shape[0] * count):
             sequence, head = index // count, index % count
-            first, tokens = _tokens_of(starts, sequence, query.shape[0])
+            first, tokens = tokens_of(starts, sequence, query.shape[0])
             for row in pypto.loop(0, tokens, block.rows):
                 rows = _Queries(block, cache, tensors, sequence, head, first + row, tokens - row)
                 rows.attend(rows.reach)
         for sequence in pypto.loop(lengths.shape[0]):
-            cache.mark_if_bad(sequence, out, *_tokens_of(starts, sequence, query.shape[0]))
+            cache.mark_if_bad(sequence, out, *tokens_of(starts, sequence, query.shape[0]))
 
     return paged_prefill_kernel
 
@@ -300,7 +316,7 @@ def paged_attention(
     )
     scale = scale_or_default(query[None], scale)
     heads = HeadSpec.of(query, key_heads, value_size, scale)
-    layout = _Layout(heads, key_heads, block_size)
+    layout = Layout(heads, key_heads, block_size)
     caches = (as_rows(cache.flatten(2)) for cache in (key_cache, value_cache))
     shared = *caches, block_table.contiguous(), lengths.contiguous()
     if query_starts is None:

@@ -1,7 +1,7 @@
 """All that comes before attention in a layer, in one launch. A loop step takes whole heads."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +35,7 @@ HEADS_PER_STEP = 4
 
 
 @dataclass(frozen=True)
-class _Heads:
+class Heads:
     """What the kernel is compiled for, besides the products."""
 
     norm: Norm
@@ -45,13 +45,39 @@ class _Heads:
     normed: tuple[bool, bool]  # Whether the queries' heads, and the keys', have a norm.
     table_rows: int  # The rows of cos and sin for a block: one a token, or one for all.
 
+    @classmethod
+    def of(
+        cls,
+        norm: Norm,
+        size: int,
+        table: torch.Tensor,
+        gated: bool,
+        weights: Sequence[torch.Tensor | None],
+        rows: int,
+    ) -> "Heads":
+        if size > MAX_HEAD:
+            raise Unsupported(f"the kernel takes heads of up to {MAX_HEAD}, not {size}")
+        normed = weights[0] is not None, weights[1] is not None
+        return cls(norm, size, table.shape[1], gated, normed, 1 if len(table) == 1 else rows)
+
+    @property
+    def query_width(self) -> int:
+        return self.size * (1 + self.gated)
+
+    def stages(self, q: Product, k: Product, v: Product, few_steps: bool = False) -> list[Stage]:
+        among = q.features + k.features + v.features
+        return [
+            Stage.of(each, unit=unit, among=among, most=HEADS_PER_STEP * unit, few_steps=few_steps)
+            for each, unit in ((q, self.query_width), (k, self.size), (v, self.size))
+        ]
+
 
 @dataclass(frozen=True)
 class _TokenBlock:
     """Tokens whose entries for one head are equally spaced in the cache: those of one sequence,
     or else, when decoding, one token of each sequence."""
 
-    heads: _Heads
+    heads: Heads
     row: pypto.SymInt
     valid: pypto.SymInt
     x: pypto.Tensor
@@ -82,7 +108,7 @@ class _TokenBlock:
                     yield step.first // width + head, part_of(features, 1, head * width, width)
 
     def turned(
-        self, head: pypto.Tensor, weight: pypto.Tensor | None, tables: list[pypto.Tensor]
+        self, head: pypto.Tensor, weight: pypto.Tensor | None, tables: Sequence[pypto.Tensor]
     ) -> Pieces:
         heads = self.heads
         wide = head if weight is None else cast_to(heads.norm.of(head, weight), FP32)
@@ -101,49 +127,56 @@ def _copied(head: pypto.Tensor) -> Pieces:
     return {0: on_chip(head)}
 
 
+def write_heads(
+    heads: Heads,
+    stages: Sequence[Stage],
+    layers: Sequence[Layer],
+    inputs: Sequence[pypto.Tensor],
+    outputs: Sequence[pypto.Tensor],
+    lengths: pypto.Tensor,
+    position: pypto.SymInt,
+) -> None:
+    """``inputs`` are x, its norm's weight, those of the queries' and the keys', cos and sin.
+    ``outputs`` are the queries, the gate and the two caches. The last two, and ``lengths``, have
+    the shapes that `cache_layout` gives."""
+    (x, norm_weight, *weights, cos, sin), (query, gate, key_cache, value_cache) = inputs, outputs
+    q_weight, k_weight = (
+        w if used else None for w, used in zip(weights, heads.normed, strict=True)
+    )
+    size, rows, features = heads.size, stages[0].rows, layers[1].product.features
+    (tokens, run), (height, pitch) = lengths.shape, key_cache.shape
+    capacity = height * pitch // (x.shape[0] // tokens * features)
+
+    def place(row: pypto.SymInt, head: pypto.SymInt) -> tuple[pypto.SymInt, pypto.SymInt]:
+        sequence, token = row // tokens, row % tokens
+        element = ((sequence * (features // size) + head) * capacity + position + token) * size
+        return element // pitch, element % pitch
+
+    for index in pypto.loop(x.shape[0] // run):
+        for start in pypto.loop(0, run, rows):
+            row = index * run + start
+            block = _TokenBlock(heads, row, (run - start).min(rows), x, norm_weight)
+            for head, values in block.heads_of(stages[0], layers[0], heads.query_width):
+                turned = block.turned(part_of(values, 1, 0, size), q_weight, [cos, sin])
+                _store(turned, row, head * size, query)
+                if heads.gated:
+                    _store(_copied(part_of(values, 1, size, size)), row, head * size, gate)
+            for head, values in block.heads_of(stages[1], layers[1], size):
+                _store(block.turned(values, k_weight, [cos, sin]), *place(row, head), key_cache)
+            for head, values in block.heads_of(stages[2], layers[2], size):
+                _store(_copied(values), *place(row, head), value_cache)
+
+
+def cache_layout(batch: int, tokens: int, size: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The tokens of a sequence and those that are equally spaced in a cache, and the shape in
+    which these go to consecutive rows of it."""
+    return ((1, batch), (batch, -1)) if tokens == 1 else ((tokens, tokens), (-1, size))
+
+
 @functools.cache
-def _kernel(heads: _Heads, q: Product, k: Product, v: Product) -> Kernel:
-    size, dtype, rows = heads.size, q.dtype, q.rows
-    width, among = size * (1 + heads.gated), q.features + k.features + v.features
-    queries = q.features // width * size
-    stages = [
-        Stage.of(product, unit=unit, among=among, most=HEADS_PER_STEP * unit)
-        for product, unit in ((q, width), (k, size), (v, size))
-    ]
-
-    def write_queries(
-        block: _TokenBlock, layer: Layer, inputs: list[pypto.Tensor], outputs: list[pypto.Tensor]
-    ) -> None:
-        weight = inputs[0] if heads.normed[0] else None
-        for head, features in block.heads_of(stages[0], layer, width):
-            turned = block.turned(part_of(features, 1, 0, size), weight, inputs[1:])
-            _store(turned, block.row, head * size, outputs[0])
-            if heads.gated:
-                _store(
-                    _copied(part_of(features, 1, size, size)), block.row, head * size, outputs[1]
-                )
-
-    def write_caches(
-        block: _TokenBlock,
-        layers: list[Layer],
-        inputs: list[pypto.Tensor],
-        caches: list[pypto.Tensor],
-        tokens: pypto.SymInt,
-        position: pypto.SymInt,
-    ) -> None:
-        weight = inputs[0] if heads.normed[1] else None
-        count, (height, pitch) = k.features // size, caches[0].shape
-        capacity = height * pitch // (block.x.shape[0] // tokens * k.features)
-
-        def place(head: pypto.SymInt) -> tuple[pypto.SymInt, pypto.SymInt]:
-            sequence, token = block.row // tokens, block.row % tokens
-            element = ((sequence * count + head) * capacity + position + token) * size
-            return element // pitch, element % pitch
-
-        for head, features in block.heads_of(stages[1], layers[0], size):
-            _store(block.turned(features, weight, inputs[1:]), *place(head), caches[0])
-        for head, features in block.heads_of(stages[2], layers[1], size):
-            _store(_copied(features), *place(head), caches[1])
+def _kernel(heads: Heads, q: Product, k: Product, v: Product) -> Kernel:
+    size, dtype, stages = heads.size, q.dtype, heads.stages(q, k, v)
+    queries = q.features // heads.query_width * size
 
     @pypto.frontend.jit(**jit_options(_blocks.steps_in_flight(*stages)))
     def qkv_block_kernel(
@@ -166,7 +199,7 @@ def _kernel(heads: _Heads, q: Product, k: Product, v: Product) -> Kernel:
         cos: pypto.Tensor([pypto.DYNAMIC, heads.channels], dtype),
         sin: pypto.Tensor([pypto.DYNAMIC, heads.channels], dtype),
         # These two pass integers in their shapes, so that no launch is spent on filling them.
-        # `lengths` is [tokens of a sequence, equally spaced tokens], `reached` [position + 1].
+        # `lengths` has that of `cache_layout`, and `reached` is [position + 1].
         lengths: pypto.Tensor([pypto.DYNAMIC, pypto.DYNAMIC], pypto.DT_INT8),
         reached: pypto.Tensor([pypto.DYNAMIC], pypto.DT_INT8),
         query: pypto.Tensor([pypto.DYNAMIC, queries], dtype),
@@ -180,13 +213,9 @@ def _kernel(heads: _Heads, q: Product, k: Product, v: Product) -> Kernel:
             Layer(stages[1].products[0], k_words, k_scale, k_zeros, k_bias),
             Layer(stages[2].products[0], v_words, v_scale, v_zeros, v_bias),
         ]
-        tokens, run, position = lengths.shape[0], lengths.shape[1], reached.shape[0] - 1
-        for index in pypto.loop(x.shape[0] // run):
-            for row in pypto.loop(0, run, rows):
-                block = _TokenBlock(heads, index * run + row, (run - row).min(rows), x, norm_weight)
-                write_queries(block, layers[0], [q_norm_weight, cos, sin], [query, gate])
-                caches = [key_cache, value_cache]
-                write_caches(block, layers[1:], [k_norm_weight, cos, sin], caches, tokens, position)
+        inputs = [x, norm_weight, q_norm_weight, k_norm_weight, cos, sin]
+        outputs = [query, gate, key_cache, value_cache]
+        write_heads(heads, stages, layers, inputs, outputs, lengths, reached.shape[0] - 1)
 
     return qkv_block_kernel
 
@@ -197,8 +226,8 @@ def qkv_block(
     layers, (cos, sin, key_cache, value_cache, position, *rest) = projections(args, 3)
     *head_weights, gated, eps, style, quantize_input = rest
     (batch, tokens, hidden), size = x.shape, key_cache.shape[3]
-    if size > MAX_HEAD:
-        raise Unsupported(f"the kernel takes heads of up to {MAX_HEAD}, not {size}")
+    tables = as_rows(cos), as_rows(sin)
+    heads = Heads.of(Norm(eps, style), size, tables[0], gated, head_weights, _blocks.block_rows(x))
     # PyPTO writes only into contiguous tensors. Other caches get their new rows by a copy.
     caches, targets = [key_cache, value_cache], None
     if not all(cache.is_contiguous() for cache in caches):
@@ -206,15 +235,10 @@ def qkv_block(
         caches, position = [x.new_empty(target.shape) for target in targets], 0
     check_size(*caches)
     products, operands = _blocks.products_of(layers, [hidden] * 3, x, quantize_input)
-    tables = as_rows(cos), as_rows(sin)
-    table_rows = 1 if len(tables[0]) == 1 else products[0].rows
-    normed = head_weights[0] is not None, head_weights[1] is not None
-    heads = _Heads(Norm(eps, style), size, cos.shape[2], gated, normed, table_rows)
 
     query = x.new_empty(batch, tokens, products[0].features // (size * (1 + gated)), size)
     gate = torch.empty_like(query.flatten(2))
-    # In these views of the caches, a block's tokens go to consecutive rows.
-    run, cache_shape = (batch, (batch, -1)) if tokens == 1 else (tokens, (-1, size))
+    lengths, cache_shape = cache_layout(batch, tokens, size)
     launch(
         _kernel(heads, *products),
         as_rows(x),
@@ -222,7 +246,7 @@ def qkv_block(
         *operands,
         *(x.new_empty(1, size) if weight is None else as_rows(weight) for weight in head_weights),
         *tables,
-        x.new_empty(tokens, run, dtype=torch.int8),
+        x.new_empty(lengths, dtype=torch.int8),
         x.new_empty(position + 1, dtype=torch.int8),
         as_rows(query.flatten(2)),
         as_rows(gate),

@@ -42,6 +42,26 @@ def _copy(rows: pypto.Tensor, token: pypto.SymInt, cache: pypto.Tensor, slot: py
     pypto.assemble(pypto.view(rows, [1, width], [token, 0]), [slot, 0], cache)
 
 
+def write_tokens(rows: list[pypto.Tensor], slots: pypto.Tensor, caches: list[pypto.Tensor]) -> None:
+    """``rows`` are the new keys and values, and ``slots`` is from `slot_words`."""
+    for token in pypto.loop(rows[0].shape[0]):
+        for _ in pypto.loop(_is_inside(slots, token, caches[0].shape[0])):
+            for new, cache in zip(rows, caches, strict=True):
+                _copy(new, token, cache, slots[token, 0])
+
+
+def slot_words(slots: torch.Tensor) -> torch.Tensor:
+    """A row for each slot, low words first: an offset can be read only from int32."""
+    return slots.contiguous().as_strided((len(slots), 1), (1, 1)).view(torch.int32)
+
+
+def token_widths(*caches: torch.Tensor) -> list[int]:
+    widths = [cache.shape[2] * cache.shape[3] for cache in caches]
+    if not all(0 < width * caches[0].itemsize <= MAX_TOKEN_BYTES for width in widths):
+        raise Unsupported(f"a token's keys or values must take 1 to {MAX_TOKEN_BYTES} bytes")
+    return widths
+
+
 @functools.cache
 def _kernel(torch_dtype: torch.dtype, width: int, value_width: int, words: int) -> Kernel:
     dtype, dynamic = pto_dtype(torch_dtype), pypto.DYNAMIC
@@ -50,16 +70,12 @@ def _kernel(torch_dtype: torch.dtype, width: int, value_width: int, words: int) 
     def write_paged_cache_kernel(
         key: pypto.Tensor([dynamic, width], dtype),
         value: pypto.Tensor([dynamic, value_width], dtype),
-        # Low words first: an offset can be read only from int32.
         slots: pypto.Tensor([dynamic, words], pypto.DT_INT32),
         key_cache: pypto.Tensor([dynamic, width], dtype),
         value_cache: pypto.Tensor([dynamic, value_width], dtype),
     ):
         no_combine_axis()
-        for token in pypto.loop(key.shape[0]):
-            for _ in pypto.loop(_is_inside(slots, token, key_cache.shape[0])):
-                _copy(key, token, key_cache, slots[token, 0])
-                _copy(value, token, value_cache, slots[token, 0])
+        write_tokens([key, value], slots, [key_cache, value_cache])
 
     return write_paged_cache_kernel
 
@@ -72,14 +88,12 @@ def write_paged_cache(
     slots: torch.Tensor,
 ) -> None:
     pto_dtype(key.dtype)
-    widths = [cache.shape[2] * cache.shape[3] for cache in (key_cache, value_cache)]
-    if not all(0 < width * key.itemsize <= MAX_TOKEN_BYTES for width in widths):
-        raise Unsupported(f"a token's keys or values must take 1 to {MAX_TOKEN_BYTES} bytes")
+    widths = token_widths(key_cache, value_cache)
     check_size(key_cache, value_cache, key, value)
     if len(slots) == 0:
         return
     rows = (as_rows(new.flatten(1)) for new in (key, value))
-    words = slots.contiguous().as_strided((len(slots), 1), (1, 1)).view(torch.int32)
+    words = slot_words(slots)
     dense = key_cache.contiguous(), value_cache.contiguous()
     targets = (cache.view(-1, width) for cache, width in zip(dense, widths, strict=True))
     launch(_kernel(key.dtype, *widths, words.shape[1]), *rows, words, *targets)

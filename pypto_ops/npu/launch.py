@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -80,12 +80,22 @@ def execute(call: KernelCall) -> None:
     (_simulator or _launch_on_hardware)(call)
 
 
-def _launch_on_hardware(call: KernelCall) -> None:
+def check_formats(tensors: Iterable[torch.Tensor]) -> None:
+    """PyPTO would read most of torch_npu's private formats as if they were plain.
+
+    Each launch checks its own tensors. A wrapper that launches several times and writes to its
+    arguments checks them all first.
+    """
+    if is_simulated():
+        return
     torch_npu = require("torch_npu")
-    for tensor in call.tensors:
-        # PyPTO would read most private formats as if they were plain.
+    for tensor in tensors:
         if (npu_format := int(torch_npu.get_npu_format(tensor))) not in _PLAIN_FORMATS:
             raise Unsupported(f"a tensor is in torch_npu's private format {npu_format}, not ND")
+
+
+def _launch_on_hardware(call: KernelCall) -> None:
+    check_formats(call.tensors)
     # PyPTO's call reads the current device's stream, which also drains torch_npu's queue of
     # earlier ops. So the device is set first, and no torch op comes between.
     with _hardware_lock:

@@ -1,0 +1,164 @@
+"""The sublayer of `decoder_layers` with a router, its experts and perhaps a shared one.
+
+The scheduler sets up a loop step before the logits exist, so it cannot tell a task where an expert
+lies. The task reads that from a table in the workspace. PyPTO takes tasks that differ only in how
+they compute an offset from such an entry for the same code, so the table has the finished offset
+for each *piece*: the rows of a matrix that one task multiplies.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import pypto
+import torch
+
+from pypto_ops.kernels import _blocks
+from pypto_ops.kernels._blocks import Norm, Stage, load_fp32
+from pypto_ops.kernels._common import (
+    FP32,
+    TaskChain,
+    cast_to,
+    keep_cube_tasks_apart,
+    power_of_two_within,
+)
+from pypto_ops.kernels._experts import (
+    CUBE_ROWS,
+    MoeLayer,
+    tiled_matmul,
+    view_rows,
+    weighted_sum,
+)
+from pypto_ops.kernels._products import Product, even_step
+from pypto_ops.kernels._sublayer_mlp import NORM, Mlp, mlp
+from pypto_ops.kernels._sublayers import Bound, Host, Sublayer, Tensors, layers_in, vectors
+from pypto_ops.kernels.moe_route import Routing
+from pypto_ops.ops._layers import EXPERTS, Layer
+
+# The most bytes and rows of a piece.
+PIECE_BYTES = 2 << 20
+PIECE_ROWS = 1024
+
+
+class _Piece(NamedTuple):
+    number: int
+    first: int  # Among the rows of one expert's matrix.
+    rows: int
+
+
+@dataclass(frozen=True)
+class _Token:
+    """One token's row of the table, which has each piece's first row for each chosen expert."""
+
+    table: pypto.Tensor
+    row: pypto.SymInt
+    top_k: int
+
+    def product(
+        self, x: pypto.Tensor, matrix: pypto.Tensor, piece: _Piece, slot: int
+    ) -> pypto.Tensor:
+        first = self.table[self.row, piece.number * self.top_k + slot]
+        # A valid shape that PyPTO derived from the entry would make one of its passes fail.
+        rows = view_rows(matrix, first, piece.rows, piece.rows)
+        return tiled_matmul(x, rows, FP32, b_trans=True, one_task=True)
+
+
+@dataclass(frozen=True)
+class _Experts(Sublayer):
+    norm: Norm
+    routing: Routing
+    layer: MoeLayer
+    products: tuple[Product, ...]  # The router, and the shared expert's gate if there is one.
+    shared: Mlp | None
+
+    def stages(self) -> list[Stage]:
+        return [Stage.of(product, few_steps=True) for product in self.products]
+
+    def steps_in_flight(self) -> int:
+        stages = self.stages() + (self.shared.stages() if self.shared else [])
+        return min(_blocks.steps_in_flight(*stages), self.layer.tokens_in_flight)
+
+    def _pieces(self) -> list[list[_Piece]]:
+        """Those of gate, up and down."""
+        (hidden, inner), numbers = (self.layer.hidden, self.layer.inner), itertools.count()
+
+        def cut(start: int, features: int, size: int) -> Iterator[_Piece]:
+            most = power_of_two_within(PIECE_BYTES // (size * pypto.bytes_of(self.layer.dtype)))
+            step = even_step(features, min(max(most, CUBE_ROWS), PIECE_ROWS), CUBE_ROWS)
+            for first in range(0, features, step):
+                yield _Piece(next(numbers), start + first, min(step, features - first))
+
+        return [[*cut(0, inner, hidden)], [*cut(inner, inner, hidden)], [*cut(0, hidden, inner)]]
+
+    def _route(self, logits: pypto.Tensor, row: pypto.SymInt) -> list[pypto.Tensor]:
+        """The shares and the table for a block of tokens."""
+        routing, (gates, ups, downs) = self.routing, self._pieces()
+        shares = pypto.tensor([routing.rows, routing.top_k], FP32)
+        table = pypto.tensor([routing.rows, (downs[-1].number + 1) * routing.top_k], pypto.DT_INT32)
+        for _ in pypto.loop(1):
+            chain = TaskChain()
+            weights, best = routing.choose(routing.load(logits, row), None)
+            pypto.assemble(weights, [0, 0], shares)
+            for pieces, height in ((gates + ups, 2 * self.layer.inner), (downs, self.layer.hidden)):
+                starts = best * height
+                for piece in pieces:
+                    chain.add(2)
+                    pypto.assemble(starts + piece.first, [0, piece.number * routing.top_k], table)
+        return [shares, table]
+
+    def _activations(
+        self, token: _Token, normed: pypto.Tensor, gate_up: pypto.Tensor, slot: int
+    ) -> pypto.Tensor:
+        (gates, ups, _), layer = self._pieces(), self.layer
+        inner = pypto.tensor([CUBE_ROWS, layer.inner], layer.dtype)
+        for pair in zip(gates, ups, strict=True):
+            gate, up = (token.product(normed, gate_up, piece, slot) for piece in pair)
+            pypto.set_vec_tile_shapes(CUBE_ROWS // 2, pair[0].rows)
+            pypto.assemble(cast_to(layer.gated(gate, up), layer.dtype), [0, pair[0].first], inner)
+        return view_rows(inner, 0, 1, CUBE_ROWS)
+
+    def _add_experts(self, tensors: Tensors, x: pypto.Tensor, out: pypto.Tensor) -> None:
+        """A loop step takes one token through its experts."""
+        rows, slots = self.routing.rows, range(self.layer.top_k)
+        gate_up, down = (tensors[name] for name in EXPERTS)
+        for start in pypto.loop(0, x.shape[0], rows, submit_before_loop=True):
+            shares, table = self._route(tensors["logits"], start)
+            for index in pypto.loop((x.shape[0] - start).min(rows)):
+                keep_cube_tasks_apart()
+                token, row = _Token(table, index, len(slots)), start + index
+                normed = self.norm.tokens(view_rows(x, row, 1, CUBE_ROWS), tensors[NORM]).values
+                inner = [self._activations(token, normed, gate_up, slot) for slot in slots]
+                for piece in self._pieces()[2]:
+                    results = [token.product(inner[slot], down, piece, slot) for slot in slots]
+                    total = weighted_sum(results, view_rows(shares, index, 1, 1))
+                    corner = [row, piece.first]
+                    total = load_fp32(x, corner, total.shape, 1) + total
+                    pypto.assemble(cast_to(total, out.dtype), corner, out)
+
+    def write(self, tensors: Tensors, x: pypto.Tensor, out: pypto.Tensor) -> None:
+        stages, inputs = self.stages(), (x, tensors[NORM])
+        layers = layers_in(tensors, ("router_", "shared_")[: len(stages)], *stages)
+        for stage, layer, name in zip(stages, layers, ("logits", "share"), strict=False):
+            for row in pypto.loop(0, x.shape[0], stage.rows):
+                _blocks.write_product(stage, layer, self.norm, inputs, row, tensors[name])
+        if self.shared:
+            self.shared.widen(tensors, x)
+        self._add_experts(tensors, x, tensors.get("routed", out))
+        if self.shared:
+            self.shared.narrow(tensors, tensors["routed"], out)
+
+
+def experts(host: Host, layer: Layer) -> Bound[Sublayer]:
+    at, (gate_up, down) = host.settings, map(layer.weights.__getitem__, EXPERTS)
+    pairs = torch.empty(host.rows, at.top_k, device="meta")
+    spec = MoeLayer.of(pairs, gate_up, down, None, "silu")
+    shared, arguments = mlp(host, layer) if layer.has_mlp else (None, vectors(layer, NORM))
+    arguments |= vectors(layer, *EXPERTS) | host.scratch("logits", len(down))
+    routing = Routing.of(arguments["logits"].tensor, at.top_k, "softmax", at.renormalize)
+    sizes = dict.fromkeys(("router_", "shared_") if shared else ("router_",), host.hidden)
+    products = host.products(layer, sizes, arguments)
+    if shared:
+        arguments |= host.scratch("share", 1)
+        arguments |= host.scratch("routed", host.hidden, dtype=torch.float32)
+    return _Experts(host.norm, routing, spec, products, shared), arguments

@@ -1,0 +1,97 @@
+"""Several whole layers in one launch, made of the block kernels' loops.
+
+Each weight and cache is an argument of its own, so like groups of layers share one variant. A
+barrier parts each stage from the next, and values pass between them in tensors that all the layers
+share. Stages take few loop steps, which costs cycles and saves a card more than those.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pypto
+import torch
+
+from pypto_ops.kernels._common import as_rows, barrier, jit_options, no_combine_axis
+from pypto_ops.kernels._entries import Argument, Parameter, entry
+from pypto_ops.kernels._sublayer_attention import attention
+from pypto_ops.kernels._sublayer_delta import delta_rule
+from pypto_ops.kernels._sublayer_experts import experts
+from pypto_ops.kernels._sublayer_mlp import mlp
+from pypto_ops.kernels._sublayers import Bound, Host, Sublayer
+from pypto_ops.npu.launch import Kernel, check_formats, launch
+from pypto_ops.ops._layers import Layer, Settings, layers_of
+
+# The fewest layers in a launch, unless the call has fewer. Compile time grows with them.
+LAYERS = 4
+
+# A sublayer, and for each of its tensors' names the position among the kernel's parameters.
+_Placed = tuple[Sublayer, tuple[tuple[str, int], ...]]
+
+
+def group_sizes(layers: int) -> list[int]:
+    """Equal ones if it can, since those share a variant. Otherwise the last takes the rest."""
+    size = next((n for n in range(LAYERS, 2 * LAYERS) if layers % n == 0), LAYERS)
+    sizes = [size] * (layers // size - 1)
+    return [*sizes, layers - sum(sizes)]
+
+
+@functools.cache
+def _kernel(placed: tuple[_Placed, ...], parameters: tuple[tuple[str, Parameter], ...]) -> Kernel:
+    def body(tensors: list[pypto.Tensor]) -> None:
+        no_combine_axis()
+        x, *states = tensors[:3]
+        for index, (sublayer, places) in enumerate(placed):
+            # The hidden states take two tensors in turn, and end in the first.
+            out = states[(len(placed) - 1 - index) % 2]
+            for _ in barrier():
+                sublayer.write({name: tensors[place] for name, place in places}, x, out)
+            x = out
+
+    steps = min(sublayer.steps_in_flight() for sublayer in {each for each, _ in placed})
+    return entry("decoder_layers_kernel", dict(parameters), body, jit_options(steps))
+
+
+def _sublayers(host: Host, layer: Layer) -> Iterator[Bound[Sublayer]]:
+    yield (attention if layer.attends else delta_rule)(host, layer)
+    if layer.has_experts or layer.has_mlp:
+        yield (experts if layer.has_experts else mlp)(host, layer)
+
+
+def _call(host: Host, layers: Sequence[Layer], x: torch.Tensor, out: torch.Tensor) -> list[Any]:
+    """The arguments of `launch`."""
+    named = [("x", Argument(as_rows(x), 1)), ("out", Argument(as_rows(out), 1))]
+    named += host.scratch("between", host.hidden).items()
+    places: dict[int, int] = {}
+    placed = []
+    for index, layer in enumerate(layers):
+        for sublayer, arguments in _sublayers(host, layer):
+            for name, argument in arguments.items():
+                if places.setdefault(id(argument), len(named)) == len(named):
+                    named.append((f"{name}_{index}", argument))
+            placed.append((sublayer, tuple((n, places[id(a)]) for n, a in arguments.items())))
+    kernel = _kernel(tuple(placed), tuple((name, each.parameter) for name, each in named))
+    return [kernel, *(each.tensor for _, each in named)]
+
+
+def decoder_layers(
+    x: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    names: str,
+    caches: Sequence[torch.Tensor],
+    *rest: Any,
+) -> torch.Tensor:
+    host, layers = Host(x, Settings.of(*rest)), layers_of(weights, names, caches)
+    # Once a cache is written no fallback is right, so all that can refuse comes first.
+    check_formats([*weights, *caches])
+    calls, remaining = [], iter(layers)
+    for size in group_sizes(len(layers)):
+        out = x.new_empty(x.shape)
+        calls.append(_call(host, [*itertools.islice(remaining, size)], x, out))
+        x = out
+    for call in calls:  # pypto: ignore[one-launch]
+        launch(*call)
+    for tensor, written in host.copies:
+        tensor.copy_(written)
+    return x
