@@ -79,7 +79,12 @@ Block::Block(Call& call, const Table& x, const Weights& weights, const Tensor& c
   }
   head_norm_ = call.norm(weights.head_norm, "head_norm_weight", value_size, "cast_first");
 
-  a_log_ = rows::in_double(weights.a_log), dt_bias_ = rows::in_double(weights.dt_bias);
+  // These are widened while the states are written.
+  const auto apart = [&](const Tensor& given) {
+    return copy_if_overlapping(copy_if_overlapping(given, conv_state), state).contiguous();
+  };
+  a_log_ = apart(weights.a_log), dt_bias_ = apart(weights.dt_bias);
+  for (Table* each : {&logs_, &biases_}) *each = call.work.table(1, heads, at::kDouble);
   mixed_ = call.table(channels), convolved_ = call.table(channels), gate_ = call.table(values);
   bs_ = call.table(heads), as_ = call.table(heads);
   for (Table* each : {&decays_, &shares_}) *each = call.work.table(call.rows, heads, at::kDouble);
@@ -120,9 +125,12 @@ void Block::find_gates() const {
   const int64_t heads = delta_.value_heads, count = conv_.batch * conv_.tokens * heads;
   PYPTO_LOOP(widen_weight)(count, as_.rows, 0, decays_.rows);
   PYPTO_LOOP(widen_weight)(count, bs_.rows, 0, shares_.rows);
+  PYPTO_LOOP(widen_weight)(heads, rows_of(a_log_), 0, logs_.rows);
+  PYPTO_LOOP(widen_weight)(heads, rows_of(dt_bias_), 0, biases_.rows);
   double* const decays = reinterpret_cast<double*>(decays_.rows.data);
   double* const shares = reinterpret_cast<double*>(shares_.rows.data);
-  const double *logs = a_log_.const_data_ptr<double>(), *biases = dt_bias_.const_data_ptr<double>();
+  const double* const logs = reinterpret_cast<double*>(logs_.rows.data);
+  const double* const biases = reinterpret_cast<double*>(biases_.rows.data);
   for (int64_t i = 0; i < count; ++i) {
     const double step = decays[i] + biases[i % heads];
     const double softplus = step > kLinearFrom ? step : std::log1p(std::exp(step));

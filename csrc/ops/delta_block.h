@@ -34,7 +34,8 @@ class Block {
   const blocks::Projection qkv_, z_, b_, a_;
   std::optional<rms_norm::Norm> head_norm_;
   Tensor conv_weight_, a_log_, dt_bias_;
-  Table mixed_, gate_, bs_, as_, convolved_, decays_, shares_;
+  Table mixed_, gate_, bs_, as_, convolved_;
+  Table logs_, biases_, decays_, shares_;  // In fp64.
   std::array<cpu::Product, 4> products_;
   std::array<int64_t, 2> offsets_;
   cpu::ConvInputs conv_;
