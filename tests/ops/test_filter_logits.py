@@ -50,6 +50,27 @@ def test_a_cut_that_rounding_decides(top_k):
         assert torch.equal(filter_logits(logits, *settings), stock(logits, *settings))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [2, 16, 17, 33, 255, 256, 1000, 20_011])
+def test_the_same_ones_of_equal_scores_go_in_any_arrangement(width, dtype):
+    x = (2 * torch.randn(width, dtype=dtype)).round()
+    rising = x.sort().values
+    # A quicksort that takes the median of three goes deep on a row that rises and then falls.
+    ridge = torch.cat([rising[::2], rising[1::2].flip(0)])
+    logits = torch.stack([x, rising, rising.flip(0), ridge, -ridge, 0 * x, x.sign()])
+    for top_p in torch.rand(8).tolist():
+        assert torch.equal(filter_logits(logits, 1.0, 0, top_p), stock(logits, 1.0, 0, top_p))
+
+
+def test_a_cut_between_equal_scores_needs_no_sort_of_the_row():
+    logits = torch.randn(QWEN).bfloat16()
+    filter_logits(logits, 1.0, 0, 0.9)
+    with torch.profiler.profile() as profile:
+        kept = filter_logits(logits, 1.0, 0, 0.9).isfinite()
+    assert logits[kept].min() == logits[~kept].max()
+    assert "aten::sort" not in {event.name for event in profile.events()}
+
+
 def test_ties(device):
     logits = torch.full((2, 300), -5.0)
     logits[0, 100:130], logits[0, 7] = 0.0, 1.0  # 30 tie for the second place.
