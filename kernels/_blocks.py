@@ -5,8 +5,9 @@ weight, and finishes those. The scheduler pays for every dependency between task
 another, so normalising the tokens again in each step is faster than all steps waiting for one.
 """
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -134,10 +135,17 @@ class Stage:
     def rows(self) -> int:
         return self.products[0].rows
 
-    def steps(self) -> Iterator[Step]:
+    def each_step(self, write: Callable[[Step], None]) -> None:
+        """Opens the loops over the features. A step is a function, so that its values die with it:
+        PyPTO stores whatever a variable still holds when a loop closes."""
         for step in steps(self.products[0].features, self.step, self.tail):
             keep_cube_tasks_apart()
-            yield step
+            write(step)
+
+    def each_block(self, x: pypto.Tensor, write: Callable[[pypto.SymInt, Step], None]) -> None:
+        """As `each_step`, for each block of x's tokens. ``write`` also gets its first row."""
+        for row in pypto.loop(0, x.shape[0], self.rows):
+            self.each_step(functools.partial(write, row))
 
 
 def steps_in_flight(*stages: Stage) -> int:
@@ -204,16 +212,19 @@ def write_product(
     stage: Stage,
     layer: Layer,
     norm: Norm,
-    inputs: Sequence[pypto.Tensor],
-    row: pypto.SymInt,
+    x: pypto.Tensor,
+    norm_weight: pypto.Tensor,
     out: pypto.Tensor,
 ) -> None:
-    """Writes the product of a block of normalised tokens. ``inputs`` are x and a norm's weight."""
-    for step in stage.steps():
-        tokens = norm.tokens(load_rows(inputs[0], row, stage.rows), inputs[1])
+    """Writes the product of the normalised tokens."""
+
+    def write(row: pypto.SymInt, step: Step) -> None:
+        tokens = norm.tokens(load_rows(x, row, stage.rows), norm_weight)
         (sums,) = normed_sums([layer], tokens, step)
         with finishing(layer.product):
             pypto.assemble(sums.result(), [row, step.first], out)
+
+    stage.each_block(x, write)
 
 
 def _gated(x: pypto.Tensor, gate: pypto.Tensor) -> pypto.Tensor:
@@ -236,18 +247,19 @@ def add_product(
 
     The sigmoid of ``gate`` multiplies x, and that of the column ``share`` the product.
     """
-    for row in pypto.loop(0, x.shape[0], stage.rows):
-        for step in stage.steps():
-            block, corner = load_rows(x, row, stage.rows), [row, step.first]
-            tokens = Tokens(block, source)
-            if gate is not None:
-                with preparing(block):
-                    gated = _gated(block, load_rows(gate, row, stage.rows))
-                    tokens = Tokens(cast_to(gated, x.dtype))
-            sums = layer.sums(tokens, step, combine=share is None)
-            with finishing(layer.product):
-                value = cast_to(sums.result(), FP32)
-                if share is not None:
-                    value = _gated(value, load_rows(share, row, stage.rows))
-                before = load_fp32(residual, corner, value.shape, tokens.values.valid_shape[0])
-                pypto.assemble(cast_to(before + value, out.dtype), corner, out)
+
+    def write(row: pypto.SymInt, step: Step) -> None:
+        block, corner = load_rows(x, row, stage.rows), [row, step.first]
+        tokens = Tokens(block, source)
+        if gate is not None:
+            with preparing(block):
+                tokens = Tokens(cast_to(_gated(block, load_rows(gate, row, stage.rows)), x.dtype))
+        sums = layer.sums(tokens, step, combine=share is None)
+        with finishing(layer.product):
+            value = cast_to(sums.result(), FP32)
+            if share is not None:
+                value = _gated(value, load_rows(share, row, stage.rows))
+            before = load_fp32(residual, corner, value.shape, tokens.values.valid_shape[0])
+            pypto.assemble(cast_to(before + value, out.dtype), corner, out)
+
+    stage.each_block(x, write)

@@ -49,16 +49,24 @@ class _Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class _Token:
-    """One token's row of the table, which has each piece's first row for each chosen expert."""
+    """Row ``row`` of x, and row ``index`` of its block's shares and table.
 
+    The table has each piece's first row, for each chosen expert.
+    """
+
+    shares: pypto.Tensor
     table: pypto.Tensor
+    index: pypto.SymInt
     row: pypto.SymInt
-    top_k: int
+
+    @property
+    def top_k(self) -> int:
+        return int(self.shares.shape[1])
 
     def product(
         self, x: pypto.Tensor, matrix: pypto.Tensor, piece: _Piece, slot: int
     ) -> pypto.Tensor:
-        first = self.table[self.row, piece.number * self.top_k + slot]
+        first = self.table[self.index, piece.number * self.top_k + slot]
         # A valid shape that PyPTO derived from the entry would make one of its passes fail.
         rows = view_rows(matrix, first, piece.rows, piece.rows)
         return tiled_matmul(x, rows, FP32, b_trans=True, one_task=True)
@@ -91,21 +99,18 @@ class _Experts(Sublayer):
 
         return [[*cut(0, inner, hidden)], [*cut(inner, inner, hidden)], [*cut(0, hidden, inner)]]
 
-    def _route(self, logits: pypto.Tensor, row: pypto.SymInt) -> list[pypto.Tensor]:
-        """The shares and the table for a block of tokens."""
-        routing, (gates, ups, downs) = self.routing, self._pieces()
-        shares = pypto.tensor([routing.rows, routing.top_k], FP32)
-        table = pypto.tensor([routing.rows, (downs[-1].number + 1) * routing.top_k], pypto.DT_INT32)
-        for _ in pypto.loop(1):
-            chain = TaskChain()
-            weights, best = routing.choose(routing.load(logits, row), None)
-            pypto.assemble(weights, [0, 0], shares)
-            for pieces, height in ((gates + ups, 2 * self.layer.inner), (downs, self.layer.hidden)):
-                starts = best * height
-                for piece in pieces:
-                    chain.add(2)
-                    pypto.assemble(starts + piece.first, [0, piece.number * routing.top_k], table)
-        return [shares, table]
+    def _route(
+        self, logits: pypto.Tensor, row: pypto.SymInt, shares: pypto.Tensor, table: pypto.Tensor
+    ) -> None:
+        """Writes the shares and the table for a block of tokens."""
+        routing, (gates, ups, downs), chain = self.routing, self._pieces(), TaskChain()
+        weights, best = routing.choose(routing.load(logits, row), None)
+        pypto.assemble(weights, [0, 0], shares)
+        for pieces, height in ((gates + ups, 2 * self.layer.inner), (downs, self.layer.hidden)):
+            starts = best * height
+            for piece in pieces:
+                chain.add(2)
+                pypto.assemble(starts + piece.first, [0, piece.number * routing.top_k], table)
 
     def _activations(
         self, token: _Token, normed: pypto.Tensor, gate_up: pypto.Tensor, slot: int
@@ -118,30 +123,36 @@ class _Experts(Sublayer):
             pypto.assemble(cast_to(layer.gated(gate, up), layer.dtype), [0, pair[0].first], inner)
         return view_rows(inner, 0, 1, CUBE_ROWS)
 
+    def _add_token(
+        self, tensors: Tensors, token: _Token, x: pypto.Tensor, out: pypto.Tensor
+    ) -> None:
+        """A loop step that takes one token through its experts."""
+        keep_cube_tasks_apart()
+        (gate_up, down), slots = (tensors[name] for name in EXPERTS), range(token.top_k)
+        normed = self.norm.tokens(view_rows(x, token.row, 1, CUBE_ROWS), tensors[NORM]).values
+        inner = [self._activations(token, normed, gate_up, slot) for slot in slots]
+        for piece in self._pieces()[2]:
+            results = [token.product(inner[slot], down, piece, slot) for slot in slots]
+            total = weighted_sum(results, view_rows(token.shares, token.index, 1, 1))
+            corner = [token.row, piece.first]
+            total = load_fp32(x, corner, total.shape, 1) + total
+            pypto.assemble(cast_to(total, out.dtype), corner, out)
+
     def _add_experts(self, tensors: Tensors, x: pypto.Tensor, out: pypto.Tensor) -> None:
-        """A loop step takes one token through its experts."""
-        rows, slots = self.routing.rows, range(self.layer.top_k)
-        gate_up, down = (tensors[name] for name in EXPERTS)
+        rows, top_k, pieces = self.routing.rows, self.routing.top_k, sum(map(len, self._pieces()))
         for start in pypto.loop(0, x.shape[0], rows, submit_before_loop=True):
-            shares, table = self._route(tensors["logits"], start)
+            shares = pypto.tensor([rows, top_k], FP32)
+            table = pypto.tensor([rows, pieces * top_k], pypto.DT_INT32)
+            for _ in pypto.loop(1):
+                self._route(tensors["logits"], start, shares, table)
             for index in pypto.loop((x.shape[0] - start).min(rows)):
-                keep_cube_tasks_apart()
-                token, row = _Token(table, index, len(slots)), start + index
-                normed = self.norm.tokens(view_rows(x, row, 1, CUBE_ROWS), tensors[NORM]).values
-                inner = [self._activations(token, normed, gate_up, slot) for slot in slots]
-                for piece in self._pieces()[2]:
-                    results = [token.product(inner[slot], down, piece, slot) for slot in slots]
-                    total = weighted_sum(results, view_rows(shares, index, 1, 1))
-                    corner = [row, piece.first]
-                    total = load_fp32(x, corner, total.shape, 1) + total
-                    pypto.assemble(cast_to(total, out.dtype), corner, out)
+                self._add_token(tensors, _Token(shares, table, index, start + index), x, out)
 
     def write(self, tensors: Tensors, x: pypto.Tensor, out: pypto.Tensor) -> None:
-        stages, inputs = self.stages(), (x, tensors[NORM])
+        stages = self.stages()
         layers = layers_in(tensors, ("router_", "shared_")[: len(stages)], *stages)
         for stage, layer, name in zip(stages, layers, ("logits", "share"), strict=False):
-            for row in pypto.loop(0, x.shape[0], stage.rows):
-                _blocks.write_product(stage, layer, self.norm, inputs, row, tensors[name])
+            _blocks.write_product(stage, layer, self.norm, x, tensors[NORM], tensors[name])
         if self.shared:
             self.shared.widen(tensors, x)
         self._add_experts(tensors, x, tensors.get("routed", out))

@@ -6,9 +6,7 @@ import pypto
 
 from pypto_ops.kernels import _blocks
 from pypto_ops.kernels._blocks import Norm, Stage
-from pypto_ops.kernels._common import (
-    barrier,
-)
+from pypto_ops.kernels._common import barrier
 from pypto_ops.kernels._products import Product
 from pypto_ops.kernels._sublayers import Bound, Host, Sublayer, Tensors, layers_in, vectors
 from pypto_ops.kernels.mlp_block import write_activations

@@ -175,7 +175,8 @@ def advance_sequence(
     packs, packed = weight.shape[0], x.shape[1]
     size, taps = state.shape[1] // packed, weight.shape[1] // packed
     count = STEP_ELEMENTS // (PACKED_CHANNELS * (size + 1)) // 16 * 16
-    for pack in pypto.loop(0, packs, count):
+
+    def advance(pack: pypto.SymInt) -> None:
         fuse_into_one_task()
         row, state_row = token * packs + pack, sequence * packs + pack
         valid = (packs - pack).min(count)
@@ -193,6 +194,9 @@ def advance_sequence(
         kept = on_chip(part_of(window, 1, 1, size))
         _store_packs(silu(total) if activate else total, row, valid, out)
         _store_packs(kept, state_row, valid, next_state)
+
+    for pack in pypto.loop(0, packs, count):
+        advance(pack)
 
 
 @functools.cache

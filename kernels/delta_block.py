@@ -26,7 +26,7 @@ from pypto_ops.kernels._common import (
     sigmoid_divisor,
 )
 from pypto_ops.kernels._delta_heads import DeltaHeads
-from pypto_ops.kernels._products import Layer, Product
+from pypto_ops.kernels._products import Layer, Product, Step
 from pypto_ops.kernels._rows import Normed, rounded
 from pypto_ops.kernels.causal_conv1d import causal_conv1d_update
 from pypto_ops.kernels.rms_norm import gated_norm
@@ -70,15 +70,17 @@ def write_products(
 ) -> None:
     """``inputs`` are x, the norm's weight, a_log and dt_bias, and ``outputs`` the products with
     qkv and z, g and beta."""
-    x, rows = inputs[0], stages[0].rows
-    for row in pypto.loop(0, x.shape[0], rows):
-        for stage, layer, out in zip(stages[:2], layers, outputs, strict=False):
-            _blocks.write_product(stage, layer, norm, inputs, row, out)
-        for step in stages[2].steps():
-            tokens = norm.tokens(load_rows(x, row, rows), inputs[1])
-            b, a = _blocks.normed_sums(layers[2:], tokens, step)
-            with _blocks.finishing(layers[2].product):
-                _write_gates(b.result(), a.result(), inputs[2:], [row, step.first], outputs[2:])
+    x, norm_weight, *constants = inputs
+
+    def write_gates(row: pypto.SymInt, step: Step) -> None:
+        tokens = norm.tokens(load_rows(x, row, stages[2].rows), norm_weight)
+        b, a = _blocks.normed_sums(layers[2:], tokens, step)
+        with _blocks.finishing(layers[2].product):
+            _write_gates(b.result(), a.result(), constants, [row, step.first], outputs[2:])
+
+    for stage, layer, out in zip(stages[:2], layers, outputs, strict=False):
+        _blocks.write_product(stage, layer, norm, x, norm_weight, out)
+    stages[2].each_block(x, write_gates)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from pypto_ops.kernels._common import (
     no_combine_axis,
     silu,
 )
-from pypto_ops.kernels._products import Layer, Product
+from pypto_ops.kernels._products import Layer, Product, Step
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._blocks import projections
 
@@ -33,14 +33,16 @@ def write_activations(
     inner: pypto.Tensor,
 ) -> None:
     """``layers`` are the gate's and up's."""
-    for row in pypto.loop(0, x.shape[0], stage.rows):
-        for step in stage.steps():
-            tokens = norm.tokens(load_rows(x, row, stage.rows), norm_weight)
-            sums = _blocks.normed_sums(layers, tokens, step)
-            with _blocks.finishing(layers[0].product):
-                gate, up = (cast_to(each.result(), FP32) for each in sums)
-                activations = cast_to(silu(gate) * up, inner.dtype)
-            pypto.assemble(activations, [row, step.first], inner)
+
+    def write(row: pypto.SymInt, step: Step) -> None:
+        tokens = norm.tokens(load_rows(x, row, stage.rows), norm_weight)
+        sums = _blocks.normed_sums(layers, tokens, step)
+        with _blocks.finishing(layers[0].product):
+            gate, up = (cast_to(each.result(), FP32) for each in sums)
+            activations = cast_to(silu(gate) * up, inner.dtype)
+        pypto.assemble(activations, [row, step.first], inner)
+
+    stage.each_block(x, write)
 
 
 @functools.cache

@@ -8,11 +8,7 @@ import torch
 
 from pypto_ops.kernels import _blocks
 from pypto_ops.kernels._blocks import Stage
-from pypto_ops.kernels._common import (
-    as_rows,
-    jit_options,
-    no_combine_axis,
-)
+from pypto_ops.kernels._common import as_rows, jit_options, no_combine_axis
 from pypto_ops.kernels._products import Layer, Product, Source
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops._blocks import projections

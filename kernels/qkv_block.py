@@ -1,7 +1,7 @@
 """All that comes before attention in a layer, in one launch. A loop step takes whole heads."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +22,7 @@ from pypto_ops.kernels._common import (
     own_task,
     part_of,
 )
-from pypto_ops.kernels._products import Layer, Product
+from pypto_ops.kernels._products import Layer, Product, Step
 from pypto_ops.kernels._rows import Pieces
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
@@ -83,12 +83,17 @@ class _TokenBlock:
     x: pypto.Tensor
     norm_weight: pypto.Tensor
 
-    def heads_of(
-        self, stage: Stage, layer: Layer, width: int
-    ) -> Iterator[tuple[pypto.SymInt, Any]]:
-        """Opens the stage's loops, and yields each head's number and its ``width`` features."""
+    def each_head(
+        self,
+        stage: Stage,
+        layer: Layer,
+        width: int,
+        write: Callable[["_TokenBlock", pypto.SymInt, pypto.Tensor], None],
+    ) -> None:
+        """Opens the stage's loops. ``write`` gets each head's number and its ``width`` features."""
         size, product = self.x.shape[1], layer.product
-        for step in stage.steps():
+
+        def write_step(step: Step) -> None:
             x = pypto.view(
                 self.x, [stage.rows, size], [self.row, 0], valid_shape=[self.valid, size]
             )
@@ -105,7 +110,10 @@ class _TokenBlock:
                 features = on_chip(cast_to(sums.result(), FP32))
                 pypto.set_vec_tile_shapes(stage.rows, aligned(self.heads.size))
                 for head in range(step.length // width):
-                    yield step.first // width + head, part_of(features, 1, head * width, width)
+                    values = part_of(features, 1, head * width, width)
+                    write(self, step.first // width + head, values)
+
+        stage.each_step(write_step)
 
     def turned(
         self, head: pypto.Tensor, weight: pypto.Tensor | None, tables: Sequence[pypto.Tensor]
@@ -152,19 +160,24 @@ def write_heads(
         element = ((sequence * (features // size) + head) * capacity + position + token) * size
         return element // pitch, element % pitch
 
+    def write_query(block: _TokenBlock, head: pypto.SymInt, values: pypto.Tensor) -> None:
+        turned = block.turned(part_of(values, 1, 0, size), q_weight, [cos, sin])
+        _store(turned, block.row, head * size, query)
+        if heads.gated:
+            _store(_copied(part_of(values, 1, size, size)), block.row, head * size, gate)
+
+    def write_key(block: _TokenBlock, head: pypto.SymInt, values: pypto.Tensor) -> None:
+        _store(block.turned(values, k_weight, [cos, sin]), *place(block.row, head), key_cache)
+
+    def write_value(block: _TokenBlock, head: pypto.SymInt, values: pypto.Tensor) -> None:
+        _store(_copied(values), *place(block.row, head), value_cache)
+
     for index in pypto.loop(x.shape[0] // run):
         for start in pypto.loop(0, run, rows):
-            row = index * run + start
-            block = _TokenBlock(heads, row, (run - start).min(rows), x, norm_weight)
-            for head, values in block.heads_of(stages[0], layers[0], heads.query_width):
-                turned = block.turned(part_of(values, 1, 0, size), q_weight, [cos, sin])
-                _store(turned, row, head * size, query)
-                if heads.gated:
-                    _store(_copied(part_of(values, 1, size, size)), row, head * size, gate)
-            for head, values in block.heads_of(stages[1], layers[1], size):
-                _store(block.turned(values, k_weight, [cos, sin]), *place(row, head), key_cache)
-            for head, values in block.heads_of(stages[2], layers[2], size):
-                _store(_copied(values), *place(row, head), value_cache)
+            block = _TokenBlock(heads, index * run + start, (run - start).min(rows), x, norm_weight)
+            block.each_head(stages[0], layers[0], heads.query_width, write_query)
+            block.each_head(stages[1], layers[1], size, write_key)
+            block.each_head(stages[2], layers[2], size, write_value)
 
 
 def cache_layout(batch: int, tokens: int, size: int) -> tuple[tuple[int, int], tuple[int, int]]:
