@@ -256,21 +256,28 @@ _CALL, _CALL_IMPL = (
 NO_GLOBAL_HOOKS = Fact("{0}()", (why_every_call_is_seen,), "{}")
 
 
-def plain_calls(cls: type) -> list[Fact]:
-    """Calling an instance of `cls` that has no hooks runs its present forward, and no more."""
+def plain_calls(cls: type, past: type | None = None) -> list[Fact]:
+    """Calling an instance of `cls` that has no hooks runs its present forward, and no more.
+
+    `past` is a base whose own `__call__` is known to hand the call on.
+    """
     own_call = f"{cls.__name__} has a __call__ of its own"
-    test = Fact("{0}.__call__ is not {1}.__call__", (cls, nn.Module), own_call)
-    return [NO_GLOBAL_HOOKS, test, *method(cls, "forward")]
+    tests = [Fact("{0}.__call__ is not {1}.__call__", (cls, past or nn.Module), own_call)]
+    if past:
+        inherited = "super({0}, {1}).__call__ is not {2}.__call__"
+        tests += [Fact(inherited, (past, cls, nn.Module), own_call), *method(past, "__call__")]
+    return [NO_GLOBAL_HOOKS, *tests, *method(cls, "forward")]
 
 
 def bypassed(
-    module: nn.Module, path: str | None, label: str, is_idle: Callable[[Any], bool] | None = None
-) -> list[Fact]:
+    module: nn.Module, path: str | None, label: str, is_idle: Callable[[Any], bool] | None = None,
+    past: type | None = None,
+) -> list[Fact]:  # fmt: skip
     """The module at `path` need not be called. Without a path, it is `module` itself."""
     cls = declared_class(type(module))
     known = (why_called, cls, is_idle) if path else (why_called, cls, is_idle, module)
     test = Fact(f"{{0}}({path or '{3}'}, {{1}}, {{2}})", known, f"{label} {{}}")
-    return [test, *plain_calls(cls)]
+    return [test, *plain_calls(cls, past)]
 
 
 def unwrapped(function: Any) -> list[Fact]:

@@ -10,6 +10,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
+from pypto_ops.patching.transformers import layer_memos, layer_runs
 
 VOCABULARY = 96
 COMMON = {
@@ -81,6 +82,8 @@ FAMILIES = {
 }
 OTHER_MODELS = {
     "mistral": ("MistralForCausalLM", DENSE),
+    "mixtral": ("MixtralForCausalLM", DENSE | {"num_local_experts": 4}),
+    "qwen2_moe": ("Qwen2MoeForCausalLM", DENSE | SHARED_EXPERTS),
     "gemma3": (
         "Gemma3ForCausalLM",
         DENSE | {"layer_types": ["sliding_attention", "full_attention"]},
@@ -161,6 +164,22 @@ def logits(tokens):
 
 
 @pytest.fixture
+def decode(padded):
+    """A function that runs a padded prompt, and returns one that runs the next token."""
+
+    @torch.no_grad()
+    def start(model):
+        cache = model(**padded, use_cache=True).past_key_values
+        mask = torch.nn.functional.pad(padded["attention_mask"], (0, 1), value=1)
+        token = padded["input_ids"][:, -1:]
+        return torch.no_grad()(
+            lambda: model(token, attention_mask=mask, past_key_values=copy.deepcopy(cache)).logits
+        )
+
+    return start
+
+
+@pytest.fixture
 def calls():
     """A function that runs another, and returns how often that called each op."""
 
@@ -170,6 +189,31 @@ def calls():
         return mode.counts
 
     return count
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """A list that gets the number of layers in each call of `decoder_layers`, from any thread.
+
+    A call that stops before its layer's MLP counts a half.
+    """
+    found, call = [], layer_runs._OP
+
+    def counted(x, weights, names, *args, **kwargs):
+        out = call(x, weights, names, *args, **kwargs)
+        found.append(sum(1 if "mlp_norm_weight" in each else 0.5 for each in names.split(";")))
+        return out
+
+    monkeypatch.setattr(layer_runs, "_OP", counted)
+    return found
+
+
+@pytest.fixture
+def snapshots(monkeypatch):
+    """A list that gets an item each time that a decoder layer is looked at anew."""
+    found, take = [], layer_memos.Snapshot
+    monkeypatch.setattr(layer_memos, "Snapshot", lambda *args: found.append(1) or take(*args))
+    return found
 
 
 @pytest.fixture

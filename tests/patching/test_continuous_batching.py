@@ -52,11 +52,20 @@ def generated(model, new_tokens=6, max_batch_tokens=24):
     return tokens
 
 
-@pytest.mark.parametrize(("family", "max_batch_tokens"), [("qwen3", 24), ("llama", 128)])
-def test_tokens_are_stocks_and_nothing_is_gathered(pair, seen, family, max_batch_tokens):
+@pytest.mark.parametrize(
+    ("family", "max_batch_tokens"),
+    [("qwen3", 24), ("llama", 128), ("qwen2", 24), ("qwen3_moe", 24), ("mixtral", 24)],
+)
+def test_tokens_are_stocks_and_nothing_is_gathered(pair, seen, runs, family, max_batch_tokens):
     stock, patched = pair(family)
+    rows = []
+    patched.model.norm.register_forward_hook(lambda _, x, out: rows.append(out.shape[1]))
     tokens = generated(patched, max_batch_tokens=max_batch_tokens)
-    assert seen["paged_attention"] == seen["write_paged_cache"] >= 12
+    del rows[0]  # transformers first tries the model on another cache, to learn its shapes.
+    few = sum(each <= 16 for each in rows)
+    assert runs == [2] * few
+    assert 5 <= few < len(rows)
+    assert seen["paged_attention"] == seen["write_paged_cache"] == 2 * (len(rows) - few)
     assert not seen["stock"]
     seen.clear()
     assert tokens == generated(stock, max_batch_tokens=max_batch_tokens)
@@ -65,11 +74,35 @@ def test_tokens_are_stocks_and_nothing_is_gathered(pair, seen, family, max_batch
     assert set(seen) == {"stock"}
 
 
-def test_sliding_layers_keep_their_own_update(pair, seen):
+def test_chunks_of_prompts_beside_decoded_tokens_are_one_call(pair, seen, runs, close):
+    def outputs(model):
+        found = []
+        model.lm_head.register_forward_hook(lambda _, x, out: found.append(out.clone()))
+        generated(model, max_batch_tokens=13)
+        return found[1:]
+
+    stock, patched = pair()
+    ours = outputs(patched)
+    assert (runs, seen) == ([2] * len(ours), {})
+    close(ours, outputs(stock))
+
+
+def test_a_hooked_layer_ends_a_run(pair, seen, runs):
+    stock, patched = pair(num_hidden_layers=5)
+    for model in stock, patched:
+        layer = model.model.layers[2]
+        layer.self_attn.v_proj.register_forward_hook(lambda _, x, out: 2 * out)
+    tokens = generated(patched, max_batch_tokens=16)
+    assert runs == [2, 2] * seen["paged_attention"] != []
+    assert tokens == generated(stock, max_batch_tokens=16)
+
+
+def test_sliding_layers_keep_their_own_update(pair, seen, runs):
     types = ["sliding_attention", "full_attention"]
     stock, patched = pair(layer_types=types, use_sliding_window=True, sliding_window=8)
     tokens = generated(patched)
-    assert seen["paged_attention"] == seen["stock"] > 0
+    assert set(runs) == {1}
+    assert seen["paged_attention"] + len(runs) == seen["stock"]
     assert tokens == generated(stock)
 
 

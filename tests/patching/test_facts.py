@@ -93,8 +93,8 @@ CHANGES = {
     "head": ("qwen3", "linear_cross_entropy", replacing(nn.Linear, "forward")),
     "function mode": ("qwen3", "linear", Halving),
     "warper": ("qwen3", "filter_logits", replacing(WARPER, "__call__")),
-    "property": ("qwen3", "qkv_block", halved_weights),
-    "cache": ("qwen3", "qkv_block", replacing(transformers.DynamicLayer, "update")),
+    "property": ("qwen3", "decoder_layers", halved_weights),
+    "cache": ("qwen3", "decoder_layers", replacing(transformers.DynamicLayer, "update")),
 }  # fmt: skip
 
 

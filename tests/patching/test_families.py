@@ -24,13 +24,10 @@ USED = {
     "qwen3_5_multimodal": DELTA,
     "deepseek_v4": COMMON | {"rope", "mhc_pre", "mhc_post", "moe_experts"},
 }
-BLOCKS = {"qkv_block", "output_block", "mlp_block"}
 # What a decoded token adds to that.
-DECODING = dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe"), BLOCKS) | {
-    "qwen3_next": {"causal_conv1d_update", "qkv_block", "output_block"},
-    "qwen3_5": BLOCKS | {"delta_block"},
-    "qwen3_5_moe": {"qkv_block", "output_block", "delta_block"},
-    "qwen3_5_multimodal": BLOCKS | {"delta_block"},
+DECODING = {family: {"decoder_layers"} for family in USED} | {
+    "qwen3_next": {"causal_conv1d_update", "decoder_layers"},
+    "deepseek_v4": set(),
 }
 SKIPPED = {
     "deepseek_v4": {"self_attn", "o_a_proj"},  # attention with sinks, and a grouped projection
@@ -49,7 +46,7 @@ def test_uses_its_ops_and_reports_the_rest(family, tiny, tokens, calls):
     report = pypto_ops.patch(model)
     skipped = {entry.module.rpartition(".")[2] for entry in report.skipped}
     assert skipped == SKIPPED.get(family, set()), report
-    used = USED[family] | DECODING.get(family, set())
+    used = USED[family] | DECODING[family]
     assert set(calls(model.generate, tokens, max_new_tokens=2)) == used
 
 

@@ -353,14 +353,48 @@ def test_runs_the_kernels_on_an_npu(tiny, npu, tokens, logits, close):
     assert [(call.op, call.fallback) for call in launched] == [(OP, None)] * 4
 
 
+def decoded(model, ops, tokens):
+    pypto_ops.patch(model, ops)
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    return model.generate(tokens, **options).logits
+
+
 @pytest.mark.parametrize("name", FORMATS)
-def test_decoding_runs_the_blocks_on_the_integers(name, load, tokens, calls, close):
-    def decode(ops):
-        pypto_ops.patch(model, ops)
-        options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
-        return model.generate(tokens, **options).logits
+def test_a_token_is_one_call_on_the_integers(name, load, tokens, runs, close):
+    model = load(name)
+    parts = decoded(model, [OP, "rms_norm", "rope", "swiglu", "attention"], tokens)
+    assert not runs
+    close(decoded(model, None, tokens), parts)
+    assert runs == [2, 2]
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "W8A16", "W8A8"])
+@pytest.mark.parametrize("family", ["mistral", "qwen3_5", "qwen2_moe", "qwen3_5_moe"])
+def test_a_token_of_other_families_is_one_call(family, scheme, tiny, tokens, runs, close):
+    model = tiny(family)
+    compress_(model, {"Linear": scheme}, 16)
+    parts = decoded(model, [op for op in tuning.OPS if op != "blocks"], tokens)
+    close(decoded(model, None, tokens), parts)
+    assert runs == [2, 2]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@torch.no_grad()
+def test_new_scales_reach_the_next_token(name, load, tokens, runs, close, snapshots):
+    def step():
+        return model(tokens[:, :1], past_key_values=copy.deepcopy(cache)).logits
 
     model = load(name)
-    close(decode(None), decode([OP, "rms_norm", "rope", "swiglu", "attention"]))
-    counts = calls(decode, None)
-    assert counts["qkv_block"] == counts["output_block"] == counts["mlp_block"] == 4
+    pypto_ops.patch(model)
+    cache = model(tokens, use_cache=True).past_key_values
+    usual = step()
+    close(step(), usual)
+    assert len(snapshots) == 2
+    linear = model.model.layers[1].mlp.gate_proj
+    scale = linear.weight.scale if "torchao" in name else linear.weight_scale
+    scale.data = 2 * scale
+    ours = step()
+    assert runs == [2, 2, 2]
+    assert not torch.allclose(ours, usual)
+    pypto_ops.patch(model, [op for op in tuning.OPS if op != "blocks"])
+    close(ours, step())

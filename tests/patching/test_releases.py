@@ -12,9 +12,9 @@ import transformers
 import pypto_ops
 from pypto_ops.patching.transformers import paged
 
-EVERYWHERE = {"linear", "attention", "rms_norm", "add_rms_norm", "qkv_block", "output_block"}
-DENSE, MOE = {"swiglu", "mlp_block"}, {"moe_experts", "moe_route"}
-DELTA = {"qk_norm_rope", "gated_delta_rule", "causal_conv1d", "gated_rms_norm", "delta_block"}
+EVERYWHERE = {"linear", "attention", "rms_norm", "add_rms_norm", "decoder_layers"}
+DENSE, MOE = {"swiglu"}, {"moe_experts", "moe_route"}
+DELTA = {"qk_norm_rope", "gated_delta_rule", "causal_conv1d", "gated_rms_norm"}
 OPS = {
     "llama": DENSE | {"rope"},
     "qwen2": DENSE | {"rope"},
@@ -27,7 +27,7 @@ families = pytest.mark.parametrize("family", OPS)
 
 
 @families
-def test_generation(family, tiny, padded, calls, close, tmp_path):
+def test_generation(family, tiny, padded, calls, runs, close, tmp_path):
     tiny(family).save_pretrained(tmp_path)
     stock, model = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
     pypto_ops.patch(model, strict=True)
@@ -36,6 +36,7 @@ def test_generation(family, tiny, padded, calls, close, tmp_path):
     results = []
     counts = calls(lambda: results.append(model.generate(**options).logits))
     assert set(counts) == EVERYWHERE | OPS[family] | {"filter_logits"}
+    assert runs == [2] * 3
     close(results, [stock.generate(**options).logits])
 
 
@@ -61,8 +62,8 @@ def test_a_packed_training_step(family, pair, tokens, calls, close):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_continuous_batching(family, pair, monkeypatch):
-    attended, describe = [], paged._describe
-    monkeypatch.setattr(paged, "_describe", lambda *args: attended.append(1) or describe(*args))
+    attended, describe = [], paged.describe
+    monkeypatch.setattr(paged, "describe", lambda *args: attended.append(1) or describe(*args))
     is_new = "page_size" in inspect.signature(transformers.ContinuousBatchingConfig).parameters
     sizes = {"page_size" if is_new else "block_size": 16, "num_blocks": 16, "max_batch_tokens": 24}
     texts = []

@@ -103,7 +103,7 @@ def _stored(module: Any, held: _Held) -> Stored:
     tensors = module._parameters
     return Stored(
         tensors["weight_packed" if _is_packed(module) else "weight"],
-        by_row(tensors["weight_scale"], module.out_features),
+        tensors["weight_scale"],
         tensors.get("weight_zero_point"),
         module.bias,
         held.bits,
@@ -144,7 +144,7 @@ def _dense_weight(module: Any, values: bool) -> Tensor:
     weight, scale, zero_point, _, bits, _ = _stored(module, held)
     if not values:
         return scale.detach().new_empty(()).expand(module.out_features, module.in_features)
-    return dequantize(weight, scale.detach(), zero_point, bits, scale.dtype)
+    return dequantize(weight, by_row(scale.detach(), weight), zero_point, bits, scale.dtype)
 
 
 def _is_ours(layer: Any, held: _Held) -> bool:
@@ -155,7 +155,7 @@ def _is_ours(layer: Any, held: _Held) -> bool:
 def _forward(self: Any, input: Tensor) -> Tensor:
     held = self.__dict__[_HELD]
     if _is_ours(self, held) and is_ordinary(input) and not held.check.fails(None):
-        return torch.ops.pypto.quantized_linear(input, *_stored(self, held))
+        return _stored(self, held).product(input)
     return _through_library(self, held, input)
 
 

@@ -10,8 +10,14 @@ from pypto_ops.patching.classes import declared_class
 OP = "quantized_linear"
 
 
+def by_row(scale: Tensor, weight: Tensor) -> Tensor:
+    """Neither library trains a scale, though transformers loads it as a trainable parameter."""
+    scale = scale.detach() if torch.is_grad_enabled() and scale.requires_grad else scale
+    return scale.expand(weight.shape[0], 1) if scale.numel() == 1 else scale
+
+
 class Stored(NamedTuple):
-    """The arguments of `quantized_linear` after `x`."""
+    """The arguments of `quantized_linear` after `x`, but one scale may stand for all the rows."""
 
     weight: Tensor
     scale: Tensor
@@ -20,11 +26,10 @@ class Stored(NamedTuple):
     bits: int
     quantize_input: bool
 
-
-def by_row(scale: Tensor, features: int) -> Tensor:
-    """Neither library trains a scale, though transformers loads it as a trainable parameter."""
-    scale = scale.detach() if torch.is_grad_enabled() and scale.requires_grad else scale
-    return scale.expand(features, 1) if scale.numel() == 1 else scale
+    def product(self, x: Tensor) -> Tensor:
+        scale = by_row(self.scale, self.weight)
+        out: Tensor = torch.ops.pypto.quantized_linear(x, self.weight, scale, *self[2:])
+        return out
 
 
 def why_not_a_layer(module: Any) -> str | None:

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from pypto_ops.formulas.operands import takes
 from pypto_ops.ops._quantized import MAX_INT8_SUM
 from pypto_ops.patching.quantized.stored import OP as OP
-from pypto_ops.patching.quantized.stored import Stored, by_row, why_not_a_layer
+from pypto_ops.patching.quantized.stored import Stored, why_not_a_layer
 from pypto_ops.patching.rule import Rule
 
 
@@ -38,16 +37,16 @@ def operands(weight: Any, bias: Tensor | None) -> Stored | None:
     """Return what `F.linear` means with this weight, if `quantized_linear` computes that."""
     if not _is_torchao(weight) or _why_not_int8_tensor(weight):
         return None
-    scale = by_row(weight.scale, weight.shape[0])
+    scale = weight.scale
     # torchao reads zero points only where a row has several groups.
-    zero_point = weight.zero_point if scale.shape[1] > 1 else None
+    zero_point = weight.zero_point if scale.numel() > weight.shape[0] else None
     return Stored(weight.qdata, scale, zero_point, bias, 8, weight.act_quant_kwargs is not None)
 
 
 def product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
     stored = operands(weight, bias) if takes(x) else None
     # Even under autocast, torchao gives its input's dtype.
-    return None if stored is None else torch.ops.pypto.quantized_linear(x, *stored).to(x.dtype)
+    return None if stored is None else stored.product(x).to(x.dtype)
 
 
 class Layers(Rule):

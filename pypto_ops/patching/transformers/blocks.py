@@ -1,6 +1,6 @@
 """Runs decoder layers on `decoder_layers`, when they decode a few tokens from a cache.
 
-A model's loop over its layers hands them to a `_Stack`, which gathers as many as it can into one
+A model's loop over its layers hands them to a `Stack`, which gathers as many as it can into one
 call. A layer that must be called, as for a hook of its own, still runs on the op by itself.
 """
 
@@ -8,79 +8,30 @@ import ast
 import copy as copying
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from pypto_ops.patching import guards
-from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.classes import declared_class, stock_class
 from pypto_ops.patching.guards import Check
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.rewrite import Copy
-from pypto_ops.patching.rule import PLAN, Options, Replacement, Rule
+from pypto_ops.patching.rule import Options, Replacement, Rule
 from pypto_ops.patching.transformers import joints, layer_operands, layer_proofs, upstream
 from pypto_ops.patching.transformers.layer_proofs import Half
-from pypto_ops.patching.transformers.layer_runs import OP, Proofs, Run, suits
+from pypto_ops.patching.transformers.layer_runs import MASK, OP, Forward, Stack, suits
 
 # Marks the loop over the layers. Unlike an op, it is not chosen or reported.
 _LOOP = "the loop over decoder layers"
 # The layers that the op was written for. Where their code is unknown, the report says so.
 _FAMILIES = "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"
 _LAYERS = {f"{family}DecoderLayer" for family in (*_FAMILIES, "Qwen3_5", "Qwen3_5Moe")}
-_MASK = "attention_mask"
+_SLICE = nn.ModuleList.__getitem__
 
 
-class _Forward:
-    """Stands in for the forward of one layer."""
-
-    def __init__(self, proofs: Proofs) -> None:
-        self.proofs = proofs
-
-    def __call__(self, layer: Any, x: Any = None, /, *more: Any, **keywords: Any) -> Any:
-        if more or not suits(x):
-            return NotImplemented
-        run = Run(x, keywords, self.proofs.cache_name)
-        out = run.finish() if run.add(layer, self.proofs, keywords.get(_MASK), False) else None
-        return NotImplemented if out is None else out
-
-
-def _proofs_of(layer: Any) -> Proofs | None:
-    try:
-        whole = layer.__dict__[PLAN].methods["forward"].whole
-    except (AttributeError, KeyError):
-        return None
-    return whole.proofs if type(whole) is _Forward else None
-
-
-class _Stack:
-    """Stands in for each call of a layer in one pass of the loop, and puts it off if it can."""
-
-    def __init__(self) -> None:
-        self.run: Run | None = None
-        self.calls: list[tuple[Any, dict[str, Any]]] = []
-
-    def call(self, layer: Any, x: Tensor, /, **keywords: Any) -> Tensor:
-        """Return the hidden states that go into the layers which were put off, if any were."""
-        proofs, mask = _proofs_of(layer), keywords.get(_MASK)
-        if not (proofs and self.run and self.run.add(layer, proofs, mask, True)):
-            x = self.finish(x)
-            run = Run(x, keywords, proofs.cache_name) if proofs and suits(x) else None
-            if not (proofs and run and run.add(layer, proofs, mask, True)):
-                out: Tensor = layer(x, **keywords)
-                return out
-            self.run = run
-        self.calls.append((layer, keywords))
-        return x
-
-    def finish(self, x: Tensor) -> Tensor:
-        run, calls, self.run, self.calls = self.run, self.calls, None, []
-        if run and (out := run.finish()) is not None:
-            return out
-        for layer, keywords in calls:
-            x = layer(x, **keywords)
-        return x
-
-
-def _stack_for(x: Any) -> _Stack | None:
-    return _Stack() if suits(x) else None
+def _first_layers(layers: Any, stop: Any) -> Any:
+    """Stand in for `layers[:stop]`, which takes long to build a ModuleList."""
+    is_plain = stock_class(layers) is nn.ModuleList and nn.ModuleList.__getitem__ is _SLICE
+    return list(layers._modules.values())[:stop] if is_plain else layers[:stop]
 
 
 def _names_in(node: ast.AST) -> set[str]:
@@ -90,24 +41,60 @@ def _names_in(node: ast.AST) -> set[str]:
 def _is_lookup(node: ast.AST) -> bool:
     """Tell whether code such as `masks[self.config.types[i]]` cannot depend on a layer's work."""
     kinds = ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load
-    is_plain = all(isinstance(each, kinds) for each in ast.walk(node))
+    is_plain = all(isinstance(n, (*kinds, ast.IfExp, ast.Compare, ast.Eq)) for n in ast.walk(node))
     return is_plain and _names_in(node).isdisjoint(joints.CACHE_NAMES)
 
 
-def _states_of(loop: ast.AST) -> str | None:
+def _states_of(loop: Any) -> str | None:
     """Return the hidden states' name, if the loop only takes them through one layer after another,
     with the same keywords but for the mask."""
     match loop:
         case ast.For(
-            target, _, [ast.Assign([ast.Name(x)], ast.Call(ast.Name(layer), [ast.Name(given)], named))], []
-        ) if x == given and layer in (own := _names_in(target)) and x not in own:  # fmt: skip
+            target,
+            _,
+            [
+                *before,
+                ast.Assign([ast.Name(x)], ast.Call(ast.Name(layer), [ast.Name(given)], named)),
+            ],
+            [],
+        ) if x == given and layer in (own := _names_in(target)):
+            for line in before:
+                if not (source.targets(line) and _is_lookup(line.value)) or x in _names_in(line):
+                    return None
+                own.update(source.targets(line))
             for each in named:
                 is_same = isinstance(each.value, ast.Name) and each.value.id not in own
-                is_mask = each.arg == _MASK and _is_lookup(each.value)
+                is_mask = each.arg == MASK and _is_lookup(each.value)
                 if x in _names_in(each.value) or not (is_same or is_mask):
                     return None
-            return x
+            return x if x not in own and any(each.arg == MASK for each in named) else None
     return None
+
+
+def _stacked(copy: Copy, loop: Any, x: str) -> list[ast.stmt]:
+    """Return the code that hands the loop's layers to a `Stack`."""
+    ours = copying.deepcopy(loop)
+    call = ours.body[-1].value
+    mask = next(each for each in call.keywords if each.arg == MASK)
+    same = ", ".join(ast.unparse(each) for each in call.keywords if each is not mask)
+    added = f"_pypto_stack.add({call.func.id}, {ast.unparse(mask.value)})"
+    ours.body[-1] = source.statement(added, call)
+
+    def unsliced(node: Any) -> Any:
+        match node:
+            case ast.Subscript(layers, ast.Slice(None, ast.expr() as stop, None)):
+                parts = f"{ast.unparse(layers)}, {ast.unparse(stop)}"
+                return source.expression(f"{copy.refer(_first_layers)}({parts})", node)
+        return node
+
+    match ours.iter:
+        case ast.Call(ast.Name("enumerate"), [layers]):
+            ours.iter.args = [unsliced(layers)]
+        case layers:
+            ours.iter = unsliced(layers)
+    start = f"_pypto_stack = {copy.refer(Stack)}({x}, {same})"
+    end = f"{x} = _pypto_stack.finish()"
+    return [source.statement(start, loop), ours, source.statement(end, loop)]
 
 
 def _why_not_norms(layer: Any, half: Half) -> str | None:
@@ -142,34 +129,20 @@ class Blocks(Rule):
         return is_ours and isinstance(failure, upstream.UnknownCode)
 
     def replace(self, module: nn.Module, options: Options) -> Replacement:
-        first, second = layer_proofs.first_half(module), layer_proofs.second_half(module)
+        proofs = layer_proofs.of_layer(module)
         parameters = source.parameters(declared_class(type(module)).forward)
         cache_name = next(name for name in joints.CACHE_NAMES if name in parameters)
-        call = layer_proofs.only_forward(module)
-        forward = _Forward(Proofs(first, second, call, cache_name, options.any_device))
-        return Replacement(forward, Check([*first.check.facts, guards.asks(_why_not_norms, first)]))
+        facts = *proofs.first.check.facts, guards.asks(_why_not_norms, proofs.first)
+        return Replacement(Forward(proofs, cache_name, options.any_device), Check(facts))
 
     def edit(self, copy: Copy) -> None:
-        lists = (
-            m for m in getattr(copy.module, "_modules", {}).values() if isinstance(m, nn.ModuleList)
-        )
-        if not any(
-            self.concerns(layer) for layers in lists for layer in layers if layer is not None
-        ):
+        children = getattr(copy.module, "_modules", {}).values()
+        layers = (layer for each in children if isinstance(each, nn.ModuleList) for layer in each)
+        if not any(layer is not None and self.concerns(layer) for layer in layers):
             return
         lines = copy.tree.body
         for index, loop in enumerate(lines):
-            if (x := _states_of(loop)) is None:
-                continue
-            copy.use([_LOOP])
-            ours: Any = copying.deepcopy(loop)
-            call = ours.body[0].value
-            call.args, call.func = (
-                [call.func, *call.args],
-                source.expression("_pypto_stack.call", call),
-            )
-            choice = source.statement(
-                f"if (_pypto_stack := {copy.refer(_stack_for)}({x})): pass", loop
-            )
-            choice.body = [ours, source.statement(f"{x} = _pypto_stack.finish({x})", loop)]
-            choice.orelse, lines[index] = [loop], choice
+            if (x := _states_of(loop)) is not None:
+                copy.use([_LOOP])
+                choice = source.statement(f"if {copy.refer(suits)}({x}): pass", loop)
+                choice.body, choice.orelse, lines[index] = _stacked(copy, loop, x), [loop], choice

@@ -43,10 +43,6 @@ def _recording_facts(update: Any) -> list[Fact]:
     return upstream.relied_on("DynamicSlidingWindowLayer.update", update, since=(5, 18))
 
 
-def _records_window(layer: Any) -> bool:
-    return "sliding_window" in layer.__dict__ and bool(layer.__dict__.get("record_past"))
-
-
 def is_plain_inference() -> bool:
     """Tell whether nothing records or transforms this call."""
     return not (
@@ -56,39 +52,6 @@ def is_plain_inference() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
-
-
-class Growth:
-    """Finds the layers of a cache that can grow now, by tensors of the dtype and device of `like`."""
-
-    def __init__(self, cache: Any, like: Tensor) -> None:
-        update = getattr(type(cache), "update", None)
-        is_known = not guards.proven(_cache_facts, update).fails(None)
-        is_plain = is_known and "update" not in cache.__dict__ and not cache.offloading
-        self.layers = cache.layers if is_plain else ()
-        self.dtype, self.device = like.dtype, None if like.is_cpu else like.device
-        self.known: tuple[Any, ...] = ()
-
-    def layer(self, index: int) -> Any:
-        if index >= len(self.layers):
-            return None
-        own, prove = (layer := self.layers[index]).__dict__, _full_facts
-        if "sliding_window" in own:
-            prove = _recording_facts if own.get("record_past") else _sliding_facts
-        if (kind := (type(layer), prove)) != self.known:
-            if guards.proven(prove, getattr(type(layer), "update", None)).fails(None):
-                return None
-            self.known = kind
-        if "update" in own or not layer.is_initialized:
-            return None
-        for past in layer.keys, layer.values:
-            if type(past) is not Tensor or past.dtype is not self.dtype:
-                return None
-            if not (past.is_cpu if self.device is None else past.device == self.device):
-                return None
-            if past.dim() != 4 or not past.numel():
-                return None
-        return layer
 
 
 def _in_new_buffer(past: Tensor, count: int) -> Tensor:
@@ -104,52 +67,87 @@ def _in_new_buffer(past: Tensor, count: int) -> Tensor:
     return buffer
 
 
-def extended(layers: list[Any], count: int) -> list[Tensor]:
-    """Return each layer's keys and values, with `count` rows at the end that are yet to be written.
+def _layers_of(cache: Any) -> Any:
+    """Return the cache's layers, if its update does no more than theirs."""
+    is_known = not guards.proven(_cache_facts, getattr(type(cache), "update", None)).fails(None)
+    is_plain = is_known and "update" not in cache.__dict__ and not cache.offloading
+    return cache.layers if is_plain else ()
 
-    The caller must hold none of those tensors, or they are copied.
-    """
-    # A new tensor takes the old one's place, so that whoever still has that, or its base, counts
-    # as a user of the storage.
-    pasts: list[Tensor] = []
-    for layer in layers:
-        layer.keys, layer.values = both = layer.keys.detach(), layer.values.detach()
-        pasts += both
-    longer: list[Any] = native.lengthen.default(pasts, count) if pasts else []
-    for place, rows in enumerate(longer):
-        if rows is None:
+
+class Growth:
+    """One update of some layers of a cache, by `count` rows: `add` each, `extend`, and `commit`."""
+
+    def __init__(self, cache: Any, count: int) -> None:
+        self.all, self.count = _layers_of(cache), count
+        self.layers: list[Any] = []
+        self.longer: list[Any] = []
+        # The places in `layers` of the sliding ones.
+        self.sliding: list[int] = []
+        # What the last layer had, which the next is likely to have too.
+        self.cls: Any = None
+        self.prove: Any = None
+        self.shape: Any = None
+
+    def add(self, index: int) -> bool:
+        """Take this layer of the cache, if it can grow."""
+        if not 0 <= index < len(self.all):
+            return False
+        own, prove = (layer := self.all[index]).__dict__, _full_facts
+        if "sliding_window" in own:
+            prove = _recording_facts if own.get("record_past") else _sliding_facts
+        if type(layer) is not self.cls or prove is not self.prove:
+            if guards.proven(prove, getattr(type(layer), "update", None)).fails(None):
+                return False
+            self.cls, self.prove = type(layer), prove
+        if "update" in own or not layer.is_initialized:
+            return False
+        if not type(keys := layer.keys) is type(values := layer.values) is Tensor:
+            return False
+        if not keys.shape == values.shape == self.shape:
+            if not (keys.dim() == values.dim() == 4 and keys.numel() and values.numel()):
+                return False
+            self.shape = keys.shape
+        if prove is not _full_facts:
+            self.sliding.append(len(self.layers))
+        self.layers.append(layer)
+        return True
+
+    def extend(self) -> list[Tensor]:
+        """Return each layer's keys and values as its `update` would, with the new rows unwritten.
+
+        The caller must hold none of the layers' tensors, or they are copied.
+        """
+        # A new tensor takes the old one's place, so that whoever still has that, or its base,
+        # counts as a user of the storage.
+        pasts: list[Tensor] = []
+        layers, count = self.layers, self.count
+        for layer in layers:
+            layer.keys, layer.values = both = layer.keys.detach(), layer.values.detach()
+            pasts += both
+        self.longer = longer = native.lengthen.default(pasts, count)
+        for place in [place for place, rows in enumerate(longer) if rows is None]:
             longer[place] = rows = _in_new_buffer(pasts[place], count)
             # The old buffer goes at once, so the cache is never held twice.
             pasts[place] = rows[:, :, :-count]
             setattr(layers[place // 2], ("keys", "values")[place % 2], pasts[place])
-    return longer
+        seen = list(longer)
+        for place in self.sliding:
+            if (layer := layers[place]).__dict__.get("record_past"):
+                for each in (2 * place, 2 * place + 1):
+                    seen[each] = longer[each][:, :, 1 - layer.sliding_window - count :]
+        return seen
 
-
-def seen_rows(layer: Any) -> int:
-    """Return how many of a layer's rows its next tokens attend to."""
-    length: int = layer.keys.shape[2]
-    return min(length, layer.sliding_window - 1) if _records_window(layer) else length
-
-
-def seen(layers: list[Any], longer: list[Tensor], count: int) -> list[Tensor]:
-    """Return what the layers' `update` would, given their `extended` tensors."""
-    result = list(longer)
-    for place, layer in enumerate(layers):
-        if _records_window(layer):
-            for each in (2 * place, 2 * place + 1):
-                result[each] = longer[each][:, :, -seen_rows(layer) - count :]
-    return result
-
-
-def commit(layers: list[Any], longer: list[Tensor], count: int) -> None:
-    """Finish the layers' `update`, once the `extended` tensors have been written."""
-    for layer, keys, values in zip(layers, longer[::2], longer[1::2], strict=True):
-        if "sliding_window" in layer.__dict__:
-            layer.cumulative_length += count
-            if not _records_window(layer):
-                kept = layer.sliding_window - 1
-                keys, values = keys[:, :, -kept:], values[:, :, -kept:]
-        layer.keys, layer.values = keys, values
+    def commit(self) -> None:
+        """Finish the layers' `update`, once the new rows have been written."""
+        longer = self.longer
+        for place in self.sliding:
+            (layer := self.layers[place]).cumulative_length += self.count
+            window = layer.sliding_window
+            for each in () if layer.__dict__.get("record_past") else (2 * place, 2 * place + 1):
+                if longer[each].shape[2] >= window:
+                    longer[each] = longer[each][:, :, 1 - window :]
+        for layer, keys, values in zip(self.layers, longer[::2], longer[1::2], strict=True):
+            layer.keys, layer.values = keys, values
 
 
 def _continues(past: Tensor, new: Any, count: int) -> bool:
@@ -162,18 +160,19 @@ def _update(is_named: bool, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stand in for `cache.update(keys, values, index, ...)`."""
     if is_plain_inference() and len(args) >= 3 and type(args[0]) is Tensor and args[0].dim() == 4:
         new_keys, new_values, index = args[:3]
-        is_wanted, count = policy.uses(OP, new_keys, is_named), new_keys.shape[2]
-        layer = Growth(cache, new_keys).layer(index) if is_wanted and count else None
+        count = new_keys.shape[2]
         if (
-            layer is not None
-            and _continues(layer.keys, new_keys, count)
-            and _continues(layer.values, new_values, count)
+            count
+            and policy.uses(OP, new_keys, is_named)
+            and type(index) is int
+            and (growth := Growth(cache, count)).add(index)
+            and _continues(growth.layers[0].keys, new_keys, count)
+            and _continues(growth.layers[0].values, new_values, count)
         ):
-            keys, values = longer = extended([layer], count)
+            keys, values = growth.extend()
             keys[:, :, -count:], values[:, :, -count:] = new_keys, new_values
-            result = seen([layer], longer, count)
-            commit([layer], longer, count)
-            return tuple(result)
+            growth.commit()
+            return keys, values
     return cache.update(*args, **kwargs)
 
 

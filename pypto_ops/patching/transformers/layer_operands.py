@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pypto_ops.ops._layers import DELTA, DELTA_REST, EXPERTS, HEAD_NORMS, MLP, QKV, Layer, flattened
+from pypto_ops.ops.attention import LARGEST_HEAD
 from pypto_ops.patching import guards
 from pypto_ops.patching.quantized import compressed, torchao
 from pypto_ops.patching.quantized.stored import Stored
@@ -20,16 +21,36 @@ class Declined(Exception):
     """The op does not take this half of a layer as it is now."""
 
 
-class Operands(NamedTuple):
-    """What the op needs of a layer, apart from its tensors."""
+class Unsuited(Declined):
+    """The reason is a tensor's dtype, shape or device, whose change no snapshot sees."""
+
+
+class Form(NamedTuple):
+    """What the op needs of a layer, apart from its tensors and its place in the cache."""
 
     names: str
     # Those of the op's arguments that this layer has a need for, which a run must agree on.
-    settings: dict[str, Any]
+    settings: tuple[tuple[str, Any], ...]
     is_whole: bool  # Otherwise the op stops before the MLP.
-    index: int  # Of its layer in the cache.
     head_size: int  # Attention's, or else 0.
     turns_part: bool
+    # The places of scales that stand for all the rows of the weight before them.
+    shared_scales: tuple[int, ...]
+
+
+class Operands(NamedTuple):
+    """With no form, the op takes none of the layer."""
+
+    form: Form | None
+    index: int  # Of its layer in the cache.
+    is_lasting: bool  # Whether all this holds for as long as a snapshot of the layer does.
+
+
+def _setting(module: Any, name: str, kinds: Any = int) -> Any:
+    """The op takes a copy of the value, so it must be of a kind that cannot change."""
+    if not isinstance(value := module.__dict__.get(name), kinds):
+        raise Declined
+    return value
 
 
 def quantised(module: Any) -> Stored | str | None:
@@ -61,11 +82,11 @@ class Collector:
         if type(tensor) is not nn.Parameter or name in module.__dict__:
             raise Declined
         if not (tensor.is_floating_point() if any_float else tensor.dtype is self.dtype):
-            raise Declined
+            raise Unsuited
         if tensor.layout is not torch.strided or tensor.device != self.device:
-            raise Declined
+            raise Unsuited
         if size is not None and tensor.shape != (size,):
-            raise Declined
+            raise Unsuited
         return tensor
 
     def products(self, parent: Any, names: tuple[str, ...], prefixes: tuple[str, ...]) -> None:
@@ -73,25 +94,22 @@ class Collector:
             stored = quantised(module := parent._modules.get(name))
             if stored is None:
                 weight = self.parameter(module, "weight")
-            elif isinstance(stored, str) or stored.weight.device != self.device:
+                self.weights[f"{prefix}weight"] = weight
+            elif isinstance(stored, str):
                 raise Declined
+            elif (weight := stored.weight).device != self.device:
+                raise Unsuited
             else:
-                weight = stored.weight
-                self.weights |= {
-                    f"{prefix}scale": stored.scale,
-                    f"{prefix}zero_point": stored.zero_point,
-                }
+                parts = f"{prefix}weight", f"{prefix}scale", f"{prefix}zero_point"
+                self.weights |= zip(parts, stored[:3], strict=True)
                 self.set("quantize_input", bool(stored.quantize_input))
-            self.weights[f"{prefix}weight"] = weight
             if module.__dict__["_parameters"].get("bias", False) is not None:
                 self.weights[f"{prefix}bias"] = self.parameter(module, "bias", len(weight))
 
     def norm(self, half: Half, parent: Any, name: str, argument: str, size: int) -> None:
         module = parent._modules[name]
         self.weights[argument] = self.parameter(module, "weight", size)
-        if type(eps := module.__dict__.get(half.eps[name])) is not float:
-            raise Declined
-        self.set("eps", eps)
+        self.set("eps", _setting(module, half.eps[name], float))
         self.set("style", half.style)
 
     def norms_and_taps(self, layer: Any, half: Half) -> None:
@@ -100,23 +118,30 @@ class Collector:
         self.norm(half, layer, "input_layernorm", "norm_weight", self.width)
         if half.name == "self_attn":
             for name in HEAD_NORMS if half.has_head_norms else ():
-                self.norm(half, mixer, name.removesuffix("_weight"), name, mixer.head_dim)
+                self.norm(
+                    half, mixer, name.removesuffix("_weight"), name, _setting(mixer, "head_dim")
+                )
             return
         conv = mixer._modules["conv1d"]
-        if mixer.activation != "silu" or conv._parameters.get("bias", conv) is not None:
+        if (
+            _setting(mixer, "activation", str) != "silu"
+            or conv._parameters.get("bias", conv) is not None
+        ):
             raise Declined
         gates = (self.parameter(mixer, name, any_float=True) for name in ("A_log", "dt_bias"))
         self.weights |= zip(DELTA_REST, (self.parameter(conv, "weight"), *gates), strict=False)
-        self.norm(half, mixer, "norm", DELTA_REST[3], mixer.head_v_dim)
+        self.norm(half, mixer, "norm", DELTA_REST[3], _setting(mixer, "head_v_dim"))
 
     def first_half(self, layer: Any, half: Half) -> None:
         mixer, attends = layer._modules[half.name], half.name == "self_attn"
         self.norms_and_taps(layer, half)
         self.products(mixer, half.products, (*(QKV if attends else DELTA), "out_"))
         if attends:
-            if mixer.training and mixer.attention_dropout:
+            if mixer.training and _setting(mixer, "attention_dropout", int | float):
                 raise Declined
-            self.set("scale", mixer.scaling)
+            if _setting(mixer, "head_dim") > LARGEST_HEAD:
+                raise Declined
+            self.set("scale", _setting(mixer, "scaling", int | float))
             self.set("gated", half.is_gated)
 
     def second_half(self, layer: Any, half: Half) -> None:
@@ -129,13 +154,13 @@ class Collector:
         for name, argument in zip(("gate_up_proj", "down_proj"), EXPERTS, strict=True):
             self.weights[argument] = self.parameter(matrices, name)
         gate_up = self.weights[EXPERTS[0]]
-        if matrices.is_transposed or not (gate_up.is_cpu or experts.suits_npu(matrices, gate_up)):
+        if _setting(matrices, "is_transposed"):
             raise Declined
-        self.set("top_k", router.top_k)
-        self.set(
-            "renormalize",
-            half.router != "Qwen3MoeTopKRouter.forward" or bool(router.norm_topk_prob),
-        )
+        if not (gate_up.is_cpu or experts.suits_npu(matrices, gate_up)):
+            raise Unsuited
+        self.set("top_k", _setting(router, "top_k"))
+        may_not = half.router == "Qwen3MoeTopKRouter.forward"
+        self.set("renormalize", not may_not or bool(_setting(router, "norm_topk_prob")))
         if half.products:
             self.products(mlp._modules["shared_expert"], MLP_PRODUCTS, MLP)
             self.products(mlp, half.products, ("shared_",))
@@ -145,15 +170,23 @@ class Collector:
 def collect(
     layer: Any, first: Half, second: Half | None, x: Tensor
 ) -> tuple[Operands, list[Tensor]]:
-    """Raises Declined unless the op takes at least the layer's first half."""
+    """Return what the op takes of a layer: all of it, its first half, or nothing."""
     take, mixer = Collector(x), layer._modules[first.name]
-    take.first_half(layer, first)
-    if second:
-        try:
+    try:
+        take.first_half(layer, first)
+        index = _setting(mixer, "layer_idx")
+    except Declined as error:
+        return Operands(None, 0, not isinstance(error, Unsuited)), []
+    is_lasting, half = True, (dict(take.weights), dict(take.settings))
+    try:
+        if second:
             take.second_half(layer, second)
-        except Declined:
-            return collect(layer, first, None, x)
+    except Declined as error:
+        second, is_lasting = None, not isinstance(error, Unsuited)
+        take.weights, take.settings = half
     weights, names, _ = flattened([Layer(take.weights, ())])
+    scales = (place for place, name in enumerate(names.split()) if name.endswith("_scale"))
+    shared = tuple(place for place in scales if weights[place].numel() == 1)
     size = mixer.head_dim if first.name == "self_attn" else 0
-    found = Operands(names, take.settings, bool(second), mixer.layer_idx, size, first.turns_part)
-    return found, weights
+    form = Form(names, tuple(take.settings.items()), bool(second), size, first.turns_part, shared)
+    return Operands(form, index, is_lasting), weights

@@ -4,10 +4,11 @@ Its norms, RoPE and MLP are read as formulas, and the code that joins them by it
 forwards of the delta rule and of a mixture of experts are known by their digests.
 """
 
+import ast
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -40,6 +41,7 @@ _MIXTURES: dict[str, tuple[str, ...]] = {
 _CAPTURING = "transformers.utils.output_capturing"
 # The outputs that are collected by hooks outside a mixture of experts.
 _OF_LAYERS = frozenset({"hidden_states", "_hidden_states_layers", "attentions"})
+_CHECKPOINTS = "self.gradient_checkpointing and self.training"
 _PREFILL = "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "chunk_gated_delta_rule"
 
 
@@ -86,6 +88,10 @@ class Half:
         return part
 
 
+def _own(part: Term, *names: str) -> list[Fact]:
+    return guards.no_property(declared_class(type(part.value)), *names)
+
+
 def _captures_outputs(hook: Any) -> bool:
     """transformers leaves such hooks on layers once any output has been asked for. That of an
     attention layer collects its weights, and SDPA has none."""
@@ -121,6 +127,7 @@ def _attention(layer: Term) -> Half:
     form, operands, facts = joints.of_attention(module)
     half.has_head_norms, half.is_gated = joints.ATTENTION_FORMS[form]
     half.facts += [*facts, guards.asks(_why_not_sdpa)]
+    half.facts += _own(module, "layer_idx", "head_dim", "scaling", "attention_dropout", "config")
     for name in ("q_norm", "k_norm") if half.has_head_norms else ():
         half.add_norm(module, name)
     for turns_part, maths in enumerate(_ROTATIONS):
@@ -152,13 +159,13 @@ def _delta(layer: Term) -> Half:
     forward = declared_class(type(module.value)).forward
     half.facts += _delta_facts("Qwen3_5GatedDeltaNet.forward", forward, module)
     half.facts += guards.no_property(nn.Conv1d, "weight", "bias")
+    half.facts += _own(module, "layer_idx", "head_v_dim", "activation", "A_log", "dt_bias")
     half.add_norm(layer, "input_layernorm")
     half.add_norm(module, "norm", spellings.gated_norm, "gate")
     return half
 
 
-def first_half(module: nn.Module) -> Half:
-    """Raises Unreadable, with the reason, unless the blocks compute the layer up to its MLP."""
+def _first_half(module: nn.Module) -> Half:
     layer = patched(module)
     form, _, facts = joints.of_layer(layer)
     half = (_attention, _delta)[form](layer)
@@ -196,10 +203,8 @@ def _mixture(layer: Term) -> Half:
     parts = "gate", "experts", "shared_expert", *half.products, "training"
     half.facts += upstream.relied_on(name, forward, mlp, but=parts)
     half.facts += upstream.relied_on(half.router, declared_class(type(router.value)).forward)
-    half.facts += guards.no_property(declared_class(type(router.value)), "weight")
-    half.facts += guards.no_property(
-        declared_class(type(matrices.value)), "gate_up_proj", "down_proj"
-    )
+    half.facts += _own(router, "weight", "top_k", "norm_topk_prob")
+    half.facts += _own(matrices, "gate_up_proj", "down_proj", "is_transposed")
     half.facts += [Fact(f"{{0}}({matrices.path})", (check.fails,), "its experts have changed")]
     half.facts += [guards.asks(_why_jittered), guards.asks(_why_captured, _OF_LAYERS)]
     if half.products:
@@ -209,7 +214,7 @@ def _mixture(layer: Term) -> Half:
     return half
 
 
-def second_half(module: nn.Module) -> Half | None:
+def _second_half(module: nn.Module) -> Half | None:
     """Return None for an MLP that the op does not compute."""
     layer = patched(module)
     try:
@@ -225,9 +230,44 @@ def second_half(module: nn.Module) -> Half | None:
     return half
 
 
-def only_forward(module: nn.Module) -> Check:
-    """Return a check that a call of the layer would do no more than its class's forward."""
+def _only_checkpoints(call: Any) -> bool:
+    """Tell whether a `__call__` is that of transformers' older layers, which checkpoint in it."""
+    if source.home(call) != "transformers.modeling_layers.":
+        return False
+    match source.body(call):
+        case [ast.If(test, _, []), ast.Return(ast.Call() as rest)]:
+            is_rare = ast.unparse(test) == _CHECKPOINTS
+            return is_rare and ast.unparse(rest) == "super().__call__(*args, **kwargs)"
+    return False
+
+
+def _only_forward(module: nn.Module) -> list[Fact]:
+    """Return the facts under which a call of the layer does no more than its class's forward."""
+    cls = declared_class(type(module))
+    owner = next(base for base in cls.__mro__ if "__call__" in vars(base))
+    past = owner if _only_checkpoints(owner.__call__) else None
     own = "'forward' in self.__dict__ or self._compiled_call_impl is not None"
-    facts = guards.bypassed(module, "self", "it", _captures_outputs)
-    captured = guards.asks(_why_captured, frozenset({"router_logits"}))
-    return Check([Fact(own, (), "it is wrapped"), *facts, captured, guards.NO_FUNCTION_MODE])
+    facts = [Fact(own, (), "it is wrapped"), guards.NO_FUNCTION_MODE]
+    facts += guards.bypassed(module, "self", "it", _captures_outputs, past)
+    # Checkpointing drops the cache, and in some releases even where there are no gradients.
+    names = (each.__code__.co_names for each in source.layers(cls.forward))
+    if past or any("gradient_checkpointing" in n and "is_grad_enabled" not in n for n in names):
+        facts.append(Fact(_CHECKPOINTS, (), "it is checkpointed"))
+    return [*facts, guards.asks(_why_captured, frozenset({"router_logits"}))]
+
+
+class Proofs(NamedTuple):
+    """What is known of all the layers that share a plan."""
+
+    first: Half
+    second: Half | None
+    # Passes while the op may stand in for a call of the whole layer.
+    call: Check
+
+
+def of_layer(module: nn.Module) -> Proofs:
+    """Raises Unreadable, with the reason, unless the op computes the layer up to its MLP."""
+    first, second = _first_half(module), _second_half(module)
+    if second is None:
+        return Proofs(first, None, Check([guards.never("its MLP is another")]))
+    return Proofs(first, second, Check([*_only_forward(module), *first.check.facts, *second.facts]))

@@ -1,229 +1,262 @@
 """Gathers decoder layers into runs, each of which is one call of `decoder_layers`."""
 
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from pypto_ops import policy
-from pypto_ops.patching.guards import Check
-from pypto_ops.patching.snapshot import Snapshot
-from pypto_ops.patching.transformers import growing, joints, paged
-from pypto_ops.patching.transformers.layer_operands import Declined, Operands, collect
-from pypto_ops.patching.transformers.layer_proofs import Half
+from pypto_ops.core.op import OPS
+from pypto_ops.patching.quantized.stored import by_row
+from pypto_ops.patching.rule import PLAN
+from pypto_ops.patching.transformers import growing, joints, layer_memos, paged
+from pypto_ops.patching.transformers.layer_memos import MEMOS, Extent, Kind, Memo
+from pypto_ops.patching.transformers.layer_operands import Form
+from pypto_ops.patching.transformers.layer_proofs import Proofs
 from pypto_ops.patching.transformers.layer_states import States
 
 OP = "blocks"
 # With more rows than this the products take all the time, and the single ops do as well.
 MOST_ROWS = 16
+MASK = "attention_mask"
 
-
-class Proofs(NamedTuple):
-    """What is known of all the layers that share a plan."""
-
-    first: Half
-    second: Half | None
-    # Passes while a call of the layer would do no more than its forward.
-    call: Check
-    cache_name: str
-    is_named: bool
-
-
-class _Memo(NamedTuple):
-    """What was found for a layer, for hidden states of one dtype, device and width."""
-
-    snapshot: Snapshot
-    like: tuple[Any, ...]
-    operands: Operands
-    is_only_forward: bool
-
-
-_MEMOS: WeakKeyDictionary[Any, _Memo] = WeakKeyDictionary()
+_OP = torch.ops.pypto.decoder_layers.default
+_FAKE = OPS[_OP].fake
+_DEFAULTS = {each.name: each.default_value for each in _OP._schema.arguments[4:]}
+_PAGING = "slots", "block_table", "lengths", "query_starts"
+_READ = {*joints.IDLE_KEYWORDS, "position_embeddings", MASK}
+_NO_MASK = object()
 
 
 def suits(x: Any) -> bool:
     """Tell whether these hidden states are few, and nothing records or transforms the call."""
-    if not growing.is_plain_inference() or type(x) is not Tensor or x.dim() != 3:
+    if not growing.is_plain_inference() or type(x) is not Tensor or len(shape := x.shape) != 3:
         return False
-    return 0 < x.shape[0] * x.shape[1] <= MOST_ROWS and not torch._C._is_any_autocast_enabled()
+    return 0 < shape[0] * shape[1] <= MOST_ROWS and not torch._C._is_any_autocast_enabled()
 
 
-def _is_table(table: Any, x: Tensor) -> bool:
-    if type(table) is not Tensor or (table.dtype, table.device) != (x.dtype, x.device):
-        return False
-    return table.dim() == 3 and table.shape[:2] in ((1, x.shape[1]), x.shape[:2])
+def _is_refusal(arguments: tuple[Any, ...]) -> bool:
+    """Tell whether the op refuses these arguments, which it does before it writes anything."""
+    try:
+        _FAKE(*arguments)
+    except RuntimeError:
+        return True
+    return False
 
 
-class Run:
+class _Run:
     """The layers that are to follow one another on `x`, all called with these keywords.
 
     Only their attention mask may differ. Nothing is written before `finish`.
     """
 
-    def __init__(self, x: Tensor, keywords: dict[str, Any], cache_name: str) -> None:
-        self.x, self.like = x, (x.dtype, x.device, x.shape[2])
-        self.keywords, self.cache = keywords, keywords.get(cache_name)
+    def __init__(self, x: Tensor, keywords: dict[str, Any], forward: "Forward") -> None:
+        self.x, self.keywords, self.forward = x, keywords, forward
+        self.batch, self.tokens, width = x.shape
+        self.like = x.dtype, x.device, width
+        self.cache = keywords.get(forward.cache_name)
         self.is_paged = paged.is_paged(self.cache)
-        others = keywords.keys() - joints.IDLE_KEYWORDS - {"position_embeddings", "attention_mask"}
         if self.is_paged:
-            self.is_open = len(x) == 1 and paged.is_plain(keywords)
+            self.is_possible = self.batch == 1 and paged.is_plain(keywords)
         else:
-            is_idle = all([keywords[name] is None for name in others - {cache_name}])
-            self.is_open = is_idle and self.cache is not None
-        self.layers: list[tuple[Any, Proofs, Operands]] = []
-        self.weights: list[Tensor] = []
-        # Two for each layer. None stands for keys or values that have yet to be lengthened.
-        self.caches: list[Any] = []
+            given = [name for name in keywords.keys() - _READ if keywords[name] is not None]
+            self.is_possible = given == [forward.cache_name]
+        # The kinds of layer that have passed their checks for this run, each with its mask.
+        self.masks: dict[Kind, Any] = {}
         self.settings: dict[str, Any] = {}
-        self.indexes: set[int] = set()
-        self.checked: set[int] = set()
+        # Each layer and its mask, by its place in the cache.
+        self.layers: dict[int, tuple[Any, Any]] = {}
+        self.names: list[str] = []
+        self.weights: list[Tensor] = []
+        # Two for each layer that is not in `growth`, by their place among the op's caches.
+        self.caches: dict[int, Any] = {}
         self.growth: growing.Growth | None = None
-        self.growing: list[Any] = []
         self.states: States | None = None
         self.pages: paged.Pages | None = None
-        self.attention: tuple[Any, ...] | None = None
 
-    def _operands(self, layer: Any, proofs: Proofs) -> tuple[_Memo, list[Tensor]]:
-        """A snapshot vouches for what is the layer's own. What it shares with like layers, such as
-        the code of its classes, is checked on the first of them."""
-        first, second, call = proofs[:3]
-        memo = _MEMOS.get(layer)
-        weights = memo.snapshot.get(layer) if memo and memo.like == self.like else None
-        if memo and weights and memo.is_only_forward and id(proofs) in self.checked:
-            return memo, weights
-        if first.check.fails(layer):
-            raise Declined
-        has_second = second is None or not second.check.fails(layer)
-        is_only_forward = not call.fails(layer)
-        if memo and weights and has_second and memo.is_only_forward == is_only_forward:
-            self.checked.update([id(proofs)] * is_only_forward)
-            return memo, weights
-        operands, weights = collect(layer, first, second if has_second else None, self.x)
-        # A layer whose MLP has a hook or an adapter is looked at anew for each token.
-        is_settled = operands.is_whole or second is None
-        memo = _Memo(is_settled and Snapshot(layer, weights), self.like, operands, is_only_forward)
-        if is_settled:
-            _MEMOS[layer] = memo
-        return memo, weights
-
-    def _suits_attention(self, operands: Operands, mask: Any) -> bool:
-        x, tables = self.x, self.keywords.get("position_embeddings")
-        if tables is None or not all([_is_table(table, x) for table in tables]):
+    def _has_tables(self, form: Form) -> bool:
+        tables = self.keywords.get("position_embeddings")
+        if not isinstance(tables, tuple | list) or list(map(type, tables)) != [Tensor, Tensor]:
             return False
-        (cos, sin), tokens = tables, x.shape[1]
-        if cos.shape != sin.shape or not (
-            operands.turns_part or cos.shape[2] == operands.head_size
-        ):
+        (cos, sin), shape = tables, tables[0].shape
+        if not (cos.dtype, cos.device) == (sin.dtype, sin.device) == self.like[:2]:
             return False
-        if mask is None or self.is_paged:
-            return tokens == 1 or self.is_paged
-        is_usual = type(mask) is Tensor and mask.dtype is torch.bool and mask.device == x.device
-        return is_usual and mask.shape[:-1] in ((1, 1, tokens), (len(x), 1, tokens))
+        is_wide = len(shape) == 3 and (form.turns_part or shape[2] == form.head_size)
+        return is_wide and shape == sin.shape and shape[0] in (1, self.batch)
 
-    def _keys_and_values(self, operands: Operands, mask: Any) -> list[Any] | None:
-        form = operands.head_size, operands.turns_part
-        if self.attention is None:
-            if not self._suits_attention(operands, mask):
-                return None
-        elif mask is not self.attention[0] or form != self.attention[1]:
-            return None
+    def _takes_mask(self, form: Form, mask: Any) -> bool:
         if self.is_paged:
-            pages = paged.pages_for(self.cache, operands.index, self.x)
-            if pages is None or pages.group != (self.pages or pages).group:
-                return None
-            self.pages, caches = pages, list(pages[:2])
-        else:
-            self.growth = self.growth or growing.Growth(self.cache, self.x)
-            if (past := self.growth.layer(operands.index)) is None:
-                return None
-            (batch, _, _, size), tokens = (shape := past.keys.shape), self.x.shape[1]
-            if shape != past.values.shape or (batch, size) != (len(self.x), operands.head_size):
-                return None
-            if mask is not None and mask.shape[3] != growing.seen_rows(past) + tokens:
-                return None
-            self.growing.append(past)
-            caches = [None, None]
-        self.attention = mask, form
-        return caches
+            return bool(form.head_size)
+        if mask is None:
+            return self.tokens == 1 or not form.head_size
+        if type(mask) is not Tensor:
+            return False
+        if not form.head_size:  # A delta rule's mask zeroes the tokens that are padding.
+            return mask.is_cpu and mask.shape == self.x.shape[:2] and bool((mask == 1).all())
+        is_usual = mask.dtype is torch.bool and mask.device == self.like[1]
+        return is_usual and mask.shape[:-1] in ((1, 1, self.tokens), (self.batch, 1, self.tokens))
 
-    def add(self, layer: Any, proofs: Proofs, mask: Any, skips_call: bool) -> bool:
-        """Take the layer if it can join, with or without its MLP. Tell whether it could."""
-        if not self.is_open:
+    def admit(self, kind: Kind, mask: Any) -> bool:
+        """Let layers of this kind, which have just passed their checks, join with this mask."""
+        if not self.is_possible or (form := kind.form) is None or not self._takes_mask(form, mask):
             return False
-        try:
-            memo, weights = self._operands(layer, proofs)
-        except Declined:
-            return False
-        operands, settings = memo.operands, self.settings
-        if (skips_call and not memo.is_only_forward) or operands.index in self.indexes:
-            return False
-        if not operands.settings.items() <= settings.items():
-            settings = operands.settings | settings
-            if not operands.settings.items() <= settings.items():
+        own = dict(form.settings)
+        if form.head_size:
+            if not self._has_tables(form):
                 return False
-        if operands.head_size:
-            caches = self._keys_and_values(operands, mask)
-        elif mask is None and not self.is_paged:
-            self.states = self.states or States(self.cache, self.x)
-            caches = self.states.of(operands.index)
-        else:
-            return False
-        if caches is None:
-            return False
-        self.layers.append((layer, proofs, operands))
-        self.weights += weights
-        self.caches += caches
-        self.indexes.add(operands.index)
-        self.settings, self.is_open = settings, operands.is_whole
+            own["cos"], own["sin"] = self.keywords["position_embeddings"]
+            own["mask"] = None if self.is_paged else mask
+        for name in own.keys() & self.settings.keys():
+            ours, theirs = own[name], self.settings[name]
+            if ours is not theirs and (name == "mask" or ours != theirs):
+                return False
+        self.settings |= own
+        self.masks[kind] = mask
         return True
 
-    def _call(self) -> Tensor:
-        arguments, tokens = dict(self.settings), self.x.shape[1]
-        if self.attention:
-            arguments["cos"], arguments["sin"] = self.keywords["position_embeddings"]
+    def add(self, layer: Any, mask: Any, memo: Memo, weights: list[Tensor]) -> bool:
+        """Take a layer of a kind that was admitted, if its part of the cache allows."""
+        form: Any = memo.kind.form
+        if (index := memo.place) in self.layers:
+            return False
+        if form.head_size and not self.is_paged:
+            self.growth = self.growth or growing.Growth(self.cache, self.tokens)
+            if not self.growth.add(index):
+                return False
+        elif caches := self._pages(index) if self.is_paged else self._states(index):
+            self.caches[2 * len(self.layers)] = caches
+        else:
+            return False
+        for place in form.shared_scales:
+            weights[place] = by_row(weights[place], weights[place - 1])
+        self.layers[index] = layer, mask
+        self.names.append(form.names)
+        self.weights += weights
+        return True
+
+    def _pages(self, index: int) -> Any:
         if self.pages:
-            names = "slots", "block_table", "lengths", "query_starts"
-            arguments |= zip(names, paged.describe(self.pages, self.keywords), strict=True)
-        elif self.attention:
-            arguments["mask"] = self.attention[0]
-        longer = growing.extended(self.growing, tokens)
-        seen = iter(growing.seen(self.growing, longer, tokens))
-        caches = [next(seen) if cache is None else cache for cache in self.caches]
-        names = "; ".join([operands.names for _, _, operands in self.layers])
-        out: Tensor = torch.ops.pypto.decoder_layers.default(
-            self.x, self.weights, names, caches, **arguments
-        )
-        growing.commit(self.growing, longer, tokens)
+            return paged.beside(self.cache, index, self.pages, self.x)
+        self.pages = paged.pages_for(self.cache, index, self.x)
+        return self.pages and self.pages[:2]
+
+    def _states(self, index: int) -> Any:
+        self.states = self.states or States(self.cache, self.x)
+        return self.states.of(index)
+
+    def finish(self) -> Tensor | None:
+        """Return the last layer's result, or None if the layers must be called after all."""
+        work = {"rows": self.batch * self.tokens, "layers": len(self.layers)}
+        if not policy.uses(OP, self.x, self.forward.is_named, **work):
+            return None
+        growth = self.growth if self.growth and self.growth.layers else None
+        caches, settings = growth.extend() if growth else [], _DEFAULTS | self.settings
+        for place, both in self.caches.items():
+            caches[place:place] = both
+        if self.pages:
+            settings.update(zip(_PAGING, paged.describe(self.pages, self.keywords), strict=True))
+        elif not growth:
+            settings["mask"] = None
+        arguments = self.x, self.weights, "; ".join(self.names), caches, *settings.values()
+        try:
+            out: Tensor = _OP(*arguments)
+        except RuntimeError:
+            if not _is_refusal(arguments):
+                raise
+            # Stock code may take what the op does not: a cache of another dtype, say, or a weight
+            # with new `data`, which no snapshot sees.
+            for layer, _ in self.layers.values():
+                MEMOS.pop(id(layer), None)
+            return None
+        if growth:
+            growth.commit()
         if self.states:
             self.states.commit()
         return out
 
-    def _was_stale(self) -> bool:
-        """A snapshot does not see a weight's `data` replaced, but the op then refuses it."""
-        for layer, proofs, operands in self.layers:
-            _MEMOS.pop(layer, None)
-            try:
-                second = proofs.second if operands.is_whole else None
-                if collect(layer, proofs.first, second, self.x)[0] != operands:
-                    return True
-            except Declined:
-                return True
-        return False
 
-    def finish(self) -> Tensor | None:
-        """Return the last layer's result, or None if the layers must be called after all."""
-        layer, proofs, operands = self.layers[-1]
-        work = {"rows": self.x.shape[0] * self.x.shape[1], "layers": len(self.layers)}
-        if not policy.uses(OP, self.x, proofs.is_named, **work):
-            return None
-        try:
-            x = self._call()
-        except RuntimeError:
-            if self._was_stale():
-                return None
-            raise
-        if operands.is_whole:
-            return x
+class Forward(NamedTuple):
+    """Stands in for the forward of a layer that is called, as for a hook of its own."""
+
+    proofs: Proofs
+    cache_name: str
+    is_named: bool
+
+    def __call__(self, layer: Any, x: Any = None, /, *more: Any, **keywords: Any) -> Any:
+        if more or not suits(x) or not (run := _Run(x, keywords, self)).is_possible:
+            return NotImplemented
+        memo = MEMOS.get(id(layer))
+        weights = memo.weights(layer) if memo else None
+        first, second, _ = self.proofs
+        if (memo and weights == []) or first.check.fails(layer):
+            return NotImplemented
+        extent = Extent.FORWARD if second and not second.check.fails(layer) else Extent.FIRST_HALF
+        if not (memo and weights and layer_memos.serves(memo.kind, extent, run.like)):
+            memo, weights = layer_memos.look_at(layer, self.proofs, extent, x, run.like)
+        form, mask = memo.kind.form, keywords.get(MASK)
+        if not (form and run.admit(memo.kind, mask) and run.add(layer, mask, memo, weights)):
+            return NotImplemented
+        if (x := run.finish()) is None or form.is_whole:
+            return NotImplemented if x is None else x
         out = layer.mlp(layer.post_attention_layernorm(x))
         return x + (out[0] if isinstance(out, tuple) else out)
+
+
+def _forward_of(layer: Any) -> Forward | None:
+    try:
+        whole = layer.__dict__[PLAN].methods["forward"].whole
+    except (AttributeError, KeyError):
+        return None
+    return whole if type(whole) is Forward else None
+
+
+class Stack:
+    """Takes hidden states through the layers of one pass, and puts each layer off if it can."""
+
+    def __init__(self, x: Tensor, /, **keywords: Any) -> None:
+        self.x, self.keywords = x, keywords
+        self.run: _Run | None = None
+
+    def add(self, layer: Any, mask: Any) -> None:
+        """Stand in for `x = layer(x, attention_mask=mask, **keywords)`."""
+        memo, run = MEMOS.get(id(layer)), self.run
+        weights = memo.weights(layer) if memo else None
+        is_like = run and memo and weights and run.masks.get(memo.kind, _NO_MASK) is mask
+        if is_like and run.add(layer, mask, memo, weights):  # type: ignore[union-attr, arg-type]
+            return
+        if not self._join(layer, mask, None if weights is None else memo, weights or []):
+            self.x = layer(self.finish(), attention_mask=mask, **self.keywords)
+
+    def _join(self, layer: Any, mask: Any, memo: Memo | None, weights: list[Tensor]) -> bool:
+        """Check the layer in full, and put it in the open run or else in a new one."""
+        if (forward := _forward_of(layer)) is None or (memo and not weights):
+            return False
+        if not (self.run or suits(self.x)) or forward.proofs.call.fails(layer):
+            return False
+        run = self.run or _Run(self.x, self.keywords, forward)
+        if not run.is_possible:
+            return False
+        if not (memo and layer_memos.serves(memo.kind, Extent.CALL, run.like)):
+            memo, weights = layer_memos.look_at(
+                layer, forward.proofs, Extent.CALL, self.x, run.like
+            )
+        if not (memo.kind.form and memo.kind.form.is_whole):
+            return False
+        is_alike = forward[1:] == run.forward[1:]
+        if is_alike and run.admit(memo.kind, mask) and run.add(layer, mask, memo, weights):
+            self.run = run
+            return True
+        if self.run is None:
+            return False
+        self.finish()
+        return self._join(layer, mask, memo, weights)
+
+    def finish(self) -> Tensor:
+        """Run the layers that were put off, and return the hidden states."""
+        run, self.run = self.run, None
+        if run and (out := run.finish()) is not None:
+            self.x = out
+        elif run:
+            for layer, mask in run.layers.values():
+                self.x = layer(self.x, attention_mask=mask, **self.keywords)
+        return self.x

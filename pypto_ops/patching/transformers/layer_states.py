@@ -10,9 +10,13 @@ from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.transformers import upstream
 
-# What a delta rule's step asks of the cache and of its layer, apart from its updates.
-_QUERIES = "has_previous_state", "get_conv_state", "get_recurrent_state", "is_recording_past"
+# The methods of the cache and of its layer that a delta rule's step calls. These are known by their
+# digests, and the others need only be transformers' own.
 _UPDATES = "update_recurrent_state", "increase_count"
+_OTHERS = "has_previous_state", "get_conv_state", "get_recurrent_state", "is_recording_past"
+_OTHERS += "update_conv_state", "get_recurrent_states_to_keep"  # type: ignore[assignment]
+# A layer of the cache has a flag of the first one's name.
+_METHODS = frozenset((*_UPDATES, *_OTHERS[1:]))
 
 
 def _facts(cls: Any, *names: str) -> list[Fact]:
@@ -20,10 +24,9 @@ def _facts(cls: Any, *names: str) -> list[Fact]:
     facts = upstream.relied_on(names[0], getattr(cls, _UPDATES[0], None))
     if hasattr(cls, _UPDATES[1]):
         facts += upstream.relied_on(names[1], getattr(cls, _UPDATES[1]))
-    facts += (
-        fact for each in _QUERIES if hasattr(cls, each) for fact in followed(getattr(cls, each))
-    )
-    methods = (each for each in (*_QUERIES, *_UPDATES) if hasattr(cls, each))
+    others = [each for each in _OTHERS if hasattr(cls, each)]
+    facts += (fact for each in others for fact in followed(getattr(cls, each)))
+    methods = *others, *(each for each in _UPDATES if hasattr(cls, each))
     return [*facts, *(guards.member(cls, each) for each in methods)]
 
 
@@ -53,38 +56,39 @@ class States:
 
     def __init__(self, cache: Any, x: Tensor) -> None:
         self.cache, self.tokens = cache, x.shape[1]
-        self.dtypes = x.dtype, torch.promote_types(x.dtype, torch.float32)
-        self.is_known = not guards.proven(_cache_facts, type(cache)).fails(None)
-        self.is_known &= vars(cache).keys().isdisjoint(_UPDATES)
+        self.dtypes = x.dtype, x.dtype if x.dtype is torch.float64 else torch.float32
+        is_known = not guards.proven(_cache_facts, type(cache)).fails(None)
+        self.layers = cache.layers if is_known and _METHODS.isdisjoint(vars(cache)) else ()
+        # Before transformers 5.25 nothing is counted, and each release treats several tokens in its
+        # own way.
+        self.is_recent = hasattr(cache, _UPDATES[1])
         self.known_class: type | None = None
         self.counts: list[Tensor] = []
         self.copies: list[tuple[int, int, Tensor, Any]] = []
 
     def of(self, index: int) -> list[Tensor] | None:
         """Return what the op is to write for this layer of the cache, or None if it cannot."""
-        if not self.is_known or index >= len(self.cache.layers):
+        if not 0 <= index < len(self.layers):
             return None
-        past = self.cache.layers[index]
-        if type(past) is not self.known_class and guards.proven(_layer_facts, type(past)).fails(
-            None
-        ):
-            return None
-        self.known_class, own = type(past), past.__dict__
+        if (cls := type(past := self.layers[index])) is not self.known_class:
+            if guards.proven(_layer_facts, cls).fails(None):
+                return None
+            self.known_class = cls
         conv_state, state = _first(past.conv_states), _first(past.recurrent_states)
         if not (_first(past.has_previous_state) and type(conv_state) is type(state) is Tensor):
             return None
-        if (conv_state.dtype, state.dtype) != self.dtypes or not own.keys().isdisjoint(_UPDATES):
+        own = past.__dict__
+        if (conv_state.dtype, state.dtype) != self.dtypes or not _METHODS.isdisjoint(own):
             return None
         if self.tokens == 1 and not own.get("record_past"):
-            if hasattr(self.cache, _UPDATES[1]):
+            if self.is_recent:
                 self.counts.append(past.cumulative_length_linear)
             return [conv_state, state]
-        # Before transformers 5.25, each release treats several tokens in its own way.
-        return self._copied(index, conv_state, state) if hasattr(self.cache, _UPDATES[1]) else None
+        return self._copied(index, conv_state, state) if self.is_recent else None
 
     def _copied(self, index: int, conv_state: Tensor, state: Tensor) -> list[Tensor]:
         taps = _first(self.cache.layers[index].conv_kernel_size)
-        conv_state = torch.nn.functional.pad(conv_state, (max(self.tokens, taps), 0))
+        conv_state = torch.nn.functional.pad(conv_state[..., -taps:], (max(self.tokens, taps), 0))
         kept = min(self.cache.get_recurrent_states_to_keep(index), self.tokens)
         last: Any
         if kept and self.tokens > 1:

@@ -35,12 +35,12 @@ class Pages(NamedTuple):
     group: int
     # The tensor that an NPU's kernel must be able to index.
     memory: Tensor
+    allocator: Any = None
 
 
 def _is_stock(owner: Any) -> bool:
-    return "update" not in vars(owner) and not guards.proven(followed, type(owner).update).fails(
-        None
-    )
+    check = guards.proven(followed, type(owner).update)
+    return "update" not in vars(owner) and not check.fails(None)
 
 
 def _pages(cache: Any, layer: int) -> Pages | None:
@@ -52,7 +52,7 @@ def _pages(cache: Any, layer: int) -> Pages | None:
         if type(allocator).__name__ != "FullAttentionCacheAllocator" or not _is_stock(allocator):
             return None
         keys, values = allocator.get_cache_for_block_table(layer)
-        return Pages(keys, values, allocator.index, allocator.cache_tensor)
+        return Pages(keys, values, allocator.index, allocator.cache_tensor, allocator)
     # Up to transformers 5.17, each layer of a group has a tensor of tokens.
     if cache.sliding_windows[layer] != 1:
         return None
@@ -86,13 +86,14 @@ def describe(pages: Pages, kwargs: dict[str, Any]) -> tuple[Any, ...]:
     slots, read = kwargs["write_index"][pages.group], kwargs["read_index"][pages.group]
     starts, ends = kwargs["cu_seq_lens_q"], _of_full_layers(kwargs, "cu_seq_lens_k")
     # If no request has a past, the keys to read are those just written.
-    listed, size = read if read.numel() else slots, pages.keys.shape[1]
+    listed, size, tokens = read if read.numel() else slots, pages.keys.shape[1], slots.shape[0]
     offsets = torch.arange(0, _of_full_layers(kwargs, "max_length_k"), size, device=ends.device)
-    table = listed[(ends[:-1, None] + offsets).clamp(max=len(listed) - 1)] // size
+    table = listed[(ends[:-1, None] + offsets).clamp_(max=listed.shape[0] - 1)] // size
     # The tokens that pad a batch all have one slot.
-    slots = slots.where(torch.arange(len(slots), device=slots.device) < starts[-1], -1)
-    is_decoding = _of_full_layers(kwargs, "max_length_q") == 1 and len(slots) == len(table)
-    return slots, table.int(), ends[1:] - ends[:-1], None if is_decoding else starts
+    if not (starts.is_cpu and starts.tolist()[-1] == tokens):
+        slots = slots.where(torch.arange(tokens, device=slots.device) < starts[-1], -1)
+    is_decoding = _of_full_layers(kwargs, "max_length_q") == 1 and tokens == table.shape[0]
+    return slots, table.int(), ends.diff(), None if is_decoding else starts
 
 
 def _batch(pages: Pages, layer: int, kwargs: dict[str, Any]) -> _Batch:
@@ -104,7 +105,7 @@ def _batch(pages: Pages, layer: int, kwargs: dict[str, Any]) -> _Batch:
 
 
 def is_plain(kwargs: dict[str, Any]) -> bool:
-    """Tell whether a pass has the usual keywords of continuous batching, and no others that count."""
+    """Tell whether a pass has continuous batching's usual keywords, and no others that count."""
     is_idle = all(
         [kwargs.get(name) is None for name in ("block_table", "position_bias", "softcap")]
     )
@@ -120,6 +121,14 @@ def pages_for(cache: Any, layer: int, *inputs: Tensor) -> Pages | None:
         return None
     alike = (x.dtype == pages.keys.dtype and len(x) == 1 and not x.requires_grad for x in inputs)
     return pages if all(alike) else None
+
+
+def beside(cache: Any, layer: int, first: Pages, x: Tensor) -> Any:
+    """Return a layer's keys and values if one batch describes both it and `first`, or else None."""
+    if first.allocator is not None and cache.layer_to_allocator[layer] is first.allocator:
+        return first.allocator.get_cache_for_block_table(layer)
+    pages = pages_for(cache, layer, x)
+    return pages[:2] if pages and pages.group == first.group else None
 
 
 def _attend(

@@ -18,10 +18,9 @@ COARSE_TOLERANCE = 2**3 * 2**-8
 FLOOR = 1e-2
 NUDGES = 6
 
-_BLOCKS = {"qkv_block", "output_block", "mlp_block", "delta_block"}
 # The rows of the report that account for an op, where its own name is not the only one.
-ROWS = dict.fromkeys(_BLOCKS, frozenset({"blocks"})) | {
-    "attention": {"attention", "blocks"},
+ROWS = {
+    "decoder_layers": {"blocks"},
     "causal_conv1d_update": {"causal_conv1d"},
     "linear": {"linear", "quantized_linear", "moe_route"},
 }
@@ -31,7 +30,7 @@ COVERS = {
     "rms_norm": {"add_rms_norm", "qk_norm_rope", "gated_rms_norm", "mhc_pre"},
     "rope": {"qk_norm_rope"},
     "swiglu": {"moe_experts"},
-    "blocks": _BLOCKS,
+    "blocks": {"decoder_layers"},
 }
 
 
