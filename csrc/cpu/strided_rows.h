@@ -56,10 +56,7 @@ void write_row(Row row, const A* from, int64_t size) {
 
 // The processor's own prefetcher does not follow short rows that lie pages apart.
 PYPTO_INLINE void prefetch_row(Row row, int64_t size) {
-  if (row.stride > 8) return;
-  for (int64_t byte = 0; byte < size * row.stride; byte += 64) {
-    __builtin_prefetch(row.data + byte, 0, 2);
-  }
+  if (row.stride <= 8) prefetch(row.data, size * row.stride);
 }
 
 // The rest take scratch rows, and so may run on to the end of the last register.

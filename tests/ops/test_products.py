@@ -120,6 +120,26 @@ def test_an_infinite_input_meets_the_weights_less_their_zero_points(product_path
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("zero_points", [False, True])
+@pytest.mark.parametrize("spread", [0, 6, 13, 14, 40])
+def test_no_input_is_rounded_beside_larger_ones(product_path, zero_points, spread):
+    """The weights are the identity. Each row's elements differ by up to `spread` powers of two."""
+    size = 256
+    zeros = torch.randint(15, (size, 2)) if zero_points else torch.full((size, 2), 8)
+    codes = zeros.repeat_interleave(size // 2, 1) + torch.eye(size, dtype=torch.int64)
+    weight, zero_point = (
+        (each.unflatten(1, (-1, 8)) << torch.arange(0, 32, 4)).sum(2).int()
+        for each in (codes, zeros.t())
+    )
+    stored = weight, torch.ones(size, 2).bfloat16(), zero_point.t() if zero_points else None
+    digits = torch.randint(128, 256, (7, size)) * torch.randint(-1, 2, (7, size))
+    largest = torch.tensor([-90, -70, -7, 0, 0, 60, 120])[:, None]
+    powers = (largest - torch.randint(spread + 1, (7, size))).clamp(min=-126)
+    x = torch.ldexp(digits.double(), powers).bfloat16()
+    for rows in x, *x.split(1):
+        assert torch.equal(quantized_linear(rows, *stored, None, 4), rows)
+
+
 def with_int8_input(x, weight, scale):
     steps = input_steps(x)
     levels = (x.float() / steps).round().clamp(-128, 127)

@@ -4,63 +4,13 @@
 // taken from all lanes at once, so x is reordered to match. The scale multiplies the lane's sum.
 #pragma once
 
+#include "cpu/products/decoders.h"
 #include "cpu/products/few_rows.h"
 #include "cpu/products/routines.h"
 #include "cpu/transpose.h"
 
 namespace pypto_ops::cpu {
 namespace {
-
-// In the lowest bits of this float's mantissa, an integer adds its own value.
-constexpr uint32_t kTwoToThe23 = 0x4b000000;
-
-// Decoders turn a register of fields into kParts registers of words, less their zero points.
-template <int Bits>
-struct ToFloats {
-  using Word = float;
-  static constexpr int kBits = Bits, kParts = 32 / Bits;
-  static constexpr bool kReadsZeros = true;
-
-  static PYPTO_INLINE U32 zero_words(U32 codes) { return codes | kTwoToThe23; }
-  static PYPTO_INLINE F32 x_part(const F32* by_field, int part) { return by_field[part]; }
-  static PYPTO_INLINE F32 part(U32 codes, U32 zeros, int part) {
-    return F32((codes >> part * Bits & ((1 << Bits) - 1)) | kTwoToThe23) - F32(zeros);
-  }
-};
-
-#if defined(__AVX512BF16__)
-// Looks up both halves of each lane in a table of 32 bf16, by their lowest five bits.
-template <bool HasZeroPoints>
-struct NibblesToBF16 {
-  using Word = BF16x2;
-  static constexpr int kBits = 4, kParts = 4;
-  static constexpr bool kReadsZeros = HasZeroPoints;
-
-  static PYPTO_INLINE U32 zero_words(U32 codes) { return codes * 0x01010101; }
-  static PYPTO_INLINE F32 x_part(const F32* by_field, int part) {
-    return F32(U32(by_field[part]) >> 16 | U32(by_field[part + 4]));
-  }
-  static PYPTO_INLINE F32 part(U32 codes, U32 zeros, int part) {
-    U32 index = codes >> 4 * part;
-    if constexpr (HasZeroPoints) {
-      const U32 bytes = codes >> part % 2 * 4 & 0x0f0f0f0f;
-      index = U32(_mm512_sub_epi8(__m512i(bytes), __m512i(zeros))) >> part / 2 * 8;
-    }
-    return F32(_mm512_permutexvar_epi16(__m512i(index), table(std::make_index_sequence<32>{})));
-  }
-
- private:
-  template <size_t... I>
-  static PYPTO_INLINE __m512i table(std::index_sequence<I...>) {
-    using Halves = uint16_t __attribute__((vector_size(kBytes)));
-    constexpr auto entry = [](int i) -> uint16_t {
-      const float value = HasZeroPoints ? (i ^ 16) - 16 : i % 16 - 8;
-      return __builtin_bit_cast(uint32_t, value) >> 16;
-    };
-    return __m512i(Halves{entry(I)...});
-  }
-};
-#endif
 
 // Lane i is table[index[i]]. Each index is below the number of lanes.
 template <class T>
@@ -107,15 +57,7 @@ struct GroupedStream {
 #endif
     const U32 zero = Decoder::kReadsZeros ? for_lanes(zeros) : U32{};
     F32 unscaled[Count] = {};
-#pragma GCC unroll 8
-    for (int part = 0; part < Decoder::kParts; ++part) {
-      const F32 w = Decoder::part(codes, zero, part);
-      const int64_t column = index / kPerWord<Word> + part * kLanes<Word>;
-#pragma GCC unroll 4
-      for (int row = 0; row < Count; ++row) {
-        unscaled[row] = add_products<Word>(unscaled[row], w, load(x[row] + column));
-      }
-    }
+    Decoder::multiply(unscaled, codes, zero, x.from(0, index / kPerWord<Word>));
     const F32 scale = F32(for_lanes(scales));
 #pragma GCC unroll 4
     for (int row = 0; row < Count; ++row) sums[row] += unscaled[row] * scale;
@@ -152,6 +94,7 @@ class GroupedSource {
       read_floats(scales[s] + i * count, row_of(from, features.begin + i), from.dtype,
                   is_dense ? features.size() * count : count);
     }
+    prefetch(row_of(from, features.end), is_dense ? features.size() * from.stride : 0);
     for (int64_t i = 0; weight.zero_points.data && i < features.size(); ++i) {
       for_each_vec<float>(count, [&](int64_t g, int64_t n) {
         const U32 codes = zero_codes<Decoder::kBits>(weight, features.begin + i, g, n);
@@ -200,9 +143,7 @@ void few_rows_grouped(const Product& product, Range rows, Range features) {
       F32 by_field[S::kFields];
       for (int v = 0; v < S::kFields; ++v) by_field[v] = load(wide[0] + i + v * L);
       transpose<S::kFields, true>(by_field);
-      for (int part = 0; part < Decoder::kParts; ++part) {
-        store(x[row] + words_in<W>(i) + part * L, Decoder::x_part(by_field, part));
-      }
+      Decoder::store_step(x[row] + words_in<W>(i), by_field);
     }
   }
   few_rows(product, x.read_only(), rows.size(), features,

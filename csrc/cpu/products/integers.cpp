@@ -67,6 +67,7 @@ class IntegerOperands {
     float scales[std::max(kBlockFeatures, kRun)] = {};
     if (from.stride == bytes_of({.rows = from}, 1)) {
       read_floats(scales, row_of(from, features.begin), from.dtype, features.size());
+      prefetch(row_of(from, features.end), features.size() * from.stride);
     } else {
       for (int64_t i = 0; i < features.size(); ++i) {
         scales[i] = scale_of<float>(product.weight, features.begin + i, 0);
