@@ -74,6 +74,7 @@ class HeadSpec:
     value_size: int
     scale: float
     fill_a_tile: bool  # Whether one sequence's queries do.
+    together: int = 1  # The sets of `rows` queries in a loop step. They belong to one token.
 
     @classmethod
     def of(cls, query: torch.Tensor, key_heads: int, value_size: int, scale: float) -> "HeadSpec":
@@ -86,8 +87,13 @@ class HeadSpec:
 
     @property
     def rows(self) -> int:
-        """The queries of a step."""
+        """The queries of a product."""
         return largest_divisor(self.group, MOST_ROWS)
+
+    @property
+    def step_rows(self) -> range:
+        """The first query of each product, counted from that of its step."""
+        return range(0, self.together * self.rows, self.rows)
 
     @property
     def key_bytes(self) -> int:
@@ -182,6 +188,10 @@ class Decoder(ABC):
             pypto.assemble(part, [row, slot * heads.partial_width + column], self.by_query)
 
     def attend(self, row: pypto.SymInt, span: pypto.SymInt, split: Split, read: Reader) -> None:
+        for offset in self.heads.step_rows:
+            self._attend(row + offset, span, split, read)
+
+    def _attend(self, row: pypto.SymInt, span: pypto.SymInt, split: Split, read: Reader) -> None:
         heads, width = self.heads, aligned(split.keys, itemsize=1)
         start, keys = self.extent(row, span, split)
         # Each product is one task, since the scheduler takes longer over a task than a core does.
@@ -232,7 +242,7 @@ class Decoder(ABC):
             for span in pypto.loop(count):
                 self.attend(row, first + span, split, self.read)
             for _ in pypto.loop(exceeds(spans, MOST_SPANS)):
-                for query in pypto.loop(self.heads.rows, submit_before_loop=True):
+                for query in pypto.loop(self.heads.step_rows.stop, submit_before_loop=True):
                     with own_task():
                         parts = self._merged(row + query, first % MOST_SPANS, count)
                         self._keep(row + query, MOST_SPANS + fold, *parts)
@@ -253,13 +263,14 @@ class Decoder(ABC):
 
     def run(self) -> None:
         """Loops of no step or one stand for branches, which a helper cannot have."""
-        for row in self.queries(self.heads.rows):
+        for row in self.queries(self.heads.step_rows.stop):
             self.attend_all(row)
         # PyPTO does not know that the two scratch tensors are one, so it must be told to wait.
         merged = [which for which, split in enumerate(self.splits) if split.spans > 1]
         for _ in barrier():
-            for row in self.queries(1):
+            for row in self.queries(self.heads.together):
                 spans: pypto.SymbolicScalar = sum(self.spans(row, which) for which in merged)
                 for _ in pypto.loop(spans.min(1)):
-                    with own_task():
-                        self._finish(row, spans)
+                    for offset in range(self.heads.together):
+                        with own_task():
+                            self._finish(row + offset, spans)

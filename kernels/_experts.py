@@ -168,6 +168,14 @@ def tile_for(shape: list[int], arrays: int = 1) -> None:
     pypto.set_vec_tile_shapes(min(shape[0], rows, 128), columns)
 
 
+def cube_tile(depth: int, itemsize: int) -> tuple[int, int]:
+    """How much of the depth `tiled_matmul` multiplies at once, and the most columns of a task."""
+    k = min(depth, DEPTH_BYTES // itemsize)
+    while depth > k * _MOST_DEPTH_TILES:
+        k *= 2
+    return k, min(COLUMNS, _OPERAND_BYTES // (k * itemsize) // 16 * 16)
+
+
 def tiled_matmul(
     left: pypto.Tensor,
     right: pypto.Tensor,
@@ -175,21 +183,14 @@ def tiled_matmul(
     *,
     a_trans: bool = False,
     b_trans: bool = False,
-    one_task: bool = False,
 ) -> pypto.Tensor:
     """``pypto.matmul``, in tiles that fit a cube core and keep its task's operations few."""
     rows, depth = left.shape[::-1] if a_trans else left.shape
     itemsize = 4 if left.dtype == FP32 else 2
-    k = min(depth, DEPTH_BYTES // itemsize)
-    while depth > k * _MOST_DEPTH_TILES:
-        k *= 2
-    fitting = _OPERAND_BYTES // (k * itemsize) // 16 * 16
-    m = min(aligned(rows), 128, fitting)
-    columns = right.shape[0 if b_trans else 1]
-    n = min(columns, COLUMNS, fitting)
-    block = -(-columns // n) * n if one_task else n
-    loaded = k * min(-(-depth // k), LOAD_BYTES // ((m + block) * k * itemsize))
-    pypto.set_cube_tile_shapes([m, m], [k, loaded], [n, block])
+    k, columns = cube_tile(depth, itemsize)
+    m, n = min(aligned(rows), 128, columns), min(right.shape[0 if b_trans else 1], columns)
+    loaded = k * min(-(-depth // k), LOAD_BYTES // ((m + n) * k * itemsize))
+    pypto.set_cube_tile_shapes([m, m], [k, loaded], [n, n])
     return pypto.matmul(left, right, dtype, a_trans=a_trans, b_trans=b_trans)
 
 

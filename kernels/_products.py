@@ -351,7 +351,8 @@ class Layer:
             room = staged(pypto.view(self.words, loaded, [first, 0], valid_shape=shape))
             right = _corner(room, shape, shape, step)
         else:
-            right = pypto.view(self.words, shape, [first, 0])
+            # Left to derive the valid shape, PyPTO would compile each cube task by itself.
+            right = pypto.view(self.words, shape, [first, 0], valid_shape=shape)
         if product.quantize_input:
             dtype = pypto.DT_INT32
             factors = [tokens.rounded()[1], pypto.view(self.scale, [1, count], [0, first])]

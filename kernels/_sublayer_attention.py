@@ -5,7 +5,7 @@ Each token attends by itself, as in decoding, once the keys of all of them are i
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pypto
@@ -20,7 +20,7 @@ from pypto_ops.kernels._attention import (
     unexpanded,
 )
 from pypto_ops.kernels._blocks import Stage
-from pypto_ops.kernels._common import as_rows, barrier, check_size, excess
+from pypto_ops.kernels._common import as_rows, barrier, check_size, excess, largest_divisor
 from pypto_ops.kernels._decoding import MOST_ROWS, HeadSpec, Split, scratch
 from pypto_ops.kernels._entries import Argument
 from pypto_ops.kernels._products import Product
@@ -28,6 +28,9 @@ from pypto_ops.kernels._sublayers import Bound, Host, Sublayer, Tensors, layers_
 from pypto_ops.kernels.qkv_block import Heads, cache_layout, write_heads
 from pypto_ops.ops._attention_reference import scale_or_default
 from pypto_ops.ops._layers import HEAD_NORMS, QKV, Layer
+
+# The most key heads in a loop step, if there are several tokens. Each is compiled by itself.
+HEADS_PER_STEP = 4
 
 _CACHES = "key_cache", "value_cache"
 # Where the tokens' keys and values are written.
@@ -245,6 +248,8 @@ def attention(host: Host, layer: Layer) -> Bound[Sublayer]:
 
     query = arguments["query"].tensor.view(host.rows, -1, 1, size)
     spec = HeadSpec.of(query, key_heads, size, scale_or_default(query, at.scale))
+    if host.rows > 1:
+        spec = replace(spec, together=largest_divisor(key_heads, HEADS_PER_STEP))
     sublayer: _Attention
     if at.is_paged:
         layout = paged_attention.Layout(spec, key_heads, cache.shape[1])

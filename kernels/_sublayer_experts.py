@@ -21,11 +21,11 @@ from pypto_ops.kernels._common import (
     TaskChain,
     cast_to,
     keep_cube_tasks_apart,
-    power_of_two_within,
 )
 from pypto_ops.kernels._experts import (
     CUBE_ROWS,
     MoeLayer,
+    cube_tile,
     tiled_matmul,
     view_rows,
     weighted_sum,
@@ -35,10 +35,6 @@ from pypto_ops.kernels._sublayer_mlp import NORM, Mlp, mlp
 from pypto_ops.kernels._sublayers import Bound, Host, Sublayer, Tensors, layers_in, vectors
 from pypto_ops.kernels.moe_route import Routing
 from pypto_ops.ops._layers import EXPERTS, Layer
-
-# The most bytes and rows of a piece.
-PIECE_BYTES = 2 << 20
-PIECE_ROWS = 1024
 
 
 class _Piece(NamedTuple):
@@ -69,7 +65,7 @@ class _Token:
         first = self.table[self.index, piece.number * self.top_k + slot]
         # A valid shape that PyPTO derived from the entry would make one of its passes fail.
         rows = view_rows(matrix, first, piece.rows, piece.rows)
-        return tiled_matmul(x, rows, FP32, b_trans=True, one_task=True)
+        return tiled_matmul(x, rows, FP32, b_trans=True)
 
 
 @dataclass(frozen=True)
@@ -92,8 +88,8 @@ class _Experts(Sublayer):
         (hidden, inner), numbers = (self.layer.hidden, self.layer.inner), itertools.count()
 
         def cut(start: int, features: int, size: int) -> Iterator[_Piece]:
-            most = power_of_two_within(PIECE_BYTES // (size * pypto.bytes_of(self.layer.dtype)))
-            step = even_step(features, min(max(most, CUBE_ROWS), PIECE_ROWS), CUBE_ROWS)
+            _, most = cube_tile(size, pypto.bytes_of(self.layer.dtype))
+            step = even_step(features, most, CUBE_ROWS)
             for first in range(0, features, step):
                 yield _Piece(next(numbers), start + first, min(step, features - first))
 

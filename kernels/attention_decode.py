@@ -85,6 +85,7 @@ class Slices(Decoder):
         return [staged(each) for each, _ in self._windows(row, start, keys, span)]
 
     def _passes_the_end(self, row: pypto.SymInt, split: Split) -> pypto.SymbolicScalar:
+        row = row + self.heads.step_rows[-1]
         key, value = (rows.shape[0] - self._first_key(rows, row) for rows in (self.key, self.value))
         return 1 - exceeds(key.min(value) + self.spare, split.keys - 1)
 
@@ -127,7 +128,8 @@ def steps_in_flight(heads: HeadSpec) -> int:
     splits = splits_for(heads)
     staged_keys = splits[-1 if is_ragged(heads.size, heads.value_size) else 1].keys
     scores = 8 * FEW_ROWS * splits[-1].keys
-    return steps_within_workspace(scores + (2 * staged_keys + FEW_ROWS) * heads.key_bytes)
+    product_bytes = scores + (2 * staged_keys + FEW_ROWS) * heads.key_bytes
+    return steps_within_workspace(heads.together * product_bytes)
 
 
 @functools.cache

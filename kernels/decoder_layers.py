@@ -13,6 +13,7 @@ from typing import Any
 import pypto
 import torch
 
+from pypto_ops.core.op import tensors_in
 from pypto_ops.kernels._common import as_rows, barrier, jit_options, no_combine_axis
 from pypto_ops.kernels._entries import Argument, Parameter, entry
 from pypto_ops.kernels._sublayer_attention import attention
@@ -84,7 +85,7 @@ def decoder_layers(
 ) -> torch.Tensor:
     host, layers = Host(x, Settings.of(*rest)), layers_of(weights, names, caches)
     # Once a cache is written no fallback is right, so all that can refuse comes first.
-    check_formats([*weights, *caches])
+    check_formats(tensors_in([*weights, *caches, *rest]))
     calls, remaining = [], iter(layers)
     for size in group_sizes(len(layers)):
         out = x.new_empty(x.shape)

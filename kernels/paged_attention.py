@@ -71,7 +71,7 @@ class Layout:
 
     @property
     def decoding_steps_in_flight(self) -> int:
-        keys = aligned(self.splits[-1].keys, itemsize=1)
+        keys = self.heads.together * aligned(self.splits[-1].keys, itemsize=1)
         return steps_within_workspace(keys * (2 * self.heads.key_bytes + 8 * self.heads.rows))
 
 
@@ -192,7 +192,8 @@ class Pages(Decoder):
     def attend_all(self, row: pypto.SymInt) -> None:
         super().attend_all(row)
         for _ in pypto.loop(1 - self.length(row).min(1)):
-            fill(self.out, row, self.heads.rows, 0.0)
+            for offset in self.heads.step_rows:
+                fill(self.out, row + offset, self.heads.rows, 0.0)
 
     def run(self) -> None:
         super().run()

@@ -38,10 +38,13 @@ def attention(
     return weights | {name: make(size) for name in HEAD_NORMS if normed}
 
 
-def delta(make: Maker, x: Tensor, heads: tuple[int, int], sizes: tuple[int, int]) -> Layer:
-    weights = delta_block.make_arguments(make, x, heads, sizes)
+def delta(
+    make: Maker, x: Tensor, heads: tuple[int, int], sizes: tuple[int, int],
+    projection: MakeProjection = blocks.make_plain,
+) -> Layer:  # fmt: skip
+    weights = delta_block.make_arguments(make, x, heads, sizes, projection)
     _, *caches = (weights.pop(name) for name in ("x", "conv_state", "state"))
-    out = blocks.make_plain(make, x.shape[2], heads[1] * sizes[1])
+    out = projection(make, x.shape[2], heads[1] * sizes[1])
     return Layer(weights | blocks.named("out_", out), caches)
 
 
