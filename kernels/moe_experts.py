@@ -41,6 +41,17 @@ def _chosen(layer: MoeLayer, words: pypto.Tensor, token: pypto.SymInt) -> list[p
     return [words[token, 2 * slot].max(0).min(layer.count - 1) for slot in range(layer.top_k)]
 
 
+def _results(
+    layer: MoeLayer,
+    row: pypto.Tensor,
+    chosen: list[pypto.SymInt],
+    gate_up: pypto.Tensor,
+    down: pypto.Tensor,
+) -> list[pypto.Tensor]:
+    """A comprehension in an entry cannot see the names outside it."""
+    return [layer.mlp(row, gate_up, down, expert, FP32) for expert in chosen]
+
+
 @functools.cache
 def _few_kernel(layer: MoeLayer, weights_dtype: pypto.DataType) -> Kernel:
     dtype, hidden, inner, top_k = layer.dtype, layer.hidden, layer.inner, layer.top_k
@@ -61,8 +72,7 @@ def _few_kernel(layer: MoeLayer, weights_dtype: pypto.DataType) -> Kernel:
         for token in pypto.loop(x.shape[0]):
             row = staged(view_rows(x, token, 1, _experts.CUBE_ROWS))
             shares, chosen = _shares(layer, experts, weights, token), _chosen(layer, words, token)
-            results = [layer.mlp(row, gate_up, down, expert, FP32) for expert in chosen]
-            total = _experts.weighted_sum(results, shares)
+            total = _experts.weighted_sum(_results(layer, row, chosen, gate_up, down), shares)
             pypto.assemble(cast_to(total, dtype), [token, 0], out)
 
     return moe_few_kernel
