@@ -24,6 +24,7 @@ class Snapshot {
     PyObject *object, *dict;  // A dict is both.
     pybind11::object type;
     Py_ssize_t size;
+    mutable uint64_t version;  // Of the dict, when its items were last found unchanged.
   };
   struct Item {
     PyObject *key, *value;

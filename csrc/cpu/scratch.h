@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "cpu/thread_memory.h"
 #include "cpu/vec.h"
 #include "cpu/view.h"
 
@@ -33,16 +34,19 @@ class Scratch : public View<A> {
  public:
   Scratch(int64_t rows, int64_t columns)
       : View<A>{nullptr, (divide_up(columns, kLine) | 1) * kLine},
-        memory_(new A[rows * this->pitch + kLine]) {
-    this->data =
-        reinterpret_cast<A*>(round_up(reinterpret_cast<intptr_t>(memory_.get()), kLineBytes));
+        bytes_((rows * this->pitch + kLine) * sizeof(A)),
+        memory_(take_memory(bytes_)) {
+    this->data = reinterpret_cast<A*>(round_up(reinterpret_cast<intptr_t>(memory_), kLineBytes));
   }
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { give_back_memory(memory_, bytes_); }
 
   void clear(int64_t rows) const { std::fill_n(this->data, rows * this->pitch, A{}); }
 
  private:
   static constexpr int64_t kLine = kLineBytes / sizeof(A);
-  std::unique_ptr<A[]> memory_;
+  const size_t bytes_;
+  void* const memory_;
 };
 
 template <class A>

@@ -2,6 +2,9 @@
 #include <ATen/EmptyTensor.h>
 #include <sys/mman.h>
 
+#include <memory_resource>
+
+#include "cpu/thread_memory.h"
 #include "ops/common.h"
 
 namespace pypto_ops {
@@ -13,7 +16,20 @@ std::pair<uintptr_t, uintptr_t> byte_range(const Tensor& tensor) {
                                                           tensor.element_size())};
 }
 
+// Larger blocks go straight to malloc and back, so a thread keeps little.
+thread_local std::pmr::unsynchronized_pool_resource pool({.max_blocks_per_chunk = 4,
+                                                          .largest_required_pool_block = 64 << 10},
+                                                         std::pmr::new_delete_resource());
+
 }  // namespace
+
+void* cpu::take_memory(size_t bytes) {
+  return pool.allocate(bytes);
+}
+
+void cpu::give_back_memory(void* memory, size_t bytes) {
+  pool.deallocate(memory, bytes);
+}
 
 at::DimVector with_last_size(const Tensor& tensor, int64_t size) {
   at::DimVector shape(tensor.sizes());

@@ -21,8 +21,8 @@ bool has_few_rows(const Product& product) {
 // The streams of weights that need no scales. Other sources have the same members.
 template <class W, class T>
 struct PlainSource {
-  // Bytes. Zen 3, which has AVX2, reads fastest at the short distance, and Zen 5 at the long one.
-  static constexpr int64_t kAhead = kIsa == Isa::avx512 ? 1024 : 256;
+  // Bytes. Zen 3, which has AVX2, reads fastest at the shorter distance, and Zen 5 at the longer.
+  static constexpr int64_t kAhead = kIsa == Isa::avx512 ? 512 : 256;
 
   Rows weights;
 

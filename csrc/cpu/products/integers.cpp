@@ -36,7 +36,7 @@ class IntegerOperands {
         first_row(rows.begin),
         padded(round_up(product.depth, kPerRegister<Word>)),
         wide(1, padded),
-        roundings(new Rounding[rows.size()]) {}
+        roundings(1, rows.size()) {}
 
   void read_x(Word* to, int64_t row) const {
     const float* const x = wide[0];
@@ -55,7 +55,7 @@ class IntegerOperands {
     }
     int32_t total = 0;
     for (int lane = 0; lane < L; ++lane) total += totals[lane];
-    roundings[row - first_row] = {step, kDots ? uint32_t(total) * kInt8Offset : 0};
+    roundings[0][row - first_row] = {step, kDots ? uint32_t(total) * kInt8Offset : 0};
   }
 
   void read_weight(Word* to, int64_t feature, Range depth) const {
@@ -75,7 +75,7 @@ class IntegerOperands {
     }
     const View<float> scaled{reinterpret_cast<float*>(sums.data), sums.pitch};
     for (int64_t row = 0; row < rows.size(); ++row) {
-      const auto [step, excess] = roundings[rows.begin + row - first_row];
+      const auto [step, excess] = roundings[0][rows.begin + row - first_row];
       for (int64_t i = 0; i < features.size(); i += L) {
         const I32 sum = I32(U32(load(sums[row] + i)) - excess);
         store(scaled[row] + i, __builtin_convertvector(sum, F32) * step * load(scales + i));
@@ -93,7 +93,7 @@ class IntegerOperands {
   const Product& product;
   const int64_t first_row, padded;
   const Zeros<float> wide;
-  const std::unique_ptr<Rounding[]> roundings;
+  const Scratch<Rounding> roundings;
 };
 
 }  // namespace
