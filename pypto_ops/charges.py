@@ -1,7 +1,6 @@
 """What a card is assumed to charge beyond the cycles of PyPTO's cost model.
 
-None of these figures was measured by this project. docs/cost-model.md derives each from its source,
-and on a card `selftest` measures them.
+None of these figures was measured by this project. On a card, `selftest` measures them.
 """
 
 from collections import Counter
@@ -9,25 +8,32 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 CYCLES_PER_US = 1800
-# The cost model's cycles for a launch of one small task, in one step.
 LEAST_CYCLES = 6503
-
-# That launch on a card. A PyPTO ReLU takes 49.5 to 52.5 on a 910B until its size begins to count:
-# BobbyWeng/cannbot-ascendc-vs-pypto, operators/relu/reports/final/final_comparison.md.
 SMALLEST_LAUNCH_US = 50.0
-# For the scheduler to set up a loop step. The vendor's test of that has 132 steps, and notes 172 to
-# 196 for them: hicann/pypto, python/tests/st/test_ctrl_cpu_perf.py.
 STEP_US = 1.4
-# An ATen op of any small size, with the host's part. torch's relu, mul and add take 9 to 10.1:
-# BobbyWeng/cannbot-ascendc-vs-pypto, reports/final/final_comparison.md.
+LAUNCH_US = SMALLEST_LAUNCH_US - LEAST_CYCLES / CYCLES_PER_US - STEP_US
 SMALLEST_ATEN_US = 10.0
-# 24 cores each move 32 bytes of device memory a cycle: lib/configs/A2A3.ini in PyPTO 0.2.0.
 BYTES_PER_US = 24.0 * 32 * CYCLES_PER_US
-# The best 16-bit product in hicann/pypto, docs/zh/tutorials/debug/matmul_performance_guide.md.
 FLOPS_PER_US = 290e6
 
-# What is left of the smallest launch once its cycles and its step are paid for.
-LAUNCH_US = SMALLEST_LAUNCH_US - LEAST_CYCLES / CYCLES_PER_US - STEP_US
+# docs/cost-model.md shows these too. The repositories are on GitHub.
+SOURCES = {
+    "CYCLES_PER_US": "The clock of PyPTO's cost model.",
+    "LEAST_CYCLES": "That model's cycles for a launch of one small task, in one step.",
+    "SMALLEST_LAUNCH_US": "Such a launch on a card. A PyPTO ReLU takes 49.5 to 52.5 µs on a 910B "
+    "until its size begins to count: `operators/relu/reports/final/final_comparison.md` in "
+    "`BobbyWeng/cannbot-ascendc-vs-pypto`.",
+    "STEP_US": "The vendor's test of the scheduler has 132 steps, and notes 172 to 196 µs for "
+    "them, or 206 to 217 in another version: `python/tests/st/test_ctrl_cpu_perf.py` in "
+    "`hicann/pypto`.",
+    "LAUNCH_US": "What is left of the smallest launch once its cycles and its step are paid for.",
+    "SMALLEST_ATEN_US": "torch's `relu`, `mul` and `add` take 9 to 10.1 µs on a 910B: "
+    "`reports/final/final_comparison.md` in `BobbyWeng/cannbot-ascendc-vs-pypto`.",
+    "BYTES_PER_US": "24 cores each move 32 bytes of device memory a cycle: `lib/configs/A2A3.ini` "
+    "in PyPTO 0.2.0.",
+    "FLOPS_PER_US": "The best 16-bit product in "
+    "`docs/zh/tutorials/debug/matmul_performance_guide.md` of `hicann/pypto`.",
+}
 
 
 class AtenOp(NamedTuple):

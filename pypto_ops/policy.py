@@ -1,55 +1,136 @@
 """Which ops run on an NPU unasked. `patch` and the compile backend both ask here.
 
-An op is a default where it replaces several launches. Whoever names it gets it everywhere.
+An op is a default at the sizes where it beats the code that it replaces, after a card's charges.
+`npu_wins` has those sizes. Whoever names an op gets it everywhere, and so does the CPU.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-# From this many keys on, decoding beats separate launches on the cost model.
-LONG_DECODING_KEYS = 8192
+from pypto_ops import npu_wins
+from pypto_ops.ops._layers import Layer
 
-_ONE_LAUNCH = "it is already one launch on the NPU"
+# Forms of an op that have limits of their own.
+PACKED, DELTA_STEP = "attention on documents", "gated_delta_rule on one token"
+# Stands for an op in a formula with too few launches to lose, such as a norm without a weight.
+SHORT = "a short formula"
+# Sinkhorn's limits hold from so many rounds on. With fewer, stock has too few launches to lose.
+FEWEST_SINKHORN_ROUNDS = 4
+# Our attention takes no less time for a shorter document.
+_SHORTEST_DOCUMENT = 512
+# A key with more features than the modelled layers have counts as several.
+_KEY_FEATURES = 1024
+
+NEVER = "it is slower than stock on the NPU's cost model"
+NOT_AT_THIS_SIZE = "at this size it is slower than stock on the NPU's cost model"
+
+# `patch` uses these at every size. The first launches nothing, and the others save memory, which
+# the user has asked for with a quantised model or with `fused_loss`.
+_ALWAYS = "growing_cache", "quantized_linear", "linear_cross_entropy"
 
 
-def why_off_on_npu(
-    op: str,
-    *,
-    rows: int = 1,
-    keys: int = 0,
-    trains: bool = False,
-    is_packed: bool = False,
-    is_plain: bool = True,
-    layers: int = 1,
-    launches: int | None = None,
-) -> str | None:
+class Work(NamedTuple):
+    """What has limits of its own in `npu_wins.OPS`."""
+
+    op: str
+    trains: bool = False
+    is_fp32: bool = False
+
+
+class LayerSize(NamedTuple):
+    """A decoder layer's tokens, its weights in MiB, and the keys of its longest sequence."""
+
+    rows: int
+    weights: int
+    keys: int
+
+    def is_within(self, limit: Sequence[int]) -> bool:
+        return all(own <= most for own, most in zip(self, limit, strict=True))
+
+
+def _holds(claim: Any) -> bool:
+    """A size that varies in a traced graph gets no guard, so a limit must hold for any value."""
+    if not (torch.compiler.is_compiling() or isinstance(claim, torch.SymBool)):
+        return bool(claim)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(claim)
+
+
+def why_off_on_npu(op: str, size: int, dtype: torch.dtype, trains: bool) -> str | None:
     """Return why `op` is not a default for this work, or None if it is.
 
-    Args:
-        rows: a block's tokens, or attention's queries in each sequence.
-        keys: attention's keys in each sequence.
-        trains: whether gradients are recorded.
-        is_packed: whether a row holds several documents, for which the vendor needs a square mask.
-        is_plain: whether a block is part of an attention layer whose weights are not quantised.
-        layers: how many decoder layers one call of the blocks would run.
-        launches: how many the op would replace, if the caller has counted them.
+    `size` counts the elements of its first operand, unless docs/npu-defaults.md says otherwise. An
+    op that was modelled in only one dtype has those limits in all.
     """
-    match op:
-        case "linear" | "filter_logits":
-            return _ONE_LAUNCH
-        case "attention":
-            decodes_long = not trains and rows == 1 and keys >= LONG_DECODING_KEYS
-            return None if is_packed or decodes_long else _ONE_LAUNCH
-        case "growing_cache":
-            return "only our attention reads a growing cache in place"
-        case "blocks":
-            return (
-                None if rows == 1 and is_plain else "the single ops are as fast for this many rows"
-            )
-    return _ONE_LAUNCH if launches == 1 else None
+    is_fp32, wins = dtype == torch.float32, npu_wins.OPS
+    ranges = wins.get((op, trains, is_fp32), wins.get((op, trains, not is_fp32), ()))
+    for least, most in ranges:
+        if (least is None or _holds(size >= least)) and (most is None or _holds(size <= most)):
+            return None
+    return NOT_AT_THIS_SIZE if ranges else NEVER
 
 
-def uses(op: str, x: Tensor, is_named: bool, **work: Any) -> bool:
-    """Tell whether a patched model runs `op` on `x`. On the CPU every op is a default."""
-    return is_named or x.is_cpu or why_off_on_npu(op, **work) is None
+def uses(op: str, x: Tensor, is_named: bool, size: int | None = None) -> bool:
+    """Tell whether a patched model runs `op` on `x`."""
+    if is_named or x.is_cpu:
+        return True
+    trains = x.requires_grad and torch.is_grad_enabled()
+    return why_off_on_npu(op, x.numel() if size is None else size, x.dtype, trains) is None
+
+
+def uses_delta_rule(values: Tensor, is_named: bool) -> bool:
+    """Stock takes a sequence's chunks in turn and all sequences at once, so length is ignored."""
+    batch, tokens, heads, size = values.shape
+    op = DELTA_STEP if _holds(tokens == 1) else "gated_delta_rule"
+    return uses(op, values, is_named, batch * heads * size)
+
+
+def is_ever_on_npu(op: str) -> bool:
+    """Tell whether one of `patch`'s names is a default at any size."""
+    if op == "blocks":
+        return any(npu_wins.LAYERS.values())
+    return op in _ALWAYS or any(npu_wins.OPS[work] for work in npu_wins.OPS if work[0] == op)
+
+
+def packed_size(offsets: Tensor) -> int:
+    """Return how many times as many scores the square masks of a batch have as its documents."""
+    lengths = offsets.diff()
+    ours = lengths[lengths > 0].clamp(min=_SHORTEST_DOCUMENT).square().sum()
+    return int(offsets[:, -1].square().sum() // ours.clamp(min=1))
+
+
+def uses_on_documents(x: Tensor, offsets: Tensor, is_named: bool) -> bool:
+    """Tell whether a packed batch with these embeddings runs on `attention`.
+
+    Frozen embeddings say nothing of the layers' gradients, and traced code cannot read `offsets`.
+    """
+    if is_named or x.is_cpu or torch.compiler.is_compiling():
+        return is_named or x.is_cpu
+    return why_off_on_npu(PACKED, packed_size(offsets), x.dtype, torch.is_grad_enabled()) is None
+
+
+def kind_of(layer: Layer) -> tuple[str, bool]:
+    """Return the layer's key in `npu_wins.LAYERS`: its parts, and whether it is quantised."""
+    parts = ("attention" if layer.attends else "delta rule") + ", experts" * layer.has_experts
+    return parts, "out_scale" in layer.weights
+
+
+def size_of(layer: Layer, rows: int, keys: int) -> LayerSize:
+    weights = -(-sum(weight.nbytes for weight in layer.weights.values()) // 2**20)
+    widths = -(-len(layer.weights["k_weight"]) // _KEY_FEATURES) if layer.attends else 0
+    return LayerSize(rows, weights, keys * widths)
+
+
+def layer_wins(kind: tuple[str, bool], size: LayerSize) -> bool:
+    """Quantised weights slow a layer's parts more than the op, so the plain limits hold too."""
+    limits = *npu_wins.LAYERS.get(kind, ()), *npu_wins.LAYERS.get((kind[0], False), ())
+    return any(size.is_within(limit) for limit in limits)
+
+
+def layers_win(layers: Sequence[Layer], rows: int, keys: int) -> bool:
+    """Tell whether `decoder_layers` is a default on an NPU for all these layers."""
+    return all(layer_wins(kind_of(layer), size_of(layer, rows, keys)) for layer in layers)

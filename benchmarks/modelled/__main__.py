@@ -1,4 +1,4 @@
-"""Model the kernels, record their cycles, and rewrite the manual's tables of them."""
+"""Model the kernels, record their counts, and rewrite the manual's tables and an NPU's defaults."""
 
 import argparse
 
@@ -11,8 +11,7 @@ def record(topic: str, match: str) -> None:
     for case in records.case_file(topic).CASES:
         if match in case.name:
             recorded[case.name] = records.measure(case)
-            for rows in report.rows, report.charged_rows:
-                print(*rows(case, recorded[case.name]), sep="\n", flush=True)
+            print(*report.rows(case, recorded[case.name]), sep="\n", flush=True)
             records.save(topic, recorded)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks.modelled.harness import Case, OpByOp, Published, Sweep, tensor
+from pypto_ops.charges import Bill
 from pypto_ops.kernels import attention, attention_backward, attention_decode
 from pypto_ops.kernels._decoding import MOST_SPANS, Split
 from pypto_ops.kernels._prefill import PrefillBlock
@@ -93,8 +94,8 @@ class Separate:
     name: str = "separate calls"
     at_most: float = 1.15
 
-    def cycles(self, case: Case) -> int:
-        return self.documents * self.each.cycles()
+    def bill(self, case: Case) -> Bill:
+        return sum([self.each.bill()] * self.documents, Bill())
 
 
 def packed(each: Case, arguments: Callable[[int], Sequence[Any]], documents: int = 2) -> Case:

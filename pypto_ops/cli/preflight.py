@@ -7,8 +7,9 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
+from pypto_ops import charges
 from pypto_ops.cli import progress, startup
-from pypto_ops.preflight.results import Findings, Phase
+from pypto_ops.preflight.results import Comparison, Findings, Phase, Work
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -75,6 +76,7 @@ def _lines(found: Findings) -> Iterator[str]:
     yield "Counts are for all layers. Cycles are modelled, not measured, and leave out ATen's ops."
     for phase in found.phases:
         yield from _table(phase)
+    yield from _times(found.times) if found.times else ()
     notes = [
         f"patch skipped {s.op} in {s.modules} of the modules: {s.reason}" for s in found.skipped
     ]
@@ -101,6 +103,33 @@ def _table(phase: Phase) -> Iterator[str]:
         strict=True,
     )
     yield _row("  total", *(None if None in column else sum(column) for column in columns))
+
+
+def _times(times: list[Comparison]) -> Iterator[str]:
+    yield "\n" + _row("modelled time, not measured", "steps", "launches", "ATen ops", "modelled µs")
+    for each in times:
+        yield f"  {each.phase}"
+        yield _work("stock", each.stock)
+        ours, stock = (work and work.modelled_microseconds for work in (each.patched, each.stock))
+        yield _work("patched", each.patched) + (
+            f"  {ours / stock:.2f} of stock" if ours and stock else ""
+        )
+    yield textwrap.fill(
+        f"A launch is charged {charges.LAUNCH_US:.0f} µs, {charges.STEP_US} µs for each step of "
+        "its scheduler, and its cycles. Each of ATen's ops "
+        f"takes the longest of {charges.SMALLEST_ATEN_US:.0f} µs, its bytes at "
+        f"{charges.BYTES_PER_US / 1e6:.2f} TB/s and its products at "
+        f"{charges.FLOPS_PER_US / 1e6:.0f} TFLOP/s. These figures are assumed; on a card, selftest "
+        "measures them.",
+        width=100,
+    )
+
+
+def _work(name: str, work: Work | None) -> str:
+    if work is None:
+        return _row(f"    {name}", *[None] * 4)
+    total = None if work.modelled_microseconds is None else round(work.modelled_microseconds)
+    return _row(f"    {name}", work.steps, work.launches, work.aten_ops, total)
 
 
 def _row(name: str, *cells: int | str | None) -> str:

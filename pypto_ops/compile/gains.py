@@ -69,13 +69,17 @@ def _linear(proposal: Proposal) -> str | None:
     return None
 
 
-def _block(proposal: Proposal) -> str | None:
-    x, _, weight, *_ = _arguments(proposal)
+def _block_anywhere(proposal: Proposal) -> str | None:
     if _trains(proposal):
         return _NO_BACKWARD
-    if _count(x.shape[:-1]) > _MOST_BLOCK_ROWS:
-        return "the single ops are as fast for this many rows"
-    return _TOO_SMALL if _count(weight.shape) < _SMALLEST_WEIGHT else None
+    has_many_rows = _count(_arguments(proposal)[0].shape[:-1]) > _MOST_BLOCK_ROWS
+    return "the single ops are as fast for this many rows" if has_many_rows else None
+
+
+def _block(proposal: Proposal) -> str | None:
+    weight = _arguments(proposal)[2]
+    is_small = _count(weight.shape) < _SMALLEST_WEIGHT
+    return _block_anywhere(proposal) or (_TOO_SMALL if is_small else None)
 
 
 def _masked_fill(proposal: Proposal) -> str | None:
@@ -145,19 +149,25 @@ _ON_THE_CPU: dict[str, Callable[[Proposal], str | None]] = {
 }
 
 
+def _is_short(op: str, proposal: Proposal) -> bool:
+    if op == "sinkhorn":
+        return bool(_arguments(proposal)[1] < policy.FEWEST_SINKHORN_ROUNDS)
+    return op == "rms_norm" and (_arguments(proposal)[1] is None or len(proposal.steps) == 1)
+
+
 def _on_the_npu(op: str, proposal: Proposal) -> str | None:
     """The library's one policy decides, once the op can do the work at all."""
-    first, second, *_ = _arguments(proposal)
-    if (op in _BLOCKS or op == "causal_conv1d_update") and _trains(proposal):
-        return _NO_BACKWARD
+    arguments, trains = _arguments(proposal), _trains(proposal)
+    first, size = arguments[0], arguments[0].numel()
     if op in _BLOCKS:
-        return policy.why_off_on_npu("blocks", rows=_count(first.shape[:-1]))
-    if op == "attention":
-        rows, keys = hint_of(first.shape[-2]), hint_of(second.shape[-2])
-        return policy.why_off_on_npu(op, rows=rows, keys=keys, trains=_trains(proposal))
-    if op == "linear_cross_entropy":
-        return _loss(proposal)
-    return policy.why_off_on_npu(op, launches=len(proposal.steps))
+        if why := _block_anywhere(proposal):
+            return why
+        size *= arguments[2].shape[0]
+    elif op == "attention":
+        size = arguments[1].numel()
+    elif _is_short(op, proposal):
+        op = policy.SHORT
+    return policy.why_off_on_npu(op, size, first.dtype, trains)
 
 
 def why_slower(op: str, proposal: Proposal) -> str | None:

@@ -112,6 +112,8 @@ class Formula:
     settings: Function | None = None
     # The parameters' names, if `maths` takes `*operands`.
     names: tuple[str, ...] | None = None
+    # Whether `maths` has fewer launches than the code against which an NPU's defaults were found.
+    is_short: bool = False
 
     @cached_property
     def pattern(self) -> Pattern:

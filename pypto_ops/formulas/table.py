@@ -128,6 +128,7 @@ BUILT_IN_RMS_NORM = Formula(
         x, w, 2**-23 if eps is None else eps, "cast_last"
     ),
     _is_built_in,
+    is_short=True,
 )
 
 
@@ -237,12 +238,14 @@ FORMULAS = [
         s.unit,
         lambda x, eps: ops.rms_norm.default(x, None, eps, "cast_first"),
         lambda x, eps: takes(x) and x.dim() > 0 and is_size(eps),
+        is_short=True,
     ),
     Formula(
         "rms_norm",
         lambda x, eps: s.scaled(x, s.wide(x), eps),
         lambda x, eps: ops.rms_norm.default(x, None, eps, "cast_first"),
         lambda x, eps: takes(x) and x.dtype == torch.float32 and x.dim() > 0 and is_size(eps),
+        is_short=True,
     ),
     BUILT_IN_RMS_NORM,
     *_ropes(s.halves, False),

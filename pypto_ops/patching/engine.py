@@ -74,7 +74,7 @@ def _report(model: nn.Module, options: Options) -> Report:
     for name, module in _layers(model).items():
         is_on_npu = any(weight.device.type == "npu" for weight in module.parameters())
         for op, why in reasons.outcomes(name, everything, choice).items():
-            if options.any_device or not (is_on_npu and policy.why_off_on_npu(op)):
+            if options.any_device or not is_on_npu or policy.is_ever_on_npu(op):
                 entries.append(Entry(name, op.rpartition("::")[2], why))
     for op in (op for op in options.ops if op == loss.OP or custom.op_of(op)):
         if all(entry.op != op.rpartition("::")[2] for entry in entries):
@@ -94,10 +94,10 @@ def patch(
     """Make this instance of a model run on the library's ops, and report what changed.
 
     `ops` is a name, an op from `define_op`, "all", or a list of these, and replaces any earlier
-    choice. The default is every op on the CPU, and on an NPU those that should save launches. With
-    `strict`, a layer that would be skipped raises RuntimeError, and the model stays as it was. With
-    `fused_loss`, a model in training mode that is given labels computes its loss without logits,
-    and returns None for them.
+    choice. The default is every op on the CPU, and on an NPU each at the sizes where it is modelled
+    to win. With `strict`, a layer that would be skipped raises RuntimeError, and the model stays as
+    it was. With `fused_loss`, a model in training mode that is given labels computes its loss
+    without logits, and returns None for them.
     """
     options = _options(ops)
     if fused_loss:

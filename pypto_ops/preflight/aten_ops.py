@@ -61,6 +61,8 @@ def _flops(op: Any, args: Any, kwargs: Any, results: Any) -> int:
         return 2 * _attention_flops(args[0], args[1], len(args) > 4 and args[4])
     if op is _ATTENTION_BACKWARD:
         return 5 * _attention_flops(args[1], args[2], args[7])
+    if op is aten.convolution_backward:  # torch's count overlooks the groups.
+        return int(2 * args[0].numel() * args[2].shape[1:].numel() * sum(args[-1][:2]))
     return int(flop_registry[op](*args, **kwargs, out_val=results)) if op in flop_registry else 0
 
 
@@ -118,6 +120,10 @@ def _fused_attention(
     return _ATTENTION(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
 
 
+def _fused_silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return aten.silu_backward.grad_input(grad, x, grad_input=torch.empty_like(x))
+
+
 @contextlib.contextmanager
 def aten_ops() -> Iterator[Counter[AtenOp]]:
     """Counts this thread's ATen ops on the simulated NPU, and those of its backward passes.
@@ -126,4 +132,5 @@ def aten_ops() -> Iterator[Counter[AtenOp]]:
     """
     with torch.library._scoped_library("aten", "IMPL") as library, _Listing() as listing:
         library.impl("scaled_dot_product_attention", _fused_attention, "AutogradPrivateUse1")
+        library.impl("silu_backward", _fused_silu_backward, "AutogradPrivateUse1")
         yield listing.ops

@@ -7,10 +7,13 @@ from collections.abc import Container, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import NamedTuple
 
+from pypto_ops.charges import Bill
+from pypto_ops.npu.call import KernelCall
 from pypto_ops.preflight.tracing import Launch
 from pypto_ops.sim import _host_build
+from pypto_ops.sim._code import demands
 from pypto_ops.sim._errors import Refused
-from pypto_ops.sim._estimate import Rehearser, launch_cycles, task_cycles
+from pypto_ops.sim._estimate import Rehearser, Task, launch_cycles, task_cycles
 from pypto_ops.sim._program import Program, program_for
 
 # Each takes the memory of a compiler and of a runner.
@@ -18,9 +21,13 @@ _MOST_THREADS = 4
 
 
 class Verdict(NamedTuple):
-    cycles: int | None = None
+    bill: Bill | None = None
     fault: str | None = None
     untimed: str | None = None  # Why the cost model gave no cycles.
+
+
+def bill_of_launch(call: KernelCall, program: Program, tasks: list[Task]) -> Bill:
+    return Bill(1, launch_cycles(tasks, task_cycles(call, program)), demands(call).steps)
 
 
 def by_variant(launches: Iterable[Launch]) -> list[list[Launch]]:
@@ -33,7 +40,7 @@ def by_variant(launches: Iterable[Launch]) -> list[list[Launch]]:
 def check(
     variants: list[list[Launch]], timed: Container[Launch]
 ) -> Iterator[dict[Launch, Verdict]]:
-    """Yields the verdicts on each variant's launches. Only those that are `timed` get cycles."""
+    """Yields the verdicts on each variant's launches. Only those that are `timed` get a bill."""
     # A host that cannot build these is no fault of a kernel.
     _host_build.runner()
     _host_build.timer()
@@ -71,7 +78,7 @@ class _Checker(threading.local):
         if launch not in self._timed:
             return Verdict()
         try:
-            return Verdict(launch_cycles(tasks, task_cycles(launch.call, program)))
+            return Verdict(bill_of_launch(launch.call, program, tasks))
         except RuntimeError as error:  # A card runs what the cost model cannot.
             lacking = re.search(r"No pipe type .* opcode=(\w+)", str(error))
             reason = f"lacks {lacking[1]}" if lacking else "fails on its kernel"

@@ -24,6 +24,27 @@ class Phase:
 
 
 @dataclass
+class Work:
+    """All that a model has an NPU do in one phase. Nothing here is measured."""
+
+    # Of our kernels.
+    launches: int
+    aten_ops: int
+    modelled_aten_microseconds: float
+    # The scheduler's. This and the total are None if a launch has no cycles.
+    steps: int | None
+    modelled_microseconds: float | None
+
+
+@dataclass
+class Comparison:
+    phase: str
+    patched: Work
+    # None if the model raised an error there without `patch`.
+    stock: Work | None
+
+
+@dataclass
 class Fault:
     op: str
     kernel: str
@@ -56,6 +77,7 @@ class Findings:
     not_run: dict[str, str] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
     phases: list[Phase] = field(default_factory=list)
+    times: list[Comparison] = field(default_factory=list)
     variants: int = 0
     faults: list[Fault] = field(default_factory=list)
     # Why the cost model gave no cycles, by op.

@@ -7,7 +7,7 @@ from typing import Any
 
 from pypto_ops._extras import require
 from pypto_ops.patching.engine import patch
-from pypto_ops.preflight import checking
+from pypto_ops.preflight import checking, timing
 from pypto_ops.preflight.checking import Verdict
 from pypto_ops.preflight.model import BadModel, Model, build, read_config, read_sampling
 from pypto_ops.preflight.results import Fault, Findings, OpUse, Phase, Skip
@@ -19,8 +19,10 @@ from pypto_ops.sim._hollow import hollow
 Progress = Callable[[int, int, str], None]
 
 
-def survey(name: str, *, train: bool, all_ops: bool, progress: Progress) -> Findings:
-    """Raises `BadModel` if there is no model to check."""
+def survey(
+    name: str, *, train: bool = False, all_ops: bool = False, progress: Progress = lambda *_: None
+) -> Findings:
+    """Check a model's kernels, and model its times. Raises `BadModel` if there is no such model."""
     config = read_config(name)
     with hollow(), _quiet():
         try:
@@ -38,7 +40,10 @@ def survey(name: str, *, train: bool, all_ops: bool, progress: Progress) -> Find
             all_ops=all_ops,
             skipped=[Skip(*key, count) for key, count in skips.items()],
         )
-        phases = _trace(model, config, workloads(read_sampling(name), train), findings, progress)
+        chosen = workloads(read_sampling(name), train)
+        phases = _trace(model, config, chosen, findings, progress)
+        progress(0, 1, "the stock model")
+        stock = timing.trace_stock(config, chosen, findings.not_run)
     variants = checking.by_variant(_to_check(phases))
     untimed = OTHER_DECODING, OTHER_SIZES
     timed = {each for key in phases if key not in untimed for each in phases[key].launches}
@@ -54,6 +59,7 @@ def survey(name: str, *, train: bool, all_ops: bool, progress: Progress) -> Find
         Phase(key, _uses(phases[key], {} if key in untimed else verdicts))
         for key in sorted(phases, key=untimed.__contains__)
     ]
+    findings.times = timing.compare(chosen, phases, stock, verdicts)
     return findings
 
 
@@ -77,7 +83,8 @@ def _trace(
         for done, workload in enumerate(chosen):
             progress(done, len(chosen), workload.name)
             try:
-                workload.run(model, tracer.end_phase)
+                with tracer.counting_aten() if workload.compared else contextlib.nullcontext():
+                    workload.run(model, tracer.end_phase)
             except Exception as error:  # The other workloads may still show faults.
                 if tracer.is_in_phase:
                     tracer.end_phase(f"{workload.name}, up to its error")
@@ -107,8 +114,7 @@ def _uses(trace: Trace, verdicts: Mapping[Launch, Verdict]) -> list[OpUse]:
     uses = []
     for op, calls in sorted(Counter(call.op for call in trace.calls).items()):
         launches = {launch: count for launch, count in trace.launches.items() if launch.op == op}
-        cycles: list[Any] = [verdicts.get(launch, Verdict()).cycles for launch in launches]
-        pairs = zip(cycles, launches.values(), strict=True)
+        bill = timing.bill_of_launches(Counter(launches), verdicts)
         reasons = Counter(call.fallback for call in trace.calls if call.op == op and call.fallback)
         uses.append(
             OpUse(
@@ -116,7 +122,7 @@ def _uses(trace: Trace, verdicts: Mapping[Launch, Verdict]) -> list[OpUse]:
                 calls,
                 launches=sum(launches.values()),
                 variants=len(checking.by_variant(launches)),
-                modelled_cycles=None if None in cycles else sum(a * b for a, b in pairs),
+                modelled_cycles=bill.cycles if bill else None,
                 fallbacks=dict(reasons),
             )
         )

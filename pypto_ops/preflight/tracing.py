@@ -9,11 +9,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from pypto_ops.charges import AtenOp
 from pypto_ops.core.op import OPS, Function, Op
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.npu.launch import intercept
 from pypto_ops.npu.records import Call, record
+from pypto_ops.preflight.aten_ops import aten_ops
 from pypto_ops.sim._call import is_needed, memory_of
 
 # No workload has more indices in one tensor, so a larger tensor of integers is a packed weight.
@@ -42,6 +45,8 @@ class Trace:
 
     calls: list[Call] = field(default_factory=list)
     launches: Counter[Launch] = field(default_factory=Counter)
+    # Only those that ran while the tracer was `counting_aten`.
+    aten: Counter[AtenOp] = field(default_factory=Counter)
 
 
 class Tracer:
@@ -51,6 +56,7 @@ class Tracer:
         self._running: list[str] = []  # The ops whose host wrappers have yet to return.
         self._calls: list[Call] = []
         self._launches: list[Launch] = []
+        self._aten: Counter[AtenOp] = Counter()
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -65,6 +71,15 @@ class Tracer:
             for op, wrapper in wrappers.items():
                 object.__setattr__(op, "npu", wrapper)
 
+    @contextlib.contextmanager
+    def counting_aten(self) -> Iterator[None]:
+        """Also takes this thread's ATen ops."""
+        try:
+            with aten_ops() as self._aten:
+                yield
+        finally:
+            self._aten = Counter()
+
     @property
     def is_in_phase(self) -> bool:
         """Whether one of our ops has been called since a phase last ended."""
@@ -75,13 +90,16 @@ class Tracer:
         trace = self.phases.setdefault(name, Trace())
         trace.calls += self._calls
         trace.launches.update(self._launches)
+        trace.aten += self._aten
+        self._aten.clear()
         self._calls.clear()
         self._launches.clear()
 
     def _run(self, op: Op, wrapper: Function, *args: Any) -> Any:
         named = dict(zip(op.argument_names, args, strict=True))
         if named.keys() >= {"experts", "down"}:
-            named["experts"] = _spread(named["experts"], len(named["down"]))
+            with _disable_current_modes():  # A card would not run these ops.
+                named["experts"] = _spread(named["experts"], len(named["down"]))
         self._running.append(op.called_as)
         try:
             return wrapper(*named.values())

@@ -27,6 +27,8 @@ class Workload(NamedTuple):
     run: Callable[[Model, EndPhase], None]
     # Whether it is left out for a model that cannot run it even unpatched.
     is_optional: bool = False
+    # The phases whose time is modelled, patched and stock.
+    compared: Sequence[str] = ()
 
 
 def workloads(sampling: dict[str, Any], train: bool) -> list[Workload]:
@@ -35,17 +37,22 @@ def workloads(sampling: dict[str, Any], train: bool) -> list[Workload]:
             f"generate, {_tokens(lengths)}", partial(_generate, lengths, sampling, phases)
         )
 
+    def serving(lengths: list[int], sequences: str) -> Workload:
+        """The first token after the prompt's is not typical: it moves the cache to its buffer."""
+        phases = f"prefill, {sequences}", OTHER_DECODING, f"decoding, {sequences}"
+        return generating(lengths, *phases)._replace(compared=phases[::2])
+
     def training(lengths: list[int], phase: str, is_frozen: bool = False) -> Workload:
         return Workload(f"training, {_tokens(lengths)}", partial(_train, lengths, is_frozen, phase))
 
     chosen = [
-        generating(PROMPT, "prefill, 1 sequence", "decoding, 1 sequence"),
-        generating(BATCH, f"prefill, {len(BATCH)} sequences", f"decoding, {len(BATCH)} sequences"),
+        serving(PROMPT, "1 sequence"),
+        serving(BATCH, f"{len(BATCH)} sequences"),
         Workload("continuous batching", _generate_batch, is_optional=True),
     ]
     others = [generating(lengths, OTHER_SIZES, OTHER_DECODING) for lengths in OTHER_BATCHES]
     if train:
-        chosen.append(training(DOCUMENTS, "training"))
+        chosen.append(training(DOCUMENTS, "training")._replace(compared=["training"]))
         others += [training(lengths, OTHER_SIZES) for lengths in OTHER_DOCUMENTS]
         others.append(training(DOCUMENTS, OTHER_SIZES, is_frozen=True))
     return chosen + [workload._replace(is_optional=True) for workload in others]

@@ -11,6 +11,7 @@ import transformers
 
 import pypto_ops
 from benchmarks import pages
+from pypto_ops import charges
 from pypto_ops.cli import main
 from pypto_ops.core.op import OPS
 from pypto_ops.npu.launch import capture, execute, intercept, is_simulated
@@ -58,11 +59,34 @@ def uses(report, phase):
     return {use["op"]: use for use in ops}
 
 
+def times(report, phase):
+    (found,) = [each for each in report["times"] if each["phase"] == phase]
+    return found
+
+
+def test_gives_the_time_of_a_token_and_a_step(preflight, capsys, monkeypatch):
+    monkeypatch.setattr(workloads, "OTHER_DOCUMENTS", [])
+    status, report = preflight(SMALL, "--train")
+    assert status == 0
+    for phase in DECODING, "training":
+        patched, stock = (times(report, phase)[side] for side in ("patched", "stock"))
+        ours = uses(report, phase).values()
+        assert (patched["launches"], stock["launches"]) == (sum(u["launches"] for u in ours), 0)
+        assert patched["aten_ops"] < stock["aten_ops"]
+        assert stock["modelled_microseconds"] >= stock["aten_ops"] * charges.SMALLEST_ATEN_US
+        cycles = sum(use["modelled_cycles"] for use in ours)
+        kernels = charges.Bill(patched["launches"], cycles, patched["steps"]).microseconds
+        total = kernels + patched["modelled_aten_microseconds"]
+        assert patched["modelled_microseconds"] == pytest.approx(total)
+        assert total < stock["modelled_microseconds"]
+    assert capsys.readouterr().out.count(" of stock\n") == len(report["times"]) == 5
+
+
 def test_the_sweeps_small_member_passes():
     found = preflight_models.check("Qwen3-0.6B")
     assert (found["faults"], found["skipped"]) == (0, [])
-    # Four for each layer, and then the last norm, the head and the sampling.
-    assert found["launches"] == 4 * 28 + 3
+    # One for every four layers, and then the last norm, the head and the sampling.
+    assert found["launches"] == 28 // 4 + 3
 
 
 def test_the_manual_shows_the_sweeps_records():
@@ -142,7 +166,7 @@ def test_reports_every_planted_fault(preflight, capsys, monkeypatch):
         planted_in(torch.ops.pypto.rms_norm, overrun),
         planted_in(torch.ops.pypto.swiglu, too_large),
     ):
-        status, report = preflight(SMALL)
+        status, report = preflight(SMALL, "--all-ops")
     assert (status, report["passed"]) == (1, False)
     faults = {fault["op"]: fault for fault in report["faults"]}
     assert faults.keys() == {"rms_norm", "swiglu"}
@@ -150,8 +174,9 @@ def test_reports_every_planted_fault(preflight, capsys, monkeypatch):
     assert DECODING in faults["rms_norm"]["phases"]
     decoding = uses(report, DECODING)
     assert decoding["rms_norm"]["modelled_cycles"] is None
-    assert decoding["mlp_block"]["modelled_cycles"] > 0
+    assert decoding["decoder_layers"]["modelled_cycles"] > 0
     out, err = capsys.readouterr()
+    assert times(report, DECODING)["patched"]["modelled_microseconds"] is None
     assert "fault: op rms_norm, kernel planted\n  out-of-bounds" in out
     assert out.splitlines()[-1].startswith("FAILED")
     assert f"[{'#' * 30}] {report['variants']}/{report['variants']}" in err
@@ -164,7 +189,7 @@ def test_cycles_are_close_to_the_full_models():
     launch = Launch("swiglu", *calls)
     (verdicts,) = checking.check([[launch]], {launch})
     full = pypto_ops.sim.profile(launch.call.kernel, *launch.call.tensors)
-    assert verdicts[launch].cycles == pytest.approx(full.cycles, rel=0.05)
+    assert verdicts[launch].bill.cycles == pytest.approx(full.cycles, rel=0.05)
 
 
 def test_a_graph_with_repeated_edges_is_timed():
@@ -177,7 +202,7 @@ def test_a_graph_with_repeated_edges_is_timed():
     tasks = Rehearser().rehearse(launch.call, program_for(launch.call))
     assert any(len(set(task.successors)) < len(task.successors) for task in tasks)
     (verdicts,) = checking.check([[launch]], {launch})
-    assert verdicts[launch].cycles > 0
+    assert verdicts[launch].bill.cycles > 0
 
 
 def test_what_the_cost_model_lacks_is_no_fault():
@@ -187,7 +212,7 @@ def test_what_the_cost_model_lacks_is_no_fault():
         torch.ops.pypto.quantized_linear(x, weight, scale, bits=4)
     launch = Launch("quantized_linear", *calls)
     (verdicts,) = checking.check([[launch]], {launch})
-    assert (verdicts[launch].fault, verdicts[launch].cycles) == (None, None)
+    assert (verdicts[launch].fault, verdicts[launch].bill) == (None, None)
     assert verdicts[launch].untimed == "PyPTO's cost model lacks GATHER_MASK"
 
 
@@ -228,7 +253,7 @@ def test_a_multimodal_config_runs_as_its_text_model(preflight):
     text = config["text_config"] | {"num_hidden_layers": 4}
     status, report = preflight(config | {"text_config": text}, "--all-ops")
     assert (status, report["architecture"]) == (0, "Qwen3_5ForCausalLM")
-    assert uses(report, DECODING)["delta_block"]["calls"] == 3
+    assert uses(report, DECODING)["decoder_layers"]["launches"] == 1
     assert uses(report, "prefill, 1 sequence")["linear"]["fallbacks"]
     assert list(report["not_run"]) == ["continuous batching"]
 
@@ -238,7 +263,7 @@ def test_spreads_tokens_over_experts_that_take_no_memory(tmp_path):
     tracer = Tracer()
     with hollow(), tracer.watching():
         model = build(read_config(write_config(config, tmp_path)))
-        pypto_ops.patch(model)
+        pypto_ops.patch(model, "moe_experts")
         workloads.workloads({}, False)[0].run(model, tracer.end_phase)
     launches = tracer.phases["prefill, 1 sequence"].launches
     ((launch, count),) = [pair for pair in launches.items() if pair[0].op == "moe_experts"]

@@ -152,18 +152,18 @@ def test_device_without_kernels_gets_no_rewrite():
     assert rewrites_on("meta", 1, 512) == set()
 
 
-def test_npu_gets_the_rewrites_that_save_launches(npu):
+def test_npu_gets_no_rewrite_that_costs_more_than_it_saves(npu):
     def fn(x, mask):
         h = F.linear(x, x).masked_fill(mask, 0)
         return h + 2 * h, h.double() + 2 * h.double()
 
     x = torch.zeros(8, 8, device=npu)
     found = pypto_ops.explain(fn, x, x > 0)
-    assert [occurrence.rule for occurrence in found.rewritten] == ["axpy"]
-    assert {occurrence.rule: occurrence.reason for occurrence in found.left} == {
-        "linear": "it is already one launch on the NPU",
-        "masked_fill": "it is already one launch on the NPU",
-        "axpy": "there is no NPU kernel for torch.float64",
+    assert not found.rewritten
+    slower = "it is slower than stock on the NPU's cost model"
+    assert {(occurrence.rule, occurrence.reason) for occurrence in found.left} == {
+        *((rule, slower) for rule in ("linear", "masked_fill", "axpy")),
+        ("axpy", "there is no NPU kernel for torch.float64"),
     }
 
 
@@ -175,8 +175,7 @@ def test_unpatched_qwen3_runs_pypto_kernels(npu):
     with pypto_ops.record() as calls:
         actual = compiled(tokens.to(npu)).logits
     torch.testing.assert_close(actual.cpu(), expected)
-    norms = ["rms_norm", "add_rms_norm", "add_rms_norm"]
-    assert sorted(call.op for call in calls) == sorted([*norms, "qk_norm_rope", "swiglu"])
+    assert sorted(call.op for call in calls) == ["add_rms_norm", "add_rms_norm", "qkv_block"]
     assert [call for call in calls if call.fallback] == []
 
 

@@ -7,6 +7,8 @@ import torch
 import transformers
 
 import pypto_ops
+from pypto_ops import npu_wins, policy
+from pypto_ops.npu.launch import capture
 
 
 def recorded(function, *args, **kwargs):
@@ -27,7 +29,7 @@ def test_qwen3_runs_on_pypto_kernels(npu, pair, padded, step, close):
         (result.sequences, result.logits), (expected.sequences, expected.logits), check_device=False
     )
     parts = {"linear", "attention", "rms_norm", "add_rms_norm", "qk_norm_rope", "swiglu"}
-    assert ops == parts | {"qkv_block", "output_block", "mlp_block"}
+    assert ops == parts | {"decoder_layers"}
     assert not fallbacks
 
     gradients, _, fallbacks = recorded(step, patched, **inputs)
@@ -35,80 +37,113 @@ def test_qwen3_runs_on_pypto_kernels(npu, pair, padded, step, close):
     assert not fallbacks
 
 
+def prefill_and_decode(model, tokens):
+    first = model(tokens[:, :-1], use_cache=True)
+    return first.logits, model(tokens[:, -1:], past_key_values=first.past_key_values).logits
+
+
+def only(monkeypatch, *ops, most=None):
+    """Makes these the only defaults, up to this size."""
+    monkeypatch.setattr(npu_wins, "LAYERS", {})
+    table = {(op, trains, True): [(None, most)] for op in ops for trains in (False, True)}
+    monkeypatch.setattr(npu_wins, "OPS", table)
+
+
 @pytest.mark.parametrize(
-    ("family", "settings", "large_ops"),
+    ("family", "large_ops"),
     [
         (
             "qwen3_5",
-            {},
             {"gated_delta_rule", "causal_conv1d", "causal_conv1d_update", "gated_rms_norm"},
         ),
-        ("deepseek_v4", {}, {"mhc_pre", "mhc_post", "rope", "swiglu", "moe_experts"}),
+        ("deepseek_v4", {"mhc_pre", "mhc_post", "rope", "swiglu", "moe_experts"}),
     ],
 )
 @torch.no_grad()
-def test_large_fusions_run_on_pypto_kernels(family, settings, large_ops, npu, pair, tokens, close):
-    def prefill_and_decode(model, tokens):
-        first = model(tokens[:1, :-1], use_cache=True)
-        return first.logits, model(tokens[:1, -1:], past_key_values=first.past_key_values).logits
-
-    stock, patched = pair(family, **settings)
+def test_large_fusions_run_on_pypto_kernels(
+    family, large_ops, npu, pair, tokens, close, monkeypatch
+):
+    only(monkeypatch, *large_ops)
+    (stock, patched), tokens = pair(family), tokens[:1]
     result, ops, fallbacks = recorded(prefill_and_decode, patched.to(npu), tokens.to(npu))
     close(result, prefill_and_decode(stock, tokens), check_device=False)
-    assert large_ops <= ops
     # The model was patched on the CPU, and the default has followed it.
-    assert "linear" not in ops
-    assert ("attention" in ops) == ("qkv_block" in ops)
+    assert ops == large_ops
     assert not fallbacks
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "deepseek_v4"])
+@torch.no_grad()
+def test_no_op_runs_unasked_where_it_loses(family, npu, pair, tokens, close, monkeypatch):
+    only(monkeypatch, *(op for op, *_ in npu_wins.OPS), most=0)
+    stock, patched = pair(family)
+    result, ops, _ = recorded(prefill_and_decode, patched.to(npu), tokens.to(npu))
+    close(result, prefill_and_decode(stock, tokens), check_device=False)
+    assert not ops
+
+
+@pytest.mark.parametrize(
+    ("family", "op", "size"),
+    [
+        ("qwen3_moe", "moe_route", 18),
+        ("qwen3_moe", "moe_experts", 18 * 2 * 32 * 16),
+        ("qwen3_5", "gated_delta_rule", 2 * 4 * 16),
+    ],
+)
+@torch.no_grad()
+def test_an_ops_size_is_the_manuals(family, op, size, npu, pair, tokens, monkeypatch):
+    model = pair(family)[1].to(npu)
+    for most, expected in (size - 1, set()), (size, {op}):
+        only(monkeypatch, op, most=most)
+        with capture():
+            assert recorded(model, tokens.to(npu))[1] == expected
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 @torch.no_grad()
-def test_a_decoded_token_runs_on_the_blocks(family, npu, tiny, tokens, close):
-    stock, model = tiny(family), tiny(family).to(npu)
-    pypto_ops.patch(model, "blocks")
-    cache = model(tokens[:1, :-1].to(npu), use_cache=True).past_key_values
-    logits, ops, fallbacks = recorded(lambda: model(tokens[:1, -1:].to(npu), cache=cache).logits)
+def test_a_token_is_one_call_unasked(family, npu, pair, tokens, close):
+    stock, model = pair(family)
+    cache = model.to(npu)(tokens[:1, :-1].to(npu), use_cache=True).past_key_values
+    with pypto_ops.record() as calls:
+        logits = model(tokens[:1, -1:].to(npu), cache=cache).logits
     close(logits, stock(tokens[:1]).logits[:, -1:], check_device=False)
-    assert ops >= {"qkv_block", "attention", "output_block", "mlp_block"}
-    assert ("delta_block" in ops) == (family == "qwen3_5")
-    assert not fallbacks
+    assert [(c.op, c.launches) for c in calls] == [("decoder_layers", 1), ("rms_norm", 1)]
 
 
-@pytest.mark.parametrize("sequences", [1, 2])
+@pytest.mark.parametrize(
+    ("limit", "count"), [((2, 1, 11), 2), ((1, 1, 11), 0), ((2, 0, 11), 0), ((2, 1, 9), 0)]
+)
+def test_layers_fuse_within_their_limits(limit, count, npu, pair, padded, monkeypatch):
+    only(monkeypatch)
+    npu_wins.LAYERS["attention", False] = [limit]
+    stock, patched = pair(num_hidden_layers=1)
+    inputs = {name: value.to(npu) for name, value in padded.items()}
+    with pypto_ops.record() as calls:
+        tokens = patched.to(npu).generate(**inputs, max_new_tokens=4)  # 9, 10, 11 and 12 keys.
+    assert [call.op for call in calls] == ["decoder_layers"] * count
+    assert torch.equal(tokens.cpu(), stock.generate(**padded, max_new_tokens=4))
+
+
 @torch.no_grad()
-def test_the_blocks_are_the_default_for_one_sequence(sequences, npu, pair, tokens, close):
-    (stock, model), tokens = pair(num_hidden_layers=1), tokens[:sequences]
-    cache = model.to(npu)(tokens[:, :-1].to(npu), use_cache=True).past_key_values
-    logits, ops, fallbacks = recorded(lambda: model(tokens[:, -1:].to(npu), cache=cache).logits)
-    close(logits, stock(tokens).logits[:, -1:], check_device=False)
-    assert ("mlp_block" in ops) == (sequences == 1)
-    assert not fallbacks
+def test_the_cache_grows_in_place_unasked(npu, pair, tokens, monkeypatch):
+    only(monkeypatch)
+    model, tokens = pair()[1].to(npu), tokens.to(npu)
+    cache, places = model(tokens[:, :6], use_cache=True).past_key_values, set()
+    for index in range(6, 9):
+        model(tokens[:, index : index + 1], cache=cache)
+        places.add(cache.layers[0].keys.data_ptr())
+    assert len(places) == 1
+    assert not cache.layers[0].keys.is_contiguous()
 
 
-def test_linear_and_attention_are_opt_in_on_the_npu(npu, tiny):
+def test_the_report_leaves_out_ops_that_never_win(npu, tiny):
     model = tiny().to(npu)
     default, everything = (
         {entry.op for entry in pypto_ops.patch(model, ops, strict=True).patched}
         for ops in (None, "all")
     )
-    assert everything - default == {
-        "linear",
-        "attention",
-        "filter_logits",
-        "growing_cache",
-    }
-
-
-@torch.no_grad()
-def test_attention_decodes_a_long_cache_on_the_npu_unasked(npu, pair, padded, monkeypatch):
-    monkeypatch.setattr("pypto_ops.policy.LONG_DECODING_KEYS", 11)
-    stock, patched = pair(num_hidden_layers=1)
-    inputs = {name: value.to(npu) for name, value in padded.items()}
-    with pypto_ops.record() as calls:
-        tokens = patched.to(npu).generate(**inputs, max_new_tokens=4)  # 9, 10, 11 and 12 keys.
-    assert [call.launches for call in calls if call.op == "attention"] == [1, 1]
-    assert torch.equal(tokens.cpu(), stock.generate(**padded, max_new_tokens=4))
+    assert default == {"rms_norm", "add_rms_norm", "qk_norm_rope", "growing_cache", "blocks"}
+    assert everything - default >= {"linear", "attention", "swiglu", "filter_logits"}
 
 
 @pytest.mark.parametrize(
@@ -120,8 +155,10 @@ def test_attention_decodes_a_long_cache_on_the_npu_unasked(npu, pair, padded, mo
     ],
 )
 def test_a_packed_training_step_has_no_fallback(
-    family, settings, npu, tiny, tokens, step, close, tmp_path
+    family, settings, npu, tiny, tokens, step, close, tmp_path, monkeypatch
 ):
+    wanted = (op for op, *_ in npu_wins.OPS if op != "linear")
+    only(monkeypatch, *wanted)
     tiny(family, **settings).save_pretrained(tmp_path)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     pypto_ops.patch(model, fused_loss=True)
@@ -138,9 +175,25 @@ def test_a_packed_training_step_has_no_fallback(
     assert ("_moe_experts_backward" in ops) == (family == "qwen3_moe")
 
 
-def test_only_a_packed_batch_trains_on_our_attention_unasked(npu, pair, tokens, step):
-    model = pair(num_hidden_layers=1)[1].to(npu)
-    positions = torch.arange(9, device=npu).expand(2, -1)
+@pytest.mark.parametrize("wins", [False, True])
+def test_documents_stay_apart_on_either_attention(
+    wins, npu, pair, tokens, step, close, monkeypatch
+):
+    only(monkeypatch, *[policy.PACKED] * wins)
+    model = pair(num_hidden_layers=1)[1]
+    on_npu, positions = copy.deepcopy(model).to(npu), torch.arange(9).expand(2, -1)
     for period in (9, 5):
-        ops = recorded(step, model, tokens.to(npu), position_ids=positions % period)[1]
-        assert ("_attention_backward" in ops) == (period == 5)
+        inputs = {"input_ids": tokens, "position_ids": positions % period}
+        gradients, ops, _ = recorded(step, on_npu, **{k: v.to(npu) for k, v in inputs.items()})
+        close(gradients, step(model, **inputs), check_device=False)
+        assert ("_attention_backward" in ops) == (wins and period == 5)
+
+
+@torch.no_grad()
+def test_a_packed_delta_rule_runs_on_our_ops_at_any_size(npu, pair, tokens, close, monkeypatch):
+    only(monkeypatch)
+    model, positions = pair("qwen3_5")[1], torch.arange(9).expand(2, -1) % 5
+    expected = model(tokens, position_ids=positions).logits
+    out, ops, _ = recorded(model.to(npu), tokens.to(npu), position_ids=positions.to(npu))
+    close(out.logits, expected, check_device=False)
+    assert ops == {"gated_delta_rule", "causal_conv1d"}

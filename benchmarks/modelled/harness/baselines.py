@@ -1,17 +1,14 @@
-"""What a case can be compared with. ``at_most`` is the target for our cycles over theirs."""
+"""What a case can be compared with. ``at_most`` is the target for our cost over theirs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from benchmarks.modelled.harness.case import Case, bill_of, launches
 from benchmarks.modelled.harness.copy_kernel import copy_cycles
 from benchmarks.modelled.harness.sweep import overridden
 from pypto_ops.charges import Bill
-from pypto_ops.core.backends import as_meta
 from pypto_ops.preflight.aten_ops import bytes_of
 
 
@@ -32,37 +29,13 @@ class Copy:
         return copy_cycles(sum(bytes_of(call.tensors) for call in calls))
 
 
-class _Traffic(TorchDispatchMode):
-    """Lists the bytes that each ATen op reads and writes."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.per_op: list[int] = []
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
-        moves_nothing = op.is_view or any(word in op.name() for word in ("empty", "_unsafe_view"))
-        if not moves_nothing and (traffic := bytes_of(args, kwargs, result)):
-            self.per_op.append(traffic)
-        return result
-
-
 @dataclass(frozen=True)
 class OpByOp:
-    """``reference`` on the case's arguments, with each ATen op that it calls as one launch.
-
-    A launch costs what a copy of its inputs and outputs does, so the baseline's arithmetic is free.
-    """
+    """``reference`` on the case's arguments, with the charge for each ATen op that it calls."""
 
     reference: Callable[..., Any]
     at_most: float | None = 0.5
     name: str = "op by op"
-
-    def cycles(self, case: Case) -> int:
-        arguments = tuple(map(as_meta, case.arguments()))
-        with _Traffic() as traffic:
-            self.reference(*arguments)
-        return sum(map(copy_cycles, traffic.per_op))
 
     def bill(self, case: Case) -> Bill:
         return bill_of(self.reference, case.arguments)

@@ -11,28 +11,35 @@ from pypto_ops.charges import Bill
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.npu.launch import capture
 from pypto_ops.preflight.aten_ops import aten_ops
+from pypto_ops.preflight.checking import bill_of_launch
+from pypto_ops.sim._estimate import Rehearser
 from pypto_ops.sim._hollow import hollow
+from pypto_ops.sim._program import program_for
 
 
-class Baseline(Protocol):
+class _Named(Protocol):
     @property
     def name(self) -> str: ...
 
     @property
     def at_most(self) -> float | None:
-        """The target for our cycles divided by the baseline's."""
+        """The target for our cost divided by the baseline's."""
+
+
+@runtime_checkable
+class Charged(_Named, Protocol):
+    """Other launches for the same work. They are compared after a card's charges."""
+
+    def bill(self, case: "Case") -> Bill: ...
+
+
+class OneKernel(_Named, Protocol):
+    """Another kernel in the place of ours. Only their cycles are compared."""
 
     def cycles(self, case: "Case") -> int: ...
 
 
-@runtime_checkable
-class Charged(Protocol):
-    """A baseline that is also compared after a card's charges."""
-
-    @property
-    def name(self) -> str: ...
-
-    def bill(self, case: "Case") -> Bill: ...
+Baseline = Charged | OneKernel
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,12 @@ def profiled(call: KernelCall) -> Bill:
     return Bill(1, profile.cycles, profile.steps)
 
 
+def estimated(call: KernelCall) -> Bill:
+    """As `preflight` models a launch, which takes seconds where `profiled` would take minutes."""
+    program = program_for(call)
+    return bill_of_launch(call, program, Rehearser().rehearse(call, program))
+
+
 def bill_of(
     function: Callable[..., Any],
     arguments: Callable[[], Sequence[Any]] = tuple,
@@ -80,6 +93,8 @@ def bill_of(
 ) -> Bill:
     """The launches and the ATen ops of one call. Those that make its arguments do not count."""
     with hollow():
+        with capture():
+            function(*arguments())  # A host wrapper makes its constants at the first call.
         made = arguments()
         with capture() as calls, aten_ops() as aten:
             function(*made)

@@ -2,12 +2,11 @@
 
 import functools
 
-import pypto
 import torch
 
 from pypto_ops import sim
-from pypto_ops.kernels._common import aligned, jit_options, load_rows
-from pypto_ops.npu.launch import Kernel
+from pypto_ops.cli.copy_kernel import row_copier
+from pypto_ops.kernels._common import aligned
 
 # The largest tile that PyPTO's manual recommends. Few large tiles win on the model.
 TILE_BYTES = 64 * 1024
@@ -16,23 +15,10 @@ VECTOR_CORES = 48
 SMALLEST_BYTES = 32 * 1024
 
 
-def _kernel(width: int) -> Kernel:
-    @pypto.frontend.jit(**jit_options())
-    def copy_kernel(
-        source: pypto.Tensor([pypto.DYNAMIC, width], pypto.DT_FP32),
-        target: pypto.Tensor([pypto.DYNAMIC, width], pypto.DT_FP32),
-    ):
-        pypto.set_vec_tile_shapes(1, width)
-        for row in pypto.loop(source.shape[0]):
-            pypto.assemble(load_rows(source, row, 1), [row, 0], target)
-
-    return copy_kernel
-
-
 @functools.cache
 def _cycles(tiles: int, width: int) -> int:
     data = torch.empty(tiles, width)
-    return sim.profile(_kernel(width), data, data).cycles
+    return sim.profile(row_copier(width), data, data).cycles
 
 
 def copy_cycles(traffic: int) -> int:

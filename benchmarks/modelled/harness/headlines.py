@@ -2,24 +2,29 @@
 
 HEADLINES = [
     (
-        "a whole layer at 512 keys, bf16, Qwen3-0.6B, 1 token",
-        "single ops",
-        "Decoding a layer in four launches saves loads, and the host's work besides.",
+        "mhc_pre bf16 [512, 4, 4096]",
+        "op by op",
+        "Fusion pays most where it replaces a long chain of small ops.",
     ),
     (
-        "attention bf16, 16 heads, 512 tokens, causal",
+        "rms_norm bf16 [1, 1024]",
         "op by op",
-        "Prefill gains although the baseline's products are free.",
+        "One launch takes less time than eight small ATen ops.",
+    ),
+    (
+        "rms_norm bf16 [512, 1024]",
+        "op by op",
+        "With more rows, the scheduler's steps cost more than the fusion saves.",
+    ),
+    (
+        "swiglu bf16 [512, 3072]",
+        "op by op",
+        "A launch never repays two ops.",
     ),
     (
         "attention bf16, 16 heads, 1 query, 2048 keys",
         "op by op",
-        "Decoding at this length loses to separate launches; at 8,192 keys it wins.",
-    ),
-    (
-        "paged_attention bf16, 16 heads, 1 query, 8192 keys",
-        "op by op",
-        "Reading pages in place beats gathering them first.",
+        "Nor does it repay four.",
     ),
     (
         "quantized_linear W8A8 bf16 [16, 5120] to 384",
@@ -35,16 +40,6 @@ HEADLINES = [
         "gated_delta_rule bf16 [1, 512, 16, 128]",
         "the vendor's sample",
         "Twice as fast as the vendor's PyPTO kernel, which takes only fp32.",
-    ),
-    (
-        "mhc_pre bf16 [512, 4, 4096]",
-        "op by op",
-        "Fusion pays most where it replaces a long chain of small ops.",
-    ),
-    (
-        "swiglu bf16 [512, 3072]",
-        "op by op",
-        "It pays little where it replaces two.",
     ),
     (
         "rms_norm bf16 [512, 1024]",

@@ -36,7 +36,7 @@ def bill_in(record: Record) -> Bill:
 
 
 def measure(case: Case) -> Record:
-    against = {baseline.name: baseline.cycles(case) for baseline in case.against}
+    against = {b.name: b.cycles(case) for b in case.against if not isinstance(b, Charged)}
     bills = {b.name: stored(b.bill(case)) for b in case.against if isinstance(b, Charged)}
     return stored(case.bill()) | {"against": against, "bills": bills}
 

@@ -1,54 +1,50 @@
-"""Turns the recorded counts into the tables of the manual."""
+"""Turns the recorded counts into the tables of the manual, and into an NPU's defaults."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.modelled.harness import records
-from benchmarks.modelled.harness.baselines import Copy, OpByOp
-from benchmarks.modelled.harness.case import Baseline, Case
+from benchmarks.modelled.harness import records, wins
+from benchmarks.modelled.harness.baselines import Copy
+from benchmarks.modelled.harness.case import Baseline, Case, Charged
+from benchmarks.modelled.harness.choice import Contest
 from benchmarks.modelled.harness.headlines import HEADLINES
 from benchmarks.modelled.harness.records import Record
 from benchmarks.pages import DOCS, filled
+from pypto_ops import charges
 
 
 def ratio(record: Record, baseline: Baseline) -> float:
-    """Our cycles over the baseline's. No kernel is credited with beating a copy of its bytes.
+    """Our cost over the baseline's. No kernel is credited with beating a copy of its bytes.
 
-    Only the model's unshared bandwidth lets one, and op by op is made of such copies too.
+    Only the model's unshared bandwidth lets one.
     """
-    ours, theirs = record["cycles"], record["against"][baseline.name]
-    if baseline.name.startswith(Copy.name):
-        ours = max(ours, theirs)
-    elif isinstance(baseline, OpByOp):
-        ours = max(ours, record["against"].get(Copy.name, 0))
-    return float(ours / theirs)
+    if isinstance(baseline, Charged):
+        theirs = records.bill_in(record["bills"][baseline.name])
+        return records.bill_in(record).microseconds / theirs.microseconds
+    share: float = record["cycles"] / record["against"][baseline.name]
+    return max(share, 1) if baseline.name.startswith(Copy.name) else share
+
+
+def _cost(record: Record, baseline: Baseline) -> str:
+    if not isinstance(baseline, Charged):
+        return f"{record['against'][baseline.name]:,} cycles"
+    bill = records.bill_in(record["bills"][baseline.name])
+    return f"{bill.microseconds:,.0f} µs, {bill.launches + bill.aten.total():,} ops"
 
 
 def rows(case: Case, record: Record) -> Iterator[str]:
-    ours = f"{case.name} | {record['cycles']:,}"
-    compared = [baseline for baseline in case.against if baseline.name in record["against"]]
-    if not compared:
+    bill = records.bill_in(record)
+    counts = bill.cycles, bill.launches, bill.steps, bill.aten.total(), round(bill.microseconds)
+    ours = " | ".join([case.name, *(f"{count:,}" for count in counts)])
+    if not case.against:
         yield f"| {ours} | | | | |"
-    for baseline in compared:
-        theirs, share, target = record["against"][baseline.name], ratio(record, baseline), ""
+    for baseline in case.against:
+        share, target = ratio(record, baseline), ""
         if baseline.at_most is not None:
             verdict = "met" if share <= baseline.at_most else "**missed**"
             target = f"≤ {baseline.at_most:.3g}, {verdict}"
-        yield f"| {ours} | {baseline.name} | {theirs:,} | {share:.3g} | {target} |"
-        ours = " | "
-
-
-def charged_rows(case: Case, record: Record) -> Iterator[str]:
-    bill = records.bill_in(record)
-    counts = f"{bill.launches} | {bill.steps:,} | {bill.aten.total()}"
-    ours = f"{case.name} | {counts} | {bill.microseconds:,.0f}"
-    if not record["bills"]:
-        yield f"| {ours} | | | | |"
-    for name, stored in record["bills"].items():
-        theirs = records.bill_in(stored)
-        counts = f"{theirs.launches + theirs.aten.total():,} | {theirs.microseconds:,.0f}"
-        yield f"| {ours} | {name} | {counts} | {bill.microseconds / theirs.microseconds:.3g} |"
-        ours = " | " * 4
+        yield f"| {ours} | {baseline.name} | {_cost(record, baseline)} | {share:.3g} | {target} |"
+        ours = " | " * len(counts)
 
 
 def recorded(topic: str) -> list[tuple[Case, Record]]:
@@ -56,22 +52,28 @@ def recorded(topic: str) -> list[tuple[Case, Record]]:
     return [(c, known[c.name]) for c in records.case_file(topic).CASES if c.name in known]
 
 
+def _everything() -> list[tuple[Case, Record]]:
+    return [pair for topic in records.topics() for pair in recorded(topic)]
+
+
+def contests() -> list[tuple[Contest, float]]:
+    """The cases behind the defaults, each with our time over stock's."""
+    return [(c, ratio(record, c.rival)) for c, record in _everything() if isinstance(c, Contest)]
+
+
 def tables() -> Iterator[str]:
     for topic in records.topics():
-        yield from ("", f"## {topic}", "")
-        yield "| Case | Modelled cycles | Against | Its cycles | Ratio | Target |"
-        yield "|---|--:|---|--:|--:|---|"
-        for case, record in recorded(topic):
-            yield from rows(case, record)
-        yield ""
-        yield "| Case | Launches | Steps | ATen ops | µs | Against | Its ops | Its µs | Ratio |"
-        yield "|---|--:|--:|--:|--:|---|--:|--:|--:|"
-        for case, record in recorded(topic):
-            yield from charged_rows(case, record)
+        if shown := [pair for pair in recorded(topic) if not isinstance(pair[0], Contest)]:
+            yield from ("", f"## {topic}", "")
+            ours = "Cycles | Launches | Steps | ATen ops | µs"
+            yield f"| Case | {ours} | Against | Its cost | Ratio | Target |"
+            yield "|---|--:|--:|--:|--:|--:|---|--:|--:|---|"
+            for case, record in shown:
+                yield from rows(case, record)
 
 
 def headlines() -> Iterator[str]:
-    every = {c.name: (c, record) for topic in records.topics() for c, record in recorded(topic)}
+    every = {case.name: (case, record) for case, record in _everything()}
     yield "| Case | Ratio | Against | What it means |"
     yield "|---|--:|---|---|"
     for name, against, meaning in HEADLINES:
@@ -80,9 +82,20 @@ def headlines() -> Iterator[str]:
         yield f"| {name} | {ratio(record, baseline):.2g} | {against} | {meaning} |"
 
 
+def constants() -> Iterator[str]:
+    yield "| Constant | Value | Source |"
+    yield "|---|--:|---|"
+    for name, source in charges.SOURCES.items():
+        value = f"{getattr(charges, name):,.1f}".removesuffix(".0")
+        yield f"| `{name}` | {value} | {source} |"
+
+
 def pages() -> dict[Path, str]:
-    summary, full = DOCS / "cost-model.md", DOCS / "cost-model-tables.md"
-    return {
-        summary: filled(summary, {"headlines": headlines()}),
-        full: filled(full, {"tables": tables()}),
+    results = contests()
+    parts = {
+        "cost-model.md": {"headlines": headlines(), "charges": constants()},
+        "cost-model-tables.md": {"tables": tables()},
+        "npu-defaults.md": {"ops": wins.ops_table(results), "layers": wins.layers_table(results)},
     }
+    texts = {DOCS / name: filled(DOCS / name, lines) for name, lines in parts.items()}
+    return texts | {wins.MODULE: wins.module(results)}

@@ -29,7 +29,8 @@ _SIMPLE = ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return
 @functools.cache
 def fused(formula: Formula, is_named: bool, without_gradients: bool = False) -> Callable[..., Any]:
     """Return a function of a formula's operands that calls its op, or else returns None."""
-    op, use, when = formula.op, formula.use, formula.when
+    use, when = formula.use, formula.when
+    op = policy.SHORT if formula.is_short else formula.op
 
     def call(*operands: Any) -> Any:
         if not (when(*operands) and policy.uses(op, operands[0], is_named)):

@@ -28,17 +28,9 @@ _HOME = "transformers.integrations.sdpa_"
 _PAGED_ENTRY = "paged|sdpa"
 
 
-def _runs(is_named: bool, rows: Tensor, key: Tensor, mask: Any) -> bool:
-    """Tell whether `attention` is wanted. `rows` is the query or its mask."""
-    return policy.uses(
-        OP,
-        key,
-        is_named,
-        rows=rows.shape[-2],
-        keys=key.shape[-2],
-        trains=torch.is_grad_enabled(),
-        is_packed=masks.packed_in(mask) is not None,
-    )
+def _runs(is_named: bool, key: Tensor, mask: Any) -> bool:
+    """Tell whether `attention` is wanted. A packed batch has our mask only if it is."""
+    return policy.uses(OP, key, is_named) or masks.packed_in(mask) is not None
 
 
 def _attend(
@@ -49,7 +41,7 @@ def _attend(
     if (packed := masks.packed_in(attn_mask)) is None:
         attn_mask = masks.plain(attn_mask)
     is_usual = takes(query, key, value) and query.dim() == key.dim() == 4
-    if is_usual and (key.is_cpu or _runs(is_named, query, key, attn_mask)):
+    if is_usual and _runs(is_named, key, attn_mask):
         batch, heads, _, size = query.shape
         fits = key.shape[:-1] == value.shape[:-1] and key.shape[0] == batch
         fits = fits and (enable_gqa or key.shape[1] == heads) and dropout_p == 0
@@ -70,8 +62,7 @@ def _attend(
 
 def _groups_heads(is_named: bool, stock: Any, mask: Any, key: Tensor, *rest: Any) -> bool:
     """Stand in for `use_gqa_in_sdpa`: our op never needs its keys repeated."""
-    is_ours = is_named or key.is_cpu or (mask is not None and _runs(is_named, mask, key, mask))
-    return (is_ours and is_ordinary(key)) or stock(mask, key, *rest)
+    return (_runs(is_named, key, mask) and is_ordinary(key)) or stock(mask, key, *rest)
 
 
 @torch.autocast("cpu", enabled=False)
@@ -149,10 +140,11 @@ def _swap_lookup(copy: Copy, node: ast.expr, table: Any) -> ast.expr | None:
     stock = table.value.get("sdpa")
     if (helper := copy.helper(stock)) is None:
         return None
+    entry = functools.partial(paged.entry, is_named=copy.choice.options.any_device)
     # Each stock entry, what to call in its place, and the check for that.
-    entries = [(stock, paged.entry(helper.function, plain_sdpa(stock)), Check(helper.facts).fails)]
+    entries = [(stock, entry(helper.function, plain_sdpa(stock)), Check(helper.facts).fails)]
     if old := table.value.get(_PAGED_ENTRY):
-        entries.append((old, paged.entry(old, guards.proven(followed, old)), bool))
+        entries.append((old, entry(old, guards.proven(followed, old)), bool))
 
     def choose(found: Any) -> Any:
         for known, ours, fails in entries:

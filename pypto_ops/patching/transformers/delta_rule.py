@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pypto_ops import policy
 from pypto_ops._extras import require
 from pypto_ops.formulas.operands import takes
 from pypto_ops.formulas.terms import Term
@@ -47,9 +48,12 @@ def _for_stock(more: dict[str, Any]) -> dict[str, Any]:
 
 
 def _convolve(
-    stock: Any, x: Tensor, w: Tensor, bias: Any = None, activation: Any = None, **more: Any
-) -> Tensor:
-    if not (takes(x, w) and _is_plain(activation, **more)):
+    stock: Any, any_size: bool, x: Tensor, w: Tensor, bias: Any = None, activation: Any = None,
+    **more: Any,
+) -> Tensor:  # fmt: skip
+    is_taken = takes(x, w) and _is_plain(activation, **more)
+    # Only our ops keep documents apart, so those get them at any size.
+    if not (is_taken and policy.uses("causal_conv1d", x, any_size or KEYWORD in more)):
         return stock(x, w, bias, activation=activation, **_for_stock(more))
     if (documents := more.get(KEYWORD)) is None:
         return ops.causal_conv1d(x, w, bias, activation is not None)
@@ -60,22 +64,28 @@ def _convolve(
 
 
 def _update(
-    stock: Any, x: Tensor, state: Tensor, w: Tensor, bias: Any = None, activation: Any = None
-) -> Tensor:
-    if takes(x, state, w) and _is_plain(activation):
+    stock: Any, any_size: bool, x: Tensor, state: Tensor, w: Tensor, bias: Any = None,
+    activation: Any = None,
+) -> Tensor:  # fmt: skip
+    is_taken = takes(x, state, w) and _is_plain(activation)
+    if is_taken and policy.uses("causal_conv1d_update", x, any_size):
         return ops.causal_conv1d_update(x, state, w, bias, activation is not None)
     return stock(x, state, w, bias, activation=activation)
 
 
 def _update_with_silu(
-    stock: Any, x: Tensor, state: Tensor, w: Tensor, bias: Any = None, activation: Any = None
-) -> Tensor:
+    stock: Any, any_size: bool, x: Tensor, state: Tensor, w: Tensor, bias: Any = None,
+    activation: Any = None,
+) -> Tensor:  # fmt: skip
     """Up to transformers 5.14, the update applies SiLU whatever it is told."""
-    return _update(stock, x, state, w, bias, "silu")
+    return _update(stock, any_size, x, state, w, bias, "silu")
 
 
-def _delta(stock: Any, q: Tensor, k: Tensor, v: Tensor, g: Any, beta: Any, **more: Any) -> Any:
-    if not (takes(q, k, v) and q.dtype == k.dtype == v.dtype and _is_plain(**more)):
+def _delta(
+    stock: Any, any_size: bool, q: Tensor, k: Tensor, v: Tensor, g: Any, beta: Any, **more: Any
+) -> Any:
+    is_taken = takes(q, k, v) and q.dtype == k.dtype == v.dtype and _is_plain(**more)
+    if not (is_taken and policy.uses_delta_rule(v, any_size or KEYWORD in more)):
         return stock(q, k, v, g=g, beta=beta, **_for_stock(more))
     rest = beta, more.get("initial_state"), more.get("use_qk_l2norm_in_kernel", False)
     if (documents := more.get(KEYWORD)) is None:
@@ -141,7 +151,7 @@ def _prove(called: Any) -> list[Fact]:
     declared, layers = _declared(called), source.layers(source.plain(called))
     assert declared is not None
     facts = [*followed(called), *_activation_facts(layers[-1])]
-    ours = functools.partial(declared.ours, called)
+    ours = functools.partial(declared.ours, called, True)
     try:
         for is_on in (False, True):
             results = (_trial(f, declared.shapes, is_on) for f in (ours, layers[-1]))
@@ -171,7 +181,7 @@ class _StandIns(Rule):
         has_keywords = any(each.arg is None for each in node.keywords)
         used = [self.op, *[with_documents(self.op)] * has_keywords]
         facts = *callee.needs, *check_of(callee.value).facts
-        ours = functools.partial(declared.ours, callee.value)
+        ours = functools.partial(declared.ours, callee.value, copy.choice.options.any_device)
         node.func = copy.instead(node.func, ours, used, facts)
         return node
 

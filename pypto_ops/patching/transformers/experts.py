@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pypto_ops import policy
 from pypto_ops.formulas.operands import FLOAT_DTYPES, PLAIN_TENSORS, SHARDED, is_size, takes
 from pypto_ops.npu.call import MAX_ELEMENTS
 from pypto_ops.ops.moe_experts import LARGEST_NPU_INNER, gated
@@ -119,12 +120,17 @@ def proof(module: nn.Module) -> tuple[Check, bool, str]:
     return Check([*facts, *[guards.asks(_why_not_limit)] * clamps]), clamps, activation
 
 
-def _run(module: Any, x: Tensor, experts: Tensor, weights: Tensor, *options: Any) -> Any:
+def _run(
+    module: Any, is_named: bool, x: Tensor, experts: Tensor, weights: Tensor, *options: Any
+) -> Any:
     gate_up, down = module.gate_up_proj, module.down_proj
     # Our DTensor rule would gather sharded matrices.
     if not (takes(x, weights, gate_up, down) and type(down) in PLAIN_TENSORS):
         return NotImplemented
     if not (x.is_cpu or suits_npu(module, gate_up)):
+        return NotImplemented
+    products = experts.numel() * down.shape[1] * down.shape[2]
+    if not policy.uses(Experts.op, x, is_named, products):
         return NotImplemented
     if module.is_transposed:
         gate_up, down = gate_up.mT, down.mT
@@ -157,7 +163,7 @@ class Experts(Rule):
         def forward(self: Any, hidden_states: Tensor, top_k_index: Any, top_k_weights: Any) -> Any:
             if check.fails(self):
                 return NotImplemented
-            options = _limit(self) if clamps else None, activation
-            return _run(self, hidden_states, top_k_index, top_k_weights, *options)
+            gate = _limit(self) if clamps else None, activation
+            return _run(self, options.any_device, hidden_states, top_k_index, top_k_weights, *gate)
 
         return Replacement(forward, check)

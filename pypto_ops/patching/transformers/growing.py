@@ -7,15 +7,14 @@ them too. csrc/ops/growing.cpp knows the buffers, and lengthens their rows.
 """
 
 import ast
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from pypto_ops import policy
 from pypto_ops.core.native import native
+from pypto_ops.formulas.operands import is_ordinary
 from pypto_ops.patching import guards
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
@@ -156,14 +155,14 @@ def _continues(past: Tensor, new: Any, count: int) -> bool:
     return alike and new.shape == (batch, heads, count, size)
 
 
-def _update(is_named: bool, cache: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _update(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stand in for `cache.update(keys, values, index, ...)`."""
     if is_plain_inference() and len(args) >= 3 and type(args[0]) is Tensor and args[0].dim() == 4:
         new_keys, new_values, index = args[:3]
         count = new_keys.shape[2]
         if (
             count
-            and policy.uses(OP, new_keys, is_named)
+            and is_ordinary(new_keys)
             and type(index) is int
             and (growth := Growth(cache, count)).add(index)
             and _continues(growth.layers[0].keys, new_keys, count)
@@ -182,8 +181,6 @@ class GrowingCache(Rule):
     op = OP
 
     def edit(self, copy: Copy) -> None:
-        update = functools.partial(_update, copy.choice.options.any_device)
-
         def edit(node: Any) -> Any:
             match node:
                 case ast.Call(
@@ -191,7 +188,7 @@ class GrowingCache(Rule):
                     [_, _, _, *_],
                 ):
                     copy.use([OP])
-                    node.func = source.expression(copy.refer(update), node)
+                    node.func = source.expression(copy.refer(_update), node)
                     node.args.insert(0, cache)
             return node
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pypto_ops import policy
 from pypto_ops.formulas import spellings
 from pypto_ops.formulas.operands import is_size, takes
 from pypto_ops.patching.classes import declared_class
@@ -35,6 +36,8 @@ class MhcPre(Rule):
                 return NotImplemented
             eps, rounds = getattr(self.input_norm, eps_name), self.hc_sinkhorn_iters
             if not (is_size(eps) and is_size(self.hc_eps) and rounds >= 1):
+                return NotImplemented
+            if not policy.uses(MhcPre.op, streams, options.any_device):
                 return NotImplemented
             weights = self.fn, self.base, self.scale
             return torch.ops.pypto.mhc_pre(streams, *weights, rounds, self.hc_eps, eps)

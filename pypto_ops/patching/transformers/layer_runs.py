@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pypto_ops import policy
 from pypto_ops.core.op import OPS
+from pypto_ops.ops._layers import layers_of
 from pypto_ops.patching.quantized.stored import by_row
 from pypto_ops.patching.rule import PLAN
 from pypto_ops.patching.transformers import growing, joints, layer_memos, paged
@@ -144,10 +145,18 @@ class _Run:
         self.states = self.states or States(self.cache, self.x)
         return self.states.of(index)
 
+    def _wins_on_npu(self) -> bool:
+        layers = layers_of(self.weights, "; ".join(self.names), [self.x] * 2 * len(self.names))
+        if self.pages:
+            keys = paged.longest(self.keywords)
+        else:
+            pasts = self.growth.layers if self.growth else ()
+            keys = self.tokens + max((past.keys.shape[2] for past in pasts), default=0)
+        return policy.layers_win(layers, self.batch * self.tokens, keys)
+
     def finish(self) -> Tensor | None:
         """Return the last layer's result, or None if the layers must be called after all."""
-        work = {"rows": self.batch * self.tokens, "layers": len(self.layers)}
-        if not policy.uses(OP, self.x, self.forward.is_named, **work):
+        if not (self.x.is_cpu or self.forward.is_named or self._wins_on_npu()):
             return None
         growth = self.growth if self.growth and self.growth.layers else None
         caches, settings = growth.extend() if growth else [], _DEFAULTS | self.settings

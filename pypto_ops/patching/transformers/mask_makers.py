@@ -59,14 +59,12 @@ def _stock_mask(stock: Any, named: dict[str, Any], found: Documents, kept: Any) 
     return stock(**named | {"and_mask_function": is_together})
 
 
-def _is_ours(options: Options, name: str, named: dict[str, Any]) -> bool:
+def _is_ours(options: Options, name: str, named: dict[str, Any], found: Documents) -> bool:
     """Tell whether `attention` can do without this mask."""
     config, like = named["config"], named["inputs_embeds"]
     if "attention" not in options.ops or config._attn_implementation != "sdpa":
         return False
-    # Traced code cannot tell a packed batch from another.
-    is_packed = not torch.compiler.is_compiling()
-    if not policy.uses("attention", like, options.any_device, is_packed=is_packed):
+    if not policy.uses_on_documents(like, found.offsets, options.any_device):
         return False
     is_plain = all([named[key] is None for key in named if key not in _PLAIN])
     is_sliding = name == _SLIDING and getattr(config, "sliding_window", None)
@@ -80,7 +78,7 @@ def _mask(options: Options, is_changed: Any, found: Documents, stock: Any, /, **
     if is_ready or like.shape[:2] != found.index.shape:
         return stock(**named)
     kept = None if given is None else given.to(like.device, torch.bool)
-    if _is_ours(options, stock.__name__, named) and not is_changed(None):
+    if _is_ours(options, stock.__name__, named, found) and not is_changed(None):
         window = _window(named["config"], found) if stock.__name__ == _SLIDING else None
         return masks.mask_of(masks.Packed(found, kept, window))
     return stock(**named) if found.are_stocks else _stock_mask(stock, named, found, kept)

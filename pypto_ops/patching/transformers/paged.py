@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from pypto_ops import policy
 from pypto_ops.formulas.operands import takes
 from pypto_ops.npu.call import MAX_ELEMENTS
 from pypto_ops.ops.attention import LARGEST_HEAD
@@ -81,13 +82,18 @@ def _of_full_layers(kwargs: dict[str, Any], name: str) -> Any:
     return value["full_attention"] if isinstance(value, dict) else value
 
 
+def longest(kwargs: dict[str, Any]) -> int:
+    """Return the most keys that a request of this pass has."""
+    return int(_of_full_layers(kwargs, "max_length_k"))
+
+
 def describe(pages: Pages, kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """Without flash attention, transformers lists each key's slot and makes no block table."""
     slots, read = kwargs["write_index"][pages.group], kwargs["read_index"][pages.group]
     starts, ends = kwargs["cu_seq_lens_q"], _of_full_layers(kwargs, "cu_seq_lens_k")
     # If no request has a past, the keys to read are those just written.
     listed, size, tokens = read if read.numel() else slots, pages.keys.shape[1], slots.shape[0]
-    offsets = torch.arange(0, _of_full_layers(kwargs, "max_length_k"), size, device=ends.device)
+    offsets = torch.arange(0, longest(kwargs), size, device=ends.device)
     table = listed[(ends[:-1, None] + offsets).clamp_(max=listed.shape[0] - 1)] // size
     # The tokens that pad a batch all have one slot.
     if not (starts.is_cpu and starts.tolist()[-1] == tokens):
@@ -132,18 +138,19 @@ def beside(cache: Any, layer: int, first: Pages, x: Tensor) -> Any:
 
 
 def _attend(
-    check: Check | None, cache: Any, layer: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+    check: Check, is_named: bool, cache: Any, layer: int, args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Return what the update and the attention function would for `args`, or else None.
 
     `check` passes while that function is SDPA and no more.
     """
-    if check is None or check.fails(None) or len(args) not in (4, 5):
+    if check.fails(None) or len(args) not in (4, 5):
         return None
     query, key, value = heads = args[1:4]
     if not (is_plain(kwargs) and takes(*heads)) or torch.is_autocast_enabled(query.device.type):
         return None
-    if (pages := pages_for(cache, layer, *heads)) is None:
+    is_wanted = policy.uses("paged_attention", query, is_named)
+    if not is_wanted or (pages := pages_for(cache, layer, *heads)) is None:
         return None
     (_, slots, *sequences), caches = _batch(pages, layer, kwargs), pages[:2]
     ops.write_paged_cache(*caches, key[0].transpose(0, 1), value[0].transpose(0, 1), slots)
@@ -160,21 +167,22 @@ def _uncompiled(function: Any) -> Any:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
-def entry(function: Any, check: Check) -> Callable[..., Any]:
+def entry(function: Any, check: Check, is_named: bool) -> Callable[..., Any]:
     """Return an attention function that calls `function`, unless it is given a paged cache."""
 
     def attend(*args: Any, **kwargs: Any) -> Any:
         result = None
         if is_paged(cache := kwargs.get("cache")):
-            result = _uncompiled(_attend)(check, cache, args[0].layer_idx, args, kwargs)
+            result = _uncompiled(_attend)(check, is_named, cache, args[0].layer_idx, args, kwargs)
         return result or function(*args, **kwargs)
 
-    vars(attend)["pypto_check"] = check
+    vars(attend)["pypto_paged"] = functools.partial(_attend, check, is_named)
     return attend
 
 
 def _update_and_attend(function: Any, cache: Any, layer: int, *args: Any, **kwargs: Any) -> Any:
-    if result := _attend(getattr(function, "pypto_check", None), cache, layer, args, kwargs):
+    ours = getattr(function, "pypto_paged", None)
+    if ours and (result := ours(cache, layer, args, kwargs)):
         return result
     module, query, key, value, *rest = args
     key, value = cache.update(key, value, layer, kwargs=kwargs)

@@ -95,6 +95,9 @@ class Routers(Rule):
         def forward(self: Any, hidden_states: Any = None, **named: Any) -> Any:
             if named or not takes(hidden_states, self.weight) or check.fails(self):
                 return NotImplemented
-            return router(self, hidden_states.reshape(-1, self.hidden_dim), product)
+            x = hidden_states.reshape(-1, self.hidden_dim)
+            if not policy.uses(Routers.op, x, options.any_device, x.shape[0]):
+                return NotImplemented
+            return router(self, x, product)
 
         return Replacement(forward, check)

@@ -1,0 +1,61 @@
+"""The sizes at which each op meets stock code. An NPU's defaults follow from the results."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from benchmarks.modelled import _rivals as r
+from benchmarks.modelled.harness.choice import Choice
+from pypto_ops.policy import FEWEST_SINKHORN_ROUNDS
+
+NORMS = "rms_norm", "add_rms_norm", "gated_rms_norm", "qk_norm_rope"
+FEW = 1, 512, 8192
+
+
+def both(choices: Iterable[Choice], operands: int | None = None) -> list[Choice]:
+    """Without gradients, and with them."""
+    forward = list(choices)
+    return [*forward, *(r.trained(each, operands) for each in forward)]
+
+
+def norm(op: str) -> list[Choice]:
+    tokens = 1, 16, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 32768
+    narrow = [r.rowwise(op, count) for count in tokens]
+    wide = [
+        r.rowwise(op, count, wider=4) for count in (16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
+    ]
+    # The norms' tiles hold one row of this width, which leaves them almost half empty.
+    wide += [r.rowwise(op, count, wider=6) for count in (16, 32, 64, 8192)]
+    in_fp32 = [r.rowwise(op, count, r.FP32) for count in (1, 16, 64, 256, 1024, 8192, 32768)]
+    # RoPE's tables have no gradient.
+    return both([*narrow, *wide, *in_fp32], 4 if op == "qk_norm_rope" else None)
+
+
+CASES = [
+    *(each for op in NORMS for each in norm(op)),
+    *both((r.rowwise("rope", tokens) for tokens in FEW), 1),
+    *both(r.rowwise(op, tokens) for op in ("swiglu", "geglu") for tokens in FEW),
+    *(r.pointwise(op, rows) for op in ("axpy", "masked_fill", "masked_fill_gt") for rows in FEW),
+    *map(r.linear, (1, 16, 256)),
+    *(r.attention(1, keys) for keys in (512, 8192, 32768)),
+    *both([r.attention(512, 512)]),
+    *both(r.packed_attention(documents, 512) for documents in (2, 8, 16, 32, 64)),
+    *both(r.packed_attention(*packing) for packing in ((256, 64), (16, 1024), (32, 1024))),
+    *(r.paged_attention(*sizes) for sizes in ((1, 1, 512), (16, 1, 2048), (16, 128, 128))),
+    *both(map(r.convolution, (4, 64, 512, 2048, 8192))),
+    *map(r.convolution_step, (1, 2, 4, 8, 16, 64)),
+    *(r.delta_rule(batch, 1) for batch in (1, 4, 8, 16, 64)),
+    *both(r.delta_rule(1, tokens) for tokens in (8, 512, 4096)),
+    *both(r.delta_rule(*sizes) for sizes in ((2, 64), (2, 512), (4, 64), (8, 512), (16, 64))),
+    *both(map(r.mhc_pre, FEW)),
+    *both(map(r.mhc_post, FEW)),
+    *both(r.sinkhorn(n, rounds) for n in (*FEW, 65536) for rounds in (FEWEST_SINKHORN_ROUNDS, 20)),
+    *both(map(r.router, (1, 16, 64, 256, 1024, 8192))),
+    *both(map(r.experts, (1, 2, 4, 16, 512))),
+    *both(r.experts(tokens, wider=2) for tokens in (1, 4)),
+    *(r.filter_logits(rows, *kept) for rows in (1, 16) for kept in ((50, 1), (0, 0.9), (50, 0.9))),
+    *(r.qkv_block(*sizes) for sizes in ((1,), (1, 2048), (1, 4096, 32), (4,), (16,))),
+    *(r.qkv_block(*sizes) for sizes in ((16, 4096, 32), (1, 8192, 64), (16, 8192, 64))),
+    *(block(rows) for block in (r.output_block, r.mlp_block) for rows in (1, 16)),
+    *both((r.loss(tokens, 1024) for tokens in (512, 2048)), 2),
+]
+CASES[0] = replace(CASES[0], tested=True)

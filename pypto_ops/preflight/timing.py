@@ -1,0 +1,59 @@
+"""A model's modelled time in each phase, patched and stock."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from pypto_ops.charges import Bill
+from pypto_ops.preflight.checking import Verdict
+from pypto_ops.preflight.model import build
+from pypto_ops.preflight.results import Comparison, Work
+from pypto_ops.preflight.tracing import Launch, Trace, Tracer
+from pypto_ops.preflight.workloads import Workload
+
+
+def trace_stock(config: Any, chosen: list[Workload], not_run: dict[str, str]) -> dict[str, Trace]:
+    """Call it on the hollow device. A workload that raises gets its reason in `not_run`."""
+    model, tracer = build(config), Tracer()
+    for workload in (workload for workload in chosen if workload.compared):
+        try:
+            if not tracer.phases:  # compressed-tensors expands the weights in the first call.
+                workload.run(model, lambda _: None)
+            with tracer.counting_aten():
+                workload.run(model, tracer.end_phase)
+        except Exception as error:  # The patched model's kernels can be checked all the same.
+            not_run[f"{workload.name}, without patch"] = f"{type(error).__name__}: {error}"
+    return tracer.phases
+
+
+def bill_of_launches(launches: Counter[Launch], verdicts: Mapping[Launch, Verdict]) -> Bill | None:
+    """None if any of them has a fault, or is more than the cost model can take."""
+    bills = [verdicts.get(launch, Verdict()).bill for launch in launches.elements()]
+    return None if None in bills else sum(filter(None, bills), Bill())
+
+
+def _work(trace: Trace, verdicts: Mapping[Launch, Verdict]) -> Work:
+    aten, ours = Bill(aten=trace.aten), bill_of_launches(trace.launches, verdicts)
+    return Work(
+        launches=trace.launches.total(),
+        aten_ops=trace.aten.total(),
+        modelled_aten_microseconds=aten.microseconds,
+        steps=ours.steps if ours else None,
+        modelled_microseconds=(ours + aten).microseconds if ours else None,
+    )
+
+
+def compare(
+    chosen: list[Workload],
+    patched: Mapping[str, Trace],
+    stock: Mapping[str, Trace],
+    verdicts: Mapping[Launch, Verdict],
+) -> list[Comparison]:
+    return [
+        Comparison(
+            name, _work(patched[name], verdicts), _work(stock[name], {}) if name in stock else None
+        )
+        for workload in chosen
+        for name in workload.compared
+        if name in patched
+    ]
