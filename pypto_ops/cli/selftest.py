@@ -10,6 +10,7 @@ from pypto_ops.cli import progress, startup
 from pypto_ops.cli.machine import survey
 
 if TYPE_CHECKING:
+    from pypto_ops.cli.measured_charges import Charge
     from pypto_ops.cli.trial import OpReport
 
 
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         startup.load_library()
-        from pypto_ops.cli import trial
+        from pypto_ops.cli import measured_charges, trial
 
         ops = trial.choose_ops(arguments.ops)
         target = trial.choose_device(arguments.device)
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     plans = [trial.plan(op, target) for op in ops]
     total, done = sum(map(len, plans)), 0
     results: list[OpReport] = []
+    charges: list[Charge] = []
     try:
         for op, steps in zip(ops, plans, strict=True):
             results.append(trial.OpReport(op.name))
@@ -49,6 +51,10 @@ def run(arguments: argparse.Namespace) -> int:
                 done += 1
             progress.clear()
             print(_row(results[-1]), flush=True)
+        if target.device.type == "npu":
+            charges = measured_charges.measure(target)
+            print(f"\n{'charge':<24}{'assumed':>11}{'measured':>11}")
+            print(*map(_charge_row, charges), sep="\n")
     finally:  # An interrupted run still reports what it saw.
         if arguments.json:
             report = {
@@ -57,6 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
                 "simulated": target.simulated,
                 "complete": done == total,
                 "ops": [dataclasses.asdict(result) for result in results],
+                "charges": [dataclasses.asdict(charge) for charge in charges],
             }
             arguments.json.write_text(json.dumps(report, indent=2) + "\n")
     failed = [result for result in results if result.failures]
@@ -69,6 +76,13 @@ def run(arguments: argparse.Namespace) -> int:
 
 _TIMING_HEADER = f"{'ours, ms':>11}{'stock, ms':>11}{'speed-up':>10}"
 _FUSED_HEADER = f"{'fused, ms':>11}{'speed-up':>10}"
+
+
+def _charge_row(charge: "Charge") -> str:
+    row = f"{charge.name:<24}{charge.assumed:>11.3g}"
+    if charge.measured is None:
+        return f"{row}  not measured: {charge.why_not}"
+    return f"{row}{charge.measured:>11.3g}"
 
 
 def _row(result: "OpReport") -> str:

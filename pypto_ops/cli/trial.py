@@ -4,7 +4,7 @@ import re
 import statistics
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -125,10 +125,8 @@ def _check_and_time(op: Op, device: torch.device) -> Timing:
         try:
             rivals.append(fused.checked_call(copy_to(args, device), result))
         except Exception as error:  # This torch_npu or CANN lacks it, which is no fault of ours.
-            fused_error = str(error).strip().partition("\n")[0] or type(error).__name__
-    # They take turns, so that a change of clock speed or load reaches all.
-    rounds = [[_time(rival, device) for rival in rivals] for _ in range(_ROUNDS)]
-    ours_ms, stock_ms, *fused_ms = map(statistics.median, zip(*rounds, strict=True))
+            fused_error = first_line(error)
+    ours_ms, stock_ms, *fused_ms = milliseconds(rivals, device)
     return Timing(
         describe(args),
         ours_ms,
@@ -146,6 +144,16 @@ def _fused_op(op: Op, device: torch.device) -> FusedOp | None:
         return None
     fused = FUSED_OPS[op.name]
     return fused if fused.chip in torch.get_device_module(device).get_device_name(device) else None
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def milliseconds(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """Each call's median. They take turns, so that a change of clock speed or load reaches all."""
+    rounds = [[_time(call, device) for call in calls] for _ in range(_ROUNDS)]
+    return list(map(statistics.median, zip(*rounds, strict=True)))
 
 
 def _time(call: Callable[[], object], device: torch.device) -> float:

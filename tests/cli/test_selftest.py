@@ -34,6 +34,7 @@ def test_checks_times_and_reports_from_another_folder(report):
     assert result.stdout.endswith("x\n\n1 of 1 ops passed\n")
     written = json.loads(report.read_text())
     assert (written["device"], written["simulated"], written["complete"]) == ("cpu", False, True)
+    assert written["charges"] == []
     assert written["machine"]["packages"]["torch"] == torch.__version__
     (entry,) = written["ops"]
     assert (entry["op"], entry["failures"]) == ("swiglu", {})
@@ -47,7 +48,10 @@ def test_a_simulated_npu_is_labelled_and_not_timed(npu, report, capsys):
     written = json.loads(report.read_text())
     assert (written["device"], written["simulated"]) == ("npu:0", simulated)
     assert (written["ops"][0]["timing"] is None) == simulated
-    assert capsys.readouterr().out.startswith("simulated NPU") == simulated
+    assert [charge["measured"] is None for charge in written["charges"]] == [simulated] * 5
+    printed = capsys.readouterr().out
+    assert printed.startswith("simulated NPU") == simulated
+    assert printed.count("not measured: only a card can tell") == 5 * simulated
 
 
 def test_the_simulated_device_never_settles_for_the_interpreter(monkeypatch):

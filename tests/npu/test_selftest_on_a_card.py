@@ -1,13 +1,18 @@
-"""What `selftest` adds on hardware: guard bands, and torch_npu's fused ops as rivals."""
+"""What `selftest` adds on hardware: guard bands, torch_npu's fused ops as rivals, the charges."""
 
+import json
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from pypto_ops.cli import fused_ops, selftest, trial
+from pypto_ops import charges
+from pypto_ops.cli import fused_ops, main, measured_charges, selftest, trial
 from pypto_ops.core.op import OPS, tensors_in
+from pypto_ops.npu.launch import execute, intercept
+from pypto_ops.preflight.aten_ops import aten_ops
+from pypto_ops.sim._code import demands
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.guard_bands import guard_bands
 from pypto_ops.testing.maker import workload
@@ -145,3 +150,58 @@ def test_a_row_shows_the_fused_op_or_why_not(rival, shown, stand_in, monkeypatch
     result.run(*trial.plan(op, trial.choose_device("npu"))[0])
     assert shown in selftest._row(result), result
     assert result.timing.first_call_ms > 0
+
+
+@pytest.fixture
+def small_probes(monkeypatch):
+    monkeypatch.setattr(measured_charges, "_STEPS", (2, 6))
+    monkeypatch.setattr(measured_charges, "_LARGE_BYTES", 4096)
+    monkeypatch.setattr(measured_charges, "_MATRIX", 16)
+    monkeypatch.setattr(trial, "plan", lambda *_: [])
+
+
+def charges_of_selftest(tmp_path):
+    file = tmp_path / "report.json"
+    assert main(["selftest", "--device", "npu", "--ops", "axpy", "--json", str(file)]) == 0
+    return {each["name"]: each for each in json.loads(file.read_text())["charges"]}
+
+
+@pytest.mark.usefixtures("stand_in", "small_probes")
+def test_finds_the_charges_of_a_card_with_a_known_clock(tmp_path, monkeypatch, capsys):
+    def milliseconds(call, device):
+        with intercept(lambda launched: steps.append(demands(launched).steps) or execute(launched)):
+            steps = []
+            with aten_ops() as aten:
+                call()
+        if steps:
+            return (30 + steps[0] * (2 + 200 / 1800)) / 1e3
+        (op,) = aten
+        return (op.flops / 4 if op.flops else max(7, op.traffic / 512)) / 1e3
+
+    monkeypatch.setattr(trial, "_time", milliseconds)
+    found = charges_of_selftest(tmp_path)
+    assert {name: each["measured"] for name, each in found.items()} == pytest.approx(
+        {
+            "SMALLEST_LAUNCH_US": 32 + 200 / 1800,
+            "STEP_US": 2,
+            "SMALLEST_ATEN_US": 7,
+            "BYTES_PER_US": 512,
+            "FLOPS_PER_US": 4,
+        }
+    )
+    assert all(each["assumed"] == getattr(charges, name) for name, each in found.items())
+    assert ["SMALLEST_ATEN_US", "10", "7"] in map(str.split, capsys.readouterr().out.splitlines())
+
+
+@pytest.mark.usefixtures("small_probes")
+def test_a_launch_that_does_nothing_is_not_timed(stand_in, tmp_path):
+    stand_in.simulator = lambda call: None
+    found = charges_of_selftest(tmp_path)
+    assert found["STEP_US"]["measured"] is None
+    assert "did not copy" in found["STEP_US"]["why_not"]
+    assert found["SMALLEST_ATEN_US"]["measured"] > 0
+
+
+@pytest.mark.hardware
+def test_a_card_gives_every_charge():
+    assert all(each.measured > 0 for each in measured_charges.measure(trial.choose_device("npu")))
