@@ -55,7 +55,13 @@ class Tile {
         }
         head.mask(scores, first + row, rows, start, seen);
         weigh(row, rows, seen);
-        accumulate(row, rows, value, seen);
+        if (packs_values) {
+          accumulate(row, rows, seen);
+        } else if constexpr (std::is_same_v<W, A>) {
+          const int64_t next = head.block_end(start);
+          const View<const T> ahead = next < end ? head.per_key(args.key, next).read_only() : key;
+          accumulate_in_place(rows, value, seen, ahead);
+        }
       }
     }
   }
@@ -103,14 +109,19 @@ class Tile {
     }
   }
 
-  void accumulate(int64_t row, int64_t rows, View<const T> value, int64_t size) {
-    const Factors<W> factors = plain(as_words<W>(scores, weights, rows, size));
-    const auto add = [&](auto from) {
-      multiply_words(sums.from(row), Write::add, factors, from, rows, words_in<W>(size),
-                     args.value_size);
-    };
-    if (packs_values) return add(values.read_only());
-    if constexpr (std::is_same_v<W, A>) add(value);
+  void accumulate(int64_t row, int64_t rows, int64_t size) {
+    multiply_words(sums.from(row), Write::add, plain(as_words<W>(scores, weights, rows, size)),
+                   values.read_only(), rows, words_in<W>(size), args.value_size);
+  }
+
+  // Memory would be idle meanwhile, so this fetches the first half of the next block of keys.
+  void accumulate_in_place(int64_t rows, View<const T> value, int64_t size, View<const T> ahead) {
+    for (int64_t j = 0; j < size; j += 2 * kPrefetchKeys) {
+      for (int64_t k = 0; k < kPrefetchKeys; ++k)
+        prefetch(ahead[j / 2 + k], args.head_size * sizeof(T));
+      multiply_words(sums, Write::add, plain(scores.from(0, j)), value.from(j), rows,
+                     std::min(2 * kPrefetchKeys, size - j), args.value_size);
+    }
   }
 
   const AttentionArgs& args;

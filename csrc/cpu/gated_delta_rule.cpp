@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "cpu/gated_delta_rule_inputs.h"
+#include "cpu/products/words.h"
 
 namespace pypto_ops::cpu {
 namespace {
@@ -148,28 +149,37 @@ class Recurrence {
 
   // Decoding is bound by memory, so it takes whole rows where they lie and packs nothing.
   void step_once(A* to, const A* from, int64_t columns) const {
-    const int64_t rows = in_.key_size, stride = in_.value_size;
-    const A kept = decay()[0];
+    constexpr int64_t kRowsAhead = 12;
+    const int64_t stride = in_.value_size;
+    const A kept = decay()[0], *const q = q_[0], *const k = k_[0];
     A *const update = strips_[0], *const values = values_[0];
     std::fill_n(update, columns, A{});
-    for (int64_t row = 0; row < rows; ++row) {
-      const A k_row = k_[0][row];
-      for_each_vec<A>(columns, [&](int64_t i, int64_t n) {
-        store(update + i, load(update + i) + k_row * load(from + row * stride + i, n));
-      });
-    }
+    add_over_rows(update, columns, [=](int64_t row, int64_t i, int64_t n, Vec<A> sum) {
+      __builtin_prefetch(from + (row + kRowsAhead) * stride + i);
+      return sum + k[row] * load(from + row * stride + i, n);
+    });
     for (int64_t i = 0; i < columns; i += kLanes<A>) {
       store(update + i, beta()[0] * (load(values + i) - kept * load(update + i)));
       store(values + i, Vec<A>{});
     }
-    for (int64_t row = 0; row < rows; ++row) {
-      const A q_row = q_[0][row], k_row = k_[0][row];
-      for_each_vec<A>(columns, [&](int64_t i, int64_t n) {
-        const Vec<A> state = kept * load(from + row * stride + i, n) + k_row * load(update + i);
-        store(to + row * stride + i, state, n);
-        store(values + i, load(values + i) + q_row * state);
+    add_over_rows(values, columns, [=](int64_t row, int64_t i, int64_t n, Vec<A> sum) {
+      const Vec<A> state = kept * load(from + row * stride + i, n) + k[row] * load(update + i);
+      store(to + row * stride + i, state, n);
+      return sum + q[row] * state;
+    });
+  }
+
+  // Takes each register of `sums` through add(row, column, count, sum) for every row, in order.
+  template <class Add>
+  PYPTO_INLINE void add_over_rows(A* sums, int64_t columns, Add add) const {
+    for_each_tile<4, 1>(in_.key_size, [&]<int Count>(int64_t first) __attribute__((always_inline)) {
+      for_each_vec<A>(columns, [&](int64_t i, int64_t n) __attribute__((always_inline)) {
+        Vec<A> sum = load(sums + i);
+#pragma GCC unroll 4
+        for (int row = 0; row < Count; ++row) sum = add(first + row, i, n, sum);
+        store(sums + i, sum);
       });
-    }
+    });
   }
 
   const DeltaInputs& in_;

@@ -30,6 +30,7 @@ void read_row(A* to, Row row, int64_t size) {
       const int64_t count = std::min(kStagedElements, size - begin);
       // A constant step becomes shuffles, and 4 is that of a convolution's weight and state.
       if (step == 4) {
+#pragma omp simd
         for (int64_t i = 0; i < count; ++i) staged[i] = from[(begin + i) * 4];
       } else {
         for (int64_t i = 0; i < count; ++i) staged[i] = from[(begin + i) * step];

@@ -70,7 +70,7 @@ class GroupedSource {
   using S = GroupedStream<Decoder>;
 
  public:
-  static constexpr int64_t kAhead = 1024;
+  static constexpr int64_t kAhead = 2048;
 
   GroupedSource(const Weight& weight, int64_t depth)
       : weight(weight),
