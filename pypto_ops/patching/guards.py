@@ -7,6 +7,7 @@ and torch.compile follows it and recompiles when it would fail.
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -135,10 +136,15 @@ def no_property(cls: type, *names: str) -> list[Fact]:
     ]
 
 
+# By the id of their cell. A check tests a fact only once if it always names the same objects.
+_READERS: weakref.WeakValueDictionary[int, FunctionType] = weakref.WeakValueDictionary()
+
+
 def _reader_of(cell: CellType) -> Callable[[], Any]:
     """torch.compile fails if it meets a cell both as an object and as a function's variable."""
     variable = None
-    return FunctionType((lambda: variable).__code__, globals(), closure=(cell,))
+    reader = FunctionType((lambda: variable).__code__, globals(), closure=(cell,))
+    return _READERS.setdefault(id(cell), reader)
 
 
 def outer_name(function: FunctionType, name: str) -> Fact:

@@ -9,6 +9,8 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+from pypto_ops import policy
+
 SLIDING = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 
 
@@ -78,6 +80,17 @@ def test_a_cropped_cache_goes_on_in_place(models, tokens, close):
     assert places(ours) == before
 
 
+@torch.no_grad()
+def test_layers_that_an_npu_runs_in_parts_grow_in_place(npu, pair, tokens, runs, monkeypatch):
+    monkeypatch.setattr(policy, "layers_win", lambda *_: False)
+    monkeypatch.setattr(policy, "why_off_on_npu", lambda *_: policy.NEVER)
+    model, tokens = pair()[1].to(npu), tokens.to(npu)
+    cache = started(model, tokens)
+    before = places(cache)
+    feed(model, cache, tokens[:, 5:6])
+    assert (places(cache), runs) == (before, [])
+
+
 TAKINGS = {
     "itself": lambda keys: keys,
     "view": lambda keys: keys[:, :, -1],
@@ -97,6 +110,20 @@ def test_what_was_taken_never_changes(models, take, tokens):
         feed(patched, cache, tokens[:, 6:])
         cache.layers[0].keys.zero_()
         assert (taken == before).all()
+
+
+def test_what_autograd_has_saved_never_changes(models, tokens):
+    _, patched = models()
+    cache = started(patched, tokens)
+    before = cache.layers[0].keys.clone()
+    weight = torch.ones_like(before, requires_grad=True)
+    with torch.enable_grad():
+        total = (weight * cache.layers[0].keys).sum()
+    feed(patched, cache, tokens[:, 5:6])
+    cache.crop(-3)
+    feed(patched, cache, tokens[:, 6:])
+    total.backward()
+    assert torch.equal(weight.grad, before)
 
 
 def test_a_users_own_buffer_is_not_written(models, tokens):

@@ -17,7 +17,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import pypto_ops
-from pypto_ops.patching.transformers import layer_memos
+from pypto_ops.patching.transformers import layer_memos, layer_runs
 
 LINEAR, FULL = "linear_attention", "full_attention"
 # Layer 2 has the same kind as layer 0 in each of these, and so has layer 3 as layer 1.
@@ -284,6 +284,18 @@ def test_a_hook_that_changes_a_later_layer(deep, decode, check):
     assert check(steps) == [1, 0.5, 1, 1, 1]
 
 
+def test_a_hook_that_changes_the_types_of_later_layers(deep, decode, check):
+    def giving(count, config):
+        return lambda *_: setattr(config, "layer_types", [FULL] * count)
+
+    models = deep()
+    steps = list(map(decode, models))
+    for model in models:
+        model.register_forward_pre_hook(giving(2, model.config))
+        model.model.layers[1].register_forward_hook(giving(5, model.config))
+    assert check(steps) == [1, 1, 3]
+
+
 def test_a_change_by_another_thread_while_a_layer_is_looked_at(deep, decode, check, monkeypatch):
     models, take = deep(), layer_memos.Snapshot
     steps = list(map(decode, models))
@@ -300,7 +312,9 @@ def test_a_change_by_another_thread_while_a_layer_is_looked_at(deep, decode, che
 
 
 def in_half(cache):
-    cache.layers[3].values = cache.layers[3].values.half()
+    """New values, since rounding would magnify the last bits in which two models' own differ."""
+    shape = cache.layers[3].values.shape
+    cache.layers[3].values = torch.arange(shape.numel()).view(shape).sin().half()
 
 
 def strided(cache):
@@ -340,6 +354,23 @@ def test_a_changed_cache(change, expected, count, deep, tokens, runs, close):
 
     close(*map(steps, reversed(deep("qwen3_5"))))
     assert runs[1 : 1 + len(expected)] == expected
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("window", [None, 4])
+@torch.no_grad()
+def test_a_call_that_fails_leaves_the_cache_as_it_was(window, error, pair, tokens, close):
+    def steps(model, fails):
+        cache = model(tokens, use_cache=True).past_key_values
+        for token in tokens[:, :2].split(1, 1):
+            if fails:
+                with mock.patch.object(layer_runs, "_OP", side_effect=error), pytest.raises(error):
+                    model(token, past_key_values=cache)
+            logits = model(token, past_key_values=cache).logits
+        return logits, cache.get_seq_length(), cache.layers[1].keys
+
+    stock, patched = pair("mistral", sliding_window=window)
+    close(steps(patched, True), steps(stock, False))
 
 
 @pytest.mark.parametrize("kept", [2, 4])

@@ -25,6 +25,7 @@ _LOOP = "the loop over decoder layers"
 # The layers that the op was written for. Where their code is unknown, the report says so.
 _FAMILIES = "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"
 _LAYERS = {f"{family}DecoderLayer" for family in (*_FAMILIES, "Qwen3_5", "Qwen3_5Moe")}
+_TYPES = "self.config.layer_types"
 _SLICE = nn.ModuleList.__getitem__
 
 
@@ -71,6 +72,16 @@ def _states_of(loop: Any) -> str | None:
     return None
 
 
+def _read_once(node: Any) -> Any:
+    """A config's attributes are slow to read, and only a layer that is called could change one."""
+    match node:
+        case ast.Subscript(types) if ast.unparse(types) == _TYPES:
+            node.value = source.expression(
+                f"_pypto_stack.types or _pypto_stack.keep({_TYPES})", node
+            )
+    return node
+
+
 def _stacked(copy: Copy, loop: Any, x: str) -> list[ast.stmt]:
     """Return the code that hands the loop's layers to a `Stack`."""
     ours = copying.deepcopy(loop)
@@ -79,6 +90,7 @@ def _stacked(copy: Copy, loop: Any, x: str) -> list[ast.stmt]:
     same = ", ".join(ast.unparse(each) for each in call.keywords if each is not mask)
     added = f"_pypto_stack.add({call.func.id}, {ast.unparse(mask.value)})"
     ours.body[-1] = source.statement(added, call)
+    ours.body = [source.edited(line, _read_once) for line in ours.body]
 
     def unsliced(node: Any) -> Any:
         match node:

@@ -7,6 +7,7 @@ them too. csrc/ops/growing.cpp knows the buffers, and lengthens their rows.
 """
 
 import ast
+import sys
 from typing import Any
 
 import torch
@@ -23,6 +24,10 @@ from pypto_ops.patching.rule import Rule
 from pypto_ops.patching.transformers import upstream
 
 OP = "growing_cache"
+
+# What `getrefcount` finds for an item of a list that has one other holder.
+_HELD_ONCE = max(map(sys.getrefcount, [object()])) + 1
+_TRACKING_VIEWS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 
 
 def _cache_facts(update: Any) -> list[Fact]:
@@ -54,16 +59,22 @@ def is_plain_inference() -> bool:
 
 
 def _in_new_buffer(past: Tensor, count: int) -> Tensor:
+    """Views must not be tracked during this call."""
     batch, heads, length, size = past.shape
     # An NPU's kernels read whole tiles, so the spare rows are many and hold no NaN.
     step = 16 if past.is_cpu else 256
-    buffer = past.new_empty(batch, heads, -(-(length + count) * 9 // (8 * step)) * step, size)
-    buffer[:, :, :length] = past
-    buffer[:, :, length:] = 0
-    buffer = buffer[:, :, : length + count].detach()
+    room = -(-(length + count) * 9 // (8 * step)) * step - length
+    buffer = torch.cat((past, past.new_zeros(batch, heads, room, size)), 2)[:, :, : length + count]
     buffer.untyped_storage()  # Once Python has an object for a storage, that stays one of its uses.
-    native.adopt_buffer(buffer)
+    native.adopt_buffer.default(buffer)
     return buffer
+
+
+def _are_private(pasts: list[Tensor]) -> bool:
+    """Tell whether only its layer holds each of these tensors, and none of them has a base."""
+    is_shared = max(map(sys.getrefcount, pasts)) > _HELD_ONCE
+    is_shared = is_shared or max(map(Tensor._use_count, pasts)) > 1
+    return not (is_shared or any(map(Tensor._is_view, pasts)))
 
 
 def _layers_of(cache: Any) -> Any:
@@ -74,11 +85,13 @@ def _layers_of(cache: Any) -> Any:
 
 
 class Growth:
-    """One update of some layers of a cache, by `count` rows: `add` each, `extend`, and `commit`."""
+    """One update of some layers of a cache, by `count` rows: `add` each, and then `extend`."""
 
     def __init__(self, cache: Any, count: int) -> None:
         self.all, self.count = _layers_of(cache), count
         self.layers: list[Any] = []
+        # The keys and the values of each layer in turn.
+        self.pasts: list[Tensor] = []
         self.longer: list[Any] = []
         # The places in `layers` of the sliding ones.
         self.sliding: list[int] = []
@@ -109,43 +122,49 @@ class Growth:
         if prove is not _full_facts:
             self.sliding.append(len(self.layers))
         self.layers.append(layer)
+        self.pasts += keys, values
         return True
 
     def extend(self) -> list[Tensor]:
-        """Return each layer's keys and values as its `update` would, with the new rows unwritten.
+        """Do each layer's `update` and return its results, but leave the new rows unwritten.
 
         The caller must hold none of the layers' tensors, or they are copied.
         """
-        # A new tensor takes the old one's place, so that whoever still has that, or its base,
-        # counts as a user of the storage.
-        pasts: list[Tensor] = []
-        layers, count = self.layers, self.count
-        for layer in layers:
-            layer.keys, layer.values = both = layer.keys.detach(), layer.values.detach()
-            pasts += both
-        self.longer = longer = native.lengthen.default(pasts, count)
-        for place in [place for place, rows in enumerate(longer) if rows is None]:
-            longer[place] = rows = _in_new_buffer(pasts[place], count)
-            # The old buffer goes at once, so the cache is never held twice.
-            pasts[place] = rows[:, :, :-count]
-            setattr(layers[place // 2], ("keys", "values")[place % 2], pasts[place])
-        seen = list(longer)
-        for place in self.sliding:
-            if (layer := layers[place]).__dict__.get("record_past"):
+        layers, pasts, count = self.layers, self.pasts, self.count
+        if not _are_private(pasts):
+            # A new tensor takes the old one's place, so that whoever still has that, or its base,
+            # counts as a user of the storage.
+            pasts[:] = map(Tensor.detach, pasts)
+            self._store(pasts)
+        # A view would have a base, which is one more user.
+        with torch._C._ExcludeDispatchKeyGuard(_TRACKING_VIEWS):
+            self.longer = longer = native.lengthen.default(pasts, count)
+            for place in [place for place, rows in enumerate(longer) if rows is None]:
+                longer[place] = rows = _in_new_buffer(pasts[place], count)
+                # The old buffer goes at once, so the cache is never held twice.
+                pasts[place] = rows[:, :, :-count]
+                setattr(layers[place // 2], ("keys", "values")[place % 2], pasts[place])
+            seen, kept = longer[:], longer[:]
+            for place in self.sliding:
+                (layer := layers[place]).cumulative_length += count
+                first = 1 - layer.sliding_window
                 for each in (2 * place, 2 * place + 1):
-                    seen[each] = longer[each][:, :, 1 - layer.sliding_window - count :]
+                    if layer.__dict__.get("record_past"):
+                        seen[each] = longer[each][:, :, first - count :]
+                    else:
+                        kept[each] = longer[each][:, :, first:]
+        self._store(kept)
+        pasts.clear()  # They are much quicker to free before the weights have been read.
         return seen
 
-    def commit(self) -> None:
-        """Finish the layers' `update`, once the new rows have been written."""
-        longer = self.longer
+    def undo(self) -> None:
+        """Take `extend` back."""
         for place in self.sliding:
-            (layer := self.layers[place]).cumulative_length += self.count
-            window = layer.sliding_window
-            for each in () if layer.__dict__.get("record_past") else (2 * place, 2 * place + 1):
-                if longer[each].shape[2] >= window:
-                    longer[each] = longer[each][:, :, 1 - window :]
-        for layer, keys, values in zip(self.layers, longer[::2], longer[1::2], strict=True):
+            self.layers[place].cumulative_length -= self.count
+        self._store([rows[:, :, : -self.count] for rows in self.longer])
+
+    def _store(self, tensors: list[Tensor]) -> None:
+        for layer, keys, values in zip(self.layers, tensors[::2], tensors[1::2], strict=True):
             layer.keys, layer.values = keys, values
 
 
@@ -170,7 +189,6 @@ def _update(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
         ):
             keys, values = growth.extend()
             keys[:, :, -count:], values[:, :, -count:] = new_keys, new_values
-            growth.commit()
             return keys, values
     return cache.update(*args, **kwargs)
 

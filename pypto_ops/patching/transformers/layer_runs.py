@@ -145,20 +145,21 @@ class _Run:
         self.states = self.states or States(self.cache, self.x)
         return self.states.of(index)
 
-    def _wins_on_npu(self) -> bool:
+    def _wins_on_npu(self, growth: growing.Growth | None) -> bool:
         layers = layers_of(self.weights, "; ".join(self.names), [self.x] * 2 * len(self.names))
         if self.pages:
             keys = paged.longest(self.keywords)
         else:
-            pasts = self.growth.layers if self.growth else ()
+            pasts = growth.layers if growth else ()
             keys = self.tokens + max((past.keys.shape[2] for past in pasts), default=0)
         return policy.layers_win(layers, self.batch * self.tokens, keys)
 
     def finish(self) -> Tensor | None:
         """Return the last layer's result, or None if the layers must be called after all."""
-        if not (self.x.is_cpu or self.forward.is_named or self._wins_on_npu()):
+        # It holds the cache's tensors, which layers that are called would then have to copy.
+        growth, self.growth = self.growth if self.growth and self.growth.layers else None, None
+        if not (self.x.is_cpu or self.forward.is_named or self._wins_on_npu(growth)):
             return None
-        growth = self.growth if self.growth and self.growth.layers else None
         caches, settings = growth.extend() if growth else [], _DEFAULTS | self.settings
         for place, both in self.caches.items():
             caches[place:place] = both
@@ -169,16 +170,16 @@ class _Run:
         arguments = self.x, self.weights, "; ".join(self.names), caches, *settings.values()
         try:
             out: Tensor = _OP(*arguments)
-        except RuntimeError:
-            if not _is_refusal(arguments):
+        except BaseException as error:
+            if growth:
+                growth.undo()
+            if not (isinstance(error, RuntimeError) and _is_refusal(arguments)):
                 raise
             # Stock code may take what the op does not: a cache of another dtype, say, or a weight
             # with new `data`, which no snapshot sees.
             for layer, _ in self.layers.values():
                 MEMOS.pop(id(layer), None)
             return None
-        if growth:
-            growth.commit()
         if self.states:
             self.states.commit()
         return out
@@ -225,6 +226,12 @@ class Stack:
     def __init__(self, x: Tensor, /, **keywords: Any) -> None:
         self.x, self.keywords = x, keywords
         self.run: _Run | None = None
+        # The config's `layer_types`, if they have been read since a layer was last called.
+        self.types: Any = None
+
+    def keep(self, types: Any) -> Any:
+        self.types = types if type(types) is list else None
+        return types
 
     def add(self, layer: Any, mask: Any) -> None:
         """Stand in for `x = layer(x, attention_mask=mask, **keywords)`."""
@@ -262,7 +269,7 @@ class Stack:
 
     def finish(self) -> Tensor:
         """Run the layers that were put off, and return the hidden states."""
-        run, self.run = self.run, None
+        run, self.run, self.types = self.run, None, None
         if run and (out := run.finish()) is not None:
             self.x = out
         elif run:

@@ -65,7 +65,7 @@ def _filtered(processors: Any, check: Check, is_named: bool) -> Any:
 
     class Filtered(stock):  # type: ignore[valid-type, misc]
         def __call__(self, input_ids: Tensor, scores: Tensor, **extras: Any) -> Tensor:
-            if not policy.uses(OP, scores, is_named) or check.fails(None):
+            if not (self and policy.uses(OP, scores, is_named)) or check.fails(None):
                 return stock.__call__(self, input_ids, scores, **extras)
             runs: list[list[Any]] = []
             for processor in self:
