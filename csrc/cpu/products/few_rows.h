@@ -26,6 +26,8 @@ struct PlainSource {
 
   Rows weights;
 
+  // Asks for whatever lies apart from the weights of these features.
+  void fetch(Range) const {}
   // Announces the features that stream `s` is about to read.
   void start(int, Range) const {}
   // The stream for a feature, which is number `step` of those announced.
@@ -48,6 +50,13 @@ void few_rows(const Product& product, View<const W> x, int64_t rows, Range featu
   const Scratch<Sum<W>> sums(2 * rows, kRun * kStreams);
   const View<Sum<W>> in_order = sums.from(rows);
   const int64_t stretch = divide_up(features.size(), kStreams);
+  for (int64_t first = features.begin; first < features.end; first += stretch) {
+    source.fetch({first, first + std::min(kRun, stretch)});
+  }
+  for (int64_t byte = 0; byte < Source::kAhead; byte += kLineBytes) {
+    for (int s = 0; s < kStreams; ++s)
+      __builtin_prefetch(row_of(product.weight.rows, features.begin + s * stretch) + byte, 0, 2);
+  }
   for (int64_t done = 0; done < stretch; done += kRun) {
     Range runs[kStreams];
     for (int s = 0; s < kStreams; ++s) {
@@ -60,7 +69,9 @@ void few_rows(const Product& product, View<const W> x, int64_t rows, Range featu
 #pragma GCC unroll 4
       for (int s = 0; s < kStreams; ++s) {
         const int live = step < runs[s].size() ? s : 0;
-        streams[s] = source.stream(live, step, runs[live].begin + step);
+        const int64_t feature = runs[live].begin + step;
+        streams[s] = source.stream(live, step, feature);
+        source.fetch({feature + kRun, feature + kRun + 1});
       }
       dot_rows(sums.from(0, step * kStreams), x, rows, streams, product.depth, ahead);
     }

@@ -38,17 +38,15 @@ struct GroupedStream {
   const char* data;
   const float* scales;
   const uint32_t* zeros;
-  const int32_t* groups;  // The group of each word.
+  const int32_t *firsts, *offsets;  // The first group of each step, and each word's after that.
   uint32_t flip;
-  bool has_whole_steps;  // Whether each step lies within one group.
 
   template <int Count>
   PYPTO_INLINE void add_to(F32 (&sums)[Count], View<const Word> x, uint64_t index, int64_t count,
                            const GroupedStream& common) const {
-    const int32_t* const group = common.groups + index / kFields;
     const auto for_lanes = [&](const auto* table) __attribute__((always_inline)) {
-      if (common.has_whole_steps) return U32{} + __builtin_bit_cast(uint32_t, table[*group]);
-      return look_up(table + *group, I32(load(group)) - *group);
+      return look_up(table + common.firsts[index / kStep],
+                     I32(load(common.offsets + index / kFields)));
     };
     U32 codes = read_bytes<U32>(data + index / (8 / Decoder::kBits), count * Decoder::kBits / 8);
     if constexpr (Decoder::kBits == 8) codes ^= common.flip;
@@ -75,26 +73,35 @@ class GroupedSource {
   GroupedSource(const Weight& weight, int64_t depth)
       : weight(weight),
         count(depth / weight.group),
-        has_whole_steps(count == 1 || weight.group % S::kStep == 0),
-        groups(1, round_up(depth, S::kStep) / S::kFields),
+        scale_bytes(bytes_of({.rows = weight.scales}, count)),
+        firsts(1, divide_up(depth, S::kStep)),
+        offsets(1, round_up(depth, S::kStep) / S::kFields),
         scales(kStreams, kRun * count + kLanes<float>),
         zeros(kStreams, kRun * count + kLanes<float>) {
     const int64_t words = divide_up(weight.group, S::kFields);
-    for (int64_t g = 0; g < count; ++g) std::fill_n(groups[0] + g * words, words, g);
-    std::fill(groups[0] + count * words, groups[1], count - 1);
+    for (int64_t g = 0; g < count; ++g) std::fill_n(offsets[0] + g * words, words, g);
+    std::fill(offsets[0] + count * words, offsets[1], count - 1);
+    for (int64_t step = 0; step * S::kStep < depth; ++step) {
+      int32_t* const own = offsets[0] + step * kLanes<float>;
+      firsts[0][step] = *own;
+      store(own, F32(I32(load(own)) - *own));
+    }
     if (Decoder::kReadsZeros && !weight.zero_points.data) {
       std::fill_n(zeros[0], count, Decoder::zero_words(U32{} + zero_code(weight, 0, 0))[0]);
     }
   }
 
+  void fetch(Range features) const {
+    prefetch(row_of(weight.scales, features.begin), features.size() * scale_bytes);
+  }
+
   void start(int s, Range features) const {
     const Rows& from = weight.scales;
-    const bool is_dense = from.stride == bytes_of({.rows = from}, count);
+    const bool is_dense = from.stride == scale_bytes;
     for (int64_t i = 0; i < (is_dense ? 1 : features.size()); ++i) {
       read_floats(scales[s] + i * count, row_of(from, features.begin + i), from.dtype,
                   is_dense ? features.size() * count : count);
     }
-    prefetch(row_of(from, features.end), is_dense ? features.size() * from.stride : 0);
     for (int64_t i = 0; weight.zero_points.data && i < features.size(); ++i) {
       for_each_vec<float>(count, [&](int64_t g, int64_t n) {
         const U32 codes = zero_codes<Decoder::kBits>(weight, features.begin + i, g, n);
@@ -107,16 +114,16 @@ class GroupedSource {
     return {row_of(weight.rows, feature),
             scales[s] + step * count,
             weight.zero_points.data ? zeros[s] + step * count : zeros[0],
-            groups[0],
-            flip_of(weight.format) * 0x01010101u,
-            has_whole_steps};
+            firsts[0],
+            offsets[0],
+            flip_of(weight.format) * 0x01010101u};
   }
 
  private:
   const Weight weight;
-  const int64_t count;  // Of the groups in a row.
-  const bool has_whole_steps;
-  const Scratch<int32_t> groups;
+  const int64_t count;        // Of the groups in a row.
+  const int64_t scale_bytes;  // Of their scales.
+  const Scratch<int32_t> firsts, offsets;
   const Scratch<float> scales;
   const Scratch<uint32_t> zeros;
 };
