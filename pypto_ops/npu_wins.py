@@ -58,6 +58,9 @@ OPS: dict[tuple[str, bool, bool], list[tuple[int | None, int | None]]] = {
 }
 # By `policy.kind_of`: each `policy.LayerSize` within which `decoder_layers` wins.
 LAYERS: dict[tuple[str, bool], list[tuple[int, int, int]]] = {
-    ("attention", False): [(4, 31, 4096), (16, 31, 1024)],
-    ("delta rule", False): [(4, 42, 0)],
+    ("attention", False): [(1, 31, 16384), (1, 369, 1024), (4, 31, 4096), (16, 31, 1024)],
+    ("attention", True): [(16, 185, 16384)],
+    ("attention, experts", False): [(4, 1189, 16384)],
+    ("delta rule", False): [(4, 417, 0), (8, 42, 0)],
+    ("delta rule, experts", False): [(8, 1608, 0)],
 }

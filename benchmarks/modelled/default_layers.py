@@ -111,15 +111,24 @@ def case(shape: Shape, rows: int, keys: int) -> LayerChoice:
 
 
 def cases(shape: Shape) -> Iterator[LayerChoice]:
-    for rows in (1, 4, 16):
-        for keys in (1024, 4096, 32768) if shape.kind[0].startswith("attention") else (0,):
+    for rows in (1, 4, 8, 16):
+        for keys in (1024, 2048, 4096, 16384) if shape.kind[0].startswith("attention") else (0,):
             yield case(shape, rows, keys)
 
 
 SMALL, LARGE = attends(1024, 3072, 16), attends(4096, 12288, 32)
 SHAPES = [
     Shape("Qwen3-0.6B", 31, SMALL),
+    Shape("Qwen3-4B", 193, attends(2560, 9728, 32)),
+    Shape("Qwen3-8B", 369, LARGE),
+    Shape("Qwen3-32B", 931, attends(5120, 25600, 64)),
+    Shape("Qwen3-8B-W8A8", 185, w8a8(LARGE)),
+    Shape("Qwen3-30B-A3B", 1189, with_experts(attends(2048, 6144, 32, 4), "qwen3_moe", 128, 768)),
     Shape("Qwen3.5-0.8B", 42, delta(1024, 3584, 16)),
+    Shape("Qwen3.5-9B", 417, delta(4096, 12288, 32)),
+    Shape(
+        "Qwen3.5-35B-A3B", 1608, with_experts(delta(2048, 512, 32), "qwen3_5_moe_text", 256, 512)
+    ),
 ]
 CASES = [each for shape in SHAPES for each in cases(shape)]
 CASES[0] = replace(CASES[0], tested=True)
