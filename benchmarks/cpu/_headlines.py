@@ -48,7 +48,7 @@ HEADLINES = [
         "Decoding 16 tokens after that prompt",
         "llama",
         "Qwen3-0.6B bf16 decode, 16 tokens",
-        "Level. Each token must read all the weights from memory, on both sides.",
+        "Both sides must read all the weights for each token. Quantised models gain more.",
         "llama.cpp ",
     ),
     Headline(

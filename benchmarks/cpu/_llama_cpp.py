@@ -1,4 +1,4 @@
-"""llama.cpp in this process, on the weights of a transformers Qwen3."""
+"""llama.cpp in this process."""
 
 import ctypes
 import weakref
@@ -6,39 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp
 import torch
 
 _SILENCE = llama_cpp.llama_log_callback(lambda level, text, data: None)
 llama_cpp.llama_log_set(_SILENCE, None)
 llama_cpp.llama_backend_init()
-
-
-def write_f16(model: Any, path: Path) -> None:
-    """A GGUF file with no tokenizer."""
-    config = model.config
-    writer = gguf.GGUFWriter(path, "qwen3")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
-        stored = weight.detach().to(torch.float16 if weight.dim() == 2 else torch.float32)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def quantize(source: Path, target: Path, kind: str) -> None:
@@ -68,18 +41,23 @@ class Session:
         self.sampler = llama_cpp.llama_sampler_init_greedy()
         weakref.finalize(self, _free, self.sampler, self.context, model)
 
-    def generate(self, kept: int, tokens: Sequence[int], count: int) -> list[int]:
-        """`count` new tokens, after the first `kept` of the cache and then `tokens`."""
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, kept, -1)
-        result = []
+    def _decode(self, batch: Any) -> None:
+        if llama_cpp.llama_decode(self.context, batch):
+            raise RuntimeError("llama.cpp could not decode")
+
+    def _choose_after(self, tokens: Sequence[int]) -> None:
+        array = (llama_cpp.llama_token * len(tokens))(*tokens)
+        self._decode(llama_cpp.llama_batch_get_one(array, len(tokens)))
+        self.last = llama_cpp.llama_sampler_sample(self.sampler, self.context, -1)
+
+    def start(self, prompt: Sequence[int]) -> None:
+        """Begins a new text, and chooses its first new token."""
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.context), False)
+        self._choose_after(prompt)
+
+    def go_on(self, count: int) -> None:
         for _ in range(count):
-            array = (llama_cpp.llama_token * len(tokens))(*tokens)
-            batch = llama_cpp.llama_batch_get_one(array, len(tokens))
-            if llama_cpp.llama_decode(self.context, batch):
-                raise RuntimeError("llama.cpp could not decode")
-            tokens = [llama_cpp.llama_sampler_sample(self.sampler, self.context, -1)]
-            result += tokens
-        return result
+            self._choose_after([self.last])
 
     def generate_batch(self, prompts: Sequence[Sequence[int]], count: int) -> None:
         """`count` new tokens for each prompt, with all sequences in each batch."""
@@ -97,8 +75,7 @@ class Session:
                     index += 1
                 lasts.append(index - 1)
             batch.n_tokens = index
-            if llama_cpp.llama_decode(self.context, batch):
-                raise RuntimeError("llama.cpp could not decode")
+            self._decode(batch)
             pending = [
                 [llama_cpp.llama_sampler_sample(self.sampler, self.context, i)] for i in lasts
             ]
