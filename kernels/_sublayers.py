@@ -17,6 +17,7 @@ from pypto_ops.kernels._common import as_rows, empty_with_slack
 from pypto_ops.kernels._entries import Argument
 from pypto_ops.kernels._products import Layer, Product
 from pypto_ops.ops import _layers
+from pypto_ops.ops._blocks import Projection
 
 Made = TypeVar("Made")
 # A sublayer and its arguments.
@@ -87,16 +88,22 @@ class Host:
             self.copies.append((tensor, dense))
         return dense
 
+    def _product(self, given: Projection, size: int) -> Product:
+        def make() -> Product:
+            int8 = self.settings.quantize_input
+            return Product.of(given, given.bits(size), int8, self.x.dtype, self.block_rows)
+
+        kinds = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in given]
+        return self.once((size, *kinds), make)
+
     def products(
         self, layer: _layers.Layer, sizes: Mapping[str, int], arguments: dict[str, Argument]
     ) -> tuple[Product, ...]:
         """The products with these prefixes and input features. It adds their ``arguments``."""
-        products, int8 = [], self.settings.quantize_input
+        products = []
         for prefix, size in sizes.items():
             given = layer.projection(prefix)
-            products.append(
-                Product.of(given, given.bits(size), int8, self.x.dtype, self.block_rows)
-            )
+            products.append(self._product(given, size))
             for name, tensor in zip(_OPERANDS, products[-1].given(given), strict=True):
                 if tensor is not None:
                     arguments[prefix + name] = Argument(tensor)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -12,6 +13,9 @@ from pypto_ops._extras import require
 Kernel = Any
 
 MAX_ELEMENTS = 2**31 - 1
+
+# The shape and dtype that each of a kernel's parameters last took. Most are the same in every call.
+_passed: WeakKeyDictionary[Kernel, dict[int, tuple[torch.Size, torch.dtype]]] = WeakKeyDictionary()
 
 
 def _is_dynamic(size: object) -> bool:
@@ -40,19 +44,30 @@ def _readings(kernel: Kernel, dtype: torch.dtype) -> list[Any]:
     return [kernel._dtype_dict.get(str(dtype)), *(packed if type(packed) is list else [packed])]
 
 
-def _check(kernel: Kernel, parameter: Any, tensor: object, first: torch.Tensor) -> None:
+def _name(kernel: Kernel, parameter: Any) -> str:
+    return f"{kernel.__name__}: '{parameter.name}'"
+
+
+def _check_memory(kernel: Kernel, parameter: Any, tensor: object, first: torch.Tensor) -> None:
     """On hardware PyPTO checks little of this: it reads the memory as the annotation says."""
-    name = f"{kernel.__name__}: '{parameter.name}'"
     if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        raise TypeError(f"{_name(kernel, parameter)} must be a tensor, got {type(tensor).__name__}")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(
-            f"{name} must be a tensor with memory of its own, got {type(tensor).__name__}"
+            f"{_name(kernel, parameter)} must be a tensor with memory of its own, "
+            f"got {type(tensor).__name__}"
         )
     if tensor.device != first.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the first tensor on {first.device}")
+        raise ValueError(
+            f"{_name(kernel, parameter)} is on {tensor.device}, "
+            f"but the first tensor on {first.device}"
+        )
     if tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.is_neg():
-        raise ValueError(f"{name} must be contiguous")
+        raise ValueError(f"{_name(kernel, parameter)} must be contiguous")
+
+
+def _check_shape_and_dtype(kernel: Kernel, parameter: Any, tensor: torch.Tensor) -> None:
+    name = _name(kernel, parameter)
     if tensor.dim() == 0 or not 0 < tensor.numel() <= MAX_ELEMENTS:
         raise ValueError(
             f"{name} must have at least one axis and 1 to {MAX_ELEMENTS} elements, "
@@ -87,8 +102,12 @@ class KernelCall:
         tensors, constants, parameters = kernel._parse_call_args(args, {})
         if not tensors:
             raise TypeError(f"{kernel.__name__} has no parameter annotated as a pypto.Tensor")
-        for parameter, tensor in zip(parameters, tensors, strict=True):
-            _check(kernel, parameter, tensor, tensors[0])
+        passed = _passed.setdefault(kernel, {})
+        for index, (parameter, tensor) in enumerate(zip(parameters, tensors, strict=True)):
+            _check_memory(kernel, parameter, tensor, tensors[0])
+            if passed.get(index) != (kind := (tensor.shape, tensor.dtype)):
+                _check_shape_and_dtype(kernel, parameter, tensor)
+                passed[index] = kind
         return cls(kernel, tensors, constants)
 
     @property
