@@ -1,13 +1,14 @@
 """A layer of Qwen3-0.6B for one token, on the block ops and on the single ops."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from benchmarks.modelled.harness import Case, tensor
-from benchmarks.modelled.harness.copy_kernel import copy_cycles
+from benchmarks.modelled.harness import Case, bill_of, tensor
+from pypto_ops.charges import AtenOp, Bill
 
 HIDDEN, INNER, HEADS, KEY_HEADS, HEAD, KEYS = 1024, 3072, 16, 8, 128, 512
 # What ATen moves for a residual add, and for the `cat` that appends to one of the two caches.
@@ -27,11 +28,6 @@ def _layer(features: int, size: int) -> tuple[Any, ...]:
 
 def _linear(features: int, size: int) -> None:
     ops.linear(_values(1, size), _values(features, size))
-
-
-def _attention() -> None:
-    keys, values = (_values(1, KEY_HEADS, KEYS, HEAD) for _ in range(2))
-    ops.attention(_values(1, HEADS, 1, HEAD), keys, values)
 
 
 def _qkv_block() -> None:
@@ -71,21 +67,17 @@ def _mlp_parts() -> None:
     _linear(HIDDEN, INNER)
 
 
-def _in_turn(*calls: Callable[[], None]) -> Callable[[], list[None]]:
-    return lambda: [call() for call in calls]
-
-
 @dataclass(frozen=True)
 class SingleOps:
-    """Our kernels for the parts, and a copy of so many bytes for each op that is left to ATen."""
+    """Our kernels for the parts, and the bytes that each op which is left to ATen moves."""
 
     parts: Callable[[], Any]
     aten_bytes: list[int]
     at_most: float | None = 1
     name: str = "single ops"
 
-    def cycles(self, case: Case) -> int:
-        return Case(self.name, self.parts, tuple).cycles() + sum(map(copy_cycles, self.aten_bytes))
+    def bill(self, case: Case) -> Bill:
+        return bill_of(self.parts) + Bill(aten=Counter(map(AtenOp, self.aten_bytes)))
 
 
 def case(name: str, function: Callable[[], Any], against: SingleOps, tested: bool = False) -> Case:
@@ -96,13 +88,4 @@ CASES = [
     case("qkv_block", _qkv_block, SingleOps(_qkv_parts, [CAT_BYTES] * 2)),
     case("output_block", _output_block, SingleOps(_output_parts, [ADD_BYTES]), tested=True),
     case("mlp_block", _mlp_block, SingleOps(_mlp_parts, [ADD_BYTES])),
-    case(
-        f"a whole layer at {KEYS} keys,",
-        _in_turn(_qkv_block, _attention, _output_block, _mlp_block),
-        SingleOps(
-            _in_turn(_qkv_parts, _attention, _output_parts, _mlp_parts),
-            [CAT_BYTES, ADD_BYTES] * 2,
-            at_most=0.5,
-        ),
-    ),
 ]

@@ -2,6 +2,11 @@
 
 HEADLINES = [
     (
+        "decoder_layers bf16, Qwen3-0.6B's 28 layers, 1 token",
+        "blocks",
+        "Four layers share a launch, and each takes few of the scheduler's steps.",
+    ),
+    (
         "mhc_pre bf16 [512, 4, 4096]",
         "op by op",
         "Fusion pays most where it replaces a long chain of small ops.",
