@@ -15,6 +15,7 @@ import pypto_ops
 from pypto_ops.core.maker import Maker
 from pypto_ops.ops import _blocks as blocks
 from pypto_ops.ops import (
+    _layer_samples,
     delta_block,
     gated_delta_rule,
     linear_cross_entropy,
@@ -25,6 +26,7 @@ from pypto_ops.ops import (
     qkv_block,
     quantized_linear,
 )
+from pypto_ops.ops._layers import Layer
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import KERNEL_DTYPES, check_call
@@ -117,6 +119,26 @@ def delta(make):
     return tuple(delta_block._sample(make, x, (heads, 2 * heads), (size, size)).values())
 
 
+def layers(make):
+    """All the experts are chosen, since rounding could change which are the best."""
+    batch, tokens = make.either((1, 1), (make.width(16), 1), (make.width(4), make.width(4)))
+    hidden, kind, heads = make.width(1500, 32), projection(make), make.width(6)
+    x, size, top_k = make(batch, tokens, hidden), make.width(120, 32), make.size(1, 5)
+    if make.either(False, True):
+        rest = _layer_samples.mlp(make, hidden, make.width(3000, 32), kind)
+    else:
+        shared = make.either(0, make.width(800))
+        rest = _layer_samples.experts(make, hidden, make.width(800, 16), top_k, shared)
+    if make.either(False, True):
+        weights, caches = _layer_samples.delta(make, x, (heads, 2 * heads), (size, size), kind)
+    else:
+        counts, keys = (heads * make.width(8), heads), tokens + make.width(2000)
+        weights = _layer_samples.attention(make, hidden, counts, size, normed=True, projection=kind)
+        caches = [*make(2, batch, heads, keys, size)]
+    tables = _layer_samples.tables(make, batch, tokens, size)
+    return _layer_samples.arguments(x, [Layer(weights | rest, caches)], **tables, top_k=top_k)
+
+
 def delta_rule(make):
     heads, sizes = make.width(4), (make.width(130), make.width(130))
     return *gated_delta_rule._sample(make, 1, make.width(200), (heads, 2 * heads), sizes), True
@@ -168,6 +190,7 @@ CALLS = {
     "output_block": output_block,
     "qkv_block": qkv,
     "delta_block": delta,
+    "decoder_layers": layers,
     "gated_delta_rule": delta_rule,
     "causal_conv1d": convolution,
     "moe_experts": experts,
@@ -181,7 +204,8 @@ CALLS = {
 KNOWN = [("rope", 2), ("linear_cross_entropy", 3), ("mhc_pre", 13)]
 SEEDS = range(int(os.environ.get("WIDTH_SEEDS", "1")))
 # These have no backward kernel.
-FORWARD_ONLY = {"paged_attention", "filter_logits", "linear", *(x for x in CALLS if "block" in x)}
+FORWARD_ONLY = {"paged_attention", "filter_logits", "linear", "decoder_layers"}
+FORWARD_ONLY |= {name for name in CALLS if "block" in name}
 
 
 @pytest.mark.parametrize(("name", "seed"), sorted({*itertools.product(CALLS, SEEDS), *KNOWN}))

@@ -1,37 +1,39 @@
-"""What a decoded token costs a layer on the NPU: its launches, and no wait for the device."""
+"""What a decoded token's layers cost on the NPU: their launches, and no wait for the device."""
 
 import pytest
+import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
 from pypto_ops.core.op import tensors_in
+from pypto_ops.npu.launch import intercept
 from pypto_ops.npu.records import _is_launch
+from pypto_ops.preflight.model import build
+from pypto_ops.sim._hollow import hollow
 
-ATTENTION = ["qkv_block", "attention", "output_block", "mlp_block"]
-DELTA = ["delta_block", "output_block", "mlp_block"]
 WAITS = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select"}
 
 
 class Layers(TorchDispatchMode):
-    """Keeps, for each layer's last call, our ops and the launches and waits of ATen's beside them.
+    """Lists, for each pass through the layers, our ops, all the launches, and ATen's waits.
 
     Waits inside our ops are the subject of tests/npu/test_graphs.py.
     """
 
     def __init__(self, model, calls):
         super().__init__()
-        self.calls, self.seen, self.launches, self.waits = calls, {}, 0, []
-        for layer in model.model.layers:
-            layer.register_forward_pre_hook(self.begin)
-            layer.register_forward_hook(self.end)
+        self.calls, self.passes, self.launches, self.waits = calls, [], 0, []
+        model.model.rotary_emb.register_forward_hook(self.begin)
+        model.model.norm.register_forward_pre_hook(self.end)
 
     def begin(self, *_):
         self.first, self.launches, self.waits = len(self.calls), 0, []
 
-    def end(self, layer, *_):
+    def end(self, *_):
         ours = self.calls[self.first :]
         launches = self.launches + sum(call.launches for call in ours)
-        self.seen[layer] = [call.op for call in ours], launches, self.waits[:]
+        self.passes.append(([call.op for call in ours], launches, self.waits[:]))
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         results = func(*args, **(kwargs or {}))
@@ -45,8 +47,8 @@ class Layers(TorchDispatchMode):
 
 @pytest.mark.parametrize("sequences", [1, 2], ids=["alone", "padded"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-def test_a_layer_decodes_in_few_launches(family, sequences, npu, pair, padded, close):
-    stock, patched = pair(family, ops="all")
+def test_a_few_layers_decode_in_one_launch(family, sequences, npu, pair, padded, close):
+    stock, patched = pair(family)
     prompts = {name: value[:sequences] for name, value in padded.items()}
     inputs = {name: value.to(npu) for name, value in prompts.items()}
     options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
@@ -54,5 +56,20 @@ def test_a_layer_decodes_in_few_launches(family, sequences, npu, pair, padded, c
         ours = patched.generate(**inputs, **options)
     close(ours.logits, stock.generate(**prompts, **options).logits, check_device=False)
     assert not [call for call in calls if call.fallback]
-    first = (DELTA, 6, []) if family == "qwen3_5" else (ATTENTION, 4, [])
-    assert list(layers.seen.values()) == [first, (ATTENTION, 4, [])]
+    assert layers.passes[-1] == (["decoder_layers"], 1, [])
+
+
+def test_qwen3_decodes_28_layers_in_7_launches_of_one_variant(npu):
+    """The first decoded token also moves each cache to where it grows."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128, "vocab_size": 8}
+    counts = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
+    launched = []  # A launch that is kept would count as a user of the cache.
+    with hollow(), intercept(lambda call: launched.append(call.variant)):
+        model = build(transformers.Qwen3Config(**sizes, **counts, dtype="bfloat16"))
+        pypto_ops.patch(model)
+        prompt = torch.ones(1, 512, dtype=torch.int64, device=npu)
+        with pypto_ops.record() as calls, Layers(model, calls) as layers:
+            model.generate(prompt, max_new_tokens=5)
+    assert layers.passes[2:] == [(["decoder_layers"], 7, [])] * 3
+    variants = [each for each in launched if each[0].__name__ == "decoder_layers_kernel"]
+    assert variants == variants[:1] * 4 * 7

@@ -1,0 +1,200 @@
+"""`decoder_layers` on the NPU: each of its routes, its launches, and what it asks of a card."""
+
+import pytest
+import torch
+
+import pypto_ops
+from benchmarks.modelled.decoder_layers import MODELS, w4a16, w8a8
+from pypto_ops.core.maker import Maker
+from pypto_ops.core.op import OPS
+from pypto_ops.kernels.decoder_layers import group_sizes
+from pypto_ops.npu.launch import capture
+from pypto_ops.ops import _layer_samples as samples
+from pypto_ops.ops._blocks import make_int4, make_int8, make_plain
+from pypto_ops.ops._layers import Layer
+from pypto_ops.sim._hollow import hollow
+from pypto_ops.testing.maker import copy_to, reversed_axes
+from pypto_ops.testing.values import check_call
+
+OP = OPS[torch.ops.pypto.decoder_layers.default]
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def biased_int8(make, features, size):
+    return make_int8(make, features, size)._replace(bias=make(features))
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def dense(make, weights, shape, keys, first=0):
+    """Its caches are ``keys`` rows of larger ones, whose other rows must not be used."""
+    buffers = (torch.full(shape, torch.nan, dtype=make.dtype) for _ in range(2))
+    caches = (buffer[:, :, first : first + keys] for buffer in buffers)
+    return Layer(weights, [cache.copy_(make(*cache.shape)) for cache in caches])
+
+
+def one_token(make, keys, first=0):
+    weights = samples.attention(make, 96, (4, 2), 32, normed=True, gated=True, projection=make_int4)
+    weights |= samples.mlp(make, 96, 160, make_int4)
+    layer = dense(make, weights, (1, 2, keys + first + 3, 32), keys, first)
+    return samples.arguments(make(1, 1, 96), [layer], **samples.tables(make, 1, 1, 16), gated=True)
+
+
+def padded(make, batch, tokens, keys, sequences=None):
+    """Int8 tokens are tried in fp32, where a rounding before theirs hardly ever changes a level."""
+    weights = samples.attention(make, 72, (4, 2), 16, projection=biased_int8)
+    weights |= samples.mlp(make, 72, 83, biased_int8)
+    layer = dense(make, weights, (batch, 2, keys + 5, 16), keys)
+    mask = make.mask(sequences or batch, 1, tokens, keys)
+    mask[0, 0, 0] = False  # As for a token that pads a short prompt.
+    settings = samples.tables(make, batch, tokens, 16) | {"mask": mask, "quantize_input": True}
+    return samples.arguments(make(batch, tokens, 72), [layer], **settings)
+
+
+def causal(make, batch, tokens, keys):
+    weights = samples.attention(make, 64, (16, 2), 16)
+    layer = dense(make, weights, (batch, 2, keys, 16), keys)
+    x = make(batch, tokens, 64)
+    return samples.arguments(x, [layer], **samples.tables(make, 1, tokens, 16))
+
+
+def paged(make, lengths, tokens=None):
+    """Each sequence has pages of its own, in no order."""
+    pages, counts = -(-max(lengths) // 16), tokens or [1] * len(lengths)
+    table = torch.randperm(len(lengths) * pages, generator=make.generator).view(-1, pages).int()
+    slots = [
+        table[sequence, key // 16] * 16 + key % 16
+        for sequence, (length, count) in enumerate(zip(lengths, counts, strict=True))
+        for key in range(length - count, length)
+    ]
+    paging = {"slots": ints(*slots), "block_table": table, "lengths": ints(*lengths)}
+    paging["query_starts"] = tokens and ints(0, *tokens).cumsum(0, dtype=torch.int32)
+    layer = samples.cached(make, samples.attention(make, 64, (4, 2), 16), table.numel(), 16, 2, 16)
+    x = make(1, len(slots), 64)
+    return samples.arguments(x, [layer], **samples.tables(make, 1, len(slots), 16), **paging)
+
+
+def recurrent(make, batch, tokens, keeps_history):
+    x = make(batch, tokens, 96)
+    weights, (conv_state, state) = samples.delta(make, x, (1, 2), (32, 16), make_int4)
+    if keeps_history:
+        state = make(tokens + 1, *state.shape, dtype=FP32)
+    conv_state = make(*conv_state.shape[:2], 7)
+    return samples.arguments(x, [Layer(weights, [conv_state, state])], style="one_plus")
+
+
+def experts(make, rows, shared):
+    """In fp32, where rounding does not change which experts are the best."""
+    weights = samples.attention(make, 272, (1, 1), 16) | samples.experts(make, 272, 48, 6, shared)
+    layer = dense(make, weights, (rows, 1, 4, 16), 3)
+    settings = samples.tables(make, 1, 1, 16) | {"top_k": 3, "renormalize": bool(shared)}
+    return samples.arguments(make(rows, 1, 272), [layer], **settings)
+
+
+def stack(make, count, keys=3, capacity=9, rows=1):
+    weights = (samples.attention(make, 32, (1, 1), 16) for _ in range(count))
+    layers = [dense(make, each, (rows, 1, capacity, 16), keys) for each in weights]
+    return samples.arguments(make(rows, 1, 32), layers, **samples.tables(make, 1, 1, 16))
+
+
+# The cases of one function share a variant, unless they differ in what it compiles in.
+ROUTES = {
+    "W4A16, the first token": (BF16, one_token, 1),
+    "W4A16, a window of the cache": (BF16, one_token, 700, 40),
+    "W4A16, several spans": (BF16, one_token, 1100),
+    "W4A16, long spans": (BF16, one_token, 3100),
+    "W8A8, 16 sequences": (FP32, padded, 16, 1, 9),
+    "W8A8, 16 tokens": (FP32, padded, 1, 16, 1030),
+    "W8A8, one mask for several tokens of several sequences": (FP32, padded, 3, 7, 20, 1),
+    "causal, tokens that are all the keys": (FP16, causal, 2, 5, 5),
+    "causal, tokens on both sides of a span's end": (FP16, causal, 2, 4, 1026),
+    "paged, 16 sequences": (BF16, paged, [*range(1, 16), 300]),
+    "paged, several tokens": (BF16, paged, [130, 7, 260], [5, 7, 1]),
+    "delta rule, 16 sequences": (FP16, recurrent, 16, 1, False),
+    "delta rule, several tokens": (FP16, recurrent, 2, 3, False),
+    "delta rule, the state after each token": (FP16, recurrent, 2, 3, True),
+    "experts, one token": (FP32, experts, 1, 0),
+    "experts, 16 tokens and a shared one": (FP32, experts, 16, 40),
+}
+
+
+def recorded(args, npu):
+    with pypto_ops.record() as calls:
+        check_call(OP, args, npu)
+    return [(call.fallback, call.launches) for call in calls]
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_values_and_bounds(name, npu):
+    dtype, build, *sizes = ROUTES[name]
+    assert recorded(build(Maker(dtype), *sizes), npu) == [(None, 1)]
+
+
+def test_caches_of_another_layout_are_written_through_a_copy(npu):
+    x, weights, names, caches, *rest = causal(Maker(FP16), 2, 3, 7)
+    args = x, weights, names, [*map(reversed_axes, caches)], *rest
+    assert recorded(args, npu) == [(None, 5)]
+
+
+def test_each_launch_takes_up_the_result_of_the_last(npu):
+    assert recorded(stack(Maker(FP32), 8), npu) == [(None, 2)]
+
+
+def test_a_launch_has_at_least_four_layers():
+    for layers in range(1, 100):
+        sizes = group_sizes(layers)
+        assert sum(sizes) == layers
+        assert min(layers, 4) <= min(sizes) <= max(sizes) < 8
+        assert len(set(sizes)) <= 2
+
+
+def launched(args):
+    with capture() as launches, pypto_ops.record() as calls:
+        OP(*args)
+    assert [(call.fallback, call.launches) for call in calls] == [(None, len(launches))]
+    return launches
+
+
+def test_a_growing_text_needs_no_new_compile(npu):
+    sizes = (1, 1), (2, 256), (256, 256), (257, 512), (5000, 8192)
+    texts = (stack(Maker(BF16), 28, keys, capacity) for keys, capacity in sizes)
+    launches = [each for args in texts for each in launched(copy_to(args, npu))]
+    assert len(launches) == 7 * len(sizes)
+    assert len({each.variant for each in launches}) == 1
+
+
+def test_batches_of_any_size_share_a_compile(npu):
+    batches = (copy_to(stack(Maker(BF16), 4, rows=rows), npu) for rows in (2, 5, 16))
+    assert len({each.variant for args in batches for each in launched(args)}) == 1
+
+
+LARGE = {
+    "Qwen3-0.6B, W8A8, 16 sequences": ("Qwen3-0.6B", {"form": w8a8, "batch": 16}),
+    "Qwen3-8B, W4A16": ("Qwen3-8B", {"form": w4a16}),
+    "Qwen3.5-0.8B": ("Qwen3.5-0.8B", {"layers": range(2, 4)}),
+    "Qwen3-30B-A3B, paged": ("Qwen3-30B-A3B", {"batch": 2, "paged": True}),
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_model_fits_a_card_and_is_read_where_it_lies(name, npu, fits_a_card):
+    model, options = LARGE[name]
+    with hollow():
+        args = MODELS[model].arguments(**{"layers": range(1)} | options)
+        (launch,) = launched(args)
+    _, weights, _, caches, *_ = args
+    addresses = {tensor.data_ptr() for tensor in launch.tensors}
+    assert addresses >= {tensor.data_ptr() for tensor in (*weights, *caches)}
+    fits_a_card(launch)
+
+
+def test_a_late_layer_that_is_refused_falls_back_before_any_launch(npu):
+    make = Maker(FP32)
+    x = make(1, 1, 32)
+    layers = [samples.delta(make, x, (1, 1), (16, size), make_plain) for size in [16] * 7 + [24]]
+    with capture() as launches:
+        ((fallback, _),) = recorded(samples.arguments(x, layers), npu)
+    assert "head sizes that 16 divides" in fallback
+    assert not launches
