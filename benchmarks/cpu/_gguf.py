@@ -42,7 +42,8 @@ def _take_delta_rule(weights: dict[str, Tensor], index: int) -> dict[str, Tensor
 
 
 def _tensors(model: Any, is_hybrid: bool) -> dict[str, Tensor]:
-    config, tensors = model.config, {}
+    config = model.config
+    tensors: dict[str, Tensor] = {}
     weights = {name: weight.detach() for name, weight in model.named_parameters()}
     for index, kind in enumerate(config.layer_types):
         if kind == "linear_attention":
