@@ -47,14 +47,21 @@ def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
         reaches(vars(module)[name], rebind_closure, module)
 
 
+def _inherited_reduce(cls: type) -> Any:
+    """Return the `__reduce_ex__` below ours. A class that was derived from ours has ours too."""
+    found = [vars(base)["__reduce_ex__"] for base in cls.__mro__ if "__reduce_ex__" in vars(base)]
+    return next(each for each in found[found.index(_reduce) :] if each is not _reduce)
+
+
 def _reduce(module: Any, protocol: int) -> Any:
     # No code is stored: a copy is read anew, with the transformers that loads it.
     cls, plan = declared_class(type(module)), vars(module).get(PLAN)
     bare = object.__new__(cls)
     vars(bare).update({name: value for name, value in vars(module).items() if name != PLAN})
     # A class that has its own way to be stored keeps that, and so its copies are stock.
-    if cls.__reduce__ is not object.__reduce__ or cls.__reduce_ex__ is not object.__reduce_ex__:
-        return bare.__reduce_ex__(protocol)
+    inherited = _inherited_reduce(type(module))
+    if cls.__reduce__ is not object.__reduce__ or inherited is not object.__reduce_ex__:
+        return inherited(bare, protocol)
     if not isinstance(state := module.__getstate__(), dict):
         return object.__new__, (cls,), bare.__getstate__()
     state = {name: value for name, value in state.items() if name != PLAN}

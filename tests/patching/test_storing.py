@@ -37,6 +37,29 @@ def test_a_copy_is_patched_and_has_its_own_weights(family, duplicate, pair, logi
     assert calls(logits, model)
 
 
+@pytest.mark.parametrize("patches_again", [False, True])
+@pytest.mark.parametrize("reduces", [False, True])
+def test_a_copy_of_a_class_that_was_derived_after_patching(
+    reduces, patches_again, pair, logits, close
+):
+    models = pair()
+    for model in models:
+
+        class Doubled(type(model.model.layers[0].mlp)):
+            def forward(self, x):
+                return 2 * super().forward(x)
+
+        if reduces:
+            Doubled.__reduce_ex__ = lambda self, p, cls=Doubled: super(cls, self).__reduce_ex__(p)
+        model.model.layers[0].mlp.__class__ = Doubled
+    if patches_again:
+        pypto_ops.patch(models[1])
+    twin = copy.deepcopy(models[1])
+    close(logits(twin), logits(models[0]))
+    pypto_ops.unpatch(twin)
+    assert torch.equal(logits(twin), logits(models[0]))
+
+
 def test_pickles_name_one_function(pair):
     operations = pickletools.genops(pickle.dumps(pair("qwen3_moe", fused_loss=True)[1], protocol=2))
     names = {name for _, name, _ in operations if isinstance(name, str) and "pypto" in name}
