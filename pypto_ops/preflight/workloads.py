@@ -42,8 +42,8 @@ def workloads(sampling: dict[str, Any], train: bool) -> list[Workload]:
         phases = f"prefill, {sequences}", OTHER_DECODING, f"decoding, {sequences}"
         return generating(lengths, *phases)._replace(compared=phases[::2])
 
-    def training(lengths: list[int], phase: str, is_frozen: bool = False) -> Workload:
-        return Workload(f"training, {_tokens(lengths)}", partial(_train, lengths, is_frozen, phase))
+    def training(lengths: list[int], phase: str, **how: bool) -> Workload:
+        return Workload(f"training, {_tokens(lengths)}", partial(_train, lengths, phase, **how))
 
     chosen = [
         serving(PROMPT, "1 sequence"),
@@ -52,7 +52,9 @@ def workloads(sampling: dict[str, Any], train: bool) -> list[Workload]:
     ]
     others = [generating(lengths, OTHER_SIZES, OTHER_DECODING) for lengths in OTHER_BATCHES]
     if train:
-        chosen.append(training(DOCUMENTS, "training")._replace(compared=["training"]))
+        for phase, has_logits in ("training", False), ("training, no fused loss", True):
+            step = training(DOCUMENTS, phase, has_logits=has_logits)
+            chosen.append(step._replace(compared=[phase]))
         others += [training(lengths, OTHER_SIZES) for lengths in OTHER_DOCUMENTS]
         others.append(training(DOCUMENTS, OTHER_SIZES, is_frozen=True))
     return chosen + [workload._replace(is_optional=True) for workload in others]
@@ -117,7 +119,10 @@ def _generate_batch(model: Model, end_phase: EndPhase) -> None:
         end_phase(phase)
 
 
-def _train(lengths: list[int], is_frozen: bool, phase: str, model: Model, end: EndPhase) -> None:
+def _train(
+    lengths: list[int], phase: str, model: Model, end: EndPhase, *, is_frozen: bool = False,
+    has_logits: bool = False,
+) -> None:  # fmt: skip
     """One packed row. Gradients only pass through frozen weights, as under LoRA."""
     positions = torch.cat([torch.arange(n) for n in _within_reach(model, lengths)])[None]
     positions = positions.to(model.device)
@@ -126,12 +131,12 @@ def _train(lengths: list[int], is_frozen: bool, phase: str, model: Model, end: E
     for weight in frozen:
         weight.requires_grad_(False)
     model.enable_input_require_grads()
-    model.train()(
-        input_ids=tokens,
-        position_ids=positions,
-        labels=tokens.masked_fill(positions == 0, -100),
-        use_cache=False,
-    ).loss.backward()
+    forward = partial(model.train(), input_ids=tokens, position_ids=positions, use_cache=False)
+    labels = tokens.masked_fill(positions == 0, -100)
+    if has_logits:
+        torch.nn.functional.cross_entropy(forward().logits[0].float(), labels[0]).backward()
+    else:
+        forward(labels=labels).loss.backward()
     model.disable_input_require_grads()
     for weight in frozen:
         weight.requires_grad_(True)

@@ -11,7 +11,7 @@ import transformers
 
 import pypto_ops
 from benchmarks import pages
-from pypto_ops import charges
+from pypto_ops import charges, npu_wins
 from pypto_ops.cli import main
 from pypto_ops.core.op import OPS
 from pypto_ops.npu.launch import capture, execute, intercept, is_simulated
@@ -24,8 +24,8 @@ from pypto_ops.sim._program import program_for
 from scripts import preflight_models
 from scripts.preflight_models import MODELS, quantised, write_config
 
-# The widths of the sweep's small member, so that their kernels are compiled once.
-SMALL = MODELS["Qwen3-0.6B"] | {"num_hidden_layers": 2, "vocab_size": 1000}
+# The widths of the sweep's small member and one launch's layers, so kernels are compiled once.
+SMALL = MODELS["Qwen3-0.6B"] | {"num_hidden_layers": 4, "vocab_size": 1000}
 DECODING = "decoding, 1 sequence"
 
 
@@ -68,7 +68,7 @@ def test_gives_the_time_of_a_token_and_a_step(preflight, capsys, monkeypatch):
     monkeypatch.setattr(workloads, "OTHER_DOCUMENTS", [])
     status, report = preflight(SMALL, "--train")
     assert status == 0
-    for phase in DECODING, "training":
+    for phase in DECODING, "training, no fused loss":
         patched, stock = (times(report, phase)[side] for side in ("patched", "stock"))
         ours = uses(report, phase).values()
         assert (patched["launches"], stock["launches"]) == (sum(u["launches"] for u in ours), 0)
@@ -79,7 +79,7 @@ def test_gives_the_time_of_a_token_and_a_step(preflight, capsys, monkeypatch):
         total = kernels + patched["modelled_aten_microseconds"]
         assert patched["modelled_microseconds"] == pytest.approx(total)
         assert total < stock["modelled_microseconds"]
-    assert capsys.readouterr().out.count(" of stock\n") == len(report["times"]) == 5
+    assert capsys.readouterr().out.count(" of stock\n") == len(report["times"]) == 6
 
 
 def test_the_sweeps_small_member_passes():
@@ -161,12 +161,13 @@ def planted_in(packet, wrapper):
 
 def test_reports_every_planted_fault(preflight, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setitem(npu_wins.OPS, ("swiglu", False, False), [(None, None)])
     overrun, too_large = copying(8), copying(512)
     with (
         planted_in(torch.ops.pypto.rms_norm, overrun),
         planted_in(torch.ops.pypto.swiglu, too_large),
     ):
-        status, report = preflight(SMALL, "--all-ops")
+        status, report = preflight(SMALL)
     assert (status, report["passed"]) == (1, False)
     faults = {fault["op"]: fault for fault in report["faults"]}
     assert faults.keys() == {"rms_norm", "swiglu"}
@@ -237,7 +238,7 @@ def int8_by_torchao():
 def test_honours_a_quantised_config(preflight, make):
     status, report = preflight(make())
     assert (status, report["skipped"]) == (0, [])
-    assert uses(report, "prefill, 1 sequence")["quantized_linear"]["launches"] == 2 * 7
+    assert uses(report, "prefill, 1 sequence")["quantized_linear"]["launches"] == 4 * 7
 
 
 @pytest.mark.usefixtures("unchecked")
