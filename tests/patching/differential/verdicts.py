@@ -30,6 +30,7 @@ COVERS = {
     "rms_norm": {"add_rms_norm", "qk_norm_rope", "gated_rms_norm", "mhc_pre"},
     "rope": {"qk_norm_rope"},
     "swiglu": {"moe_experts"},
+    "geglu": {"moe_experts"},
     "blocks": {"decoder_layers"},
 }
 
