@@ -59,6 +59,7 @@ def _states_of(loop: Any) -> str | None:
             ],
             [],
         ) if x == given and layer in (own := _names_in(target)):
+            line: Any
             for line in before:
                 if not (source.targets(line) and _is_lookup(line.value)) or x in _names_in(line):
                     return None
@@ -145,7 +146,8 @@ class Blocks(Rule):
         parameters = source.parameters(declared_class(type(module)).forward)
         cache_name = next(name for name in joints.CACHE_NAMES if name in parameters)
         facts = *proofs.first.check.facts, guards.asks(_why_not_norms, proofs.first)
-        return Replacement(Forward(proofs, cache_name, options.any_device), Check(facts))
+        forward: Any = Forward(proofs, cache_name, options.any_device)
+        return Replacement(forward, Check(facts))
 
     def edit(self, copy: Copy) -> None:
         children = getattr(copy.module, "_modules", {}).values()

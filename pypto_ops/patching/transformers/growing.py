@@ -27,6 +27,7 @@ OP = "growing_cache"
 
 # What `getrefcount` finds for an item of a list that has one other holder.
 _HELD_ONCE = max(map(sys.getrefcount, [object()])) + 1
+_USE_COUNT = Tensor._use_count  # type: ignore[attr-defined]
 _TRACKING_VIEWS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 
 
@@ -73,7 +74,7 @@ def _in_new_buffer(past: Tensor, count: int) -> Tensor:
 def _are_private(pasts: list[Tensor]) -> bool:
     """Tell whether only its layer holds each of these tensors, and none of them has a base."""
     is_shared = max(map(sys.getrefcount, pasts)) > _HELD_ONCE
-    is_shared = is_shared or max(map(Tensor._use_count, pasts)) > 1
+    is_shared = is_shared or max(map(_USE_COUNT, pasts)) > 1
     return not (is_shared or any(map(Tensor._is_view, pasts)))
 
 

@@ -68,7 +68,7 @@ def look_at(
     operands, weights = collect(layer, *halves, x)
     parts = operands.form, extent, like
     kind = _KINDS.setdefault((*parts, id(proofs)), Kind(*parts, proofs))
-    memo, key, memos = Memo(kind, operands.index, lambda _: None, None), id(layer), MEMOS
+    memo, key, memos = Memo(kind, operands.place, lambda _: None, None), id(layer), MEMOS
     if operands.is_lasting:
         snapshot = Snapshot(layer, weights)
         # Another thread may have changed the layer before the snapshot was taken.

@@ -42,7 +42,7 @@ class Operands(NamedTuple):
     """With no form, the op takes none of the layer."""
 
     form: Form | None
-    index: int  # Of its layer in the cache.
+    place: int  # Of its layer in the cache.
     is_lasting: bool  # Whether all this holds for as long as a snapshot of the layer does.
 
 
