@@ -146,8 +146,11 @@ def paged_attention(requests: int, queries: int, keys: int) -> Choice:
         for rows, cache in zip(new, caches, strict=True):
             rows = cache.flatten(0, 1).index_copy_(0, slots, rows).index_select(0, read)
             gathered.append(qwen3_5.repeat_kv(rows.transpose(0, 1)[None], 2))
+        keys_read, values_read = gathered
         mask = query.new_empty(1, 1, tokens, len(read))
-        return F.scaled_dot_product_attention(query.transpose(0, 1)[None], *gathered, mask)
+        return F.scaled_dot_product_attention(
+            query.transpose(0, 1)[None], keys_read, values_read, mask
+        )
 
     def ours(query: Tensor, *args: Tensor) -> Any:
         new, caches, (slots, table, lengths, starts) = args[:2], args[2:4], args[4:]

@@ -26,6 +26,7 @@ def norm(op: str) -> list[Choice]:
     # The norms' tiles hold one row of this width, which leaves them almost half empty.
     wide += [r.rowwise(op, count, wider=6) for count in (16, 32, 64, 8192)]
     in_fp32 = [r.rowwise(op, count, r.FP32) for count in (1, 16, 64, 256, 1024, 8192, 32768)]
+    in_fp32 += [r.rowwise(op, count, r.FP32, wider=6) for count in (8, 2048, 8192)]
     # RoPE's tables have no gradient.
     return both([*narrow, *wide, *in_fp32], 4 if op == "qk_norm_rope" else None)
 

@@ -42,7 +42,7 @@ def workloads(sampling: dict[str, Any], train: bool) -> list[Workload]:
         phases = f"prefill, {sequences}", OTHER_DECODING, f"decoding, {sequences}"
         return generating(lengths, *phases)._replace(compared=phases[::2])
 
-    def training(lengths: list[int], phase: str, **how: bool) -> Workload:
+    def training(lengths: list[int], phase: str, **how: Any) -> Workload:
         return Workload(f"training, {_tokens(lengths)}", partial(_train, lengths, phase, **how))
 
     chosen = [
