@@ -118,8 +118,8 @@ class _Dense(_Attention):
     def attend(self, tensors: Tensors, rows: pypto.SymbolicScalar) -> None:
         key, value = map(tensors.__getitem__, _CACHES)
         keys, spare = tensors["keys"].shape[0], tensors["room"].shape[0] - 1
-        fields = [*map(tensors.get, _DECODER), key, value, keys, tensors.get("mask"), False, rows]
-        fields += spare, tensors["runs"].shape[0]
+        fields: list[Any] = [*map(tensors.get, _DECODER), key, value, keys, tensors.get("mask")]
+        fields += False, rows, spare, tensors["runs"].shape[0]
         _Slices(self.spec, attention_decode.splits_for(self.spec), *fields).run()
 
 

@@ -116,8 +116,8 @@ def samples(make: Maker) -> Iterator[Args]:
     yield arguments(make(1, 4, 64), [layer], **tables(make, 1, 4, 16), **_paging())
 
     x = make(1, 3, 64)
-    weights, (conv_state, state) = delta(make, x, (1, 2), (16, 16))
-    yield arguments(x, [Layer(weights, [conv_state, state.repeat(4, 1, 1, 1, 1)])])
+    named, (conv_state, state) = delta(make, x, (1, 2), (16, 16))
+    yield arguments(x, [Layer(named, [conv_state, state.repeat(4, 1, 1, 1, 1)])])
 
     layer = cached(make, attention(make, 64, (4, 2), 16), 0, 2, 3, 16)
     yield arguments(make(0, 1, 64), [layer], **tables(make, 1, 1, 16))
@@ -128,7 +128,7 @@ def bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     first = cached(make, attention(make, 8, (2, 1), 4, normed=True) | mlp(make, 8, 6), 2, 1, 5, 4)
     second = delta(make, x, (1, 3), (2, 4))
     second = second._replace(weights={**second.weights, **experts(make, 8, 3, 4, 5)})
-    good = {
+    good: dict[str, Any] = {
         "x": x,
         **dict(zip(("weights", "names", "caches"), flattened([first, second]), strict=True)),
     }
