@@ -75,6 +75,7 @@ class _Experts(Sublayer):
     layer: MoeLayer
     products: tuple[Product, ...]  # The router, and the shared expert's gate if there is one.
     shared: Mlp | None
+    passes_values = True
 
     def stages(self) -> list[Stage]:
         return [Stage.of(product, few_steps=True) for product in self.products]

@@ -30,6 +30,10 @@ _OPERANDS = "words", "scale", "zeros", "bias"
 class Sublayer(ABC):
     """All that is compiled in of a sublayer. It is hashable."""
 
+    # Whether its loops pass values to one another in the workspace. PyPTO reserves room for those
+    # in every layer anew, and for every step in flight.
+    passes_values = False
+
     @abstractmethod
     def steps_in_flight(self) -> int:
         """The most that keep its workspace within the limit."""

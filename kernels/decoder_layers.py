@@ -51,6 +51,8 @@ def _kernel(placed: tuple[_Placed, ...], parameters: tuple[tuple[str, Parameter]
             x = out
 
     steps = min(sublayer.steps_in_flight() for sublayer in {each for each, _ in placed})
+    if sum(sublayer.passes_values for sublayer, _ in placed) > 1:
+        steps = -(-steps // 2)
     return entry("decoder_layers_kernel", dict(parameters), body, jit_options(steps))
 
 

@@ -174,7 +174,10 @@ LARGE = {
     "Qwen3-0.6B, W8A8, 16 sequences": ("Qwen3-0.6B", {"form": w8a8, "batch": 16}),
     "Qwen3-8B, W4A16": ("Qwen3-8B", {"form": w4a16}),
     "Qwen3.5-0.8B": ("Qwen3.5-0.8B", {"layers": range(2, 4)}),
-    "Qwen3-30B-A3B, paged": ("Qwen3-30B-A3B", {"batch": 2, "paged": True}),
+    "Qwen3-30B-A3B, paged, whose workspace grows with the layers": (
+        "Qwen3-30B-A3B",
+        {"batch": 2, "paged": True, "layers": range(5)},
+    ),
 }
 
 
