@@ -36,7 +36,7 @@ from pypto_ops.kernels._experts import tiled_matmul
 from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._offsets import send_table
-from pypto_ops.ops.linear_cross_entropy import check_targets
+from pypto_ops.ops._softmax import check_targets
 
 # The rows of a step. An operand that a few short steps cover takes those, which compile sooner.
 HELD, PASSING, SHORT_STEP, MOST_SHORT_STEPS = 512, 2048, 128, 3

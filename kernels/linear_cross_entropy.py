@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import pypto
 import torch
 
+from pypto_ops import Unsupported
 from pypto_ops.kernels._attention import FLOOR
 from pypto_ops.kernels._common import FP32, check_size, jit_options, part_of
 from pypto_ops.kernels._copies import copy_rows
@@ -205,7 +206,12 @@ def linear_cross_entropy(
     smoothing: float,
     softcap: float | None,
     with_slope: bool,
+    scale: float = 1.0,
+    with_details: bool = False,
+    keeps_logits: bool = False,
 ) -> tuple[torch.Tensor, ...]:
+    if scale != 1 or with_details or keeps_logits:
+        raise Unsupported("the kernel takes no scale, and gives no details")
     weight, kept = checked_weight(x, weight), Kept(target, len(weight), ignore_index)
     if not kept.count:
         rests = (), (2,), (x.shape[-1] if with_slope else 0,)

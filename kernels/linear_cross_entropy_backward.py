@@ -9,6 +9,7 @@ import functools
 import pypto
 import torch
 
+from pypto_ops import Unsupported
 from pypto_ops.kernels._common import FP32, check_size, jit_options
 from pypto_ops.kernels._copies import copy_rows
 from pypto_ops.kernels._logits import SHORT_STEP, Kept, Sweep, checked_weight, column, matches, row
@@ -90,7 +91,12 @@ def linear_cross_entropy_backward(
     smoothing: float,
     softcap: float | None,
     frozen: bool,
+    scale: float,
+    grad_details: torch.Tensor | None,
+    logit_slope: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    if scale != 1 or statistics.shape[-1] != 2:
+        raise Unsupported("the kernel takes no scale, and no details")
     weight, kept = checked_weight(x, weight), Kept(target, len(weight), ignore_index)
     words, hidden = weight.shape
     if not kept.count:

@@ -42,6 +42,8 @@ pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=9.99999999
 pypto::geglu(Tensor gate, Tensor up, str approximate="none") -> Tensor
 pypto::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor
 pypto::linear_cross_entropy(Tensor input, Tensor weight, Tensor target, Tensor? bias=None, str reduction="mean", int ignore_index=-100, float label_smoothing=0., float? softcap=None) -> Tensor
+pypto::linear_log_probs(Tensor input, Tensor weight, Tensor target, Tensor? bias=None, int ignore_index=-100, float temperature=1., float scale=1., float? softcap=None, bool details=False) -> (Tensor log_probs, Tensor entropy, Tensor is_argmax, Tensor mean_logit)
+pypto::lora_linear(Tensor x, Tensor weight, Tensor lora_a, Tensor lora_b, Tensor? bias=None, float scaling=1., Tensor? keep=None, Tensor? scale=None, Tensor? zero_point=None, int bits=8, bool quantize_input=False) -> Tensor
 pypto::masked_fill(Tensor self, Tensor mask, Scalar value) -> Tensor
 pypto::masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor
 pypto::masked_fill_(Tensor(a!) self, Tensor mask, Scalar value) -> Tensor(a!)
@@ -78,8 +80,10 @@ pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bia
 pypto::_gated_delta_rule_backward(Tensor grad_out, Tensor grad_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm, Tensor? offsets=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
 pypto::_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor weight, float eps) -> (Tensor, Tensor, Tensor)
 pypto::_geglu_backward(Tensor grad, Tensor gate, Tensor up, str approximate) -> (Tensor, Tensor)
-pypto::_linear_cross_entropy(Tensor input, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, bool with_slope) -> (Tensor, Tensor, Tensor)
-pypto::_linear_cross_entropy_backward(Tensor grad, Tensor statistics, Tensor input, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, bool frozen) -> (Tensor, Tensor)
+pypto::_linear_cross_entropy(Tensor input, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, bool with_slope, float scale=1., bool with_details=False, bool keeps_logits=False) -> (Tensor, Tensor, Tensor)
+pypto::_linear_cross_entropy_backward(Tensor grad, Tensor statistics, Tensor input, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, bool frozen, float scale=1., Tensor? grad_details=None, Tensor? logit_slope=None) -> (Tensor, Tensor)
+pypto::_linear_log_probs_backward(Tensor grad_details, Tensor statistics, Tensor input, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, float scale) -> Tensor
+pypto::_lora_linear_backward(Tensor grad, Tensor x, Tensor weight, Tensor lora_a, Tensor lora_b, Tensor? bias, float scaling, Tensor? keep, Tensor? scale, Tensor? zero_point, int bits, bool quantize_input, bool with_input) -> (Tensor, Tensor, Tensor)
 pypto::_masked_fill_gt_inplace(Tensor(a!) self, Scalar threshold, Scalar value) -> ()
 pypto::_masked_fill_inplace(Tensor(a!) self, Tensor mask, Scalar value) -> ()
 pypto::_masked_fill_inplace.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> ()
@@ -114,7 +118,7 @@ def test_functions():
         re.sub(r"\(torch\.[^)]*\)", "...", "\n".join(lines)),
         """\
 pypto_ops.Unsupported
-pypto_ops.define_op(schema, *, reference, npu=None, fake=None, save=None, backward=None, samples=None, bad_samples=None, dtypes=..., exact=False, save_results=(), axes=None, autocast=(), flops=None, workload=None, differentiable=True)
+pypto_ops.define_op(schema, *, reference, npu=None, fake=None, save=None, backward=None, samples=None, bad_samples=None, dtypes=..., exact=False, save_results=(), axes=None, autocast=(), flops=None, workload=None, differentiable=True, materialize_grads=True)
 pypto_ops.explain(fn, /, *args, **kwargs)
 pypto_ops.launch(kernel, *args)
 pypto_ops.override_aten()

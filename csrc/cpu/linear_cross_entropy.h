@@ -12,7 +12,9 @@ struct LossArgs {
   const int64_t* target;
   int64_t tokens, words, hidden;
   double smoothing, softcap;  // Zero for none.
-  int64_t held_rows;          // The most tokens, or in the backward words, that a thread holds.
+  double scale;               // Of the logits, before their cap.
+  bool has_details;
+  int64_t held_rows;  // The most tokens, or in the backward words, that a thread holds.
 };
 
 // What some of the words tell of one token. `top` and `total` leave its target out, so that the
@@ -22,15 +24,33 @@ struct Tally {
   double total;         // The sum of exp(logit - top).
   double target_logit;  // Zero if the target is not among the words.
   double logit_sum;
+  // For the details:
+  double moment;       // The sum of exp(logit - top) (logit - top).
+  double earlier_top;  // `top` for the words before the target, if that is among them.
 };
+
+// The columns of a token's statistics. The last three are its details.
+enum Statistic { kTop, kLogTotal, kEntropy, kMeanLogit, kIsArgmax };
+
+// Each token's gradient by its logits, in bf16. Its row is number `places[token]`.
+struct LogitSlopes {
+  Rows rows;
+  const int64_t* places;
+};
+
+// A sweep takes the words in blocks of this many.
+constexpr int64_t kWordBlock = 256;
 
 // What a range of words gives for a block of tokens. For a slope, `sums` has wide rows: for each
 // token, the weight's rows summed with the terms of `total` and the cap's derivative. Then come
-// `even_rows`, summed with that derivative alone.
+// `even_rows`, summed with that derivative alone. If there are `kept` slopes, the terms are left in
+// them too, and `tops` has a row for each token with what its top was in each block of words.
 struct LossPart {
   Range words;
   Tally* tallies;
   Rows sums;
+  LogitSlopes kept;
+  Rows tops;
 };
 
 // Smoothing adds a term that is the same for all words, and without a cap for all tokens too.
@@ -43,11 +63,12 @@ struct TokenResults {
   void *loss, *statistics, *slope;
 };
 
-// `grad` and both statistics are wide, with a number for each token. Either result is optional.
+// The pointers are to wide numbers, one for each token. The last three are optional, together.
 struct LossGradients {
-  const void *grad, *top, *log_total;
-  Rows weight;
-  void* bias;  // Wide.
+  const void *grad, *top, *log_total, *entropy, *grad_entropy, *grad_mean;
+  LogitSlopes kept;  // Optional. They spare computing the logits again.
+  Rows weight;       // Either result is optional.
+  void* bias;        // Wide.
 };
 
 // Tallies the words of `part` for at most `held_rows` tokens.
@@ -63,8 +84,14 @@ void finish_token(const LossArgs& args, Range tokens, int64_t row, const LossPar
 template <Isa>
 void word_gradients(const LossArgs& args, Range words, const LossGradients& gradients);
 
-// What `tally_words` and `word_gradients` call for bf16 on Extension::bf16_dots.
+// Writes the wide gradients of these tokens' inputs through their details, to rows of `out`.
+template <Isa>
+void token_gradients(const LossArgs& args, Range tokens, const LossGradients& gradients, Rows out);
+
+// What the three sweeps call for bf16 on Extension::bf16_dots.
 void tally_words_bf16(const LossArgs& args, Range tokens, const LossPart& part);
 void word_gradients_bf16(const LossArgs& args, Range words, const LossGradients& gradients);
+void token_gradients_bf16(const LossArgs& args, Range tokens, const LossGradients& gradients,
+                          Rows out);
 
 }  // namespace pypto_ops::cpu

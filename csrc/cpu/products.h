@@ -34,13 +34,22 @@ struct Weight {
 
 enum class Activation { none, silu, gelu, tanh_gelu };
 
-// out = activation(sum * scale + bias) * factor + residual, rounded once. Each part is optional
-// and has any floating dtype. `factor` and `residual` may be `out` itself.
+// The matrix left^T right, with zeros wherever the optional `dropped` has a byte that is not zero.
+// Both factors have `rank` rows, of the dtype of the sums. A register may be read from any place in
+// a row of `right`.
+struct LowRank {
+  Rows left, right, dropped;
+  int64_t rank = 0;
+};
+
+// out = activation(sum * scale + bias) * factor + residual + low_rank, rounded once. Each part is
+// optional and has any floating dtype. `factor` and `residual` may be `out` itself.
 struct Epilogue {
   Rows scale;  // One number for each row.
   Rows bias;   // One row, with a stride of zero.
   Activation activation = Activation::none;
   Rows factor, residual;
+  LowRank low_rank;
 };
 
 // x is [rows, depth] and out is [rows, features]. Sums are fp32, or fp64 if x is. x, plain weights

@@ -50,6 +50,9 @@ cpu::Rows rows_of(const Tensor& tensor);
 // An uninitialised contiguous CPU tensor, without a trip through the dispatcher.
 Tensor empty(at::IntArrayRef shape, at::ScalarType dtype);
 
+// The same with zeros. Large blocks of them that are never written take no memory.
+Tensor zeros(at::IntArrayRef shape, at::ScalarType dtype);
+
 // `input`, or a copy of it if writing to `written` could change it.
 Tensor copy_if_overlapping(const Tensor& input, const Tensor& written);
 

@@ -1,3 +1,5 @@
+#include "ops/linear.h"
+
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
 
@@ -30,10 +32,9 @@ void multiply(const Tensor& out, const Tensor& x, const Tensor& weight, const Te
                    .epilogue = {.bias = rows_of(dense_bias)}});
 }
 
-Tensor forward(const Tensor& x, const Tensor& weight, const OptionalTensor& optional_bias) {
+void check(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   float_dtype(x, "x");
   const at::ScalarType type = x.scalar_type();
-  const Tensor bias = optional_bias.value_or(Tensor());
   check_dtype(weight, "weight", type);
   TORCH_CHECK(weight.dim() == 2, "weight must have shape [out_features, in_features], got ",
               weight.sizes());
@@ -43,12 +44,21 @@ Tensor forward(const Tensor& x, const Tensor& weight, const OptionalTensor& opti
     check_dtype(bias, "bias", type);
     check_shape(bias, "bias", {weight.size(0)});
   }
-  const Tensor out = empty(with_last_size(x, weight.size(0)), type);
+}
+
+bool is_left_to_aten(const Tensor& x, int64_t rows) {
+  return rows > kFewRows && has_matrix_units(x.scalar_type());
+}
+
+Tensor forward(const Tensor& x, const Tensor& weight, const OptionalTensor& optional_bias) {
+  const Tensor bias = optional_bias.value_or(Tensor());
+  check(x, weight, bias);
+  const Tensor out = empty(with_last_size(x, weight.size(0)), x.scalar_type());
   if (out.numel() == 0) return out;
   if (x.size(-1) == 0) return bias.defined() ? out.copy_(bias) : out.zero_();
 
   const int64_t rows = out.numel() / weight.size(0);
-  if (rows <= kFewRows || !has_matrix_units(type)) {
+  if (!is_left_to_aten(x, rows)) {
     multiply(out, x, weight, bias);
     return out;
   }

@@ -1,5 +1,7 @@
 // Shapes and memory for results, a tensor's rows, and copies of inputs that a write would change.
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 
 #include <memory_resource>
@@ -14,6 +16,19 @@ std::pair<uintptr_t, uintptr_t> byte_range(const Tensor& tensor) {
   const auto begin = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
   return {begin, begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
                                                           tensor.element_size())};
+}
+
+Tensor on_huge_pages(Tensor tensor) {
+  // malloc maps a block this large afresh each time, and faulting it in by small pages takes longer
+  // than a kernel takes to fill it. The advice is only a hint, so a refusal is harmless.
+  constexpr uintptr_t kFreshlyMapped = 32 << 20, kHugePage = 2 << 20;
+  if (tensor.nbytes() >= kFreshlyMapped) {
+    const auto data = reinterpret_cast<uintptr_t>(tensor.mutable_data_ptr());
+    const uintptr_t begin = (data + kHugePage - 1) & -kHugePage;
+    madvise(reinterpret_cast<void*>(begin), (data + tensor.nbytes() - begin) & -kHugePage,
+            MADV_HUGEPAGE);
+  }
+  return tensor;
 }
 
 // Larger blocks go straight to malloc and back, so a thread keeps little.
@@ -49,17 +64,18 @@ cpu::Rows rows_of(const Tensor& tensor) {
 }
 
 Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) {
-  Tensor tensor = at::detail::empty_cpu(shape, dtype);
-  // malloc maps a block this large afresh each time, and faulting it in by small pages takes longer
-  // than a kernel takes to fill it. The advice is only a hint, so a refusal is harmless.
-  constexpr uintptr_t kFreshlyMapped = 32 << 20, kHugePage = 2 << 20;
-  if (tensor.nbytes() >= kFreshlyMapped) {
-    const auto data = reinterpret_cast<uintptr_t>(tensor.mutable_data_ptr());
-    const uintptr_t begin = (data + kHugePage - 1) & -kHugePage;
-    madvise(reinterpret_cast<void*>(begin), (data + tensor.nbytes() - begin) & -kHugePage,
-            MADV_HUGEPAGE);
-  }
-  return tensor;
+  return on_huge_pages(at::detail::empty_cpu(shape, dtype));
+}
+
+Tensor zeros(at::IntArrayRef shape, at::ScalarType dtype) {
+  void* const data = std::calloc(c10::multiply_integers(shape) + 1, c10::elementSize(dtype));
+  TORCH_CHECK_WITH(OutOfMemoryError, data, "there is no memory for a tensor of shape ", shape);
+  return on_huge_pages(at::for_blob(data, shape)
+                           .deleter(std::free)
+                           .options(dtype)
+                           .resizeable_storage()
+                           .allocator(c10::GetCPUAllocator())
+                           .make_tensor());
 }
 
 Tensor copy_if_overlapping(const Tensor& input, const Tensor& written) {

@@ -44,12 +44,19 @@ void Stored::check_takes_int8_input() const {
               " columns, with one scale a row and no zero_point");
 }
 
-// Checks the rows called `name`, and makes a result with `features` for each of them.
-Tensor result_for(const Tensor& rows, const char* name, int64_t depth, int64_t features) {
+void check_rows(const Tensor& rows, const char* name, int64_t depth) {
   float_dtype(rows, name);
   TORCH_CHECK(rows.dim() >= 1 && rows.size(-1) == depth, name, " must have shape [..., ", depth,
               "] to match weight, got ", rows.sizes());
-  return empty(with_last_size(rows, features), rows.scalar_type());
+}
+
+void check(const Tensor& x, const Stored& stored, const Tensor& bias, bool quantize_input) {
+  check_rows(x, "x", stored.size);
+  if (bias.defined()) {
+    check_dtype(bias, "bias", x.scalar_type());
+    check_shape(bias, "bias", {stored.features});
+  }
+  if (quantize_input) stored.check_takes_int8_input();
 }
 
 Tensor multiply(const Tensor& out, const Tensor& x, const cpu::Weight& weight, const Tensor& bias,
@@ -72,13 +79,9 @@ Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& scale,
                const OptionalTensor& zero_point, const OptionalTensor& optional_bias, int64_t bits,
                bool quantize_input) {
   const Stored stored(weight, scale, zero_point, bits);
-  const Tensor out = result_for(x, "x", stored.size, stored.features);
   const Tensor bias = optional_bias.value_or(Tensor());
-  if (bias.defined()) {
-    check_dtype(bias, "bias", x.scalar_type());
-    check_shape(bias, "bias", {stored.features});
-  }
-  if (quantize_input) stored.check_takes_int8_input();
+  check(x, stored, bias, quantize_input);
+  const Tensor out = empty(with_last_size(x, stored.features), x.scalar_type());
   const MayFlush flush({x, scale});
   return multiply(out, x, stored.described(false), bias, quantize_input);
 }
@@ -86,7 +89,8 @@ Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& scale,
 Tensor backward(const Tensor& grad, const Tensor& weight, const Tensor& scale,
                 const OptionalTensor& zero_point, int64_t bits) {
   const Stored stored(weight, scale, zero_point, bits);
-  const Tensor out = result_for(grad, "grad", stored.features, stored.size);
+  check_rows(grad, "grad", stored.features);
+  const Tensor out = empty(with_last_size(grad, stored.size), grad.scalar_type());
   const MayFlush flush({grad, scale});
   return multiply(out, grad, stored.described(true), {}, false);
 }

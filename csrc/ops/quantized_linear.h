@@ -18,4 +18,7 @@ struct Stored {
   int64_t features, size;
 };
 
+// Checks the operands of the op. `bias` may be undefined.
+void check(const Tensor& x, const Stored& stored, const Tensor& bias, bool quantize_input);
+
 }  // namespace pypto_ops::quantized_linear

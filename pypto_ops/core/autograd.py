@@ -158,7 +158,7 @@ def _function_for(op: Op) -> Any:
     def backward(ctx: Any, *grads: Any) -> Args:
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
-        if any(grad is None for grad in grads):
+        if op.materialize_grads and any(grad is None for grad in grads):
             grads = tuple(
                 torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
                 for grad, (shape, dtype, device) in zip(grads, ctx.outlines, strict=True)

@@ -33,6 +33,7 @@ def define_op(
     flops: Function | None = None,
     workload: Callable[[Maker], Args] | None = None,
     differentiable: bool = True,
+    materialize_grads: bool = True,
 ) -> Op:
     """Defines `torch.ops.<namespace>.<name>`, and returns a callable that stands for it.
 
@@ -61,10 +62,13 @@ def define_op(
         flops: returns the operations in the op's matrix products, for `FlopCounterMode`.
         workload: `workload(make)` returns arguments of a model's size, to check and time.
         differentiable: if False, a call that autograd would have to record is refused.
+        materialize_grads: if False, `backward` gets None, and not zeros, for an unused result.
     """
     parsed = _parse(schema)
     if (save or save_results) and not backward:
         raise ValueError(f"{'save' if save else 'save_results'} is of no use without backward")
+    if not (backward or materialize_grads):
+        raise ValueError("materialize_grads=False is of no use without backward")
     if backward and not differentiable:
         raise ValueError("backward is of no use with differentiable=False")
     if any(i not in range(len(parsed.returns)) for i in save_results):
@@ -106,6 +110,7 @@ def define_op(
         flops=flops,
         workload=workload,
         differentiable=differentiable,
+        materialize_grads=materialize_grads,
     )
     torch.library.register_fake(inner, partial(backends.run_fake, op), lib=library)
     library.impl(inner, partial(backends.run_reference, op), "CompositeExplicitAutograd")

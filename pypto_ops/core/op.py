@@ -39,6 +39,7 @@ class Op:
     flops: Function | None
     workload: Callable[[Maker], Args] | None
     differentiable: bool = True
+    materialize_grads: bool = True
     is_composite: bool = False  # See `define_composite`.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

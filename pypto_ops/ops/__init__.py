@@ -12,6 +12,8 @@ from pypto_ops.ops import gated_rms_norm as gated_rms_norm
 from pypto_ops.ops import geglu as geglu
 from pypto_ops.ops import linear as linear
 from pypto_ops.ops import linear_cross_entropy as linear_cross_entropy
+from pypto_ops.ops import linear_log_probs as linear_log_probs
+from pypto_ops.ops import lora_linear as lora_linear
 from pypto_ops.ops import masked_fill as masked_fill
 from pypto_ops.ops import mhc_post as mhc_post
 from pypto_ops.ops import mhc_pre as mhc_pre

@@ -15,7 +15,7 @@ from pypto_ops.ops._common import check, check_dtype, check_float, check_shape
 from pypto_ops.ops._workloads import HIDDEN
 
 
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     check_float(x, "x")
     check_dtype(weight, "weight", x.dtype)
     check(
@@ -41,7 +41,7 @@ def flatten_tokens(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _backward(needs: Sequence[bool], grad: Tensor, x: Tensor, weight: Tensor) -> Args:
+def gradients(needs: Sequence[bool], grad: Tensor, x: Tensor, weight: Tensor) -> Args:
     # On the CPU the op has the faster product; its NPU kernel would have to copy a transpose.
     product = torch.ops.pypto.linear if grad.is_cpu else F.linear
     rows = flatten_tokens(grad)
@@ -80,9 +80,9 @@ define_op(
     "pypto::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
     reference=F.linear,
     npu=host_wrapper("linear", "linear"),
-    fake=_fake,
+    fake=fake,
     save=_save,
-    backward=_backward,
+    backward=gradients,
     samples=_samples,
     bad_samples=_bad_samples,
     axes="... i, o i, +o -> ... o",

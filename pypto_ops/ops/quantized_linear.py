@@ -68,7 +68,7 @@ def _check_matches_weight(rows: Tensor, name: str, size: int) -> None:
     check(rows.shape[-1] == size, message)
 
 
-def _fake(
+def fake(
     x: Tensor,
     weight: Tensor,
     scale: Tensor,
@@ -104,7 +104,7 @@ def _scale_fake(
     bits: int,
     quantize_input: bool,
 ) -> Tensor:
-    check_grad(grad, "grad", _fake(x, weight, scale, zero_point, None, bits, quantize_input))
+    check_grad(grad, "grad", fake(x, weight, scale, zero_point, None, bits, quantize_input))
     return scale.new_empty(scale.shape)
 
 
@@ -135,7 +135,7 @@ def _backward(
     return (
         _input_gradient(grad, *stored) if needs[0] else None,
         None,
-        _scale_gradient(grad, x, *stored, quantize_input) if needs[2] else None,
+        scale_gradient(grad, x, *stored, quantize_input) if needs[2] else None,
         None,
         flatten_tokens(grad).sum(0) if needs[4] else None,
     )
@@ -227,7 +227,7 @@ _input_gradient = define_op(
     ),
 )
 
-_scale_gradient = define_op(
+scale_gradient = define_op(
     "pypto::_quantized_linear_scale_backward(Tensor grad, Tensor x, Tensor weight, Tensor scale,"
     " Tensor? zero_point, int bits, bool quantize_input) -> Tensor",
     reference=_scale_reference,
@@ -241,7 +241,7 @@ define_op(
     " Tensor? bias=None, int bits=8, bool quantize_input=False) -> Tensor",
     reference=reference,
     npu=host_wrapper("quantized_linear", "quantized_linear"),
-    fake=_fake,
+    fake=fake,
     save=_save,
     backward=_backward,
     samples=_samples,

@@ -14,6 +14,8 @@ from pypto_ops.patching.plan import Plan, plan_for
 from pypto_ops.patching.report import Entry, Report
 from pypto_ops.patching.rule import Options
 from pypto_ops.patching.rules import OPS
+from pypto_ops.patching.training import lora
+from pypto_ops.patching.training.trainers import models_of
 from pypto_ops.patching.transformers import loss
 
 
@@ -68,10 +70,11 @@ def _apply(model: nn.Module, options: Options) -> None:
             state.install(module, made.get(module) or plan_for(module, rules.choose(Options(()))))
 
 
-def _report(model: nn.Module, options: Options) -> Report:
+def _entries(model: nn.Module, options: Options) -> list[Entry]:
     choice, everything = rules.choose(options), dict(model.named_modules(remove_duplicate=False))
     entries = []
-    for name, module in _layers(model).items():
+    adapters = {name: module for name, module in model.named_modules() if lora.is_lora(module)}
+    for name, module in (_layers(model) | adapters).items():
         is_on_npu = any(weight.device.type == "npu" for weight in module.parameters())
         for op, why in reasons.outcomes(name, everything, choice).items():
             if options.any_device or not is_on_npu or policy.is_ever_on_npu(op):
@@ -81,17 +84,28 @@ def _report(model: nn.Module, options: Options) -> Report:
             missing = "it holds no transformers model that takes labels"
             missing = missing if op == loss.OP else "none of its code computes the op's reference"
             entries.append(Entry("", op.rpartition("::")[2], missing))
+    return entries
+
+
+def _report(models: dict[str, nn.Module], options: Options | None = None) -> Report:
+    entries = [
+        entry._replace(module=f"{prefix}.{entry.module}".strip("."))
+        for prefix, model in models.items()
+        for entry in _entries(model, options or options_of(model) or Options(tuple(OPS)))
+    ]
     patched, skipped = (tuple(e for e in entries if bool(e.reason) is x) for x in (False, True))
     return Report(patched, skipped)
 
 
 def patch(
-    model: nn.Module,
+    model: Any,
     ops: Any = None,
     strict: bool = False,
     fused_loss: bool = False,
 ) -> Report:
     """Make this instance of a model run on the library's ops, and report what changed.
+
+    Given a transformers or TRL trainer, it patches the trainer's model and its reference model.
 
     `ops` is a name, an op from `define_op`, "all", or a list of these, and replaces any earlier
     choice. The default is every op on the CPU, and on an NPU each at the sizes where it is modelled
@@ -102,26 +116,28 @@ def patch(
     options = _options(ops)
     if fused_loss:
         options = options._replace(ops=(*options.ops, loss.OP))
-    check_model(model)
-    earlier = state.snapshot(model)
+    models = models_of(model)
+    earlier = {each: state.snapshot(each) for each in models.values()}
     try:
-        unpatch(model)
         plans.forget()
-        _apply(model, options)
-        result = _report(model, options)
+        for each in earlier:
+            unpatch(each)
+            _apply(each, options)
+        result = _report(models, options)
         if strict and result.skipped:
             skipped = Report((), result.skipped)
             raise RuntimeError(f"strict=True, but some layers cannot be patched:\n{skipped}")
     except BaseException:
-        state.put_back(model, earlier)
+        for each, held in earlier.items():
+            state.put_back(each, held)
         raise
     return result
 
 
-def unpatch(model: nn.Module) -> None:
+def unpatch(model: Any) -> None:
     """Undo `patch` or `tune`. What other libraries added, before or after, stays."""
-    check_model(model)
-    state.put_back(model, {})
+    for each in models_of(model).values():
+        state.put_back(each, {})
 
 
 def options_of(model: nn.Module) -> Options | None:
@@ -133,8 +149,8 @@ def options_of(model: nn.Module) -> Options | None:
     return Options(tuple(chosen), is_named) if used else None
 
 
-def report(model: nn.Module) -> Report:
+def report(model: Any) -> Report:
     """Tell what runs on the library's ops now, and why the rest does not. It changes nothing."""
-    check_model(model)
+    models = models_of(model)
     plans.forget()
-    return _report(model, options_of(model) or Options(tuple(OPS)))
+    return _report(models)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from pypto_ops.patching import leaves
+from pypto_ops.patching import leaf_caller, leaves
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Options, Rule
@@ -105,7 +105,7 @@ class Calls(Rule):
                 if is_forward:
                     copy.use([leaves.CALLS])
                     node.args.insert(0, callee.value)
-                    node.func = source.expression(copy.refer(leaves.call_forward), callee)
+                    node.func = source.expression(copy.refer(leaf_caller.call_forward), callee)
                     continue
             elif indirect and (is_computed or getattr(callee, "id", None) in own):
                 called |= indirect
@@ -116,5 +116,5 @@ class Calls(Rule):
 
     def swap(self, copy: Copy, node: ast.Call | ast.Subscript) -> ast.expr | None:
         if isinstance(node, ast.Call) and hasattr(node, "calls_leaf"):
-            return leaves.routed(copy, node)
+            return leaf_caller.routed(copy, node)
         return None

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from pypto_ops.formulas.operands import is_ordinary
-from pypto_ops.patching import guards, leaves
+from pypto_ops.patching import guards, leaf_caller, leaves
 from pypto_ops.patching.classes import Standing, declared_class
 from pypto_ops.patching.guards import Check
 from pypto_ops.patching.reach import reaches
@@ -218,7 +218,7 @@ def forget() -> None:
     """Have all code read anew. What was read before is still safe, since its facts are checked."""
     _PLANS.clear()
     guards.PROVEN.clear()
-    leaves.forget()
+    leaf_caller.forget()
 
 
 def _outline(module: nn.Module) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from torch import nn
 from pypto_ops.patching import leaf_calls, leaves, rules
 from pypto_ops.patching.plan import Plan, plan_for
 from pypto_ops.patching.rule import PLAN, Choice, Options, Rule
+from pypto_ops.patching.training import lora
 from pypto_ops.patching.transformers import packing
 
 NOT_PATCHED = "it is not patched; call patch"
@@ -112,8 +113,23 @@ def _of_leaf(name: str, modules: Mapping[str, nn.Module], choice: Choice) -> Out
     return {rule.op: why}
 
 
+def _of_adapter(name: str, modules: Mapping[str, nn.Module], choice: Choice) -> Outcomes:
+    """An adapter that the op does not take still runs over our op for its base layer. So only those
+    who named the op are told."""
+    adapter, base = modules[name], f"{name}.base_layer"
+    if leaves.LORA not in choice.options.ops or not name:
+        return {}
+    is_marked = leaves.LORA in vars(modules[base]).get(leaves.MARK, ((),))[0]
+    why = lora.why_not(adapter) or (_why_uncalled(base, modules) if is_marked else NOT_PATCHED)
+    if why and (why is True or set(rules.OPS) <= set(choice.options.ops)):
+        return {}
+    return {leaves.LORA: why or None}
+
+
 def outcomes(name: str, modules: Mapping[str, nn.Module], choice: Choice) -> Outcomes:
     """Return the chosen ops that concern the module of this name."""
+    if lora.is_lora(modules[name]):
+        return _of_adapter(name, modules, choice)
     if leaves.kind_of(modules[name]) or leaves.MARK in vars(modules[name]):
         return _of_leaf(name, modules, choice)
     return _of_parent(modules[name], choice, set(rules.OPS) <= set(choice.options.ops))

@@ -7,6 +7,7 @@ from pypto_ops.formulas.table import FORMULAS
 from pypto_ops.patching import formula_rules, leaf_calls
 from pypto_ops.patching.quantized import compressed, torchao
 from pypto_ops.patching.rule import Choice, Options, Rule
+from pypto_ops.patching.training import lora, trl_head
 from pypto_ops.patching.transformers import (
     attention,
     blocks,
@@ -43,6 +44,8 @@ _BY_NAME: list[Rule] = [
     sampling.Sampling(),
     growing.GrowingCache(),
     blocks.Blocks(),
+    lora.Lora(),
+    trl_head.TrlHead(),
 ]
 OPS = list(dict.fromkeys(rule.op for rule in _BY_NAME))
 RULES = [*_BY_NAME, loss_proof.FusedLoss(), packing.Packing(), leaf_calls.Calls()]

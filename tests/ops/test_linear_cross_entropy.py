@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import pypto_ops
 from pypto_ops.core.maker import Maker
 from pypto_ops.npu.launch import capture
+from pypto_ops.ops import _token_losses
 from pypto_ops.ops.linear_cross_entropy import make_head
 from pypto_ops.sim._code import demands
 from pypto_ops.testing.compare import assert_computes
@@ -60,6 +61,7 @@ def in_fp64(args):
         (1700, 75, 17, ("none", -100, 0.2, 2.0)),
         (21, 3301, 33, ("mean", -100, 0.1)),
         (45, 131, 1091, ("sum",)),
+        (1700, 2301, 9, ("none", -100, 0.0, 2.0)),
     ],
 )
 def test_several_blocks_of_each_axis(product_path, dtype, tokens, words, hidden, options):
@@ -83,7 +85,28 @@ def test_holds_no_logits_and_no_gradient_for_a_frozen_weight(largest_allocation)
     x, weight, target = make_head(Maker(BF16), 100, words=20_000, hidden=16)
     x.requires_grad_()
     assert largest_allocation(lambda: loss(x, weight, target).backward()) < weight.nbytes / 4
-    assert largest_allocation(lambda: step(loss, x, weight, target)) == weight.nbytes
+
+
+def kept_bytes(x, weight, target):
+    """What a call keeps for its backward, beside its arguments."""
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss(x.requires_grad_(), weight.requires_grad_(), target)
+    return sum(t.nbytes for t in saved) - x.nbytes - weight.nbytes - target.nbytes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "room", "products"), [(BF16, 10**5, 3), (BF16, 10**5 - 1, 4), (FP16, 10**5, 4)]
+)
+def test_a_trained_head_keeps_its_logits_only_in_bf16_and_within_a_limit(
+    monkeypatch, dtype, room, products
+):
+    monkeypatch.setattr(_token_losses, "MOST_KEPT_LOGITS", room)
+    head = make_head(Maker(dtype), 100, words=1000, hidden=16)
+    with FlopCounterMode(display=False) as counter:
+        step(loss, *head)
+    assert counter.get_total_flops() == products * 2 * 10**5 * 16
+    assert kept_bytes(*head) // 10**5 == (2 if products == 3 else 0)
 
 
 def test_many_threads_take_no_more_memory_than_eight(with_threads, largest_allocation):
@@ -163,8 +186,9 @@ def test_no_token_counts(device, reduction, tokens):
     torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
 
 
-def test_an_ignored_token_is_never_read(device):
-    x, weight, target = make_head(Maker(FP32), 9)
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_an_ignored_token_is_never_read(device, dtype):
+    x, weight, target = make_head(Maker(dtype), 9)
     expected = step(loss, *copy_to((x, weight, target), device))
     x[target == -100] = math.nan
     assert all(map(torch.equal, step(loss, *copy_to((x, weight, target), device)), expected))

@@ -1,5 +1,6 @@
 #include "cpu/gelu.h"
 #include "cpu/products/routines.h"
+#include "cpu/products/tiles.h"
 #include "cpu/row_access.h"
 
 namespace pypto_ops::cpu {
@@ -11,8 +12,10 @@ template <Register V>
   return v * (activation == Activation::gelu ? gelu_share(v) : tanh_gelu_share(v)).value;
 }
 
+// `more` has a further term for each sum, or no data.
 template <class Row>
-void finish(const Product& product, Rows sums, Range rows, Range features) {
+void finish(const Product& product, Rows sums, Range rows, Range features,
+            View<typename Row::Real> more = {}) {
   using Real = typename Row::Real;
   const Epilogue epilogue = product.epilogue;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -27,8 +30,31 @@ void finish(const Product& product, Rows sums, Range rows, Range features) {
           if (epilogue.activation != Activation::none) v = activated(v, epilogue.activation);
           if (epilogue.factor.data) v *= factor.get(feature, count);
           if (epilogue.residual.data) v += residual.get(feature, count);
+          if (more.data) v += load(more[row - rows.begin] + i);
           out.set(feature, count, v);
         });
+  }
+}
+
+template <class Row>
+void finish_with_low_rank(const Product& product, Rows sums, Range rows, Range features) {
+  using Real = typename Row::Real;
+  constexpr int64_t kRows = 4 * kTileRows;
+  const auto& [left, right, dropped, rank] = product.epilogue.low_rank;
+  const Scratch<Real> term(std::min(kRows, rows.size()), features.size());
+  for (int64_t first = rows.begin; first < rows.end; first += kRows) {
+    const Range part{first, std::min(rows.end, first + kRows)};
+    multiply_words<Real>(term, Write::assign, transposed(typed<Real>(left).from(0, first)),
+                         typed<const Real>(right).from(0, features.begin), part.size(), rank,
+                         features.size());
+    for (int64_t row = 0; dropped.data && row < part.size(); ++row) {
+      const uint8_t* const is_dropped = typed<const uint8_t>(dropped)[first + row] + features.begin;
+      Real* const values = term[row];
+#pragma omp simd
+      for (int64_t i = 0; i < features.size(); ++i) values[i] = is_dropped[i] ? 0 : values[i];
+    }
+    finish<Row>(product, {sums.data + (first - rows.begin) * sums.stride, sums.stride, sums.dtype},
+                part, features, term);
   }
 }
 
@@ -41,7 +67,12 @@ void finish_product<kIsa>(const Product& product, Rows sums, Range rows, Range f
   for (const Rows* part : {&epilogue.scale, &epilogue.bias, &epilogue.factor, &epilogue.residual}) {
     in_double |= part->data && part->dtype == DType::f64;
   }
-  (in_double ? finish<DoubleRow> : finish<MixedRow>)(product, sums, rows, features);
+  if (epilogue.low_rank.rank) {
+    return (in_double ? finish_with_low_rank<DoubleRow>
+                      : finish_with_low_rank<MixedRow>)(product, sums, rows, features);
+  }
+  in_double ? finish<DoubleRow>(product, sums, rows, features)
+            : finish<MixedRow>(product, sums, rows, features);
 }
 
 }  // namespace pypto_ops::cpu

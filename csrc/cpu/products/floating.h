@@ -59,7 +59,7 @@ class FloatingOperands {
   void finish(View<Sum<W>> sums, Range rows, Range features) const {
     const Epilogue& e = product.epilogue;
     if (e.scale.data || e.bias.data || e.activation != Activation::none || e.factor.data ||
-        e.residual.data || product.out.dtype != product.x.dtype) {
+        e.residual.data || e.low_rank.rank || product.out.dtype != product.x.dtype) {
       return finish_product<kIsa>(product, untyped(sums), rows, features);
     }
     // A shallow product, such as a weight's gradient over a few tokens, spends its time here.

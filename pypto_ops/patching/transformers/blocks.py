@@ -13,6 +13,7 @@ from torch import nn
 from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class, stock_class
 from pypto_ops.patching.guards import Check
+from pypto_ops.patching.quantized.layers import quantised
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Options, Replacement, Rule
@@ -132,7 +133,7 @@ class Blocks(Rule):
         for mixer, names in zip(joints.MIXERS, kinds, strict=True):
             parts = getattr(module._modules.get(mixer), "_modules", {})
             for name in (name for name in names if name in parts):
-                if isinstance(why := layer_operands.quantised(parts[name]), str):
+                if isinstance(why := quantised(parts[name]), str):
                     return f"its {mixer}.{name} {why}"
         return None
 

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 
 from pypto_ops.ops._layers import DELTA, DELTA_REST, EXPERTS, HEAD_NORMS, MLP, QKV, Layer, flattened
 from pypto_ops.ops.attention import LARGEST_HEAD
-from pypto_ops.patching import guards
-from pypto_ops.patching.quantized import compressed, torchao
-from pypto_ops.patching.quantized.stored import Stored
+from pypto_ops.patching.quantized.layers import quantised
 from pypto_ops.patching.transformers import experts
 from pypto_ops.patching.transformers.layer_proofs import MLP_PRODUCTS, Half
 
@@ -51,15 +49,6 @@ def _setting(module: Any, name: str, kinds: Any = int) -> Any:
     if not isinstance(value := module.__dict__.get(name), kinds):
         raise Declined
     return value
-
-
-def quantised(module: Any) -> Stored | str | None:
-    """Return a linear layer's quantised operands, None if it is plain, or why to call it."""
-    if (why := guards.why_called(module, nn.Linear)) is not None:
-        return (module is not None and compressed.operands(module)) or why
-    if type(weight := module.__dict__["_parameters"].get("weight")) is nn.Parameter:
-        return None
-    return torchao.operands(weight, None) or "has a quantised or special weight"
 
 
 class Collector:

@@ -1,0 +1,217 @@
+"""Runs the head that TRL's trainers add to a model on `linear_log_probs`.
+
+TRL makes a forward for each model, which wrappers such as accelerate's may then hold. So that one
+function is given new code while its model is patched. All its lines stay, but for two calls.
+"""
+
+import ast
+import copy
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pypto_ops import policy
+from pypto_ops.core.op import OPS
+from pypto_ops.formulas.operands import multiplies
+from pypto_ops.patching import guards
+from pypto_ops.patching.guards import Check, Fact
+from pypto_ops.patching.reach import reaches
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.rule import PLAN, Rule
+
+OP = "linear_log_probs"
+
+_OP = torch.ops.pypto.linear_log_probs.default
+# TRL's autograd function, and its test of whether to leave out the tokens that do not count.
+_FUNCTION, _COMPACTS = "_ChunkedLogProbFunction", "_use_triton"
+# The keyword in whose default the new code finds its `_Head`.
+_HEAD = "_pypto_head"
+
+
+class _Call(NamedTuple):
+    """The arguments of TRL's function."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    targets: Tensor
+    temperature: float
+    chunk_size: int
+    final_logit_softcapping: float | None
+    logit_scale: float
+    outputs: tuple[str, ...]
+    support_ids: Tensor | None = None
+    score_ids: Tensor | None = None
+
+
+def _results(op: Callable[..., Any], call: _Call) -> tuple[Tensor | None, ...]:
+    """Return what TRL's function does."""
+    # Autocast lowers these. Without it, TRL computes in the dtype of the hidden states.
+    weight, bias = call.weight, call.bias
+    if not torch.is_autocast_enabled(call.hidden.device.type):
+        weight, bias = (x if x is None else x.to(call.hidden.dtype) for x in (weight, bias))
+
+    def at(temperature: float, details: bool) -> Any:
+        settings = temperature, call.logit_scale, call.final_logit_softcapping, details
+        return op(call.hidden, weight, call.targets, bias, -100, *settings)
+
+    wanted = call.outputs
+    details = any([name in wanted for name in ("entropy", "mean_logits", "is_top1")])
+    log_probs, entropy, is_argmax, mean_logit = at(call.temperature, details)
+    log_sum_of_squares = None
+    if "log_sum_sq_probs" in wanted:
+        with torch.no_grad():  # Half the temperature squares the probabilities, and renormalises.
+            log_sum_of_squares = 2 * log_probs - at(call.temperature / 2, False)[0]
+    return (
+        log_probs,
+        entropy if "entropy" in wanted else None,
+        log_sum_of_squares,
+        mean_logit.detach() if "mean_logits" in wanted else None,
+        is_argmax if "is_top1" in wanted else None,
+        None,
+    )
+
+
+def _takes(call: _Call) -> bool:
+    factors = call.temperature, call.logit_scale, call.final_logit_softcapping or 1.0
+    return (
+        multiplies(call.hidden, call.weight, call.bias)
+        and all([isinstance(each, int | float) and 1e-9 < each < 1e9 for each in factors])
+        and call.final_logit_softcapping != 0
+        and call.support_ids is None
+        and call.score_ids is None
+        # DeepSpeed's ZeRO-3 takes the weight away between the forward and the backward.
+        and not hasattr(call.weight, "ds_id")
+    )
+
+
+def _facts(function: Any) -> list[Fact]:
+    """Confirm by a trial that TRL's function means what `_results` takes it to."""
+    names = source.parameters(function.forward)[1:]
+    if not source.home(function.forward).startswith("trl.") or names != list(_Call._fields):
+        raise source.Unreadable("TRL's head is not the one that the op was written for")
+    numbers = torch.arange(67, dtype=torch.float32, device="cpu").square().sin()
+    hidden, weight, bias = numbers[:32].view(8, 4), numbers[32:60].view(7, 4), numbers[60:]
+    targets = (hidden @ weight.T + bias).argmax(-1).clamp(min=3)
+    outputs = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
+    call = _Call(hidden, weight, bias, targets, 0.7, 4, 3.0, 1.5, outputs)
+    with torch.no_grad(), torch._C._DisableAutocast():
+        theirs, ours = function.apply(*call), _results(OPS[_OP].reference, call)
+    try:
+        torch.testing.assert_close(theirs, ours, rtol=1e-3, atol=1e-3)
+    except AssertionError:
+        raise source.Unreadable("TRL's head gave other numbers in a trial") from None
+    methods = (guards.method(function, name) for name in ("forward", "backward"))
+    return [guards.NO_FUNCTION_MODE, *(fact for facts in methods for fact in facts)]
+
+
+class _Head(NamedTuple):
+    """What the new code calls. A deep copy of the model shares that code, but not the patch."""
+
+    stock_code: Any
+    function: Any
+    check: Check
+
+    def is_on(self, model: nn.Module) -> bool:
+        plan = model.__dict__.get(PLAN)
+        return plan is not None and OP in plan.options.ops and not self.check.fails(None)
+
+    def compacts(self, model: nn.Module, device: torch.device) -> bool:
+        """On an NPU that would wait for the device."""
+        return device.type == "cpu" and self.is_on(model)
+
+    def apply(self, model: nn.Module, function: Any, *args: Any) -> Any:
+        is_ours = function is self.function and self.is_on(model) and _takes(call := _Call(*args))
+        if is_ours and policy.uses(OP, call.hidden, model.__dict__[PLAN].options.any_device):
+            return _results(_OP, call)
+        return function.apply(*args)
+
+
+def _forward_of(model: nn.Module) -> FunctionType | None:
+    """Return TRL's forward, wherever it is among the wrappers on this instance."""
+    found: list[FunctionType] = []
+
+    def is_trls(function: FunctionType) -> bool:
+        if function.__code__.co_name == "_fused_forward" and source.home(function).startswith(
+            "trl."
+        ):
+            found.append(function)
+        return bool(found)
+
+    return found[0] if reaches(vars(model).get("forward"), is_trls, model) else None
+
+
+def _head_of(forward: FunctionType) -> _Head | None:
+    return (forward.__kwdefaults__ or {}).get(_HEAD)
+
+
+def _new_code(forward: FunctionType) -> Any:
+    tree = copy.deepcopy(source.definition(forward))
+    model, swapped = source.self_name(forward), []
+
+    def swap(node: Any) -> Any:
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(name), "apply"), args, []) if name == _FUNCTION:
+                swapped.append(node)
+                given = ", ".join(map(ast.unparse, args))
+                return source.expression(f"{_HEAD}.apply({model}, {name}, {given})", node)
+            case ast.Call(ast.Name(name), [device], []) if name == _COMPACTS:
+                ours = f"{_HEAD}.compacts({model}, {ast.unparse(device)})"
+                return source.expression(f"{ours} or {ast.unparse(node)}", node)
+        return node
+
+    tree.body = [source.edited(line, swap) for line in tree.body]
+    if not (model and swapped and inspect.isclass(forward.__globals__.get(_FUNCTION))):
+        raise source.Unreadable("TRL's head is not the one that the op was written for")
+    tree.args.kwonlyargs.append(ast.arg(_HEAD))
+    tree.args.kw_defaults.append(None)
+    return source.rebuild(forward, tree, {}).__code__
+
+
+def _attach(model: nn.Module, is_on: bool) -> None:
+    forward: Any = _forward_of(model)
+    if forward is None or is_on == bool(_head_of(forward)):
+        return
+    if not is_on:
+        forward.__code__ = forward.__kwdefaults__.pop(_HEAD).stock_code
+    elif _why_not(forward) is None:
+        function = forward.__globals__[_FUNCTION]
+        head = _Head(forward.__code__, function, guards.proven(_facts, function))
+        forward.__kwdefaults__ = {**(forward.__kwdefaults__ or {}), _HEAD: head}
+        forward.__code__ = _new_code(forward)
+
+
+def _why_not(forward: FunctionType) -> str | None:
+    function = forward.__globals__.get(_FUNCTION)
+    if head := _head_of(forward):
+        return head.check.why(None) if function is head.function else f"{_FUNCTION} was replaced"
+    try:
+        _new_code(forward)
+    except source.Unreadable as error:
+        return str(error)
+    return guards.proven(_facts, function).why(None)
+
+
+class TrlHead(Rule):
+    op = OP
+
+    def concerns(self, module: nn.Module) -> bool:
+        return _forward_of(module) is not None
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        forward: Any = _forward_of(module)
+        head = _head_of(forward)
+        is_on = head is not None and head.is_on(module)
+        return _why_not(forward) or (
+            None if is_on else "TRL's head is not patched; patch the trainer"
+        )
+
+    def why_absent(self, module: nn.Module) -> None:
+        return None
+
+    def attachment(self, module: nn.Module) -> Callable[[nn.Module, bool], None]:
+        return _attach
