@@ -1,10 +1,5 @@
-"""An entry whose parameters are known only when it is called.
+"""An entry whose parameters are known only when it is called, and follow from its tensors."""
 
-PyPTO reads an entry's source, and takes no `*args`. So the source is written here: a line for each
-parameter, and one call.
-"""
-
-import linecache
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +7,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels._common import pto_dtype
+from pypto_ops.npu.entries import written_entry
 from pypto_ops.npu.launch import Kernel
 
 _INTEGERS = {
@@ -52,16 +48,5 @@ def entry(
     options: dict[str, Any],
 ) -> Kernel:
     """A kernel that passes its tensors to ``body``. ``options`` are from `jit_options`."""
-    lines = [
-        f"def {name}(\n",
-        *(f"    {each}: _types[{index}],\n" for index, each in enumerate(parameters)),
-        "):\n",
-        f"    _body([{', '.join(parameters)}])\n",
-    ]
-    source = "".join(lines)
-    file = f"<{name} {hash(source):x}>"
-    linecache.cache[file] = len(source), None, lines, file
-    types = [parameter.annotation() for parameter in parameters.values()]
-    scope = {"__name__": body.__module__, "_types": types, "_body": body}
-    exec(compile(source, file, "exec"), scope)
-    return pypto.frontend.jit(**options)(scope[name])
+    annotations = {each: parameter.annotation() for each, parameter in parameters.items()}
+    return written_entry(name, annotations, body, options)

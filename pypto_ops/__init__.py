@@ -1,6 +1,8 @@
 """PyTorch ops with PyPTO kernels for Ascend NPUs and tuned CPU kernels: `torch.ops.pypto.*`."""
 
-from pypto_ops import _imports
+from pypto_ops import _imports, _pypto_logging
+
+_pypto_logging.keep_quiet()
 
 # `check` needs no torch, and `doctor` must run when torch or the C++ library does not load.
 if not _imports.is_starting_command_line():
@@ -12,6 +14,7 @@ if not _imports.is_starting_command_line():
     from pypto_ops.compile.explain import explain
     from pypto_ops.core import flops as _flops  # noqa: F401
     from pypto_ops.core.define import define_op
+    from pypto_ops.npu.entries import list_kernel
     from pypto_ops.npu.launch import launch
     from pypto_ops.npu.records import Unsupported, record
     from pypto_ops.override import override_aten
@@ -23,6 +26,7 @@ __all__ = [
     "define_op",
     "explain",
     "launch",
+    "list_kernel",
     "override_aten",
     "patch",
     "record",

@@ -1,7 +1,6 @@
 """Imports of optional dependencies, with an error that names the extra to install."""
 
 import importlib
-import logging
 import os
 import sys
 import tempfile
@@ -10,17 +9,14 @@ from pathlib import Path
 from types import ModuleType
 
 _EXTRAS = {"pypto": "sim", "matplotlib": "sim", "torch_npu": "npu", "transformers": "models"}
-_PLACEHOLDER = logging.NullHandler()
 
 
 def require(module: str) -> ModuleType:
     package = module.partition(".")[0]
-    if package == "pypto" and package not in sys.modules:
-        if not os.environ.get("PYPTO_HOME") and not _home_takes_pypto():
-            os.environ["PYPTO_HOME"] = str(spare_home())
-            os.environ.setdefault("ASCEND_PROCESS_LOG_PATH", str(spare_home()))  # Else ~/ascend.
-        # Importing pypto turns on debug logging for the whole program, unless it finds a handler.
-        logging.root.addHandler(_PLACEHOLDER)
+    is_first = package == "pypto" and package not in sys.modules
+    if is_first and not os.environ.get("PYPTO_HOME") and not _home_takes_pypto():
+        os.environ["PYPTO_HOME"] = str(spare_home())
+        os.environ.setdefault("ASCEND_PROCESS_LOG_PATH", str(spare_home()))  # Else ~/ascend.
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -31,8 +27,6 @@ def require(module: str) -> ModuleType:
             f"pip install '.[{_EXTRAS[package]}]' in its source folder",
             name=package,
         ) from error
-    finally:
-        logging.root.removeHandler(_PLACEHOLDER)
 
 
 def _home_takes_pypto() -> bool:

@@ -3,17 +3,20 @@
 import importlib.util
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+Context = Callable[[], AbstractContextManager[object]]
+
 
 class _Watcher(MetaPathFinder):
-    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+    def __init__(self, name: str, context: Context) -> None:
         self.name = name
-        self.callback = callback
+        self.context = context
         self.searching = False
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
@@ -41,10 +44,12 @@ class _WatchedLoader:
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = module.__spec__.loader = self._loader  # type: ignore[union-attr]
-        self._loader.exec_module(module)
-        if self._watcher in sys.meta_path:
+        if self._watcher not in sys.meta_path:
+            self._loader.exec_module(module)
+            return
+        with self._watcher.context():
+            self._loader.exec_module(module)
             sys.meta_path.remove(self._watcher)
-            _call_safely(self._watcher.name, self._watcher.callback)
 
 
 def _call_safely(name: str, callback: Callable[[], object]) -> None:
@@ -64,10 +69,21 @@ def after_import(name: str, callback: Callable[[], object]) -> None:
 
     If it fails, the error is logged and the import goes on.
     """
+
+    @contextmanager
+    def then_call() -> Iterator[None]:
+        yield
+        _call_safely(name, callback)
+
     if name in sys.modules:
         _call_safely(name, callback)
     else:
-        sys.meta_path.insert(0, _Watcher(name, callback))
+        during_import(name, then_call)
+
+
+def during_import(name: str, context: Context) -> None:
+    """Has a module that is yet to be imported run inside `context()`."""
+    sys.meta_path.insert(0, _Watcher(name, context))
 
 
 def is_starting_command_line() -> bool:

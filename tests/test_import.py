@@ -117,3 +117,17 @@ def test_the_hardware_path_does_not_import_the_simulator(package):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
                 assert "sim" not in ".".join(names).split("."), f"{file}:{node.lineno}"
+
+
+@pytest.mark.parametrize(
+    ("program", "level"),
+    [
+        ("import pypto_ops, pypto", "WARNING"),
+        ("import pypto, pypto_ops; logging.basicConfig(level=logging.INFO)", "INFO"),
+        ("logging.basicConfig(level=logging.DEBUG); import pypto, pypto_ops", "DEBUG"),
+    ],
+)
+def test_only_the_program_chooses_how_much_is_logged(program, level):
+    source = f"import logging; {program}; print(logging.getLevelName(logging.root.level))"
+    result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
+    assert result.stdout == f"{level}\n", result.stderr

@@ -1,11 +1,13 @@
 """Ops over lists of tensors, and ops that are not differentiable."""
 
+import math
 from functools import partial
 
 import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.func import functionalize, grad, jvp, vmap
+from torch.optim.adamw import adamw as functional_adamw
 from torch.utils.flop_counter import FlopCounterMode
 
 import pypto_ops
@@ -340,3 +342,41 @@ def test_the_flops_of_layers_are_those_of_their_reference():
         with FlopCounterMode(display=False) as counter:
             LAYERS.reference(*sample)
         assert counter.get_total_flops() == LAYERS.flops(*sample)
+
+
+def torchs_adamw(params, grads, means, squares, steps):
+    settings = {"beta1": 0.9, "beta2": 0.999, "lr": 0.1, "weight_decay": 0.01, "eps": 1e-8}
+    functional_adamw(
+        params, grads, means, squares, [], steps, amsgrad=False, maximize=False, **settings
+    )
+    return params  # The schema has no result, so this is dropped.
+
+
+def test_a_reference_that_only_writes_may_read_values(device):
+    op = pypto_ops.define_op(
+        f"listed::torchs_adamw_{device}(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] means,"
+        " Tensor(c!)[] squares, Tensor(d!)[] steps) -> ()",
+        reference=torchs_adamw,
+        samples=lambda make: [
+            ([make(3)], [make(3)], [make(3)], [make(3).abs()], [torch.tensor(2.0)])
+        ],
+        dtypes=[torch.float32],
+        differentiable=False,
+    )
+    check_op(op, device)
+
+
+def test_other_references_that_read_values_are_explained():
+    scaled = pypto_ops.define_op(
+        "listed::scaled(Tensor x) -> Tensor", reference=lambda x: x * x.sum().item()
+    )
+    with pytest.raises(RuntimeError, match=r"listed::scaled reads .* give define_op a fake"):
+        scaled(torch.ones(3))
+    decayed = pypto_ops.define_op(
+        "listed::decayed(Tensor(a!) x, Tensor step) -> ()",
+        reference=lambda x, step: x.mul_(math.sqrt(0.9 ** step.item()) if step > 0 else 1),
+        samples=lambda make: [(make(3), torch.tensor(2))],
+        dtypes=[torch.float32],
+    )
+    with pytest.raises(AssertionError, match=r"torch.compile cannot .*differentiable=False"):
+        check_op(decayed)

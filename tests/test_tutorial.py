@@ -1,14 +1,23 @@
-"""docs/custom-op.md, followed step by step."""
+"""The tutorial's two pages, followed step by step."""
 
+import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from pypto_ops import sim
 from pypto_ops.cli import main
+from pypto_ops.npu.launch import is_simulated
 
-PAGE = (Path(__file__).parents[1] / "docs" / "custom-op.md").read_text()
-MODULE, *STEPS = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+DOCS = Path(__file__).parents[1] / "docs"
+PAGE, NEXT_PAGE = ((DOCS / f"custom-{name}.md").read_text() for name in ("op", "layer-norm"))
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+MODULE, *STEPS = BLOCK.findall(PAGE)
+NEXT_BLOCKS = BLOCK.findall(NEXT_PAGE)
 
 
 @pytest.fixture
@@ -34,3 +43,30 @@ def test_the_steps_run(module, npu, capsys):
     # The fixture has chosen between the real NPU and the simulated one.
     exec("\n".join(STEPS).replace("pypto_ops.sim.enable()", ""), {})
     assert re.fullmatch(r"\d+ modelled cycles\n", capsys.readouterr().out)
+
+
+def test_the_op_imports_in_silence(module):
+    program = "import softsign, logging; logging.getLogger('a library').debug('noise')"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_layer_norm_passes_the_contract_and_runs_in_bert(module, npu, capsys):
+    if not is_simulated():
+        pytest.skip("the page looks inside a kernel, which takes the simulated device")
+    module.with_name("layer_norm.py").write_text("\n\n".join(NEXT_BLOCKS[:3]))
+    assert main(["check", "layer_norm.py"]) == 0
+    (command,) = re.findall(r"^python -m pypto_ops (.*)", NEXT_PAGE, re.MULTILINE)
+    assert main(command.split()) == 0
+    assert re.search(r"tutorial::layer_norm +6/6 +1 +[\d,]+\n", capsys.readouterr().out)
+    exec("\n".join(NEXT_BLOCKS[3:]), {})
+    assert f"```text\n{capsys.readouterr().out}```" in NEXT_PAGE
+
+
+def test_the_simulator_refuses_the_kernel_that_the_checker_does(module):
+    module.with_name("forgetful.py").write_text(
+        re.sub(r"pypto\.assemble.*", "out = tile", MODULE).replace("tutorial::", "forgetful::")
+    )
+    kernel = importlib.import_module("forgetful").kernel
+    with pytest.raises(RuntimeError, match="unwritten output 'out'"):
+        sim.run(kernel, torch.ones(1, 9), torch.empty(1, 9))

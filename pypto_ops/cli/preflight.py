@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pypto_ops import charges
-from pypto_ops.cli import progress, startup
+from pypto_ops.cli import progress, startup, user_ops
 from pypto_ops.preflight.results import Comparison, Findings, Phase, Work
 
 
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all-ops", action="store_true", help="patch with every op, not only an NPU's defaults"
     )
+    user_ops.add_flag(parser, "also check")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write a report to this file")
 
 
@@ -37,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
                 arguments.model,
                 train=arguments.train,
                 all_ops=arguments.all_ops,
+                own=user_ops.load(arguments.modules),
                 progress=progress.show,
             )
         finally:

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pypto_ops.cli import progress, startup
+from pypto_ops.cli import progress, startup, user_ops
 from pypto_ops.cli.machine import survey
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="cpu, npu, npu:N, or sim for the simulated NPU (default: an NPU if any, else cpu)",
     )
     parser.add_argument("--ops", nargs="+", metavar="NAME", help="test only these ops")
+    user_ops.add_flag(parser, "test")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write a report to this file")
 
 
@@ -28,7 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
         startup.load_library()
         from pypto_ops.cli import measured_charges, trial
 
-        ops = trial.choose_ops(arguments.ops)
+        own = user_ops.load(arguments.modules)
+        ops = trial.choose_ops(arguments.ops, own)
         target = trial.choose_device(arguments.device)
         if arguments.json:
             arguments.json.open("a").close()  # A bad path should not cost the whole run.
@@ -37,16 +39,18 @@ def run(arguments: argparse.Namespace) -> int:
 
     print(target.description)
     timings = _TIMING_HEADER + (_FUSED_HEADER if target.device.type == "npu" else "")
-    print(f"{'op':<24}{'checks':>8}" + ("" if target.simulated else timings))
-    plans = [trial.plan(op, target) for op in ops]
+    if target.simulated:
+        timings = _MODEL_HEADER if own else ""
+    print(f"{'op':<24}{'checks':>8}{timings}")
+    plans = [trial.plan(op, target, op in own) for op in ops]
     total, done = sum(map(len, plans)), 0
     results: list[OpReport] = []
     charges: list[Charge] = []
     try:
         for op, steps in zip(ops, plans, strict=True):
-            results.append(trial.OpReport(op.name))
+            results.append(trial.OpReport(trial.label(op)))
             for name, step in steps:
-                progress.show(done, total, f"{op.name} {name}")
+                progress.show(done, total, f"{results[-1].op} {name}")
                 results[-1].run(name, step)
                 done += 1
             progress.clear()
@@ -75,6 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 _TIMING_HEADER = f"{'ours, ms':>11}{'stock, ms':>11}{'speed-up':>10}"
+_MODEL_HEADER = f"{'launches':>10}{'modelled cycles':>17}"
 _FUSED_HEADER = f"{'fused, ms':>11}{'speed-up':>10}"
 
 
@@ -89,6 +94,10 @@ def _row(result: "OpReport") -> str:
     row = f"{result.op:<24}{f'{result.passed}/{result.passed + len(result.failures)}':>8}"
     if result.failures:
         return f"{row}  FAILED"
+    if modelled := result.modelled:
+        if modelled.why_not:
+            return f"{row}  no cycles: {modelled.why_not}"
+        return f"{row}{modelled.launches:>10}{modelled.cycles:>17,}"
     if timing := result.timing:
         ratio = timing.stock_ms / timing.ours_ms
         row += f"{timing.ours_ms:>11.3f}{timing.stock_ms:>11.3f}{ratio:>9.1f}x"

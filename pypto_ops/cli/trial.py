@@ -43,7 +43,17 @@ class Timing:
     fused_error: str | None = None
 
 
-Step = Callable[[], Timing | None]
+@dataclass(frozen=True)
+class Modelled:
+    """What the cost model gives for the call that a real device would time."""
+
+    arguments: str
+    launches: int | None = None
+    cycles: int | None = None
+    why_not: str | None = None
+
+
+Step = Callable[[], Timing | Modelled | None]
 
 
 @dataclass
@@ -52,21 +62,35 @@ class OpReport:
     passed: int = 0
     failures: dict[str, dict[str, str]] = field(default_factory=dict)
     timing: Timing | None = None
+    modelled: Modelled | None = None
 
     def run(self, name: str, step: Step) -> None:
         try:
-            self.timing = step() or self.timing
+            found = step()
         except Exception as error:  # One broken op must not hide the state of the others.
             self.failures[name] = {"error": str(error), "traceback": traceback.format_exc()}
         else:
             self.passed += 1
+            if isinstance(found, Timing):
+                self.timing = found
+            elif found:
+                self.modelled = found
 
 
-def choose_ops(names: list[str] | None) -> list[Op]:
-    ops = {op.name: op for op in library_ops()}
-    if unknown := [name for name in names or () if name not in ops]:
+def label(op: Op) -> str:
+    return op.overload.name().removeprefix("pypto::")
+
+
+def choose_ops(names: list[str] | None, own: Sequence[Op] = ()) -> list[Op]:
+    """By default the user's `own` ops, if there are any. Backward ops are checked through these."""
+    sampled = [op for op in own if op.samples]
+    if own and not sampled:
+        raise ValueError(f"--import: give samples to define_op for {', '.join(map(label, own))}")
+    ops = {label(op): op for op in (*library_ops(), *sampled)}
+    known = {op.name: op for op in sampled} | ops
+    if unknown := [name for name in names or () if name not in known]:
         raise ValueError(f"--ops: there is no op {unknown[0]}; choose from {', '.join(ops)}")
-    return [ops[name] for name in dict.fromkeys(names or ops)]
+    return list(dict.fromkeys(known[name] for name in names or ())) or sampled or [*ops.values()]
 
 
 def choose_device(name: str | None) -> Target:
@@ -93,15 +117,18 @@ def choose_device(name: str | None) -> Target:
     return Target(torch.device("npu", index), f"npu:{index}: {npu.get_device_name(index)}")
 
 
-def plan(op: Op, target: Target) -> list[tuple[str, Step]]:
-    """A call of a model's size, then the parts of the op contract that a device can break."""
+def plan(op: Op, target: Target, is_own: bool = False) -> list[tuple[str, Step]]:
+    """A call of a model's size, then the parts of the op contract that a device can break.
+
+    Nothing else has checked a user's own op, so that gets all of the contract.
+    """
     steps: list[tuple[str, Step]] = [
         (name, check if target.simulated else partial(_between_bands, check))
         for name, check in checks(op, target.device)
-        if name.startswith(("values", "gradients", "errors"))
+        if is_own or name.startswith(("values", "gradients", "errors"))
     ]
     if target.simulated:
-        return steps
+        return [*steps, ("model size", partial(_check_and_model, op))] if is_own else steps
     # First, because the samples may compile its variant, which `first_call_ms` is there to time.
     return [("model size", partial(_check_and_time, op, target.device)), *steps]
 
@@ -109,6 +136,16 @@ def plan(op: Op, target: Target) -> list[tuple[str, Step]]:
 def _between_bands(check: Callable[[], None]) -> None:
     with guard_bands():
         check()
+
+
+def _check_and_model(op: Op) -> Modelled:
+    args = workload(op)[0]
+    check_call(op, args, "npu")
+    try:
+        profile = sim.profile(op, *args)
+    except (RuntimeError, ValueError) as error:  # A card runs what the cost model cannot.
+        return Modelled(describe(args), why_not=first_line(error))
+    return Modelled(describe(args), profile.launches, profile.cycles)
 
 
 def _check_and_time(op: Op, device: torch.device) -> Timing:
@@ -140,9 +177,9 @@ def _check_and_time(op: Op, device: torch.device) -> Timing:
 
 
 def _fused_op(op: Op, device: torch.device) -> FusedOp | None:
-    if device.type != "npu" or op.name not in FUSED_OPS:
+    if device.type != "npu" or label(op) not in FUSED_OPS:
         return None
-    fused = FUSED_OPS[op.name]
+    fused = FUSED_OPS[label(op)]
     return fused if fused.chip in torch.get_device_module(device).get_device_name(device) else None
 
 

@@ -46,7 +46,7 @@ def check_differentiable(op: Op, args: Args) -> None:
 
 
 def kernel_for(op: Op) -> Function:
-    function = _function_for(op)
+    function, allocates = _function_for(op), bool(op.inner._schema.returns)
 
     def kernel(*given: Any) -> Any:
         args = op.with_defaults(given)
@@ -64,7 +64,7 @@ def kernel_for(op: Op) -> Function:
             saved = op.save(*args) if op.save else with_copies(args, op.mutated)
             lists = _Lists(args)
             results = function.apply(*lists.spread(args), _Saved(saved, lists))
-        return None if op.in_place else results
+        return results if allocates else None
 
     return kernel
 

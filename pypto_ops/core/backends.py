@@ -1,14 +1,19 @@
 """The kernels below autograd that are written in Python, and the steps that they share."""
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from pypto_ops.core.op import Args, Function, Op, is_tensor_list, map_tensors, tensors_in
 from pypto_ops.core.overlap import Footprint
+
+# What `item`, `tolist` and a mask as an index raise on the meta device.
+_READS_VALUES = re.compile("called on meta tensors|copy out of meta tensor|data-independent")
 
 
 def run_fake(op: Op, *args: Any) -> Any:
@@ -41,10 +46,23 @@ def as_meta(arg: Any) -> Any:
     )
 
 
-def fake_from_reference(reference: Function, *args: Any) -> Any:
+def fake_from_reference(name: str, reference: Function, allocates: bool, *args: Any) -> Any:
+    """An op that `allocates` no result needs a fake only for its checks."""
+    if not allocates and any(isinstance(t, FakeTensor) for t in tensors_in(args)):
+        return None  # A value that it read would be a symbol here. The call itself is checked.
     device = next((t.device for t in tensors_in(args) if not t.is_cpu), "cpu")
-    results = reference(*map_tensors(lambda t: torch.empty_like(t, device="meta"), args))
-    if results is None:
+    try:
+        results = reference(*map_tensors(lambda t: torch.empty_like(t, device="meta"), args))
+    except RuntimeError as error:
+        if not _READS_VALUES.search(str(error)):
+            raise
+        if not allocates:
+            return None
+        raise RuntimeError(
+            f"the reference of {name} reads its tensors' values, so the shapes of its results "
+            "cannot be found from it; give define_op a fake"
+        ) from error
+    if results is None or not allocates:
         return None
     empties = tuple(torch.empty(t.shape, dtype=t.dtype, device=device) for t in tensors_in(results))
     return empties[0] if isinstance(results, Tensor) else empties

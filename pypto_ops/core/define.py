@@ -92,11 +92,12 @@ def define_op(
         inner = _define(library, f"{namespace}::{name}{suffix}{arguments}-> ()")
         native.add_inplace_wrapper(overload.name(), inner.name())
 
+    allocates = bool(inner._schema.returns)
     op = Op(
         overload=overload,
         inner=inner,
         reference=reference,
-        fake=fake or partial(backends.fake_from_reference, reference),
+        fake=fake or partial(backends.fake_from_reference, parsed.name, reference, allocates),
         npu=npu,
         save=save,
         backward=backward,

@@ -10,7 +10,7 @@ from torch import Tensor
 from pypto_ops.core.op import OPS, Op, tensors_in
 from pypto_ops.formulas.formula import Formula
 from pypto_ops.formulas.operands import PLAIN_TENSORS, is_ordinary
-from pypto_ops.formulas.terms import Term
+from pypto_ops.formulas.terms import Named, Term
 
 _SCALARS = {"float": (float, int), "int": (int,), "bool": (bool,), "str": (str,)}
 _RANDOM = re.compile("dropout|^rand|bernoulli|normal$|multinomial|poisson|rrelu|gumbel")
@@ -90,6 +90,15 @@ def _parts(term: Term, found: set[Term]) -> set[Term]:
     return found
 
 
+def _free_normalised_shapes(root: Term, tensors: list[Term]) -> None:
+    """A norm's weight must have the shape that it normalises, so any spelling of that will do."""
+    for part in _parts(root, set()):
+        if part.op in ("F.layer_norm", "rms_norm") and len(part.args) > 2:
+            x, shape, weight, *rest = part.args
+            if weight in tensors and shape.op != "operand":
+                part.args = (x, Named("operand"), weight, *rest)
+
+
 def _formula(op: Op, fixed: dict[str, Any]) -> Formula:
     """Return the formula with the arguments in `fixed` at those values, or raise ValueError."""
     arguments, overload = op.overload._schema.arguments, op.overload
@@ -118,6 +127,8 @@ def _formula(op: Op, fixed: dict[str, Any]) -> Formula:
         raise ValueError(f"its reference is not one formula for all inputs ({error})") from error
     if root.op in ("operand", "known"):
         raise ValueError("its reference computes nothing")
+    tensors = [name for name, kind in zip(everything, kinds, strict=True) if kind == "Tensor"]
+    _free_normalised_shapes(root, [operands[name] for name in tensors])
     parts = _parts(root, set())
     if any(_RANDOM.search(part.op) for part in parts):
         raise ValueError("its reference is random")

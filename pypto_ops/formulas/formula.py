@@ -115,6 +115,11 @@ class Formula:
     # Whether `maths` has fewer launches than the code against which an NPU's defaults were found.
     is_short: bool = False
 
+    @property
+    def is_users(self) -> bool:
+        """Whether it is the reference of an op from `define_op`."""
+        return "::" in self.op
+
     @cached_property
     def pattern(self) -> Pattern:
         return pattern_of(self.maths, self.names)

@@ -18,6 +18,10 @@ MAX_ELEMENTS = 2**31 - 1
 _passed: WeakKeyDictionary[Kernel, dict[int, tuple[torch.Size, torch.dtype]]] = WeakKeyDictionary()
 
 
+def is_kernel(value: object) -> bool:
+    return isinstance(value, require("pypto").frontend.parser.entry.JitCallableWrapper)
+
+
 def _is_dynamic(size: object) -> bool:
     pypto = require("pypto")
     return isinstance(size, pypto.SymbolicScalar) or size in (pypto.DYN, pypto.DYNAMIC)
@@ -97,7 +101,7 @@ class KernelCall:
 
     @classmethod
     def bind(cls, kernel: Kernel, args: tuple[Any, ...]) -> "KernelCall":
-        if not isinstance(kernel, require("pypto").frontend.parser.entry.JitCallableWrapper):
+        if not is_kernel(kernel):
             raise TypeError(f"kernel must be a @pypto.frontend.jit function, got {kernel!r}")
         tensors, constants, parameters = kernel._parse_call_args(args, {})
         if not tensors:
@@ -113,6 +117,11 @@ class KernelCall:
     @property
     def device(self) -> torch.device:
         return self.tensors[0].device
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the kernel's parameters for `tensors`."""
+        return [parameter.name for parameter in self.kernel._cached_signature[0]]
 
     def regions(self) -> list[Region]:
         """Groups the tensors that share memory, as an in-place kernel's input and output do."""

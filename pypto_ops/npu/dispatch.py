@@ -11,6 +11,7 @@ from pypto_ops._extras import require
 from pypto_ops.core.backends import allocate, conform, prepare
 from pypto_ops.core.op import Function, Op, tensors_in
 from pypto_ops.core.overlap import may_overlap_itself
+from pypto_ops.npu.launch import call_wrapper
 from pypto_ops.npu.records import Unsupported, counting_launches, is_recording, note
 
 
@@ -31,7 +32,7 @@ def run_on_npu(op: Op, *args: Any) -> Any:
                 raise Unsupported("the op is composed of other ops on the NPU")
             if op.mutated and any(map(may_overlap_itself, written)):
                 raise Unsupported("elements of the mutated tensor may share memory")
-            results = op.npu(*args)
+            results = call_wrapper(op.npu, args)
         except Unsupported as reason:
             note(op.called_as, str(reason))
             results = op.reference(*args)

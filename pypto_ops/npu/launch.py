@@ -12,6 +12,8 @@ from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.npu.records import Unsupported, is_recording, one_launch
 
 Launcher = Callable[[KernelCall], None]
+# Calls a host wrapper with some arguments, and returns its results.
+WrapperCaller = Callable[[Callable[..., Any], tuple[Any, ...]], Any]
 
 # torch_npu's NCHW, NHWC, ND, NCDHW and NCL, whose memory is laid out as the strides say.
 _PLAIN_FORMATS = (0, 1, 2, 30, 47)
@@ -22,13 +24,24 @@ _hardware_lock = threading.Lock()
 _bound_device: torch.device | None = None
 
 _simulator: Launcher | None = None
+_watcher: WrapperCaller | None = None
 _interceptor: Launcher | None = None
 
 
-def simulate_with(simulator: Launcher) -> None:
-    """From now on the ``npu`` device is in host memory, and ``simulator`` runs its launches."""
-    global _simulator
-    _simulator = simulator
+def simulate_with(simulator: Launcher, watcher: WrapperCaller) -> None:
+    """From now on the ``npu`` device is in host memory.
+
+    ``simulator`` runs its launches, and ``watcher`` the host wrappers that make them.
+    """
+    global _simulator, _watcher
+    _simulator, _watcher = simulator, watcher
+
+
+def call_wrapper(wrapper: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """An interceptor may leave outputs unwritten, so nothing is watched under one."""
+    if _watcher and _simulator and not _interceptor:
+        return _watcher(wrapper, args)
+    return wrapper(*args)
 
 
 def is_simulated() -> bool:

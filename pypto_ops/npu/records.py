@@ -88,6 +88,21 @@ def one_launch() -> Iterator[None]:
     tally.launches += 1
 
 
+@contextmanager
+def below_the_count(mode: TorchDispatchMode) -> Iterator[None]:
+    """Runs the block under `mode`, and leaves the count of launches on top, where it is sought."""
+    tallies = [_pop_mode()] if isinstance(_get_current_dispatch_mode(), _Tally) else []
+    for each in (mode, *tallies):
+        _push_mode(each)
+    try:
+        yield
+    finally:
+        for _ in (mode, *tallies):
+            _pop_mode()
+        for tally in tallies:
+            _push_mode(tally)
+
+
 class _Tally(TorchDispatchMode):
     launches = 0
     call: Call | None = None

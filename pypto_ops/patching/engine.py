@@ -54,7 +54,14 @@ def _options(ops: Any) -> Options:
         ops = [ops]
     if not isinstance(ops, Iterable):
         raise TypeError(f"ops must be a name, a list of names or 'all', not {type(ops).__name__}")
-    return Options(tuple(dict.fromkeys(name for each in ops for name in _names(each))), True)
+    ops = list(ops)
+    chosen = [each for each in ops if not (isinstance(each, str) and each == "default")]
+    names = tuple(dict.fromkeys(name for each in chosen for name in _names(each)))
+    if len(chosen) == len(ops):
+        return Options(names, True)
+    if not set(names).isdisjoint(OPS):
+        raise ValueError("ops can add only your own ops from define_op to 'default'")
+    return Options((*OPS, *names))
 
 
 def _apply(model: nn.Module, options: Options) -> None:
@@ -77,7 +84,8 @@ def _entries(model: nn.Module, options: Options) -> list[Entry]:
     for name, module in (_layers(model) | adapters).items():
         is_on_npu = any(weight.device.type == "npu" for weight in module.parameters())
         for op, why in reasons.outcomes(name, everything, choice).items():
-            if options.any_device or not is_on_npu or policy.is_ever_on_npu(op):
+            is_named = options.any_device or "::" in op
+            if is_named or not is_on_npu or policy.is_ever_on_npu(op):
                 entries.append(Entry(name, op.rpartition("::")[2], why))
     for op in (op for op in options.ops if op == loss.OP or custom.op_of(op)):
         if all(entry.op != op.rpartition("::")[2] for entry in entries):
@@ -109,9 +117,9 @@ def patch(
 
     `ops` is a name, an op from `define_op`, "all", or a list of these, and replaces any earlier
     choice. The default is every op on the CPU, and on an NPU each at the sizes where it is modelled
-    to win. With `strict`, a layer that would be skipped raises RuntimeError, and the model stays as
-    it was. With `fused_loss`, a model in training mode that is given labels computes its loss
-    without logits, and returns None for them.
+    to win; `["default", op]` adds your own op to that. With `strict`, a layer that would be skipped
+    raises RuntimeError, and the model stays as it was. With `fused_loss`, a model in training mode
+    that is given labels computes its loss without logits, and returns None for them.
     """
     options = _options(ops)
     if fused_loss:

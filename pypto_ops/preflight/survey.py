@@ -2,12 +2,13 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pypto_ops._extras import require
+from pypto_ops.core.op import Op
 from pypto_ops.patching.engine import patch
-from pypto_ops.preflight import checking, timing
+from pypto_ops.preflight import checking, own_ops, timing
 from pypto_ops.preflight.checking import Verdict
 from pypto_ops.preflight.model import BadModel, Model, build, read_config, read_sampling
 from pypto_ops.preflight.results import Fault, Findings, OpUse, Phase, Skip
@@ -20,17 +21,28 @@ Progress = Callable[[int, int, str], None]
 
 
 def survey(
-    name: str, *, train: bool = False, all_ops: bool = False, progress: Progress = lambda *_: None
+    name: str,
+    *,
+    train: bool = False,
+    all_ops: bool = False,
+    own: Sequence[Op] = (),
+    progress: Progress = lambda *_: None,
 ) -> Findings:
-    """Check a model's kernels, and model its times. Raises `BadModel` if there is no such model."""
+    """Check a model's kernels, and model its times. Raises `BadModel` if there is no such model.
+
+    `own` are ops from `define_op`, to check with the library's.
+    """
     config = read_config(name)
     with hollow(), _quiet():
         try:
             model = build(config)
         except Exception as error:  # A config can be wrong in any way that its model reads it.
             raise BadModel(f"cannot build {name}: {error}") from error
-        report = patch(model, "all" if all_ops else None, fused_loss=train)
-        skips = Counter((entry.op, str(entry.reason)) for entry in report.skipped)
+        not_run: dict[str, str] = {}
+        ops = ["all" if all_ops else "default", *own_ops.for_patch(own, not_run)]
+        report = patch(model, ops, fused_loss=train)
+        parts = {op.name for op in own if not own_ops.has_arguments(op)}
+        skips = Counter((e.op, str(e.reason)) for e in report.skipped if e.op not in parts)
         findings = Findings(
             model=name,
             architecture=type(model).__name__,
@@ -39,8 +51,9 @@ def survey(
             quantization=(getattr(config, "quantization_config", None) or {}).get("quant_method"),
             all_ops=all_ops,
             skipped=[Skip(*key, count) for key, count in skips.items()],
+            not_run=not_run,
         )
-        chosen = workloads(read_sampling(name), train)
+        chosen = workloads(read_sampling(name), train) + own_ops.workloads(own, train)
         phases = _trace(model, config, chosen, findings, progress)
         progress(0, 1, "the stock model")
         stock = timing.trace_stock(config, chosen, findings.not_run)

@@ -32,10 +32,9 @@ class Launch:
 
     @property
     def tensors(self) -> str:
-        parameters = self.call.kernel._cached_signature[0]
         return ", ".join(
-            f"{parameter.name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
-            for parameter, tensor in zip(parameters, self.call.tensors, strict=True)
+            f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+            for name, tensor in zip(self.call.names, self.call.tensors, strict=True)
         )
 
 
@@ -97,7 +96,7 @@ class Tracer:
 
     def _run(self, op: Op, wrapper: Function, *args: Any) -> Any:
         named = dict(zip(op.argument_names, args, strict=True))
-        if named.keys() >= {"experts", "down"}:
+        if op.overload.namespace == "pypto" and named.keys() >= {"experts", "down"}:
             with _disable_current_modes():  # A card would not run these ops.
                 named["experts"] = _spread(named["experts"], len(named["down"]))
         self._running.append(op.called_as)

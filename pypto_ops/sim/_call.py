@@ -25,6 +25,14 @@ class Buffer(NamedTuple):
         return torch.frombuffer(self.data, dtype=self.dtype).view(self.shape)
 
 
+class Use(NamedTuple):
+    """What a launch did with one of its tensors."""
+
+    is_read: bool
+    #: The ranges of bytes that it stored, or None if the engine cannot tell.
+    written: list[tuple[int, int]] | None
+
+
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """The bytes of a contiguous tensor on the CPU or the simulated device."""
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")

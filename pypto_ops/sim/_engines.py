@@ -2,12 +2,14 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
 
 from pypto_ops.npu.call import Kernel, KernelCall
+from pypto_ops.sim import _tiles, _unwritten
+from pypto_ops.sim._call import Use
 from pypto_ops.sim._code import rehearse, runner
 from pypto_ops.sim._errors import Lacking
 from pypto_ops.sim._interpreter import KeptInterpreter, interpret
@@ -25,21 +27,21 @@ def _compute(
     call: KernelCall,
     engine: Engine | None,
     compile_code: Callable[[KernelCall], Program],
-    run_graph: Callable[[KernelCall], list[torch.Tensor]],
-) -> list[torch.Tensor]:
-    """Returns the tensors that the kernel wrote to."""
+    run_graph: Callable[[KernelCall], list[Use]],
+) -> list[Use]:
+    _tiles.collect(call)
     if engine == "graph":
         return run_graph(call)
     try:
-        return runner.launch(call, compile_code(call)).written
+        return runner.launch(call, compile_code(call)).uses
     except Lacking as refusal:
         if engine == "code":
             raise
         reason = str(refusal)
     # A kernel that neither engine takes gets its error alone.
-    written = run_graph(call)
+    uses = run_graph(call)
     _warn_of_interpreter(call, reason)
-    return written
+    return uses
 
 
 def _warn_of_interpreter(call: KernelCall, reason: str) -> None:
@@ -51,17 +53,26 @@ def _warn_of_interpreter(call: KernelCall, reason: str) -> None:
     )
 
 
-def run(kernel: Kernel, *args: Any, engine: Engine | None = None) -> None:
+def run(
+    kernel: Kernel, *args: Any, engine: Engine | None = None, outputs: Sequence[str] | None = None
+) -> None:
     """Execute a ``@pypto.frontend.jit`` kernel on CPU tensors, writing its outputs in place.
 
     ``engine`` is ``"code"``, for the C++ that PyPTO generates for a card, or ``"graph"``, for
     PyPTO's interpreter. By default it is the first. Only a kernel with an instruction that the
     first lacks goes to the second, with a warning. The run mode that the kernel names is ignored,
     and `enable` is not needed.
+
+    ``outputs`` names the parameters that the kernel must write in full. By default, it is only an
+    error that it never touches a tensor which stands where an output would.
     """
     check_engine(engine)
-    written = _compute(KernelCall.bind(kernel, args), engine, program_for, interpret)
+    call = KernelCall.bind(kernel, args)
+    places = None if outputs is None else _unwritten.places_of(call, outputs)
+    uses = _compute(call, engine, program_for, interpret)
+    written = [tensor for tensor, use in zip(call.tensors, uses, strict=True) if use.written]
     torch.autograd.graph.increment_version(written)
+    _unwritten.check_run(call, uses, places)
 
 
 class _DeviceQueue:
@@ -80,7 +91,7 @@ class _DeviceQueue:
                 rehearse(call)
             except Lacking as refusal:
                 _warn_of_interpreter(call, str(refusal))
-        _compute(call, engine, self._program_for, self._interpreter)
+        _unwritten.note_launch(call, _compute(call, engine, self._program_for, self._interpreter))
 
     @contextlib.contextmanager
     def strict(self) -> Iterator[None]:

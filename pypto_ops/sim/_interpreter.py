@@ -4,15 +4,13 @@ import os
 import threading
 from typing import Any
 
-import torch
-
 from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.sim import _calculator
-from pypto_ops.sim._call import Buffer, memory_of
+from pypto_ops.sim._call import Buffer, Use, memory_of
 from pypto_ops.sim._code import demands
 from pypto_ops.sim._compiler import compiled
 from pypto_ops.sim._errors import Refused
-from pypto_ops.sim._worker import Worker, run_once
+from pypto_ops.sim._worker import Action, Reply, Worker, run_once
 
 # Counting a launch's steps takes a full compile, which smaller arguments are spared.
 _SMALL_BYTES = 1 << 20
@@ -57,17 +55,26 @@ def _check_memory(call: KernelCall) -> None:
         )
 
 
-def _write(call: KernelCall, changed: dict[int, bytes]) -> list[torch.Tensor]:
+def _write(call: KernelCall, changed: dict[int, bytes]) -> list[Use]:
+    """A tensor that has not changed may have been given the values that it had."""
     for index, data in changed.items():
         memory_of(call.tensors[index])[:] = data
-    return [call.tensors[index] for index in changed]
+    return [
+        Use(True, [(0, tensor.nbytes)] if index in changed else None)
+        for index, tensor in enumerate(call.tensors)
+    ]
 
 
-def interpret(call: KernelCall) -> list[torch.Tensor]:
-    """Run the kernel with its helpers as they are now. Returns the tensors that it changed."""
+def interpret(call: KernelCall) -> list[Use]:
+    """Run the kernel with its helpers as they are now."""
+    return _write(call, run_interpreter(_interpret, call))
+
+
+def run_interpreter(action: Action[Reply], call: KernelCall) -> Reply:
+    """`run_once` for an action that evaluates the kernel's graph."""
     _check_memory(call)
     _calculator.load()
-    return _write(call, run_once(_interpret, call, values=True))
+    return run_once(action, call, values=True)
 
 
 class KeptInterpreter:
@@ -81,7 +88,7 @@ class KeptInterpreter:
         self._lock = threading.Lock()
         self._worker: Worker | None = None
 
-    def __call__(self, call: KernelCall) -> list[torch.Tensor]:
+    def __call__(self, call: KernelCall) -> list[Use]:
         _check_memory(call)
         with self._lock:
             return _write(call, self._worker_for(call).submit(_interpret, call, values=True))

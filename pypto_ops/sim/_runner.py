@@ -7,8 +7,8 @@ A request is one line. It has the program's two files, whether to compute values
 workspace, and the count and sizes of the regions. Then comes the count of tensors, and for each its
 name, region, distance from that region's end, size, the bytes that follow it in its storage,
 whether it holds values, its rank and its shape.
-The reply is ``fault`` and a message, or ``done``, the fields of `Outcome`, and a 0 or 1 for each
-tensor that tells whether it was written.
+The reply is ``fault`` and a message, or ``done`` and the counts of `Outcome`. Then each tensor has
+a semicolon, a 0 or 1 that tells whether it was read, and the start and end of each written range.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ import torch
 
 from pypto_ops.npu.call import KernelCall, Region
 from pypto_ops.sim import _host_build, _rules
-from pypto_ops.sim._call import is_needed, memory_of
+from pypto_ops.sim._call import Use, is_needed, memory_of
 from pypto_ops.sim._errors import CONSOLE
 from pypto_ops.sim._program import Program
 
@@ -52,7 +52,7 @@ class Outcome(NamedTuple):
     tasks: int
     steps: int
     workspace: int
-    written: list[torch.Tensor]
+    uses: list[Use]
 
 
 def _size(region: Region) -> int:
@@ -101,15 +101,17 @@ class Runner:
             for index, tensor in enumerate(call.tensors):
                 if needed[index]:
                     self._copy(os.pwritev, tensor, offsets[index])
-            tasks, steps, workspace, *flags = map(int, self._ask(call, request).split())
-            written = [index for index, flag in enumerate(flags) if flag]
-            for index in written:
-                self._copy(os.preadv, call.tensors[index], offsets[index])
+            counts, *reports = self._ask(call, request).split(";")
+            tasks, steps, workspace = map(int, counts.split())
+            uses = list(map(_use, reports))
+            for index, use in enumerate(uses):
+                if use.written:
+                    self._copy(os.preadv, call.tensors[index], offsets[index])
             os.ftruncate(self._file, _KEPT_BYTES)
         except BaseException:  # After Ctrl-C too: the reply would be taken for the next call's.
             self.close()
             raise
-        return Outcome(tasks, steps, workspace, [call.tensors[index] for index in written])
+        return Outcome(tasks, steps, workspace, uses)
 
     def _copy(self, move: Callable[..., int], tensor: torch.Tensor, offset: int) -> None:
         memory = memory_of(tensor)
@@ -119,16 +121,28 @@ class Runner:
     def _ask(self, call: KernelCall, request: str) -> str:
         with contextlib.suppress(ConnectionError):
             self._channel.write(request.encode())
-            kind, _, rest = self._channel.readline().decode().strip().partition(" ")
+            kind, _, rest = self._reply().strip().partition(" ")
             if kind == "done":
                 return rest
             if kind == "fault":
                 raise RuntimeError(self._message(call, rest))
         raise RuntimeError(self._message(call, "the launch crashed"))
 
+    def _reply(self) -> str:
+        """The channel's own `readline` would ask for one byte at a time."""
+        line = bytearray()
+        while not line.endswith(b"\n") and (piece := self._channel.read(1 << 16)):
+            line += piece
+        return line.decode()
+
     def _message(self, call: KernelCall, fault: str) -> str:
         logged = (self._folder / CONSOLE).read_text(errors="replace").splitlines()[-4:]
         return "\n".join([f"kernel '{call.kernel.__name__}': {fault}", *logged])
+
+
+def _use(report: str) -> Use:
+    is_read, *bounds = map(int, report.split())
+    return Use(bool(is_read), list(zip(bounds[::2], bounds[1::2], strict=True)))
 
 
 def _file_offsets(regions: list[Region], tensors: list[torch.Tensor]) -> dict[int, int]:
@@ -150,9 +164,9 @@ def _request(
     words += [int(depth == Depth.VALUES), _rules.workspace_limit(call)]
     words += [len(regions), *map(_size, regions), len(call.tensors)]
     numbers = {index: i for i, region in enumerate(regions) for index in region.members}
-    for index, parameter in enumerate(call.kernel._cached_signature[0]):
+    for index, name in enumerate(call.names):
         tensor, number = call.tensors[index], numbers[index]
-        words += [parameter.name, number, regions[number].end - tensor.data_ptr(), tensor.nbytes]
+        words += [name, number, regions[number].end - tensor.data_ptr(), tensor.nbytes]
         words += [_slack(tensor), int(needed[index]), tensor.dim(), *tensor.shape]
     return " ".join(json.dumps(word, ensure_ascii=False) for word in words) + "\n"
 

@@ -1,6 +1,9 @@
 """Checks under the compiler and the exporter. `opcheck` misses wrong results, so they are
 compared with eager's too."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +14,11 @@ from pypto_ops.testing.compare import expect, same_bits
 from pypto_ops.testing.gradients import differentiating, gradients, with_grad
 from pypto_ops.testing.maker import copy_to, samples
 from pypto_ops.testing.values import about, effects
+
+_UNTRACEABLE = (
+    "Its gradients come from its reference, so give it a backward or declare it with "
+    "differentiable=False. "
+)
 
 
 class _OpModule(torch.nn.Module):
@@ -25,6 +33,15 @@ class _OpModule(torch.nn.Module):
     def forward(self, *tensors: Tensor) -> Any:
         args = self.fill_in(tensors)
         return [self.overload(*args) for _ in range(self.times)][-1]
+
+
+@contextmanager
+def _compiling(advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except torch._dynamo.exc.TorchDynamoException as error:
+        reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
+        raise AssertionError(f"torch.compile cannot take it. {advice}{reason}") from error
 
 
 def check_tracing(op: Op, device: torch.device | str) -> None:
@@ -50,10 +67,16 @@ def check_tracing(op: Op, device: torch.device | str) -> None:
         eager = run(module)
         torch.compiler.reset()
         compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
-        expect(all(map(same_bits, run(compiled), eager)), "compiled results differ from eager's")
+        with _compiling():
+            results = run(compiled)
+        expect(all(map(same_bits, results, eager)), "compiled results differ from eager's")
         if op.dtypes[0].is_floating_point and op.differentiable:
-            torch.testing.assert_close(train(compiled), train(module))
+            with _compiling("" if op.backward else _UNTRACEABLE):
+                torch.testing.assert_close(train(compiled), train(module))
         program = torch.export.export(module, tensors_in(copy_to(args, device)))
-        for exported in (program, program.run_decompositions({})):
+        with warnings.catch_warnings():  # torch warns of its own use of `LeafSpec`.
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            decomposed = program.run_decompositions({})
+        for exported in (program, decomposed):
             same = map(same_bits, run(exported.module()), eager)
             expect(all(same), "exported results differ from eager's")

@@ -46,7 +46,7 @@ def about(op: Op, args: Args) -> Iterator[None]:
 def effects(op: Op, function: Function, args: Args) -> tuple[Tensor, ...]:
     """Calls `function` in the op's stead. Returns its results, then the tensors it wrote to."""
     results = function(*args)
-    return (() if op.in_place else tensors_in(results)) + op.written(args)
+    return (tensors_in(results) if op.inner._schema.returns else ()) + op.written(args)
 
 
 def _is_exact(actual: Tensor, eager: Tensor) -> bool:

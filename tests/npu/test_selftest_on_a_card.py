@@ -2,13 +2,14 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from pypto_ops import charges
-from pypto_ops.cli import fused_ops, main, measured_charges, selftest, trial
+from pypto_ops.cli import fused_ops, main, measured_charges, selftest, trial, user_ops
 from pypto_ops.core.op import OPS, tensors_in
 from pypto_ops.npu.launch import execute, intercept
 from pypto_ops.preflight.aten_ops import aten_ops
@@ -205,3 +206,21 @@ def test_a_launch_that_does_nothing_is_not_timed(stand_in, tmp_path):
 @pytest.mark.hardware
 def test_a_card_gives_every_charge():
     assert all(each.measured > 0 for each in measured_charges.measure(trial.choose_device("npu")))
+
+
+def test_an_imported_op_is_timed_and_runs_between_bands(stand_in):
+    (op,) = user_ops.load([str(Path(__file__).parents[2] / "examples" / "adamw.py")])
+    steps = trial.plan(op, trial.choose_device("npu"), is_own=True)
+    result, simulator = trial.OpReport(op.name), stand_in.simulator
+    for step in steps:
+        result.run(*step)
+    assert (result.passed, result.failures, result.timing.fallback) == (4, {}, None)
+
+    def overrunning(call):
+        simulator(call)
+        out = call.tensors[-1]
+        out.as_strided([1], [1], out.storage_offset() + out.numel()).fill_(0.1)
+
+    stand_in.simulator = overrunning
+    result.run(*steps[1])
+    assert "past its argument" in result.failures["values-float32"]["error"]

@@ -87,7 +87,10 @@ std::string serve(std::istream& request) {
 
   std::ostringstream reply;
   reply << "done " << counts.tasks << ' ' << counts.steps << ' ' << memory.workspace_bytes;
-  for (const Argument& argument : memory.arguments) reply << ' ' << argument.written;
+  for (const Argument& argument : memory.arguments) {
+    reply << ';' << argument.is_read;
+    for (const auto& [start, end] : argument.written()) reply << ' ' << start << ' ' << end;
+  }
   return reply.str();
 }
 

@@ -46,7 +46,24 @@ uint64_t distance(const Argument& argument, uint64_t address) {
   return address - std::min(address, argument.address + argument.bytes - 1);
 }
 
+void note_store(Argument& argument, const Access& access) {
+  for (uint64_t run = 0; run < access.count; ++run) {
+    const uint64_t start = access.address - argument.address + run * access.pitch;
+    argument.stores.emplace_back(start, start + access.bytes);
+  }
+}
+
 }  // namespace
+
+std::vector<Range> Argument::written() const {
+  std::vector<Range> sorted = stores, merged;
+  std::ranges::sort(sorted);
+  for (const Range& range : sorted) {
+    if (merged.empty() || range.first > merged.back().second) merged.push_back(range);
+    merged.back().second = std::max(merged.back().second, range.second);
+  }
+  return merged;
+}
 
 DeviceMemory* device_memory = nullptr;
 
@@ -114,7 +131,8 @@ std::pair<bool, bool> DeviceMemory::claim(const Access& access) {
   bool owned = Span{workspace(), workspace_bytes}.holds(access), filled = owned;
   for (Argument& argument : arguments) {
     if (!Span{argument.address, argument.bytes}.holds(access)) continue;
-    argument.written |= argument.has_values && access.use != Use::read;
+    argument.is_read |= access.use == Use::read;
+    if (argument.has_values && access.use != Use::read) note_store(argument, access);
     owned = true;
     filled |= argument.has_values;
   }

@@ -3,18 +3,26 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "instructions.h"
 
 namespace engine {
 
+// The bytes from `first` up to `second`, counted from a tensor's start.
+using Range = std::pair<uint64_t, uint64_t>;
+
 struct Argument {
   std::string name;
   uint64_t address, bytes;
   uint64_t slack;   // The bytes that follow it in its storage.
   bool has_values;  // If not, it reads as zeros, and stores to it are dropped.
-  bool written = false;
+  bool is_read = false;
+  std::vector<Range> stores;  // Only if it holds values.
+
+  // The stores, merged and in order.
+  std::vector<Range> written() const;
 };
 
 enum class Use { read, write, add };

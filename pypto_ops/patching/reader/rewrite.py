@@ -164,7 +164,8 @@ class Copy:
         run = Run(lines, self._reader(), live, self.written)
         uses = []
         for use in run.uses(self.choice.formulas):
-            call = fused(use.formula, self.choice.options.any_device, use.without_gradients)
+            is_named = self.choice.options.any_device or use.formula.is_users
+            call = fused(use.formula, is_named, use.without_gradients)
             used = Used(use.formula.op, _checks_of_settings(use))
             uses.append((use, self.use([used], use.facts), self.refer(call)))
         return run.rewritten(uses) if uses else lines

@@ -106,6 +106,12 @@ def _is_metadata(term: Term) -> bool:
     return is_sum and all(_is_metadata(arg) for arg in term.args)
 
 
+def _is_torchs_layer(callee: Term | None) -> bool:
+    """Such a layer keeps its class, so only its parent can run an op in its place."""
+    layer = callee.value if callee and callee.path else None
+    return isinstance(layer, nn.Module) and source.is_torchs(type(layer).forward)
+
+
 def _facts_if_harmless(term: Term) -> list[Fact] | None:
     """Return the facts under which a value's code writes to no tensor, or None if it may."""
     callee = term.origin
@@ -225,7 +231,8 @@ class Run:
         covered = (value for value in match.covered if value in self.places)
         inside = {self.places[value] for value in covered if not _is_metadata(value)} - ends
         # What lies wholly in another function is put in when that function is rewritten.
-        if root.op == "through" and not inside and not shared:
+        is_elsewhere = root.op == "through" and not inside and not shared
+        if is_elsewhere and not (formula.is_users and _is_torchs_layer(root.origin)):
             return None
         for place in range(min(ends) + 1, end):  # These ask for the second result's dtype or size.
             if min(ends) in self.reads[place] and _is_metadata(self.values[place]):
