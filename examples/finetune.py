@@ -93,13 +93,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             trainer = make(options.model, folder, options.steps, options.tokens)
             if label == "patched":
-                pypto_ops.patch(trainer.model, fused_loss=options.packed)
+                pypto_ops.patch(trainer, fused_loss=options.packed)
             trainer.add_callback(clock := Clock())
             trainer.train()
         seconds = statistics.median(b - a for a, b in pairwise(clock.times))
         losses = [f"{row['loss']:.3f}" for row in trainer.state.log_history if "loss" in row]
         print(f"{label}: {seconds:.2f} s a step, losses", *losses)
-    print(pypto_ops.report(trainer.model))
+    print(pypto_ops.report(trainer))
 
 
 if __name__ == "__main__":

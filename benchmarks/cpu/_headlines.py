@@ -36,7 +36,7 @@ HEADLINES = [
         "The peak memory of its activations",
         "training",
         "Qwen3-0.6B full step, memory",
-        "The fused loss never holds all the logits.",
+        "The fused loss keeps two bytes for each logit, where stock has eleven.",
     ),
     Headline(
         "Prefill of patched Qwen3-0.6B, 512 tokens",

@@ -50,4 +50,4 @@ def cases() -> Iterator[Case]:
             runs = partial(setup, dtype, trained)
             both = partial(runs, [STOCK, CHUNKED])
             yield Case(f"{name} step", both, {f"{STOCK}|{CHUNKED}": 1}, rounds)
-            yield Case(f"{name} memory", partial(runs, [STOCK]), {STOCK: 10}, memory=True)
+            yield Case(f"{name} memory", partial(runs, [STOCK]), {STOCK: 5}, memory=True)

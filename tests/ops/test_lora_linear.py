@@ -30,7 +30,8 @@ def layer(dtype, tokens, size, features, rank, is_quantized=False, drops=True):
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize("is_quantized", [False, True])
 @pytest.mark.parametrize(
-    "sizes", [(1, 8, 1, 1), (3, 40, 139, 17), (70, 2104, 33, 4), (300, 72, 531, 70), (900, 24, 20, 8)]
+    "sizes",
+    [(1, 8, 1, 1), (3, 40, 139, 17), (70, 2104, 33, 4), (300, 72, 531, 70), (900, 24, 20, 8)],
 )
 def test_every_routine_and_ragged_edge(product_path, dtype, is_quantized, sizes):
     args = layer(dtype, *sizes, is_quantized)

@@ -140,6 +140,15 @@ def test_released_names_do_not_bring_the_blocks(pair, decode, calls):
     assert OP not in calls(decode(patched))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe"])
+def test_autocast_changes_nothing_for_a_model_of_its_dtype(family, pair, decode, calls):
+    step = decode(pair(family)[1].bfloat16())
+    expected = step()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(step(), expected)
+        assert calls(step)["decoder_layers"] == 1
+
+
 def test_gradients_autocast_and_many_tokens_take_the_parts(pair, tokens, calls):
     _, patched = pair()
     with torch.no_grad():

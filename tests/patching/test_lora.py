@@ -62,7 +62,9 @@ def test_fp32_adapters_in_bf16_are_as_accurate_as_stocks(dtype, autocast, tiny, 
     pypto_ops.patch(model, OP, strict=True)
     ours, theirs = step(model, autocast), step(stock, autocast)
     assert {k: v.dtype for k, v in ours.items()} == {k: v.dtype for k, v in theirs.items()}
-    errors = [sum((run[k] - v).norm() / v.norm() for k, v in truth.items()) for run in (ours, theirs)]
+    errors = [
+        sum((run[k] - v).norm() / v.norm() for k, v in truth.items()) for run in (ours, theirs)
+    ]
     assert errors[0] <= errors[1]
     assert calls(step, model, autocast)[OP] == LAYERS
 
@@ -103,7 +105,9 @@ CHANGES = {
     "on dropout": lambda model, layer: layer.lora_dropout.default.register_forward_hook(doubled),
     "another dropout": lambda model, layer: layer.lora_dropout.update({"default": torch.nn.Tanh()}),
     "a tensor's scaling": lambda model, layer: layer.scaling.update(default=torch.tensor([3.0])),
-    "weight norm": lambda model, layer: torch.nn.utils.parametrizations.weight_norm(layer.lora_A.default),
+    "weight norm": lambda model, layer: torch.nn.utils.parametrizations.weight_norm(
+        layer.lora_A.default
+    ),
     "disabled": lambda model, layer: layer.enable_adapters(False),
     "merged": lambda model, layer: layer.merge(),
     "two adapters": second_adapter,

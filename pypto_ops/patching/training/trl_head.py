@@ -113,19 +113,18 @@ class _Head(NamedTuple):
     """What the new code calls. A deep copy of the model shares that code, but not the patch."""
 
     stock_code: Any
-    function: Any
-    check: Check
+    why_not: Callable[[], str | None]
 
     def is_on(self, model: nn.Module) -> bool:
         plan = model.__dict__.get(PLAN)
-        return plan is not None and OP in plan.options.ops and not self.check.fails(None)
+        return plan is not None and OP in plan.options.ops and not self.why_not()
 
     def compacts(self, model: nn.Module, device: torch.device) -> bool:
-        """On an NPU that would wait for the device."""
-        return device.type == "cpu" and self.is_on(model)
+        """On an NPU that would wait for the device, and in a graph give a size that varies."""
+        return device.type == "cpu" and not torch.compiler.is_compiling() and self.is_on(model)
 
     def apply(self, model: nn.Module, function: Any, *args: Any) -> Any:
-        is_ours = function is self.function and self.is_on(model) and _takes(call := _Call(*args))
+        is_ours = self.is_on(model) and _takes(call := _Call(*args))
         if is_ours and policy.uses(OP, call.hidden, model.__dict__[PLAN].options.any_device):
             return _results(_OP, call)
         return function.apply(*args)
@@ -172,6 +171,22 @@ def _new_code(forward: FunctionType) -> Any:
     return source.rebuild(forward, tree, {}).__code__
 
 
+def _check_of(forward: FunctionType) -> Check:
+    """Raises Unreadable if the forward has no call of TRL's function."""
+    _new_code(forward)
+    its_facts = guards.proven(_facts, forward.__globals__[_FUNCTION]).facts
+    return Check([guards.outer_name(forward, _FUNCTION), *its_facts])
+
+
+def _why_not(forward: FunctionType) -> str | None:
+    if head := _head_of(forward):
+        return head.why_not()
+    try:
+        return _check_of(forward).why(None)
+    except source.Unreadable as error:
+        return str(error)
+
+
 def _attach(model: nn.Module, is_on: bool) -> None:
     forward: Any = _forward_of(model)
     if forward is None or is_on == bool(_head_of(forward)):
@@ -179,21 +194,12 @@ def _attach(model: nn.Module, is_on: bool) -> None:
     if not is_on:
         forward.__code__ = forward.__kwdefaults__.pop(_HEAD).stock_code
     elif _why_not(forward) is None:
-        function = forward.__globals__[_FUNCTION]
-        head = _Head(forward.__code__, function, guards.proven(_facts, function))
+        check = _check_of(forward)
+        # torch.compile cannot trace a comparison of autograd functions, so it asks only once.
+        why_not = torch.compiler.assume_constant_result(lambda: check.why(None))
+        head = _Head(forward.__code__, why_not)
         forward.__kwdefaults__ = {**(forward.__kwdefaults__ or {}), _HEAD: head}
         forward.__code__ = _new_code(forward)
-
-
-def _why_not(forward: FunctionType) -> str | None:
-    function = forward.__globals__.get(_FUNCTION)
-    if head := _head_of(forward):
-        return head.check.why(None) if function is head.function else f"{_FUNCTION} was replaced"
-    try:
-        _new_code(forward)
-    except source.Unreadable as error:
-        return str(error)
-    return guards.proven(_facts, function).why(None)
 
 
 class TrlHead(Rule):

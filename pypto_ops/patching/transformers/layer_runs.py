@@ -33,7 +33,13 @@ def suits(x: Any) -> bool:
     """Tell whether these hidden states are few, and nothing records or transforms the call."""
     if not growing.is_plain_inference() or type(x) is not Tensor or len(shape := x.shape) != 3:
         return False
-    return 0 < shape[0] * shape[1] <= MOST_ROWS and not torch._C._is_any_autocast_enabled()
+    is_few = 0 < shape[0] * shape[1] <= MOST_ROWS
+    return is_few and (not torch._C._is_any_autocast_enabled() or _is_lowered_already(x))
+
+
+def _is_lowered_already(x: Tensor) -> bool:
+    """Trainers generate under autocast. On the CPU that leaves a model of its own dtype alone."""
+    return x.is_cpu and x.dtype == torch.get_autocast_dtype("cpu")
 
 
 def _is_refusal(arguments: tuple[Any, ...]) -> bool:
