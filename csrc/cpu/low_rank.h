@@ -8,8 +8,8 @@ namespace pypto_ops::cpu {
 // `transpose_wide` writes whole squares of at most this many rows and columns.
 constexpr int64_t kSquare = 16;
 
-// to = factor * from^T, in fp32, or in fp64 if `from` is.
+// to = from^T, in fp32, or in fp64 if `from` is.
 template <Isa>
-void transpose_wide(Extent extent, Rows from, double factor, Rows to);
+void transpose_wide(Extent extent, Rows from, Rows to);
 
 }  // namespace pypto_ops::cpu

@@ -1,7 +1,5 @@
 // The adapter's term joins the base layer's sums in their epilogue, so each result is written once.
 // Whatever has the rank for an axis is kept wide, with a row for each of the rank's entries.
-#include <ATen/ops/mul.h>
-
 #include <cfloat>
 
 #include "cpu/low_rank.h"
@@ -18,7 +16,7 @@ class Layer {
         const OptionalTensor& bias, double scaling, const OptionalTensor& keep,
         const OptionalTensor& scale, const OptionalTensor& zero_point, int64_t bits,
         bool quantize_input)
-      : bias_(bias.value_or(Tensor())), quantize_input_(quantize_input) {
+      : bias_(bias.value_or(Tensor())), scaling_(scaling), quantize_input_(quantize_input) {
     if (scale) {
       quantized_linear::check(x, quantized_.emplace(weight, *scale, zero_point, bits), bias_,
                               quantize_input);
@@ -33,8 +31,7 @@ class Layer {
     wide_ = c10::promoteTypes(x.scalar_type(), at::kFloat);
     if (a.scalar_type() != x.scalar_type()) check_dtype(a, "lora_a", wide_);
     TORCH_CHECK(a.dim() == 2 && a.size(0) > 0,
-                "lora_a must have shape [rank, size], with a rank of 1 or more, got ",
-                a.sizes());
+                "lora_a must have shape [rank, size], with a rank of 1 or more, got ", a.sizes());
     rank = a.size(0);
     check_shape(a, "lora_a", {rank, size});
     check_dtype(b, "lora_b", a.scalar_type());
@@ -49,8 +46,7 @@ class Layer {
     kept_x = this->x = x.contiguous();
     if (keep) drop();
     b_transposed = by_rank(features);
-    PYPTO_LOOP(transpose_wide)({features, rank}, rows_of(as_dense_rows(b)), scaling,
-                               rows_of(b_transposed));
+    PYPTO_LOOP(transpose_wide)({features, rank}, rows_of(as_dense_rows(b)), rows_of(b_transposed));
   }
 
   // Uninitialised, and with room for whole squares and for a register past each row.
@@ -63,17 +59,23 @@ class Layer {
     return made;
   }
 
-  // `matrix` has a row for each token. Returns few matrix^T, or else few matrix.
+  // `matrix` has a row for each token. Returns scaling * few matrix^T, or else few matrix.
   Tensor times(const Tensor& few, const Tensor& matrix, bool over_tokens) const {
     const Tensor out = by_rank(over_tokens ? matrix.size(-1) : tokens);
     if (out.numel() == 0 || few.size(1) == 0) return out.zero_();
-    const MayFlush flush({few, matrix});
+    double factor = over_tokens ? 1 : scaling_;
+    float narrow = factor;
+    const cpu::Rows scale = wide_ == at::kFloat
+                                ? cpu::Rows{reinterpret_cast<char*>(&narrow), 0, cpu::DType::f32}
+                                : cpu::Rows{reinterpret_cast<char*>(&factor), 0, cpu::DType::f64};
+    const MayFlush flush({few, matrix, factor});
     run_in_parallel({.x = rows_of(few),
                      .weight = {.rows = rows_of(matrix), .transposed = over_tokens},
                      .out = rows_of(out),
                      .rows = rank,
                      .features = out.size(1),
-                     .depth = few.size(1)});
+                     .depth = few.size(1),
+                     .epilogue = {.scale = scale}});
     return out;
   }
 
@@ -103,8 +105,7 @@ class Layer {
   }
 
   int64_t tokens, size, features, rank;
-  Tensor x, kept_x, dropped;
-  Tensor b_transposed;  // It has the scaling.
+  Tensor x, kept_x, dropped, b_transposed;
 
  private:
   void drop() {
@@ -133,6 +134,7 @@ class Layer {
   std::optional<quantized_linear::Stored> quantized_;
   Tensor plain_, bias_;
   at::ScalarType wide_;
+  const double scaling_;
   const bool quantize_input_;
 };
 
@@ -161,8 +163,7 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& given, const Tensor& x
   const Tensor grad_low = layer.times(layer.b_transposed, grad, false);
   const Tensor grad_a =
       empty(a.sizes(), a.scalar_type()).copy_(layer.times(grad_low, layer.kept_x, true));
-  Tensor grad_b = empty(b.sizes(), b.scalar_type());
-  at::mul_out(grad_b, layer.times(low, grad, true).t(), scaling);
+  const Tensor grad_b = empty(b.sizes(), b.scalar_type()).copy_(layer.times(low, grad, true).t());
   const cpu::LowRank term{rows_of(grad_low), rows_of(wide_a), rows_of(layer.dropped), layer.rank};
   const Tensor grad_x = with_input ? layer.through_base(grad, true, term)
                                    : empty(with_last_size(x, 0), x.scalar_type());

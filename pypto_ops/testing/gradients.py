@@ -87,7 +87,7 @@ def check_gradients(op: Op, device: torch.device | str, dtype: torch.dtype) -> N
 def _finite(op: Op, function: Function, args: Args, *tensors: Tensor) -> tuple[Tensor, ...]:
     """As `pure` on these tensors, with zeros for infinities, which mask and have no slope."""
     outputs = pure(op, function, *with_tensors(args, tensors))
-    return tuple(t.masked_fill(t.isinf(), 0) for t in outputs)
+    return tuple(t.masked_fill(t.isinf(), 0) for t in outputs if t.dtype != torch.bool)
 
 
 def check_derivatives(op: Op) -> None:

@@ -83,7 +83,8 @@ def test_runs_one_kernel_for_the_whole_batch(op, npu):
     args, in_dims = stacked(op, sample, batch_positions(op, sample), size=2)
     with pypto_ops.record() as calls:
         actual = torch.vmap(lambda *a: pure(op, op, *a), in_dims)(*copy_to(args, npu))
-    assert [call.op.lstrip("_") for call in calls] == [op.name]
+    inner = "linear_cross_entropy" if op.name == "linear_log_probs" else op.name
+    assert [call.op.lstrip("_") for call in calls] == [inner]
     expected = looped(lambda *a: pure(op, op, *a), args, in_dims)
     torch.testing.assert_close(actual, expected, check_device=False, rtol=1e-4, atol=1e-4)
 

@@ -47,6 +47,7 @@ def spoil(data, args):
 def check_spoiled(op, args, device):
     """Scales and zero points are factored out of a sum, which can turn a NaN into an infinity."""
     has_scales = op.name == "decoder_layers" and "_scale" in args[2]
+    has_scales |= op.name == "lora_linear" and op.with_defaults(args)[7] is not None
     if op.name != "quantized_linear" and not has_scales:
         return check_call(op, args, device)
 
