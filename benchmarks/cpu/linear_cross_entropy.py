@@ -50,4 +50,5 @@ def cases() -> Iterator[Case]:
             runs = partial(setup, dtype, trained)
             both = partial(runs, [STOCK, CHUNKED])
             yield Case(f"{name} step", both, {f"{STOCK}|{CHUNKED}": 1}, rounds)
-            yield Case(f"{name} memory", partial(runs, [STOCK]), {STOCK: 5}, memory=True)
+            least = 5 if trained and dtype == torch.bfloat16 else 10  # That one keeps its logits.
+            yield Case(f"{name} memory", partial(runs, [STOCK]), {STOCK: least}, memory=True)
