@@ -1,18 +1,18 @@
-"""What the forward and backward kernels of `linear_cross_entropy` share.
+"""What the kernels of `linear_cross_entropy` and `linear_log_probs` share.
 
-Both hold a block of one operand's rows while the other's go by, a loop step at a time: the words
-past the tokens in the forward, and the tokens past the words in the backward. A step multiplies the
-two into logits, turns those into factors, and adds up the passing rows by those factors.
+Each holds a block of one operand's rows while the other's go by, a loop step at a time: the tokens
+past the words for the weight's gradient, and otherwise the words past the tokens. A step multiplies
+the two into logits, turns those into factors, and adds up the passing rows by those factors.
 
 A cube core loads a whole block however little of it is valid. So the short block is an operand's
 first, and the last one ends with the operand. That leaves an operand that is shorter than a block,
-or whose rows need padding: such words are staged in each step. Tokens are always copied first,
-since their number is not compiled in.
+or whose rows need padding: such words are staged in each step. Tokens come from `Counted`, which
+leaves room after them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import pypto
 import torch
@@ -24,6 +24,7 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_size,
     combine_axis,
+    empty_with_slack,
     excess,
     on_chip,
     power_of_two_within,
@@ -31,12 +32,10 @@ from pypto_ops.kernels._common import (
     staged,
     steps_within_workspace,
 )
-from pypto_ops.kernels._copies import room_for
 from pypto_ops.kernels._experts import tiled_matmul
 from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.npu.records import Unsupported
-from pypto_ops.ops._offsets import send_table
-from pypto_ops.ops._softmax import check_targets
+from pypto_ops.ops._softmax import LEAST_LOG, Head
 
 # The rows of a step. An operand that a few short steps cover takes those, which compile sooner.
 HELD, PASSING, SHORT_STEP, MOST_SHORT_STEPS = 512, 2048, 128, 3
@@ -51,40 +50,83 @@ MAX_HIDDEN = 16_384
 MAX_WORDS = 1 << 24
 
 
-class Kept:
-    """The tokens that count. Finding them, and checking their targets, waits for the device."""
+class Counted:
+    """Moves the tokens that count to the front, without waiting for the device.
 
-    def __init__(self, target: torch.Tensor, words: int, ignore_index: int) -> None:
-        on_host = target.cpu().flatten()
-        check_targets(on_host, words, ignore_index)
-        places = (on_host != ignore_index).nonzero().flatten()
-        self.shape, self.count = target.shape, len(places)
-        self.places = None if self.count == len(on_host) else send_table(places, target.device)
-        self.target = self.select(target)
+    Only the scheduler reads their number. One more place, at the end, takes all the ignored ones.
+    """
 
-    def select(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Their entries of a tensor whose leading axes are the tokens'."""
-        flat = tensor.reshape(self.shape.numel(), *tensor.shape[len(self.shape) :])
-        return flat.contiguous() if self.places is None else flat.index_select(0, self.places)
+    def __init__(self, head: Head) -> None:
+        self.shape, self.target = head.target.shape, head.target.flatten()
+        self.ignored = self.target == head.ignore_index
+        totals = (~self.ignored).cumsum(0)
+        self.count, self.room = totals[-1:].int(), len(totals) + 1
+        self.places = (totals - 1).masked_fill(self.ignored, len(totals))
 
-    def spread(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The inverse of `select`, with zeros for the ignored tokens."""
-        if self.places is not None:
-            zeros = tensor.new_zeros(self.shape.numel(), *tensor.shape[1:])
-            tensor = zeros.index_copy_(0, self.places.long(), tensor)
-        return tensor.reshape((*self.shape, *tensor.shape[1:]))
+    def flat(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For a tensor whose leading axes are the tokens'."""
+        return tensor.reshape(len(self.target), *tensor.shape[len(self.shape) :])
+
+    def rows(self, x: torch.Tensor, step: int) -> torch.Tensor:
+        """If no token counts, a kernel takes the first row, so that it still writes its results."""
+        hidden = x.shape[-1]
+        slack = max(step - self.room, 0) * hidden + aligned(1)
+        rows = empty_with_slack(x, (self.room, hidden), slack)
+        rows[0].zero_()
+        return rows.index_copy_(0, self.places, self.flat(x))
+
+    def table(self, entries: torch.Tensor) -> torch.Tensor:
+        """``entries`` has a column for each token."""
+        return entries.new_zeros(len(entries), self.room).index_copy_(1, self.places, entries)
+
+    def result(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The inverse of `flat`. It zeroes the ignored tokens' entries, in place."""
+        ignored = self.ignored.view(-1, *[1] * (tensor.dim() - 1))
+        return tensor.masked_fill_(ignored, 0).view(self.shape + tensor.shape[1:])
 
 
-def checked_weight(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """The weight, contiguous. Raises `Unsupported` for operands beyond the kernels' limits."""
-    pto_dtype(x.dtype)
-    check_size(x)
-    words, hidden = weight.shape
+class Operand(NamedTuple):
+    """The tokens or the words in a kernel, with a table of some numbers for each of them."""
+
+    matrix: pypto.Tensor
+    table: pypto.Tensor
+    names: tuple[str, ...]
+    count: pypto.SymbolicScalar
+
+
+@dataclass(frozen=True)
+class Block:
+    """The rows of an operand that one step takes."""
+
+    operand: Operand
+    size: int
+    is_held: bool
+    number: pypto.SymInt
+    start: pypto.SymInt
+    valid: pypto.SymInt
+
+    def __getitem__(self, name: str) -> pypto.Tensor:
+        """Its entries of the table, as a column or a row that is broadcast over the logits."""
+        matrix, table, names, _ = self.operand
+        index = names.index(name)
+        if not self.is_held:
+            return pypto.view(
+                table, [1, self.size], [index, self.start], valid_shape=[1, self.valid]
+            )
+        first = index * matrix.shape[0] + self.start
+        return pypto.view(table, [self.size, 1], [first, 0], valid_shape=[self.valid, 1])
+
+
+def checked(head: Head) -> Head:
+    """With a contiguous weight. Raises `Unsupported` for operands beyond the kernels' limits."""
+    pto_dtype(head.input.dtype)
+    words, hidden = head.weight.shape
     if not 0 < hidden <= MAX_HIDDEN:
         raise Unsupported(f"the kernel takes hidden sizes of 1 to {MAX_HIDDEN}, not {hidden}")
     if words > MAX_WORDS:
         raise Unsupported(f"the kernel takes at most {MAX_WORDS} words, not {words}")
-    return as_rows(weight)
+    check_size(torch.empty(head.target.numel() + 1, hidden, device="meta"))
+    return head._replace(weight=as_rows(head.weight))
 
 
 def _step(rows: int, most: int) -> int:
@@ -105,21 +147,26 @@ class Sweep:
     holds_words: bool
     stages_words: bool
     has_bias: bool
+    scales: bool
     smooths: bool
     softcap: float | None
     adds_up: bool  # Whether there is a second product.
+    has_details: bool
 
     @classmethod
-    def of(cls, x: torch.Tensor, weight: torch.Tensor, *options: Any, holds_words: bool) -> "Sweep":
-        """``options`` are the fields from `has_bias` on."""
-        words, hidden = weight.shape
+    def of(
+        cls, head: Head, scale: float, *, holds_words: bool, adds_up: bool, has_details: bool
+    ) -> "Sweep":
+        (words, hidden), tokens = head.weight.shape, head.target.numel()
         most = max(CARRIED_ELEMENTS // hidden // SHORT_STEP, 1) * SHORT_STEP
-        rows, columns = (words, len(x)) if holds_words else (len(x), words)
+        rows, columns = (words, tokens) if holds_words else (tokens, words)
         held, passing = _step(rows, min(HELD, most)), _step(columns, PASSING)
         stages = hidden != aligned(hidden) or words < (held if holds_words else passing)
         if stages and not holds_words:
             passing = min(passing, power_of_two_within(most))
-        return cls(pto_dtype(x.dtype), hidden, held, passing, holds_words, stages, *options)
+        sizes = pto_dtype(head.input.dtype), hidden, held, passing, holds_words, stages
+        options = head.bias is not None, scale != 1, head.label_smoothing > 0, head.softcap
+        return cls(*sizes, *options, adds_up, has_details)
 
     @property
     def width(self) -> int:
@@ -133,8 +180,29 @@ class Sweep:
     def word_step(self) -> int:
         return self.held if self.holds_words else self.passing
 
-    def room_for_tokens(self, x: torch.Tensor) -> torch.Tensor:
-        return room_for(x, max(self.token_step - len(x), 0))
+    @property
+    def word_names(self) -> tuple[str, ...]:
+        return "number", *["bias"] * self.has_bias, *["scale"] * self.scales
+
+    def table_shape(self, names: tuple[str, ...], of_words: bool) -> list[int]:
+        """The held operand's table is one long column."""
+        return [pypto.DYNAMIC, 1] if of_words == self.holds_words else [len(names), pypto.DYNAMIC]
+
+    def operands(
+        self, head: Head, scale: float, counted: Counted, of_tokens: Mapping[str, torch.Tensor]
+    ) -> tuple[torch.Tensor, ...]:
+        """A kernel's first arguments: the tokens, their table and count, the words and theirs."""
+        weight = head.weight
+        numbers = torch.arange(len(weight), dtype=torch.float32, device=weight.device)
+        rows = [numbers, *([] if head.bias is None else [head.bias.float()])]
+        rows += [torch.full_like(numbers, scale)] if self.scales else []
+        by_word = _stacked(rows)
+        by_token = counted.table(_stacked([*of_tokens.values()]))
+        if self.holds_words:
+            by_word = by_word.view(-1, 1)
+        else:
+            by_token = by_token.view(-1, 1)
+        return counted.rows(head.input, self.token_step), by_token, counted.count, weight, by_word
 
     def steps_in_flight(self, carried: int, written: int) -> int:
         """For a kernel that carries so many matrices of sums, and writes so many tensors.
@@ -149,26 +217,27 @@ class Sweep:
             self.held * (logits + 4 * matrices * self.width) + copied * itemsize
         )
 
-    def blocks(
-        self, count: pypto.SymbolicScalar, size: int, wait: bool = False
-    ) -> Iterator[tuple[pypto.SymInt, ...]]:
-        """Loops over an operand's rows, and gives each step's number, start and length."""
-        steps = (count + size - 1) // size
-        missing = steps * size - count
-        for step in pypto.loop(steps, submit_before_loop=wait):
-            yield step, excess(step * size, missing), ((step + 1) * size - missing).min(size)
+    def held_and_passing(
+        self, names: tuple[str, ...], *operands: pypto.Tensor
+    ) -> tuple[Operand, Operand]:
+        """``names`` are those of the tokens' table, and the rest are from `operands`."""
+        x, by_token, count, weight, by_word = operands
+        tokens = Operand(x, by_token, names, count[0].max(1))
+        words = Operand(weight, by_word, self.word_names, weight.shape[0])
+        return (words, tokens) if self.holds_words else (tokens, words)
 
-    def tokens(self, copy: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt) -> pypto.Tensor:
-        return self._rows(copy, start, valid, self.token_step)
+    def blocks(self, operand: Operand, is_held: bool) -> Iterator[Block]:
+        size = self.held if is_held else self.passing
+        steps = (operand.count + size - 1) // size
+        missing = steps * size - operand.count
+        for step in pypto.loop(steps, submit_before_loop=is_held):
+            valid = ((step + 1) * size - missing).min(size)
+            yield Block(operand, size, is_held, step, excess(step * size, missing), valid)
 
-    def words(self, weight: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt) -> pypto.Tensor:
-        block = self._rows(weight, start, valid, self.word_step)
-        return staged(block) if self.stages_words else block
-
-    def _rows(
-        self, tensor: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt, size: int
-    ) -> pypto.Tensor:
-        return pypto.view(tensor, [size, self.width], [start, 0], valid_shape=[valid, self.hidden])
+    def rows(self, block: Block) -> pypto.Tensor:
+        shape, valid = [block.size, self.width], [block.valid, self.hidden]
+        rows = pypto.view(block.operand.matrix, shape, [block.start, 0], valid_shape=valid)
+        return staged(rows) if self.stages_words and block.is_held == self.holds_words else rows
 
     def tile(self, columns: int) -> None:
         """All tiles get one height: under `combine_axis`, PyPTO misplaces part of a column."""
@@ -180,7 +249,8 @@ class Sweep:
         self.tile(self.passing)
         tile = pypto.get_vec_tile_shapes()
         combine_axis(True, tile, (self.held, self.passing), (self.held, self.hidden))
-        operations += 4 * self.has_bias + 4 * self.smooths + 32 * bool(self.softcap)
+        operations += 4 * (self.has_bias + self.scales + self.smooths) + 32 * bool(self.softcap)
+        operations += 16 * self.has_details
         # The tiles across a row share a task. A tile of sums has a third of the operations.
         across = max(-(-self.passing // TILE_COLUMNS), -(-self.width // (3 * TILE_COLUMNS)))
         tiles = power_of_two_within(TASK_OPERATIONS // (operations * across))
@@ -193,13 +263,15 @@ class Sweep:
         )
 
     def logits(
-        self, held: pypto.Tensor, passing: pypto.Tensor, bias: pypto.Tensor | None
+        self, held: pypto.Tensor, passing: pypto.Tensor, words: Block
     ) -> tuple[pypto.Tensor, pypto.Tensor | None]:
-        """After the cap, and the cap's derivative."""
+        """After the scale and the cap, and the cap's derivative."""
         logits = tiled_matmul(held, passing, FP32, b_trans=True)
         self.tile(self.passing)
-        if bias is not None:
-            logits = logits + bias
+        if self.has_bias:
+            logits = logits + words["bias"]
+        if self.scales:
+            logits = logits * words["scale"]
         if self.softcap is None:
             return logits, None
         share = _tanh(logits / self.softcap)
@@ -227,30 +299,25 @@ class Sweep:
         columns = min(state.shape[1], self.hidden)
         return pypto.view(state, state.shape, [0, 0], valid_shape=[valid, columns])
 
-    def write(
-        self, state: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt, out: pypto.Tensor
-    ) -> None:
+    def write(self, state: pypto.Tensor, held: Block, out: pypto.Tensor) -> None:
         for _ in pypto.loop(1):
             self.tile(self.width)
-            pypto.assemble(cast_to(on_chip(self.carried(state, valid)), out.dtype), [start, 0], out)
+            sums = on_chip(self.carried(state, held.valid))
+            pypto.assemble(cast_to(sums, out.dtype), [held.start, 0], out)
 
 
-def column(
-    tensor: pypto.Tensor, start: pypto.SymInt, valid: pypto.SymInt, size: int
-) -> pypto.Tensor:
-    return pypto.view(tensor, [size, 1], [start, 0], valid_shape=[valid, 1])
+def _stacked(rows: list[torch.Tensor]) -> torch.Tensor:
+    return rows[0][None] if len(rows) == 1 else torch.stack(rows)
 
 
-def row(
-    tensor: pypto.Tensor, index: int, start: pypto.SymInt, valid: pypto.SymInt, size: int
-) -> pypto.Tensor:
-    return pypto.view(tensor, [1, size], [index, start], valid_shape=[1, valid])
+def distances(along: pypto.Tensor, down: pypto.Tensor, like: pypto.Tensor) -> pypto.Tensor:
+    """A row of numbers less a column of them. Hardware broadcasts one axis at a time."""
+    return pypto.expand_clone(along, like.shape, valid_shape=like.valid_shape) - down
 
 
-def matches(along: pypto.Tensor, down: pypto.Tensor, like: pypto.Tensor) -> pypto.Tensor:
-    """Where a row of numbers equals a column of them. Hardware broadcasts one axis at a time."""
-    numbers = pypto.expand_clone(along, like.shape, valid_shape=like.valid_shape)
-    return pypto.eq(numbers - down, 0.0)
+def finite(logs: pypto.Tensor) -> pypto.Tensor:
+    """A word whose probability is 0 adds nothing to the entropy."""
+    return pypto.maximum(logs, LEAST_LOG)
 
 
 def _tanh(x: pypto.Tensor) -> pypto.Tensor:

@@ -6,80 +6,80 @@ merges the tallies, which are a few numbers for each token and block.
 
 import functools
 import math
-from dataclasses import dataclass
+from typing import Any
 
 import pypto
 import torch
 
-from pypto_ops import Unsupported
 from pypto_ops.kernels._attention import FLOOR
-from pypto_ops.kernels._common import FP32, check_size, jit_options, part_of
-from pypto_ops.kernels._copies import copy_rows
-from pypto_ops.kernels._logits import SHORT_STEP, Kept, Sweep, checked_weight, column, matches, row
+from pypto_ops.kernels._common import FP32, cast_to, check_size, jit_options, part_of
+from pypto_ops.kernels._logits import Block, Counted, Sweep, checked, distances, finite
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.limits import TASK_OPERATIONS
+from pypto_ops.ops._softmax import LEAST_LOG, Head
+from pypto_ops.ops._token_losses import split
 
 # Terms of at most 1 are lifted by this before they are rounded to fp16, whose range is short.
 FP16_LIFT = 2.0**15
 TILE_OPERATIONS = 29
 # Each step's sums wait for those of the step before. Short tasks spread them over more cores.
 CHAINED_TILES = 2
+# Kept logits go back to their tokens' rows in place, through a copy of about this many.
+SPREAD_LOGITS = 1 << 25
+
+_TOKEN_NAMES = ("target",)
 
 
-@dataclass(frozen=True)
-class _Tallies:
-    """Each has a number for each block of words and each token."""
-
-    top: pypto.Tensor
-    total: pypto.Tensor
-    target_logit: pypto.Tensor
-    logit_sum: pypto.Tensor
+def _tally_names(sweep: Sweep) -> tuple[str, ...]:
+    """`top`, `total` and `moment` are of the words other than the target."""
+    sums = ["logit_sum"] * (sweep.smooths or sweep.has_details)
+    return "top", "total", "target_logit", *sums, *["moment", "earlier_top"] * sweep.has_details
 
 
 class _Tokens:
     """A block of tokens, and the sums that it carries from one block of words to the next."""
 
-    def __init__(
-        self,
-        sweep: Sweep,
-        x: pypto.Tensor,
-        target: pypto.Tensor,
-        start: pypto.SymInt,
-        valid: pypto.SymInt,
-    ) -> None:
-        self.sweep, self.x, self.target, self.start, self.valid = sweep, x, target, start, valid
+    def __init__(self, sweep: Sweep, block: Block) -> None:
+        self.sweep, self.block, self.valid = sweep, block, block.valid
         if sweep.adds_up:
             self.top, self.sums = sweep.carry(1, FLOOR), sweep.carry(sweep.width)
         if _has_even_sums(sweep):
             self.even_sums = sweep.carry(sweep.width)
 
-    def take(
-        self,
-        weight: pypto.Tensor,
-        table: pypto.Tensor,
-        block: tuple[pypto.SymInt, ...],
-        out: _Tallies,
-    ) -> None:
-        sweep, (step, first, count) = self.sweep, block
-        words, x = sweep.words(weight, first, count), sweep.tokens(self.x, self.start, self.valid)
-        bias = row(table, 1, first, count, sweep.passing) if sweep.has_bias else None
-        logits, derivative = sweep.logits(x, words, bias)
-        target = column(self.target, self.start, self.valid, sweep.held)
-        is_target = matches(row(table, 0, first, count, sweep.passing), target, logits)
-        corner = [step * self.x.shape[0] + self.start, 0]
-        pypto.assemble(_sum(pypto.where(is_target, logits, 0.0)), corner, out.target_logit)
-        if sweep.smooths:
-            pypto.assemble(_sum(logits), corner, out.logit_sum)
-        others = pypto.where(is_target, pypto.Element(FP32, -math.inf), logits)
-        top = pypto.maximum(pypto.amax(others, -1, keepdim=True), FLOOR)
-        terms = pypto.exp(others - top)
-        pypto.assemble(top, corner, out.top)
-        pypto.assemble(_sum(terms), corner, out.total)
+    def take(self, words: Block, tallies: pypto.Tensor, kept: pypto.Tensor | None) -> None:
+        sweep, tokens, names = self.sweep, self.block, _tally_names(self.sweep)
+
+        def tally(name: str, values: pypto.Tensor) -> None:
+            row = words.number * len(names) + names.index(name)
+            first = row * tokens.operand.matrix.shape[0] + tokens.start
+            pypto.assemble(values, [first, 0], tallies)
+
+        weight, never = sweep.rows(words), pypto.Element(FP32, -math.inf)
+        logits, derivative = sweep.logits(sweep.rows(tokens), weight, words)
+        past_target = distances(words["number"], tokens["target"], logits)
+        is_target = pypto.eq(past_target, 0.0)
+        tally("target_logit", _sum(pypto.where(is_target, logits, 0.0)))
+        if "logit_sum" in names:
+            tally("logit_sum", _sum(logits))
+        if sweep.has_details:
+            tally("earlier_top", _top(pypto.where(pypto.ge(past_target, 0.0), never, logits)))
+        others = pypto.where(is_target, never, logits)
+        top = pypto.maximum(_top(others), FLOOR)
+        lags = others - top
+        terms = pypto.exp(lags)
+        tally("top", top)
+        tally("total", _sum(terms))
+        if sweep.has_details:
+            tally("moment", _sum(terms * finite(lags)))
+        if derivative is not None and (sweep.adds_up or kept is not None):
+            terms = terms * derivative
+        if kept is not None:
+            corner = [tokens.start, sweep.hidden * sweep.adds_up + words.start]
+            pypto.assemble(cast_to(terms, sweep.dtype), corner, kept)
         if sweep.adds_up:
-            terms = terms if derivative is None else terms * derivative
-            self._add(sweep.added_up(_lifted(sweep, terms), words), top)
+            self._add(sweep.added_up(_lifted(sweep, terms), weight), top)
         if _has_even_sums(sweep):
-            more = sweep.added_up(derivative, words)
+            more = sweep.added_up(derivative, weight)
             self.even_sums[:] = more + sweep.carried(self.even_sums, self.valid)
 
     def _add(self, more: pypto.Tensor, its_top: pypto.Tensor) -> None:
@@ -97,6 +97,10 @@ def _sum(values: pypto.Tensor) -> pypto.Tensor:
     return pypto.sum(values, -1, keepdim=True)
 
 
+def _top(values: pypto.Tensor) -> pypto.Tensor:
+    return pypto.amax(values, -1, keepdim=True)
+
+
 def _lifted(sweep: Sweep, terms: pypto.Tensor) -> pypto.Tensor:
     return terms * FP16_LIFT if sweep.dtype == pypto.DT_FP16 else terms
 
@@ -107,114 +111,146 @@ def _has_even_sums(sweep: Sweep) -> bool:
 
 
 @functools.cache
-def _kernel(sweep: Sweep) -> Kernel:
+def _kernel(sweep: Sweep, keeps_logits: bool) -> Kernel:
     dtype, hidden, dynamic = sweep.dtype, sweep.hidden, pypto.DYNAMIC
     carried = sweep.adds_up + _has_even_sums(sweep)
-    written = 4 + sweep.smooths + carried  # The tokens' copy, the tallies and the sums.
+    written = len(_tally_names(sweep)) + keeps_logits + carried
 
     @pypto.frontend.jit(**jit_options(sweep.steps_in_flight(carried, written)))
     def linear_cross_entropy_kernel(
         x: pypto.Tensor([dynamic, hidden], dtype),
-        x_copy: pypto.Tensor([dynamic, hidden], dtype),
+        by_token: pypto.Tensor([dynamic, 1], FP32),
+        count: pypto.Tensor([1], pypto.DT_INT32),
         weight: pypto.Tensor([dynamic, hidden], dtype),
-        target: pypto.Tensor([dynamic, 1], FP32),
-        # The words' numbers, and their bias.
-        table: pypto.Tensor([1 + sweep.has_bias, dynamic], FP32),
-        top: pypto.Tensor([dynamic, 1], FP32),
-        total: pypto.Tensor([dynamic, 1], FP32),
-        target_logit: pypto.Tensor([dynamic, 1], FP32),
-        logit_sum: pypto.Tensor([dynamic, 1], FP32),
+        by_word: pypto.Tensor([len(sweep.word_names), dynamic], FP32),
+        # For each block of words, each of `_tally_names`, and each token.
+        tallies: pypto.Tensor([dynamic, 1], FP32),
         sums: pypto.Tensor([dynamic, hidden], FP32),
         even_sums: pypto.Tensor([dynamic, hidden], FP32),
+        kept: pypto.Tensor([dynamic, dynamic], dtype),
     ):
-        sweep.begin(TILE_OPERATIONS, CHAINED_TILES if sweep.adds_up else TASK_OPERATIONS)
-        tallies = _Tallies(top, total, target_logit, logit_sum)
-        copy_rows(x, x_copy, SHORT_STEP)
-        for _, start, valid in sweep.blocks(x.shape[0], sweep.held, wait=True):
-            tokens = _Tokens(sweep, x_copy, target, start, valid)
-            for block in sweep.blocks(weight.shape[0], sweep.passing):
-                tokens.take(weight, table, block, tallies)
+        most_tiles = CHAINED_TILES if sweep.adds_up else TASK_OPERATIONS
+        sweep.begin(TILE_OPERATIONS + 2 * keeps_logits, most_tiles)
+        held, passing = sweep.held_and_passing(_TOKEN_NAMES, x, by_token, count, weight, by_word)
+        for block in sweep.blocks(held, True):
+            tokens = _Tokens(sweep, block)
+            for words in sweep.blocks(passing, False):
+                tokens.take(words, tallies, kept if keeps_logits else None)
             if sweep.adds_up:
-                sweep.write(tokens.sums, start, valid, sums)
+                sweep.write(tokens.sums, block, sums)
             if _has_even_sums(sweep):
-                sweep.write(tokens.even_sums, start, valid, even_sums)
+                sweep.write(tokens.even_sums, block, even_sums)
 
     return linear_cross_entropy_kernel
 
 
-def _results(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    target: torch.Tensor,
-    bias: torch.Tensor | None,
-    smoothing: float,
-    softcap: float | None,
-    with_slope: bool,
-) -> tuple[torch.Tensor, ...]:
-    """For rows of tokens that all count."""
-    options = bias is not None, smoothing > 0, softcap, with_slope
-    sweep = Sweep.of(x, weight, *options, holds_words=False)
-    (tokens, hidden), words = x.shape, len(weight)
-    empty = functools.partial(x.new_empty, dtype=torch.float32)
-    numbers = torch.arange(words, dtype=torch.float32, device=x.device)
-    table = numbers[None] if bias is None else torch.stack([numbers, bias.float()])
-    tallies = [empty(-(-words // sweep.passing), tokens) for _ in range(4)]
-    check_size(*tallies)
-    # PyPTO takes no empty tensor, so sums that are not wanted have one row.
-    sums, even_sums = (
-        empty(tokens if on else 1, hidden) for on in (with_slope, _has_even_sums(sweep))
-    )
-    columns = (tally.view(-1, 1) for tally in tallies)
-    operands = x, sweep.room_for_tokens(x), weight, target.float()[:, None], table
-    launch(_kernel(sweep), *operands, *columns, sums, even_sums)
+class _Merged:
+    """Each token's softmax, from its tallies. It is all NaN for a target that is no word."""
 
-    tops, totals, target_logits, logit_sums = tallies
-    target_logit, others_top = target_logits.sum(0), tops.amax(0)
-    top = others_top.maximum(target_logit)
-    others, lag = (totals * (tops - top).exp()).sum(0), target_logit - top
-    log_total = (others + lag.expm1()).log1p()
-    losses = log_total - lag
-    if smoothing:
-        losses = (1 - smoothing) * losses + smoothing * (
-            top - logit_sums.sum(0) / words + log_total
+    def __init__(self, sweep: Sweep, head: Head, counted: Counted, tallies: torch.Tensor) -> None:
+        self.sweep, self.head, self.words = sweep, head, len(head.weight)
+        tallies = tallies.index_select(2, counted.places)
+        # By name: the blocks' own tallies, their sum and their greatest.
+        self.own, self.sums, self.tops = (
+            dict(zip(_tally_names(sweep), each.unbind(-2), strict=True))
+            for each in (tallies, tallies.sum(0), tallies.amax(0))
         )
-    statistics = torch.stack([top, log_total], 1)
-    if not with_slope:
-        return losses, statistics, empty(tokens, 0)
+        self.word = counted.target.clamp(0, self.words - 1)
+        self.logit = self.sums["target_logit"].masked_fill_(self.word != counted.target, math.nan)
+        self.top = self.tops["top"].maximum(self.logit)
+        self.lags, self.lag = self.own["top"] - self.top, self.logit - self.top
+        self.terms = self.lags.exp()
+        self.others = (self.own["total"] * self.terms).sum(0)
+        self.log_total = (self.others + self.lag.expm1()).log1p()
 
-    total = others + lag.exp()
-    excess = smoothing - others / total
-    if softcap is not None:
-        excess *= 1 - (target_logit / softcap) ** 2
-    lift = FP16_LIFT if x.dtype == torch.float16 else 1
-    slope = sums.mul_(((others_top - top).exp() / (total * lift))[:, None])
-    slope.addcmul_(weight.index_select(0, target).float(), excess[:, None])
-    if _has_even_sums(sweep):
-        slope.sub_(even_sums, alpha=smoothing / words)
-    elif smoothing:
-        # In the weight's dtype: asked for fp32, ATen may first convert all of the weight.
-        slope.sub_(weight.mean(0), alpha=smoothing)
-    return losses, statistics, slope
+    @functools.cached_property
+    def total(self) -> torch.Tensor:
+        return self.log_total.exp()
+
+    def losses(self) -> torch.Tensor:
+        losses, smoothing = self.log_total - self.lag, self.head.label_smoothing
+        if not smoothing:
+            return losses
+        even = self.top.sub(self.sums["logit_sum"], alpha=1 / self.words) + self.log_total
+        return losses.mul_(1 - smoothing).add_(even, alpha=smoothing)
+
+    def statistics(self) -> torch.Tensor:
+        columns = [self.top, self.log_total]
+        if self.sweep.has_details:
+            lags, lag = self.lags.clamp(min=LEAST_LOG), self.lag.clamp(min=LEAST_LOG)
+            moments = self.own["moment"].addcmul(self.own["total"], lags)
+            moment = moments.mul_(self.terms).sum(0).addcmul_(lag, lag.exp())
+            is_argmax = (self.lag == 0) & (self.logit > self.tops["earlier_top"])
+            entropy = self.log_total.addcdiv(moment, self.total, value=-1)
+            columns += [entropy, self.sums["logit_sum"] / self.words, is_argmax.float()]
+        return torch.stack(columns, 1)
+
+    def factors(self, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loss's gradient by a logit whose term is 1 under `top`, and that by the target's."""
+        unit = self.total.reciprocal() if scale == 1 else scale / self.total
+        excess = torch.rsub(self.others * unit, scale * self.head.label_smoothing)
+        if self.head.softcap is not None:
+            excess *= 1 - (self.logit / self.head.softcap) ** 2
+        return unit, excess
 
 
-def linear_cross_entropy(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    target: torch.Tensor,
-    bias: torch.Tensor | None,
-    ignore_index: int,
-    smoothing: float,
-    softcap: float | None,
-    with_slope: bool,
-    scale: float = 1.0,
-    with_details: bool = False,
-    keeps_logits: bool = False,
-) -> tuple[torch.Tensor, ...]:
-    if scale != 1 or with_details or keeps_logits:
-        raise Unsupported("the kernel takes no scale, and gives no details")
-    weight, kept = checked_weight(x, weight), Kept(target, len(weight), ignore_index)
-    if not kept.count:
-        rests = (), (2,), (x.shape[-1] if with_slope else 0,)
-        return tuple(x.new_zeros((*target.shape, *rest), dtype=torch.float32) for rest in rests)
-    results = _results(kept.select(x), weight, kept.target, bias, smoothing, softcap, with_slope)
-    return tuple(map(kept.spread, results))
+def _spread_logits(
+    kept: torch.Tensor, places: torch.Tensor, factors: torch.Tensor, step: int
+) -> None:
+    """Gives each token its own row of terms, times its factor for each block of words."""
+    kept[-1].zero_()
+    (tokens, blocks), at_once = factors.shape, max(SPREAD_LOGITS // (len(kept) * step), 1)
+    short = kept.shape[1] - (blocks - 1) * step
+    parts = [(kept[:, None, :short], factors[:, :1])]
+    if blocks > 1:
+        whole = kept[:, short:].unflatten(1, (blocks - 1, step))
+        parts += zip(whole.split(at_once, 1), factors[:, 1:].split(at_once, 1), strict=True)
+    for terms, own in parts:
+        torch.mul(terms.index_select(0, places), own[..., None], out=terms[:tokens])
+
+
+def linear_cross_entropy(*args: Any) -> tuple[torch.Tensor, ...]:
+    head, (with_slope, scale, with_details, keeps_logits) = split(args)
+    head, x = checked(head), head.input
+    sweep = Sweep.of(head, scale, holds_words=False, adds_up=with_slope, has_details=with_details)
+    (words, hidden), counted = head.weight.shape, Counted(head)
+    empty = functools.partial(x.new_empty, dtype=torch.float32)
+    tallies = empty(-(-words // sweep.passing), len(_tally_names(sweep)), counted.room)
+    # PyPTO takes no empty tensor, so a result that is not wanted has one row.
+    sums, even_sums = (
+        empty(counted.room if on else 1, hidden) for on in (with_slope, _has_even_sums(sweep))
+    )
+    width = hidden * with_slope
+    kept = x.new_empty((counted.room, width + words) if keeps_logits else (1, 1))
+    check_size(tallies, kept)
+    operands = sweep.operands(head, scale, counted, {"target": counted.target.float()})
+    launch(_kernel(sweep, keeps_logits), *operands, tallies.view(-1, 1), sums, even_sums, kept)
+
+    merged = _Merged(sweep, head, counted, tallies)
+    results = counted.result(merged.losses()), counted.result(merged.statistics())
+    slope = empty(*counted.shape, 0)
+    if with_slope or keeps_logits:
+        unit, excess = merged.factors(scale)
+    if with_slope:
+        factor = (merged.tops["top"] - merged.top).exp_().mul_(unit)
+        if x.dtype == torch.float16:
+            factor /= FP16_LIFT
+        slope = sums.index_select(0, counted.places).mul_(factor[:, None])
+        slope.addcmul_(head.weight.index_select(0, merged.word), excess[:, None])
+        even = scale * head.label_smoothing
+        if _has_even_sums(sweep):
+            slope.sub_(even_sums.index_select(0, counted.places), alpha=even / words)
+        elif even:
+            # In the weight's dtype: asked for fp32, ATen may first convert all of the weight.
+            slope.sub_(head.weight.mean(0), alpha=even)
+        slope = counted.result(slope)
+    if not keeps_logits:
+        return *results, slope
+
+    factors = (merged.terms * unit).masked_fill_(counted.ignored, 0).T
+    _spread_logits(kept[:, width:], counted.places, factors, sweep.passing)
+    excess = excess.masked_fill_(counted.ignored, 0).to(x.dtype)
+    kept[:-1, width:].scatter_(1, merged.word[:, None], excess[:, None])
+    if with_slope:
+        kept[:-1, :width] = counted.flat(slope)
+    return *results, kept[:-1].view(*counted.shape, width + words)

@@ -10,6 +10,8 @@ from pypto_ops.ops._common import check, widen
 
 # The columns of a token's statistics. The last three are its details, which come only on request.
 TOP, LOG_TOTAL, ENTROPY, MEAN_LOGIT, IS_ARGMAX = range(5)
+# A finite log of a probability of 0.
+LEAST_LOG = -1e4
 
 
 class Head(NamedTuple):
@@ -95,4 +97,4 @@ class Softmax:
 
 def _finite(logs: Tensor) -> Tensor:
     """A word whose probability is 0 adds nothing to the entropy."""
-    return logs.masked_fill(logs == -torch.inf, -1e4)
+    return logs.masked_fill(logs == -torch.inf, LEAST_LOG)

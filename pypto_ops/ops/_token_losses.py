@@ -39,7 +39,7 @@ def token_losses(head: Head, scale: float = 1.0, with_details: bool = False) -> 
 
 def _has_room_for_logits(head: Head) -> bool:
     """fp32 would take over a fifth of stock's memory, and fp16 would lose the unlikely words."""
-    if head.input.dtype != torch.bfloat16 or head.label_smoothing or not head.input.is_cpu:
+    if head.input.dtype != torch.bfloat16 or head.label_smoothing:
         return False
     fits = head.target.numel() * head.weight.shape[:1].numel() <= MOST_KEPT_LOGITS
     if isinstance(fits, bool):
@@ -49,12 +49,12 @@ def _has_room_for_logits(head: Head) -> bool:
     return statically_known_true(fits)
 
 
-def _split(args: Sequence[Any]) -> tuple[Head, Sequence[Any]]:
+def split(args: Sequence[Any]) -> tuple[Head, Sequence[Any]]:
     return Head(*args[:_FIELDS]), args[_FIELDS:]
 
 
 def _forward_reference(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    head, (with_slope, scale, with_details, keeps_logits) = _split(args)
+    head, (with_slope, scale, with_details, keeps_logits) = split(args)
     softmax = Softmax(head, scale)
     statistics, slope = softmax.statistics(with_details), softmax.logits[..., :0]
     if with_slope or keeps_logits:
@@ -66,7 +66,7 @@ def _forward_reference(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _backward_reference(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    head, (frozen, scale, grad_details, _) = _split(args)
+    head, (frozen, scale, grad_details, _) = split(args)
     softmax, weight = Softmax(head, scale), head.weight
     grads = softmax.grad_logits(grad[..., None].where(softmax.kept, 0), statistics, grad_details)
     grads = flatten_tokens(grads).to(weight.dtype)
@@ -77,7 +77,7 @@ def _backward_reference(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[T
 
 
 def _details_reference(grad_details: Tensor, statistics: Tensor, *args: Any) -> Tensor:
-    head, (scale,) = _split(args)
+    head, (scale,) = split(args)
     softmax = Softmax(head, scale)
     return softmax.grad_input(softmax.grad_logits(0, statistics, grad_details))
 
@@ -86,7 +86,7 @@ def _gradients(
     needs: Sequence[bool], grad: Tensor | None, grad_statistics: Tensor | None, _: None, *saved: Any
 ) -> Args:
     """`saved` is the arguments, then the statistics and the slope."""
-    head, (with_slope, scale, with_details, keeps_logits, statistics, slope) = _split(saved)
+    head, (with_slope, scale, with_details, keeps_logits, statistics, slope) = split(saved)
     grad_details = None
     if with_details and grad_statistics is not None:
         grad_details = grad_statistics[..., ENTROPY:IS_ARGMAX]
@@ -161,7 +161,7 @@ def _check(head: Head, scale: float) -> None:
 
 
 def _forward_fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    head, (with_slope, scale, with_details, keeps_logits) = _split(args)
+    head, (with_slope, scale, with_details, keeps_logits) = split(args)
     _check(head, scale)
     words, hidden = head.weight.shape
     slope = _per_token(head, hidden if with_slope else 0)
@@ -184,7 +184,7 @@ def _check_statistics(head: Head, statistics: Tensor, grad_details: Tensor | Non
 
 
 def _backward_fake(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    head, (frozen, scale, grad_details, logit_slope) = _split(args)
+    head, (frozen, scale, grad_details, logit_slope) = split(args)
     _check(head, scale)
     check_grad(grad, "grad", _per_token(head))
     _check_statistics(head, statistics, grad_details)
@@ -202,7 +202,7 @@ def _backward_fake(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor
 
 
 def _details_fake(grad_details: Tensor, statistics: Tensor, *args: Any) -> Tensor:
-    head, (scale,) = _split(args)
+    head, (scale,) = split(args)
     _check(head, scale)
     _check_statistics(head, statistics, grad_details)
     return _per_token(head, head.weight.shape[1])
@@ -214,7 +214,7 @@ def product_flops(input: Tensor, weight: Tensor, *_: Any) -> int:
 
 
 def _backward_flops(grad: Tensor, statistics: Tensor, *args: Any) -> int:
-    head, (frozen, _, _, logit_slope) = _split(args)
+    head, (frozen, _, _, logit_slope) = split(args)
     return ((not frozen) + (logit_slope is None)) * product_flops(*head)
 
 
@@ -233,6 +233,7 @@ _details_backward = define_op(
     f"pypto::_linear_log_probs_backward(Tensor grad_details, Tensor statistics, {_HEAD},"
     " float scale) -> Tensor",
     reference=_details_reference,
+    npu=host_wrapper("linear_cross_entropy_backward", "linear_log_probs_backward"),
     fake=_details_fake,
     axes=f"... _, ... _, {AXES} -> ... _",
     flops=lambda grad_details, statistics, *args: 2 * product_flops(*args),

@@ -28,8 +28,7 @@ def test_a_replay_computes_on_new_values(backend):
         assert torch.equal(y.cpu(), expected_y)
 
 
-# The loss reads its targets, to refuse bad ones and to leave out the ignored.
-CAPTURABLE = [op for op in library_ops() if op.npu and op.name != "linear_cross_entropy"]
+CAPTURABLE = [op for op in library_ops() if op.npu]
 
 
 @pytest.mark.parametrize("op", CAPTURABLE, ids=lambda op: op.name)

@@ -13,6 +13,7 @@ from pypto_ops.npu.launch import capture
 from pypto_ops.ops import _token_losses
 from pypto_ops.ops.linear_cross_entropy import make_head
 from pypto_ops.sim._code import demands
+from pypto_ops.sim._hollow import hollow
 from pypto_ops.testing.compare import assert_computes
 from pypto_ops.testing.maker import copy_to
 
@@ -145,10 +146,16 @@ def test_ignored_tokens_cost_no_product_on_the_cpu(with_threads):
     assert sparse < dense / 4
 
 
-def test_ignored_tokens_reach_no_kernel_on_the_npu(npu):
-    with capture() as calls:
-        step(loss, *copy_to(make_head(Maker(FP32), 9), npu))
-    assert [call.tensors[0].shape for call in calls] == [(6, 48)] * 2
+def test_ignored_tokens_cost_no_step_on_the_npu(npu):
+    x, weight, target = make_head(Maker(FP32), 300)
+    few = target.where(torch.arange(300) % 4 == 0, -100)
+
+    def steps(target):
+        with capture() as calls:
+            step(loss, *copy_to((x, weight, target), npu))
+        return [pypto_ops.sim.profile(call.kernel, *call.tensors).steps for call in calls]
+
+    assert all(a < b for a, b in zip(steps(few), steps(target.abs() % 37), strict=True))
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
@@ -195,11 +202,23 @@ def test_an_ignored_token_is_never_read(device, dtype):
 
 
 @pytest.mark.parametrize("bad", [37, -1, 2**32, -(2**63)])
-def test_a_target_out_of_range_is_refused(device, bad):
+def test_a_target_out_of_range_is_refused_on_the_cpu_and_gives_nan_on_the_npu(npu, bad):
     x, weight, target = make_head(Maker(FP32), 5)
+    expected = step(loss, x, weight, target, None, "none")
     target[3] = bad
     with pytest.raises(RuntimeError, match=f"target must be from 0 to 36 .* got {bad}"):
-        loss(*copy_to((x, weight, target), device))
+        loss(x, weight, target)
+    expected[0][3] = expected[1][3] = expected[2][:] = math.nan
+    actual = step(loss, *copy_to((x.detach(), weight.detach(), target), npu), None, "none")
+    torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+def test_no_token_counts_under_a_large_bias(device, dtype):
+    make = Maker(dtype)
+    x, weight, target = make_head(make, 3)
+    args = x.fill_(math.nan), weight, target.fill_(-100), make(37) + 200, "sum"
+    assert not any(each.any() for each in step(loss, *copy_to(args, device)))
 
 
 @pytest.mark.parametrize("options", [(-100, 0.1), (-100, 0.1, 3.0)])
@@ -301,6 +320,13 @@ def test_words_that_are_read_in_place_and_fill_no_whole_block(npu):
     assert_steps_like_stock((x, weight, target, None, "none"), npu)
 
 
+def test_kept_logits_return_to_their_rows_in_several_parts(npu, monkeypatch):
+    from pypto_ops.kernels import linear_cross_entropy
+
+    monkeypatch.setattr(linear_cross_entropy, "SPREAD_LOGITS", 1)
+    assert_steps_like_stock((*make_head(Maker(BF16), 200, words=380), None, "none"), npu)
+
+
 def test_a_real_vocabulary(device):
     assert_steps_like_stock(make_head(Maker(BF16), 4, words=151_936, hidden=8), device)
 
@@ -310,7 +336,9 @@ def test_a_weight_beyond_the_npus_indices_is_declined(npu):
 
     x, target = torch.empty(1, 16_384, dtype=BF16, device=npu), torch.zeros(1, device=npu).long()
     with pytest.raises(pypto_ops.Unsupported, match="elements, got 2489319424"):
-        linear_cross_entropy(x, x.expand(151_936, -1), target, None, -100, 0.0, None, False)
+        linear_cross_entropy(
+            x, x.expand(151_936, -1), target, None, -100, 0.0, None, False, 1.0, False, False
+        )
 
 
 def launches_of_a_step(npu, tokens, hidden, words, smoothing=0.0):
@@ -318,17 +346,19 @@ def launches_of_a_step(npu, tokens, hidden, words, smoothing=0.0):
     x, weight = (torch.empty(rows, hidden, dtype=BF16, device=npu) for rows in (tokens, words))
     target = torch.zeros(tokens, dtype=torch.int64, device=npu)
     bias = weight.new_empty(words) if smoothing else None
-    with capture() as calls:
+    with hollow(), capture() as calls:
         step(loss, x, weight, target, bias, "mean", -100, smoothing)
-    assert len(calls) == 2
     return calls
 
 
-def test_a_real_head_fits_a_card(npu, fits_a_card):
+@pytest.mark.parametrize(("room", "launches"), [(1 << 29, 1), (0, 2)])
+def test_a_real_head_fits_a_card(npu, fits_a_card, monkeypatch, room, launches):
+    monkeypatch.setattr(_token_losses, "MOST_KEPT_LOGITS", room)
     real, short = (
         launches_of_a_step(npu, tokens, 1024, words)
         for tokens, words in ((2048, 151_936), (1100, 2129))
     )
+    assert len(real) == launches
     assert [call.variant for call in real] == [call.variant for call in short]
     assert all(demands(call).workspace <= 256 << 20 for call in real)
     fits_a_card(*short)
@@ -336,4 +366,5 @@ def test_a_real_head_fits_a_card(npu, fits_a_card):
 
 def test_a_wide_head_with_a_bias_and_smoothing_fits_the_workspace(npu):
     calls = launches_of_a_step(npu, 2500, 8192, 4096, smoothing=0.1)
+    assert len(calls) == 2
     assert all(demands(call).workspace <= 256 << 20 for call in calls)
