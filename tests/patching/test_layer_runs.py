@@ -105,6 +105,10 @@ def shortened(weight):
     return weight[:1]
 
 
+def by_columns(weight):
+    return 2 * weight.T.contiguous().T
+
+
 def new_bias(layer):
     return replaced(layer.self_attn.o_proj, "bias", lambda _: nn.Parameter(torch.arange(32.0)))
 
@@ -153,7 +157,9 @@ def training(layer):
 CHANGES = {
     "weight": ("qwen3", new_weight("self_attn.k_proj.weight"), WHOLE),
     "data": ("qwen3", new_data("mlp.down_proj.weight"), WHOLE),
-    "strides": ("qwen3", new_data("mlp.up_proj.weight", lambda w: w.T.contiguous().T * 2), WHOLE),
+    "strides": ("qwen3", new_data("mlp.up_proj.weight", by_columns), WHOLE),
+    "transposed": ("qwen3", new_weight("self_attn.q_proj.weight", by_columns), PARTS),
+    "mlp transposed": ("qwen3", new_weight("mlp.up_proj.weight", by_columns), HALF),
     "broadcast weight": ("qwen3", new_weight("input_layernorm.weight", shortened), PARTS),
     "broadcast data": ("qwen3", new_data("self_attn.q_norm.weight", shortened), PARTS),
     "broadcast mlp data": ("qwen3", new_data("post_attention_layernorm.weight", shortened), HALF),

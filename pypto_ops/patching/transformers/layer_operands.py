@@ -20,7 +20,7 @@ class Declined(Exception):
 
 
 class Unsuited(Declined):
-    """The reason is a tensor's dtype, shape or device, whose change no snapshot sees."""
+    """The reason is a tensor's dtype, shape, strides or device, whose change no snapshot sees."""
 
 
 class Form(NamedTuple):
@@ -83,6 +83,9 @@ class Collector:
             stored = quantised(module := parent._modules.get(name))
             if stored is None:
                 weight = self.parameter(module, "weight")
+                # The op would copy it for each token, where `linear` reads it as it lies.
+                if weight.dim() == 2 and weight.shape[1] > 1 and weight.stride(1) != 1:
+                    raise Unsuited
                 self.weights[f"{prefix}weight"] = weight
             elif isinstance(stored, str):
                 raise Declined
