@@ -90,3 +90,13 @@ def test_an_op_is_added_to_an_npus_defaults(npu, x):
     assert "last" in [entry.op for entry in report.patched]
     with pytest.raises(ValueError, match="only your own ops"):
         pypto_ops.patch(model, ["default", "rms_norm"])
+
+
+def test_the_compile_backend_finds_it_too(x):
+    model = Block()
+    compiled = torch.compile(model, backend="pypto", options={"rewrites": [OPS["last"]]})
+    with torch.no_grad():
+        compiled(x)
+        with torch.profiler.profile() as profiler:
+            torch.testing.assert_close(compiled(x), model(x))
+    assert "own_layers::last" in [event.name for event in profiler.events()]
