@@ -10,7 +10,8 @@ def models_of(holder: Any) -> dict[str, nn.Module]:
     """Return a model, or those of a trainer, each by what its names begin with in a report."""
     if isinstance(holder, nn.Module):
         return {"": holder}
-    if not isinstance(holder, getattr(sys.modules.get("transformers.trainer"), "Trainer", ())):
+    trainer: Any = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+    if not isinstance(holder, trainer):
         raise TypeError(
             f"model must be a torch.nn.Module or a Trainer, not {type(holder).__name__}"
         )

@@ -53,7 +53,8 @@ def _results(op: Callable[..., Any], call: _Call) -> tuple[Tensor | None, ...]:
     # Autocast lowers these. Without it, TRL computes in the dtype of the hidden states.
     weight, bias = call.weight, call.bias
     if not torch.is_autocast_enabled(call.hidden.device.type):
-        weight, bias = (x if x is None else x.to(call.hidden.dtype) for x in (weight, bias))
+        weight = weight.to(call.hidden.dtype)
+        bias = None if bias is None else bias.to(call.hidden.dtype)
 
     def at(temperature: float, details: bool) -> Any:
         settings = temperature, call.logit_scale, call.final_logit_softcapping, details
