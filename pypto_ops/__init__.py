@@ -19,6 +19,7 @@ if not _imports.is_starting_command_line():
     from pypto_ops.npu.records import Unsupported, record
     from pypto_ops.override import override_aten
     from pypto_ops.patching.engine import patch, report, unpatch
+    from pypto_ops.patching.on_load import patch_on_load
     from pypto_ops.patching.tuning import tune
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "list_kernel",
     "override_aten",
     "patch",
+    "patch_on_load",
     "record",
     "report",
     "tune",

@@ -1,19 +1,24 @@
-"""Defers registration with heavy parts of torch until the program itself imports them."""
+"""Defers registration with a heavy library until the program itself imports it.
 
-import importlib.util
-import logging
+Every Python under the `run` command executes this file as it starts, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
-Context = Callable[[], AbstractContextManager[object]]
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from contextlib import AbstractContextManager
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    Context = Callable[[], AbstractContextManager[object]]
 
 
-class _Watcher(MetaPathFinder):
+class _Watcher:
     def __init__(self, name: str, context: Context) -> None:
         self.name = name
         self.context = context
@@ -22,6 +27,8 @@ class _Watcher(MetaPathFinder):
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if fullname != self.name or self.searching:
             return None
+        import importlib.util
+
         self.searching = True
         try:
             spec: Any = importlib.util.find_spec(fullname)
@@ -56,6 +63,8 @@ def _call_safely(name: str, callback: Callable[[], object]) -> None:
     try:
         callback()
     except Exception:
+        import logging
+
         # Logged, because a warning would still break the import under `-W error`.
         logging.getLogger("pypto_ops").warning(
             "pypto_ops could not register with %s, so its ops may be slower or unsupported there",
@@ -64,21 +73,28 @@ def _call_safely(name: str, callback: Callable[[], object]) -> None:
         )
 
 
+class _ThenCall:
+    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+        self.name = name
+        self.callback = callback
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure is None:
+            _call_safely(self.name, self.callback)
+
+
 def after_import(name: str, callback: Callable[[], object]) -> None:
     """Calls `callback` as soon as the module has been imported, which may be now.
 
     If it fails, the error is logged and the import goes on.
     """
-
-    @contextmanager
-    def then_call() -> Iterator[None]:
-        yield
-        _call_safely(name, callback)
-
     if name in sys.modules:
         _call_safely(name, callback)
     else:
-        during_import(name, then_call)
+        during_import(name, lambda: _ThenCall(name, callback))
 
 
 def during_import(name: str, context: Context) -> None:

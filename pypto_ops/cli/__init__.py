@@ -3,13 +3,13 @@
 import argparse
 from collections.abc import Sequence
 
-from pypto_ops.cli import check, doctor, preflight, selftest
+from pypto_ops.cli import check, doctor, preflight, run, selftest
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m pypto_ops")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (check, preflight, selftest, doctor):
+    for module in (run, check, preflight, selftest, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -64,6 +64,12 @@ def _options(ops: Any) -> Options:
     return Options((*OPS, *names))
 
 
+def options_for(ops: Any, fused_loss: bool) -> Options:
+    """Return what these arguments of `patch` ask for, or raise if they are bad."""
+    options = _options(ops)
+    return options._replace(ops=(*options.ops, loss.OP)) if fused_loss else options
+
+
 def _apply(model: nn.Module, options: Options) -> None:
     layers, choice = _layers(model).values(), rules.choose(options)
     for layer in layers:
@@ -121,9 +127,7 @@ def patch(
     raises RuntimeError, and the model stays as it was. With `fused_loss`, a model in training mode
     that is given labels computes its loss without logits, and returns None for them.
     """
-    options = _options(ops)
-    if fused_loss:
-        options = options._replace(ops=(*options.ops, loss.OP))
+    options = options_for(ops, fused_loss)
     models = models_of(model)
     earlier = {each: state.snapshot(each) for each in models.values()}
     try:

@@ -10,7 +10,7 @@ from pypto_ops._extras import require
 from pypto_ops._versions import check_simulated_pypto
 from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.npu.launch import is_simulated, simulate_with
-from pypto_ops.sim import _autocast, _torch_npu, _unwritten
+from pypto_ops.sim import _autocast, _torch_npu, _trainers, _unwritten
 from pypto_ops.sim._engines import Engine, check_engine, device_queue
 
 _LIBRARY = Path(__file__).parent.parent / "libpypto_sim.so"
@@ -47,6 +47,7 @@ def enable(engine: Engine | None = None) -> None:
         simulate_with(device_queue.launch, _unwritten.call_watched)
         _serve_direct_calls()
         _serve_backward()
+        _trainers.register()
 
 
 def _histc(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -19,6 +19,7 @@ from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Rule
 from pypto_ops.patching.transformers import masks, paged
+from pypto_ops.patching.trials import on_own_thread
 
 OP = "attention"
 
@@ -65,13 +66,8 @@ def _groups_heads(is_named: bool, stock: Any, mask: Any, key: Tensor, *rest: Any
     return (_runs(is_named, key, mask) and is_ordinary(key)) or stock(mask, key, *rest)
 
 
-@torch.autocast("cpu", enabled=False)
-def _plain_sdpa(function: Any) -> list[Fact]:
-    """Return the facts under which an entry of the table is SDPA and no more.
-
-    The entry's name fixes its meaning from one release to the next, and a trial confirms it.
-    """
-    facts = followed(function)
+@on_own_thread
+def _try_as_sdpa(function: Any) -> None:
     random = torch.Generator().manual_seed(0)
     draw = functools.partial(torch.randn, generator=random, dtype=torch.float32, device="cpu")
     module = SimpleNamespace(num_key_value_groups=2, is_causal=True, layer_idx=0)
@@ -84,6 +80,15 @@ def _plain_sdpa(function: Any) -> list[Fact]:
             torch.testing.assert_close(found, (expected, None))
         except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError):
             raise source.Unreadable(f"{function.__name__} has an unknown formula") from None
+
+
+def _plain_sdpa(function: Any) -> list[Fact]:
+    """Return the facts under which an entry of the table is SDPA and no more.
+
+    The entry's name fixes its meaning from one release to the next, and a trial confirms it.
+    """
+    facts = followed(function)
+    _try_as_sdpa(function)
     return facts
 
 

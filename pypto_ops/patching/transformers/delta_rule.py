@@ -24,6 +24,7 @@ from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Rule
 from pypto_ops.patching.transformers.documents import KEYWORD
+from pypto_ops.patching.trials import on_own_thread
 
 ops = torch.ops.pypto
 _SILU = "silu", "swish"
@@ -119,7 +120,6 @@ _DECLARED = {
 }
 
 
-@torch.autocast("cpu", enabled=False)
 def _trial(function: Any, shapes: list[Any], is_on: bool) -> list[Tensor]:
     random = torch.Generator().manual_seed(0)
     draw = functools.partial(torch.rand, generator=random, dtype=torch.float32, device="cpu")
@@ -129,6 +129,12 @@ def _trial(function: Any, shapes: list[Any], is_on: bool) -> list[Tensor]:
     inputs[3:] = inputs[3] - 0.5, inputs[4] + 0.5  # A decay's logarithm, and a rate.
     options = {"initial_state": draw(1, 2, 4, 4) if is_on else None, "output_final_state": True}
     return function(*inputs, use_qk_l2norm_in_kernel=is_on, **options)
+
+
+@on_own_thread
+def _compare(ours: Any, stock: Any, shapes: list[Any]) -> None:
+    for is_on in (False, True):
+        torch.testing.assert_close(_trial(ours, shapes, is_on), _trial(stock, shapes, is_on))
 
 
 def _declared(called: Any) -> _Declared | None:
@@ -153,9 +159,7 @@ def _prove(called: Any) -> list[Fact]:
     facts = [*followed(called), *_activation_facts(layers[-1])]
     ours = functools.partial(declared.ours, called, True)
     try:
-        for is_on in (False, True):
-            results = (_trial(f, declared.shapes, is_on) for f in (ours, layers[-1]))
-            torch.testing.assert_close(*results)
+        _compare(ours, layers[-1], declared.shapes)
     except (AssertionError, RuntimeError, TypeError):
         raise source.Unreadable(f"{layers[-1].__name__} has an unknown formula") from None
     return facts

@@ -28,7 +28,7 @@ MIXERS = "self_attn", "linear_attn"
 CACHE_NAMES = "cache", "past_key_values", "cache_params"
 # Keywords that reach a layer, and that make no difference to one token or to a step with a mask.
 IDLE_KEYWORDS = {"position_ids", "use_cache", "output_hidden_states", "output_router_logits"}
-IDLE_KEYWORDS |= {"is_causal"}
+IDLE_KEYWORDS |= {"is_causal", "tokenizer"}  # `generate` hands on the one for its stop strings.
 
 
 def _role(name: str) -> str:
