@@ -249,5 +249,6 @@ def test_a_classs_own_hooks_for_subclasses_and_pickles(cls, calls):
 
 def test_a_head_that_peft_saves_keeps_its_op(pair, logits, calls):
     model = peft.get_peft_model(pair()[1], peft.LoraConfig(modules_to_save=["lm_head"]))
-    assert calls(logits, model)["linear"] == 15
+    counts = calls(logits, model)
+    assert (counts["linear"], counts["lora_linear"]) == (11, 4)
     assert not pypto_ops.report(model).skipped

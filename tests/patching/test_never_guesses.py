@@ -177,7 +177,8 @@ def test_lora_with_saved_modules(patched_first, tiny, tokens, logits, step, clos
     adapted = [
         e.module for e in pypto_ops.report(model).patched if "0.self_attn.q_proj" in e.module
     ]
-    assert adapted == ["base_model.model.model.layers.0.self_attn.q_proj.base_layer"]
+    layer = "base_model.model.model.layers.0.self_attn.q_proj"
+    assert adapted == [f"{layer}.base_layer", layer]
     gradients = step(model, tokens)
     assert any("modules_to_save" in name for name in gradients)
     close(gradients, step(stock, tokens))

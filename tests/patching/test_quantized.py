@@ -214,7 +214,8 @@ def test_lora_gets_the_gradients_of_the_dense_model(name, load, tokens, logits, 
     pypto_ops.patch(model)
     stock, model = with_lora(stock), with_lora(model)
     close(step(model, tokens), step(stock, tokens))
-    assert calls(step, model, tokens)[f"{OP}_backward"] == linears(name) - 3
+    counts = calls(step, model, tokens)
+    assert counts["lora_linear_backward"] + counts[f"{OP}_backward"] == linears(name)
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
