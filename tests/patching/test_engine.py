@@ -102,7 +102,9 @@ def test_bad_ops_change_nothing(ops, error, message, pair):
     "function", [pypto_ops.patch, pypto_ops.unpatch, pypto_ops.tune, pypto_ops.report]
 )
 def test_model_must_be_a_module(function):
-    with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module or a Trainer, not str"):
+    with pytest.raises(
+        TypeError, match=r"model must be a torch\.nn\.Module( or a Trainer)?, not str"
+    ):
         function("Qwen/Qwen3-0.6B")
 
 

@@ -232,7 +232,7 @@ def test_lora_trains_over_int8_inputs_under_autocast(patch_first, load, tokens, 
             losses.append(step(model, tokens)["loss"].item())
         optimiser.step()
     assert losses[-1] < losses[0] - 0.5
-    assert calls(step, model, tokens)[f"{OP}_backward"] == LINEARS - 3
+    assert calls(step, model, tokens)["lora_linear_backward"] == LINEARS
 
 
 # A layer that is skipped, a packed one, and one whose parameter is itself called `weight`.

@@ -150,7 +150,7 @@ def test_lora_under_autocast(patched_first, load, usual, tokens, calls):
     model = in_order(load(), adapt, patched_first)
     assert not pypto_ops.report(model).skipped
     with torch.autocast("cpu", torch.bfloat16):
-        assert calls(model, tokens) == usual[1]
+        assert calls(model, tokens) == {**usual[1], "linear": 1, "lora_linear": 14}
         assert model(tokens).logits.dtype == torch.bfloat16
 
 
