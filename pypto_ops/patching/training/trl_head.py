@@ -22,6 +22,7 @@ from pypto_ops.patching.guards import Check, Fact
 from pypto_ops.patching.reach import reaches
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.rule import PLAN, Rule
+from pypto_ops.patching.trials import on_own_thread
 
 OP = "linear_log_probs"
 
@@ -90,22 +91,27 @@ def _takes(call: _Call) -> bool:
     )
 
 
-def _facts(function: Any) -> list[Fact]:
-    """Confirm by a trial that TRL's function means what `_results` takes it to."""
-    names = source.parameters(function.forward)[1:]
-    if not source.home(function.forward).startswith("trl.") or names != list(_Call._fields):
-        raise source.Unreadable("TRL's head is not the one that the op was written for")
+@on_own_thread
+def _try(function: Any) -> None:
+    """Confirm that TRL's function means what `_results` takes it to."""
     numbers = torch.arange(67, dtype=torch.float32, device="cpu").square().sin()
     hidden, weight, bias = numbers[:32].view(8, 4), numbers[32:60].view(7, 4), numbers[60:]
     targets = (hidden @ weight.T + bias).argmax(-1).clamp(min=3)
     outputs = "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
     call = _Call(hidden, weight, bias, targets, 0.7, 4, 3.0, 1.5, outputs)
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with torch.no_grad():
         theirs, ours = function.apply(*call), _results(OPS[_OP].reference, call)
     try:
         torch.testing.assert_close(theirs, ours, rtol=1e-3, atol=1e-3)
     except AssertionError:
         raise source.Unreadable("TRL's head gave other numbers in a trial") from None
+
+
+def _facts(function: Any) -> list[Fact]:
+    names = source.parameters(function.forward)[1:]
+    if not source.home(function.forward).startswith("trl.") or names != list(_Call._fields):
+        raise source.Unreadable("TRL's head is not the one that the op was written for")
+    _try(function)
     methods = (guards.method(function, name) for name in ("forward", "backward"))
     return [guards.NO_FUNCTION_MODE, *(fact for facts in methods for fact in facts)]
 
