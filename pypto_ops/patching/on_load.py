@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -29,7 +29,8 @@ _requests: dict[object, dict[str, Any]] = {}
 _wrapped: dict[tuple[type, str], tuple[Any, Any]] = {}
 # The models that have had their line, with what we left them patched with.
 _told: WeakKeyDictionary[nn.Module, _Choice] = WeakKeyDictionary()
-_trainers: WeakSet[Any] = WeakSet()
+# The attribute of a trainer that has been patched, so that its evaluations do not patch again.
+_STARTED = "_pypto_started"
 
 
 def patch_on_load(
@@ -107,9 +108,9 @@ def _is_part(making: Any, is_from_config: bool) -> bool:
 def _wrap_start(stock: Any, is_training: bool = False) -> Any:
     @functools.wraps(stock)
     def start(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _requests and (is_training or trainer not in _trainers):
+        if _requests and (is_training or _STARTED not in vars(trainer)):
             _patch(trainer)
-            _trainers.add(trainer)
+            vars(trainer)[_STARTED] = True
         return stock(trainer, *args, **kwargs)
 
     return start

@@ -1,8 +1,8 @@
 """Runs the small computations by which a rule confirms what a function means."""
 
 import functools
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 
@@ -14,7 +14,19 @@ def on_own_thread(trial: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(trial)
     def run(*args: Any) -> None:
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(trial, *args).result()
+        errors: list[BaseException] = []
+
+        def attempt() -> None:
+            try:
+                trial(*args)
+            except BaseException as error:
+                errors.append(error)
+
+        # An executor would refuse this once the main thread has ended, while others still serve.
+        thread = threading.Thread(target=attempt)
+        thread.start()
+        thread.join()
+        if errors:
+            raise errors[0]
 
     return run

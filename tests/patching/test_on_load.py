@@ -2,12 +2,15 @@
 
 import concurrent.futures
 import copy
+import math
 import sys
 
+import datasets
 import peft
 import pytest
 import torch
 import transformers
+import trl
 from transformers import AutoModelForCausalLM, PreTrainedModel, Trainer
 
 import pypto_ops
@@ -180,6 +183,22 @@ def test_a_trainer_patches_a_model_that_was_not_loaded(method, tiny, trainer, ca
         arguments = [made.eval_dataset] if method == "predict" else []
         assert calls(getattr(made, method), *arguments)["swiglu"]
     assert len(lines()) == 1
+
+
+def test_dpo_starts_from_equal_models(tiny, calls, lines, tmp_path):
+    tiny(vocab_size=260).save_pretrained(tmp_path)
+    data = datasets.Dataset.from_list([{"prompt": "a", "chosen": "bc", "rejected": "def"}])
+    settings = {"max_steps": 1, "use_cpu": True, "report_to": "none", "save_strategy": "no"}
+    with pypto_ops.patch_on_load():
+        made = trl.DPOTrainer(
+            str(tmp_path),
+            args=trl.DPOConfig(tmp_path, **settings),
+            train_dataset=data,
+            processing_class=transformers.ByT5Tokenizer(extra_ids=0),
+        )
+        assert calls(made.train)["linear_cross_entropy"] == 2
+    assert made.state.log_history[-1]["train_loss"] == pytest.approx(math.log(2))
+    assert len(lines()) == 2
 
 
 def test_evaluations_do_not_patch_again(tiny, trainer, monkeypatch):

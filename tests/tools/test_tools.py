@@ -11,7 +11,7 @@ import torch
 import trl
 from torch.testing import assert_close
 
-TRAINING = {"swiglu", "_swiglu_backward", "qk_norm_rope"}
+TRAINING = {"swiglu", "_swiglu_backward", "qk_norm_rope", "_linear_cross_entropy"}
 # It knows nothing of this library. accelerate shards a model itself only on an accelerator.
 SHARDED = """
 import torch, transformers
@@ -43,8 +43,7 @@ def test_trl_sft(workspace):
     )
     assert line.startswith("pypto_ops: Qwen3ForCausalLM (model) is patched with ")
     (ops,) = workspace.ops()
-    assert ops >= TRAINING
-    assert any("log_probs" in op for op in ops)  # The trainer was patched too.
+    assert ops >= TRAINING  # TRL adds its head after loading, so the trainer was patched too.
 
     trl.SFTTrainer(
         workspace.stock,
@@ -70,9 +69,7 @@ def test_fsdp2_on_two_ranks(launcher, workspace, port):
     torch.save(tokens, workspace.folder / "tokens.pt")
     (workspace.folder / "train.py").write_text(SHARDED)
     assert len(workspace.run(f"--fused-loss --strict -- {launcher} {port} train.py")) == 2
-    assert [
-        ops > TRAINING and any("cross_entropy" in op for op in ops) for ops in workspace.ops()
-    ] == [True] * 2
+    assert [ops >= TRAINING for ops in workspace.ops()] == [True, True]
 
     workspace.stock(tokens, labels=tokens).loss.backward()
     for rank in range(2):
