@@ -150,3 +150,43 @@ def test_checkpointing_drops_the_same_elements_again(reentrant, tiny, step, call
     pypto_ops.patch(model)
     close(step(model), step(stock))
     assert calls(step, model)[OP] > LAYERS
+
+
+@pytest.mark.parametrize("rank", [64, 65])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("ops", [None, OP])
+def test_a_high_rank_in_bf16_is_left_to_peft(rank, autocast, ops, tiny, step, calls):
+    model = adapted(tiny(), r=rank)
+    pypto_ops.patch(model, ops)
+    is_left = rank > 64 and autocast and not ops
+    is_left = is_left and "bf16_dots" in torch.ops._pypto_ops.extensions()
+    counts = calls(step, model, autocast)
+    assert counts[OP] == (0 if is_left else LAYERS)
+    assert (counts["linear"] >= LAYERS) == is_left
+
+
+def test_a_transposed_weight_is_left_to_linear(tiny, step, calls, close):
+    stock, model = (adapted(tiny()) for _ in range(2))
+    weight = model.base_model.model.model.layers[0].mlp.up_proj.weight
+    weight.data = weight.data.T.contiguous().T
+    pypto_ops.patch(model)
+    close(step(model), step(stock))
+    assert calls(step, model)[OP] == LAYERS - 1
+
+
+@pytest.mark.parametrize("randomness", ["different", "same"])
+def test_an_ensemble_of_adapters_with_dropout(randomness, tiny, tokens, close):
+    def logits(model):
+        def run(own):
+            return torch.func.functional_call(model, own, tokens).logits
+
+        trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+        torch.manual_seed(1)
+        pairs = {name: torch.stack([p, 2 * p]) for name, p in trained.items()}
+        return torch.vmap(run, randomness=randomness)(pairs)
+
+    stock, model = (adapted(tiny(), lora_dropout=0.3) for _ in range(2))
+    for each in stock, model:
+        each.set_attn_implementation("eager")
+    pypto_ops.patch(model)
+    close(logits(model), logits(stock))

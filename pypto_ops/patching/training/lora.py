@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pypto_ops import policy
+from pypto_ops.core.native import native
 from pypto_ops.formulas.operands import FLOAT_DTYPES, PLAIN_TENSORS, takes
 from pypto_ops.patching import guards, leaves
 from pypto_ops.patching.guards import Fact
@@ -21,6 +22,8 @@ _OP = torch.ops.pypto.lora_linear.default
 _DIGESTS = "a02c1924743c864d", "3ea886918b42156f"
 # That forward calls these, which do nothing to a result when they are PEFT's own.
 _HELPERS = "_check_forward_args", "_cast_input_dtype"
+# Our products with the adapter are in fp32. Past this rank, a CPU's bf16 instructions beat them.
+_HIGHEST_RANK_IN_BF16 = 64
 
 
 def is_lora(module: Any) -> bool:
@@ -88,6 +91,16 @@ def _dtype_of_product(x: Tensor, weight: Tensor) -> torch.dtype | None:
     return x.dtype if weight.dtype == x.dtype or weight.dtype not in FLOAT_DTYPES else None
 
 
+def _is_slower_on_cpu(weight: Tensor, a: Tensor) -> bool:
+    """Tell whether PEFT's code wins, with only the base layer on our op."""
+    if weight.dtype in FLOAT_DTYPES and weight.stride(-1) != 1:  # The op would copy it each time.
+        return True
+    if a.shape[0] <= _HIGHEST_RANK_IN_BF16:
+        return False
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else a.dtype
+    return dtype == torch.bfloat16 and "bf16_dots" in native.extensions()
+
+
 def product(layer: Any, mark: Any, x: Any) -> Tensor | None:
     """Return `layer(x)`, or None if the layer must be called. `mark` is that of its base layer."""
     if not mark or leaves.LORA not in mark[0] or torch.compiler.is_compiling():
@@ -108,9 +121,13 @@ def product(layer: Any, mark: Any, x: Any) -> Tensor | None:
         return None
     if a.dtype != b.dtype or a.dtype not in (dtype, torch.promote_types(dtype, torch.float32)):
         return None
+    if x.is_cpu and not mark[1] and _is_slower_on_cpu(weight, a):
+        return None
 
     dropout, scaling, keep = parts["lora_dropout"]._modules[name], layer.scaling[name], None
     if dropout.training and (share := getattr(dropout, "p", 0)) and x.numel():
+        if torch._C._are_functorch_transforms_active():  # vmap has its own rules for the draws.
+            return None
         # The draws that `F.dropout` makes on the CPU, so a seed drops the same elements.
         keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - share)
         scaling = scaling / (1 - share)
