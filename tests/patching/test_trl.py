@@ -206,3 +206,15 @@ def test_the_head_compiles(tiny, score, close):
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph.code) or graph)
     close(dict(score(compiled)), dict(score(stock)))
     assert any("pypto.linear_log_probs" in code for code in graphs)
+
+
+def test_unpatching_a_copy_leaves_the_original_patched(tiny, score, calls):
+    model = with_head(tiny())
+    code = model.forward.__code__
+    pypto_ops.patch(model)
+    twin = copy.deepcopy(model)
+    pypto_ops.unpatch(twin)
+    assert calls(score, model)[HEAD]
+    assert not calls(score, twin)[HEAD]
+    pypto_ops.unpatch(model)
+    assert model.forward.__code__ is code

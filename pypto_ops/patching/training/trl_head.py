@@ -10,6 +10,7 @@ import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -121,6 +122,7 @@ class _Head(NamedTuple):
 
     stock_code: Any
     why_not: Callable[[], str | None]
+    models: WeakSet[nn.Module]  # Those that are patched. The last to go takes the new code away.
 
     def is_on(self, model: nn.Module) -> bool:
         plan = model.__dict__.get(PLAN)
@@ -196,15 +198,17 @@ def _why_not(forward: FunctionType) -> str | None:
 
 def _attach(model: nn.Module, is_on: bool) -> None:
     forward: Any = _forward_of(model)
-    if forward is None or is_on == bool(_head_of(forward)):
+    if forward is None:
         return
-    if not is_on:
-        forward.__code__ = forward.__kwdefaults__.pop(_HEAD).stock_code
-    elif _why_not(forward) is None:
+    if head := _head_of(forward):
+        (head.models.add if is_on else head.models.discard)(model)
+        if not head.models:
+            forward.__code__ = forward.__kwdefaults__.pop(_HEAD).stock_code
+    elif is_on and _why_not(forward) is None:
         check = _check_of(forward)
         # torch.compile cannot trace a comparison of autograd functions, so it asks only once.
         why_not = torch.compiler.assume_constant_result(lambda: check.why(None))
-        head = _Head(forward.__code__, why_not)
+        head = _Head(forward.__code__, why_not, WeakSet([model]))
         forward.__kwdefaults__ = {**(forward.__kwdefaults__ or {}), _HEAD: head}
         forward.__code__ = _new_code(forward)
 
