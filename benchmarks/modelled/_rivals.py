@@ -89,11 +89,54 @@ def linear(rows: int) -> Choice:
     return choice("linear", [rows, 1024], F.linear, lambda: (bf16(rows, 1024), bf16(3072, 1024)))
 
 
-def loss(tokens: int, hidden: int) -> Choice:
-    def arguments() -> tuple[Tensor, ...]:
-        return bf16(tokens, hidden), bf16(WORDS, hidden), tensor(tokens, dtype=torch.int64).zero_()
+def _head(tokens: int, hidden: int) -> tuple[Tensor, ...]:
+    return bf16(tokens, hidden), bf16(WORDS, hidden), tensor(tokens, dtype=torch.int64).zero_()
 
+
+def loss(tokens: int, hidden: int) -> Choice:
+    arguments = partial(_head, tokens, hidden)
     return choice("linear_cross_entropy", [tokens, hidden], linear_cross_entropy.stock, arguments)
+
+
+def log_probs(tokens: int, hidden: int, note: str = "") -> Choice:
+    """Against TRL's head without Triton. Both also give the metrics that its SFT trainer logs."""
+
+    def stock(x: Tensor, weight: Tensor, target: Tensor) -> Any:
+        from trl.kernels.chunked_logprob import ChunkedLogProbFunction
+        from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
+
+        options = _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, ("entropy", "is_top1")
+        return ChunkedLogProbFunction.apply(x, weight, None, target, 1.0, *options)[0]
+
+    def ours(*head: Tensor) -> Any:
+        return ops.linear_log_probs(*head, details=True)[0]
+
+    arguments = partial(_head, tokens, hidden)
+    return choice("linear_log_probs", [tokens, hidden], stock, arguments, ours, note=note)
+
+
+def lora(tokens: int, size: int, features: int, rank: int = 16, dropout: float = 0.0) -> Choice:
+    """PEFT's layer with fp32 adapters, as it makes them for a bf16 model."""
+
+    def arguments() -> list[Any]:
+        import peft
+
+        config = peft.LoraConfig(r=rank, lora_dropout=dropout, target_modules=["0"])
+        base = nn.Sequential(nn.Linear(size, features, False, "meta", BF16).to_empty(device="npu"))
+        return [bf16(tokens, size), peft.get_peft_model(base, config).base_model.model[0]]
+
+    def stock(x: Tensor, layer: Any) -> Any:
+        with torch.set_grad_enabled(x.requires_grad):
+            return layer(x)
+
+    def ours(x: Tensor, layer: Any) -> Any:
+        keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - dropout) if dropout else None
+        a, b = layer.lora_A.default.weight, layer.lora_B.default.weight
+        with torch.set_grad_enabled(x.requires_grad):
+            return ops.lora_linear(x, layer.base_layer.weight, a, b, None, 2.0, keep)
+
+    note = f"{features} features, rank {rank}" + ", dropout" * bool(dropout)
+    return choice("lora_linear", [tokens, size], stock, arguments, ours, note=note)
 
 
 def _heads(queries: int, keys: int) -> list[Tensor]:

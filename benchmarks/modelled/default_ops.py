@@ -9,6 +9,8 @@ from pypto_ops.policy import FEWEST_SINKHORN_ROUNDS
 
 NORMS = "rms_norm", "add_rms_norm", "gated_rms_norm", "qk_norm_rope"
 FEW = 1, 512, 8192
+# Tokens and hidden sizes.
+HEADS = (128, 1024), (512, 1024), (2048, 1024), (512, 4096)
 
 
 def both(choices: Iterable[Choice], operands: int | None = None) -> list[Choice]:
@@ -29,6 +31,15 @@ def norm(op: str) -> list[Choice]:
     in_fp32 += [r.rowwise(op, count, r.FP32, wider=6) for count in (8, 2048, 8192)]
     # RoPE's tables have no gradient.
     return both([*narrow, *wide, *in_fp32], 4 if op == "qk_norm_rope" else None)
+
+
+def lora() -> list[Choice]:
+    """Projections of Qwen3-0.6B and 8B, on inputs of the same few sizes."""
+    layers = (1024, 1024), (1024, 3072), (4096, 1024), (4096, 12288)
+    sizes = 1 << 19, 1 << 22, 1 << 23, 1 << 24, 1 << 25
+    cases = [r.lora(count // size, size, features) for size, features in layers for count in sizes]
+    cases += [r.lora(count // 1024, 1024, 3072, 64, 0.05) for count in sizes]
+    return both([r.lora(16, 1024, 3072), *cases])
 
 
 CASES = [
@@ -58,5 +69,8 @@ CASES = [
     *(r.qkv_block(*sizes) for sizes in ((16, 4096, 32), (1, 8192, 64), (16, 8192, 64))),
     *(block(rows) for block in (r.output_block, r.mlp_block) for rows in (1, 16)),
     *both((r.loss(tokens, 1024) for tokens in (512, 2048)), 2),
+    *both((r.log_probs(*sizes) for sizes in HEADS), 1),
+    *(r.trained(r.log_probs(*sizes, "trained head"), 2) for sizes in HEADS),
+    *lora(),
 ]
 CASES[0] = replace(CASES[0], tested=True)

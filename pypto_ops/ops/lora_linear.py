@@ -10,6 +10,7 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import linear, quantized_linear
 from pypto_ops.ops._common import check, check_dtype, check_grad, check_shape, widen
 from pypto_ops.ops._workloads import HIDDEN, ROWS
@@ -173,6 +174,7 @@ _backward = define_op(
     " Tensor lora_b, Tensor? bias, float scaling, Tensor? keep, Tensor? scale, Tensor? zero_point,"
     " int bits, bool quantize_input, bool with_input) -> (Tensor, Tensor, Tensor)",
     reference=_backward_reference,
+    npu=host_wrapper("lora_linear", "lora_linear_backward"),
     fake=_backward_fake,
     axes="... _, ... _, _ _, _ _, _ _, _, ... _, _ _, _ _ -> ... _, _ _, _ _",
     flops=lambda grad, *args: _flops(Layer(*args[:-1]), args[-1], 2 + args[-1], 2),
@@ -183,6 +185,7 @@ define_op(
     " float scaling=1., Tensor? keep=None, Tensor? scale=None, Tensor? zero_point=None,"
     " int bits=8, bool quantize_input=False) -> Tensor",
     reference=reference,
+    npu=host_wrapper("lora_linear", "lora_linear"),
     fake=_fake,
     backward=_gradients,
     samples=_samples,

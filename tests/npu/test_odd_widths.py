@@ -19,6 +19,7 @@ from pypto_ops.ops import (
     delta_block,
     gated_delta_rule,
     linear_cross_entropy,
+    lora_linear,
     mhc_post,
     mhc_pre,
     moe_experts,
@@ -165,6 +166,18 @@ def loss(make):
     return *head, make.either(None, make(sizes["words"])), "sum", -100, make.either(0.0, 0.1)
 
 
+def log_probs(make):
+    return *loss(make)[:4], -100, 0.7, 1.0, None, True
+
+
+def lora(make):
+    size, features = make.width(3000), make.width(3000)
+    x, rank, is_wide = make(make.width(700), size), make.width(100), make.either(True, False)
+    adapter = lora_linear.make_adapter(make, size, features, rank, is_wide)
+    keep = make.either(None, make(*x.shape, dtype=torch.bool))
+    return x, make(features, size), *adapter, None, 0.5, keep
+
+
 def streams(make):
     return make.width(150), make.size(2, 5), make.width(3000)
 
@@ -196,6 +209,8 @@ CALLS = {
     "moe_experts": experts,
     "moe_route": route,
     "linear_cross_entropy": loss,
+    "linear_log_probs": log_probs,
+    "lora_linear": lora,
     "mhc_pre": lambda make: (*mhc_pre._arguments(make, *streams(make)), 3),
     "mhc_post": lambda make: mhc_post._arguments(make, *streams(make)),
     "filter_logits": logits,
