@@ -21,7 +21,6 @@ from pypto_ops.kernels._common import (
     check_size,
     dtypes_of,
     jit_options,
-    keep_cube_tasks_apart,
     no_combine_axis,
     power_of_two_within,
     steps_within_workspace,
@@ -38,7 +37,9 @@ from pypto_ops.ops.lora_linear import Layer
 LONG_STEP, SHORT_STEP, MOST_SHORT_STEPS = 512, 128, 3
 # The most elements of the input and the result, together, in a long step.
 STEP_ELEMENTS = 1 << 22
-TILE_ELEMENTS, TILE_COLUMNS, TILES_PER_TASK = 8192, 1024, 4
+TILE_ELEMENTS, TILE_COLUMNS, TILES_PER_TASK = 8192, 1024, 16
+# The scheduler pays for every task, so cube tasks are merged if no row is longer than this.
+MERGED_DEPTH = 1024
 MAX_RANK = 256
 
 
@@ -73,11 +74,33 @@ class _Adapter:
         drops = layer.keep is not None
         return cls(dtype, own_dtype, size, features, rank, rows, layer.scaling, drops)
 
+    def width(self, length: int) -> int:
+        """Whole blocks for a cube core. A tile of the mask needs twice as many elements."""
+        return aligned(length, 1 if self.drops and length == self.size else 2)
+
+    def padded(self, matrix: pypto.Tensor) -> list[int]:
+        return [self.width(length) for length in matrix.shape]
+
+    def corner(self, room: pypto.Tensor, like: pypto.Tensor) -> pypto.Tensor:
+        """As much of ``room`` as the matrix ``like`` has, as a padded view. It sets the tile."""
+        _tile(self.padded(like))
+        return pypto.view(room, self.padded(like), [0, 0], valid_shape=like.shape)
+
     def options(self, copies: int) -> dict[str, Any]:
         """A step passes so many fp32 copies of its input and result between its tasks."""
-        width = aligned(self.size, 1) + aligned(self.features, 1)
-        step_bytes = 4 * width * (copies * self.rows + 8 * aligned(self.rank, 1))
+        width = self.width(self.size) + self.width(self.features)
+        step_bytes = 4 * width * (copies * self.rows + 8 * self.width(self.rank))
         return jit_options(steps_within_workspace(step_bytes))
+
+    def begin(self) -> None:
+        no_combine_axis()
+        merged = {-1: 2 if max(self.size, self.features) <= MERGED_DEPTH else 1}
+        pypto.set_pass_options(
+            # The key -2 lets tiles share a task even if no one task feeds them all.
+            vec_nbuffer_setting={-1: TILES_PER_TASK, -2: 1},
+            cube_l1_reuse_setting=merged,
+            cube_nbuffer_setting=merged,
+        )
 
     def steps(self, *tensors: pypto.Tensor) -> Iterator["_Step"]:
         """``tensors`` are from `_operands`."""
@@ -86,28 +109,10 @@ class _Adapter:
             yield _Step(self, *tensors, start, (tokens - start).min(self.rows))
 
 
-def _begin() -> None:
-    no_combine_axis()
-    keep_cube_tasks_apart()
-    # The key -2 lets tiles share a task even if no one task feeds them all.
-    pypto.set_pass_options(vec_nbuffer_setting={-1: TILES_PER_TASK, -2: 1})
-
-
 def _tile(shape: list[int]) -> None:
     columns = min(shape[1], TILE_COLUMNS)
     rows = power_of_two_within(TILE_ELEMENTS // columns)
     pypto.set_vec_tile_shapes(min(shape[0], rows), columns)
-
-
-def _padded(matrix: pypto.Tensor) -> list[int]:
-    """The shape that holds whole blocks for a cube core, and whole rows of a mask."""
-    return [aligned(length, 1) for length in matrix.shape]
-
-
-def _corner(room: pypto.Tensor, like: pypto.Tensor) -> pypto.Tensor:
-    """As much of ``room`` as the matrix ``like`` has, as a padded view. It sets the tile."""
-    _tile(_padded(like))
-    return pypto.view(room, _padded(like), [0, 0], valid_shape=like.shape)
 
 
 def _times(left: pypto.Tensor, right: pypto.Tensor, **transposes: bool) -> pypto.Tensor:
@@ -130,7 +135,7 @@ class _Step:
 
     def rows(self, tensor: pypto.Tensor) -> pypto.Tensor:
         """It sets the tile."""
-        shape, valid = [self.adapter.rows, aligned(tensor.shape[1], 1)], self.valid
+        shape, valid = [self.adapter.rows, self.adapter.width(tensor.shape[1])], self.valid
         _tile(shape)
         return pypto.view(tensor, shape, [self.start, 0], valid_shape=[valid, tensor.shape[1]])
 
@@ -140,8 +145,9 @@ class _Step:
     def operands(self) -> tuple[pypto.Tensor, ...]:
         """The input after dropout, `lora_a`, and `lora_b` times the scaling."""
         x = self.kept(widened(self.rows(self.x)))
-        a = widened(_corner(self.lora_a, self.lora_a))
-        return x, a, cast_to(_corner(self.lora_b, self.lora_b), FP32) * self.adapter.scaling
+        a = widened(self.adapter.corner(self.lora_a, self.lora_a))
+        b = cast_to(self.adapter.corner(self.lora_b, self.lora_b), FP32)
+        return x, a, b * self.adapter.scaling
 
     def add(self, more: pypto.Tensor, base: pypto.Tensor, out: pypto.Tensor) -> None:
         total = cast_to(self.rows(base), FP32) + more
@@ -151,18 +157,18 @@ class _Step:
 class _Gradient:
     """The gradient of one of the adapter's matrices, which is carried from step to step."""
 
-    def __init__(self, out: pypto.Tensor) -> None:
-        self.out, self.sums = out, pypto.tensor(_padded(out), FP32)
+    def __init__(self, adapter: _Adapter, out: pypto.Tensor) -> None:
+        self.adapter, self.out, self.sums = adapter, out, pypto.tensor(adapter.padded(out), FP32)
 
     def clear(self) -> None:
         _tile(self.sums.shape)
         self.sums[:] = pypto.full(self.sums.shape, 0.0, FP32)
 
     def add(self, left: pypto.Tensor, right: pypto.Tensor) -> None:
-        self.sums[:] = _times(left, right, a_trans=True) + _corner(self.sums, self.out)
+        self.sums[:] = _times(left, right, a_trans=True) + self.adapter.corner(self.sums, self.out)
 
     def write(self, factor: float) -> None:
-        total = _corner(self.sums, self.out) * factor
+        total = self.adapter.corner(self.sums, self.out) * factor
         pypto.assemble(cast_to(total, self.out.dtype), [0, 0], self.out)
 
 
@@ -180,7 +186,7 @@ def _forward_kernel(adapter: _Adapter) -> Kernel:
         base: pypto.Tensor([dynamic, features], dtype),
         out: pypto.Tensor([dynamic, features], dtype),
     ):
-        _begin()
+        adapter.begin()
         for step in adapter.steps(x, keep, lora_a, lora_b):
             _forward(step, base, out)
 
@@ -209,8 +215,8 @@ def _backward_kernel(adapter: _Adapter, with_input: bool) -> Kernel:
         grad_a: pypto.Tensor([rank, size], own_dtype),
         grad_b: pypto.Tensor([features, rank], own_dtype),
     ):
-        _begin()
-        of_a, of_b = _Gradient(grad_a), _Gradient(grad_b)
+        adapter.begin()
+        of_a, of_b = _Gradient(adapter, grad_a), _Gradient(adapter, grad_b)
         for _ in pypto.loop(1):
             of_a.clear()
             of_b.clear()

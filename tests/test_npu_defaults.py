@@ -11,6 +11,7 @@ from benchmarks.modelled.harness import report, wins
 from benchmarks.modelled.harness.choice import Choice, LayerChoice
 from pypto_ops import charges, npu_wins, policy
 from pypto_ops.charges import AtenOp, Bill
+from pypto_ops.npu.launch import capture
 from pypto_ops.policy import LayerSize
 from pypto_ops.preflight.aten_ops import aten_ops
 
@@ -40,6 +41,13 @@ def test_atens_ops_are_counted_as_on_a_card(npu):
     product, attention = ops.elements()
     assert product == AtenOp(traffic=4 * (64 + 128 + 128), flops=2 * 8 * 8 * 16)
     assert attention.flops == 2 * 2 * x.numel() * 4
+
+
+def test_a_product_inside_a_host_wrapper_is_charged(npu):
+    x, weight, a, b = (torch.ones(n, 16, device=npu) for n in (4, 32, 16, 32))
+    with capture(), aten_ops() as ops:
+        torch.ops.pypto.lora_linear(x, weight, a, b)
+    assert [op.flops for op in ops.elements()] == [2 * 4 * 16 * 32]
 
 
 def test_limits_end_at_the_last_size_that_wins():

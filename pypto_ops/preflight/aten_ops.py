@@ -29,6 +29,8 @@ _FILLS = (
     *(aten.copy_, aten.fill_, aten.zero_, aten.full_like, aten.ones_like, aten.zeros_like),
     *(aten.new_full, aten.new_ones, aten.new_zeros),
 )
+# Inside an op these arrive whole, and only their parts have a count of FLOPs.
+_PRODUCTS = aten.linear, aten.matmul, aten.einsum
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 
@@ -89,6 +91,9 @@ class _Listing(TorchDispatchMode):
         if func in self._ours and operands[0].device.type == "npu":
             with self:  # A mode is otherwise off inside the op that it was given.
                 return func._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
+        if op in _PRODUCTS and func._overloadname == "default":
+            with self:
+                return func.decompose(*args, **kwargs)
         results = func(*args, **kwargs)
         made = tensors_in(tree_leaves(results))
         if "grouped_mm" in func.__name__:
