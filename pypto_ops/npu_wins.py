@@ -55,6 +55,10 @@ OPS: dict[tuple[str, bool, bool], list[tuple[int | None, int | None]]] = {
     ("mlp_block", False, False): [],
     ("linear_cross_entropy", False, False): [],
     ("linear_cross_entropy", True, False): [],
+    ("linear_log_probs", False, False): [(None, None)],
+    ("linear_log_probs", True, False): [(None, None)],
+    ("lora_linear", False, False): [],
+    ("lora_linear", True, False): [],
 }
 # By `policy.kind_of`: each `policy.LayerSize` within which `decoder_layers` wins.
 LAYERS: dict[tuple[str, bool], list[tuple[int, int, int]]] = {

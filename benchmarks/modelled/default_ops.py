@@ -36,9 +36,10 @@ def norm(op: str) -> list[Choice]:
 def lora() -> list[Choice]:
     """Projections of Qwen3-0.6B and 8B, on inputs of the same few sizes."""
     layers = (1024, 1024), (1024, 3072), (4096, 1024), (4096, 12288)
-    sizes = 1 << 19, 1 << 22, 1 << 23, 1 << 24, 1 << 25
+    sizes = 1 << 19, 1 << 22, 1 << 23, 1 << 24, 1 << 25, 1 << 26
     cases = [r.lora(count // size, size, features) for size, features in layers for count in sizes]
     cases += [r.lora(count // 1024, 1024, 3072, 64, 0.05) for count in sizes]
+    cases += [r.lora(tokens, 12288, 4096, 16, 0.05) for tokens in (3072, 8192)]
     return both([r.lora(16, 1024, 3072), *cases])
 
 

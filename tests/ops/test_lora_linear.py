@@ -1,10 +1,14 @@
 import pytest
 import torch
 
+import pypto_ops
 from pypto_ops.core.maker import Maker
+from pypto_ops.npu.launch import capture
 from pypto_ops.ops.lora_linear import make_adapter, reference
 from pypto_ops.ops.quantized_linear import make_weight
+from pypto_ops.sim._hollow import hollow
 from pypto_ops.testing.compare import assert_computes, same_bits
+from pypto_ops.testing.maker import copy_to
 
 lora_linear = torch.ops.pypto.lora_linear
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -64,3 +68,34 @@ def test_the_backward_keeps_only_the_arguments():
         lora_linear(x.requires_grad_(), weight, a.requires_grad_(), b.requires_grad_(), *rest)
     given = {each.data_ptr() for each in (x, weight, a, b, *rest) if torch.is_tensor(each)}
     assert {each.data_ptr() for each in saved} == given
+
+
+def test_several_steps_and_tiles_on_the_npu(npu):
+    """The adapter's gradients are carried to a ragged last step."""
+    args = layer(BF16, 600, 1064, 275, 20)
+    with pypto_ops.record() as calls:
+        actual = step(lora_linear, *copy_to(args, npu))
+    assert [(call.fallback, call.launches) for call in calls] == [(None, 2)] * 2
+    assert_computes(actual, lambda *at: step(reference, *at), args)
+
+
+def test_an_input_without_a_gradient_on_the_npu(npu):
+    args = layer(FP32, 5, 9, 5, 3, drops=False)
+
+    def of_adapter(function, x, weight, a, b, *rest):
+        out = function(x, weight, a.requires_grad_(), b.requires_grad_(), *rest)
+        return torch.autograd.grad(out.square().sum(), (a, b))
+
+    with pypto_ops.record() as calls:
+        actual = of_adapter(lora_linear, *copy_to(args, npu))
+    assert [(call.fallback, call.launches) for call in calls] == [(None, 2), (None, 1)]
+    assert_computes(actual, lambda *at: of_adapter(reference, *at), args)
+
+
+def test_a_real_layer_fits_a_card(npu, fits_a_card):
+    x, weight = (torch.empty(rows, 1024, dtype=BF16, device=npu) for rows in (1100, 3072))
+    a, b = torch.empty(64, 1024, device=npu), torch.empty(3072, 64, device=npu)
+    with hollow(), capture() as calls:
+        step(lora_linear, x, weight, a, b, None, 2.0, torch.empty_like(x, dtype=torch.bool))
+    assert len(calls) == 2
+    fits_a_card(*calls)

@@ -136,6 +136,23 @@ def test_every_output_with_scales_caps_and_a_bias(family, tiny, score, calls, cl
     assert calls(score, model) == {HEAD: 2}
 
 
+def test_on_an_npu_the_head_is_a_default_and_a_small_adapter_is_not(npu, tiny, tokens, close):
+    def adapted():
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False)
+        return peft.get_peft_model(with_head(tiny()), config)
+
+    stock, model = adapted(), adapted().to(npu)
+    pypto_ops.patch(model)
+    with torch.no_grad(), pypto_ops.record() as records:
+        actual = model(tokens.to(npu), labels=tokens.to(npu), fused_lm_head=True)
+    expected = stock(tokens, labels=tokens, fused_lm_head=True)
+    close(dict(actual), dict(expected), check_device=False)
+    ops = {call.op for call in records if not call.fallback}
+    assert f"_{HEAD}" in ops
+    assert "lora_linear" not in ops
+
+
 def test_a_head_in_fp32_over_a_bf16_model(tiny, score, calls, close):
     stock, model = (with_head(tiny().bfloat16(), cast_lm_head_to_fp32=True) for _ in range(2))
     pypto_ops.patch(model, "linear_log_probs", strict=True)
