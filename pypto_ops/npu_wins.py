@@ -57,7 +57,7 @@ OPS: dict[tuple[str, bool, bool], list[tuple[int | None, int | None]]] = {
     ("linear_cross_entropy", True, False): [],
     ("linear_log_probs", False, False): [(None, None)],
     ("linear_log_probs", True, False): [(None, None)],
-    ("lora_linear", False, False): [],
+    ("lora_linear", False, False): [(33554432, None)],
     ("lora_linear", True, False): [],
 }
 # By `policy.kind_of`: each `policy.LayerSize` within which `decoder_layers` wins.
