@@ -56,7 +56,7 @@ def patch_on_load(
 
 @functools.cache
 def _watch_imports() -> None:
-    for module in (_MODELS, _TRAINERS):
+    for module in dict.fromkeys(module for module, *_ in _METHODS):
         after_import(module, wrap_methods)
 
 
@@ -64,8 +64,8 @@ def wrap_methods() -> None:
     """Wrap the methods of those classes of transformers that exist by now."""
     with _lock:
         for module, class_name, name, wrap in _METHODS if _requests else ():
-            cls = getattr(sys.modules.get(module), class_name, None)
-            if cls is not None and (cls, name) not in _wrapped:
+            cls: Any = getattr(sys.modules.get(module), class_name, None)
+            if name in getattr(cls, "__dict__", ()) and (cls, name) not in _wrapped:
                 stock = vars(cls)[name]
                 _wrapped[cls, name] = stock, (ours := wrap(stock))
                 setattr(cls, name, ours)
@@ -128,6 +128,9 @@ _METHODS: list[tuple[str, str, str, Callable[[Any], Any]]] = [
     ),
     (_TRAINERS, "Trainer", "evaluate", _wrap_start),
     (_TRAINERS, "Trainer", "predict", _wrap_start),
+    # These score the reference model while the trainer is built, and must use the policy's head.
+    ("trl.trainer.dpo_trainer", "DPOTrainer", "_precompute_ref_logps", _wrap_start),
+    ("trl.trainer.kto_trainer", "KTOTrainer", "_precompute_ref_logps", _wrap_start),
 ]
 
 

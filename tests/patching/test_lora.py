@@ -152,13 +152,13 @@ def test_checkpointing_drops_the_same_elements_again(reentrant, tiny, step, call
     assert calls(step, model)[OP] > LAYERS
 
 
-@pytest.mark.parametrize("rank", [64, 65])
+@pytest.mark.parametrize("rank", [32, 33])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("ops", [None, OP])
 def test_a_high_rank_in_bf16_is_left_to_peft(rank, autocast, ops, tiny, step, calls):
     model = adapted(tiny(), r=rank)
     pypto_ops.patch(model, ops)
-    is_left = rank > 64 and autocast and not ops
+    is_left = rank > 32 and autocast and not ops
     is_left = is_left and "bf16_dots" in torch.ops._pypto_ops.extensions()
     counts = calls(step, model, autocast)
     assert counts[OP] == (0 if is_left else LAYERS)

@@ -201,6 +201,21 @@ def test_dpo_starts_from_equal_models(tiny, calls, lines, tmp_path):
     assert len(lines()) == 2
 
 
+def test_precomputed_references_come_from_our_head(tiny, tmp_path):
+    """In bf16 TRL's own head gives other numbers, since it rounds the logits."""
+    data = datasets.Dataset.from_list([{"prompt": "a", "chosen": "bc", "rejected": "def"}])
+    settings = {"max_steps": 1, "use_cpu": True, "report_to": "none", "save_strategy": "no"}
+    with pypto_ops.patch_on_load():
+        made = trl.DPOTrainer(
+            tiny(vocab_size=260).bfloat16(),
+            args=trl.DPOConfig(tmp_path, precompute_ref_log_probs=True, **settings),
+            train_dataset=data,
+            processing_class=transformers.ByT5Tokenizer(extra_ids=0),
+        )
+        made.train()
+    assert made.state.log_history[-1]["train_loss"] == pytest.approx(math.log(2))
+
+
 def test_evaluations_do_not_patch_again(tiny, trainer, monkeypatch):
     made, targets = trainer(tiny(), eval_strategy="steps", eval_steps=1), []
     monkeypatch.setattr(

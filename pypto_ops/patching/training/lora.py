@@ -23,7 +23,7 @@ _DIGESTS = "a02c1924743c864d", "3ea886918b42156f"
 # That forward calls these, which do nothing to a result when they are PEFT's own.
 _HELPERS = "_check_forward_args", "_cast_input_dtype"
 # Our products with the adapter are in fp32. Past this rank, a CPU's bf16 instructions beat them.
-_HIGHEST_RANK_IN_BF16 = 64
+_HIGHEST_RANK_IN_BF16 = 32
 
 
 def is_lora(module: Any) -> bool:
