@@ -102,11 +102,11 @@ class _Adapter:
             cube_nbuffer_setting=merged,
         )
 
-    def steps(self, *tensors: pypto.Tensor) -> Iterator["_Step"]:
-        """``tensors`` are from `_operands`."""
-        tokens = tensors[0].shape[0]
-        for start in pypto.loop(0, tokens, self.rows):
-            yield _Step(self, *tensors, start, (tokens - start).min(self.rows))
+    def steps(self, x: pypto.Tensor, *others: pypto.Tensor) -> Iterator["_Step"]:
+        """The tensors are from `_operands`."""
+        keep, lora_a, lora_b = others
+        for start in pypto.loop(0, x.shape[0], self.rows):
+            yield _Step(self, x, keep, lora_a, lora_b, start, (x.shape[0] - start).min(self.rows))
 
 
 def _tile(shape: list[int]) -> None:
