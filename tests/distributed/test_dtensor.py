@@ -69,7 +69,7 @@ def results_and_gradients(op, args, place):
 
 def aten_refuses_backward(name, sample, layout):
     """These gradients are made of ATen's views, which do not redistribute."""
-    if name == "linear":
+    if name in ("linear", "lora_linear"):
         return 0 in layout and sample[0].shape[layout[0]] == 1
     return name == "rope" and layout.get(0) == sample[0].dim() - 1
 

@@ -117,7 +117,7 @@ def delta(make):
         make.width(6),
         make.width(120, 16),
     )
-    return tuple(delta_block._sample(make, x, (heads, 2 * heads), (size, size)).values())
+    return tuple(delta_block.make_arguments(make, x, (heads, 2 * heads), (size, size)).values())
 
 
 def layers(make):

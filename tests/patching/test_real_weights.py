@@ -37,4 +37,4 @@ def test_the_loss_under_sft_trainer_follows_the_stock_one(monkeypatch, capsys):
     assert patched == pytest.approx(stock, rel=10 * 2**-8)
     assert "skipped" not in output
     ran = {event.name() for event in profile.profiler.kineto_results.events()}
-    assert {"pypto::linear", "pypto::attention", "pypto::_swiglu_backward"} <= ran
+    assert {"pypto::lora_linear", "pypto::linear_log_probs", "pypto::_swiglu_backward"} <= ran
