@@ -7,8 +7,9 @@
 namespace pypto_ops::cpu {
 namespace {
 
-// One row of that matrix, of elements that become words as they are loaded. Other streams have the same
-// members: they are read kStep elements or kStepBytes at a time, for at most kMostRows rows of x.
+// One row of that matrix, of elements that become words as they are loaded. Other streams have the
+// same members: they are read kStep elements or kStepBytes at a time, for at most kMostRows rows of
+// x.
 template <class W, class T>
 struct Stream {
   using Word = W;
