@@ -114,6 +114,17 @@ def operand(heads: pypto.Tensor, size: int, rows_exist: bool) -> pypto.Tensor:
     return heads if rows_exist and not is_ragged(size) else staged(heads)
 
 
+def tile_product(rows: int, depth: int, columns: int, dtype: pypto.DataType) -> None:
+    """The largest tiles that a cube core holds, since each load has a fixed cost."""
+    itemsize = 4 if dtype == FP32 else 2
+    m = min(rows, 128)
+    n = min(columns, _RESULT_BYTES // (4 * m), 512)
+    k = min(depth, _OPERAND_BYTES // (max(m, n) * itemsize) // 16 * 16)
+    most = LONG_LOAD_BYTES if rows <= FEW_ROWS else LOAD_BYTES
+    loaded = k * min(-(-depth // k), most // _OPERAND_BYTES)
+    pypto.set_cube_tile_shapes([m, m], [k, loaded], [n, n])
+
+
 def product(
     left: pypto.Tensor,
     right: pypto.Tensor,
@@ -121,16 +132,8 @@ def product(
     transposed: bool = False,
     left_transposed: bool = False,
 ) -> pypto.Tensor:
-    """In the largest tiles that a cube core holds, since each load has a fixed cost."""
     rows, depth = left.shape[::-1] if left_transposed else left.shape
-    columns = right.shape[0 if transposed else 1]
-    itemsize = 4 if left.dtype == FP32 else 2
-    m = min(rows, 128)
-    n = min(columns, _RESULT_BYTES // (4 * m), 512)
-    k = min(depth, _OPERAND_BYTES // (max(m, n) * itemsize) // 16 * 16)
-    most = LONG_LOAD_BYTES if rows <= FEW_ROWS else LOAD_BYTES
-    loaded = k * min(-(-depth // k), most // _OPERAND_BYTES)
-    pypto.set_cube_tile_shapes([m, m], [k, loaded], [n, n])
+    tile_product(rows, depth, right.shape[0 if transposed else 1], left.dtype)
     return pypto.matmul(left, right, dtype, a_trans=left_transposed, b_trans=transposed)
 
 
