@@ -39,6 +39,7 @@ from pypto_ops.kernels._sequences import (
 )
 from pypto_ops.kernels.attention_decode import decode
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._attention_reference import scale_or_default
 
 # The keys are a multiple of the rows, so that the causal diagonal lies in the last step.
@@ -200,7 +201,12 @@ def attention(
     is_causal: bool,
     scale: float | None,
     offsets: torch.Tensor | None = None,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
+    softcap: float | None = None,
 ) -> torch.Tensor:
+    if window is not None or sinks is not None or softcap is not None:
+        raise Unsupported("the kernel has no window, sinks or soft cap")
     if query.shape[2] == 1 and offsets is None:
         keys = _keys_in_use(query, key, value, is_causal)
         return decode(query, key, value, mask, keys, scale_or_default(query, scale))
@@ -210,4 +216,7 @@ def attention(
 
 def attention_forward(*args: Any) -> list[torch.Tensor]:
     """One query takes the prefill kernel too, since backward must find the very same scores."""
-    return _prefill(*args, is_listed=True)
+    *_, window, sinks, softcap = *args, *[None] * (10 - len(args))
+    if window is not None or sinks is not None or softcap is not None:
+        raise Unsupported("the kernel has no window, sinks or soft cap")
+    return _prefill(*args[:7], is_listed=True)

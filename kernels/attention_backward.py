@@ -52,6 +52,7 @@ from pypto_ops.kernels._sequences import (
 )
 from pypto_ops.kernels.attention import PREFILL_BLOCK, attention_forward
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._attention_reference import scale_or_default
 
 # As in the forward, whose scores must come out again bit for bit.
@@ -374,7 +375,12 @@ def attention_backward(
     top: torch.Tensor | None,
     total: torch.Tensor | None,
     offsets: torch.Tensor | None,
+    window: int | None = None,
+    sinks: torch.Tensor | None = None,
+    softcap: float | None = None,
 ) -> list[torch.Tensor]:
+    if window is not None or sinks is not None or softcap is not None:
+        raise Unsupported("the kernel has no window, sinks or soft cap")
     batch, heads, tokens, size = query.shape
     _, _, keys, value_size = value.shape
     check_head_limits(query.dtype, min(keys, grad.numel()), size, value_size)

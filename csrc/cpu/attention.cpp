@@ -10,6 +10,8 @@ namespace {
 // Rows whose scores exist at one time. They stay in the first-level cache.
 constexpr int64_t kChunk = 24;
 constexpr int64_t kPrefetchKeys = 8;
+// Keys before a window are left out in steps of whole registers, which changes no sum.
+constexpr int64_t kSkipStep = 32;
 
 template <class T, class W>
 class Tile {
@@ -20,49 +22,33 @@ class Tile {
   // Backward packs the keys, and must find the very same scores.
   Tile(const AttentionArgs& args, int64_t rows, bool for_backward)
       : args(args),
-        packs_keys(for_backward || args.queries * args.group > kFewRows),
+        packs_keys(for_backward || repays_packing(args)),
         packs_values(packs_keys || args.value_size % kLanes<T> != 0),
         queries(rows, words_in<W>(args.head_size)),
-        keys(packs_keys ? round_up(words_in<W>(args.head_size), kLanes<T>) : 0, kKeyBlock),
+        keys(packs_keys ? words_in<W>(args.head_size) + 2 * kLanes<T> : 0, kKeyBlock),
         values(packs_values ? words_in<W>(kKeyBlock) : 0, args.value_size),
         weights(std::is_same_v<W, A> ? 0 : kChunk, words_in<W>(kKeyBlock)),
         sums(rows, args.value_size),
         totals(rows, kLanes<T>),
         scores(std::min(rows, kChunk), kKeyBlock) {}
 
-  // Takes `count` rows from `first` through the keys from `begin` to `end`.
-  void run(const Head<T>& head, int64_t first, int64_t count, int64_t begin, int64_t end) {
+  // Takes `count` rows from `first` through a share of the keys.
+  void run(const Head<T>& head, int64_t first, int64_t count, Range share, bool takes_sinks) {
     head.read_queries(queries, first, count);
     sums.clear(count);
     totals.clear(count);
     std::fill_n(tops, count, kHidden<A>);
-    for (int64_t start = begin; start < end; start = head.block_end(start)) {
+    for (int64_t i = 0; takes_sinks && i < count; ++i) {
+      tops[i] = head.sink(first + i);
+      totals[i][0] = tops[i] == kHidden<A> ? 0 : 1 + (tops[i] - tops[i]);  // NaN, unless finite.
+    }
+    const Range seen = head.seen_by(first, count);
+    const int64_t end = std::min(share.end, seen.end);
+    int64_t start = std::max(share.begin, head.block_start(seen.begin));
+    for (; seen.size() > 0 && start < end; start = head.block_end(start)) {
       const int64_t size =
           head.reach(first, count, start, std::min(head.block_end(start), end) - start);
-      if (size == 0) continue;
-      const View<const T> key = head.per_key(args.key, start).read_only();
-      const View<const T> value = head.per_key(args.value, start).read_only();
-      if (packs_keys) pack_transposed(keys, key, size, args.head_size);
-      if (packs_values) pack_columns(values, value, size, args.value_size);
-      for (int64_t row = 0; row < count; row += kChunk) {
-        const int64_t rows = std::min(kChunk, count - row);
-        const int64_t seen = rows == count ? size : head.reach(first + row, rows, start, size);
-        if (seen == 0) continue;
-        if (packs_keys) {
-          head.score(scores, queries.from(row), keys, rows, seen);
-        } else if constexpr (std::is_same_v<W, A>) {
-          score_in_place(rows, key, value, seen);
-        }
-        head.mask(scores, first + row, rows, start, seen);
-        weigh(row, rows, seen);
-        if (packs_values) {
-          accumulate(row, rows, seen);
-        } else if constexpr (std::is_same_v<W, A>) {
-          const int64_t next = head.block_end(start);
-          const View<const T> ahead = next < end ? head.per_key(args.key, next).read_only() : key;
-          accumulate_in_place(rows, value, seen, ahead);
-        }
-      }
+      if (size > 0) take_block(head, first, count, {start, start + size}, end);
     }
   }
 
@@ -80,15 +66,55 @@ class Tile {
   A total(int64_t row) const { return reduce_sum(load(totals[row])); }
 
  private:
-  void score_in_place(int64_t rows, View<const T> key, View<const T> value, int64_t size) {
+  using Keys = Picked<const T>;
+
+  void take_block(const Head<T>& head, int64_t first, int64_t count, Range block, int64_t end) {
+    const Keys key = head.keys_of(args.key, block.begin);
+    const Keys value = head.keys_of(args.value, block.begin);
+    if (args.rotary.data) {
+      pack_transposed(keys, value, block.size(), args.value_size);
+      pack_transposed(keys.from(words_in<W>(args.head_size - args.rotary_size)),
+                      head.keys_of(args.rotary, block.begin), block.size(), args.rotary_size);
+    } else if (packs_keys) {
+      pack_transposed(keys, key, block.size(), args.head_size);
+    }
+    if (packs_values) pack_columns(values, value, block.size(), args.value_size);
+    for (int64_t row = 0; row < count; row += kChunk) {
+      const int64_t rows = std::min(kChunk, count - row);
+      const int64_t passed = head.seen_by(first + row, rows).begin - block.begin;
+      const int64_t skip = std::max<int64_t>(passed, 0) / kSkipStep * kSkipStep;
+      const int64_t reach =
+          rows == count ? block.size() : head.reach(first + row, rows, block.begin, block.size());
+      const int64_t size = reach - skip;
+      if (size <= 0) continue;
+      if (packs_keys) {
+        head.score(scores, queries.from(row), keys.from(0, skip), rows, size);
+      } else if constexpr (std::is_same_v<W, A>) {
+        score_in_place(rows, key.from(skip), value.from(skip), size);
+        head.cap(scores, rows, size);
+      }
+      head.mask(scores, first + row, rows, block.begin + skip, size);
+      weigh(row, rows, size);
+      if (packs_values) {
+        accumulate(row, rows, values.from(skip / kPerWord<W>), size);
+      } else if constexpr (std::is_same_v<W, A>) {
+        const int64_t next = head.block_end(block.begin);
+        accumulate_in_place(rows, value.from(skip), size,
+                            next < end ? head.keys_of(args.key, next) : key);
+      }
+    }
+  }
+
+  void score_in_place(int64_t rows, Keys key, Keys value, int64_t size) {
     for (int64_t j = 0; j < size; j += kStreams) {
       Stream<A, T> streams[kStreams];
       for (int s = 0; s < kStreams; ++s) streams[s] = {key[std::min(j + s, size - 1)]};
       dot_rows(scores.from(0, j), queries.read_only(), rows, streams, args.head_size,
-               kPrefetchKeys * key.pitch * sizeof(T));
+               key.picks ? 0 : kPrefetchKeys * key.all.pitch * sizeof(T));
       // The values are read down their columns, which the hardware prefetcher does not follow.
       for (int64_t k = j; k < j + kStreams; ++k) {
         for (int64_t i = 0; i < args.value_size; i += kLine) __builtin_prefetch(value[k] + i, 0, 2);
+        if (key.picks) prefetch(key[k + kPrefetchKeys], args.head_size * sizeof(T));
       }
     }
   }
@@ -109,13 +135,13 @@ class Tile {
     }
   }
 
-  void accumulate(int64_t row, int64_t rows, int64_t size) {
+  void accumulate(int64_t row, int64_t rows, View<W> packed, int64_t size) {
     multiply_words(sums.from(row), Write::add, plain(as_words<W>(scores, weights, rows, size)),
-                   values.read_only(), rows, words_in<W>(size), args.value_size);
+                   packed.read_only(), rows, words_in<W>(size), args.value_size);
   }
 
   // Memory would be idle meanwhile, so this fetches the first half of the next block of keys.
-  void accumulate_in_place(int64_t rows, View<const T> value, int64_t size, View<const T> ahead) {
+  void accumulate_in_place(int64_t rows, Keys value, int64_t size, Keys ahead) {
     for (int64_t j = 0; j < size; j += 2 * kPrefetchKeys) {
       for (int64_t k = 0; k < kPrefetchKeys; ++k)
         prefetch(ahead[j / 2 + k], args.head_size * sizeof(T));
@@ -145,7 +171,6 @@ PYPTO_SHARED void forward(const AttentionArgs& args, const AttentionOutput& outp
   using A = Acc<T>;
   const int64_t rows = args.queries * args.group, splits = output.splits;
   const int64_t tiles = divide_up(rows, output.tile_rows);
-  const int64_t blocks = divide_up(args.keys, kKeyBlock);
   Tile<T, W> tile(args, std::min(rows, output.tile_rows), output.top.data != nullptr);
   for (int64_t task; (task = next++) < args.batch * args.key_heads * tiles * splits;) {
     const int64_t index = task / splits / tiles, split = task % splits;
@@ -153,8 +178,10 @@ PYPTO_SHARED void forward(const AttentionArgs& args, const AttentionOutput& outp
     // Late rows of a causal head take longest, so they start first.
     const int64_t first = (tiles - 1 - task / splits % tiles) * output.tile_rows;
     const int64_t count = std::min(output.tile_rows, rows - first);
-    tile.run(head, first, count, blocks * split / splits * kKeyBlock,
-             std::min(args.keys, blocks * (split + 1) / splits * kKeyBlock));
+    const int64_t begin = head.block_start(args.seen().begin);
+    const int64_t blocks = divide_up(args.seen().end - begin, kKeyBlock);
+    const auto bound = [&](int64_t split) { return begin + blocks * split / splits * kKeyBlock; };
+    tile.run(head, first, count, {bound(split), bound(split + 1)}, args.sinks && split == 0);
     head.each_row(output.out, first, count, [&](int64_t i, T* out) {
       if (splits == 1) return tile.write_result(i, out);
       tile.write_partial(i, partials_of<A>(args, output, index, first + i)[split]);

@@ -32,6 +32,18 @@ class PackedBlocks {
   std::vector<std::pair<int64_t, int64_t>> held;
 };
 
+// The most blocks of keys that one strip sees.
+int64_t most_blocks(const AttentionArgs& args, const AttentionGradients& grads) {
+  const int64_t all = divide_up(args.keys, kKeyBlock);
+  return args.window ? std::min(all, (args.window + grads.strip_rows) / kKeyBlock + 2) : all;
+}
+
+// One block of keys, in the second pass of a strip.
+struct Block {
+  int64_t start, size;  // The strip sees `size` of its keys.
+  bool is_done;         // No later strip comes to it.
+};
+
 template <class T, class W>
 class Strip {
   using A = Acc<T>;
@@ -43,7 +55,7 @@ class Strip {
       : args(args),
         grads(grads),
         rows(std::min(grads.strip_rows, args.queries * args.group)),
-        sizes(divide_up(args.keys, kKeyBlock)),
+        sizes(most_blocks(args, grads)),
         key_columns(slots, round_up(words_in<W>(args.head_size), kLanes<T>), kKeyBlock),
         value_columns(slots, round_up(words_in<W>(args.value_size), kLanes<T>), kKeyBlock),
         key_rows(slots, words_in<W>(kKeyBlock), args.head_size),
@@ -56,24 +68,34 @@ class Strip {
         weighted(rows, kLanes<T>),
         query_grads(rows, args.head_size),
         weights(rows * sizes.size(), kKeyBlock),
-        score_grads(rows * sizes.size(), kKeyBlock) {}
+        score_grads(rows * sizes.size(), kKeyBlock),
+        slopes(args.softcap ? rows * sizes.size() : 0, kKeyBlock) {}
 
-  // Writes the queries' gradients. For each block of keys, calls take(start, size, multiply), where
-  // multiply(keys, values, write) gives the strip's share of the gradients of `size` keys.
+  // Writes the queries' gradients. For each block of keys, calls take(block, multiply), where
+  // multiply(keys, values, write) gives the strip's share of the gradients of the keys that it
+  // sees.
   template <class Take>
   void run(const Head<T>& head, int64_t strip, Take take) {
     const int64_t first = strip * grads.strip_rows;
     const int64_t count = std::min(grads.strip_rows, args.queries * args.group - first);
     read_rows(head, first, count);
-    for (size_t b = 0; b < sizes.size(); ++b) {
-      sizes[b] = head.reach(first, count, b * kKeyBlock, keys_in(b));
-      if (sizes[b] > 0) weigh(head, b, first, count);
+    const Range seen = head.seen_by(first, count);
+    const Range blocks{seen.begin / kKeyBlock, divide_up(seen.end, kKeyBlock)};
+    for (int64_t b = blocks.begin; b < blocks.end; ++b) {
+      sizes[slot(b)] = head.reach(first, count, b * kKeyBlock, keys_in(b));
+      if (sizes[slot(b)] > 0) weigh(head, b, first, count);
     }
     for (int64_t i = 0; i < count; ++i) means()[i] = reduce_sum(load(weighted[i]));
+    if (grads.sinks.data) back_to_sinks(head, first, count);
     query_grads.clear(count);
-    for (size_t b = 0; b < sizes.size(); ++b) {
-      if (sizes[b] > 0) back_to_queries(head, b, count);
-      take(b * kKeyBlock, sizes[b], [&](View<A> keys, View<A> values, Write write) {
+    // The first and the last strip also come to the blocks that no strip sees.
+    const bool is_last = first + count == args.queries * args.group;
+    const int64_t end = is_last ? divide_up(args.keys, kKeyBlock) : blocks.end;
+    const int64_t done = is_last ? end : head.seen_by(first + count, 1).begin / kKeyBlock;
+    for (int64_t b = strip == 0 ? 0 : blocks.begin; b < end; ++b) {
+      const int64_t size = blocks.begin <= b && b < blocks.end ? sizes[slot(b)] : 0;
+      if (size > 0) back_to_queries(head, b, count);
+      take(Block{b * kKeyBlock, size, b < done}, [&](View<A> keys, View<A> values, Write write) {
         back_to_keys(keys, write, score_grads, kIsWide ? queries : query_pairs, b, count,
                      args.head_size);
         back_to_keys(values, write, weights, kIsWide ? out_grads : out_grad_pairs, b, count,
@@ -88,13 +110,17 @@ class Strip {
   // Writes the block from `start`, given the sums over all strips from its first key on.
   void write_keys(const Head<T>& head, int64_t start, View<A> keys, View<A> values) const {
     for (int64_t j = 0; j < keys_in(start / kKeyBlock); ++j) {
-      narrow_row(head.per_key(grads.key, start + j).data, keys[j], args.head_size,
-                 kIsWide ? 1 : args.scale);
+      narrow_row(head.per_key(grads.key, start + j).data, keys[j], args.head_size, key_factor());
       narrow_row(head.per_key(grads.value, start + j).data, values[j], args.value_size);
     }
   }
 
+  // What the keys' sums still lack.
+  A key_factor() const { return kIsWide ? 1 : args.scale; }
+
  private:
+  int64_t slot(int64_t block) const { return block % sizes.size(); }
+  View<A> part(View<A> all, int64_t block) const { return all.from(slot(block) * rows); }
   A* tops() const { return by_row[0]; }
   A* totals() const { return by_row[1]; }
   A* means() const { return by_row[2]; }
@@ -119,14 +145,19 @@ class Strip {
 
   // Fills a block of `weights`, and of `score_grads` with the weights' gradients.
   void weigh(const Head<T>& head, int64_t block, int64_t first, int64_t count) {
-    const int64_t start = block * kKeyBlock, size = sizes[block];
+    const int64_t start = block * kKeyBlock, size = sizes[slot(block)];
     const auto columns = [&](PackedBlocks<W>& packed, const Heads& tensor, int64_t depth) {
       return packed.get(head, block, [&](View<W> to) {
-        pack_transposed(to, head.per_key(tensor, start).read_only(), keys_in(block), depth);
+        pack_transposed(to, head.keys_of(tensor, start), keys_in(block), depth);
       });
     };
-    const View<A> weight = weights.from(block * rows), grad = score_grads.from(block * rows);
+    const View<A> weight = part(weights, block), grad = part(score_grads, block);
     head.score(weight, queries, columns(key_columns, args.key, args.head_size), count, size);
+    for (int64_t i = 0; args.softcap && i < count; ++i) {
+      for (int64_t j = 0; j < size; j += kLanes<T>) {
+        store(part(slopes, block)[i] + j, head.soft_cap().derivative(load(weight[i] + j)));
+      }
+    }
     head.mask(weight, first, count, start, size);
     multiply_words(grad, Write::assign, plain(out_grads),
                    columns(value_columns, args.value, args.value_size).read_only(), count,
@@ -145,20 +176,29 @@ class Strip {
     }
   }
 
+  void back_to_sinks(const Head<T>& head, int64_t first, int64_t count) const {
+    head.template each_row<A>(grads.sinks, first, count, [&](int64_t i, A* to) {
+      const A weight = std::exp(head.sink(first + i) - tops()[i]) * reciprocal_or_zero(totals()[i]);
+      *to = -weight * means()[i];
+    });
+  }
+
   // Takes a block of `score_grads` through the softmax, and adds to the queries' gradients.
   void back_to_queries(const Head<T>& head, int64_t block, int64_t count) {
-    const int64_t size = sizes[block];
-    const View<A> weight = weights.from(block * rows), grad = score_grads.from(block * rows);
+    const int64_t size = sizes[slot(block)];
+    const View<A> weight = part(weights, block), grad = part(score_grads, block);
     for (int64_t i = 0; i < count; ++i) {
       A *const p = weight[i], *const row_grad = grad[i];
       const A mean = means()[i];
       for (int64_t j = 0; j < size; j += kLanes<T>) {
         store(row_grad + j, load(p + j) * (load(row_grad + j) - mean));
       }
+      for (int64_t j = 0; args.softcap && j < size; j += kLanes<T>) {
+        store(row_grad + j, load(row_grad + j) * load(part(slopes, block)[i] + j));
+      }
     }
     const View<W> keys = key_rows.get(head, block, [&](View<W> to) {
-      pack_columns(to, head.per_key(args.key, block * kKeyBlock).read_only(), keys_in(block),
-                   args.head_size);
+      pack_columns(to, head.keys_of(args.key, block * kKeyBlock), keys_in(block), args.head_size);
     });
     multiply_words(query_grads, Write::add, plain(as_words<W>(grad, rounded, count, size)),
                    keys.read_only(), count, words_in<W>(size), args.head_size);
@@ -169,12 +209,13 @@ class Strip {
                     int64_t count, int64_t width) const {
     Factors<W> factors;
     if constexpr (kIsWide) {
-      factors = transposed(left.from(block * rows));
+      factors = transposed(part(left, block));
     } else {
-      pack_columns(rounded, left.from(block * rows).read_only(), count, sizes[block]);
+      pack_columns(rounded, part(left, block).read_only(), count, sizes[slot(block)]);
       factors = transposed(rounded);
     }
-    multiply_words(to, write, factors, right.read_only(), sizes[block], words_in<W>(count), width);
+    multiply_words(to, write, factors, right.read_only(), sizes[slot(block)], words_in<W>(count),
+                   width);
   }
 
   const AttentionArgs& args;
@@ -185,6 +226,7 @@ class Strip {
   // The pairs hold the same rows for products along them, if a word has two numbers.
   const Scratch<W> queries, out_grads, query_pairs, out_grad_pairs, rounded;
   const Scratch<A> by_row, weighted, query_grads, weights, score_grads;
+  const Scratch<A> slopes;  // Of the soft cap.
 };
 
 template <class T, class W>
@@ -192,25 +234,27 @@ PYPTO_SHARED void backward_by_heads(const AttentionArgs& args, const AttentionGr
                                     std::atomic<int64_t>& next) {
   using A = Acc<T>;
   const int64_t strips = divide_up(args.queries * args.group, grads.strip_rows);
-  Strip<T, W> strip(args, grads, strips > 1 ? divide_up(args.keys, kKeyBlock) : 1);
+  Strip<T, W> strip(args, grads, strips > 1 ? most_blocks(args, grads) : 1);
   const Scratch<A> keys(args.keys, args.head_size), values(args.keys, args.value_size);
   for (int64_t index; (index = next++) < args.batch * args.key_heads;) {
     const Head<T> head(args, index);
     keys.clear(args.keys), values.clear(args.keys);
     for (int64_t s = 0; s < strips; ++s) {
-      strip.run(head, s, [&](int64_t start, int64_t size, auto multiply) {
-        if (size > 0) multiply(keys.from(start), values.from(start), Write::add);
-        if (s == strips - 1) strip.write_keys(head, start, keys.from(start), values.from(start));
+      strip.run(head, s, [&](Block block, auto multiply) {
+        const int64_t start = block.start;
+        if (block.size > 0) multiply(keys.from(start), values.from(start), Write::add);
+        if (block.is_done) strip.write_keys(head, start, keys.from(start), values.from(start));
       });
     }
   }
 }
 
 template <class A>
-void add_rows(View<A> to, View<A> from, int64_t rows, int64_t width) {
+void add_rows(Picked<A> to, View<A> from, int64_t rows, int64_t width, A factor) {
   for (int64_t j = 0; j < rows; ++j) {
+    A *const sums = to[j], *const share = from[j];
     for_each_vec<A>(width, [=](int64_t i, int64_t n) __attribute__((always_inline)) {
-      store(to[j] + i, load(to[j] + i, n) + load(from[j] + i), n);
+      store(sums + i, load(sums + i, n) + load(share + i) * factor, n);
     });
   }
 }
@@ -221,27 +265,35 @@ template <class T, class W>
 PYPTO_SHARED void backward_by_strips(const AttentionArgs& args, const AttentionGradients& grads,
                                      std::atomic<int64_t>& next) {
   using A = Acc<T>;
-  const int64_t heads = args.batch * args.key_heads, blocks = divide_up(args.keys, kKeyBlock);
+  const int64_t heads = args.batch * args.key_heads;
   const int64_t strips = divide_up(args.queries * args.group, grads.strip_rows);
   const View<A> sums{static_cast<A*>(grads.sums), args.head_size + args.value_size};
   const Scratch<A> key_share(kKeyBlock, args.head_size), value_share(kKeyBlock, args.value_size);
-  Strip<T, W> strip(args, grads, heads == 1 ? blocks : 1);
+  Strip<T, W> strip(args, grads, heads == 1 && strips > 1 ? most_blocks(args, grads) : 1);
   for (int64_t task; (task = next++) < heads * strips;) {
     const int64_t index = task % heads;
-    const int32_t s = task / heads;
     const Head<T> head(args, index);
-    strip.run(head, s, [&](int64_t start, int64_t size, auto multiply) {
-      if (size > 0) multiply(key_share, value_share, Write::assign);
-      std::atomic<int32_t>& turn = grads.turns[index * blocks + start / kKeyBlock];
-      for (int32_t now; (now = turn.load()) != s;) turn.wait(now);
-      const View<A> keys = sums.from(index * args.keys + start);
-      const View<A> values = keys.from(0, args.head_size);
-      add_rows<A>(keys, key_share, size, args.head_size);
-      add_rows<A>(values, value_share, size, args.value_size);
-      if (s == strips - 1) strip.write_keys(head, start, keys, values);
-      turn = s + 1;
-      turn.notify_all();
+    const auto in_turn = [&](int32_t keys, auto body) {
+      const std::atomic<int32_t>& before = grads.passed[task - heads];
+      for (int32_t now; (now = before.load()) < keys;) before.wait(now);
+      body();
+      grads.passed[task] = keys;
+      grads.passed[task].notify_all();
+    };
+    strip.run(head, task / heads, [&](Block block, auto multiply) {
+      if (block.size > 0) multiply(key_share, value_share, Write::assign);
+      const int64_t last = std::min(block.start + kKeyBlock, args.keys) - 1;
+      const Picked<A> keys =
+          Picked<A>{sums.from(index * grads.sum_keys), args.picks}.from(block.start);
+      const Picked<A> values = keys.from(0, args.head_size);
+      in_turn((args.picks ? args.picks[last] : last) + 1, [&] {
+        add_rows<A>(keys, key_share, block.size, args.head_size,
+                    args.picks ? strip.key_factor() : 1);
+        add_rows<A>(values, value_share, block.size, args.value_size, 1);
+        if (block.is_done && !args.picks) strip.write_keys(head, block.start, keys.all, values.all);
+      });
     });
+    in_turn(kAllPassed, [] {});
   }
 }
 
@@ -251,7 +303,7 @@ template <>
 void attention_backward<kIsa>(const AttentionArgs& args, const AttentionGradients& grads,
                               std::atomic<int64_t>& next) {
   with_types(args, [&]<class T, class W>(T, W) {
-    (grads.turns ? backward_by_strips<T, W> : backward_by_heads<T, W>)(args, grads, next);
+    (grads.passed ? backward_by_strips<T, W> : backward_by_heads<T, W>)(args, grads, next);
   });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/attention.h"
+#include "cpu/cap.h"
 #include "cpu/extensions.h"
 #include "cpu/products/packing.h"
 #include "cpu/products/tiles.h"
@@ -16,16 +17,23 @@ constexpr int64_t kFewRows = 8;
 template <class A>
 constexpr A kHidden = -std::numeric_limits<A>::infinity();
 
+// Picked keys come from the caches more than from memory, and a latent key lies in two places.
+inline bool repays_packing(const AttentionArgs& args) {
+  return args.queries * args.group > (args.picks ? kFewRows / 2 : kFewRows) || args.rotary.data;
+}
+
 // Calls body(T{}, W{}) with the storage type, and the words that its products are made of.
 template <class Body>
-void with_types(const AttentionArgs& args, Body&& body) {
+void with_words(DType dtype, [[maybe_unused]] bool packs, Body&& body) {
   if constexpr (kIsa == Isa::avx512) {
-    if (args.dtype == DType::bf16 && args.queries * args.group > kFewRows &&
-        uses(Extension::bf16_dots)) {
-      return body(BF16{}, BF16x2{});
-    }
+    if (dtype == DType::bf16 && packs && uses(Extension::bf16_dots)) return body(BF16{}, BF16x2{});
   }
-  with_float(args.dtype, [&]<class T>(T) { body(T{}, Acc<T>{}); });
+  with_float(dtype, [&]<class T>(T) { body(T{}, Acc<T>{}); });
+}
+
+template <class Body>
+void with_types(const AttentionArgs& args, Body&& body) {
+  with_words(args.dtype, repays_packing(args), body);
 }
 
 template <class A>
@@ -80,6 +88,25 @@ struct Head {
         args.pages ? start % args.page_size : start);
   }
 
+  // The same to read from, and by way of the picks.
+  Picked<const T> keys_of(const Heads& tensor, int64_t start) const {
+    if (!args.picks) return {per_key(tensor, start).read_only(), nullptr};
+    return {per_key(tensor, 0).read_only(), args.picks + start};
+  }
+
+  A sink(int64_t row) const {
+    return static_cast<const A*>(args.sinks)[head * args.group + row % args.group];
+  }
+
+  Range seen_by(int64_t first, int64_t count) const {
+    return args.seen_by(first / args.group, (first + count - 1) / args.group);
+  }
+
+  // Where the block that holds this key begins.
+  int64_t block_start(int64_t key) const {
+    return key - (args.pages ? key % args.page_size : key) % kKeyBlock;
+  }
+
   // Where the block of keys from `start` ends. It never leaves its page.
   int64_t block_end(int64_t start) const {
     return start +
@@ -108,12 +135,30 @@ struct Head {
     if constexpr (!std::is_same_v<W, A>) {
       for (int64_t i = 0; i < count; ++i) scale_row<A>(scores[i], size, args.scale);
     }
+    cap(scores, count, size);
+  }
+
+  // For scores that have their scale.
+  Cap<A> soft_cap() const {
+    Cap<A> cap(args);
+    cap.scale = 1;
+    return cap;
+  }
+
+  PYPTO_SHARED void cap(View<A> scores, int64_t count, int64_t size) const {
+    const Cap<A> capped = soft_cap();
+    for (int64_t i = 0; args.softcap && i < count; ++i) {
+      for (int64_t j = 0; j < size; j += kLanes<A>) {
+        store(scores[i] + j, capped(first_lanes(load(scores[i] + j), size - j)));
+      }
+    }
   }
 
   // How many of the `size` keys from `start` these rows need. They see none of the rest.
   PYPTO_SHARED int64_t reach(int64_t first, int64_t count, int64_t start, int64_t size) const {
     if (args.is_causal) {
       size = std::clamp<int64_t>(shown(first + count - 1, start), 0, size);
+      if (args.window && shown(first, start) - args.window >= size) return 0;
     }
     if (!args.mask.data || args.mask_dtype != DType::u8 || args.mask_key_step != 1) return size;
     uint8_t seen[kKeyBlock] = {};
@@ -124,8 +169,8 @@ struct Head {
     return size;
   }
 
-  // Applies both masks to the scores of `size` keys from `start`, and hides the rest of the last
-  // register.
+  // Applies the masks and the window to the scores of `size` keys from `start`, and hides the rest
+  // of the last register.
   PYPTO_SHARED void mask(View<A> scores, int64_t first, int64_t count, int64_t start,
                          int64_t size) const {
     if (args.mask.data && args.mask_dtype == DType::u8) {
@@ -152,6 +197,13 @@ struct Head {
           on_diagonal ? std::clamp<int64_t>(shown(first + i, start), 0, size) : size;
       for (int64_t j = seen / kLanes<T> * kLanes<T>; j < size; j += kLanes<T>) {
         store(scores[i] + j, first_lanes(load(scores[i] + j), seen - j, kHidden<A>));
+      }
+    }
+    if (!args.window || shown(first + count - 1, start) <= args.window) return;
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t passed = std::min(shown(first + i, start) - args.window, size);
+      for (int64_t j = 0; j < passed; j += kLanes<T>) {
+        store(scores[i] + j, splat<T>(kHidden<A>), std::min<int64_t>(passed - j, kLanes<T>));
       }
     }
   }

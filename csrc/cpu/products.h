@@ -7,12 +7,6 @@
 
 namespace pypto_ops::cpu {
 
-struct Range {
-  int64_t begin, end;
-
-  int64_t size() const { return end - begin; }
-};
-
 // All but `plain` are integers q, which stand for (q - zero point) * scale.
 enum class Format {
   plain,

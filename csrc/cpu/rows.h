@@ -12,6 +12,12 @@ struct Rows {
   DType dtype = DType::f32;
 };
 
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+};
+
 struct Extent {
   int64_t rows, width;
 };

@@ -15,6 +15,18 @@ struct View {
   View<const T> read_only() const { return {data, pitch}; }
 };
 
+// Some rows of a View, by their numbers. Without `picks`, all of them.
+template <class T>
+struct Picked {
+  View<T> all;
+  const int32_t* picks;
+
+  T* operator[](int64_t row) const { return all[picks ? picks[row] : row]; }
+  Picked from(int64_t row, int64_t column = 0) const {
+    return {all.from(picks ? 0 : row, column), picks ? picks + row : nullptr};
+  }
+};
+
 template <class T>
 View<T> typed(Rows rows) {
   return {reinterpret_cast<T*>(rows.data), rows.stride / int64_t{sizeof(T)}};

@@ -20,7 +20,9 @@ constexpr int64_t kFewestAtenKeys = 16;
 inline bool suits_aten(const Problem& problem, const Part& part, bool for_backward) {
   const cpu::AttentionArgs& args = part.args;
   const bool is_additive = problem.mask.defined() && args.mask_dtype != cpu::DType::u8;
-  return has_matrix_units(problem.query.scalar_type()) && part.rows() >= kManyRows &&
+  const bool is_plain =
+      !args.window && !args.sinks && !args.softcap && !(args.is_causal && args.past);
+  return has_matrix_units(problem.query.scalar_type()) && is_plain && part.rows() >= kManyRows &&
          args.keys >= kFewestAtenKeys && args.head_size == args.value_size &&
          float(args.scale) > 0 && !(for_backward && is_additive);
 }

@@ -1,4 +1,4 @@
-// The forward pass of attention, as tasks that threads draw.
+// Attention and its backward, as tasks that threads draw.
 #pragma once
 
 #include <deque>
@@ -15,9 +15,10 @@ constexpr int64_t kEnoughTasks = 64, kKeysPerSplit = 512;
 constexpr int64_t kManyRows = 32;
 
 inline int64_t splits_for(const cpu::AttentionArgs& args) {
-  if (args.queries * args.group >= kManyRows || args.is_causal) return 1;
+  // All the heads of a latent query share its keys, so they count as few rows.
+  if (args.queries * (args.rotary.data ? 4 : args.group) >= kManyRows) return 1;
   const int64_t heads = args.batch * args.key_heads;
-  return std::max<int64_t>(1, std::min(kEnoughTasks / heads, args.keys / kKeysPerSplit));
+  return std::max<int64_t>(1, std::min(kEnoughTasks / heads, args.seen().size() / kKeysPerSplit));
 }
 
 struct ForwardJob {
@@ -54,6 +55,48 @@ struct ForwardJob {
 };
 
 using ForwardJobs = std::deque<ForwardJob>;
+
+// Backward sums over strips of rows, whose size does not depend on the threads either.
+constexpr int64_t kStripRows = 96;
+
+struct BackwardJob {
+  void run() { PYPTO_LOOP(attention_backward)(args, grads, next); }
+
+  const cpu::AttentionArgs args;
+  cpu::AttentionGradients grads;
+  int64_t tasks;
+  std::atomic<int64_t> next = 0;
+};
+
+// What strips need that take turns to add to the gradients of each head's keys and values.
+class SharedSums {
+ public:
+  SharedSums(const cpu::AttentionArgs& args, at::ScalarType dtype)
+      : sums(zeros({args.batch, args.key_heads, args.keys, args.head_size + args.value_size},
+                   dtype)) {
+    TORCH_CHECK(args.keys < cpu::kAllPassed, "key has too many tokens for a gradient: ", args.keys);
+  }
+
+  // Begins a line of `strips` for each of `heads`. Those of the last line must have finished.
+  void line_up(int64_t heads, int64_t strips) {
+    passed_ = decltype(passed_)(heads * (1 + strips));
+    std::fill_n(passed_.begin(), heads, cpu::kAllPassed);
+    used_ = heads;
+  }
+
+  // Gives the job's tasks the next places in the line. Its heads begin at this entry of the batch.
+  void join(BackwardJob& job, int64_t entry) {
+    job.grads.sums = sums[entry].mutable_data_ptr();
+    job.grads.sum_keys = sums.size(2);
+    job.grads.passed = &passed_[std::exchange(used_, used_ + job.tasks)];
+  }
+
+  const Tensor sums;
+
+ private:
+  std::vector<std::atomic<int32_t>> passed_;
+  int64_t used_ = 0;
+};
 
 // Threads call this together. Each moves on as soon as a job has no task left to draw.
 template <class Jobs>

@@ -5,7 +5,7 @@
 #include <ATen/OpMathType.h>
 
 #include "cpu/attention.h"
-#include "ops/common.h"
+#include "ops/attention_scoring.h"
 #include "ops/offsets.h"
 
 namespace pypto_ops::attention {
@@ -44,9 +44,29 @@ inline Tensor empty_by_token(const Tensor& like) {
   return empty_by_token(like.sizes(), like.scalar_type());
 }
 
+// Checks and sets the boolean mask of a decoding step, which all heads share.
+inline void set_step_mask(cpu::AttentionArgs& args, const Tensor& mask) {
+  const bool is_shared = mask.dim() == 4 && mask.size(0) == 1;
+  check_dtype(mask, "mask", at::kBool);
+  check_shape(mask, "mask", {is_shared ? 1 : args.batch, 1, args.queries, args.keys});
+  args.mask = {address_of(mask), is_shared ? 0 : mask.stride(0), 0, mask.stride(2)};
+  args.mask_key_step = mask.stride(3), args.mask_dtype = cpu::DType::u8;
+}
+
 // What the forward leaves. Only backward needs `top` and `total`, so they may be undefined.
 struct Results {
   Tensor out, top, total;
+};
+
+// The arguments of `attention` after the value.
+struct Options {
+  OptionalTensor mask;
+  bool is_causal = false;
+  std::optional<double> scale;
+  OptionalTensor offsets;
+  std::optional<int64_t> window;
+  OptionalTensor sinks;
+  std::optional<double> softcap;
 };
 
 // An independent piece of the work: one document, or without offsets the whole batch.
@@ -63,6 +83,15 @@ struct Part {
     if (!tensor.defined()) return {};
     const int64_t offset = entry * tensor.stride(0) + first_token * tensor.stride(2) + further;
     return {address_of(tensor, offset), tensor.stride(0), tensor.stride(1), tensor.stride(2)};
+  }
+
+  cpu::AttentionGradients gradients(const Tensor& grad, const Results& kept, const Tensor& query,
+                                    int64_t strip_rows) const {
+    return {.out = place(grad),
+            .top = place(kept.top),
+            .total = place(kept.total),
+            .query = place(query),
+            .strip_rows = strip_rows};
   }
 
   // That share as a view, of a tensor with a row for each query or for each key.
@@ -82,8 +111,8 @@ struct Problem {
   // The longest first, and none that has nothing to compute.
   c10::SmallVector<Part, 1> parts;
 
-  Problem(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& given_mask,
-          bool is_causal, std::optional<double> scale, const OptionalTensor& offsets) {
+  Problem(const Tensor& q, const Tensor& k, const Tensor& v, const Options& options) {
+    const auto& [given_mask, is_causal, scale, offsets, window, sinks, softcap] = options;
     args.dtype = float_dtype(q, "query");
     for (const auto& [tensor, name] : {std::pair{&q, "query"}, {&k, "key"}, {&v, "value"}}) {
       check_dtype(*tensor, name, q.scalar_type());
@@ -104,6 +133,8 @@ struct Problem {
     args.head_size = q.size(3), args.value_size = v.size(3);
     args.is_causal = is_causal;
     args.scale = scale_for(scale, args.head_size);
+    scoring = Scoring(q.size(1), q.scalar_type(), window, sinks, softcap);
+    if (window && !is_causal) args.past = args.keys - args.queries;
     if (offsets && offsets->defined()) {
       add_documents(*offsets);
     } else {
@@ -116,6 +147,37 @@ struct Problem {
     return {args.batch, query.size(1), args.queries, args.value_size};
   }
   at::IntArrayRef rows_shape() const { return query.sizes().slice(0, 3); }
+
+  // Room for the forward's results. If there is nothing to compute, they are zeros.
+  Results empty_results(bool for_backward) const {
+    Results results{empty_by_token(out_shape(), query.scalar_type())};
+    if (for_backward) {
+      results.top = empty(rows_shape(), sum_type());
+      results.total = empty(rows_shape(), sum_type());
+    }
+    for (const Tensor& each : {results.out, results.top, results.total}) {
+      if (parts.empty() && each.defined()) each.zero_();
+    }
+    return results;
+  }
+
+  // Checks what a backward op was given. It must have all of the forward's results, or none.
+  std::optional<Results> checked_results(const Tensor& grad, const OptionalTensor& out,
+                                         const OptionalTensor& top,
+                                         const OptionalTensor& total) const {
+    check_dtype(grad, "grad", query.scalar_type());
+    check_shape(grad, "grad", out_shape());
+    TORCH_CHECK(out.has_value() == top.has_value() && out.has_value() == total.has_value(),
+                "out, top and total must be given together");
+    if (!out) return std::nullopt;
+    check_dtype(*out, "out", query.scalar_type());
+    check_shape(*out, "out", out_shape());
+    for (const auto& [tensor, name] : {std::pair{&*top, "top"}, {&*total, "total"}}) {
+      check_dtype(*tensor, name, sum_type());
+      check_shape(*tensor, name, rows_shape());
+    }
+    return Results{*out, *top, *total};
+  }
 
  private:
   void set_mask(const Tensor& given, at::ScalarType dtype, at::IntArrayRef shape) {
@@ -148,10 +210,12 @@ struct Problem {
     part.args.key = part.place(key);
     part.args.value = part.place(value);
     part.args.mask = part.place(mask, part.first_token * args.mask_key_step);
+    scoring.apply(part.args);
     parts.push_back(part);
   }
 
   cpu::AttentionArgs args{};
+  Scoring scoring;
 };
 
 }  // namespace pypto_ops::attention

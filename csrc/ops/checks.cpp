@@ -2,6 +2,8 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 
+#include <cfloat>
+
 #include "ops/common.h"
 
 namespace pypto_ops {
@@ -19,6 +21,11 @@ cpu::DType float_dtype(const Tensor& tensor, const char* name) {
 void check_dtype(const Tensor& tensor, const char* name, at::ScalarType dtype) {
   TORCH_CHECK(tensor.scalar_type() == dtype, name, " must have dtype ", dtype, ", got ",
               tensor.scalar_type());
+}
+
+void check_index_dtype(const Tensor& tensor, const char* name) {
+  TORCH_CHECK(tensor.scalar_type() == at::kInt || tensor.scalar_type() == at::kLong, name,
+              " must be int32 or int64, got ", tensor.scalar_type());
 }
 
 void check_shape(const Tensor& tensor, const char* name, at::IntArrayRef shape) {
@@ -39,6 +46,12 @@ double checked_limit(std::optional<double> limit) {
   TORCH_CHECK(!limit || (0 <= *limit && *limit <= std::numeric_limits<float>::max()),
               "limit must be finite and not negative, got ", *limit);
   return limit.value_or(std::numeric_limits<double>::infinity());
+}
+
+double checked_softcap(std::optional<double> softcap) {
+  TORCH_CHECK(!softcap || (FLT_MIN <= *softcap && *softcap <= FLT_MAX),
+              "softcap must be positive and finite, got ", *softcap);
+  return softcap.value_or(0);
 }
 
 at::DimVector broadcast_with(const Tensor& tensor, const char* name, at::IntArrayRef shape) {

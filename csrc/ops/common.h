@@ -28,6 +28,7 @@ cpu::Isa active_isa();
 cpu::DType float_dtype(const Tensor& tensor, const char* name);
 
 void check_dtype(const Tensor& tensor, const char* name, at::ScalarType dtype);
+void check_index_dtype(const Tensor& tensor, const char* name);
 void check_shape(const Tensor& tensor, const char* name, at::IntArrayRef shape);
 void check_broadcasts_to(const Tensor& tensor, const char* name, at::IntArrayRef shape);
 
@@ -36,6 +37,9 @@ void check_writable(const Tensor& tensor, const char* name);
 
 // Checks the `limit` of a SwiGLU. No limit is an infinite one.
 double checked_limit(std::optional<double> limit);
+
+// Checks a soft cap. None is 0.
+double checked_softcap(std::optional<double> softcap);
 
 // The shape that `tensor` and `shape` broadcast to.
 at::DimVector broadcast_with(const Tensor& tensor, const char* name, at::IntArrayRef shape);

@@ -117,13 +117,7 @@ class Attention {
                             .is_causal = !at.mask && call.tokens > 1,
                             .scale = attention::scale_for(at.scale, keys.size(3)),
                             .past = keys.size(2) - call.tokens};
-    if (const OptionalTensor& mask = at.mask) {
-      const bool is_shared = mask->dim() == 4 && mask->size(0) == 1;
-      check_like(*mask, "mask", at::kBool, {is_shared ? 1 : call.batch, 1, call.tokens, args.keys});
-      args.mask = {attention::address_of(*mask), is_shared ? 0 : mask->stride(0), 0,
-                   mask->stride(2)};
-      args.mask_key_step = mask->stride(3), args.mask_dtype = cpu::DType::u8;
-    }
+    if (at.mask) attention::set_step_mask(args, *at.mask);
     return args;
   }
 

@@ -46,8 +46,7 @@ struct Head {
     }
     TORCH_CHECK(0 <= label_smoothing && label_smoothing <= 1,
                 "label_smoothing must be from 0 to 1, got ", label_smoothing);
-    TORCH_CHECK(!softcap || (FLT_MIN <= *softcap && *softcap <= FLT_MAX),
-                "softcap must be positive and finite, got ", *softcap);
+    checked_softcap(softcap);
     TORCH_CHECK(FLT_MIN <= scale && scale <= FLT_MAX, "scale must be positive and finite, got ",
                 scale);
   }

@@ -43,8 +43,7 @@ class Documents {
 
  private:
   static void check_layout(const Tensor& offsets, int64_t batch) {
-    TORCH_CHECK(offsets.scalar_type() == at::kInt || offsets.scalar_type() == at::kLong,
-                "offsets must be int32 or int64, got ", offsets.scalar_type());
+    check_index_dtype(offsets, "offsets");
     TORCH_CHECK((offsets.dim() == 1 || offsets.dim() == 2) && offsets.size(-1) >= 2,
                 "offsets must have shape [documents + 1] or [batch, documents + 1], with at least "
                 "one document, got ",

@@ -43,14 +43,15 @@ std::vector<int64_t> checked_starts(const Tensor& given, int64_t sequences, int6
   return starts;
 }
 
-// A sequence's row of a contiguous table. Entries past its length may hold anything.
-const int32_t* checked_blocks(const Tensor& table, int64_t sequence, int64_t length,
+// A sequence's row of a contiguous table. Entries of blocks that it does not see may hold anything.
+const int32_t* checked_blocks(const Tensor& table, int64_t sequence, const cpu::AttentionArgs& args,
                               const Tensor& cache) {
-  const int64_t room = table.size(1) * cache.size(1);
+  const int64_t length = args.keys, room = table.size(1) * cache.size(1);
   TORCH_CHECK(0 <= length && length <= room, "lengths[", sequence, "] is ", length,
               ", but a row of block_table holds 0 to ", room, " keys");
   const int32_t* const row = table.const_data_ptr<int32_t>() + sequence * table.size(1);
-  for (int64_t i = 0; i * cache.size(1) < length; ++i) {
+  const int64_t first = args.seen().begin;
+  for (int64_t i = first / cache.size(1); first < length && i * cache.size(1) < length; ++i) {
     TORCH_CHECK(0 <= row[i] && row[i] < cache.size(0), "block_table[", sequence, ", ", i, "] is ",
                 row[i], ", but the cache has ", cache.size(0), " blocks");
   }
@@ -81,10 +82,11 @@ Batch::Batch(const Tensor& table, const Tensor& lengths, const Tensor& starts, i
   starts_ = checked_starts(starts, table.size(0), tokens);
 }
 
-attention::ForwardJobs Batch::jobs(cpu::Heads query, cpu::Heads out, int64_t heads,
-                                   const Tensor& keys, const Tensor& values,
-                                   std::optional<double> scale) const {
-  attention::ForwardJobs jobs;
+Batch::Sequences Batch::sequences(cpu::Heads query, cpu::Heads out, int64_t heads,
+                                  const Tensor& keys, const Tensor& values,
+                                  std::optional<double> scale,
+                                  const attention::Scoring& scoring) const {
+  Sequences all;
   for (int64_t i = 0; i < table_.size(0); ++i) {
     const int64_t length = lengths_.const_data_ptr<int32_t>()[i * lengths_.stride(0)];
     const int64_t queries = starts_[i + 1] - starts_[i];
@@ -92,32 +94,54 @@ attention::ForwardJobs Batch::jobs(cpu::Heads query, cpu::Heads out, int64_t hea
       all.data = static_cast<char*>(all.data) + starts_[i] * all.token_step * keys.element_size();
       return all;
     };
-    const cpu::AttentionArgs args{.query = own(query),
-                                  .key = blocks_of(keys),
-                                  .value = blocks_of(values),
-                                  .dtype = float_dtype(keys, "key_cache"),
-                                  .batch = 1,
-                                  .key_heads = keys.size(2),
-                                  .group = heads / keys.size(2),
-                                  .queries = queries,
-                                  .keys = length,
-                                  .head_size = keys.size(3),
-                                  .value_size = values.size(3),
-                                  .is_causal = queries > 1,
-                                  .scale = attention::scale_for(scale, keys.size(3)),
-                                  .past = length - queries,
-                                  .pages = checked_blocks(table_, i, length, keys),
-                                  .page_size = keys.size(1)};
+    cpu::AttentionArgs args{.query = own(query),
+                            .key = blocks_of(keys),
+                            .value = blocks_of(values),
+                            .dtype = float_dtype(keys, "key_cache"),
+                            .batch = 1,
+                            .key_heads = keys.size(2),
+                            .group = heads / keys.size(2),
+                            .queries = queries,
+                            .keys = length,
+                            .head_size = keys.size(3),
+                            .value_size = values.size(3),
+                            .is_causal = queries > 1,
+                            .scale = attention::scale_for(scale, keys.size(3)),
+                            .past = length - queries,
+                            .page_size = keys.size(1)};
+    scoring.apply(args);
+    args.pages = checked_blocks(table_, i, args, keys);
+    all.emplace_back(args, own(out));
+  }
+  return all;
+}
+
+attention::ForwardJobs Batch::jobs(cpu::Heads query, cpu::Heads out, int64_t heads,
+                                   const Tensor& keys, const Tensor& values,
+                                   std::optional<double> scale,
+                                   const attention::Scoring& scoring) const {
+  attention::ForwardJobs jobs;
+  for (const auto& [args, own] : sequences(query, out, heads, keys, values, scale, scoring)) {
     // The splits depend on no other sequence, so neither does the result.
-    const int64_t splits = queries == 1 ? length / attention::kKeysPerSplit : 1;
-    jobs.emplace_back(args, own(out), std::max<int64_t>(splits, 1), table_.size(0) - 1);
+    const int64_t splits = args.queries == 1 ? args.seen().size() / attention::kKeysPerSplit : 1;
+    jobs.emplace_back(args, own, std::max<int64_t>(splits, 1), table_.size(0) - 1);
   }
   return jobs;
 }
 
+Tensor token_in_use(const attention::ForwardJobs& jobs, const Tensor& cache) {
+  for (const attention::ForwardJob& job : jobs) {
+    const cpu::Range seen = job.args.seen();
+    if (job.args.queries == 0 || seen.size() == 0) continue;
+    return cache[job.args.pages[seen.begin / cache.size(1)]][seen.begin % cache.size(1)];
+  }
+  return {};
+}
+
 Tensor forward(const Tensor& given_query, const Tensor& key_cache, const Tensor& value_cache,
                const Tensor& block_table, const Tensor& lengths, const OptionalTensor& query_starts,
-               std::optional<double> scale) {
+               std::optional<double> scale, std::optional<int64_t> window,
+               const OptionalTensor& sinks, std::optional<double> softcap) {
   check_caches(key_cache, value_cache);
   check_query(given_query, key_cache);
   const int64_t tokens = given_query.size(0), heads = given_query.size(1);
@@ -125,23 +149,18 @@ Tensor forward(const Tensor& given_query, const Tensor& key_cache, const Tensor&
   const Tensor query = with_contiguous_rows(given_query);
   const Tensor keys = with_contiguous_rows(key_cache), values = with_contiguous_rows(value_cache);
   const Tensor out = empty({tokens, heads, values.size(3)}, query.scalar_type());
-  auto jobs = batch.jobs(by_token(query), by_token(out), heads, keys, values, scale);
+  const attention::Scoring scoring(heads, query.scalar_type(), window, sinks, softcap);
+  auto jobs = batch.jobs(by_token(query), by_token(out), heads, keys, values, scale, scoring);
   if (out.numel() == 0) return out;
   if (batch.end() < tokens) out.slice(0, batch.end()).zero_();
-  // Most of a cache is unused and may hold anything, so one token in use stands for it.
-  const auto used = std::ranges::find_if(jobs, [](const auto& job) { return job.args.keys > 0; });
-  const auto token_of = [&](const Tensor& cache) {
-    return used == jobs.end() ? Tensor() : cache[used->args.pages[0]][0];
-  };
-  const MayFlush flush({query, token_of(keys), token_of(values)});
+  const MayFlush flush({query, token_in_use(jobs, keys), token_in_use(jobs, values)});
   attention::run_and_merge(jobs);
   return out;
 }
 
 std::vector<int64_t> checked_places(const Tensor& slots, int64_t tokens, const Tensor& cache) {
   const bool is_long = slots.scalar_type() == at::kLong;
-  TORCH_CHECK(is_long || slots.scalar_type() == at::kInt, "slots must be int32 or int64, got ",
-              slots.scalar_type());
+  check_index_dtype(slots, "slots");
   check_shape(slots, "slots", {tokens});
   const int64_t size = cache.size(1), room = cache.size(0) * size;
   std::vector<int64_t> places(tokens);

@@ -10,6 +10,7 @@ from pypto_ops.ops import filter_logits as filter_logits
 from pypto_ops.ops import gated_delta_rule as gated_delta_rule
 from pypto_ops.ops import gated_rms_norm as gated_rms_norm
 from pypto_ops.ops import geglu as geglu
+from pypto_ops.ops import latent_attention as latent_attention
 from pypto_ops.ops import linear as linear
 from pypto_ops.ops import linear_cross_entropy as linear_cross_entropy
 from pypto_ops.ops import linear_log_probs as linear_log_probs
@@ -28,4 +29,6 @@ from pypto_ops.ops import quantized_linear as quantized_linear
 from pypto_ops.ops import rms_norm as rms_norm
 from pypto_ops.ops import rope as rope
 from pypto_ops.ops import sinkhorn as sinkhorn
+from pypto_ops.ops import sparse_attention as sparse_attention
 from pypto_ops.ops import swiglu as swiglu
+from pypto_ops.ops import top_keys as top_keys

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,16 @@ from pypto_ops.ops._offsets import offset_rows, token_documents
 Tensors = tuple[Tensor, ...]
 # A document's entry of the batch, or None if all entries share it, its first token and its end.
 Span = tuple[int | None, int, int]
+
+
+class Scoring(NamedTuple):
+    """The options that every document shares."""
+
+    is_causal: bool
+    scale: float | None
+    window: int | None
+    sinks: Tensor | None
+    softcap: float | None
 
 
 def scale_or_default(query: Tensor, scale: float | None) -> float:
@@ -33,50 +43,80 @@ def _times(left: Tensor, right: Tensor) -> Tensor:
     return (_grouped(left, right) @ widen(right)).reshape(*left.shape[:3], right.shape[3])
 
 
-def _scores(
-    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
-) -> Tensor:
-    scores = _times(query, key.mT) * scale_or_default(query, scale)
+def _capped_scores(query: Tensor, key: Tensor, how: Scoring) -> Tensor:
+    scores = _times(query, key.mT) * scale_or_default(query, how.scale)
+    return scores if how.softcap is None else (scores / how.softcap).tanh() * how.softcap
+
+
+def _logits(scores: Tensor, mask: Tensor | None, how: Scoring) -> Tensor:
+    """The masked scores, and then each head's sink if there are sinks."""
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    if is_causal:
-        past = scores.new_ones(scores.shape[2:], dtype=torch.bool).tril()
-        scores = scores.where(past, -math.inf)
-    return scores
+    if how.is_causal or how.window is not None:
+        queries, keys = scores.shape[2:]
+        places = torch.arange(queries, device=scores.device)[:, None]
+        ages = places + (0 if how.is_causal else keys - queries)
+        ages = ages - torch.arange(keys, device=scores.device)
+        is_seen = ages >= 0 if how.window is None else (ages >= 0) & (ages < how.window)
+        scores = scores.where(is_seen, -math.inf)
+    if how.sinks is None:
+        return scores
+    sinks = how.sinks.to(scores.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+    return torch.cat([scores, sinks], -1)
 
 
-def _softmax(scores: Tensor) -> Tensor:
-    sees_any = (scores != -math.inf).any(-1, keepdim=True)
-    return scores.where(sees_any, 0).softmax(-1).where(sees_any, 0)
+def _softmax(logits: Tensor) -> Tensor:
+    sees_any = (logits != -math.inf).any(-1, keepdim=True)
+    return logits.where(sees_any, 0).softmax(-1).where(sees_any, 0)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensors:
-    return (_times(_softmax(_scores(query, key, *options)), value).to(query.dtype),)
+def _of_keys(weights: Tensor, how: Scoring) -> Tensor:
+    return weights if how.sinks is None else weights[..., :-1]
 
 
-def _attend_for_backward(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensors:
-    scores = _scores(query, key, *options)
-    top = torch.nn.functional.pad(scores, (0, 1), value=torch.finfo(scores.dtype).min).amax(-1)
-    out = _times(_softmax(scores), value).to(query.dtype)
-    return out, top, (scores - top[..., None]).exp().sum(-1)
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Any, how: Scoring) -> Tensors:
+    weights = _softmax(_logits(_capped_scores(query, key, how), mask, how))
+    return (_times(_of_keys(weights, how), value).to(query.dtype),)
 
 
-def _weights_and_score_grads(
-    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *options: Any
+def _attend_for_backward(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, how: Scoring
 ) -> Tensors:
-    weights = _softmax(_scores(query, key, *options))
+    logits = _logits(_capped_scores(query, key, how), mask, how)
+    top = torch.nn.functional.pad(logits, (0, 1), value=torch.finfo(logits.dtype).min).amax(-1)
+    out = _times(_of_keys(_softmax(logits), how), value).to(query.dtype)
+    return out, top, (logits - top[..., None]).exp().sum(-1)
+
+
+def _through_softmax(grad: Tensor, value: Tensor, logits: Tensor, how: Scoring) -> Tensors:
+    """The keys' weights, their logits' gradients, and each query's gradient of its sink."""
+    everything = _softmax(logits)
+    weights = _of_keys(everything, how)
     weighted = weights * _times(grad, value.mT)
-    return weights, weighted - weights * weighted.sum(-1, keepdim=True)
+    mean = weighted.sum(-1, keepdim=True)
+    return weights, weighted - weights * mean, -everything[..., weights.shape[3] :] * mean
 
 
-def _gradients(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensors:
-    weights, scores = _weights_and_score_grads(grad, query, key, value, *options)
-    factor = scale_or_default(query, options[-1])
+def _gradients(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any, how: Scoring
+) -> Tensors:
+    capped = _capped_scores(query, key, how)
+    weights, scores, sinks = _through_softmax(grad, value, _logits(capped, mask, how), how)
+    if how.softcap is not None:
+        scores = scores * (1 - (capped / how.softcap) ** 2)
+    factor = scale_or_default(query, how.scale)
     return (
         (_times(scores, key) * factor).to(query.dtype),
         (_grouped(scores, key).mT @ _grouped(query, key) * factor).to(key.dtype),
         (_grouped(weights, key).mT @ _grouped(grad, key)).to(value.dtype),
+        sinks,
     )
+
+
+def _bias_gradient(tensors: Sequence[Any], how: Scoring) -> Tensor:
+    grad, query, key, value, mask = tensors
+    logits = _logits(_capped_scores(query, key, how), mask, how)
+    return _through_softmax(grad, value, logits, how)[1]
 
 
 def _spans(offsets: Tensor | None, query: Tensor) -> list[list[Span]] | None:
@@ -135,14 +175,20 @@ def _joined(parts: list[Tensors], axis: int) -> Tensors:
     return tuple(torch.cat(each, axis) for each in zip(*parts, strict=True))
 
 
+def _taken_apart(args: Sequence[Any]) -> tuple[list[Tensor], Any, Tensor | None, Scoring]:
+    """Some tensors and then the op's options, as the tensors, mask, offsets and scoring."""
+    *tensors, mask, is_causal, scale, offsets, window, sinks, softcap = args
+    return tensors, mask, offsets, Scoring(is_causal, scale, window, sinks, softcap)
+
+
 def _by_document(function: Callable[..., Tensors], *args: Any) -> Tensors:
-    """Calls `function` on each document. The arguments are tensors, and then the op's options."""
-    *tensors, mask, is_causal, scale, offsets = args
+    """Calls `function` on each document."""
+    tensors, mask, offsets, how = _taken_apart(args)
     rows = _spans(offsets, tensors[0])
     if rows is None:
-        return function(*tensors, _with_documents(mask, offsets, tensors[0]), is_causal, scale)
+        return function(*tensors, _with_documents(mask, offsets, tensors[0]), how)
     cut = _cut(tensors, mask, rows)
-    return _joined([_joined([function(*d, is_causal, scale) for d in row], 2) for row in cut], 0)
+    return _joined([_joined([function(*d, how) for d in row], 2) for row in cut], 0)
 
 
 def reference(
@@ -153,8 +199,12 @@ def reference(
     is_causal: bool,
     scale: float | None,
     offsets: Tensor | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
-    (out,) = _by_document(_attend, query, key, value, mask, is_causal, scale, offsets)
+    options = mask, is_causal, scale, offsets, window, sinks, softcap
+    (out,) = _by_document(_attend, query, key, value, *options)
     return out.transpose(1, 2).contiguous().transpose(1, 2)
 
 
@@ -162,23 +212,30 @@ def forward_reference(*args: Any) -> Tensors:
     return _by_document(_attend_for_backward, *args)
 
 
-def backward_reference(*args: Any) -> Tensors:
+def _all_gradients(*args: Any) -> Tensors:
     """Ignores the forward's results, which are detached and would spoil second derivatives."""
-    *inputs, _out, _top, _total, offsets = args
-    return _by_document(_gradients, *inputs, offsets)
+    *inputs, _out, _top, _total, offsets, window, sinks, softcap = args
+    return _by_document(_gradients, *inputs, offsets, window, sinks, softcap)
+
+
+def backward_reference(*args: Any) -> Tensors:
+    return _all_gradients(*args)[:3]
+
+
+def sinks_backward_reference(*args: Any) -> Tensors:
+    *grads, by_query = _all_gradients(*args)
+    return *grads, by_query.sum((0, 2, 3)).to(args[-2].dtype)
 
 
 def mask_gradient(*args: Any) -> Tensor:
-    *tensors, mask, is_causal, scale, offsets = args
+    tensors, mask, offsets, how = _taken_apart(args)
     rows = _spans(offsets, tensors[0])
     if rows is None:
         seen = _with_documents(mask, offsets, tensors[0])
-        _, scores = _weights_and_score_grads(*tensors, seen, is_causal, scale)
-        return scores.sum_to_size(mask.shape).to(mask.dtype)
+        return _bias_gradient([*tensors, seen], how).sum_to_size(mask.shape).to(mask.dtype)
     total = widen(tensors[0].new_zeros(mask.shape))
     for spans, documents in zip(rows, _cut(tensors, mask, rows), strict=True):
         for span, document in zip(spans, documents, strict=True):
-            _, scores = _weights_and_score_grads(*document, is_causal, scale)
             part = _document_mask(total, *span)
-            part += scores.sum_to_size(part.shape)
+            part += _bias_gradient(document, how).sum_to_size(part.shape)
     return total.to(mask.dtype)

@@ -60,6 +60,21 @@ def check_grad(grad: Tensor, name: str, result: Tensor) -> None:
     check_shape(grad, name, result.shape)
 
 
+def check_factor(value: float, name: str) -> None:
+    limits = torch.finfo(torch.float32)
+    check(
+        limits.tiny <= value <= limits.max,
+        lambda: f"{name} must be positive and finite, got {value}",
+    )
+
+
+def check_index_dtype(tensor: Tensor, name: str) -> None:
+    check(
+        tensor.dtype in (torch.int32, torch.int64),
+        lambda: f"{name} must be int32 or int64, got {tensor.dtype}",
+    )
+
+
 def check_not_negative(value: float, name: str) -> None:
     check(
         0 <= value <= torch.finfo(torch.float32).max,

@@ -11,17 +11,14 @@ from torch import Tensor
 from torch._C import _functorch
 
 from pypto_ops.core.maker import Maker
-from pypto_ops.ops._common import check, check_broadcasts_to
+from pypto_ops.ops._common import check, check_broadcasts_to, check_index_dtype
 
 
 def check_offsets(offsets: Tensor | None, batch: int) -> int:
     """A fake's checks. Returns the number of documents in a row, empty ones included."""
     if offsets is None:
         return 1
-    check(
-        offsets.dtype in (torch.int32, torch.int64),
-        lambda: f"offsets must be int32 or int64, got {offsets.dtype}",
-    )
+    check_index_dtype(offsets, "offsets")
 
     def message() -> str:
         return (

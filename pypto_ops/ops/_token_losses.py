@@ -15,7 +15,14 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.op import Args, Function
 from pypto_ops.npu.dispatch import host_wrapper
-from pypto_ops.ops._common import check, check_dtype, check_float, check_grad, check_shape
+from pypto_ops.ops._common import (
+    check,
+    check_dtype,
+    check_factor,
+    check_float,
+    check_grad,
+    check_shape,
+)
 from pypto_ops.ops._softmax import ENTROPY, IS_ARGMAX, Head, Softmax
 from pypto_ops.ops.linear import flatten_tokens
 
@@ -117,14 +124,6 @@ def _gradients(
         rest = not needs[1], scale, grad_details, logit_slope if grad_details is None else None
         grad_weight, grad_bias = backward(grad, statistics, *head, *rest)
     return grad_input, grad_weight, None, grad_bias
-
-
-def check_factor(value: float, name: str) -> None:
-    limits = torch.finfo(torch.float32)
-    check(
-        limits.tiny <= value <= limits.max,
-        lambda: f"{name} must be positive and finite, got {value}",
-    )
 
 
 def _per_token(head: Head, *sizes: int) -> Tensor:

@@ -16,11 +16,13 @@ from pypto_ops.ops._attention_reference import (
     forward_reference,
     mask_gradient,
     reference,
+    sinks_backward_reference,
 )
 from pypto_ops.ops._common import (
     check,
     check_broadcasts_to,
     check_dtype,
+    check_factor,
     check_float,
     check_grad,
     check_shape,
@@ -32,16 +34,17 @@ LARGEST_HEAD = 8192
 
 
 def _backward(needs: Sequence[bool], grad: Tensor, *saved: Any) -> Args:
-    *args, offsets, out, top, total = saved
-    grads = _attention_backward(grad, *args, out, top, total, offsets)
-    if not needs[3]:
-        return grads
+    *args, offsets, window, sinks, softcap, out, top, total = saved
+    rest, trains_sinks = (offsets, window, sinks, softcap), needs[-2]
+    backward = _attention_sinks_backward if trains_sinks else _attention_backward
+    grads = backward(grad, *args, out, top, total, *rest)
     # Traced offsets have no values, so only inside an op can the work be cut into documents.
     of_mask = mask_gradient if offsets is None else _attention_mask_backward
-    return *grads, of_mask(grad, *args, offsets)
+    mask_grad = of_mask(grad, *args, *rest) if needs[3] else None
+    return *grads[:3], mask_grad, None, None, None, None, *grads[3:]
 
 
-def _empty_by_token(like: Tensor, shape: Sequence[int]) -> Tensor:
+def empty_by_token(like: Tensor, shape: Sequence[int]) -> Tensor:
     batch, heads, tokens, size = shape
     return like.new_empty(batch, tokens, heads, size).transpose(1, 2)
 
@@ -60,14 +63,29 @@ def check_head_size(tensor: Tensor, name: str) -> None:
     )
 
 
-def _fake(
+def check_scoring(
+    heads: int, window: int | None, sinks: Tensor | None, softcap: float | None
+) -> None:
+    if window is not None:
+        check(window >= 1, lambda: f"window must be 1 or more, got {window}")
+    if sinks is not None:
+        check_float(sinks, "sinks")
+        check_shape(sinks, "sinks", (heads,))
+    if softcap is not None:
+        check_factor(softcap, "softcap")
+
+
+def fake(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    scale: float | None,
-    offsets: Tensor | None,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    offsets: Tensor | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     check_float(query, "query")
     for tensor, name in (query, "query"), (key, "key"), (value, "value"):
@@ -93,33 +111,43 @@ def _fake(
         check(
             keys == tokens, lambda: f"offsets need as many keys as queries, got {keys} and {tokens}"
         )
-    return _empty_by_token(query, (batch, heads, tokens, value.shape[3]))
+    check_scoring(heads, window, sinks, softcap)
+    return empty_by_token(query, (batch, heads, tokens, value.shape[3]))
 
 
-def _forward_fake(*args: Any) -> tuple[Tensor, ...]:
-    out = _fake(*args)
+def with_statistics(out: Tensor) -> tuple[Tensor, ...]:
+    """A fake result, with its `top` and `total`."""
     wide = torch.promote_types(out.dtype, torch.float32)
     return out, *(out.new_empty(out.shape[:3], dtype=wide) for _ in range(2))
 
 
-def _backward_fake(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    *inputs, out, top, total, offsets = args
-    results = _forward_fake(*inputs, offsets)
-    check_grad(grad, "grad", results[0])
+def check_kept(result: Tensor, grad: Tensor, *kept: Tensor | None) -> None:
+    """Checks a backward op's `grad`, `out`, `top` and `total` against the forward's fake result."""
+    check_grad(grad, "grad", result)
     check(
-        (out is None) == (top is None) == (total is None),
+        len({each is None for each in kept}) == 1,
         lambda: "out, top and total must be given together",
     )
-    for given, name, result in zip(
-        (out, top, total), ("out", "top", "total"), results, strict=True
-    ):
+    results = with_statistics(result)
+    for given, name, like in zip(kept, ("out", "top", "total"), results, strict=True):
         if given is not None:
-            check_grad(given, name, result)
-    return tuple(_empty_by_token(grad, tensor.shape) for tensor in args[:3])
+            check_grad(given, name, like)
+
+
+def _backward_fake(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    *inputs, out, top, total, offsets, window, sinks, softcap = args
+    check_kept(fake(*inputs, offsets, window, sinks, softcap), grad, out, top, total)
+    return tuple(empty_by_token(grad, tensor.shape) for tensor in args[:3])
+
+
+def _sinks_backward_fake(*args: Any) -> tuple[Tensor, ...]:
+    sinks = args[-2]
+    check(sinks is not None, lambda: "sinks must be given")
+    return *_backward_fake(*args), sinks.new_empty(sinks.shape)
 
 
 def _mask_backward_fake(grad: Tensor, *args: Any) -> Tensor:
-    check_grad(grad, "grad", _fake(*args))
+    check_grad(grad, "grad", fake(*args))
     check_float(args[3], "mask")
     return args[3].new_empty(args[3].shape)
 
@@ -139,6 +167,11 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield *inputs(2, keys, keys), None, True, None, sample_offsets(make, keys)
     yield *inputs(1, queries, 3, 5, 7), make(4, queries, 3), False, 0.3
     yield *inputs(1, 3, 4), make(3, 4, dtype=torch.bool), True
+    sinks = make(4, dtype=torch.float32)
+    yield make.falls_back(*inputs(1, queries, keys), None, False, None, None, 20, sinks, 1.5)
+    yield make.falls_back(*inputs(2, 1, keys), None, False, None, None, 4, make(4), 1.5)
+    packed = None, True, None, sample_offsets(make, keys)
+    yield make.falls_back(*inputs(2, keys, keys), *packed, 7, sinks, 1.5)
     yield make.falls_back(*inputs(1, 2, 0))
     yield inputs(1, 0, 2)
     if make.long:
@@ -168,6 +201,17 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     for wrong in bad_offsets(1, 3):
         yield "offsets", (x, x, x, None, False, None, wrong)
     yield "offsets", (x, *make(2, 1, 2, 4, 4), None, False, None, torch.tensor([0, 3]))
+    for name, wrong_scoring in bad_scoring(make, 2):
+        yield name, (x, x, x, None, False, None, None, *wrong_scoring)
+
+
+def bad_scoring(make: Maker, heads: int) -> Iterator[tuple[str, Args]]:
+    """Wrong values for `window`, `sinks` and `softcap`."""
+    yield "window", (0,)
+    for sinks in make(heads + 1), make(1, heads), make(heads, dtype=torch.int32):
+        yield "sinks", (None, sinks)
+    for softcap in 0.0, -1.0, math.inf, math.nan:
+        yield "softcap", (None, None, softcap)
 
 
 def _workload(make: Maker) -> Args:
@@ -194,47 +238,61 @@ def _mask_flops(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *option
 _QKV = "b h _ _, b h _ _, b h _ _"
 _RESULTS = "b h _ _, b h _, b h _"
 _ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale"
+_KEPT = "Tensor? out=None, Tensor? top=None, Tensor? total=None"
+SCORING = "int? window=None, Tensor? sinks=None, float? softcap=None"
 
 # Returns the result, top and total: a row's weights are exp(score - top) / total. They are not one
 # number, top + log(total), because a huge bias would swallow the second term.
 _attention_forward = define_op(
-    f"pypto::_attention_forward({_ARGUMENTS}, Tensor? offsets) -> (Tensor, Tensor, Tensor)",
+    f"pypto::_attention_forward({_ARGUMENTS}, Tensor? offsets, {SCORING})"
+    " -> (Tensor, Tensor, Tensor)",
     reference=forward_reference,
     npu=host_wrapper("attention", "attention_forward"),
-    fake=_forward_fake,
-    axes=f"{_QKV}, ~b h _ _, ~b _ -> {_RESULTS}",
+    fake=lambda *args: with_statistics(fake(*args)),
+    axes=f"{_QKV}, ~b h _ _, ~b _, h -> {_RESULTS}",
     flops=_flops,
 )
 
+_BACKWARD = f"Tensor grad, {_ARGUMENTS}, {_KEPT}, Tensor? offsets=None, {SCORING}"
+_BACKWARD_AXES = f"b h _ _, {_QKV}, ~b h _ _, {_RESULTS}, ~b _, h -> {_QKV}"
+
 _attention_backward = define_op(
-    f"pypto::_attention_backward(Tensor grad, {_ARGUMENTS}, Tensor? out=None, Tensor? top=None, "
-    "Tensor? total=None, Tensor? offsets=None) -> (Tensor, Tensor, Tensor)",
+    f"pypto::_attention_backward({_BACKWARD}) -> (Tensor, Tensor, Tensor)",
     reference=backward_reference,
     npu=host_wrapper("attention_backward", "attention_backward"),
     fake=_backward_fake,
-    axes=f"b h _ _, {_QKV}, ~b h _ _, {_RESULTS}, ~b _ -> {_QKV}",
+    axes=_BACKWARD_AXES,
+    flops=_backward_flops,
+)
+
+# The same, and the gradient of the sinks.
+_attention_sinks_backward = define_op(
+    f"pypto::_attention_sinks_backward({_BACKWARD}) -> (Tensor, Tensor, Tensor, Tensor)",
+    reference=sinks_backward_reference,
+    fake=_sinks_backward_fake,
+    axes=f"{_BACKWARD_AXES}, h",
     flops=_backward_flops,
 )
 
 _attention_mask_backward = define_op(
     "pypto::_attention_mask_backward(Tensor grad, Tensor query, Tensor key, Tensor value, "
-    "Tensor mask, bool is_causal, float? scale, Tensor offsets) -> Tensor",
+    f"Tensor mask, bool is_causal, float? scale, Tensor offsets, {SCORING}) -> Tensor",
     reference=mask_gradient,
     fake=_mask_backward_fake,
-    axes="*, *, *, *, *, * -> *",
+    axes="*, *, *, *, *, *, * -> *",
     flops=_mask_flops,
 )
 
 _attention = define_op(
     "pypto::attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, "
-    "bool is_causal=False, float? scale=None, Tensor? offsets=None) -> Tensor",
+    f"bool is_causal=False, float? scale=None, Tensor? offsets=None, {SCORING}) -> Tensor",
     reference=reference,
     npu=host_wrapper("attention", "attention"),
-    fake=_fake,
+    fake=fake,
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
-    axes=f"{_QKV}, ~b h _ _, ~b _ -> b h _ _",
+    axes=f"{_QKV}, ~b h _ _, ~b _, h -> b h _ _",
     autocast=("query", "key", "value", "mask"),
     flops=_flops,
     workload=_workload,

@@ -9,8 +9,9 @@ from torch import Tensor
 from pypto_ops.core.composite import define_composite
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
+from pypto_ops.ops._common import check_factor
 from pypto_ops.ops._softmax import ENTROPY, IS_ARGMAX, MEAN_LOGIT, Head, Softmax
-from pypto_ops.ops._token_losses import AXES, OPERANDS, check_factor, product_flops, token_losses
+from pypto_ops.ops._token_losses import AXES, OPERANDS, product_flops, token_losses
 from pypto_ops.ops._workloads import HIDDEN, TOKENS
 from pypto_ops.ops.linear_cross_entropy import bad_heads, make_head
 

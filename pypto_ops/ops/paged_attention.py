@@ -12,14 +12,32 @@ from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import _attention_reference
-from pypto_ops.ops._common import check, check_dtype, check_float, check_shape, check_writable
+from pypto_ops.ops._common import (
+    check,
+    check_dtype,
+    check_float,
+    check_index_dtype,
+    check_shape,
+    check_writable,
+)
 from pypto_ops.ops._workloads import HEAD, HEADS, TOKENS
-from pypto_ops.ops.attention import LARGEST_HEAD, check_axes, check_head_size
+from pypto_ops.ops.attention import (
+    LARGEST_HEAD,
+    SCORING,
+    bad_scoring,
+    check_axes,
+    check_head_size,
+    check_scoring,
+)
+
+
+def _used_blocks(cache: Tensor, is_used: Tensor) -> Tensor:
+    return is_used.unflatten(1, (-1, cache.shape[1])).any(2)
 
 
 def _gathered(cache: Tensor, block_table: Tensor, is_used: Tensor) -> Tensor:
-    """[sequences, heads, keys, size], with zeros past each sequence's end."""
-    blocks = block_table.where(is_used[:, :: cache.shape[1]], 0)
+    """[sequences, heads, keys, size], with zeros for the keys that no query sees."""
+    blocks = block_table.where(_used_blocks(cache, is_used), 0)
     if not cache.is_cpu:  # Other devices cannot raise an error without being waited for.
         blocks = blocks.clamp(0, cache.shape[0] - 1)
     keys = cache.index_select(0, blocks.flatten()).reshape(*is_used.shape, *cache.shape[2:])
@@ -28,10 +46,12 @@ def _gathered(cache: Tensor, block_table: Tensor, is_used: Tensor) -> Tensor:
 
 def _is_bad(cache: Tensor, block_table: Tensor, lengths: Tensor, is_used: Tensor) -> Tensor:
     """For each sequence, whether its length or an entry that it uses is out of range."""
-    is_outside = ((block_table < 0) | (block_table >= cache.shape[0])) & is_used[
-        :, :: cache.shape[1]
-    ]
-    return is_outside.any(1) | (lengths < 0) | (lengths > is_used.shape[1])
+    is_outside = (block_table < 0) | (block_table >= cache.shape[0])
+    return (
+        (is_outside & _used_blocks(cache, is_used)).any(1)
+        | (lengths < 0)
+        | (lengths > is_used.shape[1])
+    )
 
 
 def reference(
@@ -42,15 +62,23 @@ def reference(
     lengths: Tensor,
     query_starts: Tensor | None,
     scale: float | None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     if lengths.shape[0] == 0:
         return query.new_zeros(*query.shape[:2], value_cache.shape[3])
     keys = torch.arange(block_table.shape[1] * key_cache.shape[1], device=query.device)
     is_used = keys < lengths[:, None]
+    if window is not None:
+        counts = 1 if query_starts is None else query_starts.diff()
+        is_used = is_used & ((lengths - counts)[:, None] - keys < window)
     key, value = (_gathered(cache, block_table, is_used) for cache in (key_cache, value_cache))
 
     def attend(queries: Tensor, mask: Tensor) -> Tensor:
-        out = _attention_reference.reference(queries, key, value, mask, False, scale)
+        out = _attention_reference.reference(
+            queries, key, value, mask, False, scale, sinks=sinks, softcap=softcap
+        )
         is_bad = _is_bad(key_cache, block_table, lengths, is_used)
         return out.masked_fill(is_bad[:, None, None, None], math.nan)
 
@@ -59,8 +87,9 @@ def reference(
     # Every token meets every sequence, and keeps the result of its own.
     tokens, ends = torch.arange(query.shape[0], device=query.device), query_starts[1:, None]
     is_own = (query_starts[:-1, None] <= tokens) & (tokens < ends)
-    last_seen = lengths[:, None] - ends + tokens
-    mask = (is_own[..., None] & (keys <= last_seen[..., None]))[:, None]
+    ages = (lengths[:, None] - ends + tokens)[..., None] - keys
+    is_seen = ages >= 0 if window is None else (ages >= 0) & (ages < window)
+    mask = (is_own[..., None] & is_seen)[:, None]
     queries = query.transpose(0, 1).expand(lengths.shape[0], -1, -1, -1)
     return attend(queries, mask).where(is_own[:, None, :, None], 0).sum(0).transpose(0, 1)
 
@@ -103,6 +132,9 @@ def fake(
     lengths: Tensor,
     query_starts: Tensor | None,
     scale: float | None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     check_caches(key_cache, value_cache)
     check_dtype(query, "query", key_cache.dtype)
@@ -115,6 +147,14 @@ def fake(
             f"key_cache has {key_cache.shape[2]} heads, which does not divide the {heads} of query"
         ),
     )
+    check_sequences(tokens, block_table, lengths, query_starts)
+    check_scoring(heads, window, sinks, softcap)
+    return query.new_empty(tokens, heads, value_cache.shape[3])
+
+
+def check_sequences(
+    tokens: int, block_table: Tensor, lengths: Tensor, query_starts: Tensor | None
+) -> None:
     check_dtype(block_table, "block_table", torch.int32)
     check_axes(block_table, "block_table", "sequences, blocks")
     sequences = block_table.shape[0]
@@ -128,17 +168,13 @@ def fake(
     else:
         check_dtype(query_starts, "query_starts", torch.int32)
         check_shape(query_starts, "query_starts", (sequences + 1,))
-    return query.new_empty(tokens, heads, value_cache.shape[3])
 
 
 def write_fake(
     key_cache: Tensor, value_cache: Tensor, key: Tensor, value: Tensor, slots: Tensor
 ) -> None:
     check_caches(key_cache, value_cache)
-    check(
-        slots.dtype in (torch.int32, torch.int64),
-        lambda: f"slots must be int32 or int64, got {slots.dtype}",
-    )
+    check_index_dtype(slots, "slots")
     check_axes(slots, "slots", "tokens")
     for cache, new, name in (key_cache, key, "key"), (value_cache, value, "value"):
         check_dtype(new, name, cache.dtype)
@@ -150,7 +186,7 @@ def _shuffled(make: Maker, count: int) -> Tensor:
     return torch.randperm(count, generator=make.generator)
 
 
-def _sequences(make: Maker, lengths: Sequence[int], block_size: int, *head: int) -> Args:
+def make_sequences(make: Maker, lengths: Sequence[int], block_size: int, *head: int) -> Args:
     """Caches, a table whose unused entries are -1, and the lengths."""
     width = max(lengths) // block_size + 1
     blocks, used = len(lengths) * width, torch.tensor(lengths, dtype=torch.int32)
@@ -160,16 +196,20 @@ def _sequences(make: Maker, lengths: Sequence[int], block_size: int, *head: int)
 
 
 def _samples(make: Maker) -> Iterator[Args]:
-    yield make(3, 4, 16), *_sequences(make, [make.size(17, 60), 0, make.size(1, 16)], 16, 2, 16)
+    yield make(3, 4, 16), *make_sequences(make, [make.size(17, 60), 0, make.size(1, 16)], 16, 2, 16)
     counts = [make.size(2, 9), 0, 1]
     lengths = [counts[0] + make.size(0, 150), 5, make.size(1, 40)]
     starts = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32)
-    yield make(sum(counts) + 1, 4, 16), *_sequences(make, lengths, 16, 2, 16), starts
-    *caches, table, used = _sequences(make, [3], 4, 2, 16)
+    yield make(sum(counts) + 1, 4, 16), *make_sequences(make, lengths, 16, 2, 16), starts
+    scoring = None, 9, make(4, dtype=torch.float32), 1.5
+    paged = make_sequences(make, lengths, 16, 2, 16)
+    yield make.falls_back(make(3, 4, 16), *paged, None, *scoring)
+    yield make.falls_back(make(sum(counts), 4, 16), *paged, starts, *scoring)
+    *caches, table, used = make_sequences(make, [3], 4, 2, 16)
     yield make.falls_back(make(1, 4, 16), *caches, table[:, :0], used * 0)
     yield make(1, 0, 16), *caches, table, used
     if make.long:
-        paged = _sequences(make, [300, 128, 270], 16, 2, 16)
+        paged = make_sequences(make, [300, 128, 270], 16, 2, 16)
         yield make(3, 4, 16), *paged
         yield make(262, 4, 16), *paged, torch.tensor([0, 1, 1, 261], dtype=torch.int32)
 
@@ -190,7 +230,7 @@ def _bad_caches(make: Maker, cache: Tensor) -> Iterator[tuple[str, Args]]:
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
-    query, (*caches, table, lengths) = make(2, 4, 8), _sequences(make, [3, 5], 4, 2, 8)
+    query, (*caches, table, lengths) = make(2, 4, 8), make_sequences(make, [3, 5], 4, 2, 8)
     for name, wrong_caches in _bad_caches(make, caches[0]):
         yield name, (query, *wrong_caches, table, lengths)
     for wrong in query.int(), query[0], query[..., :7], query[:, :3]:
@@ -201,6 +241,8 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
         yield "lengths", (query, *caches, table, wrong)
     for starts in None, lengths, torch.arange(3):
         yield "query_starts", (query[:1], *caches, table, lengths, starts)
+    for name, wrong_scoring in bad_scoring(make, 4):
+        yield name, (query, *caches, table, lengths, None, None, *wrong_scoring)
 
 
 def _bad_write_samples(make: Maker) -> Iterator[tuple[str, Args]]:
@@ -217,7 +259,7 @@ def _bad_write_samples(make: Maker) -> Iterator[tuple[str, Args]]:
 
 def _workload(make: Maker) -> Args:
     lengths = [TOKENS, TOKENS // 3, 40, TOKENS - 1]
-    return make(len(lengths), HEADS, HEAD), *_sequences(make, lengths, 128, HEADS // 2, HEAD)
+    return make(len(lengths), HEADS, HEAD), *make_sequences(make, lengths, 128, HEADS // 2, HEAD)
 
 
 def _write_workload(make: Maker) -> Args:
@@ -240,13 +282,14 @@ def _flops(query: Tensor, key_cache: Tensor, value_cache: Tensor, table: Tensor,
 
 define_op(
     "pypto::paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, "
-    "Tensor block_table, Tensor lengths, Tensor? query_starts=None, float? scale=None) -> Tensor",
+    "Tensor block_table, Tensor lengths, Tensor? query_starts=None, float? scale=None, "
+    f"{SCORING}) -> Tensor",
     reference=reference,
     npu=host_wrapper("paged_attention", "paged_attention"),
     fake=fake,
     samples=_samples,
     bad_samples=_bad_samples,
-    axes="_ h _, _ _ h _, _ _ h _, *, *, * -> _ h _",
+    axes="_ h _, _ _ h _, _ _ h _, *, *, *, h -> _ h _",
     flops=_flops,
     workload=_workload,
 )

@@ -16,16 +16,18 @@ PYPTO_SHARED void pack_row(W* to, const T* from, int64_t depth) {
 }
 
 // Rows that run along the depth become columns, in whole squares of registers.
-template <class W, class T>
-PYPTO_SHARED void pack_transposed(View<W> to, View<const T> from, int64_t rows, int64_t depth) {
+template <class W, class T, template <class> class From>
+PYPTO_SHARED void pack_transposed(View<W> to, From<const T> from, int64_t rows, int64_t depth) {
   constexpr int L = kLanes<W>;
   constexpr int64_t kStep = std::is_same_v<W, T> ? L : kPerRegister<W>;
   for (int64_t row = 0; row < rows; row += L) {
+    const T* sources[L];
+    for (int i = 0; i < L; ++i) sources[i] = from[std::min(row + i, rows - 1)];
     for_each_step<kStep>(depth, [&](int64_t k, int64_t n) __attribute__((always_inline)) {
       Vec<W> square[L];
 #pragma GCC unroll 16
       for (int i = 0; i < L; ++i) {
-        const T* const source = from[std::min(row + i, rows - 1)] + k;
+        const T* const source = sources[i] + k;
         if constexpr (std::is_same_v<W, T>) {
           square[i] = load(source, n);
         } else {
@@ -48,8 +50,8 @@ PYPTO_INLINE U32 upper_bf16(const T* from, int64_t count) {
 }
 
 // A matrix with a row for each step of the depth. Rows that share a word are interleaved.
-template <class W, class T>
-PYPTO_SHARED void pack_columns(View<W> to, View<const T> from, int64_t depth, int64_t columns) {
+template <class W, class T, template <class> class From>
+PYPTO_SHARED void pack_columns(View<W> to, From<const T> from, int64_t depth, int64_t columns) {
   for (int64_t k = 0; k < depth; k += kPerWord<W>) {
     W* const words = to[k / kPerWord<W>];
     const T *const first = from[k], *const second = k + 1 < depth ? from[k + 1] : nullptr;

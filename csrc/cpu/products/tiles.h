@@ -42,9 +42,9 @@ namespace {
 
 constexpr int kTileRows = 6, kTileVectors = kRegisters / 8;
 
-template <class W, int Count, int Width, class T>
-PYPTO_SHARED void multiply_tile(View<Sum<W>> c, Write write, Factors<W> a, View<const T> b,
-                                int64_t depth, Ahead& ahead) {
+template <class W, int Count, int Width, class B>
+PYPTO_SHARED void multiply_tile(View<Sum<W>> c, Write write, Factors<W> a, B b, int64_t depth,
+                                Ahead& ahead) {
   Sums<W> sums[Count][Width] = {};
   const char* next = ahead.next;
   const int64_t step = ahead.step;
@@ -72,10 +72,11 @@ PYPTO_SHARED void multiply_tile(View<Sum<W>> c, Write write, Factors<W> a, View<
   }
 }
 
-// As multiply_bf16, for any words. If they are floats, b may be of any type that `load` widens.
-template <class W, class T>
-PYPTO_SHARED void multiply_tiles(View<Sum<W>> c, Write write, Factors<W> a, View<const T> b,
-                                 int64_t rows, int64_t depth, int64_t columns, Ahead& ahead) {
+// As multiply_bf16, for any words. If they are floats, b may be of any type that `load` widens,
+// and may be Picked.
+template <class W, class B>
+PYPTO_SHARED void multiply_tiles(View<Sum<W>> c, Write write, Factors<W> a, B b, int64_t rows,
+                                 int64_t depth, int64_t columns, Ahead& ahead) {
   const auto strip = [&]<int Width>(int64_t vector) {
     const int64_t column = vector * kLanes<W>;
     for_each_tile<kTileRows, 4, 2, 1>(rows, [&]<int Count>(int64_t row) {
@@ -125,9 +126,9 @@ Ahead spread(const char* next, int64_t bytes, int64_t rows, int64_t depth, int64
 }
 
 // The same product for any source in csrc/cpu, with nothing to prefetch.
-template <class W, class T>
-PYPTO_INLINE void multiply_words(View<Sum<W>> c, Write write, Factors<W> a, View<const T> b,
-                                 int64_t rows, int64_t depth, int64_t columns) {
+template <class W, class B>
+PYPTO_INLINE void multiply_words(View<Sum<W>> c, Write write, Factors<W> a, B b, int64_t rows,
+                                 int64_t depth, int64_t columns) {
   if constexpr (std::is_same_v<W, BF16x2>) {
     multiply_bf16(c, write, a, b, rows, depth, columns);
   } else {
