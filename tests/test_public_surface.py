@@ -29,7 +29,7 @@ def test_public_schemas():
         schemas(private=False),
         """\
 pypto::add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, str style="cast_first") -> (Tensor, Tensor)
-pypto::attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, bool is_causal=False, float? scale=None, Tensor? offsets=None) -> Tensor
+pypto::attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, bool is_causal=False, float? scale=None, Tensor? offsets=None, int? window=None, Tensor? sinks=None, float? softcap=None) -> Tensor
 pypto::axpy(Tensor y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor
 pypto::axpy_(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor(a!)
 pypto::causal_conv1d(Tensor x, Tensor weight, Tensor? bias=None, bool silu=True, Tensor? offsets=None) -> Tensor
@@ -40,6 +40,7 @@ pypto::filter_logits(Tensor logits, float temperature=1., int top_k=0, float top
 pypto::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, bool l2norm=False, Tensor? offsets=None) -> (Tensor, Tensor)
 pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=9.9999999999999995e-07) -> Tensor
 pypto::geglu(Tensor gate, Tensor up, str approximate="none") -> Tensor
+pypto::latent_attention(Tensor query, Tensor latents, Tensor rotary_keys, Tensor weight, Tensor? mask=None, float? scale=None, Tensor? indices=None) -> Tensor
 pypto::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor
 pypto::linear_cross_entropy(Tensor input, Tensor weight, Tensor target, Tensor? bias=None, str reduction="mean", int ignore_index=-100, float label_smoothing=0., float? softcap=None) -> Tensor
 pypto::linear_log_probs(Tensor input, Tensor weight, Tensor target, Tensor? bias=None, int ignore_index=-100, float temperature=1., float scale=1., float? softcap=None, bool details=False) -> (Tensor log_probs, Tensor entropy, Tensor is_argmax, Tensor mean_logit)
@@ -55,14 +56,17 @@ pypto::mlp_block(Tensor x, Tensor norm_weight, Tensor gate_weight, Tensor? gate_
 pypto::moe_experts(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, float? limit=None, str activation="silu") -> Tensor
 pypto::moe_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None) -> (Tensor, Tensor)
 pypto::output_block(Tensor x, Tensor residual, Tensor weight, Tensor? scale=None, Tensor? zero_point=None, Tensor? bias=None, Tensor? gate=None, bool quantize_input=False) -> Tensor
-pypto::paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor lengths, Tensor? query_starts=None, float? scale=None) -> Tensor
+pypto::paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor lengths, Tensor? query_starts=None, float? scale=None, int? window=None, Tensor? sinks=None, float? softcap=None) -> Tensor
+pypto::paged_latent_attention(Tensor query, Tensor latent_cache, Tensor rotary_cache, Tensor weight, Tensor block_table, Tensor lengths, Tensor? query_starts=None, float? scale=None) -> Tensor
 pypto::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps=9.9999999999999995e-07, str style="cast_first") -> (Tensor, Tensor)
 pypto::qkv_block(Tensor x, Tensor norm_weight, Tensor q_weight, Tensor? q_scale, Tensor? q_zero_point, Tensor? q_bias, Tensor k_weight, Tensor? k_scale, Tensor? k_zero_point, Tensor? k_bias, Tensor v_weight, Tensor? v_scale, Tensor? v_zero_point, Tensor? v_bias, Tensor cos, Tensor sin, Tensor(a!) key_cache, Tensor(b!) value_cache, SymInt position, Tensor? q_norm_weight=None, Tensor? k_norm_weight=None, bool gated=False, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> (Tensor, Tensor)
 pypto::quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? zero_point=None, Tensor? bias=None, int bits=8, bool quantize_input=False) -> Tensor
 pypto::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, str style="cast_first") -> Tensor
 pypto::rope(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, int offset=0) -> Tensor
 pypto::sinkhorn(Tensor x, int num_iters=20, float eps=9.9999999999999995e-07) -> Tensor
+pypto::sparse_attention(Tensor query, Tensor key, Tensor value, Tensor indices, float? scale=None) -> Tensor
 pypto::swiglu(Tensor gate, Tensor up, float? limit=None) -> Tensor
+pypto::top_keys(Tensor query, Tensor key, Tensor? weights, Tensor? starts, Tensor? ends, int count) -> Tensor
 pypto::write_paged_cache(Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor key, Tensor value, Tensor slots) -> ()""",
     )
 
@@ -72,9 +76,10 @@ def test_schemas_that_exported_programs_name():
         schemas(private=True),
         """\
 pypto::_add_rms_norm_backward(Tensor grad, Tensor grad_sum, Tensor x, Tensor residual, Tensor? weight, float eps, str style) -> (Tensor, Tensor)
-pypto::_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, Tensor? out=None, Tensor? top=None, Tensor? total=None, Tensor? offsets=None) -> (Tensor, Tensor, Tensor)
-pypto::_attention_forward(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, Tensor? offsets) -> (Tensor, Tensor, Tensor)
-pypto::_attention_mask_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor mask, bool is_causal, float? scale, Tensor offsets) -> Tensor
+pypto::_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, Tensor? out=None, Tensor? top=None, Tensor? total=None, Tensor? offsets=None, int? window=None, Tensor? sinks=None, float? softcap=None) -> (Tensor, Tensor, Tensor)
+pypto::_attention_forward(Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, Tensor? offsets, int? window=None, Tensor? sinks=None, float? softcap=None) -> (Tensor, Tensor, Tensor)
+pypto::_attention_mask_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor mask, bool is_causal, float? scale, Tensor offsets, int? window=None, Tensor? sinks=None, float? softcap=None) -> Tensor
+pypto::_attention_sinks_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_causal, float? scale, Tensor? out=None, Tensor? top=None, Tensor? total=None, Tensor? offsets=None, int? window=None, Tensor? sinks=None, float? softcap=None) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_axpy_inplace(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> ()
 pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor? offsets=None) -> (Tensor, Tensor, Tensor)
 pypto::_gated_delta_rule_backward(Tensor grad_out, Tensor grad_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm, Tensor? offsets=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
@@ -97,6 +102,8 @@ pypto::_quantized_linear_scale_backward(Tensor grad, Tensor x, Tensor weight, Te
 pypto::_rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, str style) -> (Tensor, Tensor)
 pypto::_rope_backward(Tensor grad, Tensor cos, Tensor sin, bool interleaved, int offset) -> Tensor
 pypto::_sinkhorn_backward(Tensor grad, Tensor x, int num_iters, float eps) -> Tensor
+pypto::_sparse_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor indices, float? scale, Tensor? out=None, Tensor? top=None, Tensor? total=None) -> (Tensor, Tensor, Tensor)
+pypto::_sparse_attention_forward(Tensor query, Tensor key, Tensor value, Tensor indices, float? scale) -> (Tensor, Tensor, Tensor)
 pypto::_swiglu_backward(Tensor grad, Tensor gate, Tensor up, float? limit) -> (Tensor, Tensor)""",
     )
 

@@ -98,6 +98,8 @@ def check_derivatives(op: Op) -> None:
         if not all(t.numel() for t in tensors):
             continue
         with about(op, args), differentiating(op):
+            if not any(t.is_floating_point() or t.is_complex() for t in function(*tensors)):
+                return  # Indices have no derivatives.
             torch.autograd.gradcheck(function, tensors, fast_mode=True, check_forward_ad=index == 0)
             if index == 0:
                 torch.autograd.gradgradcheck(function, tensors, fast_mode=True)
