@@ -92,7 +92,9 @@ def test_a_huge_sink_takes_everything_and_a_nan_spoils_only_its_head():
     _, query, key, value, *_ = case(5, 9, None)
     sinks = torch.tensor([1e30, math.nan, -math.inf, 0])
     out = ops.attention(query, key, value, sinks=sinks)
-    assert not out[:, 0].any() and out[:, 1].isnan().all() and out[:, 3].isfinite().all()
+    assert not out[:, 0].any()
+    assert out[:, 1].isnan().all()
+    assert out[:, 3].isfinite().all()
     assert torch.equal(out[:, 2], ops.attention(query, key, value)[:, 2])
 
 

@@ -1,4 +1,4 @@
-"""`sparse_attention` and `top_keys` on the CPU, against transformers' own mask and torch's top-k."""
+"""`sparse_attention` and `top_keys` on the CPU, against transformers' mask and torch's top-k."""
 
 import math
 from functools import partial
