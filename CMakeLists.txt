@@ -65,8 +65,8 @@ endforeach()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   add_loops(int8_avx2 avx2 ${PRODUCTS}/integers.cpp FLAGS -mavxvnni -DPYPTO_INT8_DOTS)
   add_loops(int8_avx512 avx512 ${PRODUCTS}/integers.cpp FLAGS -mavx512vnni -DPYPTO_INT8_DOTS)
-  add_loops(bf16_avx512 avx512 ${PRODUCTS}/bfloat16.cpp csrc/cpu/linear_cross_entropy.cpp
-    csrc/cpu/linear_cross_entropy_backward.cpp FLAGS -mavx512bf16)
+  add_loops(bf16_avx512 avx512 ${PRODUCTS}/bfloat16.cpp ${PRODUCTS}/picked_rows.cpp
+    csrc/cpu/linear_cross_entropy.cpp csrc/cpu/linear_cross_entropy_backward.cpp FLAGS -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   add_loops(int8_neon baseline ${PRODUCTS}/integers.cpp
     FLAGS -march=armv8.2-a+dotprod -DPYPTO_INT8_DOTS)

@@ -22,7 +22,7 @@ class Tile {
   // Backward packs the keys, and must find the very same scores.
   Tile(const AttentionArgs& args, int64_t rows, bool for_backward)
       : args(args),
-        packs_keys(for_backward || repays_packing(args)),
+        packs_keys((for_backward || repays_packing(args)) && !multiplies_picked(args)),
         packs_values(packs_keys || args.value_size % kLanes<T> != 0),
         queries(rows, words_in<W>(args.head_size)),
         keys(packs_keys ? words_in<W>(args.head_size) + 2 * kLanes<T> : 0, kKeyBlock),
@@ -91,7 +91,9 @@ class Tile {
         head.score(scores, queries.from(row), keys.from(0, skip), rows, size);
       } else if constexpr (std::is_same_v<W, A>) {
         score_in_place(rows, key.from(skip), value.from(skip), size);
-        head.cap(scores, rows, size);
+        head.template finish_scores<W>(scores, rows, size);
+      } else {
+        head.score_picked(scores, queries, block.begin, rows, size);
       }
       head.mask(scores, first + row, rows, block.begin + skip, size);
       weigh(row, rows, size);
@@ -101,6 +103,9 @@ class Tile {
         const int64_t next = head.block_end(block.begin);
         accumulate_in_place(rows, value.from(skip), size,
                             next < end ? head.keys_of(args.key, next) : key);
+      } else {
+        add_picked(sums, as_words<W>(scores, weights, rows, size).read_only(), rows, value, size,
+                   args.value_size, head.keys_after(block.begin));
       }
     }
   }

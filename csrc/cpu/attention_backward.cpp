@@ -152,16 +152,24 @@ class Strip {
       });
     };
     const View<A> weight = part(weights, block), grad = part(score_grads, block);
-    head.score(weight, queries, columns(key_columns, args.key, args.head_size), count, size);
+    if (multiplies_picked(args)) {
+      if constexpr (!kIsWide) {
+        head.score_picked(weight, queries, start, count, size);
+        dot_picked(grad, out_grads.read_only(), count, head.keys_of(args.value, start), size,
+                   args.value_size, head.keys_after(start));
+      }
+    } else {
+      head.score(weight, queries, columns(key_columns, args.key, args.head_size), count, size);
+      multiply_words(grad, Write::assign, plain(out_grads),
+                     columns(value_columns, args.value, args.value_size).read_only(), count,
+                     words_in<W>(args.value_size), size);
+    }
     for (int64_t i = 0; args.softcap && i < count; ++i) {
       for (int64_t j = 0; j < size; j += kLanes<T>) {
         store(part(slopes, block)[i] + j, head.soft_cap().derivative(load(weight[i] + j)));
       }
     }
     head.mask(weight, first, count, start, size);
-    multiply_words(grad, Write::assign, plain(out_grads),
-                   columns(value_columns, args.value, args.value_size).read_only(), count,
-                   words_in<W>(args.value_size), size);
     for (int64_t i = 0; i < count; ++i) {
       A *const scores = weight[i], *const row_grad = grad[i];
       const A top = tops()[i], share = reciprocal_or_zero(totals()[i]);
@@ -197,11 +205,19 @@ class Strip {
         store(row_grad + j, load(row_grad + j) * load(part(slopes, block)[i] + j));
       }
     }
+    const View<W> words = as_words<W>(grad, rounded, count, size);
+    if constexpr (!kIsWide) {
+      if (multiplies_picked(args)) {
+        const int64_t start = block * kKeyBlock;
+        return add_picked(query_grads, words.read_only(), count, head.keys_of(args.key, start),
+                          size, args.head_size, head.keys_after(start));
+      }
+    }
     const View<W> keys = key_rows.get(head, block, [&](View<W> to) {
       pack_columns(to, head.keys_of(args.key, block * kKeyBlock), keys_in(block), args.head_size);
     });
-    multiply_words(query_grads, Write::add, plain(as_words<W>(grad, rounded, count, size)),
-                   keys.read_only(), count, words_in<W>(size), args.head_size);
+    multiply_words(query_grads, Write::add, plain(words), keys.read_only(), count,
+                   words_in<W>(size), args.head_size);
   }
 
   // The transpose of a block of `left`, times `right`.
@@ -253,6 +269,7 @@ template <class A>
 void add_rows(Picked<A> to, View<A> from, int64_t rows, int64_t width, A factor) {
   for (int64_t j = 0; j < rows; ++j) {
     A *const sums = to[j], *const share = from[j];
+    if (to.picks) prefetch(to[j + 4], width * sizeof(A));
     for_each_vec<A>(width, [=](int64_t i, int64_t n) __attribute__((always_inline)) {
       store(sums + i, load(sums + i, n) + load(share + i) * factor, n);
     });

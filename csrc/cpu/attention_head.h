@@ -5,6 +5,7 @@
 #include "cpu/cap.h"
 #include "cpu/extensions.h"
 #include "cpu/products/packing.h"
+#include "cpu/products/picked_rows.h"
 #include "cpu/products/tiles.h"
 
 namespace pypto_ops::cpu {
@@ -17,9 +18,16 @@ constexpr int64_t kFewRows = 8;
 template <class A>
 constexpr A kHidden = -std::numeric_limits<A>::infinity();
 
-// Picked keys come from the caches more than from memory, and a latent key lies in two places.
+// A latent key lies in two places, so it is always packed.
 inline bool repays_packing(const AttentionArgs& args) {
-  return args.queries * args.group > (args.picks ? kFewRows / 2 : kFewRows) || args.rotary.data;
+  return args.queries * args.group > kFewRows || args.rotary.data;
+}
+
+// Whether the products are those of picked_rows.h, forward and backward.
+inline bool multiplies_picked(const AttentionArgs& args) {
+  return kIsa == Isa::avx512 && args.picks && args.dtype == DType::bf16 && !args.rotary.data &&
+         args.queries * args.group <= 2 * kFewRows && args.head_size % kPickedColumns == 0 &&
+         args.value_size % kPickedColumns == 0 && uses(Extension::bf16_dots);
 }
 
 // Calls body(T{}, W{}) with the storage type, and the words that its products are made of.
@@ -33,7 +41,7 @@ void with_words(DType dtype, [[maybe_unused]] bool packs, Body&& body) {
 
 template <class Body>
 void with_types(const AttentionArgs& args, Body&& body) {
-  with_words(args.dtype, repays_packing(args), body);
+  with_words(args.dtype, repays_packing(args) || multiplies_picked(args), body);
 }
 
 template <class A>
@@ -132,6 +140,25 @@ struct Head {
   void score(View<A> scores, View<W> queries, View<W> keys, int64_t count, int64_t size) const {
     multiply_words(scores, Write::assign, plain(queries), keys.read_only(), count,
                    words_in<W>(args.head_size), size);
+    finish_scores<W>(scores, count, size);
+  }
+
+  // The same against the picked keys from `start`, while their values are fetched.
+  void score_picked(View<A> scores, View<BF16x2> queries, int64_t start, int64_t count,
+                    int64_t size) const {
+    dot_picked(scores, queries.read_only(), count, keys_of(args.key, start), size, args.head_size,
+               keys_of(args.value, start));
+    finish_scores<BF16x2>(scores, count, size);
+  }
+
+  // The picked keys after the block from `start`, to be fetched.
+  Picked<const T> keys_after(int64_t start) const {
+    return keys_of(args.key, std::min(start + kKeyBlock, args.keys));
+  }
+
+  // Turns the queries' products into scores.
+  template <class W>
+  void finish_scores(View<A> scores, int64_t count, int64_t size) const {
     if constexpr (!std::is_same_v<W, A>) {
       for (int64_t i = 0; i < count; ++i) scale_row<A>(scores[i], size, args.scale);
     }

@@ -7,8 +7,11 @@
 namespace pypto_ops::attention {
 namespace {
 
-// Fetching and packing a key costs about as much as its products with this many rows.
-constexpr int64_t kRowsPerFetch = 12;
+// The time of one key, in that of its products with one row. For a few rows it is not packed.
+constexpr int64_t key_cost(int64_t rows) {
+  return rows <= 16 ? rows + 3 : rows + rows / 8 + 12;
+}
+
 // Bundles are made for about this many slots at a time, which bounds their memory.
 constexpr int64_t kSlabSlots = 1 << 20;
 
@@ -77,7 +80,7 @@ class Bundler {
     }
     for (int64_t word = 0; word < words_; ++word)
       keys += bits[word] ? std::popcount(bits[word]) : 0;
-    const int64_t together = (keys + 1) * (kRowsPerFetch + part.size() * group_);
+    const int64_t together = (keys + 1) * key_cost(part.size() * group_);
     return (nodes_[node_of(part)] = {keys, std::min(together, apart), together <= apart}).cost;
   }
 

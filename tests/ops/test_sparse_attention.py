@@ -40,7 +40,13 @@ def case(queries, keys, slots, heads=(16, 2), dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "sizes",
-    [(300, 300, 40), (250, 250, 150, (2, 2)), (9, 3000, 300, (6, 1)), (2, 9000, 2000, (4, 2))],
+    [
+        (300, 300, 40),
+        (20, 2500, 301, (15, 1)),
+        (250, 250, 150, (2, 2)),
+        (9, 3000, 300, (6, 1)),
+        (2, 9000, 2000, (4, 2)),
+    ],
     ids=str,
 )
 def test_as_the_dense_mask(sizes, dtype, product_path):
