@@ -144,8 +144,9 @@ if ON_X86:
 )
 def test_results_stay_within_the_bound(op, change):
     for kernel, args in dict(reversed(kernel_calls(op, torch.float32))).items():
-        if kernel.name == "_attention_backward":  # What the forward left fits no other inputs.
-            args = (*args[:7], None, None, None, args[-1])
+        if "attention" in kernel.name and "top" in kernel.argument_names:
+            out = kernel.argument_names.index("out")  # What the forward left fits no other inputs.
+            args = (*args[:out], None, None, None, *args[out + 3 :])
         for name, changed in variants(kernel, args, change):
             with about(kernel, (name, *changed)):
                 actual = effects(kernel, kernel, copy_to(changed, "cpu"))

@@ -139,6 +139,20 @@ std::vector<Bundle> bundles_of(const Tensor& indices, int64_t entry,
   return all;
 }
 
+// Whether no element has all of these bits.
+template <class Bits>
+bool lacks_bits(const Tensor& dense, Bits bits) {
+  const Bits* const all = static_cast<const Bits*>(dense.const_data_ptr());
+  std::atomic<bool> is_found = false;
+  at::parallel_for(0, dense.numel(), 8 * grain(1), [&](int64_t begin, int64_t end) {
+    Bits found = 0;
+#pragma omp simd reduction(| : found)
+    for (int64_t i = begin; i < end; ++i) found |= Bits(all[i] & bits) == bits;
+    if (found) is_found = true;
+  });
+  return !is_found;
+}
+
 }  // namespace
 
 cpu::Heads Bundle::place(cpu::Heads all, int64_t entry, int64_t element) const {
@@ -168,12 +182,12 @@ void check_indices(const Tensor& indices, int64_t batch, int64_t queries) {
   check_shape(indices, "indices", {batch, queries, indices.size(2)});
 }
 
-void for_each_slab(const Tensor& given, const cpu::AttentionArgs& whole,
+void for_each_slab(const Tensor& given, const cpu::AttentionArgs& whole, bool apart,
                    c10::function_ref<void(int64_t, const std::vector<Bundle>&)> body) {
   TORCH_CHECK(whole.keys <= INT32_MAX, "indices can choose among at most ", INT32_MAX,
               " keys, got ", whole.keys);
   const Tensor indices = with_contiguous_rows(given);
-  const int64_t span = std::max<int64_t>(1, cpu::kAttentionRows / whole.group);
+  const int64_t span = apart ? 1 : std::max<int64_t>(1, cpu::kAttentionRows / whole.group);
   const int64_t slab = span * at::divup(kSlabSlots, span * (indices.size(2) + cpu::kKeyBlock));
   const auto make = indices.scalar_type() == at::kInt ? bundles_of<int32_t> : bundles_of<int64_t>;
   for (int64_t entry = 0; entry < whole.batch; ++entry) {
@@ -184,21 +198,30 @@ void for_each_slab(const Tensor& given, const cpu::AttentionArgs& whole,
   }
 }
 
-void attend_chosen(const Tensor& indices, const cpu::AttentionArgs& whole, int64_t element,
-                   cpu::Heads out, cpu::Heads top, cpu::Heads total) {
-  const int64_t wide = std::max<int64_t>(element, sizeof(float));
-  for_each_slab(indices, whole, [&](int64_t entry, const std::vector<Bundle>& bundles) {
-    const bool may_split = !top.data && whole.queries * whole.key_heads < kEnoughTasks;
+bool is_finite(const Tensor& result) {
+  const at::ScalarType type = result.scalar_type();
+  if (type == at::kDouble) return lacks_bits<uint64_t>(result, 0x7ffull << 52);
+  if (type == at::kFloat) return lacks_bits<uint32_t>(result, 0xffu << 23);
+  return lacks_bits<uint16_t>(result, type == at::kHalf ? 0x1f << 10 : 0xff << 7);
+}
+
+void attend_chosen(const Tensor& indices, const cpu::AttentionArgs& whole, const Tensor& out,
+                   cpu::Heads top, cpu::Heads total) {
+  const int64_t element = out.element_size(), wide = std::max<int64_t>(element, sizeof(float));
+  const bool may_split = !top.data && whole.queries * whole.key_heads < kEnoughTasks;
+  const auto attend = [&](int64_t entry, const std::vector<Bundle>& bundles) {
     ForwardJobs jobs;
     for (const Bundle& bundle : bundles) {
       const cpu::AttentionArgs args = bundle.args(whole, entry, element);
-      ForwardJob& job = jobs.emplace_back(args, bundle.place(out, entry, element),
+      ForwardJob& job = jobs.emplace_back(args, bundle.place(Part{}.place(out), entry, element),
                                           may_split ? splits_for(args) : 1, bundles.size() - 1);
       job.output.top = bundle.place(top, entry, wide);
       job.output.total = bundle.place(total, entry, wide);
     }
     run_and_merge(jobs);
-  });
+  };
+  for_each_slab(indices, whole, false, attend);
+  if (whole.queries > 1 && !is_finite(out)) for_each_slab(indices, whole, true, attend);
 }
 
 }  // namespace pypto_ops::attention

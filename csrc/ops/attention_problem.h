@@ -191,9 +191,9 @@ struct Problem {
   }
 
   void add_documents(const Tensor& offsets) {
-    const Documents documents(offsets, args.batch, args.queries);
     TORCH_CHECK(args.keys == args.queries, "offsets need as many keys as queries, got ", args.keys,
                 " and ", args.queries);
+    const Documents documents(offsets, args.batch, args.queries);
     for (int64_t i = 0; i < documents.size(); ++i) {
       const Document document = documents[i];
       Part part{args, document.batch, document.begin};

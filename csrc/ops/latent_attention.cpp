@@ -122,16 +122,16 @@ Tensor forward(const Tensor& query, const Tensor& given_latents, const Tensor& g
   const Tensor wide = maps.absorb(query.transpose(1, 2).flatten(0, 1));
   const Tensor mixed = empty({batch * tokens, maps.heads, maps.rank}, query.scalar_type());
   const auto by_entry = [&](const Tensor& rows) {
-    return cpu::Heads{address_of(rows), tokens * rows.stride(0), rows.stride(1), rows.stride(0)};
+    return rows.unflatten(0, {batch, tokens}).transpose(1, 2);
   };
-  args.query = by_entry(wide);
+  args.query = whole.place(by_entry(wide));
   {
     const MayFlush flush({wide, latents});
     if (indices) {
-      attend_chosen(*indices, args, query.element_size(), by_entry(mixed));
+      attend_chosen(*indices, args, by_entry(mixed));
     } else {
       ForwardJobs jobs;
-      jobs.emplace_back(args, by_entry(mixed), splits_for(args), 0);
+      jobs.emplace_back(args, whole.place(by_entry(mixed)), splits_for(args), 0);
       run_and_merge(jobs);
     }
   }

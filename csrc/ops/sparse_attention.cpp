@@ -22,8 +22,7 @@ Results attend(const Problem& problem, const Tensor& indices, bool for_backward)
   const Results results = problem.empty_results(for_backward);
   const MayFlush flush({problem.query, problem.key, problem.value});
   for (const Part& all : problem.parts) {
-    attend_chosen(indices, all.args, problem.query.element_size(), all.place(results.out),
-                  all.place(results.top), all.place(results.total));
+    attend_chosen(indices, all.args, results.out, all.place(results.top), all.place(results.total));
   }
   return results;
 }
@@ -56,7 +55,7 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& given_grad, const Tens
   const int64_t heads = key.size(1), element = query.element_size(), wide = kept.top.element_size();
   const MayFlush flush({grad, query, key, value, all.args.scale});
   SharedSums shared(all.args, problem.sum_type());
-  for_each_slab(indices, all.args, [&](int64_t entry, const std::vector<Bundle>& bundles) {
+  const auto add_up = [&](int64_t entry, const std::vector<Bundle>& bundles) {
     std::deque<BackwardJob> jobs;
     int64_t all_strips = 0;
     for (const Bundle& bundle : bundles) {
@@ -70,7 +69,12 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& given_grad, const Tens
     shared.line_up(heads, all_strips);
     for (BackwardJob& job : jobs) shared.join(job, entry);
     run_all(jobs);
-  });
+  };
+  for_each_slab(indices, all.args, false, add_up);
+  if (!is_finite(dq) || !is_finite(shared.sums)) {
+    shared.sums.zero_();
+    for_each_slab(indices, all.args, true, add_up);
+  }
   dk.copy_(shared.sums.slice(3, 0, key.size(3)));
   dv.copy_(shared.sums.slice(3, key.size(3)));
   return {dq, dk, dv};

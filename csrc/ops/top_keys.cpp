@@ -30,7 +30,8 @@ void check_arguments(const Tensor& query, const Tensor& key, const OptionalTenso
     check_index_dtype(**bound, name);
     check_shape(**bound, name, query.sizes().slice(0, 2));
   }
-  TORCH_CHECK(count >= 0, "count must not be negative, got ", count);
+  TORCH_CHECK(0 <= count && count <= INT32_MAX, "count must be from 0 to ", INT32_MAX, ", got ",
+              count);
 }
 
 // The keys that each query may choose from, for the whole batch.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pypto_ops.core.define import define_op
@@ -12,49 +13,76 @@ from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import TRAINED_AS, Args
 from pypto_ops.ops import _attention_reference as dense
 from pypto_ops.ops import attention
-from pypto_ops.ops._common import check_index_dtype, check_shape
+from pypto_ops.ops._common import check_index_dtype, check_shape, widen
 from pypto_ops.ops._workloads import HEAD, HEADS, TOKENS, make_heads
 
 Tensors = tuple[Tensor, ...]
 
 
-def chosen_keys(indices: Tensor, keys: int) -> Tensor:
-    """The mask that `indices` stands for, as [batch, 1, queries, keys]."""
-    columns = indices.long().clamp_min(-1) + 1  # Column 0 takes the unused slots.
-    if not indices.is_cpu:  # Other devices cannot raise an error without being waited for.
-        columns = columns.clamp(0, keys)
-    mask = indices.new_zeros(*indices.shape[:2], keys + 1, dtype=torch.bool)
-    return mask.scatter(2, columns, True)[:, None, :, 1:]
+class _Gathered:
+    """Gives each query a copy of its keys, and an entry of a dense batch to itself."""
 
+    def __init__(self, indices: Tensor, keys: int) -> None:
+        self.batch, self.queries, self.slots = indices.shape
+        self.is_bad = (indices >= keys).any(2)[:, None, :, None]
+        ordered = indices.long().sort(2).values
+        is_used = (ordered >= 0) & (ordered != F.pad(ordered, (1, 0), value=-1)[..., :-1])
+        self.mask = is_used.flatten(0, 1)[:, None, None]
+        # Unused slots read a row of zeros, which comes before the keys.
+        self.rows = (ordered + 1).where(is_used, 0).flatten(1)[:, None, :, None]
+        if not indices.is_cpu:  # Other devices cannot raise an error without being waited for.
+            self.rows = self.rows.clamp(0, keys)
 
-def spoilt(rows: Tensor, indices: Tensor, keys: int) -> Tensor:
-    """`rows`, with NaN for each query that has an index out of range."""
-    return rows.masked_fill((indices >= keys).any(2)[:, None, :, None], math.nan)
+    def apart(self, per_query: Tensor) -> Tensor:
+        """[batch, heads, queries, ...] as [batch * queries, heads, 1, ...]."""
+        return per_query.transpose(1, 2).flatten(0, 1)[:, :, None]
 
+    def together(self, apart: Tensor) -> Tensor:
+        return apart[:, :, 0].unflatten(0, (self.batch, self.queries)).transpose(1, 2)
 
-def _as_dense(query: Tensor, key: Tensor, value: Tensor, indices: Tensor, scale: Any) -> Args:
-    return query, key, value, chosen_keys(indices, key.shape[2]), False, scale
+    def result(self, apart: Tensor) -> Tensor:
+        return self.together(apart).masked_fill(self.is_bad, math.nan)
+
+    def _index(self, like: Tensor) -> Tensor:
+        return self.rows.expand(-1, like.shape[1], -1, like.shape[3])
+
+    def gather(self, per_key: Tensor) -> Tensor:
+        """Widened, so that a key's gradients are added up before they are rounded."""
+        chosen = F.pad(widen(per_key), (0, 0, 1, 0)).gather(2, self._index(per_key))
+        return chosen.unflatten(2, (self.queries, self.slots)).transpose(1, 2).flatten(0, 1)
+
+    def scatter(self, grads: Tensor, like: Tensor) -> Tensor:
+        rows = grads.unflatten(0, (self.batch, self.queries)).transpose(1, 2).flatten(2, 3)
+        zeros = rows.new_zeros(*like.shape[:2], like.shape[2] + 1, like.shape[3])
+        return zeros.scatter_add(2, self._index(like), rows)[:, :, 1:].to(like.dtype)
+
+    def arguments(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Args:
+        return self.apart(query), self.gather(key), self.gather(value), self.mask, False, scale
 
 
 def reference(
     query: Tensor, key: Tensor, value: Tensor, indices: Tensor, scale: float | None
 ) -> Tensor:
-    out = dense.reference(*_as_dense(query, key, value, indices, scale))
-    return spoilt(out, indices, key.shape[2])
+    own = _Gathered(indices, key.shape[2])
+    out = own.result(dense.reference(*own.arguments(query, key, value, scale)))
+    return out.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def _forward_reference(
     query: Tensor, key: Tensor, value: Tensor, indices: Tensor, scale: float | None
 ) -> Tensors:
-    out, *kept = dense.forward_reference(*_as_dense(query, key, value, indices, scale), *[None] * 4)
-    return spoilt(out, indices, key.shape[2]), *kept
+    own = _Gathered(indices, key.shape[2])
+    out, *kept = dense.forward_reference(*own.arguments(query, key, value, scale), *[None] * 4)
+    return own.result(out), *map(own.together, kept)
 
 
 def _backward_reference(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, indices: Tensor, scale: Any, *kept: Any
 ) -> Tensors:
-    inputs = _as_dense(query, key, value, indices, scale)
-    return dense.backward_reference(grad, *inputs, *kept, *[None] * 4)
+    own = _Gathered(indices, key.shape[2])
+    inputs = own.apart(grad), *own.arguments(query, key, value, scale)
+    dq, dk, dv = dense.backward_reference(*inputs, *[None] * 7)
+    return own.together(dq), own.scatter(dk, key), own.scatter(dv, value)
 
 
 def _backward(needs: Sequence[bool], grad: Tensor, *saved: Any) -> Args:
@@ -120,9 +148,9 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
 
 def _workload(make: Maker) -> Args:
     def stock(query: Tensor, key: Tensor, value: Tensor, indices: Tensor, *options: Any) -> Tensor:
-        mask = chosen_keys(indices, key.shape[2])
-        sdpa = torch.nn.functional.scaled_dot_product_attention
-        return sdpa(query, key, value, mask, enable_gqa=True)
+        mask = indices.new_zeros(*indices.shape[:2], key.shape[2] + 1, dtype=torch.bool)
+        mask = mask.scatter(2, indices.long().clamp_min(-1) + 1, True)[:, None, :, 1:]
+        return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
 
     keys = 8 * TOKENS
     indices = make_indices(make, 1, 1, TOKENS, keys)

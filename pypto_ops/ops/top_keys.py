@@ -72,7 +72,7 @@ def _fake(
         if bound is not None:
             check_index_dtype(bound, name)
             check_shape(bound, name, (batch, queries))
-    check(count >= 0, lambda: f"count must not be negative, got {count}")
+    check(0 <= count <= MOST_KEYS, lambda: f"count must be from 0 to {MOST_KEYS}, got {count}")
     return query.new_empty(batch, queries, count, dtype=torch.int32)
 
 

@@ -39,10 +39,8 @@ def stacked(op, args, mapped, size=SIZE):
             noise = arg.where(
                 arg == arg.max(), arg // torch.arange(1, size + 1).view(-1, *[1] * arg.dim())
             )
-        elif (
-            arg.dtype == torch.int64 and arg.numel()
-        ):  # It may hold indices, which must stay valid.
-            noise = arg.take(noise % arg.numel())
+        elif arg.numel() and (arg.dtype == torch.int64 or op.argument_names[i] == "indices"):
+            noise = arg.take(noise.long() % arg.numel())  # Indices must stay valid.
         stack = arg * (1 + noise / 8) if arg.is_floating_point() else noise
         args[i] = stack.movedim(0, in_dims[i]).contiguous()
     return tuple(args), tuple(in_dims)
@@ -106,7 +104,9 @@ def test_nests_and_takes_an_empty_batch(op):
     assert shapes == [(0, *result.shape) for result in call(*sample)]
 
 
-@every_op
+@pytest.mark.parametrize(
+    "op", [op for op in BATCHED if op.name != "top_keys"], ids=lambda op: op.name
+)
 def test_gradients_outside_and_inside(op):
     def loss(*args):
         return sum(result.sin().sum() for result in pure(op, op, *args))

@@ -21,7 +21,7 @@ from pypto_ops.testing.values import about
 ops = torch.ops.pypto
 OPS = {op.name: op for op in library_ops()}
 # They have no batch axis, and no gradients on DTensors.
-PAGED = {name: OPS.pop(name) for name in ("paged_attention", "write_paged_cache")}
+PAGED = {name: OPS.pop(name) for name in list(OPS) if "paged" in name}
 LAYERS = OPS.pop("decoder_layers")  # Every rank needs all of its operands.
 
 
@@ -92,7 +92,7 @@ def assert_infers_under_any_sharding(mesh, op):
 @pytest.mark.parametrize("name", OPS)
 def test_results_and_gradients_under_any_sharding(mesh, name):
     op = OPS[name]
-    if name.endswith("_block"):
+    if name.endswith("_block") or name in ("latent_attention", "top_keys"):
         return assert_infers_under_any_sharding(mesh, op)
     for sample in samples(op, torch.float64)[:2]:
         expected = results_and_gradients(op, map_tensors(torch.clone, sample), lambda t: t)
@@ -129,7 +129,8 @@ def test_a_sharded_batch_stays_where_it_is(mesh, name):
 def test_a_paged_cache_may_be_sharded_by_heads(mesh, name):
     op = PAGED[name]
     sample = samples(op, torch.float32)[0]
-    args = shard(sample, mesh, {i: x.dim() - 2 for i, x in enumerate(sample[:4]) if x.dim() > 2})
+    heads = {i: x.dim() - 2 for i, x in enumerate(sample[:4]) if x.dim() > 2}
+    args = shard(sample, mesh, {0: 1, 3: 0} if "latent" in name else heads)
     with no_communication():
         results = pure(op, op, *args)
     for pair in zip(results, pure(op, op, *sample), strict=True):

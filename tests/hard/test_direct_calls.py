@@ -21,14 +21,14 @@ every_op = pytest.mark.parametrize("op", DECLARED.values(), ids=lambda op: op.na
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
 # An element of a tensor, which no fake can see.
 BAD_NUMBER = re.compile(
-    r"^(lengths|block_table|slots)\[|^query_starts must rise|^offsets must (start|never|end)"
+    r"^(lengths|block_table|slots|indices)\[|^indices has|^query_starts must rise|^offsets must (start|never|end)"
     r"|^target must be from"
 )
 
 
 @cache
 def good_calls():
-    """Arguments that each op really receives while the first samples run forwards and backwards."""
+    """Arguments that each op really receives while the samples run forwards and backwards."""
     calls = {op: [] for op in DECLARED.values()}
 
     class Capture(TorchDispatchMode):
@@ -38,7 +38,7 @@ def good_calls():
             return function(*args, **kwargs or {})
 
     for op in library_ops():
-        for args in samples(op, torch.float32)[:3]:
+        for args in samples(op, torch.float32):
             with Capture():
                 if op.backward is None or op in TRAINED_AS:  # Its gradients do not reach it.
                     op(*copy_to(args, "cpu"))

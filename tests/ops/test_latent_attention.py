@@ -44,8 +44,9 @@ def test_indices_mean_their_mask(queries):
     mask = torch.zeros(2, queries, 3000, dtype=torch.bool).scatter(2, indices, True)[:, None]
     for out in ops.latent_attention(*args, indices=indices), ops.latent_attention(*args, mask):
         assert_computes([out], expanded, (*args, mask))
-    with pytest.raises(RuntimeError, match=r"indices\[0, 0, 0\] is 3000"):
-        ops.latent_attention(*args, indices=torch.full_like(indices, 3000))
+    indices[1, 0, 7] = 3000
+    with pytest.raises(RuntimeError, match=r"indices\[1, 0, 7\] is 3000"):
+        ops.latent_attention(*args, indices=indices)
 
 
 @pytest.mark.parametrize("queries", [1, 5])

@@ -67,6 +67,18 @@ def test_no_bit_depends_on_the_threads(with_threads):
     assert all(all(map(torch.equal, alone, with_threads(count, run))) for count in (2, 7))
 
 
+@pytest.mark.parametrize("spoilt", range(4), ids=["grad", "query", "key", "value"])
+def test_a_nan_stays_in_its_document(spoilt):
+    *tensors, _ = case(12, 12, 12, (2, 1))
+    places = torch.arange(12)
+    indices = places.where((places <= places[:, None]) & (places // 6 == places[:, None] // 6), -1)
+    clean = step(ops.sparse_attention, *tensors, indices.expand(2, -1, -1))
+    tensors[spoilt][:, :, 2] = math.nan
+    found = step(ops.sparse_attention, *tensors, indices.expand(2, -1, -1))
+    assert found[2].isnan().any()
+    torch.testing.assert_close([t[:, :, 6:] for t in found], [t[:, :, 6:] for t in clean])
+
+
 def test_the_work_is_linear_in_the_queries():
     tokens = 2**16
     x = torch.ones(1, 1, tokens, 4, requires_grad=True)
