@@ -1,12 +1,14 @@
 """What the attention kernels share: their products, masks and limits."""
 
+import functools
 import math
+from dataclasses import dataclass
 
 import pypto
 import torch
 
-from pypto_ops.kernels._common import FP32, aligned, cast_to, excess, pto_dtype, staged
-from pypto_ops.npu.graphs import once_per_device
+from pypto_ops.kernels._common import FP32, aligned, cast_to, excess, pto_dtype, staged, tanh
+from pypto_ops.npu.graphs import Table, once_per_device
 from pypto_ops.npu.records import Unsupported
 
 # fp32 elements in a vector tile.
@@ -15,7 +17,7 @@ TILE_ELEMENTS = 16384
 LOAD_BYTES, LONG_LOAD_BYTES, FEW_ROWS = 128 << 10, 384 << 10, 16
 
 MAX_HEAD_SIZE = 1024
-# The largest block of scores that `hide_future` takes.
+# The largest block of scores that a `Band` masks.
 CAUSAL_ROWS, CAUSAL_KEYS = 256, 512
 
 # A finite floor under the top score gives a row that sees nothing weights of 0, not NaN.
@@ -51,14 +53,30 @@ def unexpanded(mask: torch.Tensor, keys: int) -> torch.Tensor:
     return mask.expand(-1, -1, -1, keys)
 
 
-@once_per_device
-def causal_triangle(device: torch.device) -> torch.Tensor:
-    """Every block's causal mask is a window of this one.
+@functools.cache
+def _triangle(repeats: int) -> Table:
+    @once_per_device
+    def make(device: torch.device) -> torch.Tensor:
+        places = torch.arange(CAUSAL_ROWS, device=device)[:, None] // repeats
+        return torch.arange(2 * CAUSAL_KEYS + CAUSAL_ROWS, device=device) <= places + CAUSAL_KEYS
+
+    return make
+
+
+def causal_triangle(device: torch.device, repeats: int = 1) -> torch.Tensor:
+    """Every block's causal mask is a part of this one, if each query has ``repeats`` rows.
 
     PyPTO's own `tril` is unknown to its cost model, so the kernels could not be tuned with it.
     """
-    shape = CAUSAL_ROWS, 2 * CAUSAL_KEYS + CAUSAL_ROWS
-    return torch.ones(shape, dtype=torch.bool, device=device).tril(CAUSAL_KEYS)
+    return _triangle(repeats)(device)
+
+
+def sink_rows(
+    sinks: torch.Tensor | None, query: torch.Tensor, sets: int, repeats: int
+) -> torch.Tensor:
+    """[sets, repeats, heads of a set] in fp32, so that a block of rows loads them as a column."""
+    rows = query.new_empty(sets, repeats, query.shape[1] // sets, dtype=torch.float32)
+    return rows if sinks is None else rows.copy_(sinks.reshape(sets, 1, -1))
 
 
 def capacity_of(cache: torch.Tensor) -> int | None:
@@ -137,10 +155,31 @@ def product(
     return pypto.matmul(left, right, dtype, a_trans=left_transposed, b_trans=transposed)
 
 
+def tile_elements(softcap: float | None) -> int:
+    """A cap's tanh keeps several tiles on chip."""
+    return TILE_ELEMENTS if softcap is None else TILE_ELEMENTS // 2
+
+
+def capped(scores: pypto.Tensor, softcap: float | None) -> pypto.Tensor:
+    return scores if softcap is None else tanh(scores / softcap) * softcap
+
+
 def masked(scores: pypto.Tensor, mask: pypto.Tensor) -> pypto.Tensor:
     if mask.dtype == pypto.DT_BOOL:
         return pypto.where(mask, scores, pypto.Element(FP32, -math.inf))
     return scores + cast_to(mask, FP32)
+
+
+def _not_after(
+    triangle: pypto.Tensor,
+    query: pypto.SymInt,
+    key: pypto.SymbolicScalar,
+    shape: list[int],
+    valid: list[pypto.SymInt],
+) -> pypto.Tensor:
+    """`causal_triangle` for a block whose first query and key are at these positions."""
+    column = excess(key + CAUSAL_KEYS, query) - excess(key, query + CAUSAL_ROWS)
+    return window(triangle, [0, column], shape, valid)
 
 
 def hide_future(
@@ -151,8 +190,57 @@ def hide_future(
     valid: list[pypto.SymInt],
 ) -> pypto.Tensor:
     """Applies `causal_triangle` to a block whose first query and key are at these positions."""
-    corner = [0, excess(key + CAUSAL_KEYS, query)]
-    return masked(scores, window(triangle, corner, scores.shape, valid))
+    return masked(scores, _not_after(triangle, query, key, scores.shape, valid))
+
+
+@dataclass(frozen=True)
+class Band:
+    """Query i sees the keys up to i + lead - lag, or only the last ``window`` of those.
+
+    The shift is in two parts so that no number is negative: see `excess`.
+    """
+
+    triangle: pypto.Tensor
+    lead: pypto.SymInt
+    lag: pypto.SymInt
+    window: pypto.SymbolicScalar | None
+
+    def begin(self, query: pypto.SymInt) -> pypto.SymInt:
+        """The first key that a query sees."""
+        if self.window is None:
+            return 0
+        return excess(query + self.lead + 1, self.lag + self.window)
+
+    def reach(self, queries: pypto.SymInt) -> pypto.SymbolicScalar:
+        """Where the keys that the first so many queries see end."""
+        return excess(queries + self.lead, self.lag)
+
+    def first_query(self, key: pypto.SymInt) -> pypto.SymbolicScalar:
+        """The first that sees a key."""
+        return excess(key + self.lag, self.lead)
+
+    def hide_future(
+        self,
+        scores: pypto.Tensor,
+        query: pypto.SymInt,
+        key: pypto.SymInt,
+        valid: list[pypto.SymInt],
+    ) -> pypto.Tensor:
+        return hide_future(scores, self.triangle, query + self.lead, key + self.lag, valid)
+
+    def hide_past(
+        self,
+        scores: pypto.Tensor,
+        query: pypto.SymInt,
+        key: pypto.SymInt,
+        valid: list[pypto.SymInt],
+    ) -> pypto.Tensor:
+        """Hides the keys that the window has left behind."""
+        if self.window is None:
+            return scores
+        places = query + self.lead, key + self.lag + self.window
+        is_past = _not_after(self.triangle, *places, scores.shape, valid)
+        return pypto.where(is_past, pypto.Element(FP32, -math.inf), scores)
 
 
 def shares(parts: pypto.Tensor, total: pypto.Tensor) -> pypto.Tensor:

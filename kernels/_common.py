@@ -293,3 +293,11 @@ def sigmoid_divisor(x: pypto.Tensor) -> pypto.Tensor:
 
 def silu(x: pypto.Tensor) -> pypto.Tensor:
     return x / sigmoid_divisor(x)
+
+
+def tanh(x: pypto.Tensor) -> pypto.Tensor:
+    """PyPTO has none. csrc/cpu/linear_cross_entropy.cpp has the same two forms."""
+    square = x * x
+    near = ((square + 105.0) * square + 945.0) * x / ((square * 15.0 + 420.0) * square + 945.0)
+    growth = pypto.exp(pypto.minimum(x, 20.0) * 2.0)
+    return pypto.where(pypto.ge(square, 0.5625), (growth - 1.0) / (growth + 1.0), near)

@@ -11,7 +11,7 @@ A sequence with more spans than slots takes the two halves of the slots in turn.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import pypto
@@ -20,6 +20,7 @@ import torch
 from pypto_ops.kernels._attention import (
     FLOOR,
     TILE_ELEMENTS,
+    capped,
     check_scale,
     exceeds,
     is_ragged,
@@ -33,6 +34,7 @@ from pypto_ops.kernels._common import (
     barrier,
     cast_to,
     check_size,
+    excess,
     largest_divisor,
     own_task,
     staged,
@@ -75,12 +77,21 @@ class HeadSpec:
     scale: float
     fill_a_tile: bool  # Whether one sequence's queries do.
     together: int = 1  # The sets of `rows` queries in a loop step. They belong to one token.
+    softcap: float | None = None
 
     @classmethod
-    def of(cls, query: torch.Tensor, key_heads: int, value_size: int, scale: float) -> "HeadSpec":
+    def of(
+        cls,
+        query: torch.Tensor,
+        key_heads: int,
+        value_size: int,
+        scale: float,
+        softcap: float | None = None,
+    ) -> "HeadSpec":
         count, size = query.shape[1], query.shape[-1]
         fill_a_tile = count >= MOST_ROWS and not is_ragged(size)
-        return cls(query.dtype, count // key_heads, size, value_size, scale, fill_a_tile)
+        group = count // key_heads
+        return cls(query.dtype, group, size, value_size, scale, fill_a_tile, softcap=softcap)
 
     def __post_init__(self) -> None:
         check_scale(self.scale)
@@ -126,6 +137,13 @@ def scratch(
     return by_query, by_query.view(-1, heads.partial_width)
 
 
+def sink_column(sinks: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor:
+    """For `Decoder.sinks`, with no cast if they have the query's dtype. None gives a stand-in."""
+    if sinks is None:
+        return query.new_empty(1, 1)
+    return (sinks if sinks.dtype == query.dtype else sinks.float()).contiguous().view(-1, 1)
+
+
 @dataclass
 class Decoder(ABC):
     """Queries and results have a row for each head of each sequence.
@@ -139,10 +157,22 @@ class Decoder(ABC):
     by_query: pypto.Tensor
     by_span: pypto.Tensor
     out: pypto.Tensor
+    # A query sees only so many of its last keys.
+    window: pypto.SymbolicScalar | None = field(default=None, kw_only=True)
+    # A row for each of a token's queries, from `sink_column`.
+    sinks: pypto.Tensor | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def length(self, row: pypto.SymInt) -> pypto.SymbolicScalar:
-        """How many keys a query sees."""
+        """Where the keys that a query sees end."""
+
+    def begin(self, row: pypto.SymInt) -> pypto.SymInt:
+        """The first key that a query sees."""
+        return 0 if self.window is None else excess(self.length(row), self.window)
+
+    def covered(self, row: pypto.SymInt) -> pypto.SymbolicScalar:
+        """How many keys a query's spans must have room for."""
+        return self.length(row) if self.window is None else self.length(row) - self.begin(row)
 
     @abstractmethod
     def read(
@@ -153,7 +183,12 @@ class Decoder(ABC):
     def extent(self, row: pypto.SymInt, span: pypto.SymInt, split: Split) -> list[pypto.SymInt]:
         """A span's first key, and how many it has."""
         start = span * split.keys
-        return [start, (self.length(row) - start).min(split.keys)]
+        keys = (self.covered(row) - start).min(split.keys)
+        if self.window is None:
+            return [start, keys]
+        origin = self.length(row) - self.covered(row)
+        unseen = excess(self.begin(row), origin + start)
+        return [origin + start + unseen, keys - unseen]
 
     def hide(
         self, scores: pypto.Tensor, row: pypto.SymInt, start: pypto.SymInt, keys: pypto.SymInt
@@ -162,7 +197,7 @@ class Decoder(ABC):
 
     def spans(self, row: pypto.SymInt, which: int) -> pypto.SymbolicScalar:
         """A query's spans in one split, or 0 if it takes another."""
-        split, length = self.splits[which], self.length(row)
+        split, length = self.splits[which], self.covered(row)
         shorter = self.splits[which - 1].reach if which else 0
         is_taken = exceeds(length, shorter) * (1 - exceeds(length, split.reach))
         return is_taken * ((length + split.keys - 1) // split.keys)
@@ -187,6 +222,15 @@ class Decoder(ABC):
         ):
             pypto.assemble(part, [row, slot * heads.partial_width + column], self.by_query)
 
+    def _with_sinks(
+        self, row: pypto.SymInt, top: pypto.Tensor, total: pypto.Tensor
+    ) -> pypto.Tensor:
+        """The total of the queries from ``row`` on. If it overflows, their keys rightly weigh 0."""
+        if self.sinks is None:
+            return total
+        sinks = window(self.sinks, [row % self.sinks.shape[0], 0], top.shape, top.shape)
+        return total + pypto.exp(cast_to(sinks, FP32) - top)
+
     def attend(self, row: pypto.SymInt, span: pypto.SymInt, split: Split, read: Reader) -> None:
         for offset in self.heads.step_rows:
             self._attend(row + offset, span, split, read)
@@ -195,16 +239,17 @@ class Decoder(ABC):
         heads, width = self.heads, aligned(split.keys, itemsize=1)
         start, keys = self.extent(row, span, split)
         # Each product is one task, since the scheduler takes longer over a task than a core does.
-        pypto.set_pass_options(cube_l1_reuse_setting={-1: 16}, vec_nbuffer_setting={-1: 8})
+        tiles = 8 if heads.softcap is None else 4
+        pypto.set_pass_options(cube_l1_reuse_setting={-1: 16}, vec_nbuffer_setting={-1: tiles})
         key, value = read(row, start, keys, split.keys)
         scores = self._scores(row, key, keys)
         pypto.set_vec_tile_shapes(min(heads.rows, TILE_ELEMENTS // 2 // width), width)
-        scores = self.hide(scores * heads.scale, row, start, keys)
+        scores = self.hide(capped(scores * heads.scale, heads.softcap), row, start, keys)
         top = pypto.maximum(pypto.amax(scores, -1, keepdim=True), FLOOR)
         weights = pypto.exp(scores - top)
         total = pypto.sum(weights, -1, keepdim=True)
         if split.spans == 1:  # Dividing early lets the cube write the result.
-            weights = cast_to(shares(weights, total), value.dtype)
+            weights = cast_to(shares(weights, self._with_sinks(row, top, total)), value.dtype)
             pypto.assemble(product(weights, value, value.dtype), [row, 0], self.out)
             return
         sums = product(cast_to(weights, value.dtype), value, FP32)
@@ -230,7 +275,8 @@ class Decoder(ABC):
     def _finish(self, row: pypto.SymInt, spans: pypto.SymbolicScalar) -> None:
         is_folded = exceeds(spans, MOST_SPANS)
         slots = is_folded * ((spans + _FOLD - 1) // _FOLD) + (1 - is_folded) * spans
-        sums, _, total = self._merged(row, is_folded * MOST_SPANS, slots)
+        sums, top, total = self._merged(row, is_folded * MOST_SPANS, slots)
+        total = self._with_sinks(row, top, total)
         pypto.assemble(cast_to(shares(sums, total), self.out.dtype), [row, 0], self.out)
 
     def _attend_and_fold(

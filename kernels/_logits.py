@@ -31,6 +31,7 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     staged,
     steps_within_workspace,
+    tanh,
 )
 from pypto_ops.kernels._experts import tiled_matmul
 from pypto_ops.npu.limits import TASK_OPERATIONS
@@ -274,7 +275,7 @@ class Sweep:
             logits = logits * words["scale"]
         if self.softcap is None:
             return logits, None
-        share = _tanh(logits / self.softcap)
+        share = tanh(logits / self.softcap)
         return share * self.softcap, share * share * -1.0 + 1.0
 
     def added_up(
@@ -318,11 +319,3 @@ def distances(along: pypto.Tensor, down: pypto.Tensor, like: pypto.Tensor) -> py
 def finite(logs: pypto.Tensor) -> pypto.Tensor:
     """A word whose probability is 0 adds nothing to the entropy."""
     return pypto.maximum(logs, LEAST_LOG)
-
-
-def _tanh(x: pypto.Tensor) -> pypto.Tensor:
-    """PyPTO has none. csrc/cpu/linear_cross_entropy.cpp has the same two forms."""
-    square = x * x
-    near = ((square + 105.0) * square + 945.0) * x / ((square * 15.0 + 420.0) * square + 945.0)
-    growth = pypto.exp(pypto.minimum(x, 20.0) * 2.0)
-    return pypto.where(pypto.ge(square, 0.5625), (growth - 1.0) / (growth + 1.0), near)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pypto
 
 from pypto_ops.kernels._attention import FLOOR, TILE_ELEMENTS, product, shares, window
-from pypto_ops.kernels._common import FP32, aligned, cast_to, staged
+from pypto_ops.kernels._common import FP32, aligned, cast_to, power_of_two_within, staged
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class PrefillBlock:
     rows: int
     keys: int
     tiles_per_task: int
+    tile_elements: int = TILE_ELEMENTS
 
     def passed_bytes(self, size: int, value_size: int, itemsize: int) -> int:
         """What a step passes between its tasks: operands, scores, weights, and sums."""
@@ -41,6 +42,7 @@ class Rows(ABC):
     ) -> None:
         self.block, self.query, self.out = block, query, out
         self.rows = rows_left.min(block.rows)
+        self.widest = max(block.keys, out.size)  # Of the matrices that vector cores work on.
         self.queries = pypto.tensor([block.rows, aligned(query.size)], query.matrix.dtype)
         self.top = pypto.tensor([block.rows, 1], FP32)
         self.total = pypto.tensor([block.rows, 1], FP32)
@@ -63,6 +65,21 @@ class Rows(ABC):
     ) -> pypto.Tensor:
         """Scales and masks."""
 
+    def hide_past(
+        self, scores: pypto.Tensor, start: pypto.SymInt, keys: pypto.SymInt
+    ) -> pypto.Tensor:
+        """A mask that only the first step needs."""
+        return scores
+
+    def sinks(self) -> pypto.Tensor | None:
+        """A column with each row's sink, if there are any."""
+        return None
+
+    def extent(self, step: pypto.SymInt, count: pypto.SymbolicScalar) -> list[pypto.SymInt]:
+        """Which of ``count`` keys a step begins with, and how many it takes."""
+        start = step * self.block.keys
+        return [start, (count - start).min(self.block.keys)]
+
     def keep(self, top: pypto.Tensor, total: pypto.Tensor) -> None:  # noqa: B027
         """A subclass may store the rows' final top and total here."""
 
@@ -71,8 +88,8 @@ class Rows(ABC):
 
         Scores and sums get one height. Under `combine_axis`, PyPTO misplaces part of a column.
         """
-        widest = aligned(max(self.block.keys, self.out.size), itemsize=1)
-        rows = min(self.block.rows, 8 * (TILE_ELEMENTS // widest // 8))
+        widest = aligned(self.widest, itemsize=1)
+        rows = min(self.block.rows, power_of_two_within(self.block.tile_elements // widest))
         pypto.set_vec_tile_shapes(rows, aligned(matrix.shape[1], itemsize=1))
 
     def _carried(self, state: pypto.Tensor, columns: int = 1) -> pypto.Tensor:
@@ -93,12 +110,12 @@ class Rows(ABC):
         self.queries[:] = staged(queries)
         return self.queries
 
-    def attend(self, reach: pypto.SymbolicScalar) -> None:
-        """Take in the first ``reach`` keys, a block at a step."""
+    def attend(self, count: pypto.SymbolicScalar, first: pypto.SymInt = 0) -> None:
+        """Take in ``count`` keys from ``first`` on, a block at a step."""
         size = self.block.keys
-        for step in pypto.loop((reach + size - 1) // size):
-            start = step * size
-            keys = (reach - start).min(size)
+        for step in pypto.loop((count + size - 1) // size):
+            offset, keys = self.extent(step, count)
+            start = first + offset
             if pypto.cond(pypto.is_loop_begin(step)):
                 if pypto.cond(pypto.is_loop_end(step)):
                     self._lone_step(start, keys)
@@ -108,6 +125,12 @@ class Rows(ABC):
                 self._step(start, keys, is_first=False, is_last=True)
             else:
                 self._step(start, keys, is_first=False, is_last=False)
+
+    def attend_at_once(self, count: pypto.SymbolicScalar, first: pypto.SymInt) -> None:
+        """`attend` for at most a block of keys. With one body, it needs far less workspace."""
+        self.widest = self.block.keys
+        for _ in pypto.loop(count.min(1)):
+            self._lone_step(first, count)
 
     def _lone_step(self, start: pypto.SymInt, keys: pypto.SymInt) -> None:
         """Staging would cost it more than half as much again, with no other step to share that."""
@@ -129,10 +152,17 @@ class Rows(ABC):
         scores = product(self._read_queries(is_first, in_place), key, FP32, transposed=True)
         self.tile_for(scores)
         scores = self.adjust(scores, start, keys, is_last)
+        if is_first:
+            scores = self.hide_past(scores, start, keys)
         old_top = FLOOR if is_first else self._carried(self.top)
         top = pypto.maximum(pypto.amax(scores, -1, keepdim=True), old_top)
+        sinks = self.sinks() if is_first else None
+        if sinks is not None:
+            top = pypto.maximum(top, sinks)
         weights = pypto.exp(scores - top)
         total = pypto.sum(weights, -1, keepdim=True)
+        if sinks is not None:
+            total = total + pypto.exp(sinks - top)
         if is_first and is_last:  # Dividing early lets the cube write the result.
             self.keep(top, total)
             weights = cast_to(shares(weights, total), values.dtype)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import pypto
 import torch
 
-from pypto_ops.kernels._attention import mask_type, masked, unexpanded, window
-from pypto_ops.kernels._common import check_size
+from pypto_ops.kernels._attention import Band, mask_type, masked, unexpanded, window
+from pypto_ops.kernels._common import check_size, excess
+from pypto_ops.ops._attention_reference import Scoring
 from pypto_ops.ops._offsets import read_offsets, send_table
 
 
@@ -19,13 +20,16 @@ class Variant:
     group: int
     size: int
     value_size: int
-    is_causal: bool
+    is_causal: bool  # Only without a window. With one, `band_argument` tells.
     mask_dtype: torch.dtype | None
     mask_has_rows: bool
+    has_window: bool
+    has_sinks: bool
+    softcap: float | None
 
     @classmethod
     def of(
-        cls, query: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, is_causal: bool
+        cls, query: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, how: Scoring
     ) -> "Variant":
         """``mask`` is from `compact_mask`."""
         return cls(
@@ -34,10 +38,17 @@ class Variant:
             group=query.shape[1] // value.shape[1],
             size=query.shape[3],
             value_size=value.shape[3],
-            is_causal=is_causal,
+            is_causal=how.is_causal and how.window is None,
             mask_dtype=None if mask is None else mask.dtype,
             mask_has_rows=mask is not None and mask.shape[2] > 1,
+            has_window=how.window is not None,
+            has_sinks=how.sinks is not None,
+            softcap=how.softcap,
         )
+
+    @property
+    def hides_future(self) -> bool:
+        return self.is_causal or self.has_window
 
     @property
     def mask_type(self) -> pypto.DataType:
@@ -57,6 +68,12 @@ def mask_arguments(mask: torch.Tensor | None, rows: torch.Tensor) -> list[torch.
     if mask is None:
         mask = rows.view(-1)[:1].view(1, 1, 1, 1)  # Never read.
     return [mask.flatten(0, -2), mask]
+
+
+def band_argument(how: Scoring, query: torch.Tensor, keys: int) -> torch.Tensor:
+    """Its sizes are the window, and 1 if the queries are the first keys or 2 if the last."""
+    window = min(how.window or 1, max(query.shape[2], keys))
+    return query.new_empty(window, 2 - how.is_causal, dtype=torch.bool)
 
 
 def by_token(tensor: torch.Tensor) -> torch.Tensor:
@@ -95,6 +112,8 @@ class Batch:
     keys: pypto.SymbolicScalar
     mask: pypto.Tensor
     mask_shape: list[pypto.SymbolicScalar]
+    triangle: pypto.Tensor
+    band_shape: list[pypto.SymbolicScalar]
 
     def whole(self, entry: pypto.SymInt) -> SequenceBounds:
         return SequenceBounds(entry, 0, self.queries, self.keys)
@@ -115,6 +134,39 @@ class Batch:
         """A query's corner in [batch, heads, queries] as one column."""
         plane = sequence.entry * self.variant.heads + head
         return [plane * self.queries + sequence.begin + row, 0]
+
+    @property
+    def band(self) -> Band:
+        """For a variant that `hides_future`."""
+        if not self.variant.has_window:
+            return Band(self.triangle, 0, 0, None)
+        size, are_last = self.band_shape[0], self.band_shape[1] - 1
+        return Band(self.triangle, are_last * self.keys, are_last * self.queries, size)
+
+    def seen(
+        self, sequence: SequenceBounds, row: pypto.SymInt, rows: int
+    ) -> tuple[pypto.SymInt, pypto.SymbolicScalar]:
+        """The first key that a block of queries sees, and how many. A blind block is given one."""
+        if not self.variant.has_window:
+            return 0, sequence.keys.min(row + rows) if self.variant.is_causal else sequence.keys
+        reach, begin = self.band.reach(row + rows), self.band.begin(row)
+        last = excess(reach - excess(reach, sequence.keys), 1)
+        count = excess(last, begin) + 1
+        return last + 1 - count, count
+
+    def extent(
+        self, step: pypto.SymInt, count: pypto.SymbolicScalar, most: int
+    ) -> list[pypto.SymInt]:
+        """As `Rows.extent`, in steps of at most ``most`` keys.
+
+        A window's keys are shared evenly. Each step then has at least half a block, so that one
+        diagonal of the band lies in the first step, and the other in the last.
+        """
+        if not self.variant.has_window:
+            return [step * most, (count - step * most).min(most)]
+        steps = (count + most - 1) // most
+        start, end = (each * count // steps for each in (step, step + 1))
+        return [start, end - start]
 
     def hide(
         self,

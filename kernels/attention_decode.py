@@ -36,7 +36,7 @@ from pypto_ops.kernels._common import (
     staged,
     steps_within_workspace,
 )
-from pypto_ops.kernels._decoding import MOST_SPANS, Decoder, HeadSpec, Split, scratch
+from pypto_ops.kernels._decoding import MOST_SPANS, Decoder, HeadSpec, Split, scratch, sink_column
 from pypto_ops.npu.launch import Kernel, launch
 
 # Three spans of eight key heads fill the 24 cube cores.
@@ -57,11 +57,12 @@ class Slices(Decoder):
         return self.keys
 
     def extent(self, row: pypto.SymInt, span: pypto.SymInt, split: Split) -> list[pypto.SymInt]:
+        begin, keys = self.begin(row), self.covered(row)
         if split.spans == 1:
-            return [0, self.length(row)]
-        missing = split.keys - 1 - (self.length(row) - 1) % split.keys
+            return [begin, keys]
+        missing = split.keys - 1 - (keys - 1) % split.keys
         start = span * split.keys
-        return [excess(start, missing), (start + split.keys - missing).min(split.keys)]
+        return [begin + excess(start, missing), (start + split.keys - missing).min(split.keys)]
 
     def _first_key(self, rows: pypto.Tensor, row: pypto.SymInt) -> pypto.SymInt:
         head, heads = row // self.heads.group, self.query.shape[0] // self.heads.group
@@ -87,7 +88,7 @@ class Slices(Decoder):
     def _passes_the_end(self, row: pypto.SymInt, split: Split) -> pypto.SymbolicScalar:
         row = row + self.heads.step_rows[-1]
         key, value = (rows.shape[0] - self._first_key(rows, row) for rows in (self.key, self.value))
-        return 1 - exceeds(key.min(value) + self.spare, split.keys - 1)
+        return 1 - exceeds(key.min(value) + self.spare, self.begin(row) + split.keys - 1)
 
     def spans(self, row: pypto.SymInt, which: int) -> pypto.SymbolicScalar:
         """Those that are read in place."""
@@ -98,7 +99,7 @@ class Slices(Decoder):
         super().attend_all(row)
         lone = [split for split in self.splits if split.spans == 1]
         in_place = sum(self.spans(row, which) for which in range(len(lone)))
-        for _ in pypto.loop(1 - exceeds(self.length(row), lone[-1].keys) - in_place):
+        for _ in pypto.loop(1 - exceeds(self.covered(row), lone[-1].keys) - in_place):
             self.attend(row, 0, lone[-1], self._read_staged)
 
     def hide(
@@ -133,7 +134,12 @@ def steps_in_flight(heads: HeadSpec) -> int:
 
 
 @functools.cache
-def _kernel(heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: bool) -> Kernel:
+def _kernel(
+    heads: HeadSpec,
+    mask_dtype: torch.dtype | None,
+    mask_has_heads: bool,
+    sinks_dtype: torch.dtype | None,
+) -> Kernel:
     dtype, dynamic, splits = pto_dtype(heads.dtype), pypto.DYNAMIC, splits_for(heads)
     size, value_size = heads.size, heads.value_size
 
@@ -145,6 +151,7 @@ def _kernel(heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: boo
         mask: pypto.Tensor([dynamic, dynamic], mask_type(mask_dtype or heads.dtype)),
         sizes: pypto.Tensor([dynamic, dynamic], dtype),  # [batch, keys], and never read.
         room: pypto.Tensor([dynamic], dtype),  # From `room_after`, and never read.
+        sinks: pypto.Tensor([dynamic, 1], pto_dtype(sinks_dtype or heads.dtype)),
         by_query: pypto.Tensor([dynamic, dynamic], FP32),
         by_span: pypto.Tensor([dynamic, heads.partial_width], FP32),
         out: pypto.Tensor([dynamic, value_size], dtype),
@@ -152,7 +159,8 @@ def _kernel(heads: HeadSpec, mask_dtype: torch.dtype | None, mask_has_heads: boo
         no_combine_axis()
         seen = mask if mask_dtype is not None else None
         slices = key, value, sizes.shape[1], seen, mask_has_heads, sizes.shape[0]
-        Slices(heads, splits, query, by_query, by_span, out, *slices, room.shape[0] - 1).run()
+        fields = heads, splits, query, by_query, by_span, out, *slices, room.shape[0] - 1
+        Slices(*fields, sinks=sinks if sinks_dtype is not None else None).run()
 
     return attention_decode_kernel
 
@@ -171,21 +179,24 @@ def decode(
     key: torch.Tensor,
     value: torch.Tensor,
     mask: torch.Tensor | None,
-    keys: int,
+    seen: slice,
     scale: float,
+    sinks: torch.Tensor | None,
+    softcap: float | None,
 ) -> torch.Tensor:
-    """Attends to the first ``keys`` keys."""
-    batch, count, _, _ = query.shape
-    heads = HeadSpec.of(query, key.shape[1], value.shape[3], scale)
-    rows, caches = as_rows(query), [cache_rows(cache[:, :, :keys]) for cache in (key, value)]
+    """Attends to the keys in ``seen``."""
+    (batch, count, _, _), keys = query.shape, seen.stop - seen.start
+    heads = HeadSpec.of(query, key.shape[1], value.shape[3], scale, softcap)
+    rows, caches = as_rows(query), [cache_rows(cache[:, :, seen]) for cache in (key, value)]
     check_size(*caches)
     partials = scratch(rows, heads, splits_for(heads), keys)
-    sizes = caches[0].as_strided((batch, keys), (keys, 1))
+    sizes, column = caches[0].as_strided((batch, keys), (keys, 1)), sink_column(sinks, query)
+    sinks_dtype = None if sinks is None else column.dtype
     if mask is None:
-        kernel, seen = _kernel(heads, None, False), sizes
+        kernel, mask = _kernel(heads, None, False, sinks_dtype), sizes
     else:
-        mask = unexpanded(mask, keys)
-        kernel, seen = _kernel(heads, mask.dtype, mask.shape[1] > 1), as_rows(mask)
+        mask = unexpanded(mask, seen.stop)[..., seen]
+        kernel, mask = _kernel(heads, mask.dtype, mask.shape[1] > 1, sinks_dtype), as_rows(mask)
     out = query.new_empty(batch * count, heads.value_size)
-    launch(kernel, rows, *caches, seen, sizes, room_after(caches), *partials, out)
+    launch(kernel, rows, *caches, mask, sizes, room_after(caches), column, *partials, out)
     return out.view(batch, 1, count, -1).transpose(1, 2)
