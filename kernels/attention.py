@@ -227,8 +227,6 @@ def attention(
     sinks: torch.Tensor | None = None,
     softcap: float | None = None,
 ) -> torch.Tensor:
-    if window is not None or sinks is not None or softcap is not None:
-        raise Unsupported("the kernel has no window, sinks or soft cap")
     if query.shape[2] == 1 and offsets is None:
         keys = _keys_in_use(query, key, value, is_causal)
         seen = slice(max(keys - (window or keys), 0), keys)

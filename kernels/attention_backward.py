@@ -426,7 +426,7 @@ def _kernel(variant: Variant, scale: float) -> Kernel:
     is_wide = max(size, value_size) > 256
     tiles, products = TILES_PER_TASK, 1 if is_wide else PRODUCT_TILES_PER_TASK
     # A row's bytes for each score and each element of a head, fitted to what PyPTO asks for.
-    score_bytes = 8 + 3 * variant.dtype.itemsize
+    score_bytes = 8 + 3 * variant.dtype.itemsize + 8 * (variant.softcap is not None)
     element_bytes = 48 + 12 * variant.dtype.itemsize + 16 * (is_wide + is_ragged(size, value_size))
     step_bytes = ROWS * (score_bytes * KEYS + element_bytes * aligned(max(size, value_size)))
 

@@ -45,7 +45,6 @@ from pypto_ops.kernels._decoding import (
 )
 from pypto_ops.kernels._prefill import Heads, PrefillBlock, Rows
 from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._attention_reference import scale_or_default
 
 SPLITS = (Split(512, 1), Split(1024, MOST_FOLDED_SPANS))
@@ -435,8 +434,6 @@ def paged_attention(
     sinks: torch.Tensor | None = None,
     softcap: float | None = None,
 ) -> torch.Tensor:
-    if window is not None or sinks is not None or softcap is not None:
-        raise Unsupported("the kernel has no window, sinks or soft cap")
     tokens, count, size = query.shape
     _, block_size, key_heads, value_size = value_cache.shape
     check_head_limits(query.dtype, block_table.numel(), size, value_size)

@@ -168,10 +168,10 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield *inputs(1, queries, 3, 5, 7), make(4, queries, 3), False, 0.3
     yield *inputs(1, 3, 4), make(3, 4, dtype=torch.bool), True
     sinks = make(4, dtype=torch.float32)
-    yield make.falls_back(*inputs(1, queries, keys), None, False, None, None, 20, sinks, 1.5)
-    yield make.falls_back(*inputs(2, 1, keys), None, False, None, None, 4, make(4), 1.5)
+    yield *inputs(1, queries, keys), None, False, None, None, 20, sinks, 1.5
+    yield *inputs(2, 1, keys), None, False, None, None, 4, make(4), 1.5
     packed = None, True, None, sample_offsets(make, keys)
-    yield make.falls_back(*inputs(2, keys, keys), *packed, 7, sinks, 1.5)
+    yield *inputs(2, keys, keys), *packed, 7, sinks, 1.5
     yield make.falls_back(*inputs(1, 2, 0))
     yield inputs(1, 0, 2)
     if make.long:
@@ -269,6 +269,7 @@ _attention_backward = define_op(
 _attention_sinks_backward = define_op(
     f"pypto::_attention_sinks_backward({_BACKWARD}) -> (Tensor, Tensor, Tensor, Tensor)",
     reference=sinks_backward_reference,
+    npu=host_wrapper("attention_backward", "attention_sinks_backward"),
     fake=_sinks_backward_fake,
     axes=f"{_BACKWARD_AXES}, h",
     flops=_backward_flops,

@@ -203,8 +203,8 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(sum(counts) + 1, 4, 16), *make_sequences(make, lengths, 16, 2, 16), starts
     scoring = None, 9, make(4, dtype=torch.float32), 1.5
     paged = make_sequences(make, lengths, 16, 2, 16)
-    yield make.falls_back(make(3, 4, 16), *paged, None, *scoring)
-    yield make.falls_back(make(sum(counts), 4, 16), *paged, starts, *scoring)
+    yield make(3, 4, 16), *paged, None, *scoring
+    yield make(sum(counts), 4, 16), *paged, starts, *scoring
     *caches, table, used = make_sequences(make, [3], 4, 2, 16)
     yield make.falls_back(make(1, 4, 16), *caches, table[:, :0], used * 0)
     yield make(1, 0, 16), *caches, table, used
