@@ -51,7 +51,7 @@ class LayerSize(NamedTuple):
         return all(own <= most for own, most in zip(self, limit, strict=True))
 
 
-def _holds(claim: Any) -> bool:
+def holds(claim: Any) -> bool:
     """A size that varies in a traced graph gets no guard, so a limit must hold for any value."""
     if not (torch.compiler.is_compiling() or isinstance(claim, torch.SymBool)):
         return bool(claim)
@@ -69,7 +69,7 @@ def why_off_on_npu(op: str, size: int, dtype: torch.dtype, trains: bool) -> str 
     is_fp32, wins = dtype == torch.float32, npu_wins.OPS
     ranges = wins.get((op, trains, is_fp32), wins.get((op, trains, not is_fp32), ()))
     for least, most in ranges:
-        if (least is None or _holds(size >= least)) and (most is None or _holds(size <= most)):
+        if (least is None or holds(size >= least)) and (most is None or holds(size <= most)):
             return None
     return NOT_AT_THIS_SIZE if ranges else NEVER
 
@@ -85,7 +85,7 @@ def uses(op: str, x: Tensor, is_named: bool, size: int | None = None) -> bool:
 def uses_delta_rule(values: Tensor, is_named: bool) -> bool:
     """Stock takes a sequence's chunks in turn and all sequences at once, so length is ignored."""
     batch, tokens, heads, size = values.shape
-    op = DELTA_STEP if _holds(tokens == 1) else "gated_delta_rule"
+    op = DELTA_STEP if holds(tokens == 1) else "gated_delta_rule"
     return uses(op, values, is_named, batch * heads * size)
 
 

@@ -16,7 +16,7 @@ from pypto_ops.patching.transformers.upstream import KNOWN, digest
 
 def definition(file: Path, name: str) -> ast.FunctionDef | None:
     node: Any = ast.parse(file.read_text()) if file.exists() else None
-    for part in name.split("."):
+    for part in name.partition(" of ")[0].split("."):
         node = next((n for n in getattr(node, "body", []) if getattr(n, "name", "") == part), None)
     return node
 

@@ -15,6 +15,7 @@ from pypto_ops.patching.transformers import (
     experts,
     growing,
     hyper_connections,
+    lazy_masks,
     loss_proof,
     packing,
     routers,
@@ -49,6 +50,7 @@ _BY_NAME: list[Rule] = [
 ]
 OPS = list(dict.fromkeys(rule.op for rule in _BY_NAME))
 RULES = [*_BY_NAME, loss_proof.FusedLoss(), packing.Packing(), leaf_calls.Calls()]
+RULES += [lazy_masks.MasksOfGenerate()]
 
 
 def choose(options: Options) -> Choice:

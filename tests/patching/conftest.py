@@ -57,6 +57,16 @@ DEEPSEEK = {
     # Low enough that the clamps act.
     "swiglu_limit": 0.5,
 }
+# Low enough that the cap acts.
+CAP = {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16}
+SHARED_KEYS = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 8,
+}
 VISION = {
     "depth": 1,
     "hidden_size": 16,
@@ -88,6 +98,9 @@ OTHER_MODELS = {
         "Gemma3ForCausalLM",
         DENSE | {"layer_types": ["sliding_attention", "full_attention"]},
     ),
+    "gemma2": ("Gemma2ForCausalLM", DENSE | CAP),
+    "gemma4": ("Gemma4ForCausalLM", DENSE | SHARED_KEYS),
+    "gpt_oss": ("GptOssForCausalLM", DENSE | {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "granite": ("GraniteForCausalLM", DENSE | {"logits_scaling": 3.0}),
     "cohere": ("CohereForCausalLM", DENSE | {"logit_scale": 0.7}),
     "phi": ("PhiForCausalLM", DENSE),
@@ -234,3 +247,20 @@ def step():
         return {"loss": loss} | {name: p.grad for name, p in named if p.grad is not None}
 
     return run
+
+
+@pytest.fixture
+def compiler():
+    """A backend that keeps its graphs, as they are once dead code has gone."""
+    graphs = []
+
+    def backend(module, inputs):
+        graphs.append(copy.deepcopy(module.graph))
+        graphs[-1].eliminate_dead_code()
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    torch.compiler.reset()
+    # The kernels package sets a global in each attention layer.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        yield backend, graphs
+    torch.compiler.reset()

@@ -27,7 +27,7 @@ def seen(monkeypatch):
 
     names = "paged_attention", "write_paged_cache"
     ours = {name: counted(name, getattr(torch.ops.pypto, name)) for name in names}
-    monkeypatch.setattr(paged, "ops", SimpleNamespace(**ours))
+    monkeypatch.setattr(paged, "ops", SimpleNamespace(**ours, attention=torch.ops.pypto.attention))
     # A replaced update would be called, so a profiler sees the stock one.
     update = inspect.unwrap(PagedAttentionCache.update).__code__
     threading.setprofile(
@@ -50,6 +50,13 @@ def generated(model, new_tokens=6, max_batch_tokens=24):
     tokens = [result.generated_tokens for result in results.values()]
     assert [len(each) for each in tokens] == [new_tokens] * len(PROMPTS)
     return tokens
+
+
+def logits_of(model, **settings):
+    found = []
+    model.lm_head.register_forward_hook(lambda _, x, out: found.append(out.clone()))
+    generated(model, **settings)
+    return found[1:]
 
 
 @pytest.mark.parametrize(
@@ -75,16 +82,10 @@ def test_tokens_are_stocks_and_nothing_is_gathered(pair, seen, runs, family, max
 
 
 def test_chunks_of_prompts_beside_decoded_tokens_are_one_call(pair, seen, runs, close):
-    def outputs(model):
-        found = []
-        model.lm_head.register_forward_hook(lambda _, x, out: found.append(out.clone()))
-        generated(model, max_batch_tokens=13)
-        return found[1:]
-
     stock, patched = pair()
-    ours = outputs(patched)
+    ours = logits_of(patched, max_batch_tokens=13)
     assert (runs, seen) == ([2] * len(ours), {})
-    close(ours, outputs(stock))
+    close(ours, logits_of(stock, max_batch_tokens=13))
 
 
 def test_a_hooked_layer_ends_a_run(pair, seen, runs):
@@ -97,13 +98,41 @@ def test_a_hooked_layer_ends_a_run(pair, seen, runs):
     assert tokens == generated(stock, max_batch_tokens=16)
 
 
-def test_sliding_layers_keep_their_own_update(pair, seen, runs):
-    types = ["sliding_attention", "full_attention"]
-    stock, patched = pair(layer_types=types, use_sliding_window=True, sliding_window=8)
-    tokens = generated(patched)
-    assert set(runs) == {1}
-    assert seen["paged_attention"] + len(runs) == seen["stock"]
-    assert tokens == generated(stock)
+# A page has 16 keys: rings of part of one, of two, and of one and a half.
+@pytest.mark.parametrize(
+    ("family", "window", "max_batch_tokens"),
+    [("mistral", 32, 13), ("gemma3", 24, 128), ("gpt_oss", 7, 24), ("gemma2", 24, 24)],
+)
+def test_windows_and_sinks(family, window, max_batch_tokens, pair, seen, close):
+    stock, patched = pair(family, "attention", sliding_window=window)
+    settings = {"new_tokens": 20, "max_batch_tokens": max_batch_tokens}
+    ours = logits_of(patched, **settings)
+    assert seen == dict.fromkeys(("paged_attention", "write_paged_cache"), 2 * len(ours))
+    close(ours, logits_of(stock, **settings))
+
+
+def test_the_decoding_op_reads_a_ring(pair, seen, runs, close):
+    stock, patched = pair("mistral", sliding_window=24)
+    ours = logits_of(patched, max_batch_tokens=13)
+    # Chunks that overrun their rings are left to the layers.
+    assert 0 < len(runs) == len(ours) - seen["paged_attention"] // 2 < len(ours)
+    assert not seen["stock"]
+    close(ours, logits_of(stock, max_batch_tokens=13))
+
+
+def test_only_layers_that_share_their_keys_gather_them(pair, seen, close):
+    stock, patched = pair("gemma4", "attention", sliding_window=8)
+    ours = logits_of(patched)
+    assert seen["paged_attention"] == seen["stock"] == 2 * len(ours)
+    close(ours, logits_of(stock))
+
+
+def test_a_hook_sees_the_weights_of_paged_eager_attention(pair, seen):
+    patched, weights = pair("gpt_oss", "attention")[1], []
+    patched.model.layers[0].self_attn.register_forward_hook(lambda *x: weights.append(x[2][1]))
+    generated(patched)
+    assert seen["paged_attention"] == seen["stock"] == len(weights) - 1
+    assert all(type(each) is torch.Tensor for each in weights)
 
 
 def test_eager_attention_is_left_alone(pair, seen):

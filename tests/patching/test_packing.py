@@ -10,15 +10,13 @@ import pytest
 import torch
 import transformers
 import trl
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import pypto_ops
-from pypto_ops.patching.transformers import boundaries, masks
+from pypto_ops.patching.transformers import boundaries
 
-# No size of the tiny models is 83, so a tensor with two such axes is a square mask.
-LENGTHS = 5, 1, 2, 68, 7
-TOKENS = sum(LENGTHS)
+from .squares import TOKENS, Watch, has_square
+
+LENGTHS = 5, 1, 2, TOKENS - 15, 7
 SOURCES = "position_ids", "seq_idx", "cu_seq_lens_q"
 WINDOW = {"sliding_window": 4}
 
@@ -45,26 +43,6 @@ def with_gradients(model, logits):
     return {"logits": logits} | {name: p.grad for name, p in model.named_parameters()}
 
 
-class Watch(TorchDispatchMode):
-    """Notes the ops of ours that get offsets, and whether anything makes a square."""
-
-    def __init__(self):
-        super().__init__()
-        self.packed, self.has_square = set(), False
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        for x in filter(torch.is_tensor, tree_leaves(result)):
-            self.has_square |= x.shape[-2:] == (TOKENS, TOKENS) and 0 not in x.stride()[-2:]
-        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False))
-        if func.namespace == "pypto" and given.get("offsets") is not None:
-            self.packed.add(func.overloadpacket.__name__)
-        return result
-
-    def has_run(self, op):
-        return any(op in name for name in self.packed)
-
-
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -76,10 +54,11 @@ class Watch(TorchDispatchMode):
         ("qwen3_5_multimodal", {}),
         ("mistral", {"sliding_window": 68}),
         ("gemma3", WINDOW),
+        ("gemma2", WINDOW),
+        ("gpt_oss", WINDOW),
     ],
 )
-def test_documents_stay_apart_without_a_square_mask(family, settings, pair, close, monkeypatch):
-    monkeypatch.setattr(masks, "BAND", 32)
+def test_documents_stay_apart_without_a_square_mask(family, settings, pair, close):
     stock, model = pair(family, **settings)
     expected = with_gradients(stock, alone(stock))
     for source in SOURCES:
@@ -306,29 +285,6 @@ def test_boundaries_must_be_tensors(name, pair, tokens):
         pair(ops="attention")[1](tokens[:1], **{name: [0, 9]})
 
 
-def has_square(graph):
-    values = tree_leaves([node.meta.get("example_value") for node in graph.nodes if node.users])
-    shapes = (list(map(str, x.shape[-2:])) for x in filter(torch.is_tensor, values))
-    return [str(TOKENS)] * 2 in shapes
-
-
-@pytest.fixture
-def compiler():
-    """A backend that keeps its graphs, as they are once dead code has gone."""
-    graphs = []
-
-    def backend(module, inputs):
-        graphs.append(copy.deepcopy(module.graph))
-        graphs[-1].eliminate_dead_code()
-        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
-
-    torch.compiler.reset()
-    # The kernels package sets a global in each attention layer.
-    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
-        yield backend, graphs
-    torch.compiler.reset()
-
-
 @pytest.mark.parametrize(
     ("family", "source", "settings"),
     [
@@ -348,8 +304,7 @@ def test_one_compiled_graph_serves_any_boundaries(family, source, settings, pair
 
 
 @torch.no_grad()
-def test_a_sliding_window_compiles_for_any_length(pair, compiler, close, monkeypatch):
-    monkeypatch.setattr(masks, "BAND", 8)
+def test_a_sliding_window_compiles_for_any_length(pair, compiler, close):
     backend, graphs = compiler
     stock, model = pair("mistral", num_hidden_layers=1, **WINDOW)
     model.compile(backend=backend, fullgraph=True)

@@ -18,7 +18,7 @@ from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Rule
-from pypto_ops.patching.transformers import masks, paged
+from pypto_ops.patching.transformers import eager, masks, paged, unbuilt
 from pypto_ops.patching.trials import on_own_thread
 
 OP = "attention"
@@ -30,8 +30,17 @@ _PAGED_ENTRY = "paged|sdpa"
 
 
 def _runs(is_named: bool, key: Tensor, mask: Any) -> bool:
-    """Tell whether `attention` is wanted. A packed batch has our mask only if it is."""
-    return policy.uses(OP, key, is_named) or masks.packed_in(mask) is not None
+    """Tell whether `attention` is wanted. A batch has our mask only if it is."""
+    return policy.uses(OP, key, is_named) or masks.causal_in(mask) is not None
+
+
+def _suits(is_named: bool, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
+    """Tell whether `attention` is wanted for these heads, and takes them."""
+    if not (takes(query, key, value) and query.dim() == key.dim() == 4):
+        return False
+    fits = key.shape[:-1] == value.shape[:-1] and key.shape[0] == query.shape[0]
+    fits = fits and query.shape[3] <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD
+    return fits and type(query) in PLAIN_TENSORS and _runs(is_named, key, mask)
 
 
 def _attend(
@@ -39,26 +48,18 @@ def _attend(
     attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, scale: Any = None,
     enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
-    if (packed := masks.packed_in(attn_mask)) is None:
-        attn_mask = masks.plain(attn_mask)
-    is_usual = takes(query, key, value) and query.dim() == key.dim() == 4
-    if is_usual and _runs(is_named, key, attn_mask):
-        batch, heads, _, size = query.shape
-        fits = key.shape[:-1] == value.shape[:-1] and key.shape[0] == batch
-        fits = fits and (enable_gqa or key.shape[1] == heads) and dropout_p == 0
-        fits = fits and type(query) in PLAIN_TENSORS
-        is_packed = packed is not None and packed.fits(query, key)
-        fits = fits and (is_packed or attn_mask is None or is_ordinary(attn_mask))
-        if fits and size <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD:
-            if packed is not None and is_packed:
-                out = packed.attend(query, key, value, scale)
-            else:
-                out = ops.attention(query, key, value, attn_mask, is_causal, scale)
-            # SDPA orders its result's axes like the query's, and code may rely on that to view it.
-            is_laid_out = any_layout or query.stride(1) < query.stride(2)
-            return out if is_laid_out else out.contiguous()
-    named = {"scale": scale, "enable_gqa": enable_gqa}
-    return _SDPA(query, key, value, attn_mask, dropout_p, is_causal, **named)
+    causal, out = masks.causal_in(attn_mask), None
+    is_suited = dropout_p == 0 and _suits(is_named, query, key, value, attn_mask)
+    if is_suited and (enable_gqa or key.shape[1] == query.shape[1]):
+        if causal and causal.dtype == torch.bool and not is_causal and causal.fits(query, key):
+            out = causal.attend(query, key, value, scale)
+        elif (mask := unbuilt.plain(attn_mask)) is None or is_ordinary(mask):
+            out = ops.attention(query, key, value, mask, is_causal, scale)
+    if out is None:
+        named = {"scale": scale, "enable_gqa": enable_gqa}
+        return _SDPA(query, key, value, unbuilt.plain(attn_mask), dropout_p, is_causal, **named)
+    # SDPA orders its result's axes like the query's, and code may rely on that to view it.
+    return out if any_layout or query.stride(1) < query.stride(2) else out.contiguous()
 
 
 def _groups_heads(is_named: bool, stock: Any, mask: Any, key: Tensor, *rest: Any) -> bool:
@@ -108,6 +109,9 @@ class Attention(Rule):
 
     def obstacle(self, module: nn.Module) -> str | None:
         chosen = getattr(getattr(module, "config", None), "_attn_implementation", None)
+        function = eager.function_of(module) if chosen in ("eager", eager.PAGED_ENTRY) else None
+        if eager.is_for_sinks_or_a_cap(function):
+            return eager.proof(function)[1].why(module) or eager.why_seen(module)
         is_other = chosen not in ("sdpa", _PAGED_ENTRY, None)
         return f"the model uses {chosen!r} attention, not 'sdpa'" if is_other else None
 
@@ -145,11 +149,19 @@ def _swap_lookup(copy: Copy, node: ast.expr, table: Any) -> ast.expr | None:
     stock = table.value.get("sdpa")
     if (helper := copy.helper(stock)) is None:
         return None
-    entry = functools.partial(paged.entry, is_named=copy.choice.options.any_device)
+    is_named = copy.choice.options.any_device
+    entry = functools.partial(paged.entry, is_named=is_named)
     # Each stock entry, what to call in its place, and the check for that.
     entries = [(stock, entry(helper.function, plain_sdpa(stock)), Check(helper.facts).fails)]
     if old := table.value.get(_PAGED_ENTRY):
         entries.append((old, entry(old, guards.proven(followed, old)), bool))
+    form, check = eager.proof(own := copy.inner.__globals__.get(eager.NAME))
+    if form is not None:
+        ours = eager.entry(own, form, functools.partial(_suits, is_named))
+        entries.append((own, ours, check.fails))
+        if batched := table.value.get(eager.PAGED_ENTRY):
+            ours = entry(batched, eager.paged_proof(table.value), is_eager=True)
+            entries.append((batched, ours, bool))
 
     def choose(found: Any) -> Any:
         for known, ours, fails in entries:

@@ -9,17 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_ops.formulas.operands import is_ordinary
 from pypto_ops.patching.rule import PLAN
-from pypto_ops.patching.transformers import documents, mask_makers
+from pypto_ops.patching.transformers import documents, mask_makers, masks
 from pypto_ops.patching.transformers.documents import Documents
 
 
-def _has_values(like: Any) -> bool:
-    """Tell whether these inputs' documents can be found, now or in a compiled graph."""
-    is_real = type(like) is Tensor and not torch.jit.is_tracing()
-    is_usual = (is_real or torch.compiler.is_compiling()) and is_ordinary(like)
-    return is_usual and like.dim() >= 2 and like.numel() > 0
+def _keeps_apart(mask: Tensor, starts: Tensor) -> Tensor:
+    """Tell whether a mask of four axes lets no token see another document."""
+    index = documents.index_of(starts)
+    if (causal := masks.unread(mask)) and causal.shape() == (len(index), 1, *2 * index.shape[1:]):
+        marked = torch.where(torch.nn.functional.pad(starts, (1, 0)), causal.places, 0)
+        return ~causal.sees_before(marked.cummax(1).values).any()
+    # Any weight below e^-1000 is zero.
+    sees = mask if mask.dtype == torch.bool else mask > -1000
+    return ~(sees.to(index.device) & (index[:, None, :, None] != index[:, None, None])).any()
+
+
+def _under_mask(starts: Tensor, mask: Tensor) -> Tensor:
+    """Return the starts that positions give, if the call's mask agrees that they are documents."""
+    if mask.dim() == 4:
+        return starts & _keeps_apart(mask, starts)
+    # The positions of padding mean nothing, so a start counts only between two kept tokens.
+    kept = (mask.to(starts.device) != 0).cumsum(1)
+    return starts & (kept[:, :-1] > 0) & (kept[:, :-1] < kept[:, -1:])
 
 
 def _makes_cache(model: Any, named: dict[str, Any]) -> bool:
@@ -36,7 +48,7 @@ def _makes_cache(model: Any, named: dict[str, Any]) -> bool:
 def _from_positions(model: Any, named: dict[str, Any], like: Tensor) -> tuple[Tensor, bool] | None:
     """Return the starts that `position_ids` show, and whether stock's attention reads the same."""
     positions, mask = named["position_ids"], named.get("attention_mask")
-    if not (_has_values(positions) and positions.shape[-1] == like.shape[1]):
+    if not (documents.has_values(positions) and positions.shape[-1] == like.shape[1]):
         return None
     # Of the multimodal positions, stock's masks read only those with a row for the text.
     is_read = mask is None and (positions.dim() == 2 or positions.shape[0] == 4)
@@ -54,7 +66,7 @@ def _from_positions(model: Any, named: dict[str, Any], like: Tensor) -> tuple[Te
         return None
     starts = documents.plain_starts(positions, model.training)
     for each in given:
-        starts = documents.under_mask(starts, each)
+        starts = _under_mask(starts, each)
     return starts, False
 
 
@@ -68,7 +80,7 @@ def _is_for(mask: Any, like: Tensor) -> bool:
 def find(model: Any, named: dict[str, Any]) -> Documents | None:
     """Return the documents in a call's arguments, or None if each row is known to be one."""
     like: Any = named.get("input_ids" if named.get("inputs_embeds") is None else "inputs_embeds")
-    if not _has_values(like) or named.get("is_causal") is False:
+    if not documents.has_values(like) or named.get("is_causal") is False:
         return None
     if documents.are_declared(named):
         return Documents(*documents.declared_starts(named, like))
@@ -88,6 +100,6 @@ def masks_will_do(mask: Any, found: Documents) -> bool:
         is_made = isinstance(mask, dict) or getattr(each, "ndim", 0) == 4
         if is_made and not (isinstance(each, Tensor) and each.dim() == 4):
             return False
-        if is_made and not documents.keeps_apart(each, found.starts):
+        if is_made and not _keeps_apart(each, found.starts):
             return False
     return True

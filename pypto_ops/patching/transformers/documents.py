@@ -5,13 +5,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pypto_ops.formulas.operands import is_ordinary
+
 # The keyword by which a model hands its `Documents` to the layers of a delta rule.
 KEYWORD = "pypto_documents"
 # The keywords with which a caller declares the documents.
 DECLARING = "cu_seq_lens_q", "seq_idx"
 
 
-def _index_of(starts: Tensor) -> Tensor:
+def is_real(x: Any) -> bool:
+    """Tell whether `x` is a plain tensor, now or in a compiled graph."""
+    is_plain = type(x) is Tensor and not torch.jit.is_tracing()
+    return (is_plain or torch.compiler.is_compiling()) and is_ordinary(x)
+
+
+def has_values(like: Any) -> bool:
+    """Tell whether these inputs' documents can be found."""
+    return is_real(like) and like.dim() >= 2 and like.numel() > 0
+
+
+def index_of(starts: Tensor) -> Tensor:
     return torch.nn.functional.pad(starts.long(), (1, 0)).cumsum(1)
 
 
@@ -26,7 +39,7 @@ class Documents:
         # Whether transformers' masks find the same documents by themselves.
         self.are_stocks = are_stocks
         # [batch, tokens]: each token's document within its row.
-        self.index = _index_of(starts)
+        self.index = index_of(starts)
         # The ops read offsets on the host, so one copy here spares each layer a wait.
         index = self.index.cpu()
         count: Any = most if most and torch.compiler.is_compiling() else index.max().item() + 1
@@ -100,20 +113,3 @@ def plain_starts(positions: Tensor, is_training: bool) -> Tensor:
     returns = positions[:, 1:] == positions.amin(1, keepdim=True)
     is_plain = (returns | (steps == 1)).all(1, keepdim=True)
     return returns & (is_plain if is_training else is_plain & (steps < 0).any(1, keepdim=True))
-
-
-def keeps_apart(mask: Tensor, starts: Tensor) -> Tensor:
-    """Tell whether a mask of four axes lets no token see another document."""
-    index = _index_of(starts)
-    # Any weight below e^-1000 is zero.
-    sees = mask if mask.dtype == torch.bool else mask > -1000
-    return ~(sees.to(index.device) & (index[:, None, :, None] != index[:, None, None])).any()
-
-
-def under_mask(starts: Tensor, mask: Tensor) -> Tensor:
-    """Return the starts that positions give, if the call's mask agrees that they are documents."""
-    if mask.dim() == 4:
-        return starts & keeps_apart(mask, starts)
-    # The positions of padding mean nothing, so a start counts only between two kept tokens.
-    kept = (mask.to(starts.device) != 0).cumsum(1)
-    return starts & (kept[:, :-1] > 0) & (kept[:, :-1] < kept[:, -1:])

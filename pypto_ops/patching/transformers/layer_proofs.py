@@ -5,7 +5,6 @@ forwards of the delta rule and of a mixture of experts are known by their digest
 """
 
 import ast
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from pypto_ops.patching.reader.graph import Reader, label_of, patched
 from pypto_ops.patching.reader.proofs import call_computes, child, computes, own_attribute
 from pypto_ops.patching.reader.source import Unreadable
 from pypto_ops.patching.transformers import delta_rule, experts, joints, routers, upstream
+from pypto_ops.patching.transformers.captures import is_capturing, why_captured
 
 ATTENTION_PRODUCTS = "q_proj", "k_proj", "v_proj", "o_proj"
 DELTA_PRODUCTS = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"
@@ -38,7 +38,6 @@ _MIXTURES: dict[str, tuple[str, ...]] = {
     "MixtralSparseMoeBlock.forward": (),
     "Qwen2MoeSparseMoeBlock.forward": ("shared_expert_gate",),
 }
-_CAPTURING = "transformers.utils.output_capturing"
 # The outputs that are collected by hooks outside a mixture of experts.
 _OF_LAYERS = frozenset({"hidden_states", "_hidden_states_layers", "attentions"})
 _CHECKPOINTS = "self.gradient_checkpointing and self.training"
@@ -92,17 +91,6 @@ def _own(part: Term, *names: str) -> list[Fact]:
     return guards.no_property(declared_class(type(part.value)), *names)
 
 
-def _captures_outputs(hook: Any) -> bool:
-    """transformers leaves such hooks on layers once any output has been asked for. That of an
-    attention layer collects its weights, and SDPA has none."""
-    return source.home(hook) == f"{_CAPTURING}."
-
-
-def _why_captured(module: Any, but: frozenset[str]) -> str | None:
-    collected = _CAPTURING in sys.modules and sys.modules[_CAPTURING]._active_collector.get()
-    return "its outputs are being collected" if collected and collected.keys() - but else None
-
-
 def _rotation(turn: Any) -> Callable[..., Any]:
     def maths(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
@@ -123,7 +111,7 @@ def _why_not_sdpa(layer: Any) -> str | None:
 
 def _attention(layer: Term) -> Half:
     half = Half("self_attn", ATTENTION_PRODUCTS)
-    module = half.add_child(layer, _captures_outputs)
+    module = half.add_child(layer, is_capturing)
     form, operands, facts = joints.of_attention(module)
     half.has_head_norms, half.is_gated = joints.ATTENTION_FORMS[form]
     half.facts += [*facts, guards.asks(_why_not_sdpa)]
@@ -183,7 +171,7 @@ def _add_part(half: Half, owner: Term, name: str) -> Term:
     if not isinstance(part.value, nn.Module):
         raise Unreadable(f"it has no {name}")
     half.facts += part.needs
-    half.facts += guards.bypassed(part.value, part.path, f"its {name}", _captures_outputs)
+    half.facts += guards.bypassed(part.value, part.path, f"its {name}", is_capturing)
     return part
 
 
@@ -194,7 +182,7 @@ def _mixture(layer: Term) -> Half:
     if name is None:
         raise Unreadable("its mixture of experts is not one that the blocks compute")
     half = Half("mlp", _MIXTURES[name])
-    mlp = half.add_child(layer, _captures_outputs)
+    mlp = half.add_child(layer, is_capturing)
     router, matrices = (_add_part(half, mlp, part) for part in ("gate", "experts"))
     half.router = routers.code_name(router.value) or ""
     check, *activation = experts.proof(matrices.value)
@@ -206,7 +194,7 @@ def _mixture(layer: Term) -> Half:
     half.facts += _own(router, "weight", "top_k", "norm_topk_prob")
     half.facts += _own(matrices, "gate_up_proj", "down_proj", "is_transposed")
     half.facts += [Fact(f"{{0}}({matrices.path})", (check.fails,), "its experts have changed")]
-    half.facts += [guards.asks(_why_jittered), guards.asks(_why_captured, _OF_LAYERS)]
+    half.facts += [guards.asks(_why_jittered), guards.asks(why_captured, _OF_LAYERS)]
     if half.products:
         shared = _add_part(half, mlp, "shared_expert")
         half.facts += (fact for each in MLP_PRODUCTS for fact in child(shared, each).needs)
@@ -248,12 +236,12 @@ def _only_forward(module: nn.Module) -> list[Fact]:
     past = owner if _only_checkpoints(owner.__call__) else None
     own = "'forward' in self.__dict__ or self._compiled_call_impl is not None"
     facts = [Fact(own, (), "it is wrapped"), guards.NO_FUNCTION_MODE]
-    facts += guards.bypassed(module, "self", "it", _captures_outputs, past)
+    facts += guards.bypassed(module, "self", "it", is_capturing, past)
     # Checkpointing drops the cache, and in some releases even where there are no gradients.
     names = (each.__code__.co_names for each in source.layers(cls.forward))
     if past or any("gradient_checkpointing" in n and "is_grad_enabled" not in n for n in names):
         facts.append(Fact(_CHECKPOINTS, (), "it is checkpointed"))
-    return [*facts, guards.asks(_why_captured, frozenset({"router_logits"}))]
+    return [*facts, guards.asks(why_captured, frozenset({"router_logits"}))]
 
 
 class Proofs(NamedTuple):

@@ -170,7 +170,9 @@ class _Run:
         for place, both in self.caches.items():
             caches[place:place] = both
         if self.pages:
-            settings.update(zip(_PAGING, paged.describe(self.pages, self.keywords), strict=True))
+            if (paging := paged.describe(self.pages, self.keywords)) is None:
+                return None
+            settings.update(zip(_PAGING, paging, strict=True))
         elif not growth:
             settings["mask"] = None
         arguments = self.x, self.weights, "; ".join(self.names), caches, *settings.values()

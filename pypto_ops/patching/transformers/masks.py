@@ -1,131 +1,148 @@
-"""The causal mask of a packed batch, which `attention` needs no copy of.
+"""A causal mask, of which `attention` needs only a description.
 
-A model hands its layers a tensor as ever, with a `Packed` attached. Our attention reads only that.
+A model hands its layers a tensor as ever, with a `Causal` attached. Our attention reads only that.
 Any other code, such as a hook or a layer that is not patched, finds the real mask's values.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from pypto_ops.patching.quantized.dense_weight import FACTS, name_of
+from pypto_ops.patching.quantized.dense_weight import FACTS
 from pypto_ops.patching.transformers.documents import Documents
+from pypto_ops.patching.transformers.unbuilt import Recipe, recipe_of
 
 ops = torch.ops.pypto
-# A sliding window is applied to this many queries at a time.
-BAND = 256
+# Added to a score in fp32, this leaves no trace of it.
+LEAST = torch.finfo(torch.float32).min
+# A window that hides no past key.
+_ENDLESS = 2**31 - 1
 
 
-def _is_static(size: int) -> bool:
-    from torch.fx.experimental.symbolic_shapes import has_static_value  # Slow: it brings sympy.
+class Causal(Recipe):
+    """Each query sees the keys up to its own that are `kept`, in the `window` and in its document.
 
-    return has_static_value(size)
+    The queries are the last keys, apart from the `spare` ones at the end of a static cache. `like`
+    has the queries' shape and device. With a floating `dtype` this is eager attention's mask, which
+    is added to the scores.
+    """
 
+    # A `device_map` sends a layer's inputs to where they mostly are already, and `generate` makes
+    # a static cache's masks contiguous.
+    facts, moves = FACTS, ("to", "contiguous")
 
-class Packed:
-    """Causal attention inside each document, to the keys that are `kept` and in the `window`."""
-
-    def __init__(self, documents: Documents, kept: Tensor | None, window: int | None) -> None:
-        self.documents, self.kept, self.window = documents, kept, window
-        self.built: Tensor | None = None
+    def __init__(
+        self, like: Tensor, dtype: torch.dtype, kept: Tensor | None, window: int | None,
+        documents: Documents | None = None, past: int = 0, spare: int = 0,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.dtype, self.window, self.documents = dtype, window, documents
+        self.past, self.spare = past, spare
+        # [batch, queries]: each query's place among the keys.
+        places = torch.arange(like.shape[1], device=like.device) + past
+        self.places = places.expand(like.shape[0], -1)
+        is_traced = torch.compiler.is_compiling()
+        self.kept = kept if kept is not None and (is_traced or not kept.all()) else None
         # Whether other code had read the mask when the first attention came to it.
         self.was_read_first: bool | None = None
-        tokens = documents.index.shape[1]
-        # The ops have no window. Each band is a range of keys, and the mask of some queries on it.
-        self.bands = []
-        for start in range(0, tokens, BAND) if window and _is_static(tokens) else ():
-            keys = slice(max(start - window + 1, 0), start + BAND)  # type: ignore[operator]
-            self.bands.append((keys, self.part(slice(start, start + BAND), keys)))
+        # The queries that see no key, if there may be any and an additive mask hides the keys.
+        self.blind = None
+        if self.kept is not None and dtype != torch.bool:
+            blind = ~self.sees_before(self.places + 1)
+            self.blind = blind if is_traced or blind.any() else None
 
-    def part(self, queries: slice, keys: slice) -> Tensor:
-        index = self.documents.index
-        places = torch.arange(index.shape[1], device=index.device)
-        sees = (index[:, queries, None] == index[:, None, keys]) & (
-            places[queries, None] >= places[keys]
-        )
-        if self.window:
-            sees = sees & (places[queries, None] - self.window < places[keys])
-        return (sees if self.kept is None else sees & self.kept[:, None, keys])[:, None]
+    def shape(self) -> tuple[int, int, int, int]:
+        batch, queries = self.places.shape
+        return batch, 1, queries, self.past + queries + self.spare
 
-    def whole(self) -> Tensor:
-        if torch.compiler.is_compiling():
-            return self.part(slice(None), slice(None))
-        if self.built is None:
-            with torch.inference_mode(False):  # Only then has it a version.
-                self.built = self.part(slice(None), slice(None)).clone()
-        return self.built
+    def mask(self) -> Tensor:
+        return self.tensor(self.places, self.shape(), self.dtype)
+
+    def _firsts(self) -> Tensor:
+        """Return the first key that each query may see."""
+        firsts = torch.zeros_like(self.places)
+        if self.documents is not None:
+            firsts = self.places - self.documents.positions()
+        return firsts if self.window is None else firsts.maximum(self.places - (self.window - 1))
+
+    def sees_before(self, ends: Tensor) -> Tensor:
+        """Tell for each query whether it sees a key before its entry in `ends`."""
+        if self.kept is None:
+            return self._firsts() < ends
+        counts = torch.nn.functional.pad(self.kept.cumsum(1), (1, 0))
+        return counts.gather(1, self._firsts()) < counts.gather(1, ends)
+
+    def build(self) -> Tensor:
+        keys = torch.arange(self.shape()[3], device=self.places.device)
+        sees = (self._firsts()[:, None, :, None] <= keys) & (keys <= self.places[:, None, :, None])
+        if self.kept is not None:
+            sees = sees & self.kept[:, None, None]
+        if self.dtype == torch.bool:
+            return sees
+        return torch.where(sees, sees.new_zeros((), dtype=self.dtype), torch.finfo(self.dtype).min)
 
     def fits(self, query: Tensor, key: Tensor) -> bool:
         """Tell whether this is still the mask, and one for these heads."""
         if not torch.compiler.is_compiling() and self.built is not None and self.built._version:
             return False
-        batch, tokens = self.documents.index.shape
-        return query.shape[0] == batch and query.shape[2] == key.shape[2] == tokens
+        batch, _, queries, keys = self.shape()
+        is_near = query.device == self.places.device
+        return is_near and (query.shape[0], query.shape[2], key.shape[2]) == (batch, queries, keys)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        offsets = self.documents.offsets
-        if not self.window:
-            mask = None if self.kept is None else self.kept[:, None, None]
-            return ops.attention(query, key, value, mask, True, scale, offsets)
-        if not _is_static(query.shape[2]):  # A graph has no loop for any number of bands.
-            return ops.attention(query, key, value, self.whole(), True, scale, offsets)
-        parts = [
-            ops.attention(rows, key[:, :, keys], value[:, :, keys], mask, False, scale)
-            for rows, (keys, mask) in zip(query.split(BAND, 2), self.bands, strict=True)
-        ]
-        return torch.cat([part.transpose(1, 2) for part in parts], 1).transpose(1, 2)
-
-
-class _Unbuilt(Tensor):
-    """A mask that is built when its values are first asked for. Its own memory is one element."""
-
-    pypto_packed: Packed
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not torch.compiler.is_dynamo_compiling():
-            with torch._C.DisableTorchFunctionSubclass():
-                # A compiler itself looks at the layout of its inputs, and never at their values.
-                if name_of(func) in FACTS or torch.compiler.is_compiling():
-                    return func(*args, **kwargs)
-                # A `device_map` sends each layer's inputs to where they mostly are already.
-                if name_of(func) == "to" and isinstance(args[0], cls):
-                    empty = args[0][:0]
-                    if empty.to(*args[1:], **kwargs) is empty:
-                        return args[0]
-        args, kwargs = tree_map_only(cls, lambda mask: mask.pypto_packed.whole(), (args, kwargs))
-        return func(*args, **kwargs)
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None,
+        sinks: Tensor | None = None, softcap: float | None = None,
+    ) -> Tensor:  # fmt: skip
+        used = slice(self.past + query.shape[2] if self.spare else None)
+        heads = (key[:, :, used], value[:, :, used]) if self.spare else (key, value)
+        mask = None if self.kept is None else self.kept[:, None, None, used]
+        offsets = None if self.documents is None else self.documents.offsets
+        is_first = bool(self.past == 0)
+        window = _ENDLESS if self.window is None and not is_first else self.window
+        out = ops.attention(query, *heads, mask, is_first, scale, offsets, window, sinks, softcap)
+        if self.blind is None or sinks is not None:
+            return out
+        return _with_blind_rows(out, self.blind, query, key, value, scale, softcap)
 
 
-def mask_of(packed: Packed) -> Tensor:
-    mask: Any
-    if torch.compiler.is_compiling():
-        mask = packed.whole()  # The compiler drops it, if nothing reads it.
-    else:
-        index = packed.documents.index
-        mask = index.new_zeros((), dtype=torch.bool).expand(len(index), 1, *2 * index.shape[1:])
-        mask = mask.as_subclass(_Unbuilt)
-    mask.pypto_packed = packed
-    return mask
+def _with_blind_rows(
+    out: Tensor, blind: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None,
+    softcap: float | None,
+) -> Tensor:  # fmt: skip
+    """Under an additive mask, a query that sees no key weighs all keys alike, later ones too.
+
+    That is more than padding's own affair, since the last pad before a text predicts its first
+    token. Its scores get gradients, though they make no difference to the result.
+    """
+    if not (torch.is_grad_enabled() and (query.requires_grad or key.requires_grad)):
+        mean = value.mean(2, keepdim=True).repeat_interleave(query.shape[1] // key.shape[1], 1)
+        return torch.where(blind[:, None, :, None], mean, out)
+    bias = torch.full_like(blind, -math.inf, dtype=torch.float32).masked_fill(blind, LEAST)
+    bias, settings = bias[:, None, :, None], {"scale": scale, "softcap": softcap}
+    if torch.compiler.is_compiling():  # No shape in a graph may depend on the padding.
+        return out + ops.attention(query, key, value, bias, **settings)
+    rows = blind.any(0).nonzero()[:, 0]
+    even = ops.attention(query[:, :, rows], key, value, bias[:, :, rows], **settings)
+    return out.index_add(2, rows, even)
 
 
-def packed_in(mask: Any) -> Packed | None:
+def unread(mask: Any) -> Causal | None:
+    """Return the description of `mask`, if it has one and no code has asked for its values."""
+    causal = recipe_of(mask)
+    return causal if isinstance(causal, Causal) and causal.built is None else None
+
+
+def causal_in(mask: Any) -> Causal | None:
     """Return what attention should use in the place of `mask`, if anything.
 
     Checkpointing that offloads a layer's inputs copies the mask before the layer runs, and repeats
-    the layer with that plain copy. Both runs must call the same ops, so neither uses the `Packed`.
+    the layer with that plain copy. Both runs must call the same ops, so neither uses the `Causal`.
     """
-    packed = getattr(mask, "pypto_packed", None)
-    if packed is None or torch.compiler.is_compiling():
-        return packed
-    if packed.was_read_first is None:
-        packed.was_read_first = packed.built is not None
-    return None if packed.was_read_first else packed
-
-
-def plain(mask: Any) -> Any:
-    """Return `mask` as an ordinary tensor."""
-    return mask.pypto_packed.whole() if isinstance(mask, _Unbuilt) else mask
+    causal = recipe_of(mask)
+    if not isinstance(causal, Causal) or torch.compiler.is_compiling():
+        return unread(mask)
+    if causal.was_read_first is None:
+        causal.was_read_first = causal.built is not None
+    return None if causal.was_read_first else causal

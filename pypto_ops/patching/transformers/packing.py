@@ -131,8 +131,8 @@ class Packing(Rule):
         return mixing.note_model
 
     def edit(self, copy: Copy) -> None:
-        if copy.module is not None and len(copy.callers) == 1 and mixing.is_decoder(copy.module):
-            mask_makers.edit(copy)
+        if len(copy.callers) == 1 and hasattr(type(copy.module), "base_model_prefix"):
+            mask_makers.edit(copy, mixing.is_decoder)
 
     def wrap(self, module: nn.Module, options: Options) -> Wrapper:
         names = source.parameters(declared_class(type(module)).forward)[1:]

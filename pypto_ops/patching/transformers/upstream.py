@@ -22,7 +22,7 @@ class UnknownCode(source.Unreadable):
 
 
 class Known(NamedTuple):
-    """A function's file in transformers, and each digest with the first release that has it."""
+    """A function's file in transformers, and each digest with the first release seen to have it."""
 
     file: str
     digests: dict[str, str]
@@ -32,6 +32,9 @@ def _model(name: str) -> str:
     return f"models/{name}/modeling_{name}.py"
 
 
+_RING = "generation/continuous_batching/cache_allocators/sliding_attention.py"
+
+# Where models have different functions of one name, " of " and the model follow it.
 KNOWN = {
     # growing.py appends in place where these concatenate.
     "Cache.update": Known(
@@ -78,6 +81,36 @@ KNOWN = {
     "Qwen3MoeSparseMoeBlock.forward": Known(_model("qwen3_moe"), {"0c4a2088c099715c": "5.6"}),
     "Qwen2MoeSparseMoeBlock.forward": Known(_model("qwen2_moe"), {"6ead8cfd2a1094f6": "5.6"}),
     "MixtralSparseMoeBlock.forward": Known(_model("mixtral"), {"4a7ed4944f1882cc": "5.6"}),
+    # eager.py: these branch, and are known as a whole since their weights are a second result.
+    "eager_attention_forward of Gemma 2": Known(_model("gemma2"), {"61abf24f5b41fde8": "5.6"}),
+    "eager_attention_forward of gpt-oss": Known(_model("gpt_oss"), {"643acd0f8269abcf": "5.6"}),
+    "eager_attention_forward of Granite SWA": Known(
+        _model("granite_swa"), {"1a9c18df44a19ab6": "5.15"}
+    ),
+    "eager_attention_forward of MiMo V2": Known(
+        _model("mimo_v2_flash"), {"b702e20d488cf942": "5.15"}
+    ),
+    "eager_attention_forward of OpenAI's privacy filter": Known(
+        _model("openai_privacy_filter"), {"65102f2ffcca610a": "5.6"}
+    ),
+    "eager_attention_forward of Flint": Known(_model("flint"), {"f6d12cef8d1bec95": "5.24"}),
+    "eager_paged_attention_forward": Known(
+        "integrations/eager_paged.py", {"16b996f718fe42de": "5.24"}
+    ),
+    "repeat_kv": Known(_model("gemma2"), {"3491b3e721af5612": "5.6"}),
+    # lazy_masks.py makes the usual masks where these are given no image.
+    "create_masks_for_vision_model of Gemma 3": Known(
+        _model("gemma3"), {"08a84138db47c542": "5.20", "d88a4fe2ae903e06": "5.24"}
+    ),
+    "create_masks_for_vision_model of Gemma 4": Known(
+        _model("gemma4"), {"614c071c0518eb58": "5.20", "c2859d55a882cb57": "5.24"}
+    ),
+    # paged.py reads a sliding layer's ring where these say that its keys lie.
+    "SlidingAttentionCacheAllocator.get_read_indices": Known(_RING, {"5dbf55e02efcc44a": "5.20"}),
+    "SlidingAttentionCacheAllocator.get_write_indices": Known(_RING, {"69bab6162511362a": "5.20"}),
+    "SlidingAttentionCacheAllocator._token_indices_to_physical_indices": Known(
+        _RING, {"a0936597b1f208b2": "5.20"}
+    ),
     # loss.py computes these without the logits.
     "ForCausalLMLoss": Known("loss/loss_utils.py", {"688c02c2debb09e2": "5.6"}),
     "fixed_cross_entropy": Known("loss/loss_utils.py", {"adc65db004fb32af": "5.6"}),
@@ -119,6 +152,15 @@ def digest(tree: ast.FunctionDef) -> str:
 def digest_of(function: Any) -> str:
     """Return the digest of what lies under a function's decorators."""
     return digest(source.definition(source.layers(source.plain(function))[-1]))
+
+
+def name_among(names: Collection[str], function: Any) -> str | None:
+    """Return which of these known functions `function` is, if any."""
+    try:
+        found = digest_of(function)
+    except source.Unreadable:
+        return None
+    return next((name for name in names if found in KNOWN[name].digests), None)
 
 
 def relied_on(

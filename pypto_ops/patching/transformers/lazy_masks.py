@@ -1,0 +1,288 @@
+"""Stands in for transformers' makers of causal masks, with masks that are only described.
+
+A private copy of each maker still works out the sizes, from whatever cache the call has. It hands
+them to us where it would hand them to the function that builds the mask.
+"""
+
+import ast
+import contextlib
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pypto_ops import policy
+from pypto_ops._extras import require
+from pypto_ops.patching import guards
+from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.formula_rules import is_attention
+from pypto_ops.patching.guards import Check, Fact
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader.followed import followed
+from pypto_ops.patching.reader.graph import Reader
+from pypto_ops.patching.rule import Options, Rule, Wrapper
+from pypto_ops.patching.transformers import documents, eager, upstream
+from pypto_ops.patching.transformers.documents import Documents
+from pypto_ops.patching.transformers.masks import Causal
+
+CAUSAL, SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
+# These make a mask for each kind of layer.
+OF_ALL_LAYERS = FOR_GENERATE, _FOR_VISION = (
+    "create_masks_for_generate",
+    "create_masks_for_vision_model",
+)
+CACHES = "cache", "past_key_values"
+# A mask for so few queries is small, and the decoding op reads it.
+FEW_QUERIES = 16
+
+_TABLE = "ALL_MASK_ATTENTION_FUNCTIONS"
+_FORMS = "sdpa", "eager"
+_VISION_FORMS = f"{_FOR_VISION} of Gemma 3", f"{_FOR_VISION} of Gemma 4"
+_PREPARE = "prepare_inputs_for_generation"
+# The arguments of a mask that is causal and no more.
+_PLAIN = {"config", "inputs_embeds", "attention_mask", "position_ids", "layer_idx", *CACHES}
+_PLAIN |= {"allow_is_causal_skip"}
+
+
+def _utilities() -> Any:
+    return require("transformers.masking_utils")
+
+
+def _maker_facts(maker: Any) -> list[Fact]:
+    """Our mask means what transformers' own code builds."""
+    table, facts = getattr(_utilities(), _TABLE), followed(maker)
+    for form in _FORMS:
+        facts += [*guards.entry(table, form), *followed(table[form])]
+    return facts
+
+
+def _any_key(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    return torch.ones_like(key, dtype=torch.bool)
+
+
+def _arguments(**given: Any) -> dict[str, Any]:
+    return given
+
+
+def _probe(maker: Any) -> Any:
+    """Return a copy of `maker` that returns the arguments for the function that builds its mask."""
+    tree = copy.deepcopy(source.definition(source.layers(maker)[-1]))
+    return source.rebuild(maker, tree, {_TABLE: dict.fromkeys(_FORMS, _arguments)})
+
+
+def _may_be_written(model: Any) -> bool:
+    """Compiled code cannot tell afterwards whether a layer's hook has written to its mask."""
+    return any([bool(part._forward_pre_hooks) for part in model.modules() if part._modules])
+
+
+def _stocks_documents(named: dict[str, Any]) -> Documents | None:
+    """Return the documents that transformers finds in a call without a padding mask or a cache."""
+    like = named["inputs_embeds"]
+    starts = named["position_ids"].expand(like.shape[0], -1).to(like.device).diff() != 1
+    is_needed = torch.compiler.is_compiling() or starts.any()
+    return Documents(starts, like.shape[1], True) if is_needed else None
+
+
+class Maker(NamedTuple):
+    """Makes our mask where the function `stock` would build its own."""
+
+    stock: Any
+    is_sliding: bool
+    probe: Any
+    check: Check
+    # The function that builds SDPA's mask.
+    sdpa: Any
+    is_named: bool
+    # The forms of attention that run on our op.
+    forms: tuple[str, ...]
+
+    def _knows(self, model: Any, named: dict[str, Any]) -> bool:
+        config = named["config"]
+        if config._attn_implementation not in self.forms or not getattr(config, "is_causal", True):
+            return False
+        if self.is_sliding:
+            window = getattr(config, "sliding_window", None)
+            if not isinstance(window, int) or window < 1:
+                return False
+        is_plain = all([named[key] is None for key in named if key not in _PLAIN])
+        if not is_plain or self.check.fails(None):
+            return False
+        return not (torch.compiler.is_compiling() and _may_be_written(model))
+
+    def _mask(self, named: dict[str, Any], kept: Any, found: Any, past: int, spare: int) -> Tensor:
+        config, like = named["config"], named["inputs_embeds"]
+        dtype = torch.bool if config._attn_implementation == "sdpa" else like.dtype
+        window = config.sliding_window if self.is_sliding else None
+        if window is not None and policy.holds(past + like.shape[1] <= window):
+            window = None
+        return Causal(like, dtype, kept, window, found, past, spare).mask()
+
+    def packed(self, model: Any, named: dict[str, Any], found: Documents, kept: Any) -> Any:
+        """Return our mask for these documents, or None if `attention` cannot do without stock's."""
+        is_wanted = policy.uses_on_documents(named["inputs_embeds"], found.offsets, self.is_named)
+        is_ours = is_wanted and self._knows(model, named)
+        return self._mask(named, kept, found, 0, 0) if is_ours else None
+
+    def make(self, model: Any, /, *args: Any, **named: Any) -> Any:
+        """Stand in for a call of `stock`."""
+        if args or not _is_wanted(named):
+            return self.stock(*args, **named)
+        like, given = named["inputs_embeds"], named.get("attention_mask")
+        positions = named.get("position_ids")
+        if positions is not None and given is None and all([named.get(x) is None for x in CACHES]):
+            if not (documents.has_values(positions) and positions.shape[1:] == like.shape[1:2]):
+                return self.stock(**named)
+            if (found := _stocks_documents(named)) is not None:
+                ours = self.packed(model, named, found, None)
+                return self.stock(**named) if ours is None else ours
+        if not (policy.uses("attention", like, self.is_named) and self._knows(model, named)):
+            return self.stock(**named)
+        sizes = self.probe(**named | {"position_ids": None})
+        return self._from_sizes(named, sizes) if isinstance(sizes, dict) else sizes
+
+    def _from_sizes(self, named: dict[str, Any], sizes: dict[str, Any]) -> Any:
+        past = sizes["q_offset"] - sizes["kv_offset"]
+        if isinstance(past, Tensor):  # A static cache counts its tokens in one.
+            if torch.compiler.is_compiling():
+                return self.stock(**named)
+            past = int(past)
+        if past < 0 or (spare := sizes["kv_length"] - past - sizes["q_length"]) < 0:
+            return self.stock(**named)
+        # Without the causal rule, the mask is a view of one row, or None wherever stock's is.
+        may_skip = sizes["allow_is_causal_skip"] and named["config"]._attn_implementation == "sdpa"
+        rows = self.sdpa(**sizes | {"mask_function": _any_key, "allow_is_causal_skip": may_skip})
+        if rows is None:
+            return None
+        kept = None if sizes["attention_mask"] is None else rows[:, 0, 0]
+        return self._mask(named, kept, None, past, spare)
+
+
+def _is_wanted(named: dict[str, Any]) -> bool:
+    """Tell whether a mask is long, and for a model with a window or with eager attention."""
+    like: Any = named.get("inputs_embeds")
+    given = named.get("attention_mask")
+    if not documents.is_real(like) or policy.holds(like.shape[1] <= FEW_QUERIES):
+        return False
+    if given is not None and not (documents.has_values(given) and given.dim() == 2):
+        return False
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        return False
+    config = named["config"]
+    return config._attn_implementation == "eager" or bool(getattr(config, "sliding_window", None))
+
+
+def _for_all_layers(stock: Any, route: Callable[..., Any]) -> Any:
+    """Return a copy of `stock` that takes `_pypto_model`, and asks `route` for each maker."""
+    tree = copy.deepcopy(source.definition(source.layers(stock)[-1]))
+    for node in list(ast.walk(tree)):
+        match node:
+            case ast.Call(ast.Name(name), [], [ast.keyword(None)]):
+                node.func = source.expression(f"_pypto_route(_pypto_model, {name})", node)
+    tree.args.kwonlyargs.append(ast.arg("_pypto_model"))
+    tree.args.kw_defaults.append(None)
+    return source.rebuild(stock, tree, {"_pypto_route": route})
+
+
+class Makers:
+    """What stands in for transformers' functions that make masks, in models like this one."""
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self.makers: list[Maker] = []
+        # Other functions, each with a check of its code, and ours, which takes `_pypto_model`.
+        self.others: list[tuple[Any, Check, Any]] = []
+        if "attention" not in options.ops:
+            return
+        functions = {eager.function_of(part) for part in model.modules() if is_attention(part)}
+        forms = _FORMS[: 1 + any(eager.proof(each)[0] for each in functions if each)]
+        sdpa = getattr(_utilities(), _TABLE)["sdpa"]
+        for name in CAUSAL, SLIDING:
+            check = guards.proven(_maker_facts, stock := getattr(_utilities(), name))
+            if not check.why(None):
+                parts = _probe(stock), check, sdpa, options.any_device, forms
+                self.makers.append(Maker(stock, name == SLIDING, *parts))
+
+    def add(self, name: str, stock: Any) -> None:
+        """Stand in for the function of this name too, if it makes the masks of all layers."""
+        if len(self.makers) < 2 or name not in OF_ALL_LAYERS:
+            return
+        if name == FOR_GENERATE:
+            if not (check := guards.proven(guards.decorated, stock)).why(None):
+                with contextlib.suppress(source.Unreadable):
+                    self.others.append((stock, check, _for_all_layers(stock, self.instead_of)))
+        elif "allow_is_causal_skip" in inspect.signature(self.makers[0].stock).parameters:
+            check = guards.proven(_vision_facts, stock)
+            if not check.why(None):
+                may_skip = _vision_form(stock) == _VISION_FORMS[1]
+                ours = functools.partial(_without_images, stock, self.makers, may_skip)
+                self.others.append((stock, check, ours))
+
+    def maker_of(self, stock: Any) -> Maker | None:
+        for maker in self.makers:
+            if maker.stock is stock:
+                return maker
+        return None
+
+    def instead_of(self, model: Any, stock: Any) -> Any:
+        """Return what `model` should call in the place of `stock`."""
+        if (maker := self.maker_of(stock)) is not None:
+            return functools.partial(maker.make, model)
+        for known, check, ours in self.others:
+            if known is stock and not check.fails(None):
+                return functools.partial(ours, _pypto_model=model)
+        return stock
+
+
+def _vision_form(function: Any) -> str:
+    return upstream.name_among(_VISION_FORMS, function) or _VISION_FORMS[0]
+
+
+def _vision_facts(function: Any) -> list[Fact]:
+    return upstream.relied_on(_vision_form(function), function)
+
+
+def _without_images(
+    stock: Any, makers: list[Maker], may_skip: bool, /, *args: Any, _pypto_model: Any, **named: Any
+) -> Any:
+    """Gemma lets an image's tokens see one another. Without any, its masks are the usual ones."""
+    blocks: Any = named.get("block_sequence_ids")
+    is_long = not args and _is_wanted(named) and not torch.compiler.is_compiling()
+    if not (is_long and documents.is_real(blocks)) or (blocks >= 0).any():
+        return stock(*args, **named)
+    del named["block_sequence_ids"]
+    full, sliding = (functools.partial(maker.make, _pypto_model, **named) for maker in makers)
+    return {
+        "full_attention": full(allow_is_causal_skip=may_skip),
+        "sliding_attention": sliding(allow_is_causal_skip=False),
+    }
+
+
+class MasksOfGenerate(Rule):
+    """With a static cache it is `generate` that makes the masks, before it calls the model."""
+
+    def is_chosen(self, options: Options) -> bool:
+        return "attention" in options.ops
+
+    def concerns(self, module: nn.Module) -> bool:
+        has_window = getattr(getattr(module, "config", None), "sliding_window", None)
+        return hasattr(type(module), _PREPARE) and bool(has_window)
+
+    def wrap(self, module: nn.Module, options: Options) -> Wrapper | None:
+        stock = source.stock(getattr(declared_class(type(module)), _PREPARE))
+        inner = source.layers(stock)[-1]
+        if FOR_GENERATE not in inner.__code__.co_names or not source.is_library(inner):
+            return None
+        makers, maker = Makers(module, options), Reader(inner, {}).name(FOR_GENERATE)
+        makers.add(FOR_GENERATE, maker.value)
+        tree, check = source.definition(inner), Check([*guards.decorated(stock), *maker.needs])
+        names = {FOR_GENERATE: lambda **named: makers.instead_of(None, maker.value)(**named)}
+        ours = source.rebuild(stock, copy.deepcopy(tree), names)
+
+        def call(function: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            is_ours = function is stock and not (torch.compiler.is_compiling() or check.fails(None))
+            return (ours if is_ours else function)(model, *args, **kwargs)
+
+        return Wrapper(_PREPARE, call, check)

@@ -1,0 +1,81 @@
+"""Tensors that a model hands on as ever, and that are computed only if some code reads them."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from pypto_ops.patching.quantized.dense_weight import name_of
+
+
+class Recipe:
+    """Says how to compute a tensor, and keeps it once that is done."""
+
+    # The attributes and methods that can answer without the tensor, and the methods that need not
+    # compute it where they would change nothing.
+    facts: Collection[str] = ()
+    moves: Collection[str] = ()
+
+    def __init__(self) -> None:
+        self.built: Tensor | None = None
+
+    def build(self) -> Tensor:
+        raise NotImplementedError
+
+    def whole(self) -> Tensor:
+        if self.built is not None:
+            return self.built
+        if torch.compiler.is_compiling():
+            return self.build()
+        with torch.inference_mode(False):  # Only then has it a version.
+            self.built = self.build()
+        return self.built
+
+    def tensor(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Return a tensor that stands for this one, on the device of `like`."""
+        result: Any
+        if torch.compiler.is_compiling():
+            result = self.whole()  # The compiler drops it, if nothing reads it.
+        else:
+            filler = math.nan if dtype.is_floating_point else 0
+            one = torch.full((), filler, dtype=dtype, device=like.device)
+            result = one.expand(shape).as_subclass(_Unbuilt)
+        result.pypto_recipe = self
+        return result
+
+
+class _Unbuilt(Tensor):
+    """Its own memory is one element."""
+
+    pypto_recipe: Recipe
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_dynamo_compiling():
+            with torch._C.DisableTorchFunctionSubclass():
+                # A compiler itself looks at the layout of its inputs, and never at their values.
+                if torch.compiler.is_compiling():
+                    return func(*args, **kwargs)
+                if args and isinstance(args[0], cls):
+                    name, recipe = name_of(func), args[0].pypto_recipe
+                    if name in recipe.facts:
+                        return func(*args, **kwargs)
+                    if name in recipe.moves:
+                        empty = args[0][:0]
+                        if func(empty, *args[1:], **kwargs) is empty:
+                            return args[0]
+        args, kwargs = tree_map_only(cls, lambda x: x.pypto_recipe.whole(), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def recipe_of(x: Any) -> Recipe | None:
+    return getattr(x, "pypto_recipe", None)
+
+
+def plain(x: Any) -> Any:
+    """Return `x` as an ordinary tensor."""
+    return x.pypto_recipe.whole() if isinstance(x, _Unbuilt) else x
