@@ -163,7 +163,7 @@ def describe(pages: Pages, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
     return None if batch.overruns else batch[1:5]
 
 
-def _batch(pages: Pages, layer: int, kwargs: dict[str, Any]) -> _Batch:
+def batch_of(pages: Pages, layer: int, kwargs: dict[str, Any]) -> _Batch:
     """A pass may be repeated on the same tensors with new values, as a graph's capture is."""
     known = _BATCHES.get(key := kwargs["write_index"][pages.group])
     is_known = known and known.layer < layer
@@ -227,7 +227,7 @@ def _attend(
     is_wanted = policy.uses("paged_attention", heads[0], is_named)
     if not is_wanted or (pages := pages_for(cache, layer, *heads)) is None:
         return None
-    batch, caches = _batch(pages, layer, kwargs), pages[:2]
+    batch, caches = batch_of(pages, layer, kwargs), pages[:2]
     query, *new = (each[0].transpose(0, 1) for each in heads)
     parts = []
     for rows, past in batch.overruns:
@@ -244,7 +244,7 @@ def is_paged(cache: Any) -> bool:
     return type(cache).__name__ == "PagedAttentionCache"
 
 
-def _uncompiled(function: Any) -> Any:
+def uncompiled(function: Any) -> Any:
     """As transformers' own update, ours is not compiled: the caches are views of one tensor."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
@@ -258,7 +258,7 @@ def entry(
         result = None
         if is_paged(cache := kwargs.get("cache")):
             how = check, is_named, is_eager
-            result = _uncompiled(_attend)(*how, cache, args[0].layer_idx, args, kwargs)
+            result = uncompiled(_attend)(*how, cache, args[0].layer_idx, args, kwargs)
         return result or function(*args, **kwargs)
 
     vars(attend)["pypto_paged"] = functools.partial(_attend, check, is_named, is_eager)
@@ -275,10 +275,10 @@ def _update_and_attend(function: Any, cache: Any, layer: int, *args: Any, **kwar
 
 
 def _with_update(function: Any, cache: Any, layer: int) -> Any:
-    return functools.partial(_uncompiled(_update_and_attend), function, cache, layer)
+    return functools.partial(uncompiled(_update_and_attend), function, cache, layer)
 
 
-def _update_in(line: ast.stmt) -> tuple[str, str, str, str] | None:
+def update_in(line: ast.stmt) -> tuple[str, str, str, str] | None:
     """Return the names of the cache, the keys, the values and the keywords in the usual update."""
     match line:
         case ast.If(
@@ -313,7 +313,7 @@ def redirect_cache_update(copy: Copy) -> None:
     for index, outer in enumerate(lines):
         is_nested = _flag_of(outer) and outer.orelse
         line, flags = (outer.orelse[-1], [outer]) if is_nested else (outer, [])
-        if (found := _update_in(line)) is None:
+        if (found := update_in(line)) is None:
             continue
         (cache, key, value, named), later = found, lines[index + 1 :]
         for each in [each for each in later if _flag_of(each) and not each.orelse]:
