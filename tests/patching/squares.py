@@ -30,5 +30,6 @@ class Watch(TorchDispatchMode):
 
 def has_square(graph):
     values = tree_leaves([node.meta.get("example_value") for node in graph.nodes if node.users])
-    shapes = (list(map(str, x.shape[-2:])) for x in filter(torch.is_tensor, values))
+    held = (x for x in filter(torch.is_tensor, values) if "0" not in map(str, x.stride()[-2:]))
+    shapes = (list(map(str, x.shape[-2:])) for x in held)
     return [str(TOKENS)] * 2 in shapes

@@ -121,9 +121,9 @@ def test_the_decoding_op_reads_a_ring(pair, seen, runs, close):
 
 
 def test_only_layers_that_share_their_keys_gather_them(pair, seen, close):
-    stock, patched = pair("gemma4", "attention", sliding_window=8)
+    stock, patched = pair("gemma4", "attention", sliding_window=8, num_kv_shared_layers=0)
     ours = logits_of(patched)
-    assert seen["paged_attention"] == seen["stock"] == 2 * len(ours)
+    assert seen["paged_attention"] == 2 * seen["stock"] == 4 * len(ours)
     close(ours, logits_of(stock))
 
 

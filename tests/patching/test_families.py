@@ -22,7 +22,7 @@ USED = {
     "qwen3_5": DELTA,
     "qwen3_5_moe": DELTA | MOE,
     "qwen3_5_multimodal": DELTA,
-    "deepseek_v4": COMMON | {"rope", "mhc_pre", "mhc_post", "moe_experts"},
+    "deepseek_v4": COMMON | {"attention", "rope", "mhc_pre", "mhc_post", "moe_experts"},
 }
 # What a decoded token adds to that.
 DECODING = {family: {"decoder_layers"} for family in USED} | {
@@ -30,7 +30,7 @@ DECODING = {family: {"decoder_layers"} for family in USED} | {
     "deepseek_v4": set(),
 }
 SKIPPED = {
-    "deepseek_v4": {"self_attn", "o_a_proj"},  # attention with sinks, and a grouped projection
+    "deepseek_v4": {"o_a_proj"},  # a grouped projection
 }
 
 

@@ -4,6 +4,7 @@ A model hands its layers a tensor as ever, with a `Causal` attached. Our attenti
 Any other code, such as a hook or a layer that is not patched, finds the real mask's values.
 """
 
+import copy
 import math
 from typing import Any
 
@@ -47,6 +48,8 @@ class Causal(Recipe):
         self.kept = kept if kept is not None and (is_traced or not kept.all()) else None
         # Whether other code had read the mask when the first attention came to it.
         self.was_read_first: bool | None = None
+        # The mask of which this one is the last rows, if any.
+        self.larger: Causal | None = None
         # The queries that see no key, if there may be any and an additive mask hides the keys.
         self.blind = None
         if self.kept is not None and dtype != torch.bool:
@@ -59,6 +62,26 @@ class Causal(Recipe):
 
     def mask(self) -> Tensor:
         return self.tensor(self.places, self.shape(), self.dtype)
+
+    def part(self, index: Any) -> Tensor | None:
+        """Gemma 4's last layers take the rows of the last queries, or of all."""
+        is_sliced = type(index) is tuple and all(type(each) is slice for each in index)
+        if not (is_sliced and len(index) == 4 and type(start := index[2].start) is int):
+            return None
+        whole = slice(None)
+        if index != (whole, whole, slice(start, None), whole) or start > 0 or self.larger:
+            return None
+        if (start and self.documents) or self.built is not None:
+            return None
+        rows = copy.copy(self)
+        rows.larger, rows.places = self, self.places[:, start:]
+        rows.past += self.places.shape[1] - rows.places.shape[1]
+        rows.blind = None if self.blind is None else self.blind[:, start:]
+        return rows.mask()
+
+    def values(self) -> Tensor | None:
+        """Return the tensor that holds this mask, if some code has read it."""
+        return (self.larger or self).built
 
     def _firsts(self) -> Tensor:
         """Return the first key that each query may see."""
@@ -75,6 +98,8 @@ class Causal(Recipe):
         return counts.gather(1, self._firsts()) < counts.gather(1, ends)
 
     def build(self) -> Tensor:
+        if self.larger:
+            return self.larger.whole()[:, :, self.past - self.larger.past :]
         keys = torch.arange(self.shape()[3], device=self.places.device)
         sees = (self._firsts()[:, None, :, None] <= keys) & (keys <= self.places[:, None, :, None])
         if self.kept is not None:
@@ -85,7 +110,7 @@ class Causal(Recipe):
 
     def fits(self, query: Tensor, key: Tensor) -> bool:
         """Tell whether this is still the mask, and one for these heads."""
-        if not torch.compiler.is_compiling() and self.built is not None and self.built._version:
+        if (built := self.values()) is not None and built._version:
             return False
         batch, _, queries, keys = self.shape()
         is_near = query.device == self.places.device
@@ -131,7 +156,7 @@ def _with_blind_rows(
 def unread(mask: Any) -> Causal | None:
     """Return the description of `mask`, if it has one and no code has asked for its values."""
     causal = recipe_of(mask)
-    return causal if isinstance(causal, Causal) and causal.built is None else None
+    return causal if isinstance(causal, Causal) and causal.values() is None else None
 
 
 def causal_in(mask: Any) -> Causal | None:
@@ -144,5 +169,5 @@ def causal_in(mask: Any) -> Causal | None:
     if not isinstance(causal, Causal) or torch.compiler.is_compiling():
         return unread(mask)
     if causal.was_read_first is None:
-        causal.was_read_first = causal.built is not None
+        causal.was_read_first = causal.values() is not None
     return None if causal.was_read_first else causal

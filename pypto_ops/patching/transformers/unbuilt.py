@@ -25,6 +25,10 @@ class Recipe:
     def build(self) -> Tensor:
         raise NotImplementedError
 
+    def part(self, index: Any) -> Tensor | None:
+        """Return what stands for `tensor[index]`, if that need not be computed either."""
+        return None
+
     def whole(self) -> Tensor:
         if self.built is not None:
             return self.built
@@ -64,6 +68,8 @@ class _Unbuilt(Tensor):
                     name, recipe = name_of(func), args[0].pypto_recipe
                     if name in recipe.facts:
                         return func(*args, **kwargs)
+                    if name == "__getitem__" and (part := recipe.part(args[1])) is not None:
+                        return part
                     if name in recipe.moves:
                         empty = args[0][:0]
                         if func(empty, *args[1:], **kwargs) is empty:
