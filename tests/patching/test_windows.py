@@ -35,6 +35,9 @@ def batch(is_padded=True, tokens=TOKENS):
 @pytest.mark.parametrize("family", KINDS)
 def test_prefill_and_training(family, is_padded, pair, step, close):
     stock, model = pair(family, **WINDOW)
+    if family == "gemma4":  # Its six layers of unscaled scores magnify fp32's rounding.
+        pypto_ops.patch(model, "attention")
+        stock, model = stock.double(), model.double()
     inputs = batch(is_padded)
     with Watch() as watch:
         with torch.no_grad():
