@@ -43,12 +43,15 @@ SIZES = {
     r"num_experts_per_tok.*|moe_(top_?)?k|top_k.*|.*(key_value|kv|key)_heads|o_groups": 2,
     r"(n_|num_|moe_num_)(local_|routed_)?experts|zero_expert_num": 4,
     r"mamba_n_heads|(mamba|ssm)_num_heads": 8,
+    # With few heads an indexer gives many keys a score of zero, and a tie may fall either way.
+    r"index(er)?_n_heads": 32,
     r".*heads|n_head": 4,
     r"(qk_(no|ro)pe_head|rotary)_dim|.*(state_size|d_state|chunk_size)": 8,
     r".*head_(dim|size)|.*d_head|kv_channels|.*_rank|hidden_size_per_layer_input": 16,
     r"mamba_d_ssm": 128,
     r".*(hidden_size|intermediate_size.*|ffn_dim|_inner)|d_model|d_ff|dff|n_embd|.*(emb|embed|embedding)_(dim|size)|lru_width": 64,  # noqa: E501
     r"sliding_window|attention_chunk_size|index_topk": 6,
+    r"indexer_budget": 4,
 }  # fmt: skip
 # What the patterns get wrong.
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -268,7 +271,8 @@ class Comparison(NamedTuple):
 def compare(model: Any, stock: dict[str, Any]) -> Comparison:
     original = copy.deepcopy(model)
     pypto_ops.patch(model)
-    ours = results(model)
+    with Calls() as calls:
+        ours = results(model)
     far = {name: gap for name in stock if (gap := distance(ours[name], stock[name])) > TOLERANCE}
     if far:
         # Some random models magnify rounding. Moving each weight by an ulp shows by how much.
@@ -278,7 +282,7 @@ def compare(model: Any, stock: dict[str, Any]) -> Comparison:
                 weight.data.mul_(1 + 2**-23 * torch.randn_like(weight).sign())
             noise = results(nudged)
             far = {k: gap for k, gap in far.items() if not gap < 4 * distance(noise[k], stock[k])}
-    with Calls() as calls, torch.no_grad():
+    with calls, torch.no_grad():
         model(input_ids=torch.tensor([[3, 4, 5]]), use_cache=False)
     gaps = [f"{k}: {gap if torch.is_tensor(ours[k]) else repr(ours[k])}" for k, gap in far.items()]
     (packs, leaks), (fuses, losses) = packing(model, original), fusing(model)

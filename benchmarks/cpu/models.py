@@ -47,6 +47,16 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+def randomise(model: Any) -> None:
+    # Drawing every weight would take longer than the benchmark, so a block of them is repeated.
+    block = (0.02 * torch.randn(1_000_003)).to(next(model.parameters()).dtype)
+    for path, weight in model.named_parameters():
+        for piece in weight.detach().view(-1).split(len(block)):
+            piece.copy_(block[: len(piece)])
+        if path.endswith("norm.weight"):
+            weight.detach().add_(1)
+
+
 def build(name: str, dtype: torch.dtype, layers: int | None) -> Any:
     class_name, shapes = SHAPES[name]
     cls = getattr(require("transformers"), class_name)
@@ -58,13 +68,7 @@ def build(name: str, dtype: torch.dtype, layers: int | None) -> Any:
         model = cls(config).to(dtype).eval()
     model.to_empty(device="cpu").tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    # Drawing every weight would take longer than the benchmark, so a block of them is repeated.
-    block = (0.02 * torch.randn(1_000_003)).to(dtype)
-    for path, weight in model.named_parameters():
-        for piece in weight.detach().view(-1).split(len(block)):
-            piece.copy_(block[: len(piece)])
-        if path.endswith("norm.weight"):
-            weight.detach().add_(1)
+    randomise(model)
     return model
 
 

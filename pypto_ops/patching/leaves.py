@@ -63,6 +63,21 @@ def is_adapter(module: Any) -> bool:
     return isinstance(module, nn.Module) and "base_layer" in module._modules
 
 
+def _why_not_product(parent: Any, name: str) -> str | None:
+    layer = None if name in parent.__dict__ else parent._modules.get(name)
+    if why := "has an adapter" if is_adapter(layer) else guards.why_called(layer, nn.Linear):
+        return why
+    if "quantization_scheme" in layer.__dict__ or type(layer.weight) not in PLAIN_TENSORS:
+        return "is quantised or sharded"
+    return None if layer.bias is None else "has a bias"
+
+
+def plain_product(name: str) -> list[Fact]:
+    """A call of the child of this name multiplies by its weight, and does no more."""
+    own = Fact(f"{{0}}(self, {name!r})", (_why_not_product,), f"its {name} {{}}")
+    return [own, *guards.plain_calls(nn.Linear), *stock_facts(nn.Linear)]
+
+
 def base_of(module: nn.Module) -> Any:
     """Return the layer under PEFT's adapters, and under its wrapper of `modules_to_save`."""
     for name in ("base_layer", "original_module"):

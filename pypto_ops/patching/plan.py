@@ -87,6 +87,7 @@ class Plan:
                 copy = Copy(read, self.choice, module)
                 function, facts, self.notes[name] = copy.function, copy.facts, copy.notes
                 uses += copy.uses
+                self.failures |= copy.failures
         except Unreadable as error:
             self.unreadable = str(error) if name == "forward" else self.unreadable
         if not (uses or wrapper):

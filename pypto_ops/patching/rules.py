@@ -15,17 +15,24 @@ from pypto_ops.patching.transformers import (
     experts,
     growing,
     hyper_connections,
+    index_flow,
+    indexer,
+    latent,
     lazy_masks,
     loss_proof,
     packing,
     routers,
     sampling,
+    sparse,
 )
 
 # In the order in which `tune` tries them: a fused form comes after its parts.
 _BY_NAME: list[Rule] = [
     formula_rules.Linear(),
     attention.Attention(),
+    sparse.Sparse(),
+    index_flow.TopKeys(),
+    latent.Latent(),
     delta_rule.DeltaRule(),
     delta_rule.Convolution(),
     formula_rules.RmsNorm(),
@@ -49,8 +56,8 @@ _BY_NAME: list[Rule] = [
     trl_head.TrlHead(),
 ]
 OPS = list(dict.fromkeys(rule.op for rule in _BY_NAME))
-RULES = [*_BY_NAME, loss_proof.FusedLoss(), packing.Packing(), leaf_calls.Calls()]
-RULES += [lazy_masks.MasksOfGenerate()]
+RULES = [*_BY_NAME, indexer.Indexer(), loss_proof.FusedLoss(), packing.Packing()]
+RULES += [leaf_calls.Calls(), lazy_masks.MasksOfGenerate()]
 
 
 def choose(options: Options) -> Choice:

@@ -64,7 +64,7 @@ def _worth_trying(model: nn.Module, candidates: Report, inputs: dict[str, Any]) 
     """Return the ops that `inputs` reach."""
     usable = {entry.op for entry in candidates.patched}
     if not inputs.keys() & {"max_new_tokens", "cache", "past_key_values"}:
-        usable -= {"growing_cache", "blocks"}  # They act only on a cache that has a past.
+        usable -= {"growing_cache", "blocks", "latent_attention"}  # They need a cache with a past.
     samples = getattr(getattr(model, "generation_config", None), "do_sample", False)
     if not ("max_new_tokens" in inputs and inputs.get("do_sample", samples)):
         usable -= {"filter_logits"}

@@ -37,6 +37,7 @@ DELTA = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
 }
+QWEN4 = DELTA | {"hc_lowrank": 16, "indexer_n_heads": 2, "indexer_head_dim": 64}
 DEEPSEEK = {
     "num_key_value_heads": 1,
     "head_dim": 32,
@@ -103,7 +104,45 @@ OTHER_MODELS = {
     "gpt_oss": ("GptOssForCausalLM", DENSE | {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "granite": ("GraniteForCausalLM", DENSE | {"logits_scaling": 3.0}),
     "cohere": ("CohereForCausalLM", DENSE | {"logit_scale": 0.7}),
+    "qwen4": ("Qwen4ForCausalLM", DENSE | QWEN4),
+    "qwen4_moe": ("Qwen4MoeForCausalLM", COMMON | QWEN4 | SHARED_EXPERTS),
     "phi": ("PhiForCausalLM", DENSE),
+}
+LATENT = DENSE | {
+    "num_key_value_heads": 4,
+    "head_dim": 4,
+    "first_k_dense_replace": 2,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 12,
+}
+# With so many heads no two keys score zero, and a tie could fall either way.
+INDEXED = LATENT | {"index_topk": 4, "index_n_heads": 32, "index_head_dim": 8}
+REUSING = INDEXED | {"indexer_types": ["full", "shared"]}
+GLM5_NEXT = REUSING | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "indexed_attention", "indexed_attention"],
+    "indexer_types": ["full", "full", "shared"],
+    "qk_rope_head_dim": 0,
+    "index_kpool": 2,
+    "linear_head_dim": 8,
+    "linear_num_heads": 2,
+    "hc_sinkhorn_iters": 2,
+}
+OTHER_MODELS |= {
+    "deepseek_v2": ("DeepseekV2ForCausalLM", LATENT | {"q_lora_rank": None}),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", LATENT),
+    "deepseek_v32": ("DeepseekV32ForCausalLM", INDEXED),
+    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", REUSING),
+    "glm5_next": (
+        "Glm5NextForConditionalGeneration",
+        {
+            "text_config": GLM5_NEXT,
+            "vision_config": VISION | {"projection_intermediate_size": 16},
+        },
+    ),
 }
 
 

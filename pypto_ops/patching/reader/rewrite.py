@@ -86,6 +86,8 @@ class Copy:
         self.uses: list[Used] = []
         # What rules want to remember of it, by their own keys.
         self.notes: dict[str, set[str]] = {}
+        # Why a rule, by its op, could not edit it.
+        self.failures: dict[str, Unreadable] = {}
         self._names: dict[str, Any] = {}
         _refuse_hidden_names(self.tree)
         for rule in choice.rules:

@@ -34,7 +34,7 @@ def _under_mask(starts: Tensor, mask: Tensor) -> Tensor:
     return starts & (kept[:, :-1] > 0) & (kept[:, :-1] < kept[:, -1:])
 
 
-def _makes_cache(model: Any, named: dict[str, Any]) -> bool:
+def makes_cache(model: Any, named: dict[str, Any]) -> bool:
     if (
         getattr(model, "gradient_checkpointing", False)
         and model.training
@@ -58,7 +58,7 @@ def _from_positions(model: Any, named: dict[str, Any], like: Tensor) -> tuple[Te
     positions = positions.expand(like.shape[0], -1).to(like.device)
     is_read = is_read and mask_makers.MAKERS in model.__dict__[PLAN].notes.get("forward", ())
     is_read = is_read and model.config._attn_implementation in mask_makers.MASKED
-    if is_read and not _makes_cache(model, named):
+    if is_read and not makes_cache(model, named):
         return positions.diff() != 1, True
     # A model that holds this one may have made the masks, one for each kind of layer.
     given = [x for x in (mask.values() if isinstance(mask, dict) else [mask]) if x is not None]

@@ -117,7 +117,7 @@ class Growth:
         if not type(keys := layer.keys) is type(values := layer.values) is Tensor:
             return False
         if not keys.shape == values.shape == self.shape:
-            if not (keys.dim() == values.dim() == 4 and keys.numel() and values.numel()):
+            if not (keys.dim() == values.dim() == 4 and keys.numel()):
                 return False
             self.shape = keys.shape
         if prove is not _full_facts:

@@ -22,7 +22,7 @@ from pypto_ops.patching.reach import reaches
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import GIVEN, Reader, patched
 from pypto_ops.patching.rule import PLAN
-from pypto_ops.patching.transformers import delta_rule
+from pypto_ops.patching.transformers import delta_rule, indexed_packing, indexer
 from pypto_ops.patching.transformers.mask_makers import MAKERS, MASKED
 
 
@@ -34,13 +34,16 @@ class Way(enum.IntEnum):
     # Another library does attention, and finds its own boundaries if it can.
     DELTA_RULES = 3
     UNPACKED = 4
+    # Attention has an indexer, which learns of the documents from a mask of counts.
+    COUNTS = 5
+    COUNTS_AND_DELTA_RULES = 6
 
 
 # How the names of transformers' own classes end, where these mix tokens only through attention.
 _UNDERSTOOD = re.compile(
     r"(Model|Layer|Block|Decoder|Attention|MLP|Mlp|FeedForward|FFN|Intermediate|Output|Norm|NormGated"
     r"|Embeddings?|Experts?|Router|Gate|Gating|Mo[Ee]\w*|Activation|Tanh|Conv1D|Linear|Pooler"
-    r"|Encoder|Stack|MLA|GLU|AltUp|Norm1P)$"
+    r"|Encoder|Stack|MLA|GLU|AltUp|Norm1P|GatedResidual)$"
 )
 _TOKENWISE = "linear", "activation", "dropout", "normalization", "sparse", "container"
 _WRAPPERS = "peft.", "torch.distributed.", "torch._dynamo.", "torch.nn.utils.parametri"
@@ -114,7 +117,7 @@ def _is_understood(module: nn.Module) -> bool:
         place = cls.__module__.rpartition(".")[2]
         return place in _TOKENWISE and not isinstance(module, (nn.MultiheadAttention, nn.GroupNorm))
     if cls.__module__.startswith("transformers."):
-        return bool(_UNDERSTOOD.search(cls.__name__))
+        return bool(_UNDERSTOOD.search(cls.__name__)) or indexer.is_known(module)
     return _is_by_token(Reader(None, {}).call(patched(module), [Term(GIVEN)], {}))
 
 
@@ -180,17 +183,24 @@ def _way_of(model: Any, is_edited: bool) -> int:
         model.config._attn_implementation,
         getattr(model.config, "layer_types", None) or [],
     )
-    count = _delta_rules(model) if set(kinds) <= _ATTENTION_TYPES else None
+    has_indexers = indexed_packing.LAYER_TYPE in kinds
+    usual = {indexed_packing.LAYER_TYPE, "linear_attention"} if has_indexers else _ATTENTION_TYPES
+    count = _delta_rules(model) if set(kinds) <= usual else None
     # Linear attention of another kind may have no part that gives it away.
     is_sure = count is not None and (count > 0) == ("linear_attention" in kinds)
     is_known = _is_transformers_attention(form)
+    if has_indexers and not (is_known and form in MASKED):
+        is_sure = False  # No other attention finds the documents of an indexer.
     if not (is_known and form in (*MASKED, None)):
         if is_sure:
             return Way.DELTA_RULES if count else Way.AS_STOCK
         return Way.UNPACKED if is_known else Way.AS_STOCK
     # A model that counts positions by itself would count on through the row.
     takes_positions = "position_ids" in source.parameters(declared_class(type(model)).forward)
-    if is_sure and is_edited and takes_positions and runs(model, MAKERS):
+    mark = indexed_packing.COUNTS if has_indexers else MAKERS
+    if is_sure and is_edited and takes_positions and runs(model, mark):
+        if has_indexers:
+            return Way.COUNTS_AND_DELTA_RULES if count else Way.COUNTS
         return Way.MASKS_AND_DELTA_RULES if count else Way.MASKS
     return Way.UNPACKED
 

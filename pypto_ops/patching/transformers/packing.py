@@ -18,7 +18,14 @@ from pypto_ops.patching.guards import Check
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import PLAN, Options, Rule, Wrapper
-from pypto_ops.patching.transformers import boundaries, documents, mask_makers, mixing, unpacking
+from pypto_ops.patching.transformers import (
+    boundaries,
+    documents,
+    indexed_packing,
+    mask_makers,
+    mixing,
+    unpacking,
+)
 from pypto_ops.patching.transformers.documents import Documents
 from pypto_ops.patching.transformers.mixing import Way
 
@@ -56,6 +63,9 @@ def _keep_apart(forward: Forward, model: Any, named: dict[str, Any], found: Docu
     has_masks = way in (Way.MASKS, Way.MASKS_AND_DELTA_RULES)
     if has_masks and not boundaries.masks_will_do(named.get("attention_mask"), found):
         way = Way.UNPACKED
+    if way in (Way.COUNTS, Way.COUNTS_AND_DELTA_RULES):
+        counts = indexed_packing.keywords(model, named, found)
+        way, named = (way, named | counts) if counts else (Way.UNPACKED, named)
     if way == Way.UNPACKED:
         if not torch.compiler.is_compiling():
             return _unpack(forward, model, named, found)
@@ -63,7 +73,7 @@ def _keep_apart(forward: Forward, model: Any, named: dict[str, Any], found: Docu
             return torch.compiler.disable(_unpack)(forward, model, named, found)
         torch._assert_async(~found.starts.any(), _UNTRACEABLE)
         return forward(model, **_without_rows(named))
-    if way in (Way.DELTA_RULES, Way.MASKS_AND_DELTA_RULES):
+    if way in (Way.DELTA_RULES, Way.MASKS_AND_DELTA_RULES, Way.COUNTS_AND_DELTA_RULES):
         found.find_runs()
         named[documents.KEYWORD] = found
     if has_masks:
@@ -132,6 +142,7 @@ class Packing(Rule):
 
     def edit(self, copy: Copy) -> None:
         if len(copy.callers) == 1 and hasattr(type(copy.module), "base_model_prefix"):
+            indexed_packing.note(copy)
             mask_makers.edit(copy, mixing.is_decoder)
 
     def wrap(self, module: nn.Module, options: Options) -> Wrapper:

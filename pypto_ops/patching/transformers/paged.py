@@ -32,6 +32,7 @@ from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.transformers import eager, upstream
 
 ops = torch.ops.pypto
+_LATENT = "MLACacheAllocator"
 _RING = "SlidingAttentionCacheAllocator"
 _RING_METHODS = "get_read_indices", "get_write_indices", "_token_indices_to_physical_indices"
 
@@ -67,6 +68,9 @@ def _ring_facts(cls: Any) -> list[Fact]:
 
 def _blocks(allocator: Any, layer: int) -> Any:
     """A ring is read from any of its keys on, so it is cut into blocks that it fills evenly."""
+    if type(allocator).__name__ == _LATENT:
+        shape = -1, allocator.tokens_per_page, 1
+        return tuple(each.unflatten(0, shape) for each in allocator._latent_token_views[layer])
     if type(allocator).__name__ != _RING:
         return allocator.get_cache_for_block_table(layer)
     both = super(type(allocator), allocator).get_cache_for_block_table(layer)  # type: ignore[misc]
@@ -86,7 +90,7 @@ def _pages(cache: Any, layer: int) -> Pages | None:
             # To transformers' masks a window of 1 means none.
             if window == 1 or guards.proven(_ring_facts, cls).fails(None):
                 return None
-        elif cls.__name__ != "FullAttentionCacheAllocator":
+        elif cls.__name__ not in ("FullAttentionCacheAllocator", _LATENT):
             return None
         parts = allocator.index, allocator.cache_tensor, allocator, window
         return Pages(*_blocks(allocator, layer), *parts) if _is_stock(allocator) else None

@@ -12,6 +12,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from pypto_ops.formulas.terms import Term
+from pypto_ops.patching import guards
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.followed import followed
@@ -119,6 +120,42 @@ KNOWN = {
     "Qwen3_5MoeTopKRouter.forward": Known(_model("qwen3_5_moe"), {"e7e6ab30613e4e9d": "5.6"}),
     "MixtralTopKRouter.forward": Known(_model("mixtral"), {"7a04ebe00575119d": "5.6"}),
     "DeepseekV3TopkRouter.forward": Known(_model("deepseek_v3"), {"2db8c91d002dc0b6": "5.13"}),
+    # latent.py: this writes in place.
+    "DeepseekV3Attention.expand_kv": Known(_model("deepseek_v3"), {"ac7981afc8bc0ab9": "5.15"}),
+    # sparse.py attends to the keys that these put into a mask.
+    "build_attention_mask_from_topk": Known("masking_utils.py", {"bd795104964bdf36": "5.26"}),
+    "build_selection_mask": Known(
+        "masking_utils.py", {"16efd4affaf7c127": "5.26", "0e768db4bd27faab": "5.27"}
+    ),
+    # indexer.py cuts these at their scores, and selection.py stands in for the rest.
+    "DeepseekV32Indexer.forward": Known(
+        _model("deepseek_v32"), {"a95abc727ddac5dd": "5.26", "4aa5bc4013d9a1b3": "5.27"}
+    ),
+    "GlmMoeDsaIndexer.forward": Known(
+        _model("glm_moe_dsa"), {"402dd75c96f6b8cd": "5.26", "ccbc95db68958ddf": "5.27"}
+    ),
+    "MistralLarge4TextIndexer.forward": Known(
+        _model("mistral_large4"), {"4fcf043c48960ab2": "5.26", "1bd6d9354ef14a00": "5.27"}
+    ),
+    "Glm5NextTextIndexer.forward": Known(
+        _model("glm5_next"), {"df56f7d12185b33e": "5.26", "006400aba93b1d0b": "5.27"}
+    ),
+    "Qwen4TextQSAIndexer.forward": Known(
+        _model("qwen4"), {"0d0b09c0e7751b8d": "5.26", "011273db9860749d": "5.27"}
+    ),
+    "select_indexer_tokens": Known(_model("deepseek_v32"), {"7e9fa8a5408c9734": "5.26"}),
+    "select_compression_indices": Known(_model("qwen4"), {"7bf76d10e2da341f": "5.26"}),
+    "select_topk_indices": Known(_model("qwen4"), {"d9f8029d262049ef": "5.26"}),
+    # indexer_steps.py adds one token to what these keep.
+    "prepare_compression_groups": Known(_model("qwen4"), {"b97f536c22d86cfd": "5.26"}),
+    "Cache.get_compression_tail": Known("cache_utils.py", {"e59a1e1db87586fe": "5.26"}),
+    "Cache.update_compressed_states": Known("cache_utils.py", {"a428d24a214f57a3": "5.26"}),
+    "DynamicCompressedLayer.update_compressed_states": Known(
+        "cache_utils.py", {"75ab0998fc1f6de1": "5.26"}
+    ),
+    # indexed_packing.py: these keep a row's documents apart.
+    "create_compression_mask": Known("masking_utils.py", {"a90bd0a9dda9ffac": "5.26"}),
+    "_create_varlen_compression_mask": Known("masking_utils.py", {"272b95520b2b644c": "5.26"}),
     # hyper_connections.py: this has a loop.
     "DeepseekV4HyperConnection.forward": Known(
         _model("deepseek_v4"), {"06c949cb35981d03": "5.8", "ad58939fc84dfb32": "5.18"}
@@ -178,3 +215,9 @@ def relied_on(
     if release is None or tuple(map(int, release.split("."))) < since:
         raise UnknownCode(f"its code is not a known form of {name} (digest {found})")
     return followed(function, owner, but, is_known=True)
+
+
+def called_by(function: Any, name: str) -> list[Fact]:
+    """Return the facts under which the global of this name that `function` calls is a known one."""
+    caller = source.layers(function)[-1]
+    return [guards.outer_name(caller, name), *relied_on(name, caller.__globals__[name])]

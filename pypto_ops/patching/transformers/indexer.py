@@ -1,0 +1,112 @@
+"""Puts `top_keys` in the place of an indexer's scores and their top-k.
+
+The op orders a query's keys by index, and stock code by score. So an indexer uses it only when it
+is given `KEYWORD`, which index_flow.py sends where nobody can see that order.
+"""
+
+import ast
+import contextlib
+import copy as copying
+from typing import Any
+
+from torch import nn
+
+from pypto_ops.formulas.terms import Term
+from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.formula_rules import is_named
+from pypto_ops.patching.guards import Fact
+from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader.rewrite import Copy
+from pypto_ops.patching.rule import Options
+from pypto_ops.patching.transformers import indexer_steps, selection, upstream
+from pypto_ops.patching.transformers.attention_calls import ForwardRule, names_in
+
+KEYWORD = "pypto_any_order"
+# Marks the code that was edited so. The report has the op's row where the keyword comes from.
+MARK = "an indexer on top_keys"
+_STEP = "a decoded token of an indexer"
+
+_FAMILIES = "DeepseekV32", "GlmMoeDsa", "MistralLarge4Text", "Glm5NextText", "Qwen4TextQSA"
+_FORMS = [f"{family}Indexer.forward" for family in _FAMILIES]
+_STAND_INS = {
+    "select_indexer_tokens": selection.select_tokens,
+    "select_compression_indices": selection.select_groups,
+}
+
+
+def _scoring(lines: list[Any]) -> int:
+    """Return the place of `scores = torch.matmul(q.float(), k...)`, in one of the known forms."""
+    return next(index for index, line in enumerate(lines) if "torch.matmul(" in ast.unparse(line))
+
+
+def _form_of(forward: Any) -> str:
+    digest, tree = upstream.digest_of(forward), source.definition(source.layers(forward)[-1])
+    for name in _FORMS if tree.args.kwarg else ():
+        if digest in upstream.KNOWN[name].digests:
+            return name
+    raise upstream.UnknownCode(f"its indexer's code is not a known form (digest {digest})")
+
+
+def is_known(module: nn.Module) -> bool:
+    """Tell whether `module` is an indexer that chooses among the keys that its mask allows."""
+    try:
+        return is_named(module, "Indexer") and bool(_form_of(declared_class(type(module)).forward))
+    except source.Unreadable:
+        return False
+
+
+def facts_of(forward: Any) -> list[Fact]:
+    """Return the facts under which the end of an indexer's forward is what the op stands in for."""
+    function, form = source.layers(forward)[-1], _form_of(forward)
+    lines = source.body(function)
+    # What comes before the scores still runs.
+    apart = {*names_in(lines)} - {*names_in(lines[_scoring(lines) :])}
+    facts = upstream.relied_on(form, function, but=apart)
+    select = lines[-1].value.func.id
+    facts += upstream.called_by(function, select)
+    return facts + upstream.called_by(function.__globals__[select], "select_topk_indices")
+
+
+def _keywords(copy: Copy) -> str:
+    return copy.tree.args.kwarg.arg  # type: ignore[union-attr]
+
+
+def _add_step(copy: Copy, owner: Term, scoring: list[Fact]) -> None:
+    step, facts = indexer_steps.read(copy, owner)
+    _, x, *rest = source.parameters(copy.inner)
+    named = _keywords(copy)
+    test = f"{named}.get({KEYWORD!r}) and {copy.refer(indexer_steps.suits)}({x}, {named})"
+    test += f" and not {copy.use([_STEP], [*scoring, *facts])}"
+    test += f" and (_pypto_indices := {copy.refer(step)}(self, {x}, {', '.join(rest)})) is not None"
+    lines = copy.tree.body
+    lines.insert(0, source.statement(f"if {test}: return _pypto_indices", lines[0]))
+
+
+class Indexer(ForwardRule):
+    """It has no name of its own, and so no row in the report."""
+
+    def is_chosen(self, options: Options) -> bool:
+        return selection.OP in options.ops
+
+    def concerns(self, module: nn.Module) -> bool:
+        return is_named(module, "Indexer")
+
+    def edit_forward(self, copy: Copy, owner: Term) -> None:
+        facts, lines = facts_of(copy.inner), copy.tree.body
+        first, *scoring, last = copying.deepcopy(lines[(place := _scoring(lines)) :])
+        query, key = (names_in([operand])[0] for operand in first.value.args)
+        # Between the ReLU and the sum come the lines that compute the heads' weights, if any.
+        weighing, call = scoring[1:-1], last.value
+        if weighing:
+            facts.append(Fact("not self.softmax_scale > 0", (), "its scale is not positive"))
+        weights = source.targets(weighing[-1])[0] if weighing else "None"
+        operands = f"{copy.choice.options.any_device}, {query}, {key}, {ast.unparse(call.args[1])}"
+        test = f"{_keywords(copy)}.get({KEYWORD!r})"
+        test += f" and not {copy.use([MARK], facts)} and {copy.refer(selection.takes)}({operands})"
+        call.func = source.expression(copy.refer(_STAND_INS[call.func.id]), call)
+        call.args[:1] = (source.expression(name, call) for name in (query, key, weights))
+        lines.insert(place, choice := source.statement(f"if {test}: pass", first))
+        choice.body = [*weighing, last]
+        if _form_of(copy.inner) == indexer_steps.FORM:
+            with contextlib.suppress(source.Unreadable):
+                _add_step(copy, owner, facts)

@@ -1,0 +1,113 @@
+"""Puts `sparse_attention` in the place of SDPA under a mask that was built from chosen keys.
+
+The layer's code gets a `Chosen` where it would build that mask. If the op then declines the call,
+the mask is built after all.
+"""
+
+import ast
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pypto_ops import policy
+from pypto_ops.formulas.operands import PLAIN_TENSORS
+from pypto_ops.formulas.terms import Term
+from pypto_ops.patching.formula_rules import is_attention
+from pypto_ops.patching.guards import Fact
+from pypto_ops.patching.reader.graph import Reader
+from pypto_ops.patching.reader.rewrite import Copy
+from pypto_ops.patching.transformers import attention_calls, upstream
+from pypto_ops.patching.transformers.attention_calls import ForwardRule, Site
+
+OP = "sparse_attention"
+
+_BUILDER, _SCATTER = "build_attention_mask_from_topk", "build_selection_mask"
+_KEYWORDS = ["topk_indices", "query_states", "kv_length"]
+
+
+class Chosen:
+    """A call of transformers' builder of the mask, which has been put off."""
+
+    def __init__(
+        self, build: Any, config: Any, topk_indices: Any, query_states: Any, kv_length: Any
+    ) -> None:
+        self.build, self.config = build, config
+        self.indices, self.query, self.keys = topk_indices, query_states, kv_length
+
+    def mask(self) -> Any:
+        return self.build(self.config, self.indices, self.query, self.keys)
+
+    def fits(self, query: Tensor, keys: int) -> bool:
+        """Tell whether all heads of `query` share these indices into so many keys."""
+        indices = self.indices
+        if type(indices) not in PLAIN_TENSORS or indices.dtype not in (torch.int32, torch.int64):
+            return False
+        is_shaped = indices.dim() == 3 and indices.shape[:2] == (query.shape[0], query.shape[2])
+        return is_shaped and self.keys == keys and indices.device == query.device
+
+    def in_range(self) -> Tensor:
+        """The mask ignores an index past the keys, which the ops would refuse."""
+        return self.indices.masked_fill(self.indices >= self.keys, -1)  # type: ignore[no-any-return]
+
+
+def _takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if not (attention_calls.are_alike(query, key, value) and query.dim() == key.dim() == 4):
+        return False
+    is_paired = key.shape[:-1] == value.shape[:-1] and key.shape[0] == query.shape[0]
+    return is_paired and query.shape[1] % key.shape[1] == 0
+
+
+def _attend(
+    is_named: bool, function: Any, module: Any, query: Any, key: Any, value: Any, mask: Any, /,
+    **kwargs: Any,
+) -> Any:  # fmt: skip
+    if isinstance(mask, Chosen):
+        is_taken = attention_calls.is_plain(kwargs) and _takes(query, key, value)
+        if is_taken and mask.fits(query, key.shape[2]) and policy.uses(OP, query, is_named):
+            rest = mask.in_range(), kwargs.get("scaling")
+            return attention_calls.result(
+                torch.ops.pypto.sparse_attention(query, key, value, *rest)
+            )
+        mask = mask.mask()
+    return function(module, query, key, value, mask, **kwargs)
+
+
+def builder(function: Any, lines: list[Any], site: Site) -> tuple[ast.Call, list[Fact]]:
+    """Return the call that builds a mask for `site` alone, and the facts of what it builds."""
+    for index, line in enumerate(lines[: site.line]):
+        match line.body[-1] if isinstance(line, ast.If) else line:
+            case ast.Assign(
+                [ast.Name(site.mask)], ast.Call(ast.Name(name), [config], named) as call
+            ):
+                is_usual = name == _BUILDER and ast.unparse(config) == "self.config"
+                is_private = attention_calls.names_in(lines[index + 1 :]).count(site.mask) == 1
+                if is_usual and is_private and [each.arg for each in named] == _KEYWORDS:
+                    found = Reader(function, {}).name(name)
+                    facts = upstream.relied_on(_BUILDER, found.value)
+                    facts += upstream.called_by(found.value, _SCATTER)
+                    return call, [*found.needs, *facts]
+    raise upstream.UnknownCode("it does not build its mask in a way that we know")
+
+
+def has_indexer(module: nn.Module) -> bool:
+    """A layer that reuses an earlier one's choice has None for its indexer."""
+    has_one = ("indexer" in module._modules or "indexer" in vars(module)) and is_attention(module)
+    # Before transformers 5.26, each model had code of its own for its masks.
+    return has_one and hasattr(sys.modules.get("transformers.masking_utils"), _BUILDER)
+
+
+class Sparse(ForwardRule):
+    op = OP
+
+    def concerns(self, module: nn.Module) -> bool:
+        return has_indexer(module)
+
+    def edit_forward(self, copy: Copy, owner: Term) -> None:
+        site = attention_calls.find(copy.inner, copy.tree.body, owner)
+        call, facts = builder(copy.inner, copy.tree.body, site)
+        put_off = partial(Chosen, copy.read(call.func).value)
+        call.func = copy.instead(call.func, put_off, [OP], [*site.facts, *facts])
+        site.hand_to(copy, _attend)
