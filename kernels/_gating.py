@@ -22,6 +22,15 @@ def silu_gradients(
     return shared_grad * up * (gate - gate / divisor + 1.0), shared_grad * gate
 
 
+def sigmoid_gradients(
+    grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """The gradients of ``sigmoid(gate) * up``."""
+    divisor = sigmoid_divisor(gate)
+    passed = grad / divisor
+    return (passed - passed / divisor) * up, passed
+
+
 def clamped(
     gate: pypto.Tensor, up: pypto.Tensor, limit: pypto.Tensor | float
 ) -> tuple[pypto.Tensor, pypto.Tensor]:

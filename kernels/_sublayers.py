@@ -108,10 +108,14 @@ class Host:
         for prefix, size in sizes.items():
             given = layer.projection(prefix)
             products.append(self._product(given, size))
-            for name, tensor in zip(_OPERANDS, products[-1].given(given), strict=True):
-                if tensor is not None:
-                    arguments[prefix + name] = Argument(tensor)
+            arguments |= named_operands(prefix, products[-1], given)
         return tuple(products)
+
+
+def named_operands(prefix: str, product: Product, given: Projection) -> dict[str, Argument]:
+    """A product's tensors, by the names under which `layers_in` finds them."""
+    tensors = zip(_OPERANDS, product.given(given), strict=True)
+    return {prefix + name: Argument(tensor) for name, tensor in tensors if tensor is not None}
 
 
 def vectors(layer: _layers.Layer, *names: str) -> dict[str, Argument]:

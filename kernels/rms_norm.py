@@ -7,7 +7,15 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _gating, _rows
-from pypto_ops.kernels._common import FP32, as_rows, cast_to, dtypes_of, jit_options, silu
+from pypto_ops.kernels._common import (
+    FP32,
+    as_rows,
+    cast_to,
+    dtypes_of,
+    jit_options,
+    sigmoid_divisor,
+    silu,
+)
 from pypto_ops.kernels._rows import Normed, RowBlock, Tiling, rounded
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops.rms_norm import normed_dtype
@@ -19,14 +27,16 @@ BACKWARD_TILE_ELEMENTS = 8192
 BACKWARD_TILES_PER_TASK = 4
 
 Tensor = torch.Tensor
+# The shape of a row: its width, or its groups and their width.
+Row = tuple[int, ...]
 
 
-def _tiling(width: int) -> Tiling:
-    return Tiling.of((width,), TILE_ELEMENTS, TILES_PER_TASK)
+def _tiling(*row: int) -> Tiling:
+    return Tiling.of(row, TILE_ELEMENTS, TILES_PER_TASK)
 
 
-def _backward_tiling(width: int) -> Tiling:
-    return Tiling.of((width,), BACKWARD_TILE_ELEMENTS, BACKWARD_TILES_PER_TASK)
+def _backward_tiling(*row: int) -> Tiling:
+    return Tiling.of(row, BACKWARD_TILE_ELEMENTS, BACKWARD_TILES_PER_TASK)
 
 
 def _grad_x(
@@ -41,40 +51,51 @@ def _gated_factor(normed: Normed) -> pypto.Tensor:
     return rounded(result, normed.dtype) if normed.weight_dtype == normed.dtype else result
 
 
-def gated_norm(normed: Normed, gate: pypto.Tensor) -> pypto.Tensor:
-    return _gated_factor(normed) * silu(gate)
+def gated_norm(normed: Normed, gate: pypto.Tensor, activation: str = "silu") -> pypto.Tensor:
+    factor = _gated_factor(normed)
+    return factor * silu(gate) if activation == "silu" else factor / sigmoid_divisor(gate)
+
+
+def write_norm(
+    x: pypto.Tensor, weight: pypto.Tensor, eps: float, style: str | None, out: pypto.Tensor
+) -> None:
+    """Opens the loops over the rows of x."""
+
+    def write(block: RowBlock) -> None:
+        block.store(Normed(block.load(x), x.dtype, weight, eps, style).result(), out)
+
+    for block in _tiling(*x.shape[1:]).blocks(x.shape[0]):
+        write(block)
 
 
 @functools.cache
-def _kernel(width: int, eps: float, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+def _kernel(row: Row, eps: float, style: str | None, *dtypes: pypto.DataType) -> Kernel:
     x_dtype, weight_dtype, out_dtype = dtypes
-    tiling = _tiling(width)
+    _tiling(*row)  # It refuses rows that are too wide.
 
     @pypto.frontend.jit(**jit_options())
     def rms_norm_kernel(
-        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
-        weight: pypto.Tensor([1, width], weight_dtype),
-        out: pypto.Tensor([pypto.DYNAMIC, width], out_dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, *row], x_dtype),
+        weight: pypto.Tensor([1, *row], weight_dtype),
+        out: pypto.Tensor([pypto.DYNAMIC, *row], out_dtype),
     ):
-        for block in tiling.blocks(x.shape[0]):
-            normed = Normed(block.load(x), x_dtype, weight, eps, style)
-            block.store(normed.result(), out)
+        write_norm(x, weight, eps, style, out)
 
     return rms_norm_kernel
 
 
 @functools.cache
-def _backward_kernel(width: int, eps: float, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+def _backward_kernel(row: Row, eps: float, style: str | None, *dtypes: pypto.DataType) -> Kernel:
     grad_dtype, x_dtype, weight_dtype, *_ = dtypes
-    tiling = _backward_tiling(width)
+    tiling = _backward_tiling(*row)
 
     @pypto.frontend.jit(**jit_options())
     def rms_norm_backward_kernel(
-        grad: pypto.Tensor([pypto.DYNAMIC, width], grad_dtype),
-        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
-        weight: pypto.Tensor([1, width], weight_dtype),
-        grad_x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
-        partial_sums: pypto.Tensor([pypto.DYNAMIC, width], FP32),
+        grad: pypto.Tensor([pypto.DYNAMIC, *row], grad_dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, *row], x_dtype),
+        weight: pypto.Tensor([1, *row], weight_dtype),
+        grad_x: pypto.Tensor([pypto.DYNAMIC, *row], x_dtype),
+        partial_sums: pypto.Tensor([pypto.DYNAMIC, *row], FP32),
     ):
         for block in tiling.blocks(x.shape[0]):
             normed = Normed(block.load(x), x_dtype, weight, eps, style)
@@ -84,17 +105,17 @@ def _backward_kernel(width: int, eps: float, style: str | None, *dtypes: pypto.D
 
 
 @functools.cache
-def _add_kernel(width: int, eps: float, style: str | None, *dtypes: pypto.DataType) -> Kernel:
+def _add_kernel(row: Row, eps: float, style: str | None, *dtypes: pypto.DataType) -> Kernel:
     x_dtype, residual_dtype, weight_dtype, out_dtype, sum_dtype = dtypes
-    tiling = _tiling(width)
+    tiling = _tiling(*row)
 
     @pypto.frontend.jit(**jit_options())
     def add_rms_norm_kernel(
-        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
-        residual: pypto.Tensor([pypto.DYNAMIC, width], residual_dtype),
-        weight: pypto.Tensor([1, width], weight_dtype),
-        out: pypto.Tensor([pypto.DYNAMIC, width], out_dtype),
-        total: pypto.Tensor([pypto.DYNAMIC, width], sum_dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, *row], x_dtype),
+        residual: pypto.Tensor([pypto.DYNAMIC, *row], residual_dtype),
+        weight: pypto.Tensor([1, *row], weight_dtype),
+        out: pypto.Tensor([pypto.DYNAMIC, *row], out_dtype),
+        total: pypto.Tensor([pypto.DYNAMIC, *row], sum_dtype),
     ):
         for block in tiling.blocks(x.shape[0]):
             wide = block.load(x) + block.load(residual)
@@ -107,20 +128,20 @@ def _add_kernel(width: int, eps: float, style: str | None, *dtypes: pypto.DataTy
 
 @functools.cache
 def _add_backward_kernel(
-    width: int, eps: float, style: str | None, *dtypes: pypto.DataType
+    row: Row, eps: float, style: str | None, *dtypes: pypto.DataType
 ) -> Kernel:
     grad_dtype, sum_dtype, x_dtype, residual_dtype, weight_dtype, *_ = dtypes
-    tiling = _backward_tiling(width)
+    tiling = _backward_tiling(*row)
 
     @pypto.frontend.jit(**jit_options())
     def add_rms_norm_backward_kernel(
-        grad: pypto.Tensor([pypto.DYNAMIC, width], grad_dtype),
-        grad_sum: pypto.Tensor([pypto.DYNAMIC, width], sum_dtype),
-        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
-        residual: pypto.Tensor([pypto.DYNAMIC, width], residual_dtype),
-        weight: pypto.Tensor([1, width], weight_dtype),
-        grad_x: pypto.Tensor([pypto.DYNAMIC, width], sum_dtype),
-        partial_sums: pypto.Tensor([pypto.DYNAMIC, width], FP32),
+        grad: pypto.Tensor([pypto.DYNAMIC, *row], grad_dtype),
+        grad_sum: pypto.Tensor([pypto.DYNAMIC, *row], sum_dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, *row], x_dtype),
+        residual: pypto.Tensor([pypto.DYNAMIC, *row], residual_dtype),
+        weight: pypto.Tensor([1, *row], weight_dtype),
+        grad_x: pypto.Tensor([pypto.DYNAMIC, *row], sum_dtype),
+        partial_sums: pypto.Tensor([pypto.DYNAMIC, *row], FP32),
     ):
         for block in tiling.blocks(x.shape[0]):
             wide = block.load(x) + block.load(residual)
@@ -132,48 +153,58 @@ def _add_backward_kernel(
 
 
 @functools.cache
-def _gated_kernel(width: int, eps: float, style: str, *dtypes: pypto.DataType) -> Kernel:
+def _gated_kernel(
+    activation: str, row: Row, eps: float, style: str, *dtypes: pypto.DataType
+) -> Kernel:
     x_dtype, gate_dtype, weight_dtype, *_ = dtypes
-    tiling = _tiling(width)
+    tiling = _tiling(*row)
 
     @pypto.frontend.jit(**jit_options())
     def gated_rms_norm_kernel(
-        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
-        gate: pypto.Tensor([pypto.DYNAMIC, width], gate_dtype),
-        weight: pypto.Tensor([1, width], weight_dtype),
-        out: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, *row], x_dtype),
+        gate: pypto.Tensor([pypto.DYNAMIC, *row], gate_dtype),
+        weight: pypto.Tensor([1, *row], weight_dtype),
+        out: pypto.Tensor([pypto.DYNAMIC, *row], x_dtype),
     ):
         for block in tiling.blocks(x.shape[0]):
             normed = Normed(block.load(x), x_dtype, weight, eps, style)
-            block.store(gated_norm(normed, block.load(gate)), out)
+            block.store(gated_norm(normed, block.load(gate), activation), out)
 
     return gated_rms_norm_kernel
 
 
 @functools.cache
-def _gated_backward_kernel(width: int, eps: float, style: str, *dtypes: pypto.DataType) -> Kernel:
+def _gated_backward_kernel(
+    activation: str, row: Row, eps: float, style: str, *dtypes: pypto.DataType
+) -> Kernel:
     _, x_dtype, gate_dtype, weight_dtype, *_ = dtypes
-    tiling = _backward_tiling(width)
+    gradients = _gating.silu_gradients if activation == "silu" else _gating.sigmoid_gradients
+    tiling = _backward_tiling(*row)
 
     @pypto.frontend.jit(**jit_options())
     def gated_rms_norm_backward_kernel(
-        grad: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
-        x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
-        gate: pypto.Tensor([pypto.DYNAMIC, width], gate_dtype),
-        weight: pypto.Tensor([1, width], weight_dtype),
-        grad_x: pypto.Tensor([pypto.DYNAMIC, width], x_dtype),
-        grad_gate: pypto.Tensor([pypto.DYNAMIC, width], gate_dtype),
-        partial_sums: pypto.Tensor([pypto.DYNAMIC, width], FP32),
+        grad: pypto.Tensor([pypto.DYNAMIC, *row], x_dtype),
+        x: pypto.Tensor([pypto.DYNAMIC, *row], x_dtype),
+        gate: pypto.Tensor([pypto.DYNAMIC, *row], gate_dtype),
+        weight: pypto.Tensor([1, *row], weight_dtype),
+        grad_x: pypto.Tensor([pypto.DYNAMIC, *row], x_dtype),
+        grad_gate: pypto.Tensor([pypto.DYNAMIC, *row], gate_dtype),
+        partial_sums: pypto.Tensor([pypto.DYNAMIC, *row], FP32),
     ):
         for block in tiling.blocks(x.shape[0]):
             normed = Normed(block.load(x), x_dtype, weight, eps, style)
-            for_gate, for_norm = _gating.silu_gradients(
+            for_gate, for_norm = gradients(
                 block.load(grad), block.load(gate), _gated_factor(normed)
             )
             block.store(for_gate, grad_gate)
             block.store(_grad_x(normed, for_norm, block, partial_sums), grad_x)
 
     return gated_rms_norm_backward_kernel
+
+
+def _row_of(x: Tensor, group_size: int | None) -> Row:
+    width = x.shape[-1]
+    return (width,) if group_size in (None, width) else (width // group_size, group_size)
 
 
 def _run(
@@ -184,15 +215,16 @@ def _run(
     style: str,
     result_dtypes: Sequence[torch.dtype],
     *extra_results: Tensor,
+    group_size: int | None = None,
 ) -> list[Tensor]:
     """Launches a kernel whose inputs and results have the first input's shape."""
-    shape = inputs[0].shape
-    rows = [as_rows(tensor.expand(shape)) for tensor in inputs]
+    shape, row = inputs[0].shape, _row_of(inputs[0], group_size)
+    rows = [as_rows(tensor.expand(shape)).view(-1, *row) for tensor in inputs]
     results = [torch.empty_like(rows[0], dtype=dtype) for dtype in result_dtypes]
     # A kernel that has no weight never reads that argument, so any row serves.
-    weights = rows[0][:1] if weight is None else as_rows(weight)
+    weights = rows[0][:1] if weight is None else as_rows(weight).view(1, *row)
     tensors = *rows, weights, *results
-    kernel = factory(shape[-1], eps, None if weight is None else style, *dtypes_of(*tensors))
+    kernel = factory(row, eps, None if weight is None else style, *dtypes_of(*tensors))
     launch(kernel, *tensors, *extra_results)
     return [result.view(shape) for result in results]
 
@@ -204,28 +236,34 @@ def _run_backward(
     eps: float,
     style: str,
     result_dtypes: Sequence[torch.dtype],
+    group_size: int | None = None,
 ) -> tuple[Tensor, ...]:
     """As `_run`, and also returns the weight's gradient."""
     grad = inputs[0]
-    width = grad.shape[-1]
-    partial_sums = _rows.empty_partial_sums(grad, (width,), _backward_tiling(width))
+    row = _row_of(grad, group_size)
+    partial_sums = _rows.empty_partial_sums(grad, row, _backward_tiling(*row))
     if grad.numel():
-        grads = _run(factory, inputs, weight, eps, style, result_dtypes, partial_sums)
+        grads = _run(
+            factory, inputs, weight, eps, style, result_dtypes, partial_sums, group_size=group_size
+        )
     else:
         grads = [torch.empty_like(grad, dtype=dtype) for dtype in result_dtypes]
     if weight is None:
         return *grads, grads[0].new_empty(0)
-    return *grads, partial_sums.sum(0).to(weight.dtype)
+    return *grads, partial_sums.sum(0).flatten().to(weight.dtype)
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float, style: str) -> Tensor:
-    return _run(_kernel, [x], weight, eps, style, [normed_dtype(x.dtype, weight, style)])[0]
+def rms_norm(
+    x: Tensor, weight: Tensor | None, eps: float, style: str, group_size: int | None
+) -> Tensor:
+    dtypes = [normed_dtype(x.dtype, weight, style)]
+    return _run(_kernel, [x], weight, eps, style, dtypes, group_size=group_size)[0]
 
 
 def rms_norm_backward(
-    grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, style: str
+    grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, style: str, group_size: int | None
 ) -> tuple[Tensor, ...]:
-    return _run_backward(_backward_kernel, [grad, x], weight, eps, style, [x.dtype])
+    return _run_backward(_backward_kernel, [grad, x], weight, eps, style, [x.dtype], group_size)
 
 
 def add_rms_norm(
@@ -249,12 +287,20 @@ def add_rms_norm_backward(
     return _run_backward(_add_backward_kernel, inputs, weight, eps, style, [grad_sum.dtype])
 
 
-def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _run(_gated_kernel, [x, gate], weight, eps, "cast_first", [x.dtype])[0]
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str) -> Tensor:
+    return _run(
+        functools.partial(_gated_kernel, activation),
+        [x, gate],
+        weight,
+        eps,
+        "cast_first",
+        [x.dtype],
+    )[0]
 
 
 def gated_rms_norm_backward(
-    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str
 ) -> tuple[Tensor, ...]:
     inputs, dtypes = (grad, x, gate), (x.dtype, gate.dtype)
-    return _run_backward(_gated_backward_kernel, inputs, weight, eps, "cast_first", dtypes)
+    factory = functools.partial(_gated_backward_kernel, activation)
+    return _run_backward(factory, inputs, weight, eps, "cast_first", dtypes)

@@ -31,6 +31,8 @@ class Layer(torch.nn.Module):
 """
 MEAN = "x.pow(2).mean(-1, keepdim=True)"
 WIDE = "h = x.float(); u = h * torch.rsqrt((h * h).mean(dim=-1, keepdim=True) + 1e-5)"
+GROUPS = WIDE.replace("x.float()", "x.float().unflatten(-1, (-1, 4))")
+APART = "torch.sigmoid(y).unflatten(-1, (2, 4)) * x.unflatten(-1, (2, 4))"
 CORPUS = [
     (f"return w * x * ({MEAN} + 1e-6) ** -0.5", "rms_norm"),
     (f"return x / torch.sqrt(1e-6 + {MEAN})", "rms_norm"),
@@ -72,6 +74,14 @@ CORPUS = [
      "geglu"),
     ("return 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.044715 * x**3))) * y", ""),
     ("return y[..., 0].unsqueeze(-1) * x[:, :, 0].unsqueeze(-2) + z[..., :4].mT @ x", "mhc_post"),
+    (f"{GROUPS}; return (u.flatten(-2) * (1 + w.float())).type_as(x)", "rms_norm"),
+    (f"{WIDE}; return (w * u.to(x.dtype) * y.float().sigmoid()).to(x.dtype)", "gated_rms_norm"),
+    (f"return ({APART}).mean(dim=-2)", "mix_streams"),
+    (f"return ({APART}).mean(dim=-1)", ""),
+    (f"return ({APART.replace('x.', 'w.')}).mean(dim=-2)", ""),
+    ("return (y[..., :2].unsqueeze(-1) * z[..., :4].unsqueeze(-2)).flatten(-2) + x",
+     "inject_streams"),
+    ("return (y[..., :2].unsqueeze(-1) * z[..., :4].unsqueeze(-2)).flatten(-2) + w", ""),
     ("return F.linear(x, y[0, 0], bias=w[:4])", "linear"),
     # A user's ops.
     ("return x / (torch.abs(x) + 1.0)", "softsign"),
@@ -100,7 +110,7 @@ scaled_mish = pypto_ops.define_op(
 )
 OWN = [softsign, torch.ops.corpus.scaled_mish]
 SHARED = ["rms_norm", "add_rms_norm", "gated_rms_norm", "rope", "qk_norm_rope", "swiglu", "geglu"]
-SHARED += ["mhc_post", "linear"]
+SHARED += ["mhc_post", "mix_streams", "inject_streams", "linear"]
 
 
 class AllCalls(Calls):

@@ -38,8 +38,10 @@ pypto::decoder_layers(Tensor x, Tensor[] weights, str names, Tensor(a!)[] caches
 pypto::delta_block(Tensor x, Tensor norm_weight, Tensor qkv_weight, Tensor? qkv_scale, Tensor? qkv_zero_point, Tensor? qkv_bias, Tensor z_weight, Tensor? z_scale, Tensor? z_zero_point, Tensor? z_bias, Tensor b_weight, Tensor? b_scale, Tensor? b_zero_point, Tensor? b_bias, Tensor a_weight, Tensor? a_scale, Tensor? a_zero_point, Tensor? a_bias, Tensor conv_weight, Tensor a_log, Tensor dt_bias, Tensor head_norm_weight, Tensor(a!) conv_state, Tensor(b!) state, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> Tensor
 pypto::filter_logits(Tensor logits, float temperature=1., int top_k=0, float top_p=1., int min_keep=1) -> Tensor
 pypto::gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state=None, bool l2norm=False, Tensor? offsets=None) -> (Tensor, Tensor)
-pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=9.9999999999999995e-07) -> Tensor
+pypto::gated_residual(Tensor x, Tensor norm_weight, int count, Tensor down_weight, Tensor? down_scale, Tensor? down_zero_point, Tensor? down_bias, Tensor up_weight, Tensor? up_scale, Tensor? up_zero_point, Tensor? up_bias, Tensor? inject_weight=None, Tensor? inject_scale=None, Tensor? inject_zero_point=None, Tensor? inject_bias=None, float eps=9.9999999999999995e-07, str style="one_plus", bool quantize_input=False) -> (Tensor, Tensor)
+pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=9.9999999999999995e-07, str activation="silu") -> Tensor
 pypto::geglu(Tensor gate, Tensor up, str approximate="none") -> Tensor
+pypto::inject_streams(Tensor x, Tensor streams, Tensor weights) -> Tensor
 pypto::latent_attention(Tensor query, Tensor latents, Tensor rotary_keys, Tensor weight, Tensor? mask=None, float? scale=None, Tensor? indices=None) -> Tensor
 pypto::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor
 pypto::linear_cross_entropy(Tensor input, Tensor weight, Tensor target, Tensor? bias=None, str reduction="mean", int ignore_index=-100, float label_smoothing=0., float? softcap=None) -> Tensor
@@ -52,6 +54,7 @@ pypto::masked_fill_.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> Tensor
 pypto::masked_fill_gt_(Tensor(a!) self, Scalar threshold, Scalar value) -> Tensor(a!)
 pypto::mhc_post(Tensor x, Tensor streams, Tensor post, Tensor comb) -> Tensor
 pypto::mhc_pre(Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters=20, float eps=9.9999999999999995e-07, float norm_eps=9.9999999999999995e-07) -> (Tensor, Tensor, Tensor)
+pypto::mix_streams(Tensor streams, Tensor logits, int count) -> Tensor
 pypto::mlp_block(Tensor x, Tensor norm_weight, Tensor gate_weight, Tensor? gate_scale, Tensor? gate_zero_point, Tensor? gate_bias, Tensor up_weight, Tensor? up_scale, Tensor? up_zero_point, Tensor? up_bias, Tensor down_weight, Tensor? down_scale, Tensor? down_zero_point, Tensor? down_bias, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> Tensor
 pypto::moe_experts(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, float? limit=None, str activation="silu") -> Tensor
 pypto::moe_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None) -> (Tensor, Tensor)
@@ -61,7 +64,7 @@ pypto::paged_latent_attention(Tensor query, Tensor latent_cache, Tensor rotary_c
 pypto::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps=9.9999999999999995e-07, str style="cast_first") -> (Tensor, Tensor)
 pypto::qkv_block(Tensor x, Tensor norm_weight, Tensor q_weight, Tensor? q_scale, Tensor? q_zero_point, Tensor? q_bias, Tensor k_weight, Tensor? k_scale, Tensor? k_zero_point, Tensor? k_bias, Tensor v_weight, Tensor? v_scale, Tensor? v_zero_point, Tensor? v_bias, Tensor cos, Tensor sin, Tensor(a!) key_cache, Tensor(b!) value_cache, SymInt position, Tensor? q_norm_weight=None, Tensor? k_norm_weight=None, bool gated=False, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> (Tensor, Tensor)
 pypto::quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? zero_point=None, Tensor? bias=None, int bits=8, bool quantize_input=False) -> Tensor
-pypto::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, str style="cast_first") -> Tensor
+pypto::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, str style="cast_first", int? group_size=None) -> Tensor
 pypto::rope(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, int offset=0) -> Tensor
 pypto::sinkhorn(Tensor x, int num_iters=20, float eps=9.9999999999999995e-07) -> Tensor
 pypto::sparse_attention(Tensor query, Tensor key, Tensor value, Tensor indices, float? scale=None) -> Tensor
@@ -83,8 +86,9 @@ pypto::_attention_sinks_backward(Tensor grad, Tensor query, Tensor key, Tensor v
 pypto::_axpy_inplace(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> ()
 pypto::_causal_conv1d_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor? offsets=None) -> (Tensor, Tensor, Tensor)
 pypto::_gated_delta_rule_backward(Tensor grad_out, Tensor grad_state, Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, bool l2norm, Tensor? offsets=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
-pypto::_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor weight, float eps) -> (Tensor, Tensor, Tensor)
+pypto::_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor weight, float eps, str activation="silu") -> (Tensor, Tensor, Tensor)
 pypto::_geglu_backward(Tensor grad, Tensor gate, Tensor up, str approximate) -> (Tensor, Tensor)
+pypto::_inject_streams_backward(Tensor grad, Tensor x, Tensor weights) -> (Tensor, Tensor)
 pypto::_linear_cross_entropy(Tensor input, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, bool with_slope, float scale=1., bool with_details=False, bool keeps_logits=False) -> (Tensor, Tensor, Tensor)
 pypto::_linear_cross_entropy_backward(Tensor grad, Tensor statistics, Tensor input, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, bool frozen, float scale=1., Tensor? grad_details=None, Tensor? logit_slope=None) -> (Tensor, Tensor)
 pypto::_linear_log_probs_backward(Tensor grad_details, Tensor statistics, Tensor input, Tensor weight, Tensor target, Tensor? bias, int ignore_index, float label_smoothing, float? softcap, float scale) -> Tensor
@@ -94,12 +98,13 @@ pypto::_masked_fill_inplace(Tensor(a!) self, Tensor mask, Scalar value) -> ()
 pypto::_masked_fill_inplace.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -> ()
 pypto::_mhc_post_backward(Tensor grad, Tensor x, Tensor streams, Tensor post, Tensor comb) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_mhc_pre_backward(Tensor grad_post, Tensor grad_comb, Tensor grad_collapsed, Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters, float eps, float norm_eps) -> (Tensor, Tensor, Tensor, Tensor)
+pypto::_mix_streams_backward(Tensor grad, Tensor streams, Tensor logits, int count) -> (Tensor, Tensor)
 pypto::_moe_experts_backward(Tensor grad, Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, bool frozen, float? limit, str activation) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_moe_route_backward(Tensor grad, Tensor logits, Tensor experts, str scoring, bool renormalize) -> Tensor
 pypto::_qk_norm_rope_backward(Tensor grad_q, Tensor grad_k, Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps, str style) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_quantized_linear_backward(Tensor grad, Tensor weight, Tensor scale, Tensor? zero_point, int bits) -> Tensor
 pypto::_quantized_linear_scale_backward(Tensor grad, Tensor x, Tensor weight, Tensor scale, Tensor? zero_point, int bits, bool quantize_input) -> Tensor
-pypto::_rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, str style) -> (Tensor, Tensor)
+pypto::_rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, str style, int? group_size=None) -> (Tensor, Tensor)
 pypto::_rope_backward(Tensor grad, Tensor cos, Tensor sin, bool interleaved, int offset) -> Tensor
 pypto::_sinkhorn_backward(Tensor grad, Tensor x, int num_iters, float eps) -> Tensor
 pypto::_sparse_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor indices, float? scale, Tensor? out=None, Tensor? top=None, Tensor? total=None) -> (Tensor, Tensor, Tensor)

@@ -45,6 +45,8 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
         },
     ),
 }
+# No Qwen4 of this size is published. Its other defaults add 0.15B weights to Qwen3.5's.
+SHAPES["Qwen4-0.8B"] = "Qwen4ForCausalLM", SHAPES["Qwen3.5-0.8B"][1]
 
 
 def randomise(model: Any) -> None:
@@ -98,6 +100,10 @@ def decoder(model: Any, stock: Any) -> Run:
         layer.keys, layer.values = (
             torch.randn_like(x.expand(-1, -1, PROMPT + 1, -1)) for x in (layer.keys, layer.values)
         )
+        # Qwen4's indexer keeps a key for each group of tokens.
+        for name, x in getattr(layer, "compressed_states", {}).items():
+            groups = PROMPT // stock.config.index_group_size + 1
+            layer.compressed_states[name] = torch.randn_like(x.expand(-1, groups, -1))
     position = torch.tensor([[PROMPT]])
 
     @torch.no_grad()
@@ -170,3 +176,7 @@ def cases() -> Iterator[Case]:
     yield Case(f"{name} bf16 decode, 4 layers", setup, {"stock": None}, 5)
     setup = partial(prefill, name, 4, inductor=True)
     yield Case(f"{name} bf16 prefill, 4 layers", setup, {"stock": 1.4}, 3)
+
+    name = "Qwen4-0.8B"
+    yield Case(f"{name} bf16 decode", partial(decode, name, bf16), {"stock": 3}, 5)
+    yield Case(f"{name} bf16 prefill, 4 layers", partial(prefill, name, 4), {"stock": 2}, 5)

@@ -1,6 +1,6 @@
 """Each op that `patch` or the backend can use, beside the stock code that it would replace.
 
-A function here takes a size and gives a `Choice`. Widths are those of the Qwen3 and Qwen3.5 models.
+A function here takes a size and gives a `Choice`. Widths are those of the Qwen models.
 """
 
 import math
@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3_moe
+from transformers.models.qwen4 import modeling_qwen4 as qwen4
 
 import pypto_ops
 from benchmarks.cpu import rows as formulas
@@ -259,6 +260,66 @@ def mhc_post(tokens: int) -> Choice:
         return bf16(tokens, 4096), bf16(tokens, 4, 4096), tensor(tokens, 4), tensor(tokens, 4, 4)
 
     return choice("mhc_post", [tokens, 4096], stock, arguments)
+
+
+def _streams(op: str, tokens: int, hidden: int, *parts: Any, **named: Any) -> Choice:
+    return choice(op, [tokens, 4 * hidden], *parts, **named)
+
+
+def _qwen4s(hidden: int) -> Any:
+    with torch.device("meta"):
+        module = qwen4.Qwen4TextGatedResidual(transformers.Qwen4TextConfig(hidden_size=hidden))
+    return module.to(BF16).to_empty(device="npu")
+
+
+def grouped_norm(tokens: int, hidden: int = 2048) -> Choice:
+    def ours(norm: Any, x: Tensor, weight: Tensor) -> Any:
+        return ops.rms_norm(x, weight, norm.eps, "one_plus", hidden)
+
+    def arguments() -> tuple[Any, ...]:
+        norm = _qwen4s(hidden).hc_norm.requires_grad_(False)
+        return norm, bf16(tokens, 4 * hidden), norm.weight
+
+    def stock(norm: Any, x: Tensor, weight: Tensor) -> Any:
+        return norm(x)
+
+    return _streams("rms_norm", tokens, hidden, stock, arguments, ours, note="in 4 groups")
+
+
+def mix_streams(tokens: int, hidden: int = 2048) -> Choice:
+    def stock(streams: Tensor, logits: Tensor, count: int) -> Tensor:
+        return (logits.sigmoid() * streams).view(tokens, count, hidden).mean(-2)
+
+    def arguments() -> tuple[Any, ...]:
+        return bf16(tokens, 4 * hidden), bf16(tokens, 4 * hidden), 4
+
+    return _streams("mix_streams", tokens, hidden, stock, arguments)
+
+
+def inject_streams(tokens: int, hidden: int = 2048) -> Choice:
+    def stock(x: Tensor, streams: Tensor, weights: Tensor) -> Tensor:
+        return streams + (x.unsqueeze(-2) * weights.unsqueeze(-1)).flatten(-2)
+
+    def arguments() -> tuple[Tensor, ...]:
+        return bf16(tokens, hidden), bf16(tokens, 4 * hidden), bf16(tokens, 4)
+
+    return _streams("inject_streams", tokens, hidden, stock, arguments)
+
+
+def gated_residual(rows: int, hidden: int) -> Choice:
+    """It must beat its parts on the other defaults, among which is our norm."""
+
+    def arguments() -> tuple[Any, ...]:
+        module = _qwen4s(hidden)
+        pypto_ops.patch(module.hc_norm)
+        return module, bf16(1, rows, 4 * hidden)
+
+    def ours(module: Any, x: Tensor) -> Any:
+        norm, *weights = module.parameters()
+        return ops.gated_residual(x, norm, 4, *_plain(*weights))
+
+    stock = torch.no_grad()(lambda module, x: module(x))
+    return _streams("gated_residual", rows, hidden, stock, arguments, torch.no_grad()(ours))
 
 
 def sinkhorn(count: int, rounds: int) -> Choice:

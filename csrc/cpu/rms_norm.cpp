@@ -104,7 +104,9 @@ void forward(const Norm norm, Extent extent, Rows xs, Rows gates, Rows outs) {
     const auto result = [&](V v, V weight, V z) __attribute__((always_inline)) {
       v *= inverse;
       v = (norm.round_unit ? rounded_unit(x, v) : v) * weight;
-      if constexpr (Gated) v = (norm.round_scaled ? x.rounded(v) : v) * silu(z);
+      if constexpr (Gated) {
+        v = (norm.round_scaled ? x.rounded(v) : v) * (norm.sigmoid_gate ? sigmoid(z) : silu(z));
+      }
       return v;
     };
     int64_t done = 0;
@@ -142,9 +144,9 @@ void backward(const Norm norm, Extent extent, const NormGradients rows) {
           auto g = grad.get(i, count);
           if constexpr (Gated) {
             const auto z = gate.get(i, count), share = sigmoid(z), scaled = weighted * weight;
-            const auto slope = share * (1 + z * (1 - share));
+            const auto slope = share * (norm.sigmoid_gate ? 1 - share : 1 + z * (1 - share));
             grad_gate.set(i, count, g * (norm.round_scaled ? x.rounded(scaled) : scaled) * slope);
-            g *= z * share;
+            g *= norm.sigmoid_gate ? share : z * share;
           }
           store(grad_scale + i, load(grad_scale + i, count) + g * weighted, count);
           g *= weight;

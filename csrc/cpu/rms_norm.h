@@ -11,6 +11,7 @@ struct Norm {
   double eps;
   bool round_unit;    // Round the normalised input to x's dtype before it is scaled.
   bool round_scaled;  // Round the product to x's dtype before it is gated.
+  bool sigmoid_gate;  // The gate acts through a sigmoid, and not through SiLU.
 };
 
 // `gate` may be absent.

@@ -13,9 +13,20 @@ using rows::with_dense_rows;
 // bounds the rounding error, and makes the result the same for any number of threads.
 constexpr int64_t kRowsPerSum = 32;
 
+// The same rows from a column on. Absent ones stay so.
+cpu::Rows from_column(cpu::Rows rows, int64_t column) {
+  const int64_t element = rows.dtype == cpu::DType::f64 ? 8 : rows.dtype == cpu::DType::f32 ? 4 : 2;
+  if (rows.data) rows.data += column * element;
+  return rows;
+}
+
 Norm::Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char* weight_name,
            double eps, std::string_view style, bool has_double_operand)
-    : weight_(weight), adds_one_(style == "one_plus"), normed_dtype_(dtype) {
+    : weight_(weight),
+      width_(width),
+      group_size_(width),
+      adds_one_(style == "one_plus"),
+      normed_dtype_(dtype) {
   if (weight.defined()) {
     float_dtype(weight, weight_name);
     check_shape(weight, weight_name, {width});
@@ -48,8 +59,29 @@ Norm::Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char
   }
 }
 
+void Norm::set_group_size(int64_t size) {
+  TORCH_CHECK(size >= 1 && width_ % size == 0, "group_size must be a positive divisor of the ",
+              width_, " features, got ", size);
+  group_size_ = size;
+}
+
+void Norm::set_activation(std::string_view activation) {
+  TORCH_CHECK(activation == "silu" || activation == "sigmoid",
+              "activation must be silu or sigmoid, got ", activation);
+  loop_args_.sigmoid_gate = activation == "sigmoid";
+}
+
+cpu::Norm Norm::group_at(int64_t column) const {
+  cpu::Norm args = loop_args_;
+  args.scale = from_column(args.scale, column);
+  return args;
+}
+
 void Norm::forward(cpu::Extent extent, cpu::Rows x, cpu::Rows gate, cpu::Rows out) const {
-  PYPTO_LOOP(rms_norm)(loop_args_, extent, x, gate, out);
+  for (int64_t column = 0; column < extent.width; column += group_size_) {
+    PYPTO_LOOP(rms_norm)(group_at(column), {extent.rows, group_size_}, from_column(x, column), gate,
+                         from_column(out, column));
+  }
 }
 
 Tensor Norm::backward(const Walk& walk, at::ScalarType scratch_dtype, Operands operands) const {
@@ -64,9 +96,15 @@ Tensor Norm::backward(const Walk& walk, at::ScalarType scratch_dtype, Operands o
       const int64_t last_row = std::min((sum + 1) * kRowsPerSum, walk.rows());
       walk.visit(sum * kRowsPerSum, last_row, [&](cpu::Extent extent, const Walk::Operands& at) {
         cpu::NormGradients gradients = operands(extent, at, block.rows());
-        gradients.grad_scale = grad_scale;
         gradients.scratch = row.rows().data;
-        PYPTO_LOOP(rms_norm_backward)(loop_args_, extent, gradients);
+        for (int64_t column = 0; column < width; column += group_size_) {
+          gradients.grad_scale =
+              static_cast<char*>(grad_scale) + column * partial_sums.element_size();
+          PYPTO_LOOP(rms_norm_backward)(group_at(column), {extent.rows, group_size_}, gradients);
+          for (cpu::Rows* each : {&gradients.grad, &gradients.x, &gradients.grad_x}) {
+            *each = from_column(*each, group_size_);
+          }
+        }
       });
     }
   });
@@ -74,13 +112,17 @@ Tensor Norm::backward(const Walk& walk, at::ScalarType scratch_dtype, Operands o
   return partial_sums.sum(0).to(weight_.scalar_type());
 }
 
-Norm plain_norm(const Tensor& x, const OptionalTensor& weight, double eps, std::string_view style) {
+Norm plain_norm(const Tensor& x, const OptionalTensor& weight, double eps, std::string_view style,
+                std::optional<int64_t> group_size = {}) {
   rows::check_rows(x, "x");
-  return Norm(x.size(-1), x.scalar_type(), weight.value_or(Tensor()), "weight", eps, style);
+  Norm norm(x.size(-1), x.scalar_type(), weight.value_or(Tensor()), "weight", eps, style);
+  if (group_size) norm.set_group_size(*group_size);
+  return norm;
 }
 
-Tensor forward(const Tensor& x, const OptionalTensor& weight, double eps, std::string_view style) {
-  const Norm norm = plain_norm(x, weight, eps, style);
+Tensor forward(const Tensor& x, const OptionalTensor& weight, double eps, std::string_view style,
+               std::optional<int64_t> group_size) {
+  const Norm norm = plain_norm(x, weight, eps, style, group_size);
   Tensor out = empty_rows(x, norm.normed_dtype());
   const Walk walk({out, with_dense_rows(x, x.size(-1))});
   const MayFlush flush({x, norm.weight(), norm.eps()});
@@ -92,8 +134,8 @@ Tensor forward(const Tensor& x, const OptionalTensor& weight, double eps, std::s
 
 std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& x,
                                     const OptionalTensor& weight, double eps,
-                                    std::string_view style) {
-  const Norm norm = plain_norm(x, weight, eps, style);
+                                    std::string_view style, std::optional<int64_t> group_size) {
+  const Norm norm = plain_norm(x, weight, eps, style, group_size);
   rows::check_grad(grad, "grad", x, norm.normed_dtype());
   const Tensor grad_x = empty_rows(x, x.scalar_type());
   const int64_t width = x.size(-1);
@@ -146,15 +188,19 @@ std::tuple<Tensor, Tensor> add_backward(const Tensor& grad, const Tensor& grad_s
   return {grad_x, norm.backward(walk, dtype, operands)};
 }
 
-Norm gated_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, double eps) {
+Norm gated_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, double eps,
+                std::string_view activation) {
   rows::check_rows(x, "x");
   rows::check_operand(gate, "gate", x);
-  return Norm(x.size(-1), x.scalar_type(), weight, "weight", eps, "cast_first",
-              gate.scalar_type() == at::kDouble);
+  Norm norm(x.size(-1), x.scalar_type(), weight, "weight", eps, "cast_first",
+            gate.scalar_type() == at::kDouble);
+  norm.set_activation(activation);
+  return norm;
 }
 
-Tensor gated_forward(const Tensor& x, const Tensor& gate, const Tensor& weight, double eps) {
-  const Norm norm = gated_norm(x, gate, weight, eps);
+Tensor gated_forward(const Tensor& x, const Tensor& gate, const Tensor& weight, double eps,
+                     std::string_view activation) {
+  const Norm norm = gated_norm(x, gate, weight, eps, activation);
   Tensor out = empty_rows(x, x.scalar_type());
   const int64_t width = x.size(-1);
   const Walk walk({out, with_dense_rows(x, width), with_dense_rows(gate, width)});
@@ -167,8 +213,8 @@ Tensor gated_forward(const Tensor& x, const Tensor& gate, const Tensor& weight, 
 
 std::tuple<Tensor, Tensor, Tensor> gated_backward(const Tensor& grad, const Tensor& x,
                                                   const Tensor& gate, const Tensor& weight,
-                                                  double eps) {
-  const Norm norm = gated_norm(x, gate, weight, eps);
+                                                  double eps, std::string_view activation) {
+  const Norm norm = gated_norm(x, gate, weight, eps, activation);
   rows::check_grad(grad, "grad", x, x.scalar_type());
   const Tensor grad_x = empty_rows(x, x.scalar_type());
   const Tensor grad_gate = empty_rows(x, gate.scalar_type());

@@ -15,6 +15,12 @@ class Norm {
   Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char* weight_name,
        double eps, std::string_view style, bool has_double_operand = false);
 
+  // Has each run of that many elements of a row normalised by itself. Not for a gated norm.
+  void set_group_size(int64_t size);
+
+  // Checks the name of the function through which a gate acts. The default is SiLU.
+  void set_activation(std::string_view activation);
+
   at::ScalarType normed_dtype() const { return normed_dtype_; }
 
   // What the norm adds to its input's factors, for `MayFlush`.
@@ -31,7 +37,11 @@ class Norm {
   Tensor backward(const rows::Walk& walk, at::ScalarType scratch_dtype, Operands operands) const;
 
  private:
+  // The loop's arguments for the group that begins at this column.
+  cpu::Norm group_at(int64_t column) const;
+
   Tensor weight_;
+  int64_t width_, group_size_;
   bool adds_one_;
   at::ScalarType normed_dtype_, wide_dtype_;
   rows::Scratch scale_;

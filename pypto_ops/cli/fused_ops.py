@@ -36,7 +36,7 @@ class FusedOp:
         return rival
 
 
-def _rms_norm(npu: ModuleType, x: Tensor, weight: Tensor, eps: float, style: str) -> Rival:
+def _rms_norm(npu: ModuleType, x: Tensor, weight: Tensor, eps: float, *rest: Any) -> Rival:
     return lambda: npu.npu_rms_norm(x, weight, eps)[0]
 
 

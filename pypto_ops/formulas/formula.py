@@ -23,6 +23,11 @@ def either(*spellings: Any) -> Any:
     return spellings[0]
 
 
+def spread(sizes: Any) -> Any:
+    """`f(*spread(sizes))` stands for `f(*sizes)`, since a symbol cannot be unpacked."""
+    return [sizes.starred()] if isinstance(sizes, fx.Proxy) else sizes
+
+
 class _Tracer(fx.proxy.GraphAppendingTracer):
     def create_arg(self, a: Any) -> Any:
         return a if isinstance(a, type) else super().create_arg(a)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pypto_ops.formulas.formula import either
+from pypto_ops.formulas.formula import either, spread
 
 
 def wide(x: Tensor) -> Tensor:
@@ -52,6 +52,13 @@ def one_plus(x: Tensor, w: Tensor, eps: float) -> Tensor:
     return narrow(_wide_unit(x, eps) * (1 + wide(w)), x)
 
 
+def grouped_one_plus(x: Tensor, w: Tensor, eps: float, size: int) -> Tensor:
+    """Each run of `size` features is normalised by itself."""
+    y = wide(x)
+    groups = either(y.reshape(*spread(y.shape[:-1]), -1, size), y.unflatten(-1, (-1, size)))
+    return narrow(scaled(groups, groups, eps).flatten(-2) * (1 + wide(w)), x)
+
+
 # The norms by their `style`. `cast_last` would take `1 + w` for a weight, so it comes later.
 NORMS = {"one_plus": one_plus, "cast_last": cast_last, "cast_first": cast_first}
 
@@ -67,6 +74,10 @@ def tanh_gelu(x: Tensor) -> Tensor:
 
 def gated_norm(x: Tensor, gate: Tensor, w: Tensor, eps: float) -> Tensor:
     return narrow(w * unit(x, eps) * silu(wide(gate)), x)
+
+
+def sigmoid_gated_norm(x: Tensor, gate: Tensor, w: Tensor, eps: float) -> Tensor:
+    return narrow(w * unit(x, eps) * wide(gate).sigmoid(), x)
 
 
 def halves(x: Tensor) -> Tensor:

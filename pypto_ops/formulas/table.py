@@ -170,6 +170,35 @@ def _mixes(x: Tensor, streams: Tensor, post: Tensor, comb: Tensor, dtype: torch.
     return is_square and are_tokens_alike and x.shape[-1:] == streams.shape[-1:]
 
 
+def _has_groups(x: Tensor, w: Tensor, eps: float, size: int) -> bool:
+    return norms(x, w, eps) and isinstance(size, int) and size > 0 and x.shape[-1] % size == 0
+
+
+def _keeps_dtype(streams: Tensor, *others: Tensor) -> bool:
+    """The ops on streams give their dtype, which stock code must not widen."""
+    return all([x.dtype == streams.dtype or x.itemsize < streams.itemsize for x in others])
+
+
+def _mixed_streams(streams: Tensor, logits: Tensor, count: int, hidden: int) -> Tensor:
+    gates = logits.sigmoid().unflatten(-1, (count, hidden))
+    return (gates * streams.unflatten(-1, (count, hidden))).mean(-2)
+
+
+def _are_streams(streams: Tensor, logits: Tensor, count: int, hidden: int) -> bool:
+    if not (alike(streams, logits) and isinstance(count, int) and isinstance(hidden, int)):
+        return False
+    is_cut = min(count, hidden) > 0 and streams.shape[-1:] == (count * hidden,)
+    return is_cut and _keeps_dtype(streams, logits)
+
+
+def _injects(streams: Tensor, x: Tensor, weights: Tensor) -> bool:
+    if not (takes(streams, x, weights) and streams.dim() == x.dim() == weights.dim() > 0):
+        return False
+    are_tokens_alike = streams.shape[:-1] == x.shape[:-1] == weights.shape[:-1]
+    is_cut = streams.shape[-1] == x.shape[-1] * weights.shape[-1] > 0
+    return are_tokens_alike and is_cut and _keeps_dtype(streams, x, weights)
+
+
 def _convolved(
     x: Tensor,
     w: Tensor,
@@ -225,6 +254,13 @@ FORMULAS = [
     ),
     Formula(
         "gated_rms_norm",
+        s.sigmoid_gated_norm,
+        lambda x, gate, w, eps: ops.gated_rms_norm.default(x, gate, w, eps, "sigmoid"),
+        lambda x, gate, w, eps: alike(x, gate) and norms(x, w, eps),
+        _has_eps,
+    ),
+    Formula(
+        "gated_rms_norm",
         _gated_in_one_dtype,
         lambda x, gate, w, eps: ops.gated_rms_norm.default(x, gate, w, eps),
         lambda x, gate, w, eps: (
@@ -233,6 +269,13 @@ FORMULAS = [
     ),
     *map(_add_rms_norm, s.NORMS),
     *map(_rms_norm, s.NORMS),
+    Formula(
+        "rms_norm",
+        s.grouped_one_plus,
+        lambda x, w, eps, size: ops.rms_norm.default(x, w, eps, "one_plus", size),
+        _has_groups,
+        _has_eps,
+    ),
     Formula(
         "rms_norm",
         s.unit,
@@ -311,6 +354,18 @@ FORMULAS = [
             and _mixes(x, streams, post, comb, post.dtype)
             and comb.dtype == x.dtype
         ),
+    ),
+    Formula(
+        "mix_streams",
+        _mixed_streams,
+        lambda streams, logits, count, _: ops.mix_streams.default(streams, logits, count),
+        _are_streams,
+    ),
+    Formula(
+        "inject_streams",
+        lambda streams, x, weights: streams + (x.unsqueeze(-2) * weights.unsqueeze(-1)).flatten(-2),
+        lambda streams, x, weights: ops.inject_streams.default(x, streams, weights),
+        _injects,
     ),
     Formula(
         "causal_conv1d",

@@ -8,8 +8,10 @@ from pypto_ops.ops import decoder_layers as decoder_layers
 from pypto_ops.ops import delta_block as delta_block
 from pypto_ops.ops import filter_logits as filter_logits
 from pypto_ops.ops import gated_delta_rule as gated_delta_rule
+from pypto_ops.ops import gated_residual as gated_residual
 from pypto_ops.ops import gated_rms_norm as gated_rms_norm
 from pypto_ops.ops import geglu as geglu
+from pypto_ops.ops import inject_streams as inject_streams
 from pypto_ops.ops import latent_attention as latent_attention
 from pypto_ops.ops import linear as linear
 from pypto_ops.ops import linear_cross_entropy as linear_cross_entropy
@@ -18,6 +20,7 @@ from pypto_ops.ops import lora_linear as lora_linear
 from pypto_ops.ops import masked_fill as masked_fill
 from pypto_ops.ops import mhc_post as mhc_post
 from pypto_ops.ops import mhc_pre as mhc_pre
+from pypto_ops.ops import mix_streams as mix_streams
 from pypto_ops.ops import mlp_block as mlp_block
 from pypto_ops.ops import moe_experts as moe_experts
 from pypto_ops.ops import moe_route as moe_route

@@ -1,4 +1,4 @@
-"""RMSNorm times a SiLU gate, which ends the gated delta rule's layer."""
+"""RMSNorm times a SiLU or sigmoid gate, which ends the gated delta rule's layer."""
 
 from collections.abc import Iterator
 
@@ -11,41 +11,51 @@ from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import rms_norm
-from pypto_ops.ops._common import check_grad, silu_slope, widen
+from pypto_ops.ops._common import check, check_grad, silu_slope, widen
 from pypto_ops.ops._long_shapes import NORM_SHAPES
 from pypto_ops.ops._rows import check_operand, check_rows, empty_rows
 from pypto_ops.ops._workloads import HEAD, HEADS, TOKENS
 
 STYLE = "cast_first"
+ACTIVATIONS = {"silu": silu, "sigmoid": torch.sigmoid}
 
 
-def reference(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+def reference(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str = "silu"
+) -> Tensor:
     normed = rms_norm.reference(x, weight, eps, STYLE)
-    return (normed * silu(widen(gate.expand(x.shape)))).to(x.dtype)
+    return (normed * ACTIVATIONS[activation](widen(gate.expand(x.shape)))).to(x.dtype)
 
 
 def backward_reference(
-    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     wide_grad, wide_gate = widen(grad), widen(gate.expand(x.shape))
-    grad_x, grad_weight = rms_norm.backward_reference(
-        wide_grad * silu(wide_gate), x, weight, eps, STYLE
-    )
-    grad_gate = wide_grad * rms_norm.reference(x, weight, eps, STYLE) * silu_slope(wide_gate)
+    active = ACTIVATIONS[activation](wide_gate)
+    slope = silu_slope(wide_gate) if activation == "silu" else active * (1 - active)
+    grad_x, grad_weight = rms_norm.backward_reference(wide_grad * active, x, weight, eps, STYLE)
+    grad_gate = wide_grad * rms_norm.reference(x, weight, eps, STYLE) * slope
     return grad_x, grad_gate.to(gate.dtype), grad_weight
 
 
-def _fake(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+def check_activation(activation: str) -> None:
+    check(
+        activation in ACTIVATIONS, lambda: f"activation must be silu or sigmoid, got {activation}"
+    )
+
+
+def _fake(x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str) -> Tensor:
     check_rows(x, "x")
     check_operand(gate, "gate", x)
     rms_norm.check_norm(x, weight, "weight", eps, STYLE)
+    check_activation(activation)
     return empty_rows(x, x.dtype)
 
 
 def _backward_fake(
-    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float
+    grad: Tensor, x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    result = _fake(x, gate, weight, eps)
+    result = _fake(x, gate, weight, eps, activation)
     check_grad(grad, "grad", result)
     return result, empty_rows(x, gate.dtype), rms_norm.empty_weight_grad(x, weight)
 
@@ -53,7 +63,7 @@ def _backward_fake(
 def _samples(make: Maker) -> Iterator[Args]:
     tokens = make.size(1, 70)
     yield make(tokens, 40), make(tokens, 40), make(40)
-    yield make(3, 2, 7).transpose(0, 1), make(3, 7), make(7), 1e-2
+    yield make(3, 2, 7).transpose(0, 1), make(3, 7), make(7), 1e-2, "sigmoid"
     yield make(0, 40), make(0, 40), make(40)
     if make.long:
         for rows, width in NORM_SHAPES:
@@ -66,11 +76,12 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "gate", (make(2, 8), make(2, 8, dtype=torch.int32), make(8))
     yield "weight", (make(2, 8), make(2, 8), make(7))
     yield "eps", (make(2, 8), make(2, 8), make(8), -1.0)
+    yield "activation", (make(2, 8), make(2, 8), make(8), 1e-6, "gelu")
 
 
 _gated_rms_norm_backward = define_op(
-    "pypto::_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor weight, float eps)"
-    " -> (Tensor, Tensor, Tensor)",
+    "pypto::_gated_rms_norm_backward(Tensor grad, Tensor x, Tensor gate, Tensor weight, float eps,"
+    ' str activation="silu") -> (Tensor, Tensor, Tensor)',
     reference=backward_reference,
     npu=host_wrapper("rms_norm", "gated_rms_norm_backward"),
     fake=_backward_fake,
@@ -78,7 +89,8 @@ _gated_rms_norm_backward = define_op(
 )
 
 define_op(
-    "pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=1e-6) -> Tensor",
+    "pypto::gated_rms_norm(Tensor x, Tensor gate, Tensor weight, float eps=1e-6,"
+    ' str activation="silu") -> Tensor',
     reference=reference,
     npu=host_wrapper("rms_norm", "gated_rms_norm"),
     fake=_fake,

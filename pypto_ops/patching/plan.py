@@ -229,7 +229,7 @@ def _outline(module: nn.Module) -> tuple[Any, ...]:
         (name, getattr(value, "func", value))
         for name, value in attributes.items()
         if name[0] != "_" and name not in ("training", "forward")
-        if isinstance(value, (str, bool, FunctionType, functools.partial))
+        if value is None or isinstance(value, (str, bool, FunctionType, functools.partial))
     )
     code = id(getattr(cls.forward, "__code__", None))
     return cls, code, attributes.get(leaves.MARK), *module._modules, *settings

@@ -18,10 +18,13 @@ from pypto_ops.ops import (
     _layer_samples,
     delta_block,
     gated_delta_rule,
+    gated_residual,
+    inject_streams,
     linear_cross_entropy,
     lora_linear,
     mhc_post,
     mhc_pre,
+    mix_streams,
     moe_experts,
     paged_attention,
     qkv_block,
@@ -213,13 +216,18 @@ CALLS = {
     "lora_linear": lora,
     "mhc_pre": lambda make: (*mhc_pre._arguments(make, *streams(make)), 3),
     "mhc_post": lambda make: mhc_post._arguments(make, *streams(make)),
+    "mix_streams": lambda make: mix_streams.make_arguments(make, *streams(make)),
+    "inject_streams": lambda make: inject_streams.make_arguments(make, *streams(make)),
+    "gated_residual": lambda make: gated_residual.make_arguments(
+        make, *streams(make), rank=make.width(400)
+    ),
     "filter_logits": logits,
 }
 # The seeds that have shown a fault.
 KNOWN = [("rope", 2), ("linear_cross_entropy", 3), ("mhc_pre", 13)]
 SEEDS = range(int(os.environ.get("WIDTH_SEEDS", "1")))
 # These have no backward kernel.
-FORWARD_ONLY = {"paged_attention", "filter_logits", "linear", "decoder_layers"}
+FORWARD_ONLY = {"paged_attention", "filter_logits", "linear", "decoder_layers", "gated_residual"}
 FORWARD_ONLY |= {name for name in CALLS if "block" in name}
 
 

@@ -73,6 +73,7 @@ CASES = [
     ("a = F.silu(x)\nfor _ in range(2):\n    y = a * y\n    a = F.silu(y) * z\nreturn a", "swiglu"),
     ("return self.gelu(self.f(x)) * self.h(x)", "geglu"),
     ("return F.gelu(x) * y", "geglu"),
+    ("a = F.gelu(x)\nreturn (z if self.f is None else a) * y", "geglu"),
     ("u = math.sqrt(2.0 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))\n"
      "return y * (0.5 * x * (1.0 + torch.tanh(u)))", "geglu"),
     ("return swap(x) * z + y * x", "rope"),
@@ -81,6 +82,7 @@ CASES = [
     ("return F.scaled_dot_product_attention(x, y, z, is_causal=True).view(2, -1)", "attention"),
     # The maths is ours, but not for these operands.
     ("return F.silu(x[:1]) * y", None),
+    ("a = F.silu(x[:1])\nreturn (a if self.flag else z) * y", None),
     ("return x[:1] * y + swap(x[:1]) * z", None),
     ("return x * y[..., :1] + swap(x) * z[..., :1]", None),
     ("x, y, z = x[..., :7], y[..., :7], z[..., :7]\nreturn x * y + swap(x) * z", None),

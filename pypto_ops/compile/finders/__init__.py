@@ -17,6 +17,8 @@ FINDERS: dict[str, Finder] = {
     "linear_cross_entropy": loss.linear_cross_entropy,
     "mhc_pre": mhc.mhc_pre,
     "mhc_post": formulas.finder_of("mhc_post"),
+    "mix_streams": formulas.finder_of("mix_streams"),
+    "inject_streams": formulas.finder_of("inject_streams"),
     "sinkhorn": sinkhorn.sinkhorn,
     "mlp_block": blocks.mlp_block,
     "qkv_block": blocks.qkv_block,

@@ -28,7 +28,7 @@ from pypto_ops.compile.proposals import Expression, Proposal, method, propose
 
 
 def _norm(x: Pattern, weight: str) -> Pattern:
-    return formula(rms_norm, x, tensor(weight), number("eps"), anything("style"))
+    return formula(rms_norm, x, tensor(weight), number("eps"), anything("style"), None)
 
 
 def _projection(name: str, x: Pattern) -> Pattern:

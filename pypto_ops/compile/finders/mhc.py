@@ -26,7 +26,7 @@ from pypto_ops.compile.proposals import Proposal, propose
 
 _STREAMS = tensor("streams")
 _FLAT = captured("flat", maybe_cast(reshaped(_STREAMS)))
-_NORMED = formula(rms_norm, _FLAT, None, number("norm_eps"), anything("style"))
+_NORMED = formula(rms_norm, _FLAT, None, number("norm_eps"), anything("style"), None)
 _PROJECTED = captured("projected", formula(linear, _NORMED, maybe_cast(tensor("weight")), None))
 
 

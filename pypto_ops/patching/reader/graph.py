@@ -88,6 +88,21 @@ def _is_literal(term: Term) -> bool:
     return term.op == "known" and type(term.value) in _LITERALS
 
 
+def _is_none(term: Term) -> Term | None:
+    """Return whether a value is None, if that is known: of a tensor, a child or a setting."""
+    if term.op in (GIVEN, "transpose"):
+        return constant(False)
+    value = term.value
+    if term.op == "attribute" and term.path:
+        value = vars(term.args[0].value).get(term.value, term)
+    elif term.op != "known" or not term.path:
+        return None
+    if not (value is None or isinstance(value, (int, nn.Module))):
+        return None
+    breach = f"{term.path} {'is not' if value is None else 'is'} None"
+    return constant(value is None, [Fact(breach, (), f"its {label_of(term.path)} was replaced")])
+
+
 def _tensor_facts(name: str) -> list[Fact]:
     """People replace a tensor's methods too, such as `float` to keep a model in 16 bits."""
     if not source.is_torchs(getattr(Tensor, name)):
@@ -215,8 +230,8 @@ class Reader:
                 return constant(getattr(operator, name)(*(arg.value for arg in args)), needs)
             except (ArithmeticError, TypeError):
                 return Term("unknown")
-        if name in ("is_", "is_not") and args[0].op == GIVEN and args[1].path == "None":
-            return constant(name == "is_not")
+        if name in ("is_", "is_not") and args[1].path == "None" and (answer := _is_none(args[0])):
+            return constant(answer.value == (name == "is_"), (*needs, *answer.needs))
         facts = _tensor_facts(SPECIAL_METHODS[name]) if name in SPECIAL_METHODS else []
         return _noted(terms.operation(name, args), facts)
 

@@ -55,6 +55,13 @@ def _operands(node: ast.AST, is_variable: Callable[[str | None], bool]) -> list[
     return [part for part in parts if isinstance(part, ast.expr)]
 
 
+def _names_in_choice(node: ast.AST) -> list[ast.Name]:
+    """Return what `a if b else c` may read, unless it has variables of its own."""
+    inside = list(ast.walk(node)) if isinstance(node, ast.IfExp) else []
+    has_scope = any(isinstance(each, (ast.Lambda, ast.comprehension)) for each in inside)
+    return [] if has_scope else [each for each in inside if isinstance(each, ast.Name)]
+
+
 def _flatten(run: list[Any], own: set[str]) -> list[Any]:
     lines: list[ast.stmt] = []
     # The temporary that has each variable's value.
@@ -72,6 +79,7 @@ def _flatten(run: list[Any], own: set[str]) -> list[Any]:
             return node
         if variable not in held:
             parts = _operands(node, lambda name: name in own and name != "self")
+            parts += (name for name in _names_in_choice(node) if name.id in held)
             # The memo makes deepcopy put each operand's variable in its place.
             value = copy.deepcopy(node, {id(part): hoist(part) for part in parts})
             add([name := f"{_TEMPORARY}{len(lines)}"], value, node)
@@ -120,7 +128,8 @@ def _facts_if_harmless(term: Term) -> list[Fact] | None:
         reason = f"its {label_of(callee.path)} {{}}"
         quiet = Fact(f"{{0}}({callee.path})", (guards.why_it_may_write,), reason)
         return [*callee.needs, *guards.plain_calls(nn.Linear), quiet]
-    return None if term.op == EFFECT else list(term.needs) if callee else []
+    is_read = callee or term.op == "through"
+    return None if term.op == EFFECT else list(term.needs) if is_read else []
 
 
 @dataclass
@@ -238,6 +247,9 @@ class Run:
             if min(ends) in self.reads[place] and _is_metadata(self.values[place]):
                 inside.add(place)
         if (group := self._group(inside, ends)) is None:
+            return None
+        # The variables inside a formula are never set, so its lines must not need them.
+        if any(self._variable(read) for place in group for read in self.reads[place] & group):
             return None
         second = self._second_result(min(ends), end, group) if shared else ([], False)
         if second is None:

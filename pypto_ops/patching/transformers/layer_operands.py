@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from pypto_ops.ops._layers import DELTA, DELTA_REST, EXPERTS, HEAD_NORMS, MLP, QKV, Layer, flattened
 from pypto_ops.ops.attention import LARGEST_HEAD
 from pypto_ops.patching.quantized.layers import quantised
-from pypto_ops.patching.transformers import experts
+from pypto_ops.patching.transformers import experts, stream_proofs
 from pypto_ops.patching.transformers.layer_proofs import MLP_PRODUCTS, Half
 
 
@@ -103,6 +103,20 @@ class Collector:
         self.weights[argument] = self.parameter(module, "weight", size)
         self.set("eps", _setting(module, half.eps[name], float))
         self.set("style", half.style)
+
+    def gated_residual(
+        self, module: Any, gates: stream_proofs.Gates, norm_name: str, prefixes: tuple[str, ...]
+    ) -> int:
+        """Return the number of its streams."""
+        norm = module._modules[stream_proofs.NORM]
+        count, hidden = _setting(module, "hc_count"), _setting(module, "hidden_size")
+        if _setting(norm, gates.group_size) != hidden or count * hidden != self.width:
+            raise Declined
+        self.weights[norm_name] = self.parameter(norm, "weight", self.width)
+        self.set("eps", _setting(norm, gates.eps, float))
+        self.set("style", stream_proofs.STYLE)
+        self.products(module, gates.products, prefixes[: len(gates.products)])
+        return int(count)
 
     def norms_and_taps(self, layer: Any, half: Half) -> None:
         """All of the first half but its products."""

@@ -42,10 +42,10 @@ def _is_lowered_already(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.get_autocast_dtype("cpu")
 
 
-def _is_refusal(arguments: tuple[Any, ...]) -> bool:
-    """Tell whether the op refuses these arguments, which it does before it writes anything."""
+def is_refusal(fake: Any, arguments: Any) -> bool:
+    """Tell whether an op refuses these arguments, which it does before it writes anything."""
     try:
-        _FAKE(*arguments)
+        fake(*arguments)
     except RuntimeError:
         return True
     return False
@@ -181,7 +181,7 @@ class _Run:
         except BaseException as error:
             if growth:
                 growth.undo()
-            if not (isinstance(error, RuntimeError) and _is_refusal(arguments)):
+            if not (isinstance(error, RuntimeError) and is_refusal(_FAKE, arguments)):
                 raise
             # Stock code may take what the op does not: a cache of another dtype, say, or a weight
             # with new `data`, which no snapshot sees.

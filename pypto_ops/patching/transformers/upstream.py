@@ -156,6 +156,8 @@ KNOWN = {
     # indexed_packing.py: these keep a row's documents apart.
     "create_compression_mask": Known("masking_utils.py", {"a90bd0a9dda9ffac": "5.26"}),
     "_create_varlen_compression_mask": Known("masking_utils.py", {"272b95520b2b644c": "5.26"}),
+    # stream_proofs.py: this raises.
+    "Qwen4TextGatedResidual.forward": Known(_model("qwen4"), {"27a0b094ba5e45dd": "5.27"}),
     # hyper_connections.py: this has a loop.
     "DeepseekV4HyperConnection.forward": Known(
         _model("deepseek_v4"), {"06c949cb35981d03": "5.8", "ad58939fc84dfb32": "5.18"}

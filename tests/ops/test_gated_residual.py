@@ -1,0 +1,53 @@
+"""What the contract's samples leave out of the ops for Qwen4's residual streams."""
+
+import pytest
+import torch
+from transformers import Qwen4TextConfig
+from transformers.models.qwen4.modeling_qwen4 import Qwen4TextGatedResidual
+
+from pypto_ops.core.maker import Maker
+from pypto_ops.core.op import OPS
+from pypto_ops.ops import gated_residual
+from pypto_ops.testing.gradients import check_backward
+from pypto_ops.testing.values import check_call
+
+ops = torch.ops.pypto
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+def check(op, *args, device="cpu"):
+    op = OPS[op.default]
+    check_call(op, op.with_defaults(args), device)
+    if op.backward:
+        check_backward(op, op.with_defaults(args), device)
+
+
+@torch.no_grad()
+def test_gated_residual_is_transformers_module():
+    module = Qwen4TextGatedResidual(Qwen4TextConfig(hidden_size=24, hc_count=3, hc_lowrank=10))
+    norm, *weights = module.parameters()
+    norm.normal_()
+    x = torch.randn(2, 5, 72)
+    parts = (part for weight in weights for part in (weight, None, None, None))
+    torch.testing.assert_close(ops.gated_residual(x, norm, 3, *parts), module(x)[::2])
+
+
+def test_wide_streams_take_the_narrow_operands_of_autocast(isa):
+    make = Maker(BF16)
+    streams = make(5, 280, dtype=FP32)
+    check(ops.mix_streams, streams, make(5, 280), 4)
+    check(ops.inject_streams, make(5, 70), streams, make(5, 4))
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_the_published_widths(tokens):
+    make = Maker(BF16)
+    x, weight, *rest = gated_residual.make_arguments(make, tokens, 4, 2048, rank=320)
+    check(ops.gated_residual, x, weight, *rest)
+    check(ops.rms_norm, x, weight, 1e-6, "one_plus", 2048)
+
+
+def test_a_group_is_normalised_as_a_row_of_its_own():
+    x = torch.randn(3, 4, 24) * torch.tensor([1e-3, 1, 1e3, 0])[:, None]
+    grouped = ops.rms_norm(x.flatten(1), group_size=24)
+    assert torch.equal(grouped, ops.rms_norm(x).flatten(1))

@@ -1,0 +1,152 @@
+"""Qwen4's norms and residual streams run on our ops, whatever else is done to the model."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torchao import quantization as ao
+
+import pypto_ops
+from benchmarks.quantized import compressed, with_torchao
+from pypto_ops.patching.rules import OPS
+
+STREAM_OPS = "gated_residual", "mix_streams", "inject_streams"
+# Of the tiny models' two layers. The last gated residual injects nothing.
+READS, INJECTIONS = 5, 4
+WITHOUT_BLOCKS = [op for op in OPS if op != "blocks"]
+both_families = pytest.mark.parametrize("name", ["qwen4", "qwen4_moe"])
+
+
+def of_streams(counts):
+    return [counts[op] for op in STREAM_OPS]
+
+
+@both_families
+def test_a_prompt_runs_on_the_single_ops(name, pair, logits, calls, close):
+    stock, patched = pair(name)
+    counts = calls(logits, patched)
+    assert of_streams(counts) == [0, READS, INJECTIONS]
+    assert counts["rms_norm"] >= READS
+    assert counts["qk_norm_rope"] == counts["gated_rms_norm"] == 1
+    assert not pypto_ops.report(patched).skipped
+    close(logits(patched), logits(stock))
+
+
+@both_families
+def test_a_token_reads_its_streams_in_one_call(name, pair, decode, calls, close):
+    stock, patched = map(decode, pair(name, WITHOUT_BLOCKS))
+    assert of_streams(calls(patched)) == [READS, 0, INJECTIONS]
+    close(patched(), stock())
+
+
+@both_families
+def test_gradients(name, pair, padded, step, calls, close):
+    stock, patched = pair(name)
+    counts = calls(step, patched, **padded)
+    assert counts["mix_streams_backward"] == READS
+    assert counts["inject_streams_backward"] == INJECTIONS
+    stock.double().set_experts_implementation("eager")
+    close(step(patched, **padded), step(stock, **padded), check_dtype=False)
+
+
+def test_a_sigmoid_gate_after_the_delta_rule(pair, logits, decode, calls, close):
+    stock, patched = pair("qwen4", output_gate_type="sigmoid")
+    assert calls(logits, patched)["gated_rms_norm"] == 1
+    close(logits(patched), logits(stock))
+    close(decode(patched)(), decode(stock)())
+
+
+def test_training_under_autocast(pair, tokens, step, calls):
+    def gradients(model):
+        return torch.cat([value.flatten() for value in step(model, tokens).values()])
+
+    stock, patched = pair("qwen4")
+    exact = gradients(stock)
+    for model in (stock, patched):
+        model.gradient_checkpointing_enable()
+        model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
+    assert calls(gradients, patched)["inject_streams_backward"] == INJECTIONS
+    assert (gradients(patched) - exact).norm() < 2 * (gradients(stock) - exact).norm()
+
+
+def doubled(module, args, output):
+    return 2 * output
+
+
+CHANGES = {
+    "a hook on the norm": lambda m: m.hc_norm.register_forward_hook(doubled),
+    "a hook on a product": lambda m: m.input_mix_weight_up.register_forward_hook(doubled),
+    "a hook on the module": lambda m: m.register_forward_hook(lambda _, a, y: (-y[0], *y[1:])),
+    "no groups": lambda m: setattr(m.hc_norm, "group_size", None),
+    "other groups": lambda m: setattr(m.hc_norm, "group_size", 16),
+    "another eps": lambda m: setattr(m.hc_norm, "eps", 0.5),
+    "a bias": lambda m: setattr(m.block_inject_weight, "bias", torch.nn.Parameter(torch.ones(4))),
+    "new data": lambda m: setattr(
+        m.input_mix_weight_up.weight, "data", m.input_mix_weight_up.weight.data.flip(0)
+    ),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("half", ["attn_hyper_connection", "mlp_hyper_connection"])
+def test_a_change_after_a_token_is_heeded(change, half, pair, decode, logits, close):
+    models = pair("qwen4")
+    steps = [decode(model) for model in models]
+    before = steps[1]()
+    for model in models:
+        CHANGES[change](getattr(model.model.layers[0], half))
+    close(steps[1](), steps[0]())
+    assert not torch.allclose(steps[1](), before)
+    close(logits(models[1]), logits(models[0]))
+
+
+def test_a_norm_that_gains_groups_is_heeded(pair, logits, close):
+    models = pair("qwen4")
+    for model in models:
+        model.model.layers[1].self_attn.q_norm.group_size = 16
+    close(logits(models[1]), logits(models[0]))
+
+
+def test_streams_of_another_width_raise_stocks_error(pair):
+    _, patched = pair("qwen4")
+    with torch.no_grad(), pytest.raises(ValueError, match="hyper-connection features"):
+        patched.model.hyper_connection_mixer(torch.ones(1, 1, 64))
+
+
+def test_lora_on_every_linear_layer(tiny, padded, step, decode, calls, close):
+    config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    stock = get_peft_model(tiny("qwen4"), config)
+    patched = copy.deepcopy(stock)
+    pypto_ops.patch(patched, strict=True)
+    assert of_streams(calls(decode(patched))) == [0, READS, INJECTIONS]
+    close(decode(patched)(), decode(stock)())
+    close(step(patched, **padded), step(stock.double(), **padded), check_dtype=False)
+
+
+QUANTISED = {
+    "compressed-tensors": lambda model: compressed(model, {"Linear": "W4A16"}, group_size=16),
+    "torchao": lambda model: with_torchao(
+        model, ao.Int8WeightOnlyConfig(granularity=ao.PerTensor(), set_inductor_config=False)
+    ),
+}
+
+
+@pytest.mark.parametrize("library", QUANTISED)
+def test_quantised_gates(library, tiny, decode, calls, close):
+    stock, patched = (QUANTISED[library](tiny("qwen4")) for _ in range(2))
+    pypto_ops.patch(patched, WITHOUT_BLOCKS)
+    assert of_streams(calls(decode(patched))) == [READS, 0, INJECTIONS]
+    close(decode(patched)(), decode(stock)())
+
+
+def test_a_layer_compiles_whole_with_our_ops(pair, close):
+    stock, patched = (model.model.layers[0] for model in pair("qwen4"))
+    x, found = torch.randn(2, 3, 128), set()
+
+    def backend(module, _):
+        found.update(getattr(node.target, "__name__", "") for node in module.graph.nodes)
+        return module
+
+    close(torch.compile(patched, backend=backend, fullgraph=True)(x, None), stock(x, None))
+    assert {f"{op}.default" for op in ("rms_norm", *STREAM_OPS[1:])} <= found
