@@ -14,7 +14,7 @@ import pypto_ops
         ("llama", {"num_hidden_layers": 1}, "attention"),
         ("qwen3", {"num_hidden_layers": 1}, "qk_norm_rope"),
         ("qwen3_moe", {"num_hidden_layers": 1, "mlp_only_layers": []}, "moe_experts"),
-        ("gemma2", {"num_hidden_layers": 1, "sliding_window": 4}, "attention"),
+        ("mistral", {"num_hidden_layers": 1, "sliding_window": 4}, "attention"),
         ("qwen3_5", {}, "gated_delta_rule"),
     ],
 )

@@ -291,8 +291,9 @@ def test_compiled_prefill_serves_any_length(pair, compiler, close):
     assert not has_square(graphs[0])
 
 
+@pytest.mark.parametrize("part", ["model", "model.layers.0"])
 @torch.no_grad()
-def test_a_compiled_hook_may_write_to_the_mask(pair, compiler, close):
+def test_a_compiled_hook_may_write_to_the_mask(part, pair, compiler, close):
     stock, model = pair("mistral", "attention", num_hidden_layers=1, **WINDOW)
 
     def hide_a_key(_, args, kwargs):
@@ -300,5 +301,29 @@ def test_a_compiled_hook_may_write_to_the_mask(pair, compiler, close):
 
     for each in stock, model:
         each.model.layers[0].register_forward_pre_hook(hide_a_key, with_kwargs=True)
-    model.compile(backend="eager", fullgraph=True)
+    model.get_submodule(part).compile(backend="eager", fullgraph=True)
     close(model(**batch()).logits, stock(**batch()).logits)
+
+
+def test_on_the_npu(npu, pair, step, close):
+    stock, model = pair("gpt_oss", "attention", **WINDOW)
+    inputs = batch(tokens=20)
+    with pypto_ops.record() as calls:
+        gradients = step(model.to(npu), **{name: x.to(npu) for name, x in inputs.items()})
+    assert len(calls) == 4
+    assert not any(call.fallback for call in calls)
+    close(gradients, step(stock, **inputs), check_device=False)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_attends_once(strict, pair, close):
+    stock, model = pair("gemma2", "attention", num_hidden_layers=1, use_cache=False, **WINDOW)
+    program = torch.export.export(model, (), batch(tokens=20), strict=strict)
+    assert (
+        sum(
+            "softmax" in x or "attention" in x
+            for x in (str(n.target) for n in program.graph.nodes if n.op == "call_function")
+        )
+        == 1
+    )
+    close(program.module()(**batch(tokens=20)).logits, stock(**batch(tokens=20)).logits)

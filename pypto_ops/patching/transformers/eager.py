@@ -191,7 +191,9 @@ def entry(function: Any, form: Form, suits: Callable[..., bool]) -> Callable[...
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
 
     def attend(*args: Any, **kwargs: Any) -> Any:
-        is_ours = len(args) == 5 and suits(*args[1:]) and not UNSEEN.fails(args[0])
+        # torch.export would keep the code for the weights, though nothing reads them.
+        is_ours = len(args) == 5 and not torch.compiler.is_exporting() and suits(*args[1:])
+        is_ours = is_ours and not UNSEEN.fails(args[0])
         if not is_ours or (out := _result(form, args, defaults | kwargs)) is None:
             return function(*args, **kwargs)
         if torch.compiler.is_compiling():  # The compiler drops them, if nothing reads them.

@@ -8,7 +8,6 @@ import ast
 import contextlib
 import copy
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,7 +22,6 @@ from pypto_ops.patching.formula_rules import is_attention
 from pypto_ops.patching.guards import Check, Fact
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.followed import followed
-from pypto_ops.patching.reader.graph import Reader
 from pypto_ops.patching.rule import Options, Rule, Wrapper
 from pypto_ops.patching.transformers import documents, eager, upstream
 from pypto_ops.patching.transformers.documents import Documents
@@ -42,6 +40,7 @@ FEW_QUERIES = 16
 _TABLE = "ALL_MASK_ATTENTION_FUNCTIONS"
 _FORMS = "sdpa", "eager"
 _VISION_FORMS = f"{_FOR_VISION} of Gemma 3", f"{_FOR_VISION} of Gemma 4"
+_BLOCKS = "block_sequence_ids"
 _PREPARE = "prepare_inputs_for_generation"
 # The arguments of a mask that is causal and no more.
 _PLAIN = {"config", "inputs_embeds", "attention_mask", "position_ids", "layer_idx", *CACHES}
@@ -76,7 +75,12 @@ def _probe(maker: Any) -> Any:
 
 def _may_be_written(model: Any) -> bool:
     """Compiled code cannot tell afterwards whether a layer's hook has written to its mask."""
-    return any([bool(part._forward_pre_hooks) for part in model.modules() if part._modules])
+    roots = [model]
+    if not torch.compiler.is_compiling():
+        parts = model.modules()
+        roots = [x for x in parts if x._compiled_call_impl or "_orig_mod" in x._modules]
+    hooks = [x._forward_pre_hooks for root in roots for x in root.modules() if x._modules]
+    return any([bool(each) for each in hooks])
 
 
 def _stocks_documents(named: dict[str, Any]) -> Documents | None:
@@ -109,9 +113,7 @@ class Maker(NamedTuple):
             if not isinstance(window, int) or window < 1:
                 return False
         is_plain = all([named[key] is None for key in named if key not in _PLAIN])
-        if not is_plain or self.check.fails(None):
-            return False
-        return not (torch.compiler.is_compiling() and _may_be_written(model))
+        return is_plain and not (self.check.fails(None) or _may_be_written(model))
 
     def _mask(self, named: dict[str, Any], kept: Any, found: Any, past: int, spare: int) -> Tensor:
         config, like = named["config"], named["inputs_embeds"]
@@ -129,36 +131,51 @@ class Maker(NamedTuple):
 
     def make(self, model: Any, /, *args: Any, **named: Any) -> Any:
         """Stand in for a call of `stock`."""
-        if args or not _is_wanted(named):
-            return self.stock(*args, **named)
-        like, given = named["inputs_embeds"], named.get("attention_mask")
-        positions = named.get("position_ids")
-        if positions is not None and given is None and all([named.get(x) is None for x in CACHES]):
+        ours = NotImplemented if args or not _is_wanted(named) else self._described(model, named)
+        return self.stock(*args, **named) if ours is NotImplemented else ours
+
+    def _described(self, model: Any, named: dict[str, Any]) -> Any:
+        """Return our mask, None where stock has none, or else NotImplemented."""
+        like, positions = named["inputs_embeds"], named.get("position_ids")
+        may_skip = named["config"]._attn_implementation == "sdpa"
+        if _is_text(named):
+            named, may_skip = named | {_BLOCKS: None}, False
+        if positions is not None and all(
+            [named.get(x) is None for x in (*CACHES, "attention_mask")]
+        ):
             if not (documents.has_values(positions) and positions.shape[1:] == like.shape[1:2]):
-                return self.stock(**named)
+                return NotImplemented
             if (found := _stocks_documents(named)) is not None:
                 ours = self.packed(model, named, found, None)
-                return self.stock(**named) if ours is None else ours
+                return NotImplemented if ours is None else ours
         if not (policy.uses("attention", like, self.is_named) and self._knows(model, named)):
-            return self.stock(**named)
+            return NotImplemented
         sizes = self.probe(**named | {"position_ids": None})
-        return self._from_sizes(named, sizes) if isinstance(sizes, dict) else sizes
+        return self._from_sizes(named, sizes, may_skip) if isinstance(sizes, dict) else sizes
 
-    def _from_sizes(self, named: dict[str, Any], sizes: dict[str, Any]) -> Any:
+    def _from_sizes(self, named: dict[str, Any], sizes: dict[str, Any], may_skip: bool) -> Any:
         past = sizes["q_offset"] - sizes["kv_offset"]
         if isinstance(past, Tensor):  # A static cache counts its tokens in one.
             if torch.compiler.is_compiling():
-                return self.stock(**named)
+                return NotImplemented
             past = int(past)
         if past < 0 or (spare := sizes["kv_length"] - past - sizes["q_length"]) < 0:
-            return self.stock(**named)
+            return NotImplemented
         # Without the causal rule, the mask is a view of one row, or None wherever stock's is.
-        may_skip = sizes["allow_is_causal_skip"] and named["config"]._attn_implementation == "sdpa"
+        may_skip = may_skip and sizes["allow_is_causal_skip"]
         rows = self.sdpa(**sizes | {"mask_function": _any_key, "allow_is_causal_skip": may_skip})
         if rows is None:
             return None
         kept = None if sizes["attention_mask"] is None else rows[:, 0, 0]
         return self._mask(named, kept, None, past, spare)
+
+
+def _is_text(named: dict[str, Any]) -> bool:
+    """Tell whether a call numbers its images, whose tokens see one another, and has none."""
+    blocks: Any = named.get(_BLOCKS)
+    return (
+        not torch.compiler.is_compiling() and documents.is_real(blocks) and not (blocks >= 0).any()
+    )
 
 
 def _is_wanted(named: dict[str, Any]) -> bool:
@@ -213,12 +230,10 @@ class Makers:
             if not (check := guards.proven(guards.decorated, stock)).why(None):
                 with contextlib.suppress(source.Unreadable):
                     self.others.append((stock, check, _for_all_layers(stock, self.instead_of)))
-        elif "allow_is_causal_skip" in inspect.signature(self.makers[0].stock).parameters:
-            check = guards.proven(_vision_facts, stock)
-            if not check.why(None):
-                may_skip = _vision_form(stock) == _VISION_FORMS[1]
-                ours = functools.partial(_without_images, stock, self.makers, may_skip)
-                self.others.append((stock, check, ours))
+        elif not (check := guards.proven(_vision_facts, stock)).why(None):
+            is_causal = _vision_form(stock) == _VISION_FORMS[1]
+            ours = functools.partial(_without_images, stock, self.makers, is_causal)
+            self.others.append((stock, check, ours))
 
     def maker_of(self, stock: Any) -> Maker | None:
         for maker in self.makers:
@@ -245,18 +260,15 @@ def _vision_facts(function: Any) -> list[Fact]:
 
 
 def _without_images(
-    stock: Any, makers: list[Maker], may_skip: bool, /, *args: Any, _pypto_model: Any, **named: Any
+    stock: Any, makers: list[Maker], is_causal: bool, /, *args: Any, _pypto_model: Any, **named: Any
 ) -> Any:
-    """Gemma lets an image's tokens see one another. Without any, its masks are the usual ones."""
-    blocks: Any = named.get("block_sequence_ids")
-    is_long = not args and _is_wanted(named) and not torch.compiler.is_compiling()
-    if not (is_long and documents.is_real(blocks)) or (blocks >= 0).any():
+    """Gemma's masks for text are the usual ones. With `is_causal` its full layers ignore images."""
+    if args or not (_is_wanted(named) and _is_text(named)):
         return stock(*args, **named)
-    del named["block_sequence_ids"]
     full, sliding = (functools.partial(maker.make, _pypto_model, **named) for maker in makers)
     return {
-        "full_attention": full(allow_is_causal_skip=may_skip),
-        "sliding_attention": sliding(allow_is_causal_skip=False),
+        "full_attention": full(**{_BLOCKS: None}) if is_causal else full(),
+        "sliding_attention": sliding(),
     }
 
 
@@ -275,11 +287,16 @@ class MasksOfGenerate(Rule):
         inner = source.layers(stock)[-1]
         if FOR_GENERATE not in inner.__code__.co_names or not source.is_library(inner):
             return None
-        makers, maker = Makers(module, options), Reader(inner, {}).name(FOR_GENERATE)
-        makers.add(FOR_GENERATE, maker.value)
-        tree, check = source.definition(inner), Check([*guards.decorated(stock), *maker.needs])
-        names = {FOR_GENERATE: lambda **named: makers.instead_of(None, maker.value)(**named)}
-        ours = source.rebuild(stock, copy.deepcopy(tree), names)
+        makers = Makers(module, options)
+        makers.add(FOR_GENERATE, inner.__globals__.get(FOR_GENERATE))
+        check = Check(guards.decorated(stock))
+        tree = copy.deepcopy(source.definition(inner))
+
+        def swap(node: Any) -> Any:
+            is_maker = isinstance(node, ast.Name) and node.id == FOR_GENERATE
+            return source.expression(f"_pypto_route(self, {node.id})", node) if is_maker else node
+
+        ours = source.rebuild(stock, source.edited(tree, swap), {"_pypto_route": makers.instead_of})
 
         def call(function: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
             is_ours = function is stock and not (torch.compiler.is_compiling() or check.fails(None))
