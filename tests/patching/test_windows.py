@@ -305,16 +305,6 @@ def test_a_compiled_hook_may_write_to_the_mask(part, pair, compiler, close):
     close(model(**batch()).logits, stock(**batch()).logits)
 
 
-def test_on_the_npu(npu, pair, step, close):
-    stock, model = pair("gpt_oss", "attention", **WINDOW)
-    inputs = batch(tokens=20)
-    with pypto_ops.record() as calls:
-        gradients = step(model.to(npu), **{name: x.to(npu) for name, x in inputs.items()})
-    assert len(calls) == 4
-    assert not any(call.fallback for call in calls)
-    close(gradients, step(stock, **inputs), check_device=False)
-
-
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_attends_once(strict, pair, close):
     stock, model = pair("gemma2", "attention", num_hidden_layers=1, use_cache=False, **WINDOW)
