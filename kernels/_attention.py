@@ -132,15 +132,21 @@ def operand(heads: pypto.Tensor, size: int, rows_exist: bool) -> pypto.Tensor:
     return heads if rows_exist and not is_ragged(size) else staged(heads)
 
 
-def tile_product(rows: int, depth: int, columns: int, dtype: pypto.DataType) -> None:
-    """The largest tiles that a cube core holds, since each load has a fixed cost."""
+def tile_product(rows: int, depth: int, columns: int, dtype: pypto.DataType) -> tuple[int, int]:
+    """The largest tiles that a cube core holds, since each load has a fixed cost.
+
+    Returns the depth and the columns of one load of the right operand.
+    """
     itemsize = 4 if dtype == FP32 else 2
     m = min(rows, 128)
-    n = min(columns, _RESULT_BYTES // (4 * m), 512)
+    # A deep product has few tiles, so they are narrowed for more cores to share them.
+    is_deep = rows > FEW_ROWS and depth > MAX_HEAD_SIZE
+    n = min(columns, _RESULT_BYTES // (4 * m), 128 if is_deep else 512)
     k = min(depth, _OPERAND_BYTES // (max(m, n) * itemsize) // 16 * 16)
-    most = LONG_LOAD_BYTES if rows <= FEW_ROWS else LOAD_BYTES
-    loaded = k * min(-(-depth // k), most // _OPERAND_BYTES)
+    most = LONG_LOAD_BYTES if rows <= FEW_ROWS or is_deep else LOAD_BYTES
+    loaded = k * min(-(-depth // k), most // _OPERAND_BYTES // (1 + is_deep))
     pypto.set_cube_tile_shapes([m, m], [k, loaded], [n, n])
+    return loaded, n
 
 
 def product(

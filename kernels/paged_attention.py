@@ -108,7 +108,7 @@ class Layout:
         return steps_within_workspace(keys * (2 * self.heads.key_bytes + 8 * self.heads.rows))
 
 
-def _within(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.SymbolicScalar:
+def within(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.SymbolicScalar:
     """From 0 to ``most``, whether `max` is signed or not.
 
     The result must not be a bare `min`: PyPTO 0.2.1 drops an operand of a `min` of a `min`.
@@ -138,7 +138,7 @@ class Cache:
     lengths: pypto.Tensor
 
     def length(self, sequence: pypto.SymInt) -> pypto.SymbolicScalar:
-        return _within(self.lengths[sequence], self.table.shape[1] * self.layout.block_size)
+        return within(self.lengths[sequence], self.table.shape[1] * self.layout.block_size)
 
     def _is_bad(self, sequence: pypto.SymInt, entry: pypto.SymInt) -> pypto.SymbolicScalar:
         blocks = self.key.shape[0] // self.layout.block_size
@@ -187,9 +187,9 @@ class Cache:
         ``start`` begins a piece. The first ``skipped`` of the ``keys`` are left out.
         """
         place = sequence, head, start, keys, span, skipped
-        return [self._joined(cache, *place) for cache in (self.key, self.value)]
+        return [self.joined(cache, *place) for cache in (self.key, self.value)]
 
-    def _joined(
+    def joined(
         self,
         cache: pypto.Tensor,
         sequence: pypto.SymInt,
@@ -206,7 +206,7 @@ class Cache:
         pypto.set_vec_tile_shapes(piece, aligned(size))
         for offset in range(0, span, piece):
             entry = ((start + offset) // block_size).min(self.table.shape[1] - 1)
-            block = _within(self.table[sequence, entry], cache.shape[0] // block_size - 1)
+            block = within(self.table[sequence, entry], cache.shape[0] // block_size - 1)
             corner = [block * block_size + (start + offset) % block_size, head * size]
             valid = [excess(keys, offset).min(piece), size]
             pypto.assemble(
@@ -378,8 +378,8 @@ def tokens_of(
     starts: pypto.Tensor, sequence: pypto.SymInt, tokens: pypto.SymInt
 ) -> tuple[pypto.SymbolicScalar, pypto.SymbolicScalar]:
     """A sequence's first token, and how many it has."""
-    first = _within(starts[sequence], tokens)
-    return first, excess(_within(starts[sequence + 1], tokens), first)
+    first = within(starts[sequence], tokens)
+    return first, excess(within(starts[sequence + 1], tokens), first)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import _attention_reference as dense
 from pypto_ops.ops import attention, paged_attention, sparse_attention
 from pypto_ops.ops._common import check, check_dtype, check_float, check_shape
@@ -174,6 +175,11 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make.falls_back(*inputs(1, 1, 9, 3, 0, 5, 7))
     yield make.falls_back(*inputs(1, 2, 0))
     yield inputs(1, 0, 2)
+    if make.long:
+        yield inputs(2, 2, 4200)
+        yield inputs(1, 5, 3)
+        yield *inputs(2, 2, 4200), make.mask(1, 1, 2, 4200), 0.3
+        yield *inputs(2, 66, 50), None, None, sparse_attention.make_indices(make, 2, 66, 19, 50)
 
 
 def _paged_samples(make: Maker) -> Iterator[Args]:
@@ -182,6 +188,11 @@ def _paged_samples(make: Maker) -> Iterator[Args]:
     operands = latents, rotary[..., :16].clone(), _weight(make, 4, 32, 32), *tables
     yield make(3, 4, 32), *operands
     yield make(6, 4, 32), *operands, torch.tensor([0, 3, 3, 5], dtype=torch.int32), 0.3
+    if make.long:
+        latents, rotary, *tables = paged_attention.make_sequences(make, [300, 128, 2], 16, 1, 32)
+        operands = latents, rotary[..., :16].clone(), operands[2], *tables
+        yield make(3, 4, 32), *operands
+        yield make(262, 4, 32), *operands, torch.tensor([1, 131, 257, 261], dtype=torch.int32), 0.3
 
 
 def _bad_operands(
@@ -259,6 +270,7 @@ define_op(
     "pypto::latent_attention(Tensor query, Tensor latents, Tensor rotary_keys, Tensor weight, "
     "Tensor? mask=None, float? scale=None, Tensor? indices=None) -> Tensor",
     reference=reference,
+    npu=host_wrapper("latent_attention", "latent_attention"),
     fake=_fake,
     samples=_samples,
     bad_samples=_bad_samples,
@@ -273,6 +285,7 @@ define_op(
     "Tensor weight, Tensor block_table, Tensor lengths, Tensor? query_starts=None, "
     "float? scale=None) -> Tensor",
     reference=paged_reference,
+    npu=host_wrapper("paged_latent_attention", "paged_latent_attention"),
     fake=_paged_fake,
     samples=_paged_samples,
     bad_samples=_bad_paged_samples,

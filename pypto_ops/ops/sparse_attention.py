@@ -11,6 +11,7 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import TRAINED_AS, Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import _attention_reference as dense
 from pypto_ops.ops import attention
 from pypto_ops.ops._common import check_index_dtype, check_shape, widen
@@ -130,6 +131,8 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make.falls_back(*inputs(1, 2, 0, 3))
     yield make.falls_back(*inputs(1, 2, 3, 0))
     yield inputs(1, 0, 2, 19)
+    if make.long:
+        yield inputs(2, 2, 3000, 2051)
 
 
 def bad_indices(make: Maker, batch: int, queries: int) -> Iterator[Tensor]:
@@ -175,6 +178,7 @@ _TENSORS = "Tensor query, Tensor key, Tensor value, Tensor indices"
 _sparse_forward = define_op(
     f"pypto::_sparse_attention_forward({_TENSORS}, float? scale) -> (Tensor, Tensor, Tensor)",
     reference=_forward_reference,
+    npu=host_wrapper("sparse_attention", "sparse_attention_forward"),
     fake=lambda *args: attention.with_statistics(_fake(*args)),
     axes=f"{_QKV}, b _ _ -> {_RESULTS}",
     flops=_flops,
@@ -184,6 +188,7 @@ _sparse_backward = define_op(
     f"pypto::_sparse_attention_backward(Tensor grad, {_TENSORS}, float? scale, Tensor? out=None, "
     "Tensor? top=None, Tensor? total=None) -> (Tensor, Tensor, Tensor)",
     reference=_backward_reference,
+    npu=host_wrapper("sparse_attention_backward", "sparse_attention_backward"),
     fake=_backward_fake,
     axes=f"b h _ _, {_QKV}, b _ _, {_RESULTS} -> {_QKV}",
     flops=_backward_flops,
@@ -192,6 +197,7 @@ _sparse_backward = define_op(
 _sparse = define_op(
     f"pypto::sparse_attention({_TENSORS}, float? scale=None) -> Tensor",
     reference=reference,
+    npu=host_wrapper("sparse_attention", "sparse_attention"),
     fake=_fake,
     backward=_backward,
     samples=_samples,

@@ -10,6 +10,7 @@ from torch import Tensor
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
+from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import (
     check,
     check_dtype,
@@ -92,6 +93,8 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make.falls_back(*inputs(1, 2, 0), 3)
     yield *inputs(1, 2, 3), 0
     yield *inputs(1, 0, 3), 24
+    if make.long:
+        yield *inputs(1, 35, 9000), 24
 
 
 def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
@@ -125,6 +128,7 @@ define_op(
     "pypto::top_keys(Tensor query, Tensor key, Tensor? weights, Tensor? starts, Tensor? ends, "
     "int count) -> Tensor",
     reference=reference,
+    npu=host_wrapper("top_keys", "top_keys"),
     fake=_fake,
     samples=_samples,
     bad_samples=_bad_samples,

@@ -29,6 +29,7 @@ from pypto_ops.ops import (
     paged_attention,
     qkv_block,
     quantized_linear,
+    sparse_attention,
 )
 from pypto_ops.ops._layers import Layer
 from pypto_ops.testing.contract import library_ops
@@ -70,11 +71,49 @@ def attention(make):
 
 def paged(make):
     heads, size, lengths = make.width(4), make.width(200, 8), [make.width(700), make.width(700)]
-    cache = paged_attention._sequences(make, lengths, make.width(200), heads, size)
+    cache = paged_attention.make_sequences(make, lengths, make.width(200), heads, size)
     if make.either(False, True):
         return make(2, heads * make.width(8), size), *cache
     starts = torch.tensor([0, lengths[0], lengths[0] + 1], dtype=torch.int32)
     return make(lengths[0] + 1, heads, size), *cache, starts
+
+
+def sparse(make):
+    heads, queries, keys = make.width(4), make.width(5), make.width(3000)
+    query = make(2, heads * make.width(40), queries, make.width(300))
+    key, value = (make(2, heads, keys, size) for size in (query.shape[3], make.width(300)))
+    return (
+        query,
+        key,
+        value,
+        sparse_attention.make_indices(make, 2, queries, make.width(2500), keys),
+    )
+
+
+def indexer(make):
+    queries, heads, size, keys = (make.width(most) for most in (40, 70, 200, 9000))
+    shapes = (1, queries, heads, size), (1, keys, size), (1, queries, heads)
+    return *(make(*shape).round() for shape in shapes), None, None, make.width(2500)
+
+
+def latent_sizes(make):
+    """The heads, a query's size, the rank, a rotary key's size, and a weight."""
+    heads, rope = make.width(20), make.either(0, make.width(80, 16))
+    plain, value_size, rank = (make.width(most, 16) for most in (200, 200, 600))
+    return heads, plain + rope, rank, rope, make(heads * (plain + value_size), rank) / rank**0.5
+
+
+def latent(make):
+    (heads, size, rank, rope, weight), keys = latent_sizes(make), make.width(3000)
+    indices = make.either(None, sparse_attention.make_indices(make, 1, 3, make.width(2500), keys))
+    caches = make(1, 1, keys, rank), make(1, 1, keys, rope)
+    return make(1, heads, 3, size), *caches, weight, None, None, indices
+
+
+def paged_latent(make):
+    (heads, size, rank, rope, weight), lengths = latent_sizes(make), [make.width(700), 1]
+    latents, _, *tables = paged_attention.make_sequences(make, lengths, make.width(200), 1, rank)
+    return make(2, heads, size), latents, make(*latents.shape[:3], rope), weight, *tables
 
 
 def linear(make):
@@ -200,6 +239,10 @@ CALLS = {
     "qk_norm_rope": qk_norm_rope,
     "attention": attention,
     "paged_attention": paged,
+    "sparse_attention": sparse,
+    "top_keys": indexer,
+    "latent_attention": latent,
+    "paged_latent_attention": paged_latent,
     "linear": linear,
     "quantized_linear": quantised,
     "mlp_block": mlp_block,
@@ -229,6 +272,7 @@ SEEDS = range(int(os.environ.get("WIDTH_SEEDS", "1")))
 # These have no backward kernel.
 FORWARD_ONLY = {"paged_attention", "filter_logits", "linear", "decoder_layers", "gated_residual"}
 FORWARD_ONLY |= {name for name in CALLS if "block" in name}
+FORWARD_ONLY |= {"top_keys", "latent_attention", "paged_latent_attention"}
 
 
 @pytest.mark.parametrize(("name", "seed"), sorted({*itertools.product(CALLS, SEEDS), *KNOWN}))
