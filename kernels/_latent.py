@@ -56,6 +56,9 @@ class Latent:
     rank: int
     scale: float
     chunk: int
+    keys: int = 0  # Those of a loop step.
+    is_short: bool = False  # Whether one step holds all the keys, which spares three loop bodies.
+    copies: bool = True  # Whether a step may copy its keys to the workspace.
 
     @classmethod
     def of(
@@ -78,6 +81,14 @@ class Latent:
     def rows(self) -> int:
         """The heads that attend together."""
         return heads_at_once(self.heads)
+
+    @property
+    def step_bytes(self) -> int:
+        """What a step passes between its tasks, fitted to what PyPTO asks for."""
+        itemsize, rows = self.dtype.itemsize, aligned(self.rows)
+        copied = 3 * self.copies * self.keys * (self.rank + self.rope) * itemsize
+        queries = self.chunk * min(self.heads, MAPPED_HEADS) * (self.plain + self.rope) * itemsize
+        return max(rows * (12 * self.keys + 32 * self.rank) + copied, queries)
 
 
 class Stages(NamedTuple):
@@ -133,11 +144,12 @@ class Chunk:
 class LatentHeads(TokenHeads):
     """Some heads of one of a chunk's tokens, from ``head`` on."""
 
-    def __init__(self, chunk: Chunk, token: pypto.SymInt, head: pypto.SymInt, keys: int) -> None:
+    def __init__(self, chunk: Chunk, token: pypto.SymInt, head: pypto.SymInt) -> None:
         self.spec, tensors = chunk.spec, chunk.tensors
         corner = [(token - chunk.first) * self.spec.heads + head, 0]
         ends = tensors.absorbed_by_head, tensors.mixed_by_head
-        super().__init__(self.spec.rows, keys, *(Heads(m, corner, self.spec.rank) for m in ends))
+        places = (Heads(matrix, corner, self.spec.rank) for matrix in ends)
+        super().__init__(self.spec.rows, self.spec.keys, *places)
         corner = [token * self.spec.heads + head, self.spec.plain]
         self.rotary = Heads(tensors.query_by_head, corner, self.spec.rope)
 
@@ -155,8 +167,12 @@ class LatentHeads(TokenHeads):
             scores = scores + rotary
         return scores * self.spec.scale
 
-    def attend(self, reach: pypto.SymbolicScalar) -> None:
-        super().attend(reach)
+    def attend_to(self, reach: pypto.SymbolicScalar) -> None:
+        """The first ``reach`` keys. Without any, the result is zeros."""
+        if self.spec.is_short:
+            self.attend_at_once(reach, 0)
+        else:
+            self.attend(reach)
         for _ in pypto.loop(1 - reach.min(1)):
             for row in range(0, self.count, FEW_TOKENS):
                 rows = min(self.count - row, FEW_TOKENS)
@@ -193,15 +209,13 @@ Body = Callable[..., None]
 
 @functools.cache
 def _kernel(
-    body: Body, spec: Latent, parameters: tuple[tuple[str, Parameter], ...], keys: int, *rest: Any
+    body: Body, spec: Latent, parameters: tuple[tuple[str, Parameter], ...], *constants: Any
 ) -> Kernel:
     def run(tensors: list[pypto.Tensor]) -> None:
         count = len(Stages._fields)
-        body(spec, Stages(*tensors[:count]), tensors[count:], keys, *rest)
+        body(spec, Stages(*tensors[:count]), tensors[count:], *constants)
 
-    rows, itemsize = aligned(spec.rows), spec.dtype.itemsize
-    step_bytes = rows * (12 * keys + 20 * spec.rank) + keys * (spec.rank + spec.rope) * itemsize
-    options = jit_options(steps_within_workspace(step_bytes))
+    options = jit_options(steps_within_workspace(spec.step_bytes))
     return entry(f"{body.__name__.strip('_')}_kernel", dict(parameters), run, options)
 
 
@@ -213,7 +227,7 @@ def launch_stages(
     own: dict[str, Argument],
     *constants: Any,
 ) -> torch.Tensor:
-    """``query`` and the result are [tokens, heads, size]. The first constant is a step's keys."""
+    """``query`` and the result are [tokens, heads, size]."""
     query = query.contiguous()
     absorbed, mixed = (query.new_empty(spec.chunk, spec.heads, spec.rank) for _ in range(2))
     out = query.new_empty(*query.shape[:2], spec.value_size)

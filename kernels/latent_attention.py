@@ -1,5 +1,6 @@
 """Latent attention on the NPU, on latents that lie one after another or that a query has chosen."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import pypto
@@ -44,11 +45,10 @@ class _Sliced(LatentHeads):
         chunk: Chunk,
         token: pypto.SymInt,
         head: pypto.SymInt,
-        keys: int,
         cache: _Cache,
         mask: pypto.Tensor | None,
     ) -> None:
-        super().__init__(chunk, token, head, keys)
+        super().__init__(chunk, token, head)
         self.chunk, self.token, self.cache, self.mask = chunk, token, cache, mask
 
     def _block(
@@ -79,7 +79,7 @@ class _Gathered(LatentHeads):
     def __init__(
         self, chunk: Chunk, token: pypto.SymInt, head: pypto.SymInt, cache: _Cache, chosen: Chosen
     ) -> None:
-        super().__init__(chunk, token, head, chosen.capacity)
+        super().__init__(chunk, token, head)
         self.cache, self.chosen = cache, chosen
         self.places = chosen.places(cache.first_key(chunk, token))
 
@@ -100,7 +100,7 @@ class _Gathered(LatentHeads):
         super()._write(self.chosen.unless_empty(result))
 
 
-def _latent_attention(spec: Latent, stages: Stages, tensors: list[pypto.Tensor], keys: int) -> None:
+def _latent_attention(spec: Latent, stages: Stages, tensors: list[pypto.Tensor]) -> None:
     cache, mask = _Cache(*tensors[:3]), tensors[3] if tensors[3:] else None
 
     def attend(chunk: Chunk) -> None:
@@ -109,18 +109,16 @@ def _latent_attention(spec: Latent, stages: Stages, tensors: list[pypto.Tensor],
             token = chunk.first + offset
             seen = excess(reach + token % queries + 1, queries) if mask is None else reach
             for head in head_sets(spec):
-                _Sliced(chunk, token, head, keys, cache, mask).attend(seen)
+                _Sliced(chunk, token, head, cache, mask).attend_to(seen)
 
     run_stages(spec, stages, attend)
 
 
-def _sparse_latent_attention(
-    spec: Latent, stages: Stages, tensors: list[pypto.Tensor], capacity: int
-) -> None:
+def _sparse_latent_attention(spec: Latent, stages: Stages, tensors: list[pypto.Tensor]) -> None:
     cache, (indices, table) = _Cache(*tensors[:3]), tensors[3:]
 
     def step(chunk: Chunk, token: pypto.SymInt, head: pypto.SymInt, may_be_empty: bool) -> None:
-        chosen = Chosen(indices, table, capacity, token, cache.sizes.shape[1], may_be_empty)
+        chosen = Chosen(indices, table, spec.keys, token, cache.sizes.shape[1], may_be_empty)
         _Gathered(chunk, token, head, cache, chosen).attend_once()
 
     def attend(chunk: Chunk) -> None:
@@ -150,12 +148,13 @@ def latent_attention(
     rows, rotary_rows = alike_rows(latents, rotary_keys if rope else latents)
     own = {"latents": Argument(rows, 1), "rotary_keys": Argument(rotary_rows, 1)}
     own["sizes"] = Argument(sizes_of(rows, batch, keys), 2)
-    body, block = _latent_attention, KEYS
+    body, spec = _latent_attention, replace(spec, keys=KEYS, is_short=keys <= KEYS)
     if mask is not None:
         own["mask"] = Argument(as_rows(mask), 2)
     if indices is not None:
-        body, block = _sparse_latent_attention, capacity_for(indices.shape[2])
+        body, capacity = _sparse_latent_attention, capacity_for(indices.shape[2])
+        spec = replace(spec, keys=capacity, is_short=True, copies=False)
         slots, table = index_operands(indices, keys)
         own |= {"indices": Argument(slots, 2), "table": Argument(table)}
-    out = launch_stages(body, spec, tokens, weight, own, block)
+    out = launch_stages(body, spec, tokens, weight, own)
     return out.unflatten(0, (batch, queries)).transpose(1, 2)

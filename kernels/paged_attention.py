@@ -205,7 +205,7 @@ class Cache:
         joined = pypto.tensor([shape[0] + (0 if skipped is None else piece), shape[1]], cache.dtype)
         pypto.set_vec_tile_shapes(piece, aligned(size))
         for offset in range(0, span, piece):
-            entry = ((start + offset) // block_size).min(self.table.shape[1] - 1)
+            entry = (self.table.shape[1] - 1).min((start + offset) // block_size)
             block = within(self.table[sequence, entry], cache.shape[0] // block_size - 1)
             corner = [block * block_size + (start + offset) % block_size, head * size]
             valid = [excess(keys, offset).min(piece), size]

@@ -1,5 +1,7 @@
 """Latent attention on the NPU, on latents that a table finds, as in `paged_attention`."""
 
+from dataclasses import replace
+
 import pypto
 import torch
 
@@ -38,11 +40,10 @@ class _Paged(LatentHeads):
         chunk: Chunk,
         token: pypto.SymInt,
         head: pypto.SymInt,
-        keys: int,
         cache: Cache,
         sequence: pypto.SymInt,
     ) -> None:
-        super().__init__(chunk, token, head, keys)
+        super().__init__(chunk, token, head)
         self.cache, self.sequence = cache, sequence
 
     def _joined(self, rows: pypto.Tensor, start: pypto.SymInt, keys: pypto.SymInt) -> pypto.Tensor:
@@ -56,7 +57,7 @@ class _Paged(LatentHeads):
 
 
 def _paged_latent_attention(
-    spec: Latent, stages: Stages, tensors: list[pypto.Tensor], keys: int, layout: Layout
+    spec: Latent, stages: Stages, tensors: list[pypto.Tensor], layout: Layout
 ) -> None:
     cache, starts = Cache(layout, *tensors[:4]), tensors[4] if tensors[4:] else None
     tokens, sequences = stages.query.shape[0], cache.lengths.shape[0]
@@ -68,7 +69,7 @@ def _paged_latent_attention(
         chunk: Chunk, token: pypto.SymInt, sequence: pypto.SymInt, reach: pypto.SymbolicScalar
     ) -> None:
         for head in head_sets(spec):
-            _Paged(chunk, token, head, keys, cache, sequence).attend(reach)
+            _Paged(chunk, token, head, cache, sequence).attend_to(reach)
 
     def attend(chunk: Chunk) -> None:
         if starts is None:
@@ -120,4 +121,5 @@ def paged_latent_attention(
     if query_starts is not None:
         own["starts"] = Argument(query_starts.contiguous(), 1)
     keys = layout.piece * MOST_PIECES
-    return launch_stages(_paged_latent_attention, spec, query, weight, own, keys, layout)
+    spec = replace(spec, keys=keys, is_short=block_table.shape[1] * layout.block_size <= keys)
+    return launch_stages(_paged_latent_attention, spec, query, weight, own, layout)

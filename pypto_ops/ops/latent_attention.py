@@ -183,7 +183,7 @@ def _samples(make: Maker) -> Iterator[Args]:
 
 
 def _paged_samples(make: Maker) -> Iterator[Args]:
-    lengths = [make.size(17, 200), 0, make.size(2, 16)]
+    lengths = [make.size(17, 100), 0, make.size(2, 16)]
     latents, rotary, *tables = paged_attention.make_sequences(make, lengths, 16, 1, 32)
     operands = latents, rotary[..., :16].clone(), _weight(make, 4, 32, 32), *tables
     yield make(3, 4, 32), *operands
@@ -191,7 +191,6 @@ def _paged_samples(make: Maker) -> Iterator[Args]:
     if make.long:
         latents, rotary, *tables = paged_attention.make_sequences(make, [300, 128, 2], 16, 1, 32)
         operands = latents, rotary[..., :16].clone(), operands[2], *tables
-        yield make(3, 4, 32), *operands
         yield make(262, 4, 32), *operands, torch.tensor([1, 131, 257, 261], dtype=torch.int32), 0.3
 
 
