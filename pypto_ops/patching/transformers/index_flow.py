@@ -25,10 +25,9 @@ from pypto_ops.patching.rule import PLAN
 from pypto_ops.patching.transformers import attention_calls, captures, indexer, sparse
 from pypto_ops.patching.transformers.attention_calls import ForwardRule, names_in
 from pypto_ops.patching.transformers.selection import OP
+from pypto_ops.patching.transformers.sparse import PREVIOUS, reuses
 from pypto_ops.patching.transformers.upstream import UnknownCode
 
-# The argument in which a layer gets an earlier one's indices.
-_PREVIOUS = "prev_topk_indices"
 _DECORATORS = "transformers.", "torch.utils._contextlib."
 _LAYERS = re.compile(r"(enumerate\()?self\.layers(\[:[\w.]*\])?\)?")
 _SEEN = "other code may see the order of its indices"
@@ -38,17 +37,12 @@ def _forward(module: nn.Module) -> Any:
     return source.layers(declared_class(type(module)).forward)[-1]
 
 
-def _reuses(module: Any) -> bool:
-    """Tell whether a module takes part in handing indices from layer to layer."""
-    return _PREVIOUS in source.parameters(declared_class(type(module)).forward)
-
-
 def _calls(tree: ast.AST, is_wanted: Any) -> list[ast.Call]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Call) and is_wanted(node)]
 
 
 def _handing_on(tree: ast.AST) -> list[ast.Call]:
-    return _calls(tree, lambda call: _PREVIOUS in [each.arg for each in call.keywords])
+    return _calls(tree, lambda call: PREVIOUS in [each.arg for each in call.keywords])
 
 
 def _of_indexer(tree: ast.AST) -> list[ast.Call]:
@@ -61,13 +55,13 @@ def _returned(tree: ast.FunctionDef, sources: list[ast.Call], takers: list[ast.C
     They come from its argument and from `sources`, and may go to `takers` by keyword. Raises
     UnknownCode if they go anywhere else.
     """
-    nodes, names, kept = list(ast.walk(tree)), {_PREVIOUS}, 0
+    nodes, names, kept = list(ast.walk(tree)), {PREVIOUS}, 0
     for line in (n for n in nodes if isinstance(n, ast.Assign) and n.value in sources):
         # An indexer returns the indices alone, and a layer returns them last.
         if source.targets(line) and source.unpacks(line) == bool(_handing_on(line)):
             names.add(source.targets(line)[-1])
             kept += 1
-    words = _PREVIOUS, "topk_indices", "indices"
+    words = PREVIOUS, "topk_indices", "indices"
     blind: list[Any] = [k.value for call in takers for k in call.keywords if k.arg in words]
     for node in nodes:
         match node:
@@ -124,17 +118,17 @@ def _of_attention(owner: Term, function: Any) -> tuple[list[Fact], int | None]:
 def _of_layer(layer: Term) -> list[Fact]:
     tree, mixer = source.definition(_forward(layer.value)), child(layer, "self_attn")
     calls = _handing_on(tree)
-    if not _reuses(layer.value) or any(ast.unparse(c.func) != "self.self_attn" for c in calls):
+    if not reuses(layer.value) or any(ast.unparse(c.func) != "self.self_attn" for c in calls):
         raise UnknownCode(_SEEN)
     facts = _unwatched(layer, _returned(tree, calls, calls) or 0)
     if not isinstance(mixer.value, nn.Module):
         raise UnknownCode(_SEEN)
-    if _reuses(mixer.value):
+    if reuses(mixer.value):
         more, place = _of_attention(mixer, _forward(mixer.value))
         return [*facts, *more, *_unwatched(mixer, place or 0)]
     # Another kind of layer in the same stack, such as a delta rule, gets no indices.
     cls, label = declared_class(type(mixer.value)), label_of(str(mixer.path))
-    if not cls.__module__.startswith("transformers.") or sparse.has_indexer(mixer.value):
+    if not cls.__module__.startswith("transformers.") or sparse.is_sparse(mixer.value):
         raise source.Unreadable(_SEEN)
     same = f"{{0}}(type({mixer.path})) is not {{1}}"
     return [*facts, *mixer.needs, Fact(same, (declared_class, cls), f"its {label} was replaced")]
@@ -167,11 +161,11 @@ class TopKeys(ForwardRule):
 
     def concerns(self, module: nn.Module) -> bool:
         if "indexer" in module._modules:
-            return sparse.has_indexer(module) and not _reuses(module)
+            return sparse.is_sparse(module) and not reuses(module)
         layers = module._modules.get("layers")
         mixers = (getattr(each, "self_attn", None) for each in getattr(layers, "children", list)())
         modules = (each for each in mixers if isinstance(each, nn.Module))
-        return any(sparse.has_indexer(each) and _reuses(each) for each in modules)
+        return any(sparse.is_sparse(each) and reuses(each) for each in modules)
 
     def edit_forward(self, copy: Copy, owner: Term) -> None:
         if len(copy.callers) > 1:

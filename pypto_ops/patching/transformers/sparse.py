@@ -6,6 +6,7 @@ the mask is built after all.
 
 import ast
 import sys
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -15,14 +16,18 @@ from torch import Tensor, nn
 from pypto_ops import policy
 from pypto_ops.formulas.operands import PLAIN_TENSORS
 from pypto_ops.formulas.terms import Term
+from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.formula_rules import is_attention
 from pypto_ops.patching.guards import Fact
+from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import Reader
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.transformers import attention_calls, upstream
 from pypto_ops.patching.transformers.attention_calls import ForwardRule, Site
 
 OP = "sparse_attention"
+# The argument in which a layer gets an earlier one's indices.
+PREVIOUS = "prev_topk_indices"
 
 _BUILDER, _SCATTER = "build_attention_mask_from_topk", "build_selection_mask"
 _KEYWORDS = ["topk_indices", "query_states", "kv_length"]
@@ -75,35 +80,46 @@ def _attend(
     return function(module, query, key, value, mask, **kwargs)
 
 
+def _with_later(lines: list[Any], after: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+    """Yield each statement, those in an `if` too, with the ones that run after it."""
+    for index, line in enumerate(lines):
+        later = [*lines[index + 1 :], *after]
+        yield from _with_later(line.body, later) if isinstance(line, ast.If) else [(line, later)]
+
+
 def builder(function: Any, lines: list[Any], site: Site) -> tuple[ast.Call, list[Fact]]:
     """Return the call that builds a mask for `site` alone, and the facts of what it builds."""
-    for index, line in enumerate(lines[: site.line]):
-        match line.body[-1] if isinstance(line, ast.If) else line:
-            case ast.Assign(
-                [ast.Name(site.mask)], ast.Call(ast.Name(name), [config], named) as call
-            ):
+    for line, later in _with_later(lines[: site.line], lines[site.line :]):
+        match line:
+            case ast.Assign([ast.Name(site.mask)], ast.Call(ast.Name(name), [config], named)):
                 is_usual = name == _BUILDER and ast.unparse(config) == "self.config"
-                is_private = attention_calls.names_in(lines[index + 1 :]).count(site.mask) == 1
+                is_private = attention_calls.names_in(later).count(site.mask) == 1
                 if is_usual and is_private and [each.arg for each in named] == _KEYWORDS:
                     found = Reader(function, {}).name(name)
                     facts = upstream.relied_on(_BUILDER, found.value)
                     facts += upstream.called_by(found.value, _SCATTER)
-                    return call, [*found.needs, *facts]
+                    return line.value, [*found.needs, *facts]
     raise upstream.UnknownCode("it does not build its mask in a way that we know")
 
 
-def has_indexer(module: nn.Module) -> bool:
+def reuses(module: nn.Module) -> bool:
+    """Tell whether a module takes part in handing indices from layer to layer."""
+    return PREVIOUS in source.parameters(declared_class(type(module)).forward)
+
+
+def is_sparse(module: nn.Module) -> bool:
     """A layer that reuses an earlier one's choice has None for its indexer."""
-    has_one = ("indexer" in module._modules or "indexer" in vars(module)) and is_attention(module)
+    has_indices = "indexer" in module._modules or ("indexer" in vars(module) and reuses(module))
     # Before transformers 5.26, each model had code of its own for its masks.
-    return has_one and hasattr(sys.modules.get("transformers.masking_utils"), _BUILDER)
+    is_recent = has_indices and hasattr(sys.modules.get("transformers.masking_utils"), _BUILDER)
+    return is_recent and is_attention(module)
 
 
 class Sparse(ForwardRule):
     op = OP
 
     def concerns(self, module: nn.Module) -> bool:
-        return has_indexer(module)
+        return is_sparse(module)
 
     def edit_forward(self, copy: Copy, owner: Term) -> None:
         site = attention_calls.find(copy.inner, copy.tree.body, owner)
