@@ -64,7 +64,7 @@ def is_adapter(module: Any) -> bool:
 
 
 def _why_not_product(parent: Any, name: str) -> str | None:
-    layer = None if name in parent.__dict__ else parent._modules.get(name)
+    layer: Any = None if name in parent.__dict__ else parent._modules.get(name)
     if why := "has an adapter" if is_adapter(layer) else guards.why_called(layer, nn.Linear):
         return why
     if "quantization_scheme" in layer.__dict__ or type(layer.weight) not in PLAIN_TENSORS:

@@ -107,7 +107,7 @@ class Operations(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("family", ["qwen4", "deepseek_v32", "glm_moe_dsa"])
+@main_families
 def test_nothing_has_an_element_for_each_query_and_key(family, pair):
     def has_square(model):
         with Operations() as seen:
@@ -122,7 +122,7 @@ POSITIONS = {"position_ids": torch.cat([torch.arange(length) for length in LENGT
 ENDS = {"cu_seq_lens_q": torch.tensor([0, 8, 9, 11], dtype=torch.int32)}
 
 
-@pytest.mark.parametrize("family", ["qwen4", "qwen4_moe", "deepseek_v32", "glm_moe_dsa"])
+@main_families
 def test_packed_documents_stay_apart(family, pair, tokens, calls, close):
     def results(model, logits):
         weights = part(model, "embed_tokens").weight, part(model, "o_proj").weight

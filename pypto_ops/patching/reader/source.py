@@ -4,7 +4,7 @@ import ast
 import functools
 import inspect
 import linecache
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -191,6 +191,11 @@ def edited(node: Any, edit: Callable[[Any], Any]) -> Any:
 def root(node: Any) -> str | None:
     """Return the name with which an expression such as `a.b.c` starts."""
     return root(node.value) if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+
+
+def names_in(nodes: Iterable[ast.AST]) -> list[str]:
+    """Return the variables that some code names, each as often as it does."""
+    return [each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)]
 
 
 def targets(line: ast.AST) -> list[str]:

@@ -2,7 +2,7 @@
 that call together with the code that prepares its operands."""
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import Reader, label_of, patched
 from pypto_ops.patching.reader.rewrite import Copy
+from pypto_ops.patching.reader.source import names_in
 from pypto_ops.patching.rule import Rule
 from pypto_ops.patching.transformers import attention, upstream
 
@@ -41,11 +42,7 @@ class Site(NamedTuple):
         """Call `ours` instead, with whether the op was named, the function, and its arguments."""
         bound = f"{copy.refer(partial)}({copy.refer(ours)}, {copy.choice.options.any_device})"
         function, self.call.func = self.call.func, source.expression(bound, self.call)
-        self.call.func.args.append(function)  # type: ignore[attr-defined]
-
-
-def names_in(nodes: Iterable[ast.AST]) -> list[str]:
-    return [each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)]
+        self.call.func.args.append(function)
 
 
 def _sdpa_facts(table: Term, owner: Term) -> list[Fact]:

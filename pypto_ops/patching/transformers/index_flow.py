@@ -21,9 +21,10 @@ from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import label_of
 from pypto_ops.patching.reader.proofs import child
 from pypto_ops.patching.reader.rewrite import Copy, Used
+from pypto_ops.patching.reader.source import names_in
 from pypto_ops.patching.rule import PLAN
 from pypto_ops.patching.transformers import attention_calls, captures, indexer, sparse
-from pypto_ops.patching.transformers.attention_calls import ForwardRule, names_in
+from pypto_ops.patching.transformers.attention_calls import ForwardRule
 from pypto_ops.patching.transformers.selection import OP
 from pypto_ops.patching.transformers.sparse import PREVIOUS, reuses
 from pypto_ops.patching.transformers.upstream import UnknownCode

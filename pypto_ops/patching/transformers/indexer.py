@@ -17,9 +17,10 @@ from pypto_ops.patching.formula_rules import is_named
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.rewrite import Copy
+from pypto_ops.patching.reader.source import names_in
 from pypto_ops.patching.rule import Options
 from pypto_ops.patching.transformers import indexer_steps, selection, upstream
-from pypto_ops.patching.transformers.attention_calls import ForwardRule, names_in
+from pypto_ops.patching.transformers.attention_calls import ForwardRule
 
 KEYWORD = "pypto_any_order"
 # Marks the code that was edited so. The report has the op's row where the keyword comes from.
@@ -92,7 +93,8 @@ class Indexer(ForwardRule):
         return is_named(module, "Indexer")
 
     def edit_forward(self, copy: Copy, owner: Term) -> None:
-        facts, lines = facts_of(copy.inner), copy.tree.body
+        facts = facts_of(copy.inner)
+        lines: list[Any] = copy.tree.body
         first, *scoring, last = copying.deepcopy(lines[(place := _scoring(lines)) :])
         query, key = (names_in([operand])[0] for operand in first.value.args)
         # Between the ReLU and the sum come the lines that compute the heads' weights, if any.

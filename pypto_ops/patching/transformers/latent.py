@@ -17,8 +17,9 @@ from pypto_ops.patching import leaves
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.rewrite import Copy
+from pypto_ops.patching.reader.source import names_in
 from pypto_ops.patching.transformers import attention_calls, paged, upstream
-from pypto_ops.patching.transformers.attention_calls import ForwardRule, Site, names_in
+from pypto_ops.patching.transformers.attention_calls import ForwardRule, Site
 from pypto_ops.patching.transformers.sparse import Chosen
 
 OP = "latent_attention"
@@ -33,7 +34,7 @@ class Latents:
 
     def __init__(self, latents: Tensor, rotary: Tensor, cache: Any) -> None:
         self.latents, self.rotary = latents, rotary
-        self.cache = cache if paged.is_paged(cache) else None
+        self.cache: Any = cache if paged.is_paged(cache) else None
         self.shape = latents.shape  # The layer's code reads only the number of keys.
 
 
@@ -93,7 +94,7 @@ def _absorbed(
         return None
     mask, indices = (None, mask.in_range()) if isinstance(mask, Chosen) else (mask, None)
     rest = mask, kwargs.get("scaling"), indices
-    return ops.latent_attention(query, given.latents, given.rotary, weight, *rest)  # type: ignore[no-any-return]
+    return ops.latent_attention(query, given.latents, given.rotary, weight, *rest)
 
 
 def _on_pages(
@@ -116,7 +117,7 @@ def _on_pages(
     slots, *sequences = paged.batch_of(pages, layer, kwargs)[1:5]
     ops.write_paged_cache(*pages[:2], *(x[0].transpose(0, 1) for x in new), slots)
     rest = weight, *sequences, kwargs.get("scaling")
-    return ops.paged_latent_attention(query[0].transpose(0, 1), *pages[:2], *rest)[None]  # type: ignore[no-any-return]
+    return ops.paged_latent_attention(query[0].transpose(0, 1), *pages[:2], *rest)[None]
 
 
 def _attend_paged(

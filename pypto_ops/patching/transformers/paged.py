@@ -296,10 +296,6 @@ def update_in(line: ast.stmt) -> tuple[str, str, str, str] | None:
     return None
 
 
-def _names_in(lines: list[ast.stmt]) -> list[str]:
-    return [node.id for line in lines for node in ast.walk(line) if isinstance(node, ast.Name)]
-
-
 def _flag_of(line: ast.stmt) -> str | None:
     """Return the test of a branch on one of the module's attributes."""
     match line:
@@ -321,10 +317,10 @@ def redirect_cache_update(copy: Copy) -> None:
             continue
         (cache, key, value, named), later = found, lines[index + 1 :]
         for each in [each for each in later if _flag_of(each) and not each.orelse]:
-            if {key, value} & {*_names_in([each])}:
+            if {key, value} & {*source.names_in([each])}:
                 flags.append(each)
                 later.remove(each)
-        if [_names_in(later).count(name) for name in found] != [0, 1, 1, 1]:
+        if [source.names_in(later).count(name) for name in found] != [0, 1, 1, 1]:
             return
         for call in (each.value for each in later if isinstance(each, ast.Assign)):
             match call:

@@ -22,6 +22,7 @@ from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import Reader
 from pypto_ops.patching.reader.rewrite import Copy
+from pypto_ops.patching.reader.source import names_in
 from pypto_ops.patching.transformers import attention_calls, upstream
 from pypto_ops.patching.transformers.attention_calls import ForwardRule, Site
 
@@ -55,7 +56,7 @@ class Chosen:
 
     def in_range(self) -> Tensor:
         """The mask ignores an index past the keys, which the ops would refuse."""
-        return self.indices.masked_fill(self.indices >= self.keys, -1)  # type: ignore[no-any-return]
+        return self.indices.masked_fill(self.indices >= self.keys, -1)
 
 
 def _takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -91,14 +92,14 @@ def builder(function: Any, lines: list[Any], site: Site) -> tuple[ast.Call, list
     """Return the call that builds a mask for `site` alone, and the facts of what it builds."""
     for line, later in _with_later(lines[: site.line], lines[site.line :]):
         match line:
-            case ast.Assign([ast.Name(site.mask)], ast.Call(ast.Name(name), [config], named)):
-                is_usual = name == _BUILDER and ast.unparse(config) == "self.config"
-                is_private = attention_calls.names_in(later).count(site.mask) == 1
+            case ast.Assign([ast.Name(site.mask)], ast.Call(callee, [config], named) as call):
+                is_usual = (ast.unparse(callee), ast.unparse(config)) == (_BUILDER, "self.config")
+                is_private = names_in(later).count(site.mask) == 1
                 if is_usual and is_private and [each.arg for each in named] == _KEYWORDS:
-                    found = Reader(function, {}).name(name)
+                    found = Reader(function, {}).read(callee)
                     facts = upstream.relied_on(_BUILDER, found.value)
                     facts += upstream.called_by(found.value, _SCATTER)
-                    return line.value, [*found.needs, *facts]
+                    return call, [*found.needs, *facts]
     raise upstream.UnknownCode("it does not build its mask in a way that we know")
 
 
