@@ -1,4 +1,4 @@
-"""Proves that a module is Qwen4's gated residual. Its forward raises, so it is known by a digest."""
+"""Proves that a module is Qwen4's gated residual. Its forward raises, so it has a digest."""
 
 from typing import NamedTuple
 
