@@ -15,12 +15,15 @@ from pypto_ops.ops._layers import Layer
 
 # Forms of an op that have limits of their own.
 PACKED, DELTA_STEP = "attention on documents", "gated_delta_rule on one token"
+WINDOWED, SINKS, CAPPED = "attention in a window", "attention with sinks", "attention with a cap"
+# Eager attention has a form of its own for one token.
+STEPS = {form: f"{form}, on one token" for form in (SINKS, CAPPED)}
 # Stands for an op in a formula with too few launches to lose, such as a norm without a weight.
 SHORT = "a short formula"
 # Sinkhorn's limits hold from so many rounds on. With fewer, stock has too few launches to lose.
 FEWEST_SINKHORN_ROUNDS = 4
-# Our attention takes no less time for a shorter document.
-_SHORTEST_DOCUMENT = 512
+# A step of our attention takes no less time for fewer queries or keys, or for narrower heads.
+_STEP_QUERIES, _STEP_KEYS, _STEP_HEAD = 256, 512, 128
 # A key with more features than the modelled layers have counts as several.
 _KEY_FEATURES = 1024
 
@@ -99,7 +102,7 @@ def is_ever_on_npu(op: str) -> bool:
 def packed_size(offsets: Tensor) -> int:
     """Return how many times as many scores the square masks of a batch have as its documents."""
     lengths = offsets.diff()
-    ours = lengths[lengths > 0].clamp(min=_SHORTEST_DOCUMENT).square().sum()
+    ours = lengths[lengths > 0].clamp(min=_STEP_KEYS).square().sum()
     return int(offsets[:, -1].square().sum() // ours.clamp(min=1))
 
 
@@ -111,6 +114,32 @@ def uses_on_documents(x: Tensor, offsets: Tensor, is_named: bool) -> bool:
     if is_named or x.is_cpu or torch.compiler.is_compiling():
         return is_named or x.is_cpu
     return why_off_on_npu(PACKED, packed_size(offsets), x.dtype, torch.is_grad_enabled()) is None
+
+
+def prompt_size(form: str, queries: int, keys: int, window: int | None, head: int) -> int:
+    """Return how many scores stock computes for each step of our causal attention.
+
+    SDPA, which runs a window, takes less time for narrow heads. Eager attention does not.
+    """
+    seen = keys - (queries - _STEP_QUERIES) // 2
+    if window is not None:
+        seen = torch.sym_min(seen, window + _STEP_QUERIES)
+    # On average, the last step of a block of queries is a quarter empty.
+    covered = -(-queries // _STEP_QUERIES) * torch.sym_max(seen + _STEP_KEYS // 4, _STEP_KEYS)
+    share = min(head, _STEP_HEAD) if form == WINDOWED else _STEP_HEAD
+    return queries * keys * _STEP_KEYS * share // (covered * _STEP_HEAD)
+
+
+def uses_on_prompt(form: str, x: Tensor, keys: int, window: int | None, head: int) -> bool:
+    """Tell whether this form of `attention` is a default on an NPU for these embeddings."""
+    size = prompt_size(form, x.shape[1], keys, window, head)
+    return why_off_on_npu(form, size, x.dtype, torch.is_grad_enabled()) is None
+
+
+def uses_on_step(form: str, query: Tensor, key: Tensor) -> bool:
+    """Tell whether one token of eager attention is a default on an NPU."""
+    size = key.shape[0] * key.shape[1]
+    return holds(query.shape[2] == 1) and uses(STEPS[form], query, False, size)
 
 
 def kind_of(layer: Layer) -> tuple[str, bool]:

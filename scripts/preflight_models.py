@@ -68,6 +68,8 @@ MODELS = {
         "qwen3_5", _shape("qwen3_5_text", 32, 4096, 12288, 16, 4, 256, 248320)
     ),
     "Llama-3.1-8B": _shape("llama", 32, 4096, 14336, 32, 8, 128, 128256, rms_norm_eps=1e-5),
+    "Mistral-7B": _shape("mistral", 32, 4096, 14336, 32, 8, 128, 32000, sliding_window=4096),
+    "gpt-oss-20b": _shape("gpt_oss", 24, 2880, 2880, 64, 8, 64, 201088, num_local_experts=32),
     "Gemma-3-27B": _multimodal(
         "gemma3", _shape("gemma3_text", 62, 5376, 21504, 32, 16, 128, 262208, **_GEMMA)
     ),

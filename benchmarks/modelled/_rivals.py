@@ -7,12 +7,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
+from transformers.models.gemma2 import modeling_gemma2 as gemma2
+from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen3_5
 from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3_moe
 from transformers.models.qwen4 import modeling_qwen4 as qwen4
@@ -20,6 +23,7 @@ from transformers.models.qwen4 import modeling_qwen4 as qwen4
 import pypto_ops
 from benchmarks.cpu import rows as formulas
 from benchmarks.modelled import linear_cross_entropy
+from benchmarks.modelled.attention import Model
 from benchmarks.modelled.harness import tensor
 from benchmarks.modelled.harness.choice import Choice, Stock
 from pypto_ops import policy
@@ -171,6 +175,34 @@ def packed_attention(documents: int, length: int) -> Choice:
     shape, arguments = [documents, length], partial(_heads, tokens, tokens)
     size = policy.packed_size(offsets[None])
     return choice(policy.PACKED, shape, stock, arguments, ours, size=size)
+
+
+def attention_of(model: Model, queries: int, keys: int, batch: int = 1) -> Choice:
+    """Stock is transformers' eager function for sinks or a cap, and otherwise SDPA with a mask."""
+    group, scale = model.heads // model.key_heads, model.size**-0.5
+    form = policy.SINKS if model.has_sinks else policy.CAPPED if model.softcap else policy.WINDOWED
+
+    def stock(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        mask = query.new_empty(batch, 1, queries, keys)
+        if form == policy.WINDOWED:
+            key, value = (qwen3_5.repeat_kv(each, group) for each in (key, value))
+            return F.scaled_dot_product_attention(query, key, value, mask)
+        module = SimpleNamespace(num_key_value_groups=group, sinks=sinks, training=False)
+        eager = (gpt_oss if model.has_sinks else gemma2).eager_attention_forward
+        return eager(module, query, key, value, mask, scaling=scale, softcap=model.softcap)[0]
+
+    def ours(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+        """One token keeps stock's mask."""
+        mask = query.new_empty(batch, 1, 1, keys) if queries == 1 else None
+        scoring = model.window if mask is None else None, sinks, model.softcap
+        return ops.attention(query, key, value, mask, False, scale, None, *scoring)
+
+    if queries == 1:
+        op, size = policy.STEPS[form], batch * model.key_heads
+    else:
+        op, size = form, policy.prompt_size(form, queries, keys, model.window, model.size)
+    arguments = partial(model.tensors, batch, queries, keys)
+    return choice(op, [batch, queries, keys], stock, arguments, ours, note=str(model), size=size)
 
 
 def paged_attention(requests: int, queries: int, keys: int) -> Choice:

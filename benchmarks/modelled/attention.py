@@ -1,4 +1,4 @@
-"""Attention with Qwen3-0.6B's heads of 128, against the same maths op by op."""
+"""Attention against the same maths op by op, with Qwen3-0.6B's heads unless a model is named."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.modelled.harness import Case, OpByOp, Published, Sweep, tensor
+from benchmarks.modelled.harness import Case, OpByOp, Published, Rival, Sweep, tensor
 from pypto_ops.charges import Bill
 from pypto_ops.kernels import attention, attention_backward, attention_decode
 from pypto_ops.kernels._decoding import MOST_SPANS, Split
@@ -22,6 +22,40 @@ VENDOR = {
     keys: Published("the vendor's paged kernel", count, at_most=1)
     for keys, count in {512: 66_880, 8192: 237_309}.items()
 }
+
+
+@dataclass(frozen=True)
+class Model:
+    """One kind of attention layer of a published model."""
+
+    name: str
+    heads: int
+    key_heads: int
+    size: int
+    window: int | None = None
+    has_sinks: bool = False
+    softcap: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name}'s heads" + (f", window {self.window}" if self.window else "")
+
+    def tensors(self, batch: int, queries: int, keys: int) -> list[torch.Tensor | None]:
+        """Query, key, value and sinks. A step's keys lie in a cache, and a prompt's by token."""
+        bf16 = partial(tensor, dtype=torch.bfloat16)
+        query = bf16(batch, queries, self.heads, self.size).transpose(1, 2)
+        if queries == 1:
+            caches = [bf16(batch, self.key_heads, keys, self.size) for _ in range(2)]
+        else:
+            caches = [
+                bf16(batch, keys, self.key_heads, self.size).transpose(1, 2) for _ in range(2)
+            ]
+        return [query, *caches, bf16(self.heads) if self.has_sinks else None]
+
+
+MISTRAL = Model("Mistral-7B", 32, 8, 128, window=4096)
+GEMMA_2 = Model("Gemma-2-2B", 8, 4, 256, window=4096, softcap=50.0)
+GEMMA_3 = Model("Gemma-3-1B", 4, 1, 256, window=512)
+GPT_OSS = Model("gpt-oss", 64, 8, 64, window=128, has_sinks=True)
 
 
 def plain(
@@ -48,6 +82,18 @@ def plain_backward(
     weights = query.new_empty(*query.shape[:3], key.shape[2])
     scores = torch._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype) * SIZE**-0.5
     return scores @ key, scores.mT @ query, weights.mT @ grad
+
+
+def plain_scored(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *options: Any) -> Any:
+    """As `plain`, with a mask for the window, and with sinks or a cap."""
+    *_, sinks, softcap = options
+    scores = query.reshape(1, key.shape[1], -1, query.shape[3]) @ key.mT * 0.125
+    if softcap is not None:
+        scores = (scores / softcap).tanh() * softcap
+    scores = scores + scores.new_empty(scores.shape[2:])
+    if sinks is not None:
+        scores = torch.cat([scores, scores.new_empty(*scores.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., : key.shape[2]] @ value
 
 
 def by_token(heads: int, tokens: int) -> torch.Tensor:
@@ -83,6 +129,32 @@ def backward(tokens: int, heads: int = 16, tested: bool = False) -> Case:
         against=[] if tested else [OpByOp(plain_backward, at_most=1)],
         tested=tested,
     )
+
+
+def scored(model: Model, tokens: int, *against: Any) -> Case:
+    def arguments() -> tuple[Any, ...]:
+        *heads, sinks = model.tensors(1, tokens, tokens)
+        return *heads, None, True, None, None, model.window, sinks, model.softcap
+
+    return Case(
+        f"attention bf16, {model}, {tokens} tokens", attention.attention, arguments, against
+    )
+
+
+def vendors_backward() -> Case:
+    """The vendor's kernels have no causal mask, and a key head for each head."""
+
+    def arguments() -> tuple[Any, ...]:
+        grad, query, key, value, out = (by_token(8, 1024) for _ in range(5))
+        return grad, query, key, value, None, False, None, out, *tensor(2, 1, 8, 1024), None
+
+    # docs/cost-model.md says how these were counted.
+    against = [
+        Published("the vendor's, in two passes", 1, at_most=1),
+        Published("the vendor's, in one pass", 340_049, at_most=1),
+    ]
+    name = "attention backward bf16, 8 heads, 1024 tokens"
+    return Case(name, attention_backward.attention_backward, arguments, against)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from benchmarks.modelled import _rivals as r
+from benchmarks.modelled.attention import GEMMA_2, GEMMA_3, GPT_OSS, MISTRAL
 from benchmarks.modelled.harness.choice import Choice
 from pypto_ops.policy import FEWEST_SINKHORN_ROUNDS
 
@@ -43,6 +44,22 @@ def lora() -> list[Choice]:
     return both([r.lora(16, 1024, 3072), *cases])
 
 
+def scored_attention() -> list[Choice]:
+    """A narrow window stands in for Mistral's at many times the length, which is slow to model."""
+    narrow = replace(MISTRAL, window=128)
+    prompts = [(MISTRAL, 1024), (narrow, 4096), (narrow, 8192), (narrow, 16384)]
+    prompts += [(GEMMA_3, tokens) for tokens in (2048, 8192, 16384, 32768)]
+    eager = GPT_OSS, GEMMA_2
+    prompts += [(model, tokens) for model in eager for tokens in (64, 256, 512, 1024, 2048)]
+    steps = [(keys, batch) for keys in (128, 4096) for batch in (1, 2, 4, 8, 32)]
+    return [
+        *both(r.attention_of(model, tokens, tokens) for model, tokens in prompts),
+        *both(r.attention_of(model, queries, 4096) for model in eager for queries in (32, 512)),
+        *(r.attention_of(GEMMA_2, n, n, batch) for n, batch in ((1024, 4), (2048, 2), (4096, 1))),
+        *(r.attention_of(model, 1, *sizes) for model in eager for sizes in steps),
+    ]
+
+
 CASES = [
     *(each for op in NORMS for each in norm(op)),
     *both((r.rowwise("rope", tokens) for tokens in FEW), 1),
@@ -53,6 +70,7 @@ CASES = [
     *both([r.attention(512, 512)]),
     *both(r.packed_attention(documents, 512) for documents in (2, 8, 16, 32, 64)),
     *both(r.packed_attention(*packing) for packing in ((256, 64), (16, 1024), (32, 1024))),
+    *scored_attention(),
     *(r.paged_attention(*sizes) for sizes in ((1, 1, 512), (16, 1, 2048), (16, 128, 128))),
     *both(map(r.convolution, (4, 64, 512, 2048, 8192))),
     *map(r.convolution_step, (1, 2, 4, 8, 16, 64)),

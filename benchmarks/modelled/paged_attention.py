@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from benchmarks.modelled.attention import SIZE, VENDOR
-from benchmarks.modelled.harness import Case, OpByOp, tensor
+from benchmarks.modelled.harness import Case, OpByOp, Published, tensor
 from pypto_ops.kernels.paged_attention import paged_attention
 from pypto_ops.kernels.write_paged_cache import write_paged_cache
 
@@ -33,6 +33,22 @@ def case(keys: int) -> Case:
     name = f"paged_attention bf16, 16 heads, 1 query, {keys} keys"
     against = OpByOp(plain, at_most=1), VENDOR[keys]
     return Case(name, paged_attention, arguments, against, tested=keys == 512)
+
+
+def windowed(sequences: int, tokens: int, vendor: int) -> Case:
+    """DeepSeek-V4's window attention. docs/cost-model.md says how the vendor's was counted."""
+
+    def arguments() -> tuple[Any, ...]:
+        query = tensor(sequences * tokens, 64, 512, dtype=torch.bfloat16)
+        table = torch.arange(sequences * 64, dtype=torch.int32).view(sequences, -1)
+        starts = tokens * torch.arange(sequences + 1, dtype=torch.int32)
+        paging = (t.to(query.device) for t in (table, table.new_full([sequences], 8192), starts))
+        cache = query.new_empty(table.numel(), BLOCK, 1, 512)
+        return query, cache, cache, *paging, None, 128, tensor(64)
+
+    name = f"paged_attention bf16, 64 heads of 512, window 128, {sequences} × {tokens} queries"
+    against = [Published("the vendor's window kernel", vendor, at_most=1)]
+    return Case(name, paged_attention, arguments, against)
 
 
 def write_arguments() -> tuple[torch.Tensor, ...]:

@@ -1,4 +1,4 @@
-"""Windows, sinks and soft caps across the kernels' blocks, on the variants that samples compile."""
+"""Windows, sinks and soft caps across the kernels' blocks, mostly on the samples' variants."""
 
 import itertools
 import math
@@ -23,10 +23,10 @@ def inputs(batch, queries, keys, dtype=torch.float32):
     return query, *torch.randn(2, batch, 2, keys, 16).to(dtype), 2 * torch.randn(4), grad
 
 
-def trained(attend, is_causal, offsets, window):
+def trained(attend, is_causal, offsets, window, softcap=CAP):
     def step(*tensors):
         *leaves, sinks = (each.detach().requires_grad_() for each in tensors[:4])
-        out = attend(*leaves, None, is_causal, None, offsets, window, sinks, CAP)
+        out = attend(*leaves, None, is_causal, None, offsets, window, sinks, softcap)
         return out, *torch.autograd.grad(out, [*leaves, sinks], tensors[4])
 
     return step
@@ -53,6 +53,12 @@ def on(npu, function, *args):
 )
 def test_a_window_across_blocks(npu, queries, keys, is_causal, window):
     args, options = inputs(1, queries, keys), (is_causal, None, window)
+    ours = on(npu, trained(ops.attention, *options), *args)
+    assert_computes(ours, trained(reference, *options), args)
+
+
+def test_sinks_alone_for_near_and_far_queries(npu):
+    args, options = inputs(2, 1030, 1030), (True, None, None, None)
     ours = on(npu, trained(ops.attention, *options), *args)
     assert_computes(ours, trained(reference, *options), args)
 

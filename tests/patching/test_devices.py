@@ -189,6 +189,29 @@ def test_documents_stay_apart_on_either_attention(
         assert ("_attention_backward" in ops) == (wins and period == 5)
 
 
+@pytest.mark.parametrize(
+    ("family", "work", "size", "tokens"),
+    [
+        ("mistral", policy.WINDOWED, 40 * 40 * 16 // 128, 40),
+        ("gpt_oss", policy.SINKS, 40 * 40, 40),
+        ("gemma2", policy.CAPPED, 40 * 40, 40),
+        ("gemma2", policy.STEPS[policy.CAPPED], 3 * 2, 1),
+    ],
+)
+@torch.no_grad()
+def test_each_form_of_attention_has_limits_of_its_own(
+    family, work, size, tokens, npu, pair, monkeypatch
+):
+    model = pair(family, sliding_window=5, head_dim=16)[1].to(npu)
+    if family != "mistral":
+        model.set_attn_implementation("eager")
+    ids = torch.ones(3, tokens, dtype=torch.int64, device=npu)
+    for most, expected in (size - 1, set()), (size, {"attention"}):
+        only(monkeypatch, work, most=most)
+        with capture():
+            assert recorded(model, ids)[1] == expected
+
+
 @torch.no_grad()
 def test_a_packed_delta_rule_runs_on_our_ops_at_any_size(npu, pair, tokens, close, monkeypatch):
     only(monkeypatch)

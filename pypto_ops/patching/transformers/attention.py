@@ -34,13 +34,23 @@ def _runs(is_named: bool, key: Tensor, mask: Any) -> bool:
     return policy.uses(OP, key, is_named) or masks.causal_in(mask) is not None
 
 
-def _suits(is_named: bool, query: Tensor, key: Tensor, value: Tensor, mask: Any) -> bool:
+def _suits(
+    is_named: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    form: eager.Form | None = None,
+) -> bool:
     """Tell whether `attention` is wanted for these heads, and takes them."""
     if not (takes(query, key, value) and query.dim() == key.dim() == 4):
         return False
     fits = key.shape[:-1] == value.shape[:-1] and key.shape[0] == query.shape[0]
     fits = fits and query.shape[3] <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD
-    return fits and type(query) in PLAIN_TENSORS and _runs(is_named, key, mask)
+    if not (fits and type(query) in PLAIN_TENSORS):
+        return False
+    is_wanted = _runs(is_named, key, mask)
+    return is_wanted or (form is not None and policy.uses_on_step(form.work, query, key))
 
 
 def _attend(
@@ -157,7 +167,7 @@ def _swap_lookup(copy: Copy, node: ast.expr, table: Any) -> ast.expr | None:
         entries.append((old, entry(old, guards.proven(followed, old)), bool))
     form, check = eager.proof(own := copy.inner.__globals__.get(eager.NAME))
     if form is not None:
-        ours = eager.entry(own, form, functools.partial(_suits, is_named))
+        ours = eager.entry(own, form, functools.partial(_suits, is_named, form=form))
         entries.append((own, ours, check.fails))
         if batched := table.value.get(eager.PAGED_ENTRY):
             ours = entry(batched, eager.paged_proof(table.value), is_eager=True)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as everywhere
 
+from pypto_ops import policy
 from pypto_ops.formulas.operands import PLAIN_TENSORS, is_ordinary, is_size, takes
 from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
@@ -35,6 +36,11 @@ class Form(NamedTuple):
     has_sinks: bool = False
     # Whether autocast lowers its queries and keys.
     is_lowered: bool = True
+
+    @property
+    def work(self) -> str:
+        """The name by which the NPU's policy knows it."""
+        return policy.SINKS if self.has_sinks else policy.CAPPED
 
 
 _FORMS = {

@@ -101,8 +101,8 @@ class Maker(NamedTuple):
     # The function that builds SDPA's mask.
     sdpa: Any
     is_named: bool
-    # The forms of attention that run on our op.
-    forms: tuple[str, ...]
+    # The forms of attention that run on our op, each with its name in the NPU's policy.
+    forms: dict[str, str]
 
     def _knows(self, model: Any, named: dict[str, Any]) -> bool:
         config = named["config"]
@@ -148,10 +148,21 @@ class Maker(NamedTuple):
             if (found := _stocks_documents(named)) is not None:
                 ours = self.packed(model, named, found, None)
                 return NotImplemented if ours is None else ours
-        if not (policy.uses("attention", like, self.is_named) and self._knows(model, named)):
+        if not self._knows(model, named):
             return NotImplemented
         sizes = self.probe(**named | {"position_ids": None})
-        return self._from_sizes(named, sizes, may_skip) if isinstance(sizes, dict) else sizes
+        if not isinstance(sizes, dict):
+            return sizes
+        is_ours = self._wins(named["config"], like, sizes["kv_length"])
+        return self._from_sizes(named, sizes, may_skip) if is_ours else NotImplemented
+
+    def _wins(self, config: Any, like: Tensor, keys: int) -> bool:
+        if policy.uses("attention", like, self.is_named):
+            return True
+        form = self.forms[config._attn_implementation]
+        head = getattr(config, "head_dim", None) or like.shape[2] // config.num_attention_heads
+        window = config.sliding_window if self.is_sliding else None
+        return policy.uses_on_prompt(form, like, keys, window, head)
 
     def _from_sizes(self, named: dict[str, Any], sizes: dict[str, Any], may_skip: bool) -> Any:
         past = sizes["q_offset"] - sizes["kv_offset"]
@@ -214,7 +225,8 @@ class Makers:
         if "attention" not in options.ops:
             return
         functions = {eager.function_of(part) for part in model.modules() if is_attention(part)}
-        forms = _FORMS[: 1 + any(eager.proof(each)[0] for each in functions if each)]
+        known = next(filter(None, (eager.proof(each)[0] for each in functions if each)), None)
+        forms = {"sdpa": policy.WINDOWED} | ({"eager": known.work} if known else {})
         sdpa = getattr(_utilities(), _TABLE)["sdpa"]
         for name in CAUSAL, SLIDING:
             check = guards.proven(_maker_facts, stock := getattr(_utilities(), name))
