@@ -190,6 +190,10 @@ class Norm:
         normed = Normed(cast_to(x, FP32), weight.dtype, weight, self.eps, self.style)
         return cast_to(normed.result(), weight.dtype)
 
+    def unit(self, x: pypto.Tensor) -> pypto.Tensor:
+        """The norm of an fp32 x, without a weight."""
+        return Normed(x, FP32, x, self.eps, None).result()
+
     def tokens(self, x: pypto.Tensor, weight: pypto.Tensor) -> Tokens:
         with preparing(x):
             return Tokens(self.of(x, weight))
@@ -236,14 +240,14 @@ def add_product(
     stage: Stage,
     layer: Layer,
     x: pypto.Tensor,
-    residual: pypto.Tensor,
+    residual: pypto.Tensor | None,
     out: pypto.Tensor,
     *,
     source: Source = Source.WITH_SLACK,
     gate: pypto.Tensor | None = None,
     share: pypto.Tensor | None = None,
 ) -> None:
-    """Writes the product of x plus the residual.
+    """Writes the product of x plus the residual, if there is one.
 
     The sigmoid of ``gate`` multiplies x, and that of the column ``share`` the product.
     """
@@ -259,7 +263,9 @@ def add_product(
             value = cast_to(sums.result(), FP32)
             if share is not None:
                 value = _gated(value, load_rows(share, row, stage.rows))
-            before = load_fp32(residual, corner, value.shape, tokens.values.valid_shape[0])
-            pypto.assemble(cast_to(before + value, out.dtype), corner, out)
+            if residual is not None:
+                rows = tokens.values.valid_shape[0]
+                value = load_fp32(residual, corner, value.shape, rows) + value
+            pypto.assemble(cast_to(value, out.dtype), corner, out)
 
     stage.each_block(x, write)

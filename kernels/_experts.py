@@ -19,10 +19,8 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_matmul_row,
     check_size,
-    ones_like,
     part_of,
     pto_dtype,
-    silu,
     steps_within_workspace,
 )
 from pypto_ops.npu.call import MAX_ELEMENTS
@@ -133,11 +131,9 @@ class MoeLayer:
         return pypto.view(down, [self.hidden, self.inner], [expert * self.hidden, 0])
 
     def gated(self, gate: pypto.Tensor, up: pypto.Tensor) -> pypto.Tensor:
-        if self.activation == "gelu_tanh":
-            return _gating.gelu_share(gate, True, ones_like(gate)) * gate * up
         if self.limit is not None:
             gate, up = _gating.clamped(gate, up, self.limit)
-        return silu(gate) * up
+        return _gating.gated(gate, up, self.activation)
 
     def mlp(
         self,

@@ -2,7 +2,7 @@
 
 import pypto
 
-from pypto_ops.kernels._common import FP32, sigmoid_divisor
+from pypto_ops.kernels._common import FP32, ones_like, sigmoid_divisor, silu
 
 # GELU's tanh form is x * sigmoid(_LINEAR * x + _CUBIC * x**3).
 _LINEAR, _CUBIC = 1.5957691216057308, 0.07135481627260025
@@ -64,6 +64,12 @@ def gelu_share(x: pypto.Tensor, tanh: bool, one: pypto.Tensor) -> pypto.Tensor:
         tail = (tail + term) * t
     tail = tail * _bell(x)
     return pypto.where(pypto.gt(x, 0.0), tail * -1.0 + 1.0, tail)
+
+
+def gated(gate: pypto.Tensor, up: pypto.Tensor, activation: str) -> pypto.Tensor:
+    if activation == "silu":
+        return silu(gate) * up
+    return gelu_share(gate, activation == "gelu_tanh", ones_like(gate)) * gate * up
 
 
 def gelu_gradients(

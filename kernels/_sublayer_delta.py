@@ -7,11 +7,18 @@ import pypto
 
 from pypto_ops.kernels import _blocks, _conv, delta_block
 from pypto_ops.kernels._blocks import Norm, Stage
-from pypto_ops.kernels._common import barrier
 from pypto_ops.kernels._delta_heads import DeltaHeads
 from pypto_ops.kernels._entries import Argument
 from pypto_ops.kernels._products import Product
-from pypto_ops.kernels._sublayers import Bound, Host, Sublayer, Tensors, layers_in, vectors
+from pypto_ops.kernels._sublayers import (
+    Bound,
+    Host,
+    Sublayer,
+    Tensors,
+    layers_in,
+    vectors,
+    write_result,
+)
 from pypto_ops.kernels.causal_conv1d import PACKED_CHANNELS, advance_sequence
 from pypto_ops.ops._layers import DELTA, DELTA_REST, Layer
 
@@ -55,8 +62,7 @@ class _Delta(Sublayer):
         # A token's convolution runs beside the recurrence of the one before.
         for token in pypto.loop(tensors["sequences"].shape[1], submit_before_loop=True):
             self._take_token(tensors, token)
-        for _ in barrier():
-            _blocks.add_product(stages[3], last, tensors["recalled"], x, out)
+        write_result(stages[3], last, tensors, "recalled", x, out)
 
 
 def delta_rule(host: Host, layer: Layer) -> Bound[Sublayer]:

@@ -13,7 +13,7 @@ import torch
 
 from pypto_ops.kernels import _blocks
 from pypto_ops.kernels._blocks import Norm, Stage
-from pypto_ops.kernels._common import as_rows, empty_with_slack
+from pypto_ops.kernels._common import as_rows, barrier, empty_with_slack
 from pypto_ops.kernels._entries import Argument
 from pypto_ops.kernels._products import Layer, Product
 from pypto_ops.ops import _layers
@@ -121,6 +121,17 @@ def named_operands(prefix: str, product: Product, given: Projection) -> dict[str
 def vectors(layer: _layers.Layer, *names: str) -> dict[str, Argument]:
     """Those of these weights that a layer has, each as a row."""
     return {name: Argument(as_rows(layer.weights[name])) for name in names if name in layer.weights}
+
+
+def write_result(
+    stage: Stage, layer: Layer, tensors: Tensors, name: str, x: pypto.Tensor, out: pypto.Tensor,
+    **factors: pypto.Tensor | None,
+) -> None:  # fmt: skip
+    """A sublayer's last product, of the tensor ``name``. If a norm is to follow, it goes to the
+    tensor `branch`, and otherwise it is added to x."""
+    residual, out = (None, tensors["branch"]) if "branch" in tensors else (x, out)
+    for _ in barrier():
+        _blocks.add_product(stage, layer, tensors[name], residual, out, **factors)
 
 
 def layers_in(tensors: Tensors, prefixes: tuple[str, ...], *stages: Stage) -> Iterator[Layer]:

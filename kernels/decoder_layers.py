@@ -7,7 +7,7 @@ share. Stages take few loop steps, which costs cycles and saves a card more than
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import pypto
@@ -19,23 +19,37 @@ from pypto_ops.kernels._entries import Argument, Parameter, entry
 from pypto_ops.kernels._sublayer_attention import attention
 from pypto_ops.kernels._sublayer_delta import delta_rule
 from pypto_ops.kernels._sublayer_experts import experts
-from pypto_ops.kernels._sublayer_mlp import mlp
+from pypto_ops.kernels._sublayer_mlp import gated_input, mlp
+from pypto_ops.kernels._sublayer_norm import with_post_norm
 from pypto_ops.kernels._sublayers import Bound, Host, Sublayer
 from pypto_ops.npu.launch import Kernel, check_formats, launch
-from pypto_ops.ops._layers import Layer, Settings, layers_of
+from pypto_ops.ops._layers import POST_NORMS, Layer, Settings, layers_of
 
-# The fewest layers in a launch, unless the call has fewer. Compile time grows with them.
+# The fewest layers in a launch, unless the call has fewer. Compile time grows with them, so a
+# launch has at most twice as many.
 LAYERS = 4
 
 # A sublayer, and for each of its tensors' names the position among the kernel's parameters.
 _Placed = tuple[Sublayer, tuple[tuple[str, int], ...]]
+# A layer and its own settings.
+_Own = tuple[Layer, Settings]
 
 
-def group_sizes(layers: int) -> list[int]:
-    """Equal ones if it can, since those share a variant. Otherwise the last takes the rest."""
-    size = next((n for n in range(LAYERS, 2 * LAYERS) if layers % n == 0), LAYERS)
-    sizes = [size] * (layers // size - 1)
-    return [*sizes, layers - sum(sizes)]
+@functools.lru_cache(maxsize=64)
+def group_sizes(kinds: tuple[int, ...]) -> list[int]:
+    """Cuts layers of these kinds so that the fewest are compiled: like groups share a variant."""
+
+    def cut(size: int) -> list[int]:
+        """The last group takes the rest, unless that is enough for another."""
+        sizes = [size] * ((len(kinds) - LAYERS) // size)
+        return [*sizes, len(kinds) - sum(sizes)]
+
+    def compiled(sizes: list[int]) -> int:
+        ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        return sum(map(len, {kinds[first:last] for first, last in ends}))
+
+    cuts = map(cut, range(LAYERS, 2 * LAYERS))
+    return min((sizes for sizes in cuts if sizes[-1] <= 2 * LAYERS), key=compiled)
 
 
 @functools.cache
@@ -56,23 +70,27 @@ def _kernel(placed: tuple[_Placed, ...], parameters: tuple[tuple[str, Parameter]
     return entry("decoder_layers_kernel", dict(parameters), body, jit_options(steps))
 
 
-def _sublayers(host: Host, layer: Layer) -> Iterator[Bound[Sublayer]]:
-    yield (attention if layer.attends else delta_rule)(host, layer)
+def _sublayers(host: Host, layer: Layer, at: Settings) -> Iterator[Bound[Sublayer]]:
+    parts = [attention(host, layer, at) if layer.attends else delta_rule(host, layer)]
     if layer.has_experts or layer.has_mlp:
-        yield (experts if layer.has_experts else mlp)(host, layer)
+        parts.append((experts if layer.has_experts else mlp)(host, layer))
+    if layer.has_input:
+        parts.append(gated_input(host, layer))
+    for part, name in zip(parts, POST_NORMS, strict=False):
+        yield with_post_norm(host, layer, part, name, is_last=part is parts[-1])
 
 
-def _call(host: Host, layers: Sequence[Layer], x: torch.Tensor, out: torch.Tensor) -> list[Any]:
+def _call(host: Host, layers: Sequence[_Own], x: torch.Tensor, out: torch.Tensor) -> list[Any]:
     """The arguments of `launch`."""
     named = [("x", Argument(as_rows(x), 1)), ("out", Argument(as_rows(out), 1))]
     named += host.scratch("between", host.hidden).items()
     places: dict[int, int] = {}
     placed = []
-    for index, layer in enumerate(layers):
-        for sublayer, arguments in _sublayers(host, layer):
+    for layer in layers:
+        for sublayer, arguments in _sublayers(host, *layer):
             for name, argument in arguments.items():
                 if places.setdefault(id(argument), len(named)) == len(named):
-                    named.append((f"{name}_{index}", argument))
+                    named.append((f"{name}_{len(placed)}", argument))
             placed.append((sublayer, tuple((n, places[id(a)]) for n, a in arguments.items())))
     kernel = _kernel(tuple(placed), tuple((name, each.parameter) for name, each in named))
     return [kernel, *(each.tensor for _, each in named)]
@@ -85,11 +103,13 @@ def decoder_layers(
     caches: Sequence[torch.Tensor],
     *rest: Any,
 ) -> torch.Tensor:
-    host, layers = Host(x, Settings.of(*rest)), layers_of(weights, names, caches)
+    host, seen = Host(x, Settings.of(*rest)), dict[Hashable, int]()
+    layers = [*host.settings.for_layers(layers_of(weights, names, caches))]
+    marks = ((at.window, *map(id, (at.cos, at.mask, at.paging.slots))) for _, at in layers)
     # Once a cache is written no fallback is right, so all that can refuse comes first.
     check_formats(tensors_in([*weights, *caches, *rest]))
     calls, remaining = [], iter(layers)
-    for size in group_sizes(len(layers)):
+    for size in group_sizes(tuple(seen.setdefault(mark, len(seen)) for mark in marks)):
         out = x.new_empty(x.shape)
         calls.append(_call(host, [*itertools.islice(remaining, size)], x, out))
         x = out

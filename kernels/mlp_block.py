@@ -6,7 +6,7 @@ from typing import Any
 import pypto
 import torch
 
-from pypto_ops.kernels import _blocks
+from pypto_ops.kernels import _blocks, _gating
 from pypto_ops.kernels._blocks import Norm, Stage
 from pypto_ops.kernels._common import (
     FP32,
@@ -17,7 +17,6 @@ from pypto_ops.kernels._common import (
     jit_options,
     load_rows,
     no_combine_axis,
-    silu,
 )
 from pypto_ops.kernels._products import Layer, Product, Step
 from pypto_ops.npu.launch import Kernel, launch
@@ -31,6 +30,7 @@ def write_activations(
     x: pypto.Tensor,
     norm_weight: pypto.Tensor,
     inner: pypto.Tensor,
+    activation: str = "silu",
 ) -> None:
     """``layers`` are the gate's and up's."""
 
@@ -39,7 +39,7 @@ def write_activations(
         sums = _blocks.normed_sums(layers, tokens, step)
         with _blocks.finishing(layers[0].product):
             gate, up = (cast_to(each.result(), FP32) for each in sums)
-            activations = cast_to(silu(gate) * up, inner.dtype)
+            activations = cast_to(_gating.gated(gate, up, activation), inner.dtype)
         pypto.assemble(activations, [row, step.first], inner)
 
     stage.each_block(x, write)

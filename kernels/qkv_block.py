@@ -44,6 +44,7 @@ class Heads:
     gated: bool
     normed: tuple[bool, bool]  # Whether the queries' heads, and the keys', have a norm.
     table_rows: int  # The rows of cos and sin for a block: one a token, or one for all.
+    value_norm: bool = False
 
     @classmethod
     def of(
@@ -64,11 +65,12 @@ class Heads:
     def query_width(self) -> int:
         return self.size * (1 + self.gated)
 
-    def stages(self, q: Product, k: Product, v: Product, few_steps: bool = False) -> list[Stage]:
-        among = q.features + k.features + v.features
+    def stages(self, *products: Product, few_steps: bool = False) -> list[Stage]:
+        """For the queries' product, and for the keys' and the values' if there are any."""
+        among = sum(each.features for each in products)
         return [
             Stage.of(each, unit=unit, among=among, most=HEADS_PER_STEP * unit, few_steps=few_steps)
-            for each, unit in ((q, self.query_width), (k, self.size), (v, self.size))
+            for each, unit in zip(products, (self.query_width, self.size, self.size), strict=False)
         ]
 
 
@@ -146,16 +148,16 @@ def write_heads(
 ) -> None:
     """``inputs`` are x, its norm's weight, those of the queries' and the keys', cos and sin.
     ``outputs`` are the queries, the gate and the two caches. The last two, and ``lengths``, have
-    the shapes that `cache_layout` gives."""
+    the shapes that `cache_layout` gives. With one stage only, there are no caches."""
     (x, norm_weight, *weights, cos, sin), (query, gate, key_cache, value_cache) = inputs, outputs
     q_weight, k_weight = (
         w if used else None for w, used in zip(weights, heads.normed, strict=True)
     )
-    size, rows, features = heads.size, stages[0].rows, layers[1].product.features
-    (tokens, run), (height, pitch) = lengths.shape, key_cache.shape
-    capacity = height * pitch // (x.shape[0] // tokens * features)
+    size, rows, (tokens, run) = heads.size, stages[0].rows, lengths.shape
 
     def place(row: pypto.SymInt, head: pypto.SymInt) -> tuple[pypto.SymInt, pypto.SymInt]:
+        features, (height, pitch) = layers[1].product.features, key_cache.shape
+        capacity = height * pitch // (x.shape[0] // tokens * features)
         sequence, token = row // tokens, row % tokens
         element = ((sequence * (features // size) + head) * capacity + position + token) * size
         return element // pitch, element % pitch
@@ -170,14 +172,17 @@ def write_heads(
         _store(block.turned(values, k_weight, [cos, sin]), *place(block.row, head), key_cache)
 
     def write_value(block: _TokenBlock, head: pypto.SymInt, values: pypto.Tensor) -> None:
-        _store(_copied(values), *place(block.row, head), value_cache)
+        pieces = {0: heads.norm.unit(values)} if heads.value_norm else _copied(values)
+        _store(pieces, *place(block.row, head), value_cache)
 
     for index in pypto.loop(x.shape[0] // run):
         for start in pypto.loop(0, run, rows):
             block = _TokenBlock(heads, index * run + start, (run - start).min(rows), x, norm_weight)
             block.each_head(stages[0], layers[0], heads.query_width, write_query)
-            block.each_head(stages[1], layers[1], size, write_key)
-            block.each_head(stages[2], layers[2], size, write_value)
+            for stage, layer, write in zip(
+                stages[1:], layers[1:], (write_key, write_value), strict=False
+            ):
+                block.each_head(stage, layer, size, write)
 
 
 def cache_layout(batch: int, tokens: int, size: int) -> tuple[tuple[int, int], tuple[int, int]]:

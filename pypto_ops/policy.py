@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pypto_ops import npu_wins
-from pypto_ops.ops._layers import Layer
+from pypto_ops.ops._layers import CACHES, OWN_SETTINGS, Layer
 
 # Forms of an op that have limits of their own.
 PACKED, DELTA_STEP = "attention on documents", "gated_delta_rule on one token"
@@ -149,9 +149,14 @@ def kind_of(layer: Layer) -> tuple[str, bool]:
 
 
 def size_of(layer: Layer, rows: int, keys: int) -> LayerSize:
-    weights = -(-sum(weight.nbytes for weight in layer.weights.values()) // 2**20)
-    widths = -(-len(layer.weights["k_weight"]) // _KEY_FEATURES) if layer.attends else 0
-    return LayerSize(rows, weights, keys * widths)
+    own = (each for name, each in layer.weights.items() if name not in (*CACHES, *OWN_SETTINGS))
+    weights = -(-sum(weight.nbytes for weight in own) // 2**20)
+    if layer.borrows:
+        _, heads, keys, size = layer.weights[CACHES[0]].shape
+        features = heads * size
+    else:
+        features = len(layer.weights["k_weight"]) if layer.attends else 0
+    return LayerSize(rows, weights, keys * -(-features // _KEY_FEATURES))
 
 
 def layer_wins(kind: tuple[str, bool], size: LayerSize) -> bool:

@@ -57,8 +57,8 @@ def patched(stock: Any, ops: list[str] | None = None) -> Any:
     return model
 
 
-def whole() -> dict[str, Run]:
-    stock, prompt = models.build("Qwen3-0.6B", torch.bfloat16, None), models.prompt()
+def whole(name: str) -> dict[str, Run]:
+    stock, prompt = models.build(name, torch.bfloat16, None), models.prompt()
     parts = [op for op in OPS if op not in ("growing_cache", "blocks")]
     return {
         OURS: Continuation(patched(stock), prompt),
@@ -81,7 +81,9 @@ def compiled(layers: int) -> dict[str, Run]:
 
 def cases() -> Iterator[Case]:
     title = f"Qwen3-0.6B bf16, {NEW_TOKENS} tokens"
-    yield Case(f"Patched {title}", whole, {READ: 0.8, PARTS: None}, 9)
+    for name in ("Qwen3-0.6B", models.GEMMA):
+        targets = {READ: 0.8, PARTS: None}
+        yield Case(f"Patched {name} bf16, {NEW_TOKENS} tokens", partial(whole, name), targets, 9)
     for size in ("135M", "360M"):
         name = f"Patched SmolLM2-{size} bf16, {NEW_TOKENS} tokens after {SHORT_PROMPT}"
         yield Case(name, partial(small, size), {READ: 0.75}, 9)

@@ -47,6 +47,23 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 # No Qwen4 of this size is published. Its other defaults add 0.15B weights to Qwen3.5's.
 SHAPES["Qwen4-0.8B"] = "Qwen4ForCausalLM", SHAPES["Qwen3.5-0.8B"][1]
+GEMMA = "Gemma-3-1B"
+# Models that only decoding is timed on.
+_DECODED = {
+    GEMMA: (
+        "Gemma3ForCausalLM",
+        {
+            "vocab_size": 262144,
+            "hidden_size": 1152,
+            "intermediate_size": 6912,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 1,
+            "head_dim": 256,
+            "sliding_window": 512,
+        },
+    )
+}
 
 
 def randomise(model: Any) -> None:
@@ -60,7 +77,7 @@ def randomise(model: Any) -> None:
 
 
 def build(name: str, dtype: torch.dtype, layers: int | None) -> Any:
-    class_name, shapes = SHAPES[name]
+    class_name, shapes = (SHAPES | _DECODED)[name]
     cls = getattr(require("transformers"), class_name)
     if layers is not None:
         vocabulary = shapes["vocab_size"] * layers // shapes["num_hidden_layers"]
@@ -70,6 +87,8 @@ def build(name: str, dtype: torch.dtype, layers: int | None) -> Any:
         model = cls(config).to(dtype).eval()
     model.to_empty(device="cpu").tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    if name == GEMMA:
+        model.model.embed_tokens.embed_scale.fill_(config.hidden_size**0.5)
     randomise(model)
     return model
 

@@ -66,6 +66,7 @@ class Model:
     experts: int = 0
     # The key and value heads of the three delta-rule layers in every four, if it has those.
     delta: tuple[int, int] | None = None
+    is_gemma: bool = False
 
     def _layer(
         self, index: int, x: torch.Tensor, form: samples.MakeProjection, cache: Callable[[], Any]
@@ -74,6 +75,8 @@ class Model:
             rest = samples.experts(_make, self.hidden, self.inner, self.experts)
         else:
             rest = samples.mlp(_make, self.hidden, self.inner, form)
+        if self.is_gemma:
+            rest |= samples.post_norms(_make, self.hidden)
         if self.delta and index % 4 < 3:
             weights, caches = samples.delta(_make, x, self.delta, (128, 128), form)
             return Layer({**weights, **rest}, caches)
@@ -100,6 +103,8 @@ class Model:
         turned = self.size // 4 if self.delta else self.size
         settings: dict[str, Any] = {name: _make(*x.shape[:2], turned) for name in ("cos", "sin")}
         settings |= {"quantize_input": form is w8a8, "gated": bool(self.delta), "top_k": 8}
+        if self.is_gemma:
+            settings |= {"style": "one_plus", "activation": "gelu_tanh"}
         if paged:
             settings |= _paging(batch, pages)
         elif batch > 1:
@@ -143,6 +148,7 @@ class Stack(Case):
 MODELS = {
     "Qwen3-0.6B": Model(28, 1024, (16, 8), 3072),
     "Qwen3-8B": Model(36, 4096, (32, 8), 12_288),
+    "Gemma-3-1B": Model(26, 1152, (4, 1), 6912, size=256, is_gemma=True),
     "Qwen3.5-0.8B": Model(24, 1024, (8, 2), 3584, size=256, delta=(16, 16)),
     "Qwen3-30B-A3B": Model(48, 2048, (32, 4), 768, experts=128),
 }

@@ -44,13 +44,17 @@ inline Tensor empty_by_token(const Tensor& like) {
   return empty_by_token(like.sizes(), like.scalar_type());
 }
 
-// Checks and sets the boolean mask of a decoding step, which all heads share.
-inline void set_step_mask(cpu::AttentionArgs& args, const Tensor& mask) {
+// Checks and sets the mask of a decoding step, which all heads share.
+inline void set_step_mask(cpu::AttentionArgs& args, const Tensor& mask, bool may_be_added = false) {
   const bool is_shared = mask.dim() == 4 && mask.size(0) == 1;
-  check_dtype(mask, "mask", at::kBool);
+  const bool is_added = may_be_added && mask.is_floating_point();
+  if (!is_added) check_dtype(mask, "mask", at::kBool);
   check_shape(mask, "mask", {is_shared ? 1 : args.batch, 1, args.queries, args.keys});
   args.mask = {address_of(mask), is_shared ? 0 : mask.stride(0), 0, mask.stride(2)};
-  args.mask_key_step = mask.stride(3), args.mask_dtype = cpu::DType::u8;
+  args.mask_key_step = mask.stride(3),
+  args.mask_dtype = is_added ? float_dtype(mask, "mask") : cpu::DType::u8;
+  TORCH_CHECK(!is_added || args.mask_dtype == args.dtype,
+              "mask must be bool or have the dtype of x, got ", mask.scalar_type());
 }
 
 // What the forward leaves. Only backward needs `top` and `total`, so they may be undefined.

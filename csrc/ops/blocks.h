@@ -4,6 +4,7 @@
 
 #include <ATen/core/stack.h>
 
+#include "ops/gating.h"
 #include "ops/quantized_linear.h"
 #include "ops/rms_norm.h"
 #include "ops/table.h"
@@ -27,6 +28,9 @@ class Arguments {
   Operands operands() { return {tensor(), optional(), optional(), optional()}; }
   c10::ArrayRef<c10::IValue> list() { return next().toListRef(); }
   std::optional<double> optional_real() { return next().toOptional<double>(); }
+  std::optional<std::vector<int64_t>> integers() {
+    return next().toOptional<std::vector<int64_t>>();
+  }
   int64_t integer() { return next().toInt(); }
   double real() { return next().toDouble(); }
   bool flag() { return next().toBool(); }
@@ -63,6 +67,7 @@ struct Call {
   double eps;
   std::string_view style;
   bool quantize_input;
+  Gating gating;
   Workspace work;
   double cost = 0;  // Each block adds its own.
 

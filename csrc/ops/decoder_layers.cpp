@@ -1,5 +1,6 @@
 // Checks every layer, and then runs all their blocks in one parallel region.
 #include "ops/attention_problem.h"
+#include "ops/branches.h"
 #include "ops/delta_block.h"
 #include "ops/experts_block.h"
 #include "ops/named_weights.h"
@@ -10,41 +11,77 @@
 namespace pypto_ops::decoder_layers {
 
 using namespace blocks;
+using namespace std::literals;
+
+// The tensors of a call that a layer with attention may replace by its own.
+struct Context {
+  OptionalTensor cos, sin, mask, slots, table, lengths, starts;
+
+  Context with_own(NamedWeights& named) const {
+    const auto own = [&](const char* name, const OptionalTensor& shared) {
+      OptionalTensor found = named.optional(name);
+      return found ? found : shared;
+    };
+    return {own("cos", cos),
+            own("sin", sin),
+            own("mask", mask),
+            own("slots", slots),
+            own("block_table", table),
+            own("lengths", lengths),
+            own("query_starts", starts)};
+  }
+
+  void check_paging() const {
+    TORCH_CHECK(!slots || !mask, "mask must be None with a paged cache");
+    TORCH_CHECK(!slots || (table && lengths), "slots needs ", table ? "lengths" : "block_table");
+    TORCH_CHECK(slots || !(table || lengths || starts),
+                table     ? "block_table"
+                : lengths ? "lengths"
+                          : "query_starts",
+                " needs slots");
+  }
+};
 
 // What all the layers of a call share, besides its `Call`.
 struct Settings {
-  OptionalTensor cos, sin, mask, slots;
-  std::optional<paged_attention::Batch> paged;
-  std::optional<double> scale;
-  bool gated;
+  Context context;
+  std::optional<double> scale, softcap;
+  bool gated, renormalize, value_norm;
   int64_t top_k;
-  bool renormalize;
 };
 
 // A layer from its norm to the result of attention.
 class Attention {
  public:
-  Attention(Call& call, const Table& x, NamedWeights& named, const Tensor& key_cache,
-            const Tensor& value_cache, const Settings& at) {
-    const qkv_block::Weights weights{named.tensor("norm_weight"),
-                                     named.operands("q_"),
-                                     named.operands("k_"),
-                                     named.operands("v_"),
-                                     named.optional("q_norm_weight"),
-                                     named.optional("k_norm_weight")};
-    TORCH_CHECK(at.cos && at.sin, "attention needs ", at.cos ? "sin" : "cos");
-    (at.paged ? check_paged : check_rows)(call, key_cache, value_cache);
-    const auto readable = [&](const Tensor& cache) {
-      return cache.stride(3) == 1 ? cache : call.dense_in_place(cache);
-    };
-    const Tensor keys = readable(key_cache), values = readable(value_cache);
-    const int64_t key_heads = keys.size(at.paged ? 2 : 1), size = keys.size(3);
+  // `caches` is null for a layer that only reads those among its names.
+  Attention(Call& call, const Table& x, NamedWeights& named, const Tensor* caches, int64_t window,
+            const Settings& at) {
+    qkv_block::Weights weights{.norm = named.tensor("norm_weight"),
+                               .q = named.operands("q_"),
+                               .q_norm = named.optional("q_norm_weight")};
+    if (caches) {
+      weights.k = named.operands("k_"), weights.v = named.optional_operands("v_");
+      weights.k_norm = named.optional("k_norm_weight"), weights.has_value_norm = at.value_norm;
+    }
+    const Context own = at.context.with_own(named);
+    own.check_paging();
+    TORCH_CHECK(own.cos && own.sin, "attention needs ", own.cos ? "sin" : "cos");
+    TORCH_CHECK(caches || !own.slots, "slots must be None for a layer that is given key_cache");
+    keys_ = caches ? caches[0] : named.tensor("key_cache");
+    values_ = caches ? caches[1] : named.tensor("value_cache");
+    own.slots ? check_paged(call) : check_rows(call, caches);
+    for (Tensor* cache : {&keys_, &values_}) {
+      if (cache->stride(3) != 1)
+        *cache = caches ? call.dense_in_place(*cache) : cache->contiguous();
+    }
+    const int64_t key_heads = keys_.size(own.slots ? 2 : 1), size = keys_.size(3);
     const auto pages = [&](const Tensor& cache) {
-      return CacheWriter(cache, 2, paged_attention::checked_places(*at.slots, call.rows, cache));
+      return CacheWriter(cache, 2, paged_attention::checked_places(*own.slots, call.rows, cache));
     };
-    qkv_.emplace(call, x, weights, *at.cos, *at.sin,
-                 at.paged ? qkv_block::Caches{pages(keys), pages(values), key_heads, size}
-                          : qkv_block::rows_from(call, keys, values, keys.size(2) - call.tokens),
+    qkv_.emplace(call, x, weights, *own.cos, *own.sin,
+                 own.slots ? qkv_block::Caches{pages(keys_), pages(values_), key_heads, size}
+                 : caches  ? qkv_block::rows_from(call, keys_, values_, keys_.size(2) - call.tokens)
+                           : qkv_block::Caches{{}, {}, key_heads, size},
                  at.gated);
     const int64_t heads = qkv_->heads, width = heads * size;
     TORCH_CHECK(heads % key_heads == 0, "key_cache has ", key_heads,
@@ -54,11 +91,14 @@ class Attention {
 
     const cpu::Heads query{qkv_->query.rows.data, call.tokens * width, size, width};
     const cpu::Heads result{out.rows.data, call.tokens * width, size, width};
-    if (at.paged) {
-      jobs_ = at.paged->jobs(query, result, heads, keys, values, at.scale);
-      unused_ = {at.paged->end(), call.rows};
+    scoring_ = {heads, call.dtype, window ? std::optional(window) : std::nullopt,
+                named.optional("sinks"), at.softcap};
+    if (own.slots) {
+      paged_.emplace(*own.table, *own.lengths, own.starts.value_or(Tensor()), call.rows);
+      jobs_ = paged_->jobs(query, result, heads, keys_, values_, at.scale, scoring_);
+      unused_ = {paged_->end(), call.rows};
     } else {
-      const cpu::AttentionArgs args = over_rows(call, query, heads, keys, values, at);
+      const cpu::AttentionArgs args = over_rows(call, query, heads, own.mask, at.scale);
       if (call.rows > 0) jobs_.emplace_back(args, result, attention::splits_for(args), 0);
     }
     for (const attention::ForwardJob& job : jobs_) {
@@ -82,46 +122,49 @@ class Attention {
   Table out;
 
  private:
-  static void check_paged(const Call& call, const Tensor& keys, const Tensor& values) {
-    paged_attention::check_caches(keys, values);
-    check_dtype(keys, "key_cache", call.dtype);
-    TORCH_CHECK(keys.size(3) > 0, "key_cache must have heads of size 1 or more");
-    check_shape(values, "value_cache", keys.sizes());
-    check_writable(keys, "key_cache");
-    check_writable(values, "value_cache");
+  void check_paged(const Call& call) const {
+    paged_attention::check_caches(keys_, values_);
+    check_dtype(keys_, "key_cache", call.dtype);
+    TORCH_CHECK(keys_.size(3) > 0, "key_cache must have heads of size 1 or more");
+    check_shape(values_, "value_cache", keys_.sizes());
+    check_writable(keys_, "key_cache");
+    check_writable(values_, "value_cache");
   }
 
-  static void check_rows(const Call& call, const Tensor& keys, const Tensor& values) {
-    TORCH_CHECK(keys.dim() != 4 || keys.size(2) >= call.tokens,
+  void check_rows(const Call& call, bool are_written) const {
+    TORCH_CHECK(keys_.dim() != 4 || keys_.size(2) >= call.tokens,
                 "key_cache must have a row for each of ", call.tokens, " tokens, got ",
-                keys.sizes());
-    qkv_block::check_caches(call, keys, values);
-    attention::check_head_size(keys, "key_cache");
+                keys_.sizes());
+    qkv_block::check_caches(call, keys_, values_, are_written);
+    attention::check_head_size(keys_, "key_cache");
   }
 
-  static cpu::AttentionArgs over_rows(const Call& call, cpu::Heads query, int64_t heads,
-                                      const Tensor& keys, const Tensor& values,
-                                      const Settings& at) {
+  cpu::AttentionArgs over_rows(const Call& call, cpu::Heads query, int64_t heads,
+                               const OptionalTensor& mask, std::optional<double> scale) const {
     const attention::Part whole{};
     cpu::AttentionArgs args{.query = query,
-                            .key = whole.place(keys),
-                            .value = whole.place(values),
-                            .dtype = float_dtype(keys, "key_cache"),
+                            .key = whole.place(keys_),
+                            .value = whole.place(values_),
+                            .dtype = float_dtype(keys_, "key_cache"),
                             .batch = call.batch,
-                            .key_heads = keys.size(1),
-                            .group = heads / keys.size(1),
+                            .key_heads = keys_.size(1),
+                            .group = heads / keys_.size(1),
                             .queries = call.tokens,
-                            .keys = keys.size(2),
-                            .head_size = keys.size(3),
-                            .value_size = keys.size(3),
-                            .is_causal = !at.mask && call.tokens > 1,
-                            .scale = attention::scale_for(at.scale, keys.size(3)),
-                            .past = keys.size(2) - call.tokens};
-    if (at.mask) attention::set_step_mask(args, *at.mask);
+                            .keys = keys_.size(2),
+                            .head_size = keys_.size(3),
+                            .value_size = keys_.size(3),
+                            .is_causal = !mask && call.tokens > 1,
+                            .scale = attention::scale_for(scale, keys_.size(3)),
+                            .past = keys_.size(2) - call.tokens};
+    if (mask) attention::set_step_mask(args, *mask, /*may_be_added=*/true);
+    scoring_.apply(args);
     return args;
   }
 
+  Tensor keys_, values_;
   std::optional<qkv_block::Block> qkv_;
+  attention::Scoring scoring_;
+  std::optional<paged_attention::Batch> paged_;
   attention::ForwardJobs jobs_;
   cpu::Range unused_{0, 0};  // The rows that only pad a paged batch.
   bool merges_ = false;
@@ -130,17 +173,21 @@ class Attention {
 // It updates the hidden states `x` in place.
 class Layer {
  public:
-  Layer(Call& call, const Table& x, NamedWeights named, const Tensor* caches, const Settings& at) {
+  Layer(Call& call, const Table& x, NamedWeights named, const Tensor* caches, int64_t window,
+        const Settings& at) {
     call.work.reuse();
-    if (named.has("qkv_weight")) {
+    if (caches && named.has("qkv_weight")) {
+      TORCH_CHECK(window == 0, "windows must have 0 for a layer with the delta rule");
       add_delta_rule(call, x, named, caches, at);
     } else {
-      attention_.emplace(call, x, named, caches[0], caches[1], at);
+      attention_.emplace(call, x, named, caches, window, at);
     }
     const Table& mixed = delta_ ? delta_->out : attention_->out;
     Projection out(call, named.operands("out_"), "out_", mixed.width);
     out.check_features(call.hidden);
-    output_.emplace(call, std::move(out), mixed, delta_ ? Table() : attention_->gate(), x, x);
+    const branches::End& end = add_end(0, call, x, named);
+    output_.emplace(call, std::move(out), mixed, delta_ ? Table() : attention_->gate(),
+                    end.residual, end.out);
     add_second_half(call, x, named, at);
     named.check_all_are_taken();
   }
@@ -149,14 +196,41 @@ class Layer {
     if (attention_) attention_->run(member, output_->product());
     if (delta_) delta_->run(member, output_->product());
     output_->run(member);
-    if (mlp_) mlp_->run_with_norm(member);
+    ends_[0]->run(member);
     if (experts_) experts_->run(member);
+    if (mlp_) mlp_->run_with_norm(member), ends_[1]->run(member);
+    if (input_) input_->run(member), ends_[2]->run(member);
   }
 
  private:
+  static constexpr std::array kPostNorms{"post_norm_weight", "mlp_post_norm_weight",
+                                         "input_post_norm_weight"};
+
+  branches::End& add_end(int which, Call& call, const Table& x, NamedWeights& named) {
+    return ends_[which].emplace(call, x, named.optional(kPostNorms[which]), kPostNorms[which]);
+  }
+
+  // Only a layer whose MLP has a norm after it may have an input of its own, or a scalar.
+  void add_mlp(Call& call, const Table& x, NamedWeights& named, const mlp_block::Weights& weights) {
+    const bool has_post_norm = named.has(kPostNorms[1]);
+    branches::End* end = &add_end(1, call, x, named);
+    mlp_.emplace(call, *mlp_input_, weights, end->residual, end->out);
+    if (!has_post_norm) return;
+    if (const OptionalTensor input = named.optional("layer_input")) {
+      TORCH_CHECK(named.has(kPostNorms[2]), "names lacks ", kPostNorms[2]);
+      end = &add_end(2, call, x, named);
+      input_.emplace(call, x, *input, named.operands("input_gate_"), named.operands("input_down_"),
+                     *end);
+    }
+    if (const OptionalTensor scalar = named.optional("layer_scalar")) {
+      end->scale_by(call, *scalar, "layer_scalar");
+    }
+  }
+
   void add_delta_rule(Call& call, const Table& x, NamedWeights& named, const Tensor* caches,
                       const Settings& at) {
-    TORCH_CHECK(!at.paged, "slots must be None for a layer with the delta rule");
+    at.context.check_paging();
+    TORCH_CHECK(!at.context.slots, "slots must be None for a layer with the delta rule");
     delta_block::Weights weights{
         named.tensor("norm_weight"), named.operands("qkv_"),  named.operands("z_"),
         named.operands("b_"),        named.operands("a_"),    named.tensor("conv_weight"),
@@ -174,7 +248,7 @@ class Layer {
     const bool has_experts = named.has("router_weight");
     if (!mlp && !has_experts) return;
     mlp_input_.emplace(call, x, named.tensor("mlp_norm_weight"), "mlp_norm_weight");
-    if (!has_experts) return void(mlp_.emplace(call, *mlp_input_, *mlp, x, x));
+    if (!has_experts) return add_mlp(call, x, named, *mlp);
     const experts_block::Weights weights{
         named.operands("router_"), named.tensor("experts_gate_up_weight"),
         named.tensor("experts_down_weight"), mlp, mlp ? named.operands("shared_") : Operands{}};
@@ -188,6 +262,8 @@ class Layer {
   std::optional<InputNorm> mlp_input_;
   std::optional<mlp_block::Mlp> mlp_;
   std::unique_ptr<experts_block::Block> experts_;
+  std::optional<branches::GatedInput> input_;
+  std::array<std::optional<branches::End>, kPostNorms.size()> ends_;
 };
 
 // The caches, and copies of the inputs that lie among them.
@@ -224,23 +300,14 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string_view names = args.text();
   const Written written(args.list());
   const auto input = [&] { return written.apart(args.optional()); };
-  Settings at{input(), input(), input(), input()};
-  const OptionalTensor table = input(), lengths = input(), starts = input();
+  Settings at{.context = {input(), input(), input(), input(), input(), input(), input()}};
   at.scale = args.optional_real(), at.gated = args.flag();
   Call call{x, true, args.real(), args.text(), args.flag()};
   at.top_k = args.integer(), at.renormalize = args.flag();
+  const std::optional<std::vector<int64_t>> windows = args.integers();
+  at.softcap = args.optional_real(), at.value_norm = args.flag();
+  call.gating = Gating(args.text());
 
-  if (at.slots) {
-    TORCH_CHECK(!at.mask, "mask must be None with a paged cache");
-    TORCH_CHECK(table && lengths, "slots needs ", table ? "lengths" : "block_table");
-    at.paged.emplace(*table, *lengths, starts.value_or(Tensor()), call.rows);
-  } else {
-    TORCH_CHECK(!table && !lengths && !starts,
-                table     ? "block_table"
-                : lengths ? "lengths"
-                          : "query_starts",
-                " needs slots");
-  }
   std::vector<Tensor> weights;
   weights.reserve(given_weights.size());
   for (const c10::IValue& each : given_weights) weights.push_back(written.apart(each.toTensor()));
@@ -252,16 +319,22 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   TORCH_CHECK(weights.size() == count, "weights must have a tensor for each of the ", count,
               " names, got ", weights.size());
-  TORCH_CHECK(written.caches.size() == 2 * by_layer.size(),
-              "caches must have two tensors for each of ", by_layer.size(), " layers, got ",
-              written.caches.size());
+  const auto writes = [](const auto& own) { return !std::ranges::count(own, "key_cache"sv); };
+  const size_t writers = std::ranges::count_if(by_layer, writes);
+  TORCH_CHECK(written.caches.size() == 2 * writers, "caches must have two tensors for each of ",
+              writers, " layers, got ", written.caches.size());
+  TORCH_CHECK(!windows || (windows->size() == by_layer.size() && std::ranges::min(*windows) >= 0),
+              "windows must have a size, or 0 for none, for each of ", by_layer.size(),
+              " layers, got ", at::IntArrayRef(*windows));
 
   const Tensor out = empty(x.sizes(), call.dtype);
   std::deque<Layer> layers;
+  const Tensor* left = written.caches.data();
   for (const Tensor* next = weights.data(); const auto& own : by_layer) {
     try {
-      const Tensor* const caches = &written.caches[2 * layers.size()];
-      layers.emplace_back(call, out, NamedWeights(own, next), caches, at);
+      const Tensor* const caches = writes(own) ? std::exchange(left, left + 2) : nullptr;
+      const int64_t window = windows ? (*windows)[layers.size()] : 0;
+      layers.emplace_back(call, out, NamedWeights(own, next), caches, window, at);
     } catch (const c10::Error& error) {
       TORCH_CHECK(false, "in layer ", layers.size(), ", ", error.msg());
     }

@@ -21,6 +21,7 @@ Block::Block(Call& call, const Table& x, const InputNorm& input, const Weights& 
   const int64_t count = router_.features(), hidden = call.hidden, pairs = rows_ * top_k;
   TORCH_CHECK(1 <= top_k && top_k <= count, "top_k must be between 1 and the ", count,
               " experts, got ", top_k);
+  TORCH_CHECK(call.gating.is_silu, R"(activation must be "silu" for a layer with experts)");
   const int64_t inner = std::max<int64_t>(weights.down.dim() ? weights.down.size(-1) : 1, 1);
   check_like(weights.down, "experts_down_weight", call.dtype, {count, hidden, inner});
   check_like(weights.gate_up, "experts_gate_up_weight", call.dtype, {count, 2 * inner, hidden});

@@ -1,7 +1,5 @@
 #include "ops/mlp_block.h"
 
-#include "cpu/swiglu.h"
-
 namespace pypto_ops::mlp_block {
 
 using namespace blocks;
@@ -9,6 +7,7 @@ using namespace blocks;
 Mlp::Mlp(Call& call, const InputNorm& input, const Weights& weights, const Table& residual,
          const Table& out)
     : input_(input),
+      gating_(call.gating),
       gate_(call, weights.gate, "gate_", call.hidden),
       up_(call, weights.up, "up_", call.hidden),
       down_(call, weights.down, "down_", gate_.features()) {
@@ -26,7 +25,7 @@ void Mlp::run(Member& member) const {
   member.multiply_both(products_[0], products_[1], [&](cpu::Range rows, cpu::Range features) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const cpu::Rows up = inner_.from(row, features.begin);
-      PYPTO_LOOP(swiglu)(features.size(), INFINITY, gates_.from(row, features.begin), up, up);
+      gating_.forward(features.size(), gates_.from(row, features.begin), up, up);
     }
   });
   member.expect(products_[2]);

@@ -8,7 +8,7 @@ struct Weights {
   blocks::Operands gate, up, down;
 };
 
-// The SwiGLU MLP of a norm's result. `residual` is optional, and may be `out`.
+// The gated MLP of a norm's result. `residual` is optional, and may be `out`.
 class Mlp {
  public:
   Mlp(blocks::Call& call, const blocks::InputNorm& input, const Weights& weights,
@@ -22,6 +22,7 @@ class Mlp {
 
  private:
   const blocks::InputNorm& input_;
+  const Gating gating_;
   const blocks::Projection gate_, up_, down_;
   Table gates_, inner_;
   std::array<cpu::Product, 3> products_;

@@ -1,6 +1,6 @@
 #include "cpu/moe_experts.h"
 
-#include "cpu/swiglu.h"
+#include "ops/gating.h"
 #include "ops/moe.h"
 #include "ops/moe_pairs.h"
 #include "ops/product_lists.h"
@@ -29,33 +29,12 @@ void check(const Tensor& x, const Tensor& experts, const Tensor& weights, const 
   check_shape(gate_up, "gate_up", {down.size(0), 2 * down.size(2), x.size(-1)});
 }
 
-// `activation(gate) * up` on one row.
-class Gating {
- public:
-  Gating(int64_t size, std::optional<double> limit, std::string_view activation)
-      : size_(size), is_silu_(activation == "silu") {
-    TORCH_CHECK(is_silu_ || activation == "gelu_tanh",
-                R"(activation must be "silu" or "gelu_tanh", got ")", activation, '"');
-    TORCH_CHECK(!limit || is_silu_, R"(limit is only for the activation "silu")");
-    limit_ = checked_limit(limit);
-  }
-
-  void forward(Rows gate, Rows up, Rows out) const {
-    if (is_silu_) return PYPTO_LOOP(swiglu)(size_, limit_, gate, up, out);
-    PYPTO_LOOP(geglu)(size_, /*tanh=*/true, gate, up, out);
-  }
-
-  void backward(Rows grad, Rows gate, Rows up, Rows grad_gate, Rows grad_up) const {
-    if (is_silu_)
-      return PYPTO_LOOP(swiglu_backward)(size_, limit_, grad, gate, up, grad_gate, grad_up);
-    PYPTO_LOOP(geglu_backward)(size_, /*tanh=*/true, grad, gate, up, grad_gate, grad_up);
-  }
-
- private:
-  int64_t size_;
-  double limit_;
-  bool is_silu_;
-};
+Gating checked_gating(std::optional<double> limit, std::string_view activation) {
+  TORCH_CHECK(activation == "silu" || activation == "gelu_tanh",
+              R"(activation must be "silu" or "gelu_tanh", got ")", activation, '"');
+  TORCH_CHECK(!limit || activation == "silu", R"(limit is only for the activation "silu")");
+  return Gating(activation, checked_limit(limit));
+}
 
 template <class Body>
 void for_each(int64_t count, int64_t cost, Body body) {
@@ -126,7 +105,7 @@ constexpr int64_t kCost = 3;
 Tensor forward(const Tensor& x, const Tensor& experts, const Tensor& weights, const Tensor& gate_up,
                const Tensor& down, std::optional<double> limit, std::string_view activation) {
   check(x, experts, weights, gate_up, down);
-  const Gating gating(down.size(2), limit, activation);
+  const Gating gating = checked_gating(limit, activation);
   Pairs pairs(experts, down.size(0));
   const at::ScalarType dtype = x.scalar_type();
   const Tensor out = empty(x.sizes(), dtype);
@@ -139,7 +118,7 @@ Tensor forward(const Tensor& x, const Tensor& experts, const Tensor& weights, co
   const Table hidden = pairs.table(inner, dtype);
   pairs.multiply(rows, gate_up, both);
   for_each(pairs.size(), kCost * inner, [&](int64_t row) {
-    gating.forward(both.from(row), both.from(row, inner), hidden.from(row));
+    gating.forward(inner, both.from(row), both.from(row, inner), hidden.from(row));
   });
   pairs.multiply(hidden, down, rows);
   const Tensor shares = rows::in_double(weights);
@@ -154,7 +133,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
                                                     bool frozen, std::optional<double> limit,
                                                     std::string_view activation) {
   check(x, experts, weights, gate_up, down);
-  const Gating gating(down.size(2), limit, activation);
+  const Gating gating = checked_gating(limit, activation);
   const at::ScalarType dtype = x.scalar_type();
   check_dtype(grad, "grad", dtype);
   check_shape(grad, "grad", x.sizes());
@@ -180,9 +159,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward(const Tensor& grad, const Te
   for_each(pairs.size(), 3 * kCost * inner, [&](int64_t pair) {
     const int64_t row = pairs.places()[pair];
     const Rows gate = both.from(row), up = both.from(row, inner), pulled = grad_hidden.from(row);
-    gating.forward(gate, up, hidden.from(row));
+    gating.forward(inner, gate, up, hidden.from(row));
     grad_share[pair] = PYPTO_LOOP(moe_weigh)(inner, share[pair], hidden.from(row), pulled);
-    gating.backward(pulled, gate, up, grad_both.from(row), grad_both.from(row, inner));
+    gating.backward(inner, pulled, gate, up, grad_both.from(row), grad_both.from(row, inner));
   });
   pairs.outer_sums(grad_both, rows, grad_gate_up);
   pairs.outer_sums(grad_rows, hidden, grad_down);

@@ -48,6 +48,10 @@ class NamedWeights {
             optional(prefix, "bias")};
   }
 
+  std::optional<blocks::Operands> optional_operands(const std::string& prefix) {
+    return has(prefix + "weight") ? std::optional(operands(prefix)) : std::nullopt;
+  }
+
   void check_all_are_taken() const {
     for (const std::string_view name : names_) {
       TORCH_CHECK(name.empty(), "names has ", name, ", for which the layer has no use");

@@ -6,12 +6,13 @@ namespace pypto_ops::qkv_block {
 
 using namespace blocks;
 
-void check_caches(const Call& call, const Tensor& keys, const Tensor& values) {
+void check_caches(const Call& call, const Tensor& keys, const Tensor& values, bool are_written) {
   check_dtype(keys, "key_cache", call.dtype);
   TORCH_CHECK(keys.dim() == 4 && keys.size(0) == call.batch && keys.size(3) > 0,
               "key_cache must have shape [", call.batch,
               ", heads, capacity, size], with a size of 1 or more, got ", keys.sizes());
   check_like(values, "value_cache", call.dtype, keys.sizes());
+  if (!are_written) return;
   check_writable(keys, "key_cache");
   check_writable(values, "value_cache");
 }
@@ -44,27 +45,29 @@ Block::Block(Call& call, const Table& x, const Weights& weights, const Tensor& c
     : rows_(call.rows),
       caches_(std::move(caches)),
       input_(call, x, weights.norm, "norm_weight"),
-      q_(call, weights.q, "q_", call.hidden),
-      k_(call, weights.k, "k_", call.hidden),
-      v_(call, weights.v, "v_", call.hidden) {
+      q_(call, weights.q, "q_", call.hidden) {
   const int64_t size = caches_.size, pitch = gated ? 2 * size : size;
   check_tables(call, cos, sin, size);
   TORCH_CHECK(q_.features() % pitch == 0, "q_weight must have a multiple of ", pitch, " rows, got ",
               q_.features());
-  k_.check_features(caches_.heads * size);
-  v_.check_features(caches_.heads * size);
+  const int64_t width = caches_.heads * size;
+  if (weights.k) k_.emplace(call, *weights.k, "k_", call.hidden).check_features(width);
+  if (weights.v) v_.emplace(call, *weights.v, "v_", call.hidden).check_features(width);
   if (weights.q_norm) q_norm_ = call.norm(*weights.q_norm, "q_norm_weight", size);
   if (weights.k_norm) k_norm_ = call.norm(*weights.k_norm, "k_norm_weight", size);
+  if (weights.has_value_norm) v_norm_.emplace(size, call.dtype, Tensor(), "", call.eps, call.style);
 
   heads = q_.features() / pitch;
   cos_ = cos.contiguous(), sin_ = sin.contiguous();
   queries_ = call.table(q_.features());
-  for (Table* each : {&keys_, &values_, &turned_keys_}) *each = call.table(k_.features());
-  products_ = {q_.product(call, input_.out, queries_), k_.product(call, input_.out, keys_),
-               v_.product(call, input_.out, values_)};
-  flushes_ = MayFlush::would_allow(
-      {call.x, input_.norm.weight(), call.eps, q_.factor(), k_.factor(), v_.factor(), cos,
-       q_norm_ ? q_norm_->weight() : 1.0, k_norm_ ? k_norm_->weight() : 1.0});
+  for (Table* each : {&keys_, &values_, &turned_keys_}) *each = call.table(width);
+  products_ = {q_.product(call, input_.out, queries_)};
+  if (k_) products_.push_back(k_->product(call, input_.out, keys_));
+  if (v_) products_.push_back(v_->product(call, input_.out, values_));
+  flushes_ =
+      MayFlush::would_allow({call.x, input_.norm.weight(), call.eps, q_.factor(),
+                             k_ ? k_->factor() : 1.0, v_ ? v_->factor() : 1.0, cos,
+                             q_norm_ ? q_norm_->weight() : 1.0, k_norm_ ? k_norm_->weight() : 1.0});
 }
 
 // Normalises a token's heads in place, and writes them rotated. Those of `from` may be further
@@ -81,6 +84,16 @@ void Block::rotate(int64_t row, const Table& from, const std::optional<rms_norm:
                    to.recut(caches_.size, row).rows);
 }
 
+void Block::write_caches() const {
+  const int64_t size = caches_.size;
+  if (!v_) std::memcpy(values_.rows.data, keys_.rows.data, rows_ * keys_.rows.stride);
+  const cpu::Rows values = values_.recut(size).rows;
+  if (v_norm_) v_norm_->forward({rows_ * caches_.heads, size}, values, {}, values);
+  for (int64_t row = 0; row < rows_; ++row) rotate(row, keys_, k_norm_, turned_keys_);
+  caches_.keys.write({turned_keys_.rows.data, 0, size, keys_.width}, {0, caches_.heads});
+  caches_.values.write({values_.rows.data, 0, size, keys_.width}, {0, caches_.heads});
+}
+
 void Block::run(Member& member, Products next) const {
   const int64_t size = caches_.size;
   member.flushes = flushes_;
@@ -89,12 +102,7 @@ void Block::run(Member& member, Products next) const {
   member.expect(next);
   // One task writes the caches, so of two tokens with one place the later stays.
   member.share(1 + rows_, [&](int64_t task) {
-    if (task == 0) {
-      for (int64_t row = 0; row < rows_; ++row) rotate(row, keys_, k_norm_, turned_keys_);
-      caches_.keys.write({turned_keys_.rows.data, 0, size, keys_.width}, {0, caches_.heads});
-      caches_.values.write({values_.rows.data, 0, size, keys_.width}, {0, caches_.heads});
-      return;
-    }
+    if (task == 0) return k_ ? write_caches() : void();
     rotate(task - 1, queries_, q_norm_, query);
     for (int64_t head = 0; head < gate.width / size; ++head) {
       std::memcpy(gate.from(task - 1, head * size).data,

@@ -7,8 +7,11 @@ namespace pypto_ops::qkv_block {
 
 struct Weights {
   Tensor norm;
-  blocks::Operands q, k, v;
+  blocks::Operands q;
+  // Without `v` the keys' product gives the values too, and without `k` no cache is written.
+  std::optional<blocks::Operands> k, v;
   OptionalTensor q_norm, k_norm;
+  bool has_value_norm = false;
 };
 
 // Checked caches, and where the tokens go in them.
@@ -17,7 +20,8 @@ struct Caches {
   int64_t heads, size;
 };
 
-void check_caches(const blocks::Call& call, const Tensor& keys, const Tensor& values);
+void check_caches(const blocks::Call& call, const Tensor& keys, const Tensor& values,
+                  bool are_written = true);
 
 // The rows from `position` on of caches that have passed that check.
 Caches rows_from(const blocks::Call& call, const Tensor& keys, const Tensor& values,
@@ -37,15 +41,17 @@ class Block {
  private:
   void rotate(int64_t row, const Table& from, const std::optional<rms_norm::Norm>& norm,
               const Table& to) const;
+  void write_caches() const;
 
   const int64_t rows_;
   const Caches caches_;
   const blocks::InputNorm input_;
-  const blocks::Projection q_, k_, v_;
-  std::optional<rms_norm::Norm> q_norm_, k_norm_;
+  const blocks::Projection q_;
+  std::optional<blocks::Projection> k_, v_;
+  std::optional<rms_norm::Norm> q_norm_, k_norm_, v_norm_;
   Tensor cos_, sin_;
   Table queries_, keys_, values_, turned_keys_;
-  std::array<cpu::Product, 3> products_;
+  c10::SmallVector<cpu::Product, 3> products_;
   bool flushes_;
 };
 

@@ -10,7 +10,17 @@ from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.ops import _blocks as blocks
 from pypto_ops.ops import delta_block
-from pypto_ops.ops._layers import EXPERTS, HEAD_NORMS, MLP, QKV, Layer, flattened
+from pypto_ops.ops._layers import (
+    CACHES,
+    EXPERTS,
+    HEAD_NORMS,
+    LAYER_INPUT,
+    MLP,
+    POST_NORMS,
+    QKV,
+    Layer,
+    flattened,
+)
 from pypto_ops.ops._workloads import HEAD, HEADS, HIDDEN, TOKENS
 
 Weights = dict[str, Any]
@@ -20,7 +30,8 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(
     ("cos", "sin", "mask", "slots", "block_table", "lengths", "query_starts", "scale")
 )
 DEFAULTS |= {"gated": False, "eps": 1e-6, "style": "cast_first", "quantize_input": False}
-DEFAULTS |= {"top_k": 1, "renormalize": True}
+DEFAULTS |= {"top_k": 1, "renormalize": True, "windows": None, "softcap": None}
+DEFAULTS |= {"value_norm": False, "activation": "silu"}
 
 
 def with_bias(make: Maker, features: int, depth: int) -> blocks.Projection:
@@ -68,6 +79,30 @@ def experts(make: Maker, hidden: int, inner: int, count: int, shared: int = 0) -
     return weights
 
 
+def post_norms(make: Maker, hidden: int) -> Weights:
+    return {name: make(hidden) for name in POST_NORMS[:2]}
+
+
+def layer_input(
+    make: Maker, x: Tensor, inner: int, projection: MakeProjection = blocks.make_plain
+) -> Weights:
+    *rows, hidden = x.shape
+    weights = {"layer_input": make(*rows, inner), POST_NORMS[2]: make(hidden)}
+    for prefix, shape in zip(LAYER_INPUT, ((inner, hidden), (hidden, inner)), strict=True):
+        weights |= blocks.named(prefix, projection(make, *shape))
+    return weights
+
+
+def without(weights: Weights, *prefixes: str) -> Weights:
+    return {name: each for name, each in weights.items() if not name.startswith(prefixes)}
+
+
+def borrowing(layer: Layer) -> Layer:
+    """The layer without keys and values of its own. It reads what its caches hold."""
+    own = without(dict(layer.weights), *QKV[1:])
+    return Layer(own | dict(zip(CACHES, layer.caches, strict=True)), [])
+
+
 def cached(make: Maker, weights: Weights, *shape: int) -> Layer:
     return Layer(weights, [make(*shape), make(*shape)])
 
@@ -85,11 +120,23 @@ def _ints(*values: Any) -> Tensor:
     return torch.tensor(values, dtype=torch.int32)
 
 
-def _paging() -> dict[str, Tensor]:
+def paging() -> dict[str, Tensor]:
     """Two tokens after 15 keys, one after 3, and one that pads the batch, in blocks of 16."""
     table, lengths, starts = _ints([2, 0], [1, 1]), _ints(17, 4), _ints(0, 2, 3)
     slots = _ints(47, 0, 19, -1)
     return {"slots": slots, "block_table": table, "lengths": lengths, "query_starts": starts}
+
+
+def _gemmas(make: Maker, x: Tensor, size: int) -> list[Layer]:
+    """Two layers with all that Gemma's may have. The first has keys as values."""
+    batch, tokens, hidden = x.shape
+    first = without(attention(make, hidden, (2, 1), size, normed=True), "v_") | {"sinks": make(2)}
+    first |= mlp(make, hidden, 2 * size) | post_norms(make, hidden) | layer_input(make, x, size)
+    first |= {"layer_scalar": make(1)}
+    second = attention(make, hidden, (2, 1), size) | tables(make, 1, tokens, size)
+    second |= {"mask": make(batch, 1, tokens, 4)}
+    reader = borrowing(cached(make, second, batch, 1, 4, size))
+    return [cached(make, first, batch, 1, 5, size), reader]
 
 
 def samples(make: Maker) -> Iterator[Args]:
@@ -113,11 +160,15 @@ def samples(make: Maker) -> Iterator[Args]:
     yield arguments(x, layers, **tables(make, 1, 1, 16), gated=True, style="one_plus", top_k=top_k)
 
     layer = cached(make, attention(make, 64, (4, 2), 16), 3, 16, 2, 16)
-    yield arguments(make(1, 4, 64), [layer], **tables(make, 1, 4, 16), **_paging())
+    yield arguments(make(1, 4, 64), [layer], **tables(make, 1, 4, 16), **paging())
 
     x = make(1, 3, 64)
     named, (conv_state, state) = delta(make, x, (1, 2), (16, 16))
     yield arguments(x, [Layer(named, [conv_state, state.repeat(4, 1, 1, 1, 1)])])
+
+    x = make(2, 2, 32)
+    settings = {"windows": [3, 0], "softcap": 2.0, "value_norm": True, "activation": "gelu_tanh"}
+    yield arguments(x, _gemmas(make, x, 16), **tables(make, 2, 2, 16), **settings)
 
     layer = cached(make, attention(make, 64, (4, 2), 16), 0, 2, 3, 16)
     yield arguments(make(0, 1, 64), [layer], **tables(make, 1, 1, 16))
@@ -128,11 +179,12 @@ def bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     first = cached(make, attention(make, 8, (2, 1), 4, normed=True) | mlp(make, 8, 6), 2, 1, 5, 4)
     second = delta(make, x, (1, 3), (2, 4))
     second = second._replace(weights={**second.weights, **experts(make, 8, 3, 4, 5)})
+    layers = [first, second, *_gemmas(make, x, 4)]
     good: dict[str, Any] = {
         "x": x,
-        **dict(zip(("weights", "names", "caches"), flattened([first, second]), strict=True)),
+        **dict(zip(("weights", "names", "caches"), flattened(layers), strict=True)),
     }
-    good |= DEFAULTS | tables(make, 1, 2, 4) | {"mask": make.mask(2, 1, 2, 5)}
+    good |= DEFAULTS | tables(make, 1, 2, 4) | {"mask": make.mask(2, 1, 2, 5), "softcap": 9.0}
     weights, names, caches = good["weights"], good["names"], good["caches"]
 
     def changed(tensors: list[Tensor], index: int, new: Tensor) -> list[Tensor]:
@@ -154,12 +206,15 @@ def bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
         *({name: None} for name in ("cos", "sin")),
         *({"mask": make.mask(*shape)} for shape in ((2, 1, 2, 4), (3, 1, 2, 5), (2, 2, 2, 5))),
         *({"top_k": top_k} for top_k in (0, 5)),
+        *({"windows": windows} for windows in ([], [1, 0, 1], [-1, 0, 0, 0], [0, 1, 0, 0])),
+        *({"activation": activation} for activation in ("relu", "gelu")),
+        {"softcap": 0.0},
         {"eps": -1.0},
         {"style": "llama"},
         {"lengths": _ints(1, 1)},
     )
     layer = cached(make, attention(make, 8, (2, 1), 4), 3, 16, 1, 4)
-    paged = dict(zip(good, arguments(make(1, 4, 8), [layer], **_paging()), strict=True))
+    paged = dict(zip(good, arguments(make(1, 4, 8), [layer], **paging()), strict=True))
     yield from blocks.spoilt(
         paged | tables(make, 1, 4, 4),
         {"slots": _ints(0, 1)},

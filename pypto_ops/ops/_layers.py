@@ -15,10 +15,14 @@ MLP = "gate_", "up_", "down_"
 DELTA_REST = "conv_weight", "a_log", "dt_bias", "head_norm_weight"
 HEAD_NORMS = "q_norm_weight", "k_norm_weight"
 EXPERTS = "experts_gate_up_weight", "experts_down_weight"
+LAYER_INPUT = "input_gate_", "input_down_"
+# The norms of what the first half, the MLP and the layer's own input add to the hidden states.
+POST_NORMS = "post_norm_weight", "mlp_post_norm_weight", "input_post_norm_weight"
+CACHES = "key_cache", "value_cache"
 
 
 class Layer(NamedTuple):
-    """One layer's weights by name, and its two caches."""
+    """One layer's tensors by name, and the two caches that it writes, if any."""
 
     weights: Mapping[str, Tensor]
     caches: Sequence[Tensor]
@@ -36,6 +40,26 @@ class Layer(NamedTuple):
     @property
     def has_experts(self) -> bool:
         return "router_weight" in self.weights
+
+    @property
+    def has_input(self) -> bool:
+        return "layer_input" in self.weights
+
+    @property
+    def borrows(self) -> bool:
+        """Whether it attends to keys and values that another layer has written."""
+        return CACHES[0] in self.weights
+
+    @property
+    def keys_and_values(self) -> Sequence[Tensor]:
+        return [self.weights[name] for name in CACHES] if self.borrows else self.caches
+
+    @property
+    def qkv(self) -> tuple[str, ...]:
+        """The prefixes of its queries' product, and then of its own keys' and values'."""
+        if self.borrows:
+            return QKV[:1]
+        return QKV if "v_weight" in self.weights else ("q_", "k_", "k_")
 
     def projection(self, prefix: str) -> Projection:
         rest = (self.weights.get(prefix + part) for part in Projection._fields[1:])
@@ -56,7 +80,7 @@ class Paging(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """What all the layers of a call share: the op's arguments after `caches`."""
+    """The op's arguments after `caches`, or what `for_layers` makes of them for one layer."""
 
     cos: Any
     sin: Any
@@ -69,6 +93,10 @@ class Settings(NamedTuple):
     quantize_input: bool
     top_k: int
     renormalize: bool
+    windows: Sequence[int] | None
+    softcap: float | None
+    value_norm: bool
+    activation: str
 
     @classmethod
     def of(cls, *args: Any) -> "Settings":
@@ -78,19 +106,52 @@ class Settings(NamedTuple):
     def is_paged(self) -> bool:
         return self.paging.slots is not None
 
+    @property
+    def window(self) -> int | None:
+        """That of the first layer."""
+        return self.windows[0] or None if self.windows else None
+
+    def for_layers(self, layers: Sequence[Layer]) -> Iterator[tuple[Layer, "Settings"]]:
+        """Each layer, and the settings with its own entries in their places."""
+        windows = [0] * len(layers) if self.windows is None else self.windows
+        check(
+            len(windows) == len(layers) and min(windows) >= 0,
+            lambda: (
+                f"windows must have a size, or 0 for none, for each of {len(layers)} layers, "
+                f"got {windows}"
+            ),
+        )
+        shared = *self[:3], *self.paging
+        for layer, window in zip(layers, windows, strict=True):
+            own = map(layer.weights.get, OWN_SETTINGS, shared)
+            yield layer, self.of(*own, *self[4:])._replace(windows=[window])
+
+
+# The arguments that a layer with attention may replace.
+OWN_SETTINGS = "cos", "sin", "mask", *Paging._fields
+
 
 def _wanted(given: Sequence[str]) -> tuple[list[str], list[str]]:
     """The names that a layer which has these must have, and those that it may have besides."""
-    prefixes, needed, optional = ["out_"], ["norm_weight"], list[str]()
+    prefixes, needed, optional = ["out_"], ["norm_weight"], [POST_NORMS[0]]
     if "qkv_weight" in given:
         prefixes += DELTA
         needed += DELTA_REST
+    elif CACHES[0] in given:
+        prefixes += QKV[:1]
+        needed += CACHES
+        optional += HEAD_NORMS[0], "sinks", *OWN_SETTINGS
     else:
-        prefixes += QKV
-        optional += HEAD_NORMS
+        prefixes += QKV if "v_weight" in given else QKV[:2]
+        optional += *HEAD_NORMS, "sinks", *OWN_SETTINGS
     has_mlp, has_experts = "gate_weight" in given, "router_weight" in given
     needed += ["mlp_norm_weight"] * (has_mlp or has_experts) + [*EXPERTS] * has_experts
     prefixes += [*MLP] * has_mlp + ["router_"] * has_experts + ["shared_"] * (has_mlp & has_experts)
+    if has_mlp and not has_experts and POST_NORMS[1] in given:
+        optional += POST_NORMS[1], "layer_scalar"
+        if "layer_input" in given:
+            prefixes += LAYER_INPUT
+            needed += "layer_input", POST_NORMS[2]
     needed += (prefix + "weight" for prefix in prefixes)
     return needed, optional + [p + part for p in prefixes for part in Projection._fields[1:]]
 
@@ -116,13 +177,17 @@ def layers_of(weights: Sequence[Tensor], names: str, caches: Sequence[Tensor]) -
         len(weights) == count,
         lambda: f"weights must have a tensor for each of the {count} names, got {len(weights)}",
     )
+    writers, left = sum(CACHES[0] not in given for given in parsed), iter(caches)
     check(
-        len(caches) == 2 * len(parsed),
-        lambda: f"caches must have two tensors for each of {len(parsed)} layers, got {len(caches)}",
+        len(caches) == 2 * writers,
+        lambda: f"caches must have two tensors for each of {writers} layers, got {len(caches)}",
     )
     return [
-        Layer({name: next(rest) for name in given}, caches[2 * index : 2 * index + 2])
-        for index, given in enumerate(parsed)
+        Layer(
+            {name: next(rest) for name in given},
+            [] if CACHES[0] in given else [next(left), next(left)],
+        )
+        for given in parsed
     ]
 
 

@@ -12,11 +12,11 @@ from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import (
     _attention_reference,
     _layer_samples,
+    attention,
     delta_block,
     mlp_block,
     moe_experts,
     moe_route,
-    output_block,
     paged_attention,
     qkv_block,
     rms_norm,
@@ -28,21 +28,25 @@ from pypto_ops.ops._layers import (
     DELTA_REST,
     EXPERTS,
     HEAD_NORMS,
+    LAYER_INPUT,
     MLP,
+    POST_NORMS,
     QKV,
     Layer,
     Settings,
     layers_of,
 )
 
+ACTIVATIONS = "silu", "gelu", "gelu_tanh"
+
 
 def _qkv_arguments(
     layer: Layer, at: Settings, caches: Sequence[Tensor], position: int
 ) -> list[Any]:
     """Those of `qkv_block` after x."""
-    inputs = layer.weights["norm_weight"], *layer.operands(*QKV), at.cos, at.sin, *caches, position
+    inputs = layer.weights["norm_weight"], *layer.operands(*layer.qkv), at.cos, at.sin, *caches
     norms = map(layer.weights.get, HEAD_NORMS)
-    return [*inputs, *norms, at.gated, at.eps, at.style, at.quantize_input]
+    return [*inputs, position, *norms, at.gated, at.eps, at.style, at.quantize_input]
 
 
 def _delta_arguments(layer: Layer, at: Settings, state: Tensor) -> list[Any]:
@@ -69,24 +73,53 @@ def _by_token(heads: Tensor) -> Tensor:
     return heads.transpose(1, 2).flatten(0, 1)
 
 
-def _attend(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Tensor]:
-    key_cache, value_cache = layer.caches
-    caches, tokens, keys = (key_cache, value_cache), x.shape[1], key_cache.shape[2]
-    if at.is_paged:
-        key, value = new = _new_rows(x, key_cache)
-        query, gate = qkv_block.reference(x, *_qkv_arguments(layer, at, new, 0))
-        paged_attention.write_reference(*caches, _by_token(key), _by_token(value), at.paging.slots)
-        _, table, lengths, starts = at.paging
-        out = paged_attention.reference(_by_token(query), *caches, table, lengths, starts, at.scale)
-        return out.flatten(1).unflatten(0, x.shape[:2]), gate
-    query, gate = qkv_block.reference(x, *_qkv_arguments(layer, at, caches, keys - tokens))
-    mask = at.mask
+def _scoring(layer: Layer, at: Settings) -> tuple[Any, ...]:
+    """The last arguments of `attention` and of `paged_attention`."""
+    return at.window, layer.weights.get("sinks"), at.softcap
+
+
+def _queries(
+    x: Tensor, layer: Layer, at: Settings, caches: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Also writes the layer's keys and values, if it has any, as the caches' last rows."""
+    first, size = caches[0].shape[2] - x.shape[1], caches[0].shape[3]
+    if layer.borrows:
+        normed = rms_norm.reference(x, layer.weights["norm_weight"], at.eps, at.style)
+        product = layer.projection("q_").reference(normed, at.quantize_input)
+        turning = layer.weights.get(HEAD_NORMS[0]), at.cos, at.sin, at.eps, at.style
+        return qkv_block.queries(product, size, at.gated, *turning)
+    results = qkv_block.reference(x, *_qkv_arguments(layer, at, caches, first))
+    if at.value_norm:
+        values = caches[1].narrow(2, first, x.shape[1])
+        values.copy_(rms_norm.reference(values.clone(), None, at.eps, at.style))
+    return results
+
+
+def _attend_to_pages(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Tensor]:
+    (slots, *sequences), new = at.paging, _new_rows(x, layer.caches[0])
+    query, gate = _queries(x, layer, at, new)
+    paged_attention.write_reference(*layer.caches, *map(_by_token, new), slots)
+    operands = _by_token(query), *layer.caches, *sequences, at.scale
+    out = paged_attention.reference(*operands, *_scoring(layer, at))
+    return out.flatten(1).unflatten(0, x.shape[:2]), gate
+
+
+def _attend_to_rows(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Tensor]:
+    caches, mask = layer.keys_and_values, at.mask
+    query, gate = _queries(x, layer, at, caches)
     if mask is None:
+        tokens, keys = x.shape[1], caches[0].shape[2]
         mask = x.new_ones(tokens, keys, dtype=torch.bool).tril(keys - tokens)
     if torch.is_grad_enabled():  # Autograd saves them, and the next call writes to them again.
-        caches = key_cache.clone(), value_cache.clone()
-    out = _attention_reference.reference(query, *caches, mask, False, at.scale)
+        caches = [cache.clone() for cache in caches]
+    operands = query, *caches, mask, False, at.scale, None
+    out = _attention_reference.reference(*operands, *_scoring(layer, at))
     return out.transpose(1, 2).flatten(2), gate
+
+
+def _attend(x: Tensor, layer: Layer, at: Settings) -> Tensor:
+    out, gate = (_attend_to_pages if at.is_paged else _attend_to_rows)(x, layer, at)
+    return out * gate.sigmoid() if at.gated else out
 
 
 def _recur(x: Tensor, layer: Layer, at: Settings) -> Tensor:
@@ -103,17 +136,42 @@ def _recur(x: Tensor, layer: Layer, at: Settings) -> Tensor:
     return torch.cat(results, 1)
 
 
-def _mix_experts(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
-    normed = rms_norm.reference(x, layer.weights["mlp_norm_weight"], at.eps, at.style)
+def _mlp(normed: Tensor, layer: Layer, at: Settings) -> Tensor:
+    return mlp_block.mlp(normed, [*map(layer.projection, MLP)], at.quantize_input, at.activation)
+
+
+def _mix_experts(normed: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
     logits = layer.projection("router_").reference(normed, at.quantize_input)
     shares, chosen = moe_route.reference(widen(logits), at.top_k, "softmax", at.renormalize, None)
     matrices = map(layer.weights.__getitem__, EXPERTS)
     out = experts(normed, chosen, shares, *matrices, None, "silu")
     if layer.has_mlp:
         share = layer.projection("shared_").reference(normed, at.quantize_input).sigmoid()
-        shared = mlp_block.mlp(normed, [*map(layer.projection, MLP)], at.quantize_input)
-        out = out + share * shared
-    return x + out
+        out = out + share * _mlp(normed, layer, at)
+    return out
+
+
+def _gate_input(x: Tensor, layer: Layer, at: Settings) -> Tensor:
+    gate, down = map(layer.projection, LAYER_INPUT)
+    both = gate.reference(x, at.quantize_input), layer.weights["layer_input"]
+    return down.reference(moe_experts.gated(*both, None, at.activation), at.quantize_input)
+
+
+def _layer(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
+    named = layer.weights
+
+    def normed(y: Tensor, name: str) -> Tensor:
+        return rms_norm.reference(y, named[name], at.eps, at.style) if name in named else y
+
+    mixed = (_attend if layer.attends else _recur)(x, layer, at)
+    x = x + normed(layer.projection("out_").reference(mixed, at.quantize_input), POST_NORMS[0])
+    if layer.has_experts:
+        x = x + _mix_experts(normed(x, "mlp_norm_weight"), layer, at, experts)
+    elif layer.has_mlp:
+        x = x + normed(_mlp(normed(x, "mlp_norm_weight"), layer, at), POST_NORMS[1])
+    if layer.has_input:
+        x = x + normed(_gate_input(x, layer, at), POST_NORMS[2])
+    return x * named["layer_scalar"] if "layer_scalar" in named else x
 
 
 def reference(
@@ -125,20 +183,17 @@ def reference(
     experts: Function = moe_experts.reference,
 ) -> Tensor:
     """The ONNX exporter gives `experts` a form whose shapes do not depend on the routing."""
-    at = Settings.of(*rest)
-    for layer in layers_of(weights, names, caches) if x.numel() else ():
-        mixed, gate = _attend(x, layer, at) if layer.attends else (_recur(x, layer, at), None)
-        gate = gate if at.gated else None
-        x = output_block.reference(mixed, x, *layer.projection("out_"), gate, at.quantize_input)
-        if layer.has_experts:
-            x = _mix_experts(x, layer, at, experts)
-        elif layer.has_mlp:
-            x = mlp_block.reference(x, *_mlp_arguments(layer, at))
-    return x if x.numel() else x.clone()
+    if not x.numel():
+        return x.clone()
+    for layer, at in Settings.of(*rest).for_layers(layers_of(weights, names, caches)):
+        x = _layer(x, layer, at, experts)
+    return x
 
 
 def _check_paging(x: Tensor, layer: Layer, at: Settings) -> int:
+    """Returns the heads of its queries."""
     check(at.mask is None, lambda: "mask must be None with a paged cache")
+    check(not layer.borrows, lambda: "slots must be None for a layer that is given key_cache")
     for name in ("block_table", "lengths"):
         check(getattr(at.paging, name) is not None, lambda name=name: f"slots needs {name}")  # type: ignore[misc]
     key_cache, value_cache = layer.caches
@@ -150,39 +205,57 @@ def _check_paging(x: Tensor, layer: Layer, at: Settings) -> int:
     rows = _by_token(new[0])
     paged_attention.write_fake(key_cache, value_cache, rows, rows, at.paging.slots)
     query, _ = qkv_block.fake(x, *_qkv_arguments(layer, at, new, 0))
-    paged_attention.fake(_by_token(query), key_cache, value_cache, *at.paging[1:], at.scale)
+    operands = _by_token(query), key_cache, value_cache, *at.paging[1:], at.scale
+    paged_attention.fake(*operands, *_scoring(layer, at))
     return int(query.shape[1])
 
 
-def _check_attention(x: Tensor, layer: Layer, at: Settings) -> int:
-    """Returns the features of its result."""
-    for name, table in (("cos", at.cos), ("sin", at.sin)):
-        check(table is not None, lambda name=name: f"attention needs {name}")  # type: ignore[misc]
-    key_cache, (batch, tokens, _) = layer.caches[0], x.shape
-    if at.is_paged:
-        return _check_paging(x, layer, at) * key_cache.shape[3]
+def _check_rows(x: Tensor, layer: Layer, at: Settings) -> int:
+    """Returns the heads of its queries."""
+    (key_cache, value_cache), (batch, tokens, _) = layer.keys_and_values, x.shape
     check(
         key_cache.dim() != 4 or key_cache.shape[2] >= tokens,
         lambda: (
             f"key_cache must have a row for each of {tokens} tokens, got {list(key_cache.shape)}"
         ),
     )
-    query, _ = qkv_block.fake(x, *_qkv_arguments(layer, at, layer.caches, 0))
-    heads, (_, key_heads, keys, size) = query.shape[1], key_cache.shape
+    qkv_block.check_caches(x, key_cache, value_cache)
+    _, key_heads, keys, size = key_cache.shape
+    if layer.borrows:
+        inputs = x, layer.weights["norm_weight"], layer.projection("q_"), size, at.cos, at.sin
+        options = at.gated, at.eps, at.style, at.quantize_input
+        query, _ = qkv_block.fake_queries(*inputs, layer.weights.get(HEAD_NORMS[0]), *options)
+    else:
+        query, _ = qkv_block.fake(x, *_qkv_arguments(layer, at, layer.caches, 0))
+    heads = int(query.shape[1])
     check(
         heads % key_heads == 0,
         lambda: f"key_cache has {key_heads} heads, which does not divide the {heads} of q_weight",
     )
     paged_attention.check_head_size(key_cache, "key_cache")
-    if at.mask is not None:
-        shared = at.mask.dim() == 4 and at.mask.shape[0] == 1
-        blocks.check_like(at.mask, "mask", torch.bool, [1 if shared else batch, 1, tokens, keys])
-    return heads * size
+    if (mask := at.mask) is not None:
+        shape = [1 if mask.dim() == 4 and mask.shape[0] == 1 else batch, 1, tokens, keys]
+        check(
+            mask.dtype in (torch.bool, x.dtype),
+            lambda: f"mask must be bool or have the dtype of x, got {mask.dtype}",
+        )
+        check_shape(mask, "mask", shape)
+    attention.check_scoring(heads, *_scoring(layer, at))
+    return heads
+
+
+def _check_attention(x: Tensor, layer: Layer, at: Settings) -> int:
+    """Returns the features of its result."""
+    for name, table in (("cos", at.cos), ("sin", at.sin)):
+        check(table is not None, lambda name=name: f"attention needs {name}")  # type: ignore[misc]
+    heads = (_check_paging if at.is_paged else _check_rows)(x, layer, at)
+    return heads * layer.keys_and_values[0].shape[3]
 
 
 def _check_delta(x: Tensor, layer: Layer, at: Settings) -> int:
     """Returns the features of its result."""
     check(not at.is_paged, lambda: "slots must be None for a layer with the delta rule")
+    check(not at.window, lambda: "windows must have 0 for a layer with the delta rule")
     state = layer.caches[1]
     if state.dim() == 5:
         check_shape(state, "state", [x.shape[1] + 1, *state.shape[1:]])
@@ -198,6 +271,7 @@ def _check_experts(x: Tensor, layer: Layer, at: Settings) -> None:
         1 <= at.top_k <= count,
         lambda: f"top_k must be between 1 and the {count} experts, got {at.top_k}",
     )
+    check(at.activation == "silu", lambda: 'activation must be "silu" for a layer with experts')
     inner = max(down.shape[-1], 1) if down.dim() else 1
     blocks.check_like(down, EXPERTS[1], x.dtype, [count, hidden, inner])
     blocks.check_like(gate_up, EXPERTS[0], x.dtype, [count, 2 * inner, hidden])
@@ -206,29 +280,45 @@ def _check_experts(x: Tensor, layer: Layer, at: Settings) -> None:
         blocks.check_features("shared_", rows, 1)
 
 
+def _check_input(x: Tensor, layer: Layer, at: Settings) -> None:
+    (gate, down), hidden = LAYER_INPUT, x.shape[2]
+    inner = layer.projection(gate).check(gate, x.dtype, hidden, at.quantize_input)
+    features = layer.projection(down).check(down, x.dtype, inner, at.quantize_input)
+    blocks.check_features(down, features, hidden)
+    blocks.check_like(layer.weights["layer_input"], "layer_input", x.dtype, [*x.shape[:2], inner])
+
+
 def _check_layer(x: Tensor, layer: Layer, at: Settings) -> None:
+    for name, given in at.paging._asdict().items():
+        check(at.is_paged or given is None, lambda name=name: f"{name} needs slots")  # type: ignore[misc]
     depth = (_check_attention if layer.attends else _check_delta)(x, layer, at)
     features = layer.projection("out_").check("out_", x.dtype, depth, at.quantize_input)
     blocks.check_features("out_", features, x.shape[2])
-    if layer.has_mlp or layer.has_experts:
-        blocks.check_like(layer.weights["mlp_norm_weight"], "mlp_norm_weight", x.dtype, x.shape[2:])
+    for name in ("mlp_norm_weight", *POST_NORMS, "layer_scalar"):
+        if name in layer.weights:
+            shape = [1] if name == "layer_scalar" else x.shape[2:]
+            blocks.check_like(layer.weights[name], name, x.dtype, shape)
     if layer.has_mlp:
         mlp_block.fake(x, *_mlp_arguments(layer, at))
     if layer.has_experts:
         _check_experts(x, layer, at)
+    if layer.has_input:
+        _check_input(x, layer, at)
 
 
 def _fake(
     x: Tensor, weights: Sequence[Tensor], names: str, caches: Sequence[Tensor], *rest: Any
 ) -> Tensor:
-    at = Settings.of(*rest)
+    shared = Settings.of(*rest)
     blocks.check_input(x, by_sequence=True)
-    for name, given in at.paging._asdict().items():
-        check(at.is_paged or given is None, lambda name=name: f"{name} needs slots")  # type: ignore[misc]
+    check(
+        shared.activation in ACTIVATIONS,
+        lambda: f'activation must be "silu", "gelu" or "gelu_tanh", got "{shared.activation}"',
+    )
     checked = set()
-    for index, layer in enumerate(layers_of(weights, names, caches)):
+    for index, (layer, at) in enumerate(shared.for_layers(layers_of(weights, names, caches))):
         # Before a launch, like tensors come as one object, so that like layers are checked once.
-        kind = *layer.weights, *map(id, layer.weights.values()), *map(id, layer.caches)
+        kind = at.window, *layer.weights, *map(id, (*layer.weights.values(), *layer.caches))
         if kind in checked:
             continue
         checked.add(kind)
@@ -244,18 +334,19 @@ def _flops(
     x: Tensor, weights: Sequence[Tensor], names: str, caches: Sequence[Tensor], *rest: Any
 ) -> int:
     """A paged sequence counts as filling its row of the block table."""
-    at, (batch, tokens, hidden), each = Settings.of(*rest), x.shape, 0
-    for layer in layers_of(weights, names, caches):
+    (batch, tokens, hidden), each = x.shape, 0
+    for layer, at in Settings.of(*rest).for_layers(layers_of(weights, names, caches)):
         rows = {name[:-6]: len(w) for name, w in layer.weights.items() if name.endswith("_weight")}
-        inputs = *QKV, *DELTA, "gate_", "up_", "router_", "shared_"
-        each += hidden * (sum(rows.get(prefix, 0) for prefix in inputs) + rows.get("gate_", 0))
-        first, second = layer.caches
+        # A gate counts twice, since it has as many rows as the product after it has columns.
+        inputs = *QKV, *DELTA, "up_", "router_", "shared_", *2 * ("gate_", "input_gate_")
+        each += hidden * sum(rows.get(prefix, 0) for prefix in inputs)
+        first, second = layer.keys_and_values
         if layer.attends:
             width = rows["q_"] // (1 + at.gated)
             keys = (
                 at.paging.block_table.shape[1] * first.shape[1] if at.is_paged else first.shape[2]
             )
-            each += width * (hidden + 2 * keys)
+            each += width * (hidden + 2 * min(keys, at.window or keys))
         else:
             taps = layer.weights["conv_weight"].numel()
             each += rows["z_"] * (hidden + 3 * second.shape[-2]) + taps
@@ -269,7 +360,8 @@ define_op(
     " Tensor? cos=None, Tensor? sin=None, Tensor? mask=None, Tensor? slots=None,"
     " Tensor? block_table=None, Tensor? lengths=None, Tensor? query_starts=None,"
     ' float? scale=None, bool gated=False, float eps=1e-6, str style="cast_first",'
-    " bool quantize_input=False, int top_k=1, bool renormalize=True) -> Tensor",
+    " bool quantize_input=False, int top_k=1, bool renormalize=True, int[]? windows=None,"
+    ' float? softcap=None, bool value_norm=False, str activation="silu") -> Tensor',
     reference=reference,
     fake=_fake,
     npu=host_wrapper("decoder_layers", "decoder_layers"),

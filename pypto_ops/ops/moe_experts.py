@@ -73,7 +73,7 @@ class _Groups:
 def gated(gate: Tensor, up: Tensor, limit: float | None, activation: str) -> Tensor:
     if activation == "silu":
         return swiglu.reference(gate, up, limit)
-    return geglu.reference(gate, up, "tanh")
+    return geglu.reference(gate, up, "tanh" if activation == "gelu_tanh" else "none")
 
 
 def _gate_gradients(

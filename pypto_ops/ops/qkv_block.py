@@ -17,29 +17,38 @@ from pypto_ops.ops._workloads import HEAD, HEADS, HIDDEN, TOKENS
 from pypto_ops.ops.qk_norm_rope import PAIRING
 
 
+def _heads(rows: Tensor, width: int) -> Tensor:
+    return rows.unflatten(2, (rows.shape[2] // width, width))
+
+
+def _rotated(
+    heads: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, style: str
+) -> Tensor:
+    if weight is not None:
+        heads = rms_norm.reference(heads, weight, eps, style)
+    return rope.reference(heads, cos[:, :, None], sin[:, :, None], *PAIRING).transpose(1, 2)
+
+
+def queries(product: Tensor, size: int, gated: bool, *turning: Any) -> tuple[Tensor, Tensor]:
+    """The op's results. `turning` are the queries' norm weight, cos, sin, eps and style."""
+    both = _heads(product, 2 * size if gated else size)
+    return _rotated(both[..., :size], *turning), both[..., size:].flatten(2)
+
+
 def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     qkv, (cos, sin, key_cache, value_cache, position, *rest) = blocks.projections(args, 3)
     q_norm_weight, k_norm_weight, gated, eps, style, quantize_input = rest
-    size = key_cache.shape[3]
-
-    def heads(rows: Tensor, width: int) -> Tensor:
-        return rows.unflatten(2, (rows.shape[2] // width, width))
-
-    def rotated(part: Tensor, weight: Tensor | None) -> Tensor:
-        if weight is not None:
-            part = rms_norm.reference(part, weight, eps, style)
-        return rope.reference(part, cos[:, :, None], sin[:, :, None], *PAIRING).transpose(1, 2)
-
+    size, turning = key_cache.shape[3], (cos, sin, eps, style)
     normed = rms_norm.reference(x, norm_weight, eps, style)
     q, k, v = (projection.reference(normed, quantize_input) for projection in qkv)
-    q = heads(q, 2 * size if gated else size)
-    key_cache.narrow(2, position, x.shape[1]).copy_(rotated(heads(k, size), k_norm_weight))
-    value_cache.narrow(2, position, x.shape[1]).copy_(heads(v, size).transpose(1, 2))
-    return rotated(q[..., :size], q_norm_weight), q[..., size:].flatten(2)
+    keys = _rotated(_heads(k, size), k_norm_weight, *turning)
+    key_cache.narrow(2, position, x.shape[1]).copy_(keys)
+    value_cache.narrow(2, position, x.shape[1]).copy_(_heads(v, size).transpose(1, 2))
+    return queries(q, size, gated, q_norm_weight, *turning)
 
 
-def _check_caches(x: Tensor, key_cache: Tensor, value_cache: Tensor, position: int) -> None:
-    batch, tokens, _ = x.shape
+def check_caches(x: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
+    batch = x.shape[0]
 
     def message() -> str:
         return (
@@ -52,11 +61,6 @@ def _check_caches(x: Tensor, key_cache: Tensor, value_cache: Tensor, position: i
     check(key_cache.shape[0] == batch, message)
     check(key_cache.shape[3] > 0, message)
     blocks.check_like(value_cache, "value_cache", x.dtype, key_cache.shape)
-    check_writable(key_cache, "key_cache")
-    check_writable(value_cache, "value_cache")
-    last = key_cache.shape[2] - tokens
-    for fits in (position >= 0, position <= last):
-        check(fits, lambda: f"position must be between 0 and {last}, got {position}")
 
 
 def _check_tables(x: Tensor, cos: Tensor, sin: Tensor, size: int) -> None:
@@ -77,29 +81,40 @@ def _check_tables(x: Tensor, cos: Tensor, sin: Tensor, size: int) -> None:
     blocks.check_like(sin, "sin", x.dtype, cos.shape)
 
 
-def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    (q, k, v), (cos, sin, key_cache, value_cache, position, *rest) = blocks.projections(args, 3)
-    q_norm_weight, k_norm_weight, gated, eps, style, quantize_input = rest
-    blocks.check_input(x, by_sequence=True)
-    blocks.check_input_norm(x, norm_weight, eps, style)
-    _check_caches(x, key_cache, value_cache, position)
+def fake_queries(
+    x: Tensor, norm_weight: Tensor, q: blocks.Projection, size: int, cos: Tensor, sin: Tensor,
+    q_norm_weight: Tensor | None, gated: bool, eps: float, style: str, quantize_input: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     batch, tokens, hidden = x.shape
-    _, key_heads, _, size = key_cache.shape
+    blocks.check_input_norm(x, norm_weight, eps, style)
     _check_tables(x, cos, sin, size)
-    queries, width = q.check("q_", x.dtype, hidden, quantize_input), 2 * size if gated else size
-    check(
-        queries % width == 0,
-        lambda: f"q_weight must have a multiple of {width} rows, got {queries}",
-    )
-    for prefix, projection in (("k_", k), ("v_", v)):
-        features = projection.check(prefix, x.dtype, hidden, quantize_input)
-        blocks.check_features(prefix, features, key_heads * size)
-    for name, weight in (("q_norm_weight", q_norm_weight), ("k_norm_weight", k_norm_weight)):
-        if weight is not None:
-            blocks.check_like(weight, name, x.dtype, [size])
-    heads = queries // width
+    rows, width = q.check("q_", x.dtype, hidden, quantize_input), 2 * size if gated else size
+    check(rows % width == 0, lambda: f"q_weight must have a multiple of {width} rows, got {rows}")
+    if q_norm_weight is not None:
+        blocks.check_like(q_norm_weight, "q_norm_weight", x.dtype, [size])
+    heads = rows // width
     query = x.new_empty(batch, tokens, heads, size).transpose(1, 2)
     return query, x.new_empty(batch, tokens, heads * size if gated else 0)
+
+
+def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    (q, k, v), (cos, sin, key_cache, value_cache, position, *rest) = blocks.projections(args, 3)
+    q_norm_weight, k_norm_weight, *options = rest
+    blocks.check_input(x, by_sequence=True)
+    check_caches(x, key_cache, value_cache)
+    check_writable(key_cache, "key_cache")
+    check_writable(value_cache, "value_cache")
+    _, key_heads, capacity, size = key_cache.shape
+    last = capacity - x.shape[1]
+    for fits in (position >= 0, position <= last):
+        check(fits, lambda: f"position must be between 0 and {last}, got {position}")
+    results = fake_queries(x, norm_weight, q, size, cos, sin, q_norm_weight, *options)
+    for prefix, projection in (("k_", k), ("v_", v)):
+        features = projection.check(prefix, x.dtype, x.shape[2], options[-1])
+        blocks.check_features(prefix, features, key_heads * size)
+    if k_norm_weight is not None:
+        blocks.check_like(k_norm_weight, "k_norm_weight", x.dtype, [size])
+    return results
 
 
 def _sample(

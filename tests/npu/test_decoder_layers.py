@@ -93,6 +93,24 @@ def experts(make, rows, shared):
     return samples.arguments(make(rows, 1, 272), [layer], **settings)
 
 
+def gemma(make, batch, tokens, keys, window):
+    """Its keys are its values, and its mask is additive."""
+    x = make(batch, tokens, 96)
+    weights = samples.without(samples.attention(make, 96, (4, 2), 32, normed=True), "v_")
+    weights |= samples.mlp(make, 96, 83) | samples.post_norms(make, 96) | {"sinks": make(4)}
+    weights |= samples.layer_input(make, x, 24) | {"layer_scalar": make(1)}
+    layer = dense(make, weights, (batch, 2, keys + 5, 32), keys, 2)
+    settings = {"windows": [window], "softcap": 2.0, "value_norm": True, "activation": "gelu"}
+    settings |= samples.tables(make, 1, tokens, 32) | {"mask": make(batch, 1, tokens, keys)}
+    return samples.arguments(x, [layer], style="one_plus", **settings)
+
+
+def paged_window(make, window):
+    x, weights, names, caches, *rest = paged(make, [130, 7, 260], [5, 7, 1])
+    settings = dict(zip(samples.DEFAULTS, rest, strict=True)) | {"windows": [window]}
+    return x, [*weights, make(4)], f"{names} sinks", caches, *settings.values()
+
+
 def stack(make, count, keys=3, capacity=9, rows=1):
     weights = (samples.attention(make, 32, (1, 1), 16) for _ in range(count))
     layers = [dense(make, each, (rows, 1, capacity, 16), keys) for each in weights]
@@ -112,6 +130,9 @@ ROUTES = {
     "causal, tokens on both sides of a span's end": (FP16, causal, 2, 4, 1026),
     "paged, 16 sequences": (BF16, paged, [*range(1, 16), 300]),
     "paged, several tokens": (BF16, paged, [130, 7, 260], [5, 7, 1]),
+    "paged, a window and sinks": (BF16, paged_window, 20),
+    "Gemma, one token": (BF16, gemma, 1, 1, 9, 4),
+    "Gemma, one token and a window of several spans": (BF16, gemma, 1, 1, 1300, 1100),
     "delta rule, 16 sequences": (FP16, recurrent, 16, 1, False),
     "delta rule, several tokens": (FP16, recurrent, 2, 3, False),
     "delta rule, the state after each token": (FP16, recurrent, 2, 3, True),
@@ -144,10 +165,15 @@ def test_each_launch_takes_up_the_result_of_the_last(npu):
 
 def test_a_launch_has_at_least_four_layers():
     for layers in range(1, 100):
-        sizes = group_sizes(layers)
-        assert sum(sizes) == layers
-        assert min(layers, 4) <= min(sizes) <= max(sizes) < 8
-        assert len(set(sizes)) <= 2
+        for period in 1, 2, 5, 6:
+            sizes = group_sizes(tuple(int(i % period == period - 1) for i in range(layers)))
+            assert sum(sizes) == layers
+            assert min(layers, 4) <= min(sizes) <= max(sizes) <= 8
+            assert len(set(sizes)) <= 2
+
+
+def test_launches_follow_the_pattern_of_local_and_global_layers():
+    assert group_sizes((0, 0, 0, 0, 0, 1) * 5 + (0,) * 4) == [6] * 5 + [4]
 
 
 def launched(args):
@@ -173,6 +199,7 @@ def test_batches_of_any_size_share_a_compile(npu):
 LARGE = {
     "Qwen3-0.6B, W8A8, 16 sequences": ("Qwen3-0.6B", {"form": w8a8, "batch": 16}),
     "Qwen3-8B, W4A16": ("Qwen3-8B", {"form": w4a16}),
+    "Gemma-3-1B": ("Gemma-3-1B", {}),
     "Qwen3.5-0.8B": ("Qwen3.5-0.8B", {"layers": range(2, 4)}),
     "Qwen3-30B-A3B, paged, whose workspace grows with the layers": (
         "Qwen3-30B-A3B",

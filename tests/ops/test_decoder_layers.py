@@ -198,6 +198,66 @@ def test_an_input_may_lie_in_the_rows_that_are_written(name):
     same(effects(OP, OP, args), apart)
 
 
+def gemma(make, x, projection=blocks.make_plain, leave_out=()):
+    """A layer with all that Gemma's may have."""
+    weights, caches = attention(make, x, normed=True, projection=projection)
+    weights |= parts.mlp(make, HIDDEN, 96, projection) | parts.post_norms(make, HIDDEN)
+    weights |= parts.layer_input(make, x, 32, projection) | {"layer_scalar": make(1)}
+    return Layer(parts.without(weights | {"sinks": make(4)}, *leave_out), caches)
+
+
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float16, torch.float64])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_gemmas_parts(activation, dtype):
+    make = Maker(dtype)
+    lacking = (), ("v_", "sinks"), ("layer_input", "input_"), ("post_", "layer_scalar")
+    for index, (rows, projection) in enumerate(zip(ROWS, FORMATS.values(), strict=True)):
+        x = make(*rows, HIDDEN)
+        layer = gemma(make, x, projection, lacking[index])
+        settings = {"windows": [3 * index], "softcap": 1.5, "value_norm": index % 2 == 1}
+        for each in layer, parts.borrowing(layer):
+            check_call(OP, arguments(make, x, [each], activation=activation, **settings), "cpu")
+
+
+def test_threads_do_not_change_a_bit_of_gemmas_layers(with_threads):
+    make = Maker(torch.bfloat16)
+    x = make(4, 4, HIDDEN)
+    layers = [gemma(make, x, leave_out=["v_"]), parts.borrowing(gemma(make, x))] * 8
+    layers = [Layer(weights, [*map(torch.clone, caches)]) for weights, caches in layers]
+    args = arguments(make, x, layers, value_norm=True, windows=[5, 0] * 8)
+    same(with_threads(2, lambda: run(args)), with_threads(1, lambda: run(args)))
+
+
+@pytest.mark.parametrize("window", [1, 4, 19, 20, 2**62])
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_window_is_causal_and_combines_with_a_mask(tokens, window):
+    make = Maker(torch.float32)
+    x = make(2, tokens, HIDDEN)
+    layers, tables = [attention(make, x)], parts.tables(make, 1, tokens, SIZE)
+    ages = torch.arange(20 - tokens, 20)[:, None] - torch.arange(20)
+    band = ((ages >= 0) & (ages < window))[None, None]
+    for mask in None, make.mask(2, 1, tokens, 20):
+        seen = band if mask is None else band & mask
+        ours = run(parts.arguments(x, layers, **tables, mask=mask, windows=[window]))
+        assert_matches_reference(OP, parts.arguments(x, layers, **tables, mask=seen), ours)
+
+
+def test_a_layers_own_entries_replace_the_arguments():
+    """A paged layer with a window, beside a dense one with an additive mask."""
+    make = Maker(torch.float32)
+    x = make(1, 4, HIDDEN)
+    weights = parts.attention(make, HIDDEN, (4, 2), SIZE) | {"sinks": make(4)}
+    layers = [parts.cached(make, weights, 3, 16, 2, SIZE), attention(make, x)]
+    owns = [parts.paging(), {"mask": make(1, 1, 4, 20)}]
+    owns = [own | parts.tables(make, 1, 4, SIZE) for own in owns]
+    args = arguments(make, x, [*map(joined, layers, owns)], windows=[3, 0])
+    check_call(OP, copy_to(args, "cpu"), "cpu")
+    whole = run(args)
+    for layer, own, window in zip(layers, owns, (3, 0), strict=True):
+        x = OP(*parts.arguments(x, [layer], **own, windows=[window]))
+    same((x, *args[3]), whole)
+
+
 def refuses(args, message):
     before = [cache.clone() for cache in args[3]]
     with pytest.raises((RuntimeError, IndexError), match=message):

@@ -99,6 +99,7 @@ OTHER_MODELS = {
         "Gemma3ForCausalLM",
         DENSE | {"layer_types": ["sliding_attention", "full_attention"]},
     ),
+    "gemma": ("GemmaForCausalLM", DENSE),
     "gemma2": ("Gemma2ForCausalLM", DENSE | CAP),
     "gemma4": ("Gemma4ForCausalLM", DENSE | SHARED_KEYS),
     "gpt_oss": ("GptOssForCausalLM", DENSE | {"num_local_experts": 2, "num_experts_per_tok": 2}),

@@ -89,11 +89,11 @@ def test_a_sliding_window_before_and_after_it_fills(way, window, family, pair, p
     assert runs == [2] * (len(rows) - 1)
 
 
-def test_a_run_ends_where_the_mask_changes(pair, tokens, runs, close):
+def test_layers_with_and_without_a_window_are_one_call(pair, tokens, runs, close):
     window = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 2}
     stock, patched = pair("qwen2", num_hidden_layers=5, **window)
     close(*(m.generate(tokens, max_new_tokens=5, **LOGITS).logits for m in (patched, stock)))
-    assert runs == [5, 5, 2, 3, 2, 3]
+    assert runs == [5] * 4
 
 
 @pytest.mark.parametrize("has_padding", [False, True])
@@ -130,7 +130,7 @@ def test_biases_and_half_precision(pair, decode, runs):
 
 
 def test_another_mlp_runs_after_the_first_half(pair, decode, runs, close):
-    stock, patched = pair(hidden_act="gelu")
+    stock, patched = pair(hidden_act="relu")
     close(decode(patched)(), decode(stock)())
     assert runs == [0.5, 0.5]
 

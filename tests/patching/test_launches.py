@@ -59,6 +59,21 @@ def test_a_few_layers_decode_in_one_launch(family, sequences, npu, pair, padded,
     assert layers.passes[-1] == (["decoder_layers"], 1, [])
 
 
+def test_gemma_3_decodes_26_layers_in_4_launches_of_two_variants(npu):
+    """Its local layers are past their window, and their caches take no launch to move on."""
+    sizes = {"hidden_size": 1152, "intermediate_size": 6912, "head_dim": 256, "vocab_size": 8}
+    counts = {"num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1}
+    config = transformers.Gemma3TextConfig(**sizes, **counts, sliding_window=512, dtype="bfloat16")
+    launched = []
+    with hollow(), intercept(lambda call: launched.append(call.variant)):
+        pypto_ops.patch(model := build(config))
+        prompt = torch.ones(1, 600, dtype=torch.int64, device=npu)
+        with pypto_ops.record() as calls, Layers(model, calls) as layers:
+            model.generate(prompt, max_new_tokens=4)
+    assert layers.passes[2:] == [(["decoder_layers"], 4, [])] * 2
+    assert len({each for each in launched if each[0].__name__ == "decoder_layers_kernel"}) == 2
+
+
 def test_qwen3_decodes_28_layers_in_7_launches_of_one_variant(npu):
     """The first decoded token also moves each cache to where it grows."""
     sizes = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128, "vocab_size": 8}

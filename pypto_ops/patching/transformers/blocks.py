@@ -19,12 +19,13 @@ from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Options, Replacement, Rule
 from pypto_ops.patching.transformers import joints, layer_operands, layer_proofs, upstream
 from pypto_ops.patching.transformers.layer_proofs import Half
-from pypto_ops.patching.transformers.layer_runs import MASK, OP, Forward, Stack, suits
+from pypto_ops.patching.transformers.layer_runs import MASK, OP, TABLES, Forward, Stack, suits
 
 # Marks the loop over the layers. Unlike an op, it is not chosen or reported.
 _LOOP = "the loop over decoder layers"
 # The layers that the op was written for. Where their code is unknown, the report says so.
 _FAMILIES = "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"
+_FAMILIES += "Gemma", "Gemma2", "Gemma3"  # type: ignore[assignment]
 _LAYERS = {f"{family}DecoderLayer" for family in (*_FAMILIES, "Qwen3_5", "Qwen3_5Moe")}
 _TYPES = "self.config.layer_types"
 _SLICE = nn.ModuleList.__getitem__
@@ -42,35 +43,51 @@ def _names_in(node: ast.AST) -> set[str]:
 
 def _is_lookup(node: ast.AST) -> bool:
     """Tell whether code such as `masks[self.config.types[i]]` cannot depend on a layer's work."""
-    kinds = ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load
-    is_plain = all(isinstance(n, (*kinds, ast.IfExp, ast.Compare, ast.Eq)) for n in ast.walk(node))
+    kinds = ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load, ast.Tuple, ast.Slice
+    tests = ast.IfExp, ast.Compare, ast.Eq, ast.IsNot
+    is_plain = all(isinstance(each, (*kinds, *tests)) for each in ast.walk(node))
     return is_plain and _names_in(node).isdisjoint(joints.CACHE_NAMES)
+
+
+def _assigned(line: Any, x: str) -> set[str] | None:
+    """Return the variables but `x` that a line before the layer's call sets, if it is a lookup.
+
+    It may also be a branch on a lookup, which then has the layers before it run first.
+    """
+    if isinstance(line, ast.If):
+        is_plain = not line.orelse and all(map(source.targets, line.body))
+        is_plain = is_plain and _is_lookup(line.test) and x not in _names_in(line.test)
+        assigned = {name for each in line.body for name in source.targets(each)}
+        return assigned - {x} if is_plain else None
+    is_plain = bool(source.targets(line)) and _is_lookup(line.value) and x not in _names_in(line)
+    return set(source.targets(line)) if is_plain else None
 
 
 def _states_of(loop: Any) -> str | None:
     """Return the hidden states' name, if the loop only takes them through one layer after another,
-    with the same keywords but for the mask."""
+    with the same keywords but for the mask and the tables."""
     match loop:
         case ast.For(
             target,
             _,
             [
                 *before,
-                ast.Assign([ast.Name(x)], ast.Call(ast.Name(layer), [ast.Name(given)], named)),
+                ast.Assign(
+                    [ast.Name(x)], ast.Call(ast.Name(layer), [ast.Name(given), *more], named)
+                ),
             ],
             [],
         ) if x == given and layer in (own := _names_in(target)):
-            line: Any
             for line in before:
-                if not (source.targets(line) and _is_lookup(line.value)) or x in _names_in(line):
+                if (assigned := _assigned(line, x)) is None:
                     return None
-                own.update(source.targets(line))
-            for each in named:
-                is_same = isinstance(each.value, ast.Name) and each.value.id not in own
-                is_mask = each.arg == MASK and _is_lookup(each.value)
-                if x in _names_in(each.value) or not (is_same or is_mask):
-                    return None
-            return x if x not in own and any(each.arg == MASK for each in named) else None
+                own.update(assigned)
+            varying = [each.value for each in named if each.arg in (MASK, TABLES)]
+            same = [each.value for each in named if each.arg not in (MASK, TABLES)]
+            is_plain = len(varying) == 2 and all(map(_is_lookup, (*varying, *more)))
+            is_plain = is_plain and all(isinstance(n, ast.Name) and n.id not in own for n in same)
+            uses_x = any(x in _names_in(each) for each in (*varying, *more, *same))
+            return x if is_plain and not uses_x and x not in own else None
     return None
 
 
@@ -88,9 +105,13 @@ def _stacked(copy: Copy, loop: Any, x: str) -> list[ast.stmt]:
     """Return the code that hands the loop's layers to a `Stack`."""
     ours = copying.deepcopy(loop)
     call = ours.body[-1].value
-    mask = next(each for each in call.keywords if each.arg == MASK)
-    same = ", ".join(ast.unparse(each) for each in call.keywords if each is not mask)
-    added = f"_pypto_stack.add({call.func.id}, {ast.unparse(mask.value)})"
+    named = {each.arg: each.value for each in call.keywords}
+    same = ", ".join(ast.unparse(each) for each in call.keywords if each.arg not in (MASK, TABLES))
+    own = ", ".join(map(ast.unparse, (call.func, named[MASK], named[TABLES], *call.args[1:])))
+    added, end = f"_pypto_stack.add({own})", f"{x} = _pypto_stack.finish()"
+    for branch in (line for line in ours.body if isinstance(line, ast.If)):
+        first, last = (source.statement(each, branch) for each in (end, f"_pypto_stack.x = {x}"))
+        branch.body = [first, *branch.body, last]
     ours.body[-1] = source.statement(added, call)
     ours.body = [source.edited(line, _read_once) for line in ours.body]
 
@@ -107,7 +128,6 @@ def _stacked(copy: Copy, loop: Any, x: str) -> list[ast.stmt]:
         case layers:
             ours.iter = unsliced(layers)
     start = f"_pypto_stack = {copy.refer(Stack)}({x}, {same})"
-    end = f"{x} = _pypto_stack.finish()"
     return [source.statement(start, loop), ours, source.statement(end, loop)]
 
 
@@ -147,7 +167,8 @@ class Blocks(Rule):
         parameters = source.parameters(declared_class(type(module)).forward)
         cache_name = next(name for name in joints.CACHE_NAMES if name in parameters)
         facts = *proofs.first.check.facts, guards.asks(_why_not_norms, proofs.first)
-        forward: Any = Forward(proofs, cache_name, options.any_device)
+        positional = int(list(parameters)[2:3] == ["per_layer_input"])
+        forward: Any = Forward(proofs, cache_name, options.any_device, positional)
         return Replacement(forward, Check(facts))
 
     def edit(self, copy: Copy) -> None:

@@ -2,7 +2,7 @@
 
 The cache stays a stock object. Its keys and values become some rows of larger buffers, which their
 strides describe. A buffer is written to only while the cache holds the one tensor that uses it, so
-nobody else can tell that a step made no copy. Its other rows are zero, since a pickle holds
+nobody else can tell that a step made no copy. Its spare rows are zero, since a pickle holds
 them too. csrc/ops/growing.cpp knows the buffers, and lengthens their rows.
 """
 
@@ -96,9 +96,8 @@ class Growth:
         self.longer: list[Any] = []
         # The places in `layers` of the sliding ones.
         self.sliding: list[int] = []
-        # What the last layer had, which the next is likely to have too.
-        self.cls: Any = None
-        self.prove: Any = None
+        # The classes that have passed each check, and the shape that the last layer had.
+        self.known: set[tuple[type, Any]] = set()
         self.shape: Any = None
 
     def add(self, index: int) -> bool:
@@ -108,10 +107,10 @@ class Growth:
         own, prove = (layer := self.all[index]).__dict__, _full_facts
         if "sliding_window" in own:
             prove = _recording_facts if own.get("record_past") else _sliding_facts
-        if type(layer) is not self.cls or prove is not self.prove:
+        if (kind := (type(layer), prove)) not in self.known:
             if guards.proven(prove, getattr(type(layer), "update", None)).fails(None):
                 return False
-            self.cls, self.prove = type(layer), prove
+            self.known.add(kind)
         if "update" in own or not layer.is_initialized:
             return False
         if not type(keys := layer.keys) is type(values := layer.values) is Tensor:

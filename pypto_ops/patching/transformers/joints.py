@@ -5,10 +5,13 @@ function as one operation. So names, decorators, the order of lines and the keyw
 through may change from one release of transformers to the next.
 """
 
+import ast
 import inspect
+import itertools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import nn
 
 from pypto_ops.formulas import spellings, terms
@@ -18,7 +21,7 @@ from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
-from pypto_ops.patching.reader.graph import EFFECT, GIVEN, Reader, label_of
+from pypto_ops.patching.reader.graph import EFFECT, GIVEN, Reader, constant, label_of
 from pypto_ops.patching.reader.proofs import is_maths
 from pypto_ops.patching.reader.source import Unreadable
 from pypto_ops.patching.transformers import attention
@@ -29,6 +32,12 @@ CACHE_NAMES = "cache", "past_key_values", "cache_params"
 # Keywords that reach a layer, and that make no difference to one token or to a step with a mask.
 IDLE_KEYWORDS = {"position_ids", "use_cache", "output_hidden_states", "output_router_logits"}
 IDLE_KEYWORDS |= {"is_causal", "tokenizer"}  # `generate` hands on the one for its stop strings.
+# Gemma 4's dict in which some layers leave their keys and values for later ones.
+SHARED = "shared_kv_states"
+# Its layers have an input of their own unless this size is 0.
+_INPUT_SIZE = "hidden_size_per_layer_input"
+# Stands among a forward's variables for what it has put in a dict.
+_STORED = "the stored item"
 
 
 def _role(name: str) -> str:
@@ -56,6 +65,29 @@ class _Joints(Reader):
         super().__init__(function, variables)
         self.owner, self.parts, self.calls = owner, parts, list[Term]()
         self.facts = guards.method(cls, "forward")
+        # What the attention function's call has shown, apart from the operands of a form.
+        self.found: dict[str, Term] = {}
+
+    def result(self, lines: list[Any]) -> Term | None:
+        """Also follows two statements that write: `x *= y`, and one `table[key] = value`."""
+        for line in lines:
+            match line:
+                case ast.AugAssign(ast.Name(name), ast.Mult(), factor) if not self.depth:
+                    self.variables[name] = Term("imul", [self.name(name), self.read(factor)])
+                    self.calls.append(self.variables[name])
+                case ast.Assign([ast.Subscript(table, key)], value) if not self.depth:
+                    self.variables[_STORED] = Term("store", [*map(self.read, (table, key, value))])
+                    self.calls.append(self.variables[_STORED])
+                case _ if (result := super().result([line])) is not None:
+                    return result
+        return None
+
+    def attribute(self, owner: Term, name: str) -> Term:
+        if owner is not self.owner or name != _INPUT_SIZE:
+            return super().attribute(owner, name)
+        has_input = bool(getattr(owner.value, name))
+        breach = f"bool({owner.path}.{name}) is not {has_input}"
+        return constant(has_input, [Fact(breach, (), f"its {name} has changed")])
 
     def _call(self, callee: Term, args: list[Term], keywords: dict[str, Term]) -> Term:
         if (term := self._joint(callee, args, keywords)) is None:
@@ -75,6 +107,7 @@ class _Joints(Reader):
             # A dynamic cache does not look at what else it is given.
             return Term(callee.value, [callee.args[0], *args])
         if callee.op == "attribute" and attention.is_table(callee.args[0].value):
+            self.found |= zip(["eager"], args[1:], strict=False)
             return Term(callee.value, [callee.args[0], *args[:1]])
         if callee.op == "get_interface":
             return self._attend(callee, args, keywords)
@@ -88,7 +121,7 @@ class _Joints(Reader):
         args = [*args, *filter(None, [rest.pop("hidden_states", None)])]
         needed = {"cache", "attention_mask", *["position_embeddings"] * (name == "self_attn")}
         is_handed_on = all(self.given.get(role) is value for role, value in rest.items())
-        is_known = needed <= rest.keys() <= {*needed, *IDLE_KEYWORDS, "**"}
+        is_known = needed <= rest.keys() <= {*needed, *IDLE_KEYWORDS, SHARED, "**"}
         return Term(name, [self.owner, *args]) if is_handed_on and is_known else Term(EFFECT)
 
     def _attend(self, lookup: Term, args: list[Term], keywords: dict[str, Term]) -> Term:
@@ -97,6 +130,8 @@ class _Joints(Reader):
         heeded = {*function.__code__.co_varnames, *function.__code__.co_consts}
         rest = dict(keywords)
         settings = [rest.pop(name, terms.known(None)) for name in ("scaling", "dropout")]
+        self.found["softcap"] = rest.pop("softcap", terms.known(None))
+        self.found["sdpa_ignores_cap"] = terms.known("softcap" not in heeded)
         if rest.keys() & heeded or rest.get("**") not in (None, self.given.get("**")):
             return Term(EFFECT)
         self.facts += [*guards.entry(table, "sdpa"), *guards.method(type(table), "get_interface")]
@@ -109,13 +144,15 @@ class _Joints(Reader):
             result = self.result(source.body(self.function))
         except Unreadable:
             result = None
+        if result and _STORED in self.variables:
+            result = Term("after", [self.given["x"], result, self.variables[_STORED]])
         is_pure = result and all(term.op != EFFECT for term in self.seen)
         has_each_once = len({term.op for term in self.calls}) == len(self.calls)
         for index, form in enumerate(forms if result and is_pure and has_each_once else ()):
             proof = is_maths(result, form, self.given)  # type: ignore[arg-type]
             if proof and set(self.calls) <= set(proof.covered):
                 facts = [*self.facts, *(fact for term in self.seen for fact in term.needs)]
-                return Joined(index, proof.operands, facts)
+                return Joined(index, proof.operands | self.found, facts)
         name = declared_class(type(self.owner.value)).__name__
         raise UnknownCode(f"{name} does not join its parts as the blocks do")
 
@@ -132,62 +169,156 @@ class Joined(NamedTuple):
 # for the term of that name.
 
 
-def _layer(mixer: str) -> Callable[..., Any]:
-    def form(self: Any, x: Any) -> Any:
-        mixed = getattr(self, mixer)(self.input_layernorm(x))
-        total = x + (mixed[0] if mixer == "self_attn" else mixed)
-        fed = self.mlp(self.post_attention_layernorm(total))
-        first = getattr(fed, "python.isinstance")(tuple).choose(fed[0], fed)
-        return total + either(fed, first)
+class LayerForm(NamedTuple):
+    """How a layer joins its two halves."""
 
-    return form
+    mixer: str
+    has_post_norms: bool = False
+    has_scalar: bool = False
+    has_input: bool = False
+    has_pair_from_mlp: bool = False
+
+    @property
+    def mlp_norm(self) -> str:
+        return "pre_feedforward_layernorm" if self.has_post_norms else "post_attention_layernorm"
+
+    def maths(self) -> Callable[..., Any]:
+        form = self
+
+        def layer(self: Any, x: Any, per_layer_input: Any) -> Any:
+            mixed = getattr(self, form.mixer)(self.input_layernorm(x))
+            mixed = mixed[0] if form.mixer == "self_attn" else mixed
+            x = x + (self.post_attention_layernorm(mixed) if form.has_post_norms else mixed)
+            fed = self.mlp(getattr(self, form.mlp_norm)(x))
+            if form.has_post_norms:
+                x = x + self.post_feedforward_layernorm(fed)
+            else:
+                first = getattr(fed, "python.isinstance")(tuple).choose(fed[0], fed)
+                x = x + (fed[0] if form.has_pair_from_mlp else either(fed, first))
+            if form.has_input:
+                gated = self.act_fn(self.per_layer_input_gate(x)) * per_layer_input
+                x = x + self.post_per_layer_input_norm(self.per_layer_projection(gated))
+            return x.imul(self.layer_scalar) if form.has_scalar else x
+
+        return layer
 
 
-def _attention(has_head_norms: bool, is_gated: bool) -> Callable[..., Any]:
-    def form(
+def _attended(self: Any, table: Any, tokens: Any, *operands: Any) -> tuple[Any, Any]:
+    """The attention function's result as rows, and its weights."""
+    dropout = either(self.training.choose(self.attention_dropout, 0.0), 0.0)
+    function = table.get_interface(self.config._attn_implementation)
+    attended = function.attend(self, *operands, self.scaling, dropout)
+    out = attended[0].view(tokens, -1)
+    return either(out.contiguous(), out), attended[1]
+
+
+class AttentionForm(NamedTuple):
+    """What an attention module has. All from `has_value_norm` on is Gemma 4's."""
+
+    has_head_norms: bool = False
+    is_gated: bool = False
+    has_value_norm: bool = False
+    has_keys_as_values: bool = False
+    # Whether it puts its keys and values in the shared dict, or takes them from there.
+    lends: bool = False
+    borrows: bool = False
+
+    def maths(self) -> Callable[..., Any]:
+        return (_sharing_attention if self.has_value_norm or self.borrows else _attention)(self)
+
+
+def _attention(form: AttentionForm) -> Callable[..., Any]:
+    def maths(
         self: Any, x: Any, position_embeddings: Any, attention_mask: Any, cache: Any,
         rotary: Any, table: Any,
     ) -> Any:  # fmt: skip
         tokens, query = x.shape[:-1].starred(), self.q_proj(x)
-        if is_gated:
+        if form.is_gated:
             both = query.view(tokens, -1, self.head_dim * 2).chunk(2, -1)
             query, gate = both[0], both[1].view(tokens, -1).sigmoid()
         heads = [y.view(tokens, -1, self.head_dim) for y in (query, self.k_proj(x), self.v_proj(x))]
-        if has_head_norms:
-            heads[:2] = self.q_norm(heads[0]), self.k_norm(heads[1])
         query, key, value = (y.transpose(1, 2) for y in heads)
+        if form.has_head_norms:
+            query = either(self.q_norm(heads[0]).transpose(1, 2), self.q_norm(query))
+            key = either(self.k_norm(heads[1]).transpose(1, 2), self.k_norm(key))
         turned = rotary.rotate(query, key, position_embeddings[0], position_embeddings[1])
         cached = cache.update(turned[1], value, self.layer_idx)
-        dropout = either(self.training.choose(self.attention_dropout, 0.0), 0.0)
-        function = table.get_interface(self.config._attn_implementation)
         operands = turned[0], cached[0], cached[1], attention_mask
-        attended = function.attend(self, *operands, self.scaling, dropout)
-        out = attended[0].view(tokens, -1)
-        out = either(out.contiguous(), out)
-        return self.o_proj(out * gate if is_gated else out), attended[1]
+        out, weights = _attended(self, table, tokens, *operands)
+        return self.o_proj(out * gate if form.is_gated else out), weights
 
-    return form
+    return maths
 
 
-def _mlp(self: Any, x: Any) -> Any:
-    return self.down_proj(spellings.silu(self.gate_proj(x)) * self.up_proj(x))
+def _sharing_attention(form: AttentionForm) -> Callable[..., Any]:
+    def maths(
+        self: Any, x: Any, position_embeddings: Any, attention_mask: Any, cache: Any,
+        shared_kv_states: Any, kind: Any, table: Any,
+    ) -> Any:  # fmt: skip
+        tokens = x.shape[:-1].starred()
+
+        def heads(product: Any) -> Any:
+            return product(x).view(tokens, -1, self.head_dim)
+
+        def turned(y: Any) -> Any:
+            cos, sin = (position_embeddings[index].unsqueeze(2) for index in range(2))
+            return spellings.turned(y, cos, sin).transpose(1, 2)
+
+        cached = shared_kv_states[kind]
+        if not form.borrows:
+            value = self.v_norm(heads(self.k_proj if form.has_keys_as_values else self.v_proj))
+            key = turned(self.k_norm(heads(self.k_proj)))
+            cached = cache.update(key, value.transpose(1, 2), self.layer_idx)
+        operands = turned(self.q_norm(heads(self.q_proj))), cached[0], cached[1], attention_mask
+        out, weights = _attended(self, table, tokens, *operands)
+        result = self.o_proj(out), weights
+        if not form.lends:
+            return result
+        return x.after(result, shared_kv_states.store(kind, (cached[0], cached[1])))
+
+    return maths
 
 
-_LAYERS = [_layer(mixer) for mixer in MIXERS]
-# Whether each form has head norms, and a gate.
-ATTENTION_FORMS = (False, False), (True, False), (True, True)
-_ATTENTIONS = [_attention(*form) for form in ATTENTION_FORMS]
+def _mlp(activation: Callable[[Any], Any]) -> Callable[..., Any]:
+    return lambda self, x: self.down_proj(activation(self.gate_proj(x)) * self.up_proj(x))
+
+
+LAYER_FORMS = [
+    *map(LayerForm, MIXERS),
+    LayerForm("self_attn", has_pair_from_mlp=True),
+    *(LayerForm("self_attn", *[True] * count) for count in (1, 2, 3)),
+]
+ATTENTION_FORMS = [
+    *(AttentionForm(*[True] * count) for count in (0, 1, 2)),
+    *(
+        AttentionForm(True, False, True, *rest)
+        for rest in itertools.product((False, True), repeat=2)
+    ),
+    AttentionForm(has_head_norms=True, borrows=True),
+]
+# By their names in the op.
+ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "silu": spellings.silu,
+    "gelu": lambda x: F.gelu(x),
+    "gelu_tanh": spellings.tanh_gelu,
+}
+_LAYERS = [form.maths() for form in LAYER_FORMS]
+_ATTENTIONS = [form.maths() for form in ATTENTION_FORMS]
+_MLPS = [*map(_mlp, ACTIVATIONS.values())]
 
 
 def of_layer(layer: Term) -> Joined:
-    """The form is the place of the layer's mixer in `MIXERS`."""
+    """The form is a place in `LAYER_FORMS`."""
     return _Joints(layer, layer.value._modules).prove(*_LAYERS)
 
 
 def of_attention(module: Term) -> Joined:
-    """The form is a place in `ATTENTION_FORMS`, and the operand `rotary` turns the heads."""
+    """The form is a place in `ATTENTION_FORMS`. Among the operands, `rotary` turns the heads unless
+    the form spells that out, `kind` is a key of the shared dict, and `eager` the model's own
+    attention function."""
     return _Joints(module, module.value._modules).prove(*_ATTENTIONS)
 
 
 def of_mlp(module: Term, products: Collection[str]) -> Joined:
-    return _Joints(module, products).prove(_mlp)
+    """The form is a place in `ACTIVATIONS`."""
+    return _Joints(module, products).prove(*_MLPS)

@@ -8,11 +8,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pypto_ops.ops._layers import DELTA, DELTA_REST, EXPERTS, HEAD_NORMS, MLP, QKV, Layer, flattened
+from pypto_ops.ops._layers import (
+    DELTA,
+    DELTA_REST,
+    EXPERTS,
+    HEAD_NORMS,
+    LAYER_INPUT,
+    MLP,
+    POST_NORMS,
+    QKV,
+    Layer,
+    flattened,
+)
 from pypto_ops.ops.attention import LARGEST_HEAD
 from pypto_ops.patching.quantized.layers import quantised
-from pypto_ops.patching.transformers import experts, stream_proofs
-from pypto_ops.patching.transformers.layer_proofs import MLP_PRODUCTS, Half
+from pypto_ops.patching.transformers import eager, experts, stream_proofs
+from pypto_ops.patching.transformers.layer_proofs import (
+    INPUT_PRODUCTS,
+    MLP_PRODUCTS,
+    POST_NORM_MODULES,
+    Half,
+    Turning,
+    implementation,
+)
 
 
 class Declined(Exception):
@@ -31,9 +49,13 @@ class Form(NamedTuple):
     settings: tuple[tuple[str, Any], ...]
     is_whole: bool  # Otherwise the op stops before the MLP.
     head_size: int  # Attention's, or else 0.
-    turns_part: bool
+    turning: Turning
+    implementation: str  # Of its attention.
     # The places of scales that stand for all the rows of the weight before them.
     shared_scales: tuple[int, ...]
+    # Whether it takes tensors that no snapshot vouches for: some of `has_scalar`, `has_input`,
+    # `lends` and `borrows` hold.
+    takes_more: bool
 
 
 class Operands(NamedTuple):
@@ -100,7 +122,8 @@ class Collector:
 
     def norm(self, half: Half, parent: Any, name: str, argument: str, size: int) -> None:
         module = parent._modules[name]
-        self.weights[argument] = self.parameter(module, "weight", size)
+        if argument:
+            self.weights[argument] = self.parameter(module, "weight", size)
         self.set("eps", _setting(module, half.eps[name], float))
         self.set("style", half.style)
 
@@ -123,10 +146,13 @@ class Collector:
         mixer = layer._modules[half.name]
         self.norm(half, layer, "input_layernorm", "norm_weight", self.width)
         if half.name == "self_attn":
-            for name in HEAD_NORMS if half.has_head_norms else ():
-                self.norm(
-                    half, mixer, name.removesuffix("_weight"), name, _setting(mixer, "head_dim")
-                )
+            for name, argument in zip(
+                ("q_norm", "k_norm", "v_norm"), (*HEAD_NORMS, ""), strict=True
+            ):
+                if name in half.eps:
+                    self.norm(half, mixer, name, argument, _setting(mixer, "head_dim"))
+            if half.layer.has_post_norms:
+                self.norm(half, layer, POST_NORM_MODULES[0], POST_NORMS[0], self.width)
             return
         conv = mixer._modules["conv1d"]
         if (
@@ -138,23 +164,50 @@ class Collector:
         self.weights |= zip(DELTA_REST, (self.parameter(conv, "weight"), *gates), strict=False)
         self.norm(half, mixer, "norm", DELTA_REST[3], _setting(mixer, "head_v_dim"))
 
+    def scoring(self, mixer: Any, half: Half) -> None:
+        """Takes the soft cap and the sinks that the layer's attention function heeds."""
+        cap = _setting(mixer, half.cap, int | float | None) if half.cap else None
+        chosen = implementation(mixer)
+        if chosen == "sdpa" and cap is not None and not half.sdpa_ignores_cap:
+            raise Declined
+        forms = {"eager": half.eager_form, eager.PAGED_ENTRY: eager.Form(has_sinks=True)}
+        form = forms.get(chosen) or eager.Form()
+        self.set("softcap", cap if form.has_cap else None)
+        if form.has_sinks and getattr(mixer, "sinks", None) is not None:
+            self.weights["sinks"] = self.parameter(mixer, "sinks", any_float=True)
+
     def first_half(self, layer: Any, half: Half) -> None:
         mixer, attends = layer._modules[half.name], half.name == "self_attn"
         self.norms_and_taps(layer, half)
-        self.products(mixer, half.products, (*(QKV if attends else DELTA), "out_"))
+        inputs = (QKV if attends else DELTA)[: len(half.products) - 1]
+        self.products(mixer, half.products, (*inputs, "out_"))
         if attends:
             if mixer.training and _setting(mixer, "attention_dropout", int | float):
                 raise Declined
             if _setting(mixer, "head_dim") > LARGEST_HEAD:
                 raise Declined
             self.set("scale", _setting(mixer, "scaling", int | float))
-            self.set("gated", half.is_gated)
+            self.set("gated", half.attention.is_gated)
+            self.scoring(mixer, half)
+            if not half.attention.borrows:
+                self.set("value_norm", half.attention.has_value_norm)
+
+    def after_mlp(self, layer: Any, half: Half) -> None:
+        if half.layer.has_post_norms:
+            self.norm(half, layer, POST_NORM_MODULES[1], POST_NORMS[1], self.width)
+        if half.layer.has_input:
+            self.products(layer, INPUT_PRODUCTS, LAYER_INPUT)
+            self.norm(half, layer, POST_NORM_MODULES[2], POST_NORMS[2], self.width)
+        if half.layer.has_scalar and "layer_scalar" in (*layer.__dict__, *layer._parameters):
+            raise Declined  # Each call takes it from among the buffers.
 
     def second_half(self, layer: Any, half: Half) -> None:
         mlp = layer._modules["mlp"]
-        self.norm(half, layer, "post_attention_layernorm", "mlp_norm_weight", self.width)
+        self.norm(half, layer, half.layer.mlp_norm, "mlp_norm_weight", self.width)
+        self.set("activation", half.activation)
         if not half.router:
-            return self.products(mlp, MLP_PRODUCTS, MLP)
+            self.products(mlp, MLP_PRODUCTS, MLP)
+            return self.after_mlp(layer, half)
         router, matrices = mlp._modules["gate"], mlp._modules["experts"]
         self.weights["router_weight"] = self.parameter(router, "weight")
         for name, argument in zip(("gate_up_proj", "down_proj"), EXPERTS, strict=True):
@@ -190,9 +243,13 @@ def collect(
     except Declined as error:
         second, is_lasting = None, not isinstance(error, Unsuited)
         take.weights, take.settings = half
+    if first.layer.has_scalar and not second:  # What follows its MLP cannot be left to the caller.
+        return Operands(None, 0, is_lasting), []
     weights, names, _ = flattened([Layer(take.weights, ())])
     scales = (place for place, name in enumerate(names.split()) if name.endswith("_scale"))
     shared = tuple(place for place in scales if weights[place].numel() == 1)
-    size = mixer.head_dim if first.name == "self_attn" else 0
-    form = Form(names, tuple(take.settings.items()), bool(second), size, first.turns_part, shared)
+    size, chosen = (mixer.head_dim, implementation(mixer)) if first.name == "self_attn" else (0, "")
+    takes_more = first.layer.has_scalar or bool(first.shared_as)
+    settings = tuple(take.settings.items())
+    form = Form(names, settings, bool(second), size, first.turning, chosen, shared, takes_more)
     return Operands(form, index, is_lasting), weights

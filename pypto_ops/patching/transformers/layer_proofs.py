@@ -7,8 +7,10 @@ forwards of the delta rule and of a mixture of experts are known by their digest
 import ast
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from pypto_ops.formulas import spellings
@@ -20,12 +22,19 @@ from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import Reader, label_of, patched
 from pypto_ops.patching.reader.proofs import call_computes, child, computes, own_attribute
 from pypto_ops.patching.reader.source import Unreadable
-from pypto_ops.patching.transformers import delta_rule, experts, joints, routers, upstream
+from pypto_ops.patching.transformers import delta_rule, eager, experts, joints, routers, upstream
 from pypto_ops.patching.transformers.captures import is_capturing, why_captured
 
 ATTENTION_PRODUCTS = "q_proj", "k_proj", "v_proj", "o_proj"
 DELTA_PRODUCTS = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"
 MLP_PRODUCTS = "gate_proj", "up_proj", "down_proj"
+INPUT_PRODUCTS = "per_layer_input_gate", "per_layer_projection"
+# The modules that have the weights of `POST_NORMS`.
+POST_NORM_MODULES = (
+    "post_attention_layernorm",
+    "post_feedforward_layernorm",
+    "post_per_layer_input_norm",
+)
 # What a delta rule's step calls, in one release or another: helpers that are known by their
 # digests, and functions that are known by their names.
 _DELTA_HELPERS = "apply_mask_to_padding_states", "causal_conv1d_forward"
@@ -44,6 +53,14 @@ _CHECKPOINTS = "self.gradient_checkpointing and self.training"
 _PREFILL = "causal_conv1d_fn", "torch_chunk_gated_delta_rule", "chunk_gated_delta_rule"
 
 
+class Turning(Enum):
+    """How many channels of a head `cos` and `sin` have."""
+
+    WHOLE = auto()
+    PART = auto()  # Those that are turned.
+    HALF = auto()  # One for each pair.
+
+
 @dataclass
 class Half:
     """What was found about half of a layer: a norm, and the child `name` that follows it."""
@@ -51,13 +68,18 @@ class Half:
     name: str
     # The child's linear layers. Each call looks at them, since they may be quantised at any time.
     products: tuple[str, ...]
+    layer: joints.LayerForm
     facts: list[Fact] = field(default_factory=list)
     style: str = ""
     # For each norm, the attribute that holds its eps.
     eps: dict[str, str] = field(default_factory=dict)
-    has_head_norms: bool = False
-    is_gated: bool = False
-    turns_part: bool = False
+    attention: joints.AttentionForm = field(default_factory=joints.AttentionForm)
+    turning: Turning = Turning.WHOLE
+    shared_as: str = ""  # Its key in the dict of keys and values, if it lends or borrows those.
+    cap: str = ""  # The attribute that it gives the attention function as `softcap`.
+    sdpa_ignores_cap: bool = True
+    eager_form: eager.Form | None = None
+    activation: str = "silu"
     router: str = ""  # The name of its router's code, if it is a mixture of experts.
     check: Check = field(init=False)
 
@@ -66,7 +88,7 @@ class Half:
         styles = [self.style] if self.style else list(spellings.NORMS)
         for style in styles:
             if proof := computes(owner, name, maths or spellings.NORMS[style], "x", *inputs):
-                if own_attribute(proof, "w") != "weight":
+                if "w" in proof.operands and own_attribute(proof, "w") != "weight":
                     break
                 self.style, self.eps[name] = style, own_attribute(proof, "eps")
                 cls = declared_class(type(owner.value._modules[name]))
@@ -99,32 +121,77 @@ def _rotation(turn: Any) -> Callable[..., Any]:
     return maths
 
 
-_ROTATIONS = _rotation(spellings.turned), _rotation(spellings.part_turned)
+def _turned_by_pair(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), -1)
 
 
-def _why_not_sdpa(layer: Any) -> str | None:
+_TURNS = spellings.turned, spellings.part_turned, _turned_by_pair
+_ROTATIONS = dict(zip(Turning, map(_rotation, _TURNS), strict=True))
+
+
+def implementation(attention: Any) -> Any:
     # Reading any attribute of a config, even `__dict__`, goes through two layers of Python.
-    settings = object.__getattribute__(layer._modules["self_attn"].config, "__dict__")
-    chosen = settings.get("_attn_implementation_internal")
-    return None if chosen == "sdpa" else "its attention is not transformers' own 'sdpa'"
+    settings = object.__getattribute__(attention.config, "__dict__")
+    return settings.get("_attn_implementation_internal")
 
 
-def _attention(layer: Term) -> Half:
-    half = Half("self_attn", ATTENTION_PRODUCTS)
-    module = half.add_child(layer, is_capturing)
-    form, operands, facts = joints.of_attention(module)
-    half.has_head_norms, half.is_gated = joints.ATTENTION_FORMS[form]
-    half.facts += [*facts, guards.asks(_why_not_sdpa)]
-    half.facts += _own(module, "layer_idx", "head_dim", "scaling", "attention_dropout", "config")
-    for name in ("q_norm", "k_norm") if half.has_head_norms else ():
-        half.add_norm(module, name)
-    for turns_part, maths in enumerate(_ROTATIONS):
-        if proof := call_computes(operands["rotary"], maths, "q", "k", "cos", "sin"):
-            half.turns_part = bool(turns_part)
+def _why_other_attention(layer: Any, table: Any, own: Check | None) -> str | None:
+    """`own` is the check of the model's eager function, if that is one that we stand in for."""
+    chosen = implementation(attention := layer._modules["self_attn"])
+    if chosen == "sdpa":
+        return None
+    if own is None or chosen not in ("eager", eager.PAGED_ENTRY) or table.get("eager"):
+        return "its attention is not transformers' own 'sdpa'"
+    check = own if chosen == "eager" else eager.paged_proof(table)
+    return check.why(None) or eager.why_seen(attention)
+
+
+def _add_scoring(half: Half, module: Term, operands: dict[str, Term]) -> None:
+    """Note what the attention function is, and what it is given."""
+    if (cap := operands["softcap"]).op != "known" or cap.value is not None:
+        holder, _, half.cap = str(cap.path).rpartition(".")
+        if holder != module.path:
+            raise Unreadable("its soft cap is not its own")
+        half.facts += _own(module, half.cap)
+    half.sdpa_ignores_cap, check = operands["sdpa_ignores_cap"].value, None
+    if "eager" in operands and eager.is_for_sinks_or_a_cap(operands["eager"].value):
+        half.eager_form, check = eager.proof(operands["eager"].value)
+        half.facts += _own(module, "sinks")
+    half.facts.append(guards.asks(_why_other_attention, operands["table"].value, check))
+
+
+def _add_turning(half: Half, rotary: Term) -> None:
+    for half.turning, maths in _ROTATIONS.items():
+        if proof := call_computes(rotary, maths, "q", "k", "cos", "sin"):
             half.facts += proof.facts
-            half.add_norm(layer, "input_layernorm")
-            return half
+            return
     raise Unreadable("its rotary embedding is not one that the blocks compute")
+
+
+def _attention(layer: Term, layer_form: joints.LayerForm) -> Half:
+    index, operands, facts = joints.of_attention(child(layer, "self_attn"))
+    form = joints.ATTENTION_FORMS[index]
+    lacks = 2 if form.borrows else form.has_keys_as_values
+    products = *ATTENTION_PRODUCTS[: 3 - lacks], ATTENTION_PRODUCTS[3]
+    half = Half("self_attn", products, layer_form, facts, attention=form)
+    module = half.add_child(layer, is_capturing)
+    half.facts += _own(module, "layer_idx", "head_dim", "scaling", "attention_dropout", "config")
+    _add_scoring(half, module, operands)
+    if "rotary" in operands:
+        _add_turning(half, operands["rotary"])
+    if "kind" in operands:
+        if operands["kind"].op != "known" or not isinstance(operands["kind"].value, str):
+            raise Unreadable("it shares its keys and values under a name that may change")
+        half.shared_as = operands["kind"].value
+    for name in ("q_norm", "k_norm")[: 2 - form.borrows] if form.has_head_norms else ():
+        half.add_norm(module, name)
+    half.add_norm(layer, "input_layernorm")
+    if form.has_value_norm:
+        half.add_norm(module, "v_norm", spellings.unit)
+    if layer_form.has_post_norms:
+        half.add_norm(layer, POST_NORM_MODULES[0])
+    return half
 
 
 def _delta_facts(name: str, function: Any, owner: Term | None) -> list[Fact]:
@@ -141,8 +208,8 @@ def _delta_facts(name: str, function: Any, owner: Term | None) -> list[Fact]:
     return facts
 
 
-def _delta(layer: Term) -> Half:
-    half = Half("linear_attn", DELTA_PRODUCTS)
+def _delta(layer: Term, form: joints.LayerForm) -> Half:
+    half = Half("linear_attn", DELTA_PRODUCTS, form)
     module = half.add_child(layer)
     forward = declared_class(type(module.value)).forward
     half.facts += _delta_facts("Qwen3_5GatedDeltaNet.forward", forward, module)
@@ -155,8 +222,9 @@ def _delta(layer: Term) -> Half:
 
 def _first_half(module: nn.Module) -> Half:
     layer = patched(module)
-    form, _, facts = joints.of_layer(layer)
-    half = (_attention, _delta)[form](layer)
+    index, _, facts = joints.of_layer(layer)
+    form = joints.LAYER_FORMS[index]
+    half = (_attention if form.mixer == "self_attn" else _delta)(layer, form)
     half.check = Check([*facts, *half.facts])
     return half
 
@@ -175,13 +243,19 @@ def _add_part(half: Half, owner: Term, name: str) -> Term:
     return part
 
 
-def _mixture(layer: Term) -> Half:
+def _add_mlp(half: Half, mlp: Term) -> None:
+    index, _, facts = joints.of_mlp(mlp, MLP_PRODUCTS)
+    half.activation = [*joints.ACTIVATIONS][index]
+    half.facts += facts
+
+
+def _mixture(layer: Term, form: joints.LayerForm) -> Half:
     forward = declared_class(type(layer.value.mlp)).forward
     found = upstream.digest_of(forward)
     name = next((name for name in _MIXTURES if found in upstream.KNOWN[name].digests), None)
     if name is None:
         raise Unreadable("its mixture of experts is not one that the blocks compute")
-    half = Half("mlp", _MIXTURES[name])
+    half = Half("mlp", _MIXTURES[name], form)
     mlp = half.add_child(layer, is_capturing)
     router, matrices = (_add_part(half, mlp, part) for part in ("gate", "experts"))
     half.router = routers.code_name(router.value) or ""
@@ -198,20 +272,38 @@ def _mixture(layer: Term) -> Half:
     if half.products:
         shared = _add_part(half, mlp, "shared_expert")
         half.facts += (fact for each in MLP_PRODUCTS for fact in child(shared, each).needs)
-        half.facts += joints.of_mlp(shared, MLP_PRODUCTS).facts
+        _add_mlp(half, shared)
+    if half.activation != "silu" or form.has_post_norms:
+        raise Unreadable("its mixture of experts is not one that the blocks compute")
     return half
 
 
-def _second_half(module: nn.Module) -> Half | None:
+def _add_input(half: Half, layer: Term) -> None:
+    proof = computes(layer, "act_fn", joints.ACTIVATIONS[half.activation], "x")
+    if proof is None:
+        raise Unreadable("its act_fn is not that of its MLP")
+    half.facts += [*proof.facts, *(f for name in INPUT_PRODUCTS for f in child(layer, name).needs)]
+    half.add_norm(layer, POST_NORM_MODULES[2])
+
+
+def _second_half(module: nn.Module, form: joints.LayerForm) -> Half | None:
     """Return None for an MLP that the op does not compute."""
+    if form.has_pair_from_mlp:
+        return None
     layer = patched(module)
     try:
         if "experts" in module.mlp._modules:  # type: ignore[union-attr]
-            half = _mixture(layer)
+            half = _mixture(layer, form)
         else:
-            half = Half("mlp", MLP_PRODUCTS)
-            half.facts += joints.of_mlp(half.add_child(layer), MLP_PRODUCTS).facts
-        half.add_norm(layer, "post_attention_layernorm")
+            half = Half("mlp", MLP_PRODUCTS, form)
+            _add_mlp(half, half.add_child(layer))
+        half.add_norm(layer, form.mlp_norm)
+        if form.has_post_norms:
+            half.add_norm(layer, POST_NORM_MODULES[1])
+        if form.has_input:
+            _add_input(half, layer)
+        if form.has_scalar:
+            half.facts += _own(layer, "layer_scalar")
     except Unreadable:
         return None
     half.check = Check(half.facts)
@@ -255,7 +347,7 @@ class Proofs(NamedTuple):
 
 def of_layer(module: nn.Module) -> Proofs:
     """Raises Unreadable, with the reason, unless the op computes the layer up to its MLP."""
-    first, second = _first_half(module), _second_half(module)
-    if second is None:
+    first = _first_half(module)
+    if (second := _second_half(module, first.layer)) is None:
         return Proofs(first, None, Check([guards.never("its MLP is another")]))
     return Proofs(first, second, Check([*_only_forward(module), *first.check.facts, *second.facts]))

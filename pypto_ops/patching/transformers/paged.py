@@ -195,12 +195,18 @@ def pages_for(cache: Any, layer: int, *inputs: Tensor) -> Pages | None:
     return pages if all(alike) else None
 
 
-def beside(cache: Any, layer: int, first: Pages, x: Tensor) -> Any:
-    """Return a layer's keys and values if one batch describes both it and `first`, or else None."""
-    if first.allocator is not None and cache.layer_to_allocator[layer] is first.allocator:
-        return _blocks(first.allocator, layer)
-    pages = pages_for(cache, layer, x)
-    return pages[:2] if pages and pages.group == first.group else None
+def among(groups: dict[int, Pages], cache: Any, layer: int, x: Tensor) -> tuple[int, Any] | None:
+    """As `pages_for`, but return the layer's group, and its keys and values.
+
+    `groups` has the pages of a layer of each group so far. They spare later layers the checks.
+    """
+    for known in groups.values():
+        if known.allocator is not None and cache.layer_to_allocator[layer] is known.allocator:
+            return known.group, _blocks(known.allocator, layer)
+    if (pages := pages_for(cache, layer, x)) is None:
+        return None
+    groups.setdefault(pages.group, pages)
+    return pages.group, pages[:2]
 
 
 def _after_past(cache: Tensor, past: Tensor, new: Tensor) -> Tensor:
