@@ -153,9 +153,9 @@ def _bias(mask: Any, query: Tensor, key: Tensor) -> Tensor | None:
 
 
 def _attend(heads: list[Tensor], mask: Any, *settings: Any) -> Tensor | None:
-    query, key, _ = heads
+    query, key, value = heads
     if (causal := masks.causal_in(mask)) and causal.dtype != torch.bool and causal.fits(query, key):
-        return causal.attend(*heads, *settings)
+        return causal.attend(query, key, value, *settings)
     if mask is not None and (mask := _bias(unbuilt.plain(mask), query, key)) is None:
         return None
     scale, sinks, softcap = settings

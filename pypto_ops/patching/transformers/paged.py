@@ -73,7 +73,7 @@ def _blocks(allocator: Any, layer: int) -> Any:
         return tuple(each.unflatten(0, shape) for each in allocator._latent_token_views[layer])
     if type(allocator).__name__ != _RING:
         return allocator.get_cache_for_block_table(layer)
-    both = super(type(allocator), allocator).get_cache_for_block_table(layer)  # type: ignore[misc]
+    both = super(type(allocator), allocator).get_cache_for_block_table(layer)
     window, size = allocator.sliding_window, both[0].shape[1]
     if window <= size or window % size == 0:
         return both
@@ -93,7 +93,8 @@ def _pages(cache: Any, layer: int) -> Pages | None:
         elif cls.__name__ not in ("FullAttentionCacheAllocator", _LATENT):
             return None
         parts = allocator.index, allocator.cache_tensor, allocator, window
-        return Pages(*_blocks(allocator, layer), *parts) if _is_stock(allocator) else None
+        keys, values = _blocks(allocator, layer)
+        return Pages(keys, values, *parts) if _is_stock(allocator) else None
     # Up to transformers 5.17, each layer of a group has a tensor of tokens.
     if cache.sliding_windows[layer] != 1:
         return None
