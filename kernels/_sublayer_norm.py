@@ -27,7 +27,8 @@ class _PostNormed(Sublayer):
             normed = cast_to(self.norm.of(branch, tensors["post_norm"]), FP32)
             total = cast_to(load_rows(x, row, self.rows), FP32) + normed
             if "layer_scalar" in tensors:
-                total = total * cast_to(tensors["layer_scalar"], FP32)
+                scalar = cast_to(tensors["layer_scalar"], FP32)
+                total = total * pypto.expand_clone(scalar, [1, x.shape[1]])  # One axis at a time.
             pypto.assemble(cast_to(total, out.dtype), [row, 0], out)
 
     def write(self, tensors: Tensors, x: pypto.Tensor, out: pypto.Tensor) -> None:
