@@ -208,7 +208,8 @@ def _for_all_layers(stock: Any, route: Callable[..., Any]) -> Any:
     tree = copy.deepcopy(source.definition(source.layers(stock)[-1]))
     for node in list(ast.walk(tree)):
         match node:
-            case ast.Call(ast.Name(name), [], [ast.keyword(None)]):
+            case ast.Call(callee, [], [ast.keyword(None)]):
+                name = ast.unparse(callee)
                 node.func = source.expression(f"_pypto_route(_pypto_model, {name})", node)
     tree.args.kwonlyargs.append(ast.arg("_pypto_model"))
     tree.args.kw_defaults.append(None)
