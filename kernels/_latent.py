@@ -20,9 +20,11 @@ import torch
 from pypto_ops.kernels._attention import check_head_limits, check_scale, is_ragged, product, window
 from pypto_ops.kernels._common import (
     FP32,
+    MAX_MATMUL_ROW,
     aligned,
     as_rows,
     barrier,
+    cast_to,
     check_size,
     jit_options,
     largest_divisor,
@@ -33,8 +35,7 @@ from pypto_ops.kernels._common import (
 from pypto_ops.kernels._entries import Argument, Parameter, entry
 from pypto_ops.kernels._prefill import Heads
 from pypto_ops.kernels._products import CUBE_TASKS
-from pypto_ops.kernels._token_heads import TokenHeads, heads_at_once, merge_tiles
-from pypto_ops.kernels.paged_attention import fill
+from pypto_ops.kernels._token_heads import TokenHeads, heads_at_once, merge_tiles, tile_rows
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 
@@ -99,8 +100,9 @@ class Stages(NamedTuple):
     weight: pypto.Tensor
     absorbed: pypto.Tensor
     absorbed_by_head: pypto.Tensor
-    mixed_by_head: pypto.Tensor
+    # These two have the heads first: a token's row would be too long for a cube core to load.
     mixed: pypto.Tensor
+    mixed_by_token: pypto.Tensor
     out: pypto.Tensor
 
 
@@ -135,7 +137,7 @@ class Chunk:
     def project(self, head: pypto.SymInt, heads: int) -> None:
         spec = self.spec
         for each in (head + offset for offset in range(heads)):
-            mixed = self._columns(self.tensors.mixed, [0, each * spec.rank], spec.rank)
+            mixed = self._columns(self.tensors.mixed_by_token, [each * spec.chunk, 0], spec.rank)
             value_map = self._map(each, spec.plain, spec.value_size)
             result = product(mixed, value_map, mixed.dtype, transposed=True)
             pypto.assemble(result, [self.first, each * spec.value_size], self.tensors.out)
@@ -146,10 +148,10 @@ class LatentHeads(TokenHeads):
 
     def __init__(self, chunk: Chunk, token: pypto.SymInt, head: pypto.SymInt) -> None:
         self.spec, tensors = chunk.spec, chunk.tensors
-        corner = [(token - chunk.first) * self.spec.heads + head, 0]
-        ends = tensors.absorbed_by_head, tensors.mixed_by_head
-        places = (Heads(matrix, corner, self.spec.rank) for matrix in ends)
-        super().__init__(self.spec.rows, self.spec.keys, *places)
+        offset, rank = token - chunk.first, self.spec.rank
+        query = Heads(tensors.absorbed_by_head, [offset * self.spec.heads + head, 0], rank)
+        out = Heads(tensors.mixed, [head, offset * rank], rank)
+        super().__init__(self.spec.rows, self.spec.keys, query, out)
         corner = [token * self.spec.heads + head, self.spec.plain]
         self.rotary = Heads(tensors.query_by_head, corner, self.spec.rope)
 
@@ -174,9 +176,9 @@ class LatentHeads(TokenHeads):
         else:
             self.attend(reach)
         for _ in pypto.loop(1 - reach.min(1)):
-            for row in range(0, self.count, FEW_TOKENS):
-                rows = min(self.count - row, FEW_TOKENS)
-                fill(self.out.matrix, self.out.corner[0] + row, rows, 0.0)
+            shape = [self.count, self.spec.rank]
+            tile_rows(self.spec.rank)
+            self._write(cast_to(pypto.full(shape, 0.0, FP32), self.out.matrix.dtype))
 
 
 def head_sets(spec: Latent) -> Iterator[pypto.SymInt]:
@@ -186,7 +188,9 @@ def head_sets(spec: Latent) -> Iterator[pypto.SymInt]:
 
 def run_stages(spec: Latent, tensors: Stages, attend: Callable[[Chunk], None]) -> None:
     """PyPTO does not know that two tensors are one, so each stage is told to wait."""
-    heads = largest_divisor(spec.heads, MAPPED_HEADS)
+    heads = largest_divisor(
+        spec.heads, min(MAPPED_HEADS, MAX_MATMUL_ROW // (spec.plain + spec.rope))
+    )
     merged = {-1: -(-heads // CUBE_TASKS)}
     mapping = {"cube_nbuffer_setting": merged, "vec_nbuffer_setting": {-1: 1}}
     pypto.experimental.set_operation_options(combine_axis=True)
@@ -229,10 +233,11 @@ def launch_stages(
 ) -> torch.Tensor:
     """``query`` and the result are [tokens, heads, size]."""
     query = query.contiguous()
-    absorbed, mixed = (query.new_empty(spec.chunk, spec.heads, spec.rank) for _ in range(2))
+    absorbed = query.new_empty(spec.chunk, spec.heads, spec.rank)
+    mixed = query.new_empty(spec.heads, spec.chunk, spec.rank)
     out = query.new_empty(*query.shape[:2], spec.value_size)
     given = query.flatten(1), as_rows(query), as_rows(weight)
-    given += absorbed.flatten(1), as_rows(absorbed), as_rows(mixed), mixed.flatten(1)
+    given += absorbed.flatten(1), as_rows(absorbed), mixed.flatten(1), as_rows(mixed)
     stages = (Argument(each, 1) for each in (*given, out.flatten(1)))
     arguments = dict(zip(Stages._fields, stages, strict=True)) | own
     parameters = tuple((name, each.parameter) for name, each in arguments.items())

@@ -6,7 +6,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels._attention import exceeds
-from pypto_ops.kernels._common import as_rows, check_size, excess, largest_divisor
+from pypto_ops.kernels._common import as_rows, check_size, excess, largest_divisor, part_of
 from pypto_ops.kernels._decoding import HeadSpec
 from pypto_ops.kernels._entries import Argument
 from pypto_ops.kernels._latent import (
@@ -19,10 +19,11 @@ from pypto_ops.kernels._latent import (
     run_stages,
 )
 from pypto_ops.kernels.paged_attention import MOST_PIECES, PIECE_KEYS, Cache, Layout, tokens_of
+from pypto_ops.kernels.write_paged_cache import joint_rows
 from pypto_ops.npu.records import Unsupported
 
 # A piece of a block passes through a vector core whole.
-PIECE_BYTES = 128 << 10
+PIECE_BYTES = 144 << 10
 
 
 class _Layout(Layout):
@@ -50,9 +51,12 @@ class _Paged(LatentHeads):
         return self.cache.joined(rows, self.sequence, 0, start, keys, self.block.keys)
 
     def read(self, start: pypto.SymInt, keys: pypto.SymInt, in_place: bool) -> list[pypto.Tensor]:
-        return [self._joined(self.cache.key, start, keys)] * 2
+        self.rows_read = self._joined(self.cache.key, start, keys)
+        return [part_of(self.rows_read, 1, 0, self.spec.rank)] * 2
 
     def rotary_keys(self, start: pypto.SymInt, keys: pypto.SymInt, is_last: bool) -> pypto.Tensor:
+        if self.cache.key.shape[1] > self.spec.rank:  # They lie after the latents.
+            return part_of(self.rows_read, 1, self.spec.rank, self.spec.rope)
         return self._joined(self.cache.value, start, keys)
 
 
@@ -110,11 +114,15 @@ def paged_latent_attention(
         raise Unsupported("PyPTO takes no empty tensors")
     check_size(latent_cache, rotary_cache, block_table)
     spec = Latent.of(query, rotary_cache.shape[3], weight, scale)
-    heads = HeadSpec(spec.dtype, spec.heads, spec.rank, spec.rope, spec.scale, fill_a_tile=True)
-    layout, latents = _Layout(heads, 1, latent_cache.shape[1]), as_rows(latent_cache)
+    joint = joint_rows(latent_cache, rotary_cache)
+    latents = as_rows(latent_cache) if joint is None else joint
+    rotary = as_rows(rotary_cache) if spec.rope and joint is None else latents
+    sizes = latents.shape[1], rotary.shape[1]
+    heads = HeadSpec(spec.dtype, spec.heads, *sizes, spec.scale, fill_a_tile=True)
+    layout = _Layout(heads, 1, latent_cache.shape[1])
     own = {
         "latent_cache": Argument(latents, 1),
-        "rotary_cache": Argument(as_rows(rotary_cache) if spec.rope else latents, 1),
+        "rotary_cache": Argument(rotary, 1),
         "table": Argument(block_table.contiguous(), 2),
         "lengths": Argument(lengths.contiguous(), 1),
     }

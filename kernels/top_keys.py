@@ -189,7 +189,10 @@ def _kernel(spec: _Spec, parameters: tuple[tuple[str, Parameter], ...]) -> Kerne
             for row in pypto.loop(whole, queries, 1):
                 _Queries(spec, tensors, index, index * queries + row, 1).run()
 
-    step_bytes = spec.queries * (4 * aligned(spec.heads) * spec.keys + 32 * spec.width)
+    # The heads' scores, the rows that are sorted, and staged keys, fitted to what PyPTO asks for.
+    key = dict(parameters)["key"]
+    step_bytes = 8 * aligned(spec.queries * spec.heads) * spec.keys + 32 * spec.queries * spec.width
+    step_bytes += 2 * spec.keys * key.sizes[0] * key.dtype.itemsize
     options = jit_options(steps_within_workspace(step_bytes))
     return entry("top_keys_kernel", dict(parameters), body, options)
 

@@ -36,23 +36,44 @@ def _is_inside(
     return inside * (1 - high * high)
 
 
-def _copy(rows: pypto.Tensor, token: pypto.SymInt, cache: pypto.Tensor, slot: pypto.SymInt) -> None:
+def _copy(
+    rows: pypto.Tensor, token: pypto.SymInt, cache: pypto.Tensor, slot: pypto.SymInt, is_value: bool
+) -> None:
+    """A cache that is wider than the rows holds the keys and then the values."""
     width = rows.shape[1]
+    corner = [slot, is_value * (cache.shape[1] - width)]
     pypto.set_vec_tile_shapes(1, aligned(width))
-    pypto.assemble(pypto.view(rows, [1, width], [token, 0]), [slot, 0], cache)
+    pypto.assemble(pypto.view(rows, [1, width], [token, 0]), corner, cache)
 
 
 def write_tokens(rows: list[pypto.Tensor], slots: pypto.Tensor, caches: list[pypto.Tensor]) -> None:
     """``rows`` are the new keys and values, and ``slots`` is from `slot_words`."""
     for token in pypto.loop(rows[0].shape[0]):
         for _ in pypto.loop(_is_inside(slots, token, caches[0].shape[0])):
-            for new, cache in zip(rows, caches, strict=True):
-                _copy(new, token, cache, slots[token, 0])
+            for index, (new, cache) in enumerate(zip(rows, caches, strict=True)):
+                _copy(new, token, cache, slots[token, 0], is_value=index == 1)
 
 
 def slot_words(slots: torch.Tensor) -> torch.Tensor:
     """A row for each slot, low words first: an offset can be read only from int32."""
     return slots.contiguous().as_strided((len(slots), 1), (1, 1)).view(torch.int32)
+
+
+def joint_rows(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor | None:
+    """Two caches of one head as one matrix, if they are the two parts of its rows."""
+    blocks, block_size, heads, width = first.shape
+    pitch = width + second.shape[3]
+    steps = block_size * pitch, pitch, 1
+    is_joint = (
+        heads == 1
+        and first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+        and second.storage_offset() == first.storage_offset() + width
+        and all(cache[:, :, 0].stride() == steps for cache in (first, second))
+    )
+    if not is_joint:
+        return None
+    check_size(rows := first.as_strided((blocks * block_size, pitch), (pitch, 1)))
+    return rows
 
 
 def token_widths(*caches: torch.Tensor) -> list[int]:
@@ -63,16 +84,19 @@ def token_widths(*caches: torch.Tensor) -> list[int]:
 
 
 @functools.cache
-def _kernel(torch_dtype: torch.dtype, width: int, value_width: int, words: int) -> Kernel:
+def _kernel(
+    torch_dtype: torch.dtype, width: int, value_width: int, words: int, is_joint: bool
+) -> Kernel:
     dtype, dynamic = pto_dtype(torch_dtype), pypto.DYNAMIC
+    pitches = [width + value_width] * 2 if is_joint else [width, value_width]
 
     @pypto.frontend.jit(**jit_options(MOST_STEPS_IN_FLIGHT))
     def write_paged_cache_kernel(
         key: pypto.Tensor([dynamic, width], dtype),
         value: pypto.Tensor([dynamic, value_width], dtype),
         slots: pypto.Tensor([dynamic, words], pypto.DT_INT32),
-        key_cache: pypto.Tensor([dynamic, width], dtype),
-        value_cache: pypto.Tensor([dynamic, value_width], dtype),
+        key_cache: pypto.Tensor([dynamic, pitches[0]], dtype),
+        value_cache: pypto.Tensor([dynamic, pitches[1]], dtype),
     ):
         no_combine_axis()
         write_tokens([key, value], slots, [key_cache, value_cache])
@@ -94,9 +118,12 @@ def write_paged_cache(
         return
     rows = (as_rows(new.flatten(1)) for new in (key, value))
     words = slot_words(slots)
+    if (joint := joint_rows(key_cache, value_cache)) is not None:
+        launch(_kernel(key.dtype, *widths, words.shape[1], True), *rows, words, joint, joint)
+        return
     dense = key_cache.contiguous(), value_cache.contiguous()
     targets = (cache.view(-1, width) for cache, width in zip(dense, widths, strict=True))
-    launch(_kernel(key.dtype, *widths, words.shape[1]), *rows, words, *targets)
+    launch(_kernel(key.dtype, *widths, words.shape[1], False), *rows, words, *targets)
     for cache, written in zip((key_cache, value_cache), dense, strict=True):
         if written is not cache:
             cache.copy_(written)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import pypto_ops
+from pypto_ops.npu.launch import capture
 
 ops = torch.ops.pypto
 
@@ -84,3 +85,20 @@ def test_a_bad_page_spoils_only_its_sequence(entry, length, npu):
     out = on_device(npu, ops.paged_latent_attention, *args).cpu()
     assert out[0].isfinite().all()
     assert out[1].isnan().all()
+
+
+def test_the_parts_of_one_paged_cache_are_used_in_place(npu):
+    def step(pages, query, weight, new, slots, *tables):
+        caches = pages.split([32, 16], 3)
+        ops.write_paged_cache(*caches, *(each.clone() for each in new.split([32, 16], 2)), slots)
+        return ops.paged_latent_attention(query, *caches, weight, *tables)
+
+    operands = torch.randn(4, 16, 1, 48), torch.randn(2, 4, 32), torch.randn(128, 32) / 6
+    tables = torch.tensor([[3, 1], [0, 2]]).int(), torch.tensor([21, 32]).int()
+    args = *operands, torch.randn(2, 1, 48), torch.tensor([20, 47]), *tables
+    moved = [each.to(npu) for each in args]
+    torch.testing.assert_close(on_device(npu, step, *moved).cpu(), step(*args))
+    assert torch.equal(moved[0].cpu(), args[0])
+    with capture() as launches:
+        step(*moved)
+    assert all(moved[0].data_ptr() in map(torch.Tensor.data_ptr, c.tensors) for c in launches)
