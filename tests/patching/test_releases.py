@@ -62,8 +62,8 @@ def test_a_packed_training_step(family, pair, tokens, calls, close):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_continuous_batching(family, pair, monkeypatch):
-    attended, describe = [], paged.describe
-    monkeypatch.setattr(paged, "describe", lambda *args: attended.append(1) or describe(*args))
+    attended, describe = [], paged._described
+    monkeypatch.setattr(paged, "_described", lambda *args: attended.append(1) or describe(*args))
     is_new = "page_size" in inspect.signature(transformers.ContinuousBatchingConfig).parameters
     sizes = {"page_size" if is_new else "block_size": 16, "num_blocks": 16, "max_batch_tokens": 24}
     texts = []
