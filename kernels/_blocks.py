@@ -199,6 +199,15 @@ class Norm:
             return Tokens(self.of(x, weight))
 
 
+@dataclass(frozen=True)
+class NoNorm(Norm):
+    """Stands for the input norm of a block that reads a mix of streams, which has slack."""
+
+    def tokens(self, x: pypto.Tensor, weight: pypto.Tensor) -> Tokens:
+        pypto.set_vec_tile_shapes(*token_tile(x))
+        return Tokens(x, Source.WITH_SLACK)
+
+
 def normed_sums(
     layers: Sequence[Layer], tokens: Tokens, step: Step, head: int = NARROW + 1
 ) -> list[Sums]:

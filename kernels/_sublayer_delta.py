@@ -28,6 +28,7 @@ class _Delta(Sublayer):
     norm: Norm
     heads: DeltaHeads
     products: tuple[Product, ...]  # For qkv, z, b, a and the output.
+    activation: str  # Of the head norm's gate.
 
     def stages(self) -> list[Stage]:
         qkv, z, b, a, out = self.products
@@ -51,7 +52,7 @@ class _Delta(Sublayer):
             delta_block.recurrence_combine_axis(heads)
             row = index // heads.values * tokens + token
             place = row * heads.values + index % heads.values, first + index
-            delta_block.advance_head(heads, self.norm.eps, inputs, outputs, *place)
+            delta_block.advance_head(heads, self.norm.eps, inputs, outputs, *place, self.activation)
 
     def write(self, tensors: Tensors, x: pypto.Tensor, out: pypto.Tensor) -> None:
         stages = self.stages()
@@ -91,4 +92,4 @@ def delta_rule(host: Host, layer: Layer) -> Bound[Sublayer]:
         "state": Argument(before.view(-1, heads.value_size), 1),
         "next_state": Argument(after.view(-1, heads.value_size), 1),
     }
-    return _Delta(host.norm, heads, products), arguments
+    return _Delta(host.input_norm, heads, products, host.settings.head_activation), arguments

@@ -15,7 +15,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _blocks
-from pypto_ops.kernels._blocks import Norm, Stage, load_fp32
+from pypto_ops.kernels._blocks import NoNorm, Norm, Stage, load_fp32
 from pypto_ops.kernels._common import (
     FP32,
     TaskChain,
@@ -132,7 +132,8 @@ class _Experts(Sublayer):
             results = [token.product(inner[slot], down, piece, slot) for slot in slots]
             total = weighted_sum(results, view_rows(token.shares, token.index, 1, 1))
             corner = [token.row, piece.first]
-            total = load_fp32(x, corner, total.shape, 1) + total
+            if not isinstance(self.norm, NoNorm):  # A mix of streams is no residual.
+                total = load_fp32(x, corner, total.shape, 1) + total
             pypto.assemble(cast_to(total, out.dtype), corner, out)
 
     def _add_experts(self, tensors: Tensors, x: pypto.Tensor, out: pypto.Tensor) -> None:
@@ -169,4 +170,4 @@ def experts(host: Host, layer: Layer) -> Bound[Sublayer]:
     if shared:
         arguments |= host.scratch("share", 1)
         arguments |= host.scratch("routed", host.hidden, dtype=torch.float32)
-    return _Experts(host.norm, routing, spec, products, shared), arguments
+    return _Experts(host.input_norm, routing, spec, products, shared), arguments

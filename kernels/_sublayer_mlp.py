@@ -59,7 +59,7 @@ def mlp(host: Host, layer: Layer) -> Bound[Mlp]:
     sizes = dict(zip(MLP, (host.hidden, host.hidden, inner), strict=True))
     products = host.products(layer, sizes, arguments)
     arguments |= host.scratch("inner", inner, products[2].slack)
-    return Mlp(host.norm, products, host.settings.activation), arguments
+    return Mlp(host.input_norm, products, host.settings.activation), arguments
 
 
 @dataclass(frozen=True)

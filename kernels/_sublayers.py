@@ -12,7 +12,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _blocks
-from pypto_ops.kernels._blocks import Norm, Stage
+from pypto_ops.kernels._blocks import NoNorm, Norm, Stage
 from pypto_ops.kernels._common import as_rows, barrier, empty_with_slack
 from pypto_ops.kernels._entries import Argument
 from pypto_ops.kernels._products import Layer, Product
@@ -46,10 +46,13 @@ class Sublayer(ABC):
 class Host:
     """One call of the op, while it lays out its tensors."""
 
-    def __init__(self, x: torch.Tensor, settings: _layers.Settings) -> None:
+    def __init__(self, x: torch.Tensor, settings: _layers.Settings, streams: int = 1) -> None:
         self.x, self.settings = x, settings
         self.norm, self.block_rows = Norm(settings.eps, settings.style), _blocks.block_rows(x)
-        self.batch, self.tokens, self.hidden = x.shape
+        self.batch, self.tokens, width = x.shape
+        self.streams, self.hidden = streams, width // streams
+        # What stands before a sublayer's first products.
+        self.input_norm = self.norm if streams == 1 else NoNorm(settings.eps, settings.style)
         self.rows = self.batch * self.tokens
         # For each tensor that cannot be written where it lies: it, and the copy that is written.
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []

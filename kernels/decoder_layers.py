@@ -21,8 +21,11 @@ from pypto_ops.kernels._sublayer_delta import delta_rule
 from pypto_ops.kernels._sublayer_experts import experts
 from pypto_ops.kernels._sublayer_mlp import gated_input, mlp
 from pypto_ops.kernels._sublayer_norm import with_post_norm
+from pypto_ops.kernels._sublayer_streams import on_streams
 from pypto_ops.kernels._sublayers import Bound, Host, Sublayer
+from pypto_ops.kernels.streams import as_streams
 from pypto_ops.npu.launch import Kernel, check_formats, launch
+from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._layers import POST_NORMS, Layer, Settings, layers_of
 
 # The fewest layers in a launch, unless the call has fewer. Compile time grows with them, so a
@@ -76,14 +79,20 @@ def _sublayers(host: Host, layer: Layer, at: Settings) -> Iterator[Bound[Sublaye
         parts.append((experts if layer.has_experts else mlp)(host, layer))
     if layer.has_input:
         parts.append(gated_input(host, layer))
-    for part, name in zip(parts, POST_NORMS, strict=False):
-        yield with_post_norm(host, layer, part, name, is_last=part is parts[-1])
+    for index, (part, name) in enumerate(zip(parts, POST_NORMS, strict=False)):
+        if layer.has_streams:
+            yield on_streams(host, layer, part, index)
+        else:
+            yield with_post_norm(host, layer, part, name, is_last=part is parts[-1])
 
 
 def _call(host: Host, layers: Sequence[_Own], x: torch.Tensor, out: torch.Tensor) -> list[Any]:
     """The arguments of `launch`."""
-    named = [("x", Argument(as_rows(x), 1)), ("out", Argument(as_rows(out), 1))]
-    named += host.scratch("between", host.hidden).items()
+    states = {"x": x, "out": out, "between": host.scratch("between", x.shape[2])["between"].tensor}
+    named = [
+        (name, Argument(as_rows(each) if host.streams == 1 else as_streams(each, host.streams), 1))
+        for name, each in states.items()
+    ]
     places: dict[int, int] = {}
     placed = []
     for layer in layers:
@@ -103,8 +112,11 @@ def decoder_layers(
     caches: Sequence[torch.Tensor],
     *rest: Any,
 ) -> torch.Tensor:
-    host, seen = Host(x, Settings.of(*rest)), dict[Hashable, int]()
-    layers = [*host.settings.for_layers(layers_of(weights, names, caches))]
+    settings, seen = Settings.of(*rest), dict[Hashable, int]()
+    layers = [*settings.for_layers(layers_of(weights, names, caches))]
+    if len(streams := {layer.streams for layer, _ in layers}) > 1:
+        raise Unsupported("the kernel takes layers that have the same number of streams")
+    host = Host(x, settings, *streams)
     marks = ((at.window, *map(id, (at.cos, at.mask, at.paging.slots))) for _, at in layers)
     # Once a cache is written no fallback is right, so all that can refuse comes first.
     check_formats(tensors_in([*weights, *caches, *rest]))

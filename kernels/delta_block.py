@@ -136,6 +136,7 @@ def advance_head(
     outputs: list[pypto.Tensor],
     index: pypto.SymInt,
     state_index: pypto.SymInt,
+    activation: str = "silu",
 ) -> None:
     """A loop step that takes one state through one token. ``index`` counts all tokens' heads.
 
@@ -164,7 +165,7 @@ def advance_head(
     pypto.assemble(state, [state_index * key_size, 0], final)
     pypto.set_vec_tile_shapes(1, value_size)
     normed = Normed(rounded(result, dtype), dtype, weight, eps, "cast_first")
-    gated = gated_norm(normed, rule.load_head(gate, 1, value_size, row, head))
+    gated = gated_norm(normed, rule.load_head(gate, 1, value_size, row, head), activation)
     pypto.assemble(cast_to(gated, dtype), [row, head * value_size], out)
 
 

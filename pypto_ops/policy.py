@@ -145,7 +145,7 @@ def uses_on_step(form: str, query: Tensor, key: Tensor) -> bool:
 def kind_of(layer: Layer) -> tuple[str, bool]:
     """Return the layer's key in `npu_wins.LAYERS`: its parts, and whether it is quantised."""
     parts = ("attention" if layer.attends else "delta rule") + ", experts" * layer.has_experts
-    return parts, "out_scale" in layer.weights
+    return parts + ", streams" * layer.has_streams, "out_scale" in layer.weights
 
 
 def size_of(layer: Layer, rows: int, keys: int) -> LayerSize:

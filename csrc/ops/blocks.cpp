@@ -89,15 +89,21 @@ cpu::Product Projection::product(Call& call, const Table& x, const Table& out,
   return product;
 }
 
+bool has_streams(const Call& call) {
+  return call.x.size(-1) != call.hidden;
+}
+
 InputNorm::InputNorm(Call& call, const Table& x, const Tensor& weight, const char* name)
-    : norm(call.norm(weight, name, call.hidden)),
-      out(call.table(call.hidden)),
+    : norm(has_streams(call) ? rms_norm::Norm(0, call.dtype, {}, name, call.eps, call.style)
+                             : call.norm(weight, name, call.hidden)),
+      out(has_streams(call) ? x : call.table(call.hidden)),
       x_(x),
       rows_(call.rows) {}
 
 void InputNorm::run(Member& member, Products next) const {
   const int64_t each = grain(4 * out.width);
   member.expect(next);
+  if (out.rows.data == x_.rows.data) return;
   member.share(at::divup(rows_, each), [&](int64_t task) {
     const int64_t first = task * each;
     norm.forward({std::min(each, rows_ - first), out.width}, x_.from(first), {}, out.from(first));

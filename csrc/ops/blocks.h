@@ -96,7 +96,7 @@ class Projection {
   int64_t features_;
 };
 
-// The norm with which a block begins.
+// The norm with which a block begins. If the call's x holds streams, their mix needs none.
 class InputNorm {
  public:
   InputNorm(Call& call, const Table& x, const Tensor& weight, const char* name);

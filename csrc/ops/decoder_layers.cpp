@@ -7,6 +7,7 @@
 #include "ops/output_block.h"
 #include "ops/paged_attention.h"
 #include "ops/qkv_block.h"
+#include "ops/stream_branch.h"
 
 namespace pypto_ops::decoder_layers {
 
@@ -48,6 +49,7 @@ struct Settings {
   std::optional<double> scale, softcap;
   bool gated, renormalize, value_norm;
   int64_t top_k;
+  std::string_view head_activation;
 };
 
 // A layer from its norm to the result of attention.
@@ -176,7 +178,10 @@ class Layer {
   Layer(Call& call, const Table& x, NamedWeights named, const Tensor* caches, int64_t window,
         const Settings& at) {
     call.work.reuse();
-    if (caches && named.has("qkv_weight")) {
+    const bool has_delta_rule = caches && named.has("qkv_weight");
+    has_streams_ = has_delta_rule && named.has("inject_weight");
+    call.hidden = has_streams_ ? stream_width(call.x, named) : x.width;
+    if (has_delta_rule) {
       TORCH_CHECK(window == 0, "windows must have 0 for a layer with the delta rule");
       add_delta_rule(call, x, named, caches, at);
     } else {
@@ -185,20 +190,25 @@ class Layer {
     const Table& mixed = delta_ ? delta_->out : attention_->out;
     Projection out(call, named.operands("out_"), "out_", mixed.width);
     out.check_features(call.hidden);
-    const branches::End& end = add_end(0, call, x, named);
-    output_.emplace(call, std::move(out), mixed, delta_ ? Table() : attention_->gate(),
-                    end.residual, end.out);
+    const auto [residual, result] = add_result(0, call, x, named);
+    output_.emplace(call, std::move(out), mixed, delta_ ? Table() : attention_->gate(), residual,
+                    result);
     add_second_half(call, x, named, at);
     named.check_all_are_taken();
   }
 
   void run(Member& member) {
+    if (streams_[0]) streams_[0]->begin(member);
     if (attention_) attention_->run(member, output_->product());
     if (delta_) delta_->run(member, output_->product());
     output_->run(member);
-    ends_[0]->run(member);
+    streams_[0] ? streams_[0]->end(member) : ends_[0]->run(member);
+    if (streams_[1]) streams_[1]->begin(member);
+    if (streams_[1] && experts_) streams_[1]->clear(member);
     if (experts_) experts_->run(member);
-    if (mlp_) mlp_->run_with_norm(member), ends_[1]->run(member);
+    if (mlp_) mlp_->run_with_norm(member);
+    if (streams_[1]) streams_[1]->end(member);
+    if (ends_[1]) ends_[1]->run(member);
     if (input_) input_->run(member), ends_[2]->run(member);
   }
 
@@ -210,12 +220,27 @@ class Layer {
     return ends_[which].emplace(call, x, named.optional(kPostNorms[which]), kPostNorms[which]);
   }
 
+  // Returns what a half's block reads.
+  const Table& add_input(int which, Call& call, const Table& x, NamedWeights& named,
+                         const Tensor& norm_weight) {
+    if (!has_streams_) return x;
+    return streams_[which].emplace(call, x, named, norm_weight, kBranchNames[which]).input;
+  }
+
+  // Returns the residual of a half's last product, and where that product goes.
+  std::pair<Table, Table> add_result(int which, Call& call, const Table& x, NamedWeights& named) {
+    if (has_streams_) return {Table(), streams_[which]->result};
+    const branches::End& end = add_end(which, call, x, named);
+    return {end.residual, end.out};
+  }
+
   // Only a layer whose MLP has a norm after it may have an input of its own, or a scalar.
   void add_mlp(Call& call, const Table& x, NamedWeights& named, const mlp_block::Weights& weights) {
-    const bool has_post_norm = named.has(kPostNorms[1]);
-    branches::End* end = &add_end(1, call, x, named);
-    mlp_.emplace(call, *mlp_input_, weights, end->residual, end->out);
+    const bool has_post_norm = !has_streams_ && named.has(kPostNorms[1]);
+    const auto [residual, result] = add_result(1, call, x, named);
+    mlp_.emplace(call, *mlp_input_, weights, residual, result);
     if (!has_post_norm) return;
+    branches::End* end = &*ends_[1];
     if (const OptionalTensor input = named.optional("layer_input")) {
       TORCH_CHECK(named.has(kPostNorms[2]), "names lacks ", kPostNorms[2]);
       end = &add_end(2, call, x, named);
@@ -236,7 +261,9 @@ class Layer {
         named.operands("b_"),        named.operands("a_"),    named.tensor("conv_weight"),
         named.tensor("a_log"),       named.tensor("dt_bias"), named.tensor("head_norm_weight")};
     if (weights.conv.dim() == 3) weights.conv = weights.conv.squeeze(1);
-    delta_.emplace(call, x, weights, caches[0], caches[1], caches[1].dim() == 5);
+    weights.activation = at.head_activation;
+    delta_.emplace(call, add_input(0, call, x, named, weights.norm), weights, caches[0], caches[1],
+                   caches[1].dim() == 5);
     delta_->out = call.table(delta_->features());
   }
 
@@ -247,15 +274,19 @@ class Layer {
     }
     const bool has_experts = named.has("router_weight");
     if (!mlp && !has_experts) return;
-    mlp_input_.emplace(call, x, named.tensor("mlp_norm_weight"), "mlp_norm_weight");
+    const Tensor norm = named.tensor("mlp_norm_weight");
+    mlp_input_.emplace(call, add_input(1, call, x, named, norm), norm, "mlp_norm_weight");
     if (!has_experts) return add_mlp(call, x, named, *mlp);
     const experts_block::Weights weights{
         named.operands("router_"), named.tensor("experts_gate_up_weight"),
         named.tensor("experts_down_weight"), mlp, mlp ? named.operands("shared_") : Operands{}};
-    experts_ = std::make_unique<experts_block::Block>(call, x, *mlp_input_, weights, at.top_k,
+    const Table& sum = has_streams_ ? streams_[1]->result : x;
+    experts_ = std::make_unique<experts_block::Block>(call, sum, *mlp_input_, weights, at.top_k,
                                                       at.renormalize);
   }
 
+  bool has_streams_;
+  std::array<std::optional<StreamBranch>, 2> streams_;
   std::optional<Attention> attention_;
   std::optional<delta_block::Block> delta_;
   std::optional<output_block::Block> output_;
@@ -307,6 +338,9 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::optional<std::vector<int64_t>> windows = args.integers();
   at.softcap = args.optional_real(), at.value_norm = args.flag();
   call.gating = Gating(args.text());
+  at.head_activation = args.text();
+  TORCH_CHECK(at.head_activation == "silu" || at.head_activation == "sigmoid",
+              "head_activation must be silu or sigmoid, got ", at.head_activation);
 
   std::vector<Tensor> weights;
   weights.reserve(given_weights.size());

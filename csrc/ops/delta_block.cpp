@@ -78,6 +78,7 @@ Block::Block(Call& call, const Table& x, const Weights& weights, const Tensor& c
     check_shape(*given, name, {heads});
   }
   head_norm_ = call.norm(weights.head_norm, "head_norm_weight", value_size, "cast_first");
+  head_norm_->set_activation(weights.activation);
 
   // These are widened while the states are written.
   const auto apart = [&](const Tensor& given) {

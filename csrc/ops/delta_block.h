@@ -10,6 +10,7 @@ struct Weights {
   Tensor norm;
   blocks::Operands qkv, z, b, a;
   Tensor conv, a_log, dt_bias, head_norm;
+  std::string_view activation = "silu";  // Of the head norm's gate.
 };
 
 class Block {

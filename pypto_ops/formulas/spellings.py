@@ -80,6 +80,10 @@ def sigmoid_gated_norm(x: Tensor, gate: Tensor, w: Tensor, eps: float) -> Tensor
     return narrow(w * unit(x, eps) * wide(gate).sigmoid(), x)
 
 
+def injected(streams: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+    return streams + (x.unsqueeze(-2) * weights.unsqueeze(-1)).flatten(-2)
+
+
 def halves(x: Tensor) -> Tensor:
     middle = x.shape[-1] // 2
     # The two cut an odd width in different places, but `rope` takes none.

@@ -363,7 +363,7 @@ FORMULAS = [
     ),
     Formula(
         "inject_streams",
-        lambda streams, x, weights: streams + (x.unsqueeze(-2) * weights.unsqueeze(-1)).flatten(-2),
+        s.injected,
         lambda streams, x, weights: ops.inject_streams.default(x, streams, weights),
         _injects,
     ),

@@ -13,9 +13,11 @@ from pypto_ops.ops import delta_block
 from pypto_ops.ops._layers import (
     CACHES,
     EXPERTS,
+    GATES,
     HEAD_NORMS,
     LAYER_INPUT,
     MLP,
+    NORMS,
     POST_NORMS,
     QKV,
     Layer,
@@ -31,7 +33,7 @@ DEFAULTS: dict[str, Any] = dict.fromkeys(
 )
 DEFAULTS |= {"gated": False, "eps": 1e-6, "style": "cast_first", "quantize_input": False}
 DEFAULTS |= {"top_k": 1, "renormalize": True, "windows": None, "softcap": None}
-DEFAULTS |= {"value_norm": False, "activation": "silu"}
+DEFAULTS |= {"value_norm": False, "activation": "silu", "head_activation": "silu"}
 
 
 def with_bias(make: Maker, features: int, depth: int) -> blocks.Projection:
@@ -91,6 +93,20 @@ def layer_input(
     for prefix, shape in zip(LAYER_INPUT, ((inner, hidden), (hidden, inner)), strict=True):
         weights |= blocks.named(prefix, projection(make, *shape))
     return weights
+
+
+def on_streams(
+    make: Maker, layer: Layer, count: int, rank: int, projection: MakeProjection = blocks.make_plain
+) -> Layer:
+    """A layer with the delta rule, made to work on `count` streams of its width."""
+    weights = dict(layer.weights)
+    width = count * len(weights[NORMS[0]])
+    for name, prefixes in zip(NORMS, GATES, strict=True):
+        if name in weights:
+            weights[name], shapes = make(width), ((rank, width), (width, rank), (count, width))
+            for prefix, shape in zip(prefixes, shapes, strict=True):
+                weights |= blocks.named(prefix, projection(make, *shape))
+    return layer._replace(weights=weights)
 
 
 def without(weights: Weights, *prefixes: str) -> Weights:
@@ -166,6 +182,10 @@ def samples(make: Maker) -> Iterator[Args]:
     named, (conv_state, state) = delta(make, x, (1, 2), (16, 16))
     yield arguments(x, [Layer(named, [conv_state, state.repeat(4, 1, 1, 1, 1)])])
 
+    named, states = delta(make, make(2, 1, 32), (1, 2), (16, 16))
+    qwen4 = on_streams(make, Layer({**named, **mlp(make, 32, 48)}, states), 3, 16)
+    yield arguments(make(2, 1, 96), [qwen4], style="one_plus", head_activation="sigmoid")
+
     x = make(2, 2, 32)
     settings = {"windows": [3, 0], "softcap": 2.0, "value_norm": True, "activation": "gelu_tanh"}
     yield arguments(x, _gemmas(make, x, 16), **tables(make, 2, 2, 16), **settings)
@@ -209,6 +229,7 @@ def bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
         *({"windows": windows} for windows in ([], [1, 0, 1], [-1, 0, 0, 0], [0, 1, 0, 0])),
         *({"activation": activation} for activation in ("relu", "gelu")),
         {"softcap": 0.0},
+        {"head_activation": "gelu"},
         {"eps": -1.0},
         {"style": "llama"},
         {"lengths": _ints(1, 1)},

@@ -18,6 +18,9 @@ EXPERTS = "experts_gate_up_weight", "experts_down_weight"
 LAYER_INPUT = "input_gate_", "input_down_"
 # The norms of what the first half, the MLP and the layer's own input add to the hidden states.
 POST_NORMS = "post_norm_weight", "mlp_post_norm_weight", "input_post_norm_weight"
+# For each half of a layer on residual streams, the norm and the products of its gated residual.
+NORMS = "norm_weight", "mlp_norm_weight"
+GATES = ("mix_down_", "mix_up_", "inject_"), ("mlp_mix_down_", "mlp_mix_up_", "mlp_inject_")
 CACHES = "key_cache", "value_cache"
 
 
@@ -40,6 +43,15 @@ class Layer(NamedTuple):
     @property
     def has_experts(self) -> bool:
         return "router_weight" in self.weights
+
+    @property
+    def has_streams(self) -> bool:
+        return "inject_weight" in self.weights
+
+    @property
+    def streams(self) -> int:
+        """How many lie side by side in its hidden states."""
+        return len(self.weights["inject_weight"]) if self.has_streams else 1
 
     @property
     def has_input(self) -> bool:
@@ -97,6 +109,7 @@ class Settings(NamedTuple):
     softcap: float | None
     value_norm: bool
     activation: str
+    head_activation: str
 
     @classmethod
     def of(cls, *args: Any) -> "Settings":
@@ -147,7 +160,10 @@ def _wanted(given: Sequence[str]) -> tuple[list[str], list[str]]:
     has_mlp, has_experts = "gate_weight" in given, "router_weight" in given
     needed += ["mlp_norm_weight"] * (has_mlp or has_experts) + [*EXPERTS] * has_experts
     prefixes += [*MLP] * has_mlp + ["router_"] * has_experts + ["shared_"] * (has_mlp & has_experts)
-    if has_mlp and not has_experts and POST_NORMS[1] in given:
+    if "qkv_weight" in given and "inject_weight" in given:
+        prefixes += GATES[0] + GATES[1] * (has_mlp or has_experts)
+        optional.remove(POST_NORMS[0])
+    elif has_mlp and not has_experts and POST_NORMS[1] in given:
         optional += POST_NORMS[1], "layer_scalar"
         if "layer_input" in given:
             prefixes += LAYER_INPUT

@@ -14,6 +14,9 @@ from pypto_ops.ops import (
     _layer_samples,
     attention,
     delta_block,
+    gated_residual,
+    gated_rms_norm,
+    inject_streams,
     mlp_block,
     moe_experts,
     moe_route,
@@ -27,15 +30,18 @@ from pypto_ops.ops._layers import (
     DELTA,
     DELTA_REST,
     EXPERTS,
+    GATES,
     HEAD_NORMS,
     LAYER_INPUT,
     MLP,
+    NORMS,
     POST_NORMS,
     QKV,
     Layer,
     Settings,
     layers_of,
 )
+from pypto_ops.ops._streams import checked_width
 
 ACTIVATIONS = "silu", "gelu", "gelu_tanh"
 
@@ -122,16 +128,18 @@ def _attend(x: Tensor, layer: Layer, at: Settings) -> Tensor:
     return out * gate.sigmoid() if at.gated else out
 
 
-def _recur(x: Tensor, layer: Layer, at: Settings) -> Tensor:
+def _recur(normed: Tensor, layer: Layer, at: Settings) -> Tensor:
+    def advance(tokens: Tensor, state: Tensor) -> Tensor:
+        arguments = _delta_arguments(layer, at, state)[1:]
+        return delta_block.after_norm(tokens, *arguments, activation=at.head_activation)
+
     states = layer.caches[1]
     if states.dim() == 4:
-        return delta_block.reference(x, *_delta_arguments(layer, at, states))
+        return advance(normed, states)
     state, results = states[0].clone(), []
-    for token in range(x.shape[1]):
+    for token in range(normed.shape[1]):
         state = state.clone()  # Autograd has saved the last one.
-        results.append(
-            delta_block.reference(x[:, token, None], *_delta_arguments(layer, at, state))
-        )
+        results.append(advance(normed[:, token, None], state))
         states[token + 1] = state
     return torch.cat(results, 1)
 
@@ -157,13 +165,27 @@ def _gate_input(x: Tensor, layer: Layer, at: Settings) -> Tensor:
     return down.reference(moe_experts.gated(*both, None, at.activation), at.quantize_input)
 
 
+def _layer_on_streams(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
+    for half in range(1 + (layer.has_mlp or layer.has_experts)):
+        gates = layer.weights[NORMS[half]], layer.streams, *layer.operands(*GATES[half])
+        mixed, weights = gated_residual.reference(x, *gates, at.eps, at.style, at.quantize_input)
+        if half == 0:
+            result = layer.projection("out_").reference(_recur(mixed, layer, at), at.quantize_input)
+        elif layer.has_experts:
+            result = _mix_experts(mixed, layer, at, experts)
+        else:
+            result = _mlp(mixed, layer, at)
+        x = inject_streams.reference(result, x, weights)
+    return x
+
+
 def _layer(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
     named = layer.weights
 
     def normed(y: Tensor, name: str) -> Tensor:
         return rms_norm.reference(y, named[name], at.eps, at.style) if name in named else y
 
-    mixed = (_attend if layer.attends else _recur)(x, layer, at)
+    mixed = _attend(x, layer, at) if layer.attends else _recur(normed(x, NORMS[0]), layer, at)
     x = x + normed(layer.projection("out_").reference(mixed, at.quantize_input), POST_NORMS[0])
     if layer.has_experts:
         x = x + _mix_experts(normed(x, "mlp_norm_weight"), layer, at, experts)
@@ -186,7 +208,7 @@ def reference(
     if not x.numel():
         return x.clone()
     for layer, at in Settings.of(*rest).for_layers(layers_of(weights, names, caches)):
-        x = _layer(x, layer, at, experts)
+        x = (_layer_on_streams if layer.has_streams else _layer)(x, layer, at, experts)
     return x
 
 
@@ -288,7 +310,26 @@ def _check_input(x: Tensor, layer: Layer, at: Settings) -> None:
     blocks.check_like(layer.weights["layer_input"], "layer_input", x.dtype, [*x.shape[:2], inner])
 
 
+def _check_streams(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Layer]:
+    """Returns one stream, and the layer with that stream's share of its norms."""
+    shape, cut = list(layer.weights["inject_weight"].shape), {}
+    check(
+        len(shape) == 2 and shape[0] >= 2,
+        lambda: f"inject_weight must have a row for each of two or more streams, got shape {shape}",
+    )
+    hidden = checked_width(x, "x", layer.streams)
+    for name, prefixes in zip(NORMS, GATES, strict=True):
+        if name in layer.weights:
+            blocks.check_like(layer.weights[name], name, x.dtype, x.shape[2:])
+            gates = [*map(layer.projection, prefixes)]
+            gated_residual.check_products(x, layer.streams, gates, prefixes, at.quantize_input)
+            cut[name] = layer.weights[name].new_empty(hidden)
+    return x.new_empty(*x.shape[:2], hidden), layer._replace(weights={**layer.weights, **cut})
+
+
 def _check_layer(x: Tensor, layer: Layer, at: Settings) -> None:
+    if layer.has_streams:
+        x, layer = _check_streams(x, layer, at)
     for name, given in at.paging._asdict().items():
         check(at.is_paged or given is None, lambda name=name: f"{name} needs slots")  # type: ignore[misc]
     depth = (_check_attention if layer.attends else _check_delta)(x, layer, at)
@@ -315,6 +356,7 @@ def _fake(
         shared.activation in ACTIVATIONS,
         lambda: f'activation must be "silu", "gelu" or "gelu_tanh", got "{shared.activation}"',
     )
+    gated_rms_norm.check_activation(shared.head_activation, "head_activation")
     checked = set()
     for index, (layer, at) in enumerate(shared.for_layers(layers_of(weights, names, caches))):
         # Before a launch, like tensors come as one object, so that like layers are checked once.
@@ -334,9 +376,13 @@ def _flops(
     x: Tensor, weights: Sequence[Tensor], names: str, caches: Sequence[Tensor], *rest: Any
 ) -> int:
     """A paged sequence counts as filling its row of the block table."""
-    (batch, tokens, hidden), each = x.shape, 0
+    (batch, tokens, all_streams), each = x.shape, 0
     for layer, at in Settings.of(*rest).for_layers(layers_of(weights, names, caches)):
         rows = {name[:-6]: len(w) for name, w in layer.weights.items() if name.endswith("_weight")}
+        hidden = all_streams // layer.streams
+        each += all_streams * sum(
+            2 * rows.get(down, 0) + rows.get(last, 0) for down, _, last in GATES
+        )
         # A gate counts twice, since it has as many rows as the product after it has columns.
         inputs = *QKV, *DELTA, "up_", "router_", "shared_", *2 * ("gate_", "input_gate_")
         each += hidden * sum(rows.get(prefix, 0) for prefix in inputs)
@@ -361,7 +407,8 @@ define_op(
     " Tensor? block_table=None, Tensor? lengths=None, Tensor? query_starts=None,"
     ' float? scale=None, bool gated=False, float eps=1e-6, str style="cast_first",'
     " bool quantize_input=False, int top_k=1, bool renormalize=True, int[]? windows=None,"
-    ' float? softcap=None, bool value_norm=False, str activation="silu") -> Tensor',
+    ' float? softcap=None, bool value_norm=False, str activation="silu",'
+    ' str head_activation="silu") -> Tensor',
     reference=reference,
     fake=_fake,
     npu=host_wrapper("decoder_layers", "decoder_layers"),

@@ -29,11 +29,11 @@ from pypto_ops.ops.gated_delta_rule import LARGEST_HEAD
 PREFIXES = "qkv_", "z_", "b_", "a_"
 
 
-def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
+def after_norm(normed: Tensor, *args: Any, activation: str = "silu") -> Tensor:
+    """`activation` is that of the head norm's gate."""
     projections, (conv_weight, a_log, dt_bias, head_weight, *rest) = blocks.projections(args, 4)
-    conv_state, state, eps, style, quantize_input = rest
+    conv_state, state, eps, _, quantize_input = rest
     _, heads, key_size, value_size = state.shape
-    normed = rms_norm.reference(x, norm_weight, eps, style)
     qkv, z, b, a = (projection.reference(normed, quantize_input) for projection in projections)
     qkv = causal_conv1d.update_reference(qkv.mT, conv_state, conv_weight, None, True).mT
     keys = (qkv.shape[2] - heads * value_size) // 2
@@ -43,7 +43,12 @@ def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
     g = -widen(a_log).exp() * F.softplus(widen(a) + dt_bias)
     out, last = gated_delta_rule.reference(q, k, v, g, b.sigmoid(), state, True)
     state.copy_(last)
-    return gated_rms_norm.reference(out, z, head_weight, eps).flatten(2)
+    return gated_rms_norm.reference(out, z, head_weight, eps, activation).flatten(2)
+
+
+def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
+    eps, style, _ = args[-3:]
+    return after_norm(rms_norm.reference(x, norm_weight, eps, style), *args)
 
 
 def _check_state(x: Tensor, state: Tensor) -> None:

@@ -38,10 +38,8 @@ def backward_reference(
     return grad_x, grad_gate.to(gate.dtype), grad_weight
 
 
-def check_activation(activation: str) -> None:
-    check(
-        activation in ACTIVATIONS, lambda: f"activation must be silu or sigmoid, got {activation}"
-    )
+def check_activation(activation: str, name: str = "activation") -> None:
+    check(activation in ACTIVATIONS, lambda: f"{name} must be silu or sigmoid, got {activation}")
 
 
 def _fake(x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str) -> Tensor:

@@ -7,7 +7,9 @@ from transformers.models.qwen4.modeling_qwen4 import Qwen4TextGatedResidual
 
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import OPS
+from pypto_ops.ops import _layer_samples as samples
 from pypto_ops.ops import gated_residual
+from pypto_ops.ops._layers import Layer
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import check_call
 
@@ -45,6 +47,43 @@ def test_the_published_widths(tokens):
     x, weight, *rest = gated_residual.make_arguments(make, tokens, 4, 2048, rank=320)
     check(ops.gated_residual, x, weight, *rest)
     check(ops.rms_norm, x, weight, 1e-6, "one_plus", 2048)
+
+
+def qwen4_moe(make, x):
+    weights, states = samples.delta(make, x[..., :32], (1, 2), (16, 16))
+    layer = Layer({**weights, **samples.experts(make, 32, 16, 4, 16)}, states)
+    return samples.on_streams(make, layer, 2, 16)
+
+
+def test_a_layer_with_experts_on_streams(device):
+    make = Maker(FP32)
+    x = make(1, 2, 64)
+    check(ops.decoder_layers, *samples.arguments(x, [qwen4_moe(make, x)], top_k=2), device=device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("inject_weight", (1, 64)),
+        ("inject_weight", ()),
+        ("norm_weight", (32,)),
+        ("mix_up_weight", (32, 16)),
+        ("mlp_inject_weight", (4, 64)),
+        ("post_norm_weight", (32,)),
+    ],
+)
+def test_a_bad_weight_of_a_layer_on_streams_is_named(name, shape, device):
+    make = Maker(FP32)
+    layer = qwen4_moe(make, x := make(1, 1, 64))
+    weights = {
+        key: w.to(device)
+        for key, w in {**layer.weights, name: make(*shape)}.items()
+        if w is not None
+    }
+    layer = Layer(weights, [state.to(device) for state in layer.caches])
+    with pytest.raises(RuntimeError, match=name):
+        ops.decoder_layers(*samples.arguments(x.to(device), [layer]))
 
 
 def test_a_group_is_normalised_as_a_row_of_its_own():

@@ -41,6 +41,28 @@ def test_a_token_reads_its_streams_in_one_call(name, pair, decode, calls, close)
 
 
 @both_families
+def test_delta_rule_layers_decode_in_one_call(name, pair, padded, runs, close):
+    types = [*["linear_attention"] * 3, "full_attention", "linear_attention"]
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    models = pair(name, num_hidden_layers=5, layer_types=types)
+    close(*(model.generate(**padded, **options).logits for model in models))
+    assert runs == [3, 1] * 2
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("pads", [0, 1])
+def test_several_tokens_after_a_prompt(pads, pair, tokens, runs, close):
+    def continued(model):
+        cache = model(tokens[:, :6], use_cache=True).past_key_values
+        return model(tokens[:, 6:], attention_mask=mask, past_key_values=cache).logits
+
+    mask = torch.ones_like(tokens)
+    mask[1, 6 : 6 + pads] = 0
+    close(*map(continued, pair("qwen4")))
+    assert runs == [1] * (1 - pads)
+
+
+@both_families
 def test_gradients(name, pair, padded, step, calls, close):
     stock, patched = pair(name)
     counts = calls(step, patched, **padded)
@@ -50,11 +72,12 @@ def test_gradients(name, pair, padded, step, calls, close):
     close(step(patched, **padded), step(stock, **padded), check_dtype=False)
 
 
-def test_a_sigmoid_gate_after_the_delta_rule(pair, logits, decode, calls, close):
+def test_a_sigmoid_gate_after_the_delta_rule(pair, logits, decode, calls, runs, close):
     stock, patched = pair("qwen4", output_gate_type="sigmoid")
     assert calls(logits, patched)["gated_rms_norm"] == 1
     close(logits(patched), logits(stock))
     close(decode(patched)(), decode(stock)())
+    assert runs == [1]
 
 
 def test_training_under_autocast(pair, tokens, step, calls):
@@ -133,10 +156,11 @@ QUANTISED = {
 
 
 @pytest.mark.parametrize("library", QUANTISED)
-def test_quantised_gates(library, tiny, decode, calls, close):
+def test_quantised_gates(library, tiny, decode, calls, runs, close):
     stock, patched = (QUANTISED[library](tiny("qwen4")) for _ in range(2))
-    pypto_ops.patch(patched, WITHOUT_BLOCKS)
-    assert of_streams(calls(decode(patched))) == [READS, 0, INJECTIONS]
+    pypto_ops.patch(patched)
+    assert of_streams(calls(decode(patched))) == [READS - 2, 0, INJECTIONS - 2]
+    assert runs == [1]
     close(decode(patched)(), decode(stock)())
 
 

@@ -134,7 +134,8 @@ def _stacked(copy: Copy, loop: Any, x: str) -> list[ast.stmt]:
 def _why_not_norms(layer: Any, half: Half) -> str | None:
     """Ask for the report what a call would find about the norms and the convolution."""
     try:
-        layer_operands.Collector(layer.input_layernorm.weight).norms_and_taps(layer, half)
+        norm = layer.attn_hyper_connection.hc_norm if half.gates else layer.input_layernorm
+        layer_operands.Collector(norm.weight).norms_and_taps(layer, half)
     except layer_operands.Declined:
         return "the blocks do not take its eps, or a weight of its norms or its convolution"
     return None
@@ -145,6 +146,8 @@ class Blocks(Rule):
 
     def concerns(self, module: nn.Module) -> bool:
         parts = module._modules.keys()
+        if parts >= {*joints.STREAM_READERS, "linear_attn", "mlp"}:
+            return "ple" not in parts
         has_rest = parts >= {"input_layernorm", "post_attention_layernorm", "mlp"}
         return has_rest and not parts.isdisjoint(joints.MIXERS)
 

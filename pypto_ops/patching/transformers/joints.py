@@ -34,6 +34,8 @@ IDLE_KEYWORDS = {"position_ids", "use_cache", "output_hidden_states", "output_ro
 IDLE_KEYWORDS |= {"is_causal", "tokenizer"}  # `generate` hands on the one for its stop strings.
 # Gemma 4's dict in which some layers leave their keys and values for later ones.
 SHARED = "shared_kv_states"
+# Qwen4's layers have a gated residual before each half, and a mask of this name for the delta rule.
+STREAM_READERS, CONV_MASK = ("attn_hyper_connection", "mlp_hyper_connection"), "conv_mask"
 # Its layers have an input of their own unless this size is 0.
 _INPUT_SIZE = "hidden_size_per_layer_input"
 # Stands among a forward's variables for what it has put in a dict.
@@ -120,7 +122,10 @@ class _Joints(Reader):
         rest = {_role(key): value for key, value in keywords.items()}
         args = [*args, *filter(None, [rest.pop("hidden_states", None)])]
         needed = {"cache", "attention_mask", *["position_embeddings"] * (name == "self_attn")}
-        is_handed_on = all(self.given.get(role) is value for role, value in rest.items())
+        given = self.given
+        if name == "linear_attn" and CONV_MASK in given:
+            given, args = given | {"attention_mask": given[CONV_MASK]}, [*args, given[CONV_MASK]]
+        is_handed_on = all(given.get(role) is value for role, value in rest.items())
         is_known = needed <= rest.keys() <= {*needed, *IDLE_KEYWORDS, SHARED, "**"}
         return Term(name, [self.owner, *args]) if is_handed_on and is_known else Term(EFFECT)
 
@@ -177,6 +182,7 @@ class LayerForm(NamedTuple):
     has_scalar: bool = False
     has_input: bool = False
     has_pair_from_mlp: bool = False
+    has_streams: bool = False
 
     @property
     def mlp_norm(self) -> str:
@@ -200,7 +206,14 @@ class LayerForm(NamedTuple):
                 x = x + self.post_per_layer_input_norm(self.per_layer_projection(gated))
             return x.imul(self.layer_scalar) if form.has_scalar else x
 
-        return layer
+        return _layer_on_streams if form.has_streams else layer
+
+
+def _layer_on_streams(self: Any, x: Any, conv_mask: Any) -> Any:
+    first = self.attn_hyper_connection(x)
+    x = spellings.injected(first[1], self.linear_attn(first[0], conv_mask), first[2])
+    second = self.mlp_hyper_connection(x)
+    return spellings.injected(second[1], self.mlp(second[0]), second[2])
 
 
 def _attended(self: Any, table: Any, tokens: Any, *operands: Any) -> tuple[Any, Any]:
@@ -285,6 +298,7 @@ def _mlp(activation: Callable[[Any], Any]) -> Callable[..., Any]:
 
 LAYER_FORMS = [
     *map(LayerForm, MIXERS),
+    LayerForm("linear_attn", has_streams=True),
     LayerForm("self_attn", has_pair_from_mlp=True),
     *(LayerForm("self_attn", *[True] * count) for count in (1, 2, 3)),
 ]

@@ -12,9 +12,11 @@ from pypto_ops.ops._layers import (
     DELTA,
     DELTA_REST,
     EXPERTS,
+    GATES,
     HEAD_NORMS,
     LAYER_INPUT,
     MLP,
+    NORMS,
     POST_NORMS,
     QKV,
     Layer,
@@ -22,7 +24,7 @@ from pypto_ops.ops._layers import (
 )
 from pypto_ops.ops.attention import LARGEST_HEAD
 from pypto_ops.patching.quantized.layers import quantised
-from pypto_ops.patching.transformers import eager, experts, stream_proofs
+from pypto_ops.patching.transformers import eager, experts, joints, stream_proofs
 from pypto_ops.patching.transformers.layer_proofs import (
     INPUT_PRODUCTS,
     MLP_PRODUCTS,
@@ -141,10 +143,20 @@ class Collector:
         self.products(module, gates.products, prefixes[: len(gates.products)])
         return int(count)
 
+    def input(self, layer: Any, half: Half) -> None:
+        """The norm or the gated residual that a half begins with."""
+        index = int(half.name == "mlp")
+        if half.gates:
+            reader = layer._modules[joints.STREAM_READERS[index]]
+            self.gated_residual(reader, half.gates, NORMS[index], GATES[index])
+        else:
+            name = half.layer.mlp_norm if index else "input_layernorm"
+            self.norm(half, layer, name, NORMS[index], self.width)
+
     def norms_and_taps(self, layer: Any, half: Half) -> None:
         """All of the first half but its products."""
         mixer = layer._modules[half.name]
-        self.norm(half, layer, "input_layernorm", "norm_weight", self.width)
+        self.input(layer, half)
         if half.name == "self_attn":
             for name, argument in zip(
                 ("q_norm", "k_norm", "v_norm"), (*HEAD_NORMS, ""), strict=True
@@ -163,6 +175,7 @@ class Collector:
         gates = (self.parameter(mixer, name, any_float=True) for name in ("A_log", "dt_bias"))
         self.weights |= zip(DELTA_REST, (self.parameter(conv, "weight"), *gates), strict=False)
         self.norm(half, mixer, "norm", DELTA_REST[3], _setting(mixer, "head_v_dim"))
+        self.set("head_activation", half.activation)
 
     def scoring(self, mixer: Any, half: Half) -> None:
         """Takes the soft cap and the sinks that the layer's attention function heeds."""
@@ -203,7 +216,7 @@ class Collector:
 
     def second_half(self, layer: Any, half: Half) -> None:
         mlp = layer._modules["mlp"]
-        self.norm(half, layer, half.layer.mlp_norm, "mlp_norm_weight", self.width)
+        self.input(layer, half)
         self.set("activation", half.activation)
         if not half.router:
             self.products(mlp, MLP_PRODUCTS, MLP)
@@ -243,7 +256,8 @@ def collect(
     except Declined as error:
         second, is_lasting = None, not isinstance(error, Unsuited)
         take.weights, take.settings = half
-    if first.layer.has_scalar and not second:  # What follows its MLP cannot be left to the caller.
+    # What follows the MLP of these cannot be left to the caller.
+    if (first.layer.has_scalar or first.layer.has_streams) and not second:
         return Operands(None, 0, is_lasting), []
     weights, names, _ = flattened([Layer(take.weights, ())])
     scales = (place for place, name in enumerate(names.split()) if name.endswith("_scale"))

@@ -22,7 +22,15 @@ from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import Reader, label_of, patched
 from pypto_ops.patching.reader.proofs import call_computes, child, computes, own_attribute
 from pypto_ops.patching.reader.source import Unreadable
-from pypto_ops.patching.transformers import delta_rule, eager, experts, joints, routers, upstream
+from pypto_ops.patching.transformers import (
+    delta_rule,
+    eager,
+    experts,
+    joints,
+    routers,
+    stream_proofs,
+    upstream,
+)
 from pypto_ops.patching.transformers.captures import is_capturing, why_captured
 
 ATTENTION_PRODUCTS = "q_proj", "k_proj", "v_proj", "o_proj"
@@ -79,7 +87,8 @@ class Half:
     cap: str = ""  # The attribute that it gives the attention function as `softcap`.
     sdpa_ignores_cap: bool = True
     eager_form: eager.Form | None = None
-    activation: str = "silu"
+    activation: str = "silu"  # That of its MLP, or of the gate after its delta rule.
+    gates: stream_proofs.Gates | None = None
     router: str = ""  # The name of its router's code, if it is a mixture of experts.
     check: Check = field(init=False)
 
@@ -96,6 +105,21 @@ class Half:
                 return
         label = label_of(f"{owner.path}.{name}")
         raise Unreadable(f"its {label} is not a norm that the blocks compute")
+
+    def add_input(self, layer: Term) -> None:
+        """Note what the child reads: the layer's norm for this half, or its gated residual."""
+        is_second = self.name == "mlp"
+        if not self.layer.has_streams:
+            return self.add_norm(layer, self.layer.mlp_norm if is_second else "input_layernorm")
+        reader = child(layer, name := joints.STREAM_READERS[is_second])
+        if not stream_proofs.is_gated_residual(reader.value):
+            raise Unreadable(f"its {name} is not a gated residual")
+        self.gates, self.style = stream_proofs.of_gated_residual(reader), stream_proofs.STYLE
+        if self.gates.products != stream_proofs.PRODUCTS:
+            raise Unreadable(f"its {name} gives no weights")
+        self.facts += [*reader.needs, *guards.bypassed(reader.value, reader.path, f"its {name}")]
+        self.facts += self.gates.facts
+        return None
 
     def add_child(self, layer: Term, is_idle: Callable[[Any], bool] | None = None) -> Term:
         part = child(layer, self.name)
@@ -215,8 +239,11 @@ def _delta(layer: Term, form: joints.LayerForm) -> Half:
     half.facts += _delta_facts("Qwen3_5GatedDeltaNet.forward", forward, module)
     half.facts += guards.no_property(nn.Conv1d, "weight", "bias")
     half.facts += _own(module, "layer_idx", "head_v_dim", "activation", "A_log", "dt_bias")
-    half.add_norm(layer, "input_layernorm")
-    half.add_norm(module, "norm", spellings.gated_norm, "gate")
+    half.add_input(layer)
+    if computes(module, "norm", spellings.sigmoid_gated_norm, "x", "gate"):
+        half.activation = "sigmoid"
+    gated = spellings.gated_norm if half.activation == "silu" else spellings.sigmoid_gated_norm
+    half.add_norm(module, "norm", gated, "gate")
     return half
 
 
@@ -297,7 +324,7 @@ def _second_half(module: nn.Module, form: joints.LayerForm) -> Half | None:
         else:
             half = Half("mlp", MLP_PRODUCTS, form)
             _add_mlp(half, half.add_child(layer))
-        half.add_norm(layer, form.mlp_norm)
+        half.add_input(layer)
         if form.has_post_norms:
             half.add_norm(layer, POST_NORM_MODULES[1])
         if form.has_input:

@@ -26,6 +26,7 @@ _OP = torch.ops.pypto.decoder_layers.default
 _FAKE = OPS[_OP].fake
 _DEFAULTS = {each.name: each.default_value for each in _OP._schema.arguments[4:]}
 _READ = {*joints.IDLE_KEYWORDS, joints.SHARED, MASK, TABLES}
+_READ |= {joints.CONV_MASK, "ple_input_ids"}  # Only a part that the op lacks reads the second.
 _SHARED_TYPES = "dict", "UserDict", "KVSharingDict"
 _new = tuple.__new__  # A named tuple's own is written in Python.
 
@@ -137,7 +138,8 @@ class _Run:
 
     def admit(self, kind: Kind, mask: Any, tables: Any) -> _Admitted | None:
         """Let layers of this kind, which have just passed their checks, join with these inputs."""
-        if not self.is_possible or (form := kind.form) is None or not self._takes_mask(form, mask):
+        used = self.keywords.get(joints.CONV_MASK) if kind.proofs.first.gates else mask
+        if not self.is_possible or (form := kind.form) is None or not self._takes_mask(form, used):
             return None
         if (inputs := self._tables(form, tables) if form.head_size else {}) is None:
             return None

@@ -29,8 +29,8 @@ class Gates(NamedTuple):
     group_size: str
 
 
-def is_gated_residual(module: nn.Module) -> bool:
-    return module._modules.keys() >= {NORM, *PRODUCTS[:2]}
+def is_gated_residual(module: object) -> bool:
+    return isinstance(module, nn.Module) and module._modules.keys() >= {NORM, *PRODUCTS[:2]}
 
 
 def of_gated_residual(owner: Term) -> Gates:
