@@ -94,7 +94,7 @@ def _call(host: Host, layers: Sequence[_Own], x: torch.Tensor, out: torch.Tensor
         for name, each in states.items()
     ]
     places: dict[int, int] = {}
-    placed = []
+    placed: list[_Placed] = []
     for layer in layers:
         for sublayer, arguments in _sublayers(host, *layer):
             for name, argument in arguments.items():

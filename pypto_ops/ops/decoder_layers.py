@@ -104,8 +104,9 @@ def _queries(
 def _attend_to_pages(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Tensor]:
     (slots, *sequences), new = at.paging, _new_rows(x, layer.caches[0])
     query, gate = _queries(x, layer, at, new)
-    paged_attention.write_reference(*layer.caches, *map(_by_token, new), slots)
-    operands = _by_token(query), *layer.caches, *sequences, at.scale
+    (key_cache, value_cache), (key, value) = layer.caches, map(_by_token, new)
+    paged_attention.write_reference(key_cache, value_cache, key, value, slots)
+    operands: Any = _by_token(query), *layer.caches, *sequences, at.scale
     out = paged_attention.reference(*operands, *_scoring(layer, at))
     return out.flatten(1).unflatten(0, x.shape[:2]), gate
 
@@ -118,7 +119,7 @@ def _attend_to_rows(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Tens
         mask = x.new_ones(tokens, keys, dtype=torch.bool).tril(keys - tokens)
     if torch.is_grad_enabled():  # Autograd saves them, and the next call writes to them again.
         caches = [cache.clone() for cache in caches]
-    operands = query, *caches, mask, False, at.scale, None
+    operands: Any = query, *caches, mask, False, at.scale, None
     out = _attention_reference.reference(*operands, *_scoring(layer, at))
     return out.transpose(1, 2).flatten(2), gate
 

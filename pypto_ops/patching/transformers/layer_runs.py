@@ -227,6 +227,7 @@ class _Run:
         None says that the op cannot serve a group of pages.
         """
         inputs: dict[Any, dict[str, Any]] = {None: {}}
+        group: int | None
         for group, pages in self.pages.items():
             if (paging := paged.describe(pages, self.keywords)) is None:
                 return None
