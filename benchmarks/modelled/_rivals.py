@@ -195,7 +195,7 @@ def attention_of(model: Model, queries: int, keys: int, batch: int = 1) -> Choic
         """One token keeps stock's mask."""
         mask = query.new_empty(batch, 1, 1, keys) if queries == 1 else None
         scoring = model.window if mask is None else None, sinks, model.softcap
-        return ops.attention(query, key, value, mask, False, scale, None, *scoring)
+        return ops.attention(query, key, value, mask, queries == keys, scale, None, *scoring)
 
     if queries == 1:
         op, size = policy.STEPS[form], batch * model.key_heads

@@ -150,7 +150,7 @@ def vendors_backward() -> Case:
 
     # docs/cost-model.md says how these were counted.
     against = [
-        Published("the vendor's, in two passes", 1, at_most=1),
+        Published("the vendor's, in two passes", 1_672_146, at_most=1),
         Published("the vendor's, in one pass", 340_049, at_most=1),
     ]
     name = "attention backward bf16, 8 heads, 1024 tokens"
@@ -188,10 +188,14 @@ CASES = [
     PREFILL,
     forward(RAGGED, RAGGED),
     packed(PREFILL, lambda tokens: forward_arguments(tokens, tokens, 16)),
+    scored(GEMMA_3, 4096, Rival("no window", lambda *args: attention.attention(*args[:6]), 0.5)),
+    scored(GPT_OSS, 1024, OpByOp(plain_scored, at_most=1)),
+    scored(GEMMA_2, 1024, OpByOp(plain_scored, at_most=1)),
     backward(256, heads=2, tested=True),
     BACKWARD,
     backward(RAGGED),
     backward(1024),
+    vendors_backward(),
     packed(BACKWARD, partial(backward_arguments, heads=16)),
 ]
 

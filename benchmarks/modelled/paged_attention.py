@@ -59,5 +59,8 @@ def write_arguments() -> tuple[torch.Tensor, ...]:
 CASES = [
     case(512),
     case(8192),
+    windowed(64, 2, vendor=228_751),
+    windowed(16, 1, vendor=87_448),
+    windowed(1, 256, vendor=228_751),
     Case("write_paged_cache bf16, 8 heads, 8 tokens", write_paged_cache, write_arguments),
 ]
