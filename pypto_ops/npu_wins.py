@@ -33,7 +33,7 @@ OPS: dict[tuple[str, bool, bool], list[tuple[int | None, int | None]]] = {
     ("attention on documents", False, False): [(16, None)],
     ("attention on documents", True, False): [(16, None)],
     ("attention in a window", False, False): [(2097152, None)],
-    ("attention with sinks", False, False): [(262144, None)],
+    ("attention with sinks", False, False): [(174762, 209715), (262144, None)],
     ("attention with a cap", False, False): [(174762, 209715)],
     ("attention in a window", True, False): [(2396745, None)],
     ("attention with sinks", True, False): [(524288, None)],

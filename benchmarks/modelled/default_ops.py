@@ -56,7 +56,7 @@ def scored_attention() -> list[Choice]:
         *both(r.attention_of(model, tokens, tokens) for model, tokens in prompts),
         *both(r.attention_of(model, queries, 4096) for model in eager for queries in (32, 512)),
         *(r.attention_of(GEMMA_2, n, n, batch) for n, batch in ((1024, 4), (2048, 2), (4096, 1))),
-        *(r.attention_of(replace(GPT_OSS, window=None), n, n) for n in (1024, 2048)),
+        *(r.attention_of(replace(GPT_OSS, window=None), n, n) for n in (1024, 2048, 4096)),
         *(r.attention_of(model, 1, *sizes) for model in eager for sizes in steps),
     ]
 
