@@ -79,5 +79,6 @@ LAYERS: dict[tuple[str, bool], list[tuple[int, int, int]]] = {
     ("attention", True): [(16, 185, 16384)],
     ("attention, experts", False): [(4, 1189, 16384)],
     ("delta rule", False): [(4, 417, 0), (8, 42, 0)],
+    ("delta rule, streams", False): [(4, 229, 0)],
     ("delta rule, experts", False): [(8, 1608, 0)],
 }

@@ -36,7 +36,9 @@ class Shape(NamedTuple):
     def kind(self) -> tuple[str, bool]:
         mixer = "delta rule" if "layer_types" in self.config else "attention"
         parts = mixer + ", experts" * ("num_experts" in self.config)
-        return parts, "quantization_config" in self.config
+        return parts + ", streams" * (
+            "hc_count" in self.config
+        ), "quantization_config" in self.config
 
 
 def attends(hidden: int, inner: int, heads: int, key_heads: int = 8) -> Config:
@@ -48,6 +50,10 @@ def attends(hidden: int, inner: int, heads: int, key_heads: int = 8) -> Config:
 def delta(hidden: int, inner: int, heads: int) -> Config:
     sizes = {"hidden_size": hidden, "intermediate_size": inner, "linear_num_value_heads": heads}
     return {"model_type": "qwen3_5_text", "layer_types": ["linear_attention"]} | sizes
+
+
+def on_streams(config: Config) -> Config:
+    return config | {"model_type": "qwen4_text", "hc_count": 4}
 
 
 def with_experts(config: Config, model_type: str, count: int, inner: int) -> Config:
@@ -81,6 +87,7 @@ def decoding(shape: Shape, size: policy.LayerSize) -> tuple[Any, ...]:
     pypto_ops.patch(model)
     layer, new = model.model.layers[0], partial(tensor, dtype=torch.bfloat16)
     cache, width = transformers.DynamicCache(config=model.config), model.config.hidden_size
+    width *= shape.config.get("hc_count", 1)
     named = {"cache": cache, "position_embeddings": tuple(new(2, size.rows, 1, 128))}
     if size.keys:
         cache.update(*new(2, size.rows, model.config.num_key_value_heads, size.keys - 2, 128), 0)
@@ -125,6 +132,7 @@ SHAPES = [
     Shape("Qwen3-8B-W8A8", 185, w8a8(LARGE)),
     Shape("Qwen3-30B-A3B", 1189, with_experts(attends(2048, 6144, 32, 4), "qwen3_moe", 128, 768)),
     Shape("Qwen3.5-0.8B", 42, delta(1024, 3584, 16)),
+    Shape("Qwen4", 229, on_streams(delta(2048, 12288, 32))),
     Shape("Qwen3.5-9B", 417, delta(4096, 12288, 32)),
     Shape(
         "Qwen3.5-35B-A3B", 1608, with_experts(delta(2048, 512, 32), "qwen3_5_moe_text", 256, 512)

@@ -168,7 +168,7 @@ def _gate_input(x: Tensor, layer: Layer, at: Settings) -> Tensor:
 
 def _layer_on_streams(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
     for half in range(1 + (layer.has_mlp or layer.has_experts)):
-        gates = layer.weights[NORMS[half]], layer.streams, *layer.operands(*GATES[half])
+        gates: Any = layer.weights[NORMS[half]], layer.streams, *layer.operands(*GATES[half])
         mixed, weights = gated_residual.reference(x, *gates, at.eps, at.style, at.quantize_input)
         if half == 0:
             result = layer.projection("out_").reference(_recur(mixed, layer, at), at.quantize_input)

@@ -1,6 +1,6 @@
 """RMSNorm times a SiLU or sigmoid gate, which ends the gated delta rule's layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from pypto_ops.ops._rows import check_operand, check_rows, empty_rows
 from pypto_ops.ops._workloads import HEAD, HEADS, TOKENS
 
 STYLE = "cast_first"
-ACTIVATIONS = {"silu": silu, "sigmoid": torch.sigmoid}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "sigmoid": torch.sigmoid}
 
 
 def reference(
