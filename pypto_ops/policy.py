@@ -92,6 +92,11 @@ def uses_delta_rule(values: Tensor, is_named: bool) -> bool:
     return uses(op, values, is_named, batch * heads * size)
 
 
+def expansion(group: int, queries: int, keys: int) -> int:
+    """Return the size of sparse or latent attention: the keys that stock expands for each query."""
+    return group * keys // torch.sym_max(queries, 1)  # type: ignore[no-any-return]
+
+
 def is_ever_on_npu(op: str) -> bool:
     """Tell whether one of `patch`'s names is a default at any size."""
     if op == "blocks":

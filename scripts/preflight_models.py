@@ -73,7 +73,10 @@ MODELS = {
     "Gemma-3-27B": _multimodal(
         "gemma3", _shape("gemma3_text", 62, 5376, 21504, 32, 16, 128, 262208, **_GEMMA)
     ),
-    # transformers' defaults are DeepSeek-V4-Flash's.
+    # These have the defaults of transformers' configs, which for the last are DeepSeek-V4-Flash's.
+    "Qwen4": _multimodal("qwen4", _shape("qwen4_text")),
+    "DeepSeek-V3": _shape("deepseek_v3"),
+    "DeepSeek-V3.2": _shape("deepseek_v32"),
     "DeepSeek-V4": _shape("deepseek_v4"),
 }
 

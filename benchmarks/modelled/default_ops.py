@@ -1,8 +1,9 @@
 """The sizes at which each op meets stock code. An NPU's defaults follow from the results."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from benchmarks.modelled import _chosen_rivals as chosen
 from benchmarks.modelled import _rivals as r
 from benchmarks.modelled.attention import GEMMA_2, GEMMA_3, GPT_OSS, MISTRAL
 from benchmarks.modelled.harness.choice import Choice
@@ -32,6 +33,13 @@ def norm(op: str) -> list[Choice]:
     in_fp32 += [r.rowwise(op, count, r.FP32, wider=6) for count in (8, 2048, 8192)]
     # RoPE's tables have no gradient.
     return both([*narrow, *wide, *in_fp32], 4 if op == "qk_norm_rope" else None)
+
+
+def latent(rival: Callable[[int, int, int], Choice]) -> list[Choice]:
+    """The heads of DeepSeek-V3 and V2-Lite, each with the same keys of all heads together."""
+    sizes = 1 << 14, 1 << 15, 1 << 17, 1 << 18, 1 << 19, 1 << 20
+    cases = [rival(1, size // heads, heads) for heads in (128, 16) for size in sizes]
+    return [*cases, *(rival(8, size // 128, 128) for size in sizes)]
 
 
 def lora() -> list[Choice]:
@@ -73,6 +81,16 @@ CASES = [
     *both(r.packed_attention(*packing) for packing in ((256, 64), (16, 1024), (32, 1024))),
     *scored_attention(),
     *(r.paged_attention(*sizes) for sizes in ((1, 1, 512), (16, 1, 2048), (16, 128, 128))),
+    *latent(chosen.latent),
+    *latent(chosen.paged_latent),
+    *(chosen.sparse(1, keys) for keys in (4096, 8192, 16384, 32768, 131072)),
+    *(chosen.sparse(16, keys) for keys in (16384, 131072, 262144, 524288)),
+    *(chosen.sparse(*sizes) for sizes in ((1, 512), (1, 1024), (16, 4096), (128, 4096))),
+    *(chosen.sparse(1, keys, is_expanded=True) for keys in (4096, 8192, 16384)),
+    *(chosen.sparse(4, keys, is_expanded=True) for keys in (8192, 16384, 32768)),
+    r.trained(chosen.sparse(16, 16384)),
+    *(chosen.indexer(queries, 4096, 16, 256, 512) for queries in (1, 16, 256, 1024)),
+    *(chosen.indexer(queries, 8192, 64, 128, 2048) for queries in (1, 2, 32, 128)),
     *both(map(r.convolution, (4, 64, 512, 2048, 8192))),
     *map(r.convolution_step, (1, 2, 4, 8, 16, 64)),
     *(r.delta_rule(batch, 1) for batch in (1, 4, 8, 16, 64)),

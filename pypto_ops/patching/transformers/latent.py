@@ -90,7 +90,8 @@ def _absorbed(
         fits = fits and mask.shape[1:] == (1, queries, keys) and mask.shape[0] in (1, batch)
     if not (fits and _is_cheaper(module, weight, queries, keys, seen, seen)):
         return None
-    if not policy.uses(OP, given.latents, is_named):
+    size = policy.expansion(query.shape[1], queries, keys)
+    if not policy.uses(OP, given.latents, is_named, size):
         return None
     mask, indices = (None, mask.in_range()) if isinstance(mask, Chosen) else (mask, None)
     rest = mask, kwargs.get("scaling"), indices
@@ -112,7 +113,8 @@ def _on_pages(
     # Stock code has each query meet the keys of all requests.
     keys = kwargs["read_index"][pages.group].shape[0] or query.shape[2]
     is_cheaper = _is_cheaper(module, weight, query.shape[2], keys, paged.longest(kwargs), keys)
-    if not (is_cheaper and policy.uses("paged_latent_attention", query, is_named)):
+    size = policy.expansion(query.shape[1], query.shape[2], keys)
+    if not (is_cheaper and policy.uses("paged_latent_attention", query, is_named, size)):
         return None
     slots, *sequences = paged.batch_of(pages, layer, kwargs)[1:5]
     ops.write_paged_cache(*pages[:2], *(x[0].transpose(0, 1) for x in new), slots)

@@ -25,7 +25,8 @@ def takes(is_named: bool, query: Tensor, key: Tensor, mask: Any) -> bool:
         return False
     rows = 1 if mask.dim() == 1 else mask.shape[0]
     fits = rows == key.shape[0] == query.shape[0] and mask.shape[-1] > query.shape[1] > 0
-    return fits and mask.device == query.device and policy.uses(OP, query, is_named)
+    scores = query.shape[1] * query.shape[2] * key.shape[1]
+    return fits and mask.device == query.device and policy.uses(OP, query, is_named, scores)
 
 
 def is_unpadded(mask: Tensor) -> bool:

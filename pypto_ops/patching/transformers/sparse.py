@@ -66,13 +66,18 @@ def _takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return is_paired and query.shape[1] % key.shape[1] == 0
 
 
+def _size(query: Tensor, key: Tensor) -> int:
+    return policy.expansion(query.shape[1] // key.shape[1], query.shape[2], key.shape[2])
+
+
 def _attend(
     is_named: bool, function: Any, module: Any, query: Any, key: Any, value: Any, mask: Any, /,
     **kwargs: Any,
 ) -> Any:  # fmt: skip
     if isinstance(mask, Chosen):
         is_taken = attention_calls.is_plain(kwargs) and _takes(query, key, value)
-        if is_taken and mask.fits(query, key.shape[2]) and policy.uses(OP, query, is_named):
+        is_taken = is_taken and mask.fits(query, key.shape[2])
+        if is_taken and policy.uses(OP, query, is_named, _size(query, key)):
             rest = mask.in_range(), kwargs.get("scaling")
             return attention_calls.result(
                 torch.ops.pypto.sparse_attention(query, key, value, *rest)
