@@ -24,6 +24,7 @@ SHORT = "a short formula"
 FEWEST_SINKHORN_ROUNDS = 4
 # A step of our attention takes no less time for fewer queries or keys, or for narrower heads.
 _STEP_QUERIES, _STEP_KEYS, _STEP_HEAD = 256, 512, 128
+_MOST_PAGED_LATENTS = 8192
 # A key with more features than the modelled layers have counts as several.
 _KEY_FEATURES = 1024
 
@@ -95,6 +96,11 @@ def uses_delta_rule(values: Tensor, is_named: bool) -> bool:
 def expansion(group: int, queries: int, keys: int) -> int:
     """Return the size of sparse or latent attention: the keys that stock expands for each query."""
     return group * keys // torch.sym_max(queries, 1)  # type: ignore[no-any-return]
+
+
+def paged_expansion(heads: int, queries: int, keys: int) -> int:
+    """With few heads, the paged latent op does not catch up with stock however many keys come."""
+    return min(expansion(heads, queries, keys), heads * _MOST_PAGED_LATENTS)
 
 
 def is_ever_on_npu(op: str) -> bool:

@@ -70,7 +70,7 @@ def paged_latent(batch: int, keys: int, heads: int) -> Choice:
         return ops.paged_latent_attention(query, *args)
 
     chosen = _decoding("paged_latent_attention", stock, paged_arguments, batch, keys, heads)
-    return replace(chosen, function=ours)
+    return replace(chosen, function=ours, size=policy.paged_expansion(heads, 1, keys))
 
 
 def sparse(queries: int, keys: int, is_expanded: bool = False) -> Choice:

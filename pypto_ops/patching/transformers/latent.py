@@ -113,7 +113,7 @@ def _on_pages(
     # Stock code has each query meet the keys of all requests.
     keys = kwargs["read_index"][pages.group].shape[0] or query.shape[2]
     is_cheaper = _is_cheaper(module, weight, query.shape[2], keys, paged.longest(kwargs), keys)
-    size = policy.expansion(query.shape[1], query.shape[2], keys)
+    size = policy.paged_expansion(query.shape[1], query.shape[2], keys)
     if not (is_cheaper and policy.uses("paged_latent_attention", query, is_named, size)):
         return None
     slots, *sequences = paged.batch_of(pages, layer, kwargs)[1:5]
