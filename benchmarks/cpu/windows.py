@@ -77,8 +77,8 @@ def beside_causal(tokens: int, is_wide: bool) -> dict[str, Run]:
 def _token(model: Any, past: int) -> Run:
     """The cache is sliding and full, so each token finds it as long as the last one did."""
     with torch.no_grad():
-        cache = model(torch.randint(8, (1, past)), use_cache=True).past_key_values
-    return torch.no_grad()(partial(model, torch.tensor([[3]]), past_key_values=cache))
+        cache = model(torch.randint(8, (1, past)), use_cache=True).cache
+    return torch.no_grad()(partial(model, torch.tensor([[3]]), cache=cache))
 
 
 def decoding(name: str, past: int) -> dict[str, Run]:
