@@ -236,7 +236,7 @@ def launch_stages(
     absorbed = query.new_empty(spec.chunk, spec.heads, spec.rank)
     mixed = query.new_empty(spec.heads, spec.chunk, spec.rank)
     out = query.new_empty(*query.shape[:2], spec.value_size)
-    given = query.flatten(1), as_rows(query), as_rows(weight)
+    given = [query.flatten(1), as_rows(query), as_rows(weight)]
     given += absorbed.flatten(1), as_rows(absorbed), mixed.flatten(1), as_rows(mixed)
     stages = (Argument(each, 1) for each in (*given, out.flatten(1)))
     arguments = dict(zip(Stages._fields, stages, strict=True)) | own

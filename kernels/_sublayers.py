@@ -128,7 +128,7 @@ def vectors(layer: _layers.Layer, *names: str) -> dict[str, Argument]:
 
 def write_result(
     stage: Stage, layer: Layer, tensors: Tensors, name: str, x: pypto.Tensor, out: pypto.Tensor,
-    **factors: pypto.Tensor | None,
+    **factors: Any,
 ) -> None:  # fmt: skip
     """A sublayer's last product, of the tensor ``name``. If a norm is to follow, it goes to the
     tensor `branch`, and otherwise it is added to x."""

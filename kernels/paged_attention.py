@@ -336,9 +336,9 @@ class _Prefill:
                 queries = _Queries(self, sequence, index % self.sets, token)
                 (queries.attend_at_once if is_short else queries.attend)(reach - first, first)
         for sequence in pypto.loop(sequences):
-            rows = (each * self.sharing for each in self.tokens(sequence))
+            first, rows = (each * self.sharing for each in self.tokens(sequence))
             begin = self.band(sequence).begin(0)
-            self.cache.mark_if_bad(sequence, self.out, *rows, begin, self.sets)
+            self.cache.mark_if_bad(sequence, self.out, first, rows, begin, self.sets)
 
 
 class _Queries(Rows):

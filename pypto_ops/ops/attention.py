@@ -135,8 +135,8 @@ def check_kept(result: Tensor, grad: Tensor, *kept: Tensor | None) -> None:
 
 
 def _backward_fake(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    *inputs, out, top, total, offsets, window, sinks, softcap = args
-    check_kept(fake(*inputs, offsets, window, sinks, softcap), grad, out, top, total)
+    inputs, kept, rest = args[:6], args[6:9], args[9:]
+    check_kept(fake(*inputs, *rest), grad, *kept)
     return tuple(empty_by_token(grad, tensor.shape) for tensor in args[:3])
 
 

@@ -64,11 +64,11 @@ def paged_reference(
     query_starts: Tensor | None,
     scale: float | None,
 ) -> Tensor:
-    caches = torch.cat([latent_cache, rotary_cache], 3), latent_cache
+    key_cache = torch.cat([latent_cache, rotary_cache], 3)
     rest = block_table, lengths, query_starts, _scale(query, scale)
 
     def attend(wide: Tensor) -> Tensor:
-        return paged_attention.reference(wide, *caches, *rest)
+        return paged_attention.reference(wide, key_cache, latent_cache, *rest)
 
     return _absorbed(query, rotary_cache.shape[3], weight, attend).contiguous()
 

@@ -21,8 +21,8 @@ every_op = pytest.mark.parametrize("op", DECLARED.values(), ids=lambda op: op.na
 REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
 # An element of a tensor, which no fake can see.
 BAD_NUMBER = re.compile(
-    r"^(lengths|block_table|slots|indices)\[|^indices has|^query_starts must rise|^offsets must (start|never|end)"
-    r"|^target must be from"
+    r"^(lengths|block_table|slots|indices)\[|^indices has|^query_starts must rise"
+    r"|^offsets must (start|never|end)|^target must be from"
 )
 
 
