@@ -95,7 +95,7 @@ def uses_delta_rule(values: Tensor, is_named: bool) -> bool:
 
 def expansion(group: int, queries: int, keys: int) -> int:
     """Return the size of sparse or latent attention: the keys that stock expands for each query."""
-    return group * keys // torch.sym_max(queries, 1)  # type: ignore[no-any-return]
+    return group * keys // torch.sym_max(queries, 1)
 
 
 def paged_expansion(heads: int, queries: int, keys: int) -> int:
