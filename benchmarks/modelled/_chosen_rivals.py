@@ -59,10 +59,10 @@ def paged_latent(batch: int, keys: int, heads: int) -> Choice:
 
     def stock(query: Tensor, latents: Tensor, rotary: Tensor, weight: Tensor, *_: Any) -> Tensor:
         read = query.new_empty(batch * keys, dtype=torch.int64)
-        caches = (
+        latents, rotary = (
             each.flatten(0, 2).index_select(0, read)[None, None] for each in (latents, rotary)
         )
-        return expanded(query.transpose(0, 1)[None], *caches, weight)
+        return expanded(query.transpose(0, 1)[None], latents, rotary, weight)
 
     def ours(query: Tensor, *args: Tensor) -> Any:
         new = (query.new_empty(batch, *cache.shape[2:]) for cache in args[:2])
