@@ -52,10 +52,9 @@ OptionalTensor lengthened(const Tensor& past, int64_t count) {
   const auto rows = [&](int64_t from, int64_t to) {
     return past.as_strided({batch, heads, to - from, size}, strides, from * size);
   };
-  // Stock code would now drop the rows that were cropped, or have left a window. On an NPU the
-  // latter stay until the buffer is replaced, since they would cost every token a launch.
+  // Stock code would now drop the rows that were cropped, or have left a window.
   Buffer& buffer = found->second;
-  if (buffer.first < first && past.is_cpu()) rows(buffer.first, first).zero_();
+  if (buffer.first < first) rows(buffer.first, first).zero_();
   if (end < buffer.end) rows(end, buffer.end).zero_();
   buffer.first = first, buffer.end = end;
   return rows(first, end);

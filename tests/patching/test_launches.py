@@ -60,7 +60,7 @@ def test_a_few_layers_decode_in_one_launch(family, sequences, npu, pair, padded,
 
 
 def test_gemma_3_decodes_26_layers_in_4_launches_of_two_variants(npu):
-    """Its local layers are past their window, and their caches take no launch to move on."""
+    """Its 22 local layers are past their window, so each also clears a key and a value."""
     sizes = {"hidden_size": 1152, "intermediate_size": 6912, "head_dim": 256, "vocab_size": 8}
     counts = {"num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1}
     config = transformers.Gemma3TextConfig(**sizes, **counts, sliding_window=512, dtype="bfloat16")
@@ -70,7 +70,7 @@ def test_gemma_3_decodes_26_layers_in_4_launches_of_two_variants(npu):
         prompt = torch.ones(1, 600, dtype=torch.int64, device=npu)
         with pypto_ops.record() as calls, Layers(model, calls) as layers:
             model.generate(prompt, max_new_tokens=4)
-    assert layers.passes[2:] == [(["decoder_layers"], 4, [])] * 2
+    assert layers.passes[2:] == [(["decoder_layers"], 4 + 2 * 22, [])] * 2
     assert len({each for each in launched if each[0].__name__ == "decoder_layers_kernel"}) == 2
 
 
