@@ -146,6 +146,22 @@ def test_other_code_finds_stocks_mask(family, is_padded, pair, close):
     close(results[1], results[0])
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
+@pytest.mark.parametrize("family", ["mistral", "gemma2"])
+@torch.no_grad()
+def test_torchs_constructors_copy_stocks_mask(family, pair, close):
+    def copy_it(_, args, kwargs):
+        mask = kwargs["attention_mask"]
+        wide = (make(mask, dtype=torch.float64) for make in (torch.as_tensor, torch.asarray))
+        seen.append([torch.tensor(mask), torch.ones(1).new_tensor(mask), *wide])
+
+    seen = []
+    for model in pair(family, "attention", **WINDOW):
+        model.model.layers[0].register_forward_pre_hook(copy_it, with_kwargs=True)
+        model(**batch())
+    close(seen[1], seen[0])
+
+
 @torch.no_grad()
 def test_a_write_to_the_last_rows_reaches_the_whole_mask(pair, close):
     def hide_a_key(_, args, kwargs):

@@ -46,7 +46,9 @@ class Recipe:
         else:
             filler = math.nan if dtype.is_floating_point else 0
             one = torch.full((), filler, dtype=dtype, device=like.device)
-            result = one.expand(shape).as_subclass(_Unbuilt)
+            result = one.expand(shape).as_subclass(_Dispatched)
+            # The compiler refuses a class with this method, and the dispatcher asks the instance.
+            result.__class__, result.__torch_dispatch__ = _Unbuilt, _Dispatched.__torch_dispatch__
         result.pypto_recipe = self
         return result
 
@@ -71,11 +73,24 @@ class _Unbuilt(Tensor):
                     if name == "__getitem__" and (part := recipe.part(args[1])) is not None:
                         return part
                     if name in recipe.moves:
-                        empty = args[0][:0]
+                        x = args[0]
+                        empty = torch.empty([0] * x.dim(), dtype=x.dtype, device=x.device)
                         if func(empty, *args[1:], **kwargs) is empty:
-                            return args[0]
-        args, kwargs = tree_map_only(cls, lambda x: x.pypto_recipe.whole(), (args, kwargs))
-        return func(*args, **kwargs)
+                            return x
+        return _on_values(func, args, kwargs)
+
+
+class _Dispatched(Tensor):
+    """Some functions, such as `torch.tensor`, pass over `__torch_function__`."""
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _on_values(func, args, kwargs or {})
+
+
+def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = tree_map_only(_Unbuilt, plain, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 def recipe_of(x: Any) -> Recipe | None:
