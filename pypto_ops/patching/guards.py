@@ -42,24 +42,38 @@ def _as_in_forward(failed: set[int], module: Any, breach: Any) -> Any:
     return breach
 
 
+def _has_float(thing: Any) -> bool:
+    if type(thing) in (tuple, list, dict):
+        return any(map(_has_float, thing.values() if type(thing) is dict else thing))
+    return type(thing) is float
+
+
 def _compiled(facts: Iterable[Fact], remembers: bool = False) -> Callable[[Any], Any]:
     names: dict[int, str] = {}
     scope: dict[str, Any] = {"failed": set(), "as_in_forward": _as_in_forward}
     tests: dict[str, None] = {}
+    # With `dynamic=True` the compiler starts again until it knows each float by name. It names a
+    # scope anew on each attempt, so what leads to a float is kept in a closure.
+    enclosed: dict[str, Any] = {}
     for breach, known, _ in facts:
+        place = enclosed if _has_float(known) else scope
         for thing in known:
-            scope[names.setdefault(id(thing), f"k{len(names)}")] = thing
+            place[names.setdefault(id(thing), f"k{len(names)}")] = thing
         tests[f"({breach.format(*(names[id(thing)] for thing in known))})"] = None
     # What a fact speaks of may have been deleted.
-    code = f"""def fails(self):
-        try:
-            breach = {" or ".join(tests) or False}
-        except (AttributeError, KeyError, NameError):
-            breach = "was replaced"
-        return as_in_forward(failed, self, breach) if {remembers} and (breach or failed) else breach
+    code = f"""def make({", ".join(enclosed)}):
+        def fails(self):
+            try:
+                breach = {" or ".join(tests) or False}
+            except (AttributeError, KeyError, NameError):
+                breach = "was replaced"
+            if {remembers} and (breach or failed):
+                return as_in_forward(failed, self, breach)
+            return breach
+        return fails
     """
     exec(code, scope)
-    function: Callable[[Any], Any] = scope["fails"]
+    function: Callable[[Any], Any] = scope["make"](**enclosed)
     return function
 
 

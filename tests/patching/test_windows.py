@@ -307,6 +307,20 @@ def test_compiled_prefill_serves_any_length(pair, compiler, close):
     assert not has_square(graphs[0])
 
 
+@torch.no_grad()
+def test_compiling_with_symbolic_floats_ends(pair, compiler, close):
+    """The compiler starts again when it finds floats that must be constants."""
+    backend, graphs = compiler
+    stock, model = pair("gemma2", "attention", num_hidden_layers=1, **WINDOW)
+
+    def limited(*args):
+        assert len(graphs) < 3
+        return backend(*args)
+
+    model.compile(backend=limited, fullgraph=True, dynamic=True)
+    close(*(each(**batch(), use_cache=False).logits for each in (model, stock)))
+
+
 @pytest.mark.parametrize("part", ["model", "model.layers.0"])
 @torch.no_grad()
 def test_a_compiled_hook_may_write_to_the_mask(part, pair, compiler, close):
