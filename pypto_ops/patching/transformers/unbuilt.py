@@ -84,7 +84,7 @@ class _Dispatched(Tensor):
     """Some functions, such as `torch.tensor`, pass over `__torch_function__`."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _on_values(func, args, kwargs or {})
 
 
