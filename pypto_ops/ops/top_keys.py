@@ -113,10 +113,11 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
 
 def _workload(make: Maker) -> Args:
     def stock(query: Tensor, key: Tensor, weights: Tensor, *options: Any) -> Tensor:
-        return _scores(query, key, weights).topk(options[-1]).indices
+        return _scores(query, key, weights).topk(options[-1], sorted=False).indices.sort().values
 
     shapes = (1, 1, HEADS, HEAD), (1, 8 * TOKENS, HEAD), (1, 1, HEADS)
-    return make.against(stock, *(make(*shape).round() for shape in shapes), None, None, TOKENS)
+    whole = ((8 * make(*shape)).round() for shape in shapes)  # Exact scores, with few ties.
+    return make.against(stock, *whole, None, None, TOKENS)
 
 
 def _flops(query: Tensor, key: Tensor, *options: Any) -> int:

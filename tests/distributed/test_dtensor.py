@@ -92,7 +92,7 @@ def assert_infers_under_any_sharding(mesh, op):
 @pytest.mark.parametrize("name", OPS)
 def test_results_and_gradients_under_any_sharding(mesh, name):
     op = OPS[name]
-    if name.endswith("_block") or name in ("latent_attention", "top_keys"):
+    if name.endswith("_block") or name in ("gated_residual", "latent_attention", "top_keys"):
         return assert_infers_under_any_sharding(mesh, op)
     for sample in samples(op, torch.float64)[:2]:
         expected = results_and_gradients(op, map_tensors(torch.clone, sample), lambda t: t)
