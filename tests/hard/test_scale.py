@@ -107,7 +107,7 @@ def test_memory_stays_flat(op):
     def run(calls):
         for _ in range(calls):
             pure(op, op, *args)
-        for _ in range(calls // 20):
+        for _ in range(0 if op.name == "top_keys" else calls // 20):  # Indices have no gradient.
             pure(op, op, *leaves)[0].sum().backward()
 
     run(200)
