@@ -106,6 +106,7 @@ def test_the_simulator_refuses_another_release(monkeypatch):
 def test_no_kernel_takes_the_default_of_combine_axis():
     """It is off in 0.2.0 and on in 0.2.1. Each of these helpers sets it."""
     setters = r"combine_axis|(chunk|stream)_options|tiling\.blocks|pointwise\.tasks|\.begin\("
+    setters += r"|write_(norm|mix|injection)"
     entries = {
         node.name: ast.unparse(node)
         for file in (Path(pypto_ops.__file__).parent / "kernels").glob("*.py")

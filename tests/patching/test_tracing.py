@@ -119,7 +119,8 @@ def test_export_saves_and_loads_in_a_new_process(pair, tokens, logits, calls, tm
     ]:
         stock, patched = pair(family, **settings)
         program = torch.export.export(Logits(patched), (tokens,), **options)
-        assert ops_in(program.graph) == set(calls(logits, patched))
+        eager = {"attention"} if family == "deepseek_v4" else set()  # Export keeps stock's.
+        assert ops_in(program.graph) == set(calls(logits, patched)) - eager
         assert set(program.state_dict) == set(Logits(stock).state_dict())
         paths.append(tmp_path / f"{family}.pt2")
         torch.export.save(program, paths[-1])
