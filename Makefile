@@ -3,14 +3,17 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
-.PHONY: demo test lint bench build
+.PHONY: demo test test-all lint bench build
 
 demo: build
 	$(BIN)/python examples/demo.py
 
 # Idle OpenMP threads must sleep, or the test processes spin against each other.
 test: build
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal -q
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal -q $(TEST_FLAGS)
+
+test-all: TEST_FLAGS = --all
+test-all: test
 
 lint: build
 	$(BIN)/ruff check .

@@ -8,10 +8,26 @@ import torch
 
 import pypto_ops
 from pypto_ops.core.native import build, native
+from pypto_ops.testing.values import KERNEL_DTYPES
 
 
 def has_hardware():
     return importlib.util.find_spec("torch_npu") is not None and torch.npu.is_available()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="add the tests that are too slow for CI")
+
+
+def runs_all(config):
+    return config.getoption("--all") or has_hardware()
+
+
+def pytest_collection_modifyitems(config, items):
+    if not runs_all(config):
+        slow = {item for item in items if item.get_closest_marker("slow")}
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
 
 
 def pytest_configure():
@@ -45,6 +61,12 @@ def npu():
     if not has_hardware():
         pypto_ops.sim.enable(engine="code")
     return "npu"
+
+
+@pytest.fixture(scope="session")
+def npu_dtypes(request):
+    """For the tests that launch every op. Each dtype compiles every kernel again."""
+    return KERNEL_DTYPES if runs_all(request.config) else (torch.float32, torch.bfloat16)
 
 
 @pytest.fixture(params=["cpu", "npu"])

@@ -5,9 +5,13 @@ import pytest
 from pypto_ops.testing.contract import checks, library_ops
 
 
+def marks(device, name):
+    return [pytest.mark.slow] if device == "npu" and name.endswith("-float16") else []
+
+
 def cases(device, *kinds):
     return [
-        pytest.param(check, id=f"{op.name}-{name}")
+        pytest.param(check, id=f"{op.name}-{name}", marks=marks(device, name))
         for op in library_ops()
         for name, check in checks(op, device)
         if name.startswith(kinds)

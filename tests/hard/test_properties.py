@@ -85,8 +85,8 @@ def test_nan_and_infinity(op, isa, data):
 @seed(4)
 @quick(4)
 @given(data=st.data())
-def test_results_on_the_npu(op, npu, data):
-    check_call(op, draw_call(data, op, KERNEL_DTYPES), npu)
+def test_results_on_the_npu(op, npu, npu_dtypes, data):
+    check_call(op, draw_call(data, op, npu_dtypes), npu)
 
 
 # The chunked delta rule spreads a NaN to the start of its chunk, which its own tests pin down.
@@ -96,5 +96,5 @@ def test_results_on_the_npu(op, npu, data):
 @seed(5)
 @quick(3)
 @given(data=st.data())
-def test_nan_and_infinity_on_the_npu(op, npu, data):
-    check_spoiled(op, spoil(data, draw_call(data, op, KERNEL_DTYPES)), npu)
+def test_nan_and_infinity_on_the_npu(op, npu, npu_dtypes, data):
+    check_spoiled(op, spoil(data, draw_call(data, op, npu_dtypes)), npu)

@@ -12,7 +12,6 @@ from pypto_ops.sim._program import program_for
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure, with_grad
 from pypto_ops.testing.maker import LAYOUTS, copy_to, samples_for
-from pypto_ops.testing.values import KERNEL_DTYPES
 
 ops = torch.ops.pypto
 
@@ -30,11 +29,11 @@ def launch_samples(op, dtype, device):
 
 
 @pytest.fixture(scope="module")
-def variants(npu):
+def variants(npu, npu_dtypes):
     """One call of each variant that the ops' samples launch, forward or backward. None is run."""
     with capture() as calls:
         for op in library_ops():
-            for dtype in KERNEL_DTYPES:
+            for dtype in npu_dtypes:
                 if dtype in op.dtypes:
                     launch_samples(op, dtype, npu)
     return list({call.variant: call for call in calls}.values())
