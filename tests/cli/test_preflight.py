@@ -82,6 +82,7 @@ def test_gives_the_time_of_a_token_and_a_step(preflight, capsys, monkeypatch):
     assert capsys.readouterr().out.count(" of stock\n") == len(report["times"]) == 6
 
 
+@pytest.mark.slow
 def test_the_sweeps_small_member_passes():
     found = preflight_models.check("Qwen3-0.6B")
     assert (found["faults"], found["skipped"]) == (0, [])
