@@ -81,6 +81,7 @@ def test_nan_and_infinity(op, isa, data):
     check_spoiled(op, spoil(data, draw_call(data, op, KERNEL_DTYPES)), "cpu")
 
 
+@pytest.mark.slow
 @every_op
 @seed(4)
 @quick(4)

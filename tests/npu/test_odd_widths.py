@@ -275,7 +275,12 @@ FORWARD_ONLY |= {name for name in CALLS if "block" in name}
 FORWARD_ONLY |= {"top_keys", "latent_attention", "paged_latent_attention"}
 
 
-@pytest.mark.parametrize(("name", "seed"), sorted({*itertools.product(CALLS, SEEDS), *KNOWN}))
+DRAWN = sorted({*itertools.product(CALLS, SEEDS)} - {*KNOWN})
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"), [*KNOWN, *(pytest.param(*each, marks=pytest.mark.slow) for each in DRAWN)]
+)
 def test_an_odd_width(npu, name, seed):
     (op,) = [op for op in library_ops() if op.name == name]
     rng = random.Random(f"{name} {seed}")

@@ -13,9 +13,10 @@ PACKED = [op for op in library_ops() if op.read_on_host]
 
 
 def packed_sample(op):
-    """The arguments before the offsets, and the offsets."""
-    *args, offsets = next(args for args in samples(op, torch.float32) if args[-1] is not None)
-    return tuple(args), offsets
+    """A sample's arguments before `offsets`, and its offsets."""
+    at = op.argument_names.index("offsets")
+    every = map(op.with_defaults, samples(op, torch.float32))
+    return next((args[:at], args[at]) for args in every if args[at] is not None)
 
 
 def bad_values(offsets):
