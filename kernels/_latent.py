@@ -38,6 +38,7 @@ from pypto_ops.kernels._products import CUBE_TASKS
 from pypto_ops.kernels._token_heads import TokenHeads, heads_at_once, merge_tiles, tile_rows
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
+from pypto_ops.ops._attention_reference import scale_or_default
 
 # The tokens of a chunk, if there are no more than the first, and otherwise.
 FEW_TOKENS, MANY_TOKENS = 16, 128
@@ -73,7 +74,7 @@ class Latent:
         if is_ragged(*(sizes := (plain, rope, value_size, rank))):
             raise Unsupported(f"the kernel takes sizes that 16 divides, not {list(sizes)}")
         check_size(query, weight, query[..., :1].expand(-1, -1, value_size))
-        scale = size**-0.5 if scale is None else scale
+        scale = scale_or_default(query, scale)
         check_scale(scale)
         chunk = FEW_TOKENS if tokens <= FEW_TOKENS else MANY_TOKENS
         return cls(query.dtype, heads, *sizes, scale, chunk)

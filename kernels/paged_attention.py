@@ -440,7 +440,7 @@ def paged_attention(
     check_size(
         query, key_cache, value_cache, block_table, query[..., :1].expand(-1, -1, value_size)
     )
-    scale, keys = scale_or_default(query[None], scale), block_table.shape[1] * block_size
+    scale, keys = scale_or_default(query, scale), block_table.shape[1] * block_size
     layout = Layout(
         HeadSpec.of(query, key_heads, value_size, scale, softcap), key_heads, block_size
     )

@@ -28,7 +28,7 @@ class Scoring(NamedTuple):
 
 
 def scale_or_default(query: Tensor, scale: float | None) -> float:
-    return torch.sym_max(query.shape[3], 1) ** -0.5 if scale is None else scale
+    return torch.sym_max(query.shape[-1], 1) ** -0.5 if scale is None else scale
 
 
 def _grouped(tensor: Tensor, key: Tensor) -> Tensor:

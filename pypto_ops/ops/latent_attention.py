@@ -29,10 +29,6 @@ def _absorbed(query: Tensor, rope: int, weight: Tensor, attend: Callable[..., Te
     return torch.einsum("bh...r,hvr->bh...v", mixed, maps[:, plain:])
 
 
-def _scale(query: Tensor, scale: float | None) -> float:
-    return torch.sym_max(query.shape[-1], 1) ** -0.5 if scale is None else scale
-
-
 def reference(
     query: Tensor,
     latents: Tensor,
@@ -42,7 +38,7 @@ def reference(
     scale: float | None,
     indices: Tensor | None,
 ) -> Tensor:
-    key, scale = torch.cat([latents, rotary_keys], 3), _scale(query, scale)
+    key, scale = torch.cat([latents, rotary_keys], 3), dense.scale_or_default(query, scale)
 
     def attend(wide: Tensor) -> Tensor:
         if indices is not None:
@@ -65,7 +61,7 @@ def paged_reference(
     scale: float | None,
 ) -> Tensor:
     key_cache = torch.cat([latent_cache, rotary_cache], 3)
-    rest = block_table, lengths, query_starts, _scale(query, scale)
+    rest = block_table, lengths, query_starts, dense.scale_or_default(query, scale)
 
     def attend(wide: Tensor) -> Tensor:
         return paged_attention.reference(wide, key_cache, latent_cache, *rest)

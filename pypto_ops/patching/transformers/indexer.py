@@ -41,10 +41,10 @@ def _scoring(lines: list[Any]) -> int:
 
 
 def _form_of(forward: Any) -> str:
-    digest, tree = upstream.digest_of(forward), source.definition(source.layers(forward)[-1])
-    for name in _FORMS if tree.args.kwarg else ():
-        if digest in upstream.KNOWN[name].digests:
-            return name
+    tree = source.definition(source.layers(forward)[-1])
+    if tree.args.kwarg and (name := upstream.name_among(_FORMS, forward)):
+        return name
+    digest = upstream.digest_of(forward)
     raise upstream.UnknownCode(f"its indexer's code is not a known form (digest {digest})")
 
 
