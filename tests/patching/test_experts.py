@@ -25,12 +25,12 @@ SIZES = {
 }
 
 
-def layer(folder, name, config, **settings):
+def layer(folder, name, config, *args, **settings):
     module = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
     config = getattr(transformers, config)()
     for key, value in (SIZES | settings).items():
         setattr(config, key, value)
-    result = getattr(module, name)(config)
+    result = getattr(module, name)(config, *args)
     for tensor in result.state_dict().values():
         tensor.normal_(0, 0.3)
     return result
@@ -38,6 +38,10 @@ def layer(folder, name, config, **settings):
 
 def qwen(**settings):
     return layer("qwen3_moe", "Qwen3MoeExperts", "Qwen3MoeConfig", **settings)
+
+
+def bailing(**settings):
+    return layer("bailing_hybrid", "BailingHybridExperts", "BailingHybridConfig", 0, **settings)
 
 
 def inputs():
@@ -75,6 +79,8 @@ def test_experts_with_our_maths(names, calls, close):
         (lambda: layer("gpt_oss", "GptOssExperts", "GptOssConfig"), "biases"),
         (lambda: layer("nemotron_h", "NemotronHExperts", "NemotronHConfig"), "no gate"),
         (lambda: qwen(hidden_act="gelu"), "activation"),
+        # It clamps after the activation, which only a smaller limit would show.
+        (lambda: bailing(swiglu_limits=[30.0]), "activation"),
         (lambda: qwen(hidden_act="quick_gelu"), "activation"),
     ],
 )

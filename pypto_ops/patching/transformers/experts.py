@@ -4,18 +4,19 @@ The interface chooses by a config that many models may share, so its choice is l
 it fixes is the maths: a few flags tell the products' form, and `_apply_gate` the activation.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from pypto_ops import policy
-from pypto_ops.formulas.operands import FLOAT_DTYPES, PLAIN_TENSORS, SHARDED, is_size, takes
+from pypto_ops.formulas.operands import PLAIN_TENSORS, is_size, takes
 from pypto_ops.npu.call import MAX_ELEMENTS
 from pypto_ops.ops.moe_experts import LARGEST_NPU_INNER, gated
 from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Check, Fact
+from pypto_ops.patching.quantized.stacks import stacks
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.reader.graph import patched
@@ -34,26 +35,47 @@ _OTHER_MATHS = {
 }
 
 
-def _limit(module: Any) -> Any:
-    return module.__dict__.get("limit", module.__dict__.get("swiglu_limit"))
+# The names that models have for each setting of a gate, and the value that it gets in the trial.
+_LIMITS = ("limit", "swiglu_limit"), 2.5
 
 
-def _try_gate(module: Any) -> tuple[bool, str]:
-    """Return whether to clamp, and which activation, to agree with `_apply_gate` at any scale."""
-    scales = torch.logspace(-2, 4, 25, dtype=torch.float32, device="cpu")
-    pairs = torch.cartesian_prod(*[torch.cat([scales, -scales])] * 2)
-    # The trial must not run the hooks of the activation.
+class Gate(NamedTuple):
+    """What a module's `_apply_gate` computes. `limit` names the attribute that has the value."""
+
+    activation: str = "silu"
+    limit: str = ""
+
+
+def _likeness(module: Any) -> Any:
+    """Return a copy of the module that does not run the hooks of its activation."""
     likeness = object.__new__(declared_class(type(module)))
     vars(likeness).update(vars(module), _modules={})
     vars(likeness).pop("_apply_gate", None)
     for name, part in module._modules.items():
         vars(likeness)[name] = declared_class(type(part)).forward.__get__(part)
+    return likeness
+
+
+def _set_for_trial(likeness: Any, names: tuple[str, ...], value: float) -> str:
+    """Layers share what the trial finds, so it must not rest on one layer's own value."""
+    name = next((name for name in names if is_size(vars(likeness).get(name))), "")
+    if name:
+        vars(likeness)[name] = value
+    return name
+
+
+def _try_gate(module: Any) -> Gate:
+    """Return the gate that agrees with `_apply_gate` at any scale."""
+    scales = torch.logspace(-2, 4, 25, dtype=torch.float32, device="cpu")
+    pairs = torch.cartesian_prod(*[torch.cat([scales, -scales])] * 2)
+    likeness = _likeness(module)
+    limit = _set_for_trial(likeness, *_LIMITS)
     theirs, (gate, up) = likeness._apply_gate(pairs.clone()), pairs.chunk(2, -1)
-    limit = _limit(module)
-    for option in [(None, "silu"), (None, "gelu_tanh"), *[(limit, "silu")] * is_size(limit)]:
+    for form in Gate(), Gate("gelu_tanh"), Gate("silu", limit):
+        ours = gated(gate, up, vars(likeness).get(form.limit), form.activation)
         # Either formula may lose a few ulps of the product before its activation.
-        if ((gated(gate, up, *option) - theirs).abs() <= 8 * 2**-23 * (gate * up).abs()).all():
-            return option[0] is not None, option[1]
+        if ((ours - theirs).abs() <= 8 * 2**-23 * (gate * up).abs()).all():
+            return form
     raise Unreadable("its activation is not one that moe_experts computes")
 
 
@@ -70,21 +92,14 @@ def _why_not_form(module: Any, forms: dict[str | None, Check]) -> str | None:
     return forms[form].why(None)
 
 
-def _why_not_limit(module: Any) -> str | None:
-    return None if is_size(_limit(module)) else "its limit is not a size"
+def _why_not_size(module: Any, name: str) -> str | None:
+    return None if is_size(module.__dict__.get(name)) else f"its {name} is not a size"
 
 
 def suits_npu(module: Any, gate_up: Tensor) -> bool:
     """Otherwise the op would copy the matrices or fall back, at every call."""
     fits = gate_up.numel() <= MAX_ELEMENTS and gate_up.shape[1] <= 2 * LARGEST_NPU_INNER
     return fits and not module.is_transposed
-
-
-def why_not_for(weight: Tensor) -> str | None:
-    """Return why our kernels cannot take a layer's weight, if they cannot."""
-    # FSDP2 keeps a DTensor between calls, and a plain tensor during them.
-    is_known = type(weight) in PLAIN_TENSORS or type(weight).__name__ in SHARDED
-    return None if is_known and weight.dtype in FLOAT_DTYPES else "its weights are quantised"
 
 
 def _form_facts(forward: Any) -> tuple[list[Fact], dict[str | None, Check]]:
@@ -105,9 +120,8 @@ def _form_facts(forward: Any) -> tuple[list[Fact], dict[str | None, Check]]:
     return [guards.outer_name(layers[0], "experts_interface"), *lookup], forms
 
 
-def proof(module: nn.Module) -> tuple[Check, bool, str]:
-    """Return the check under which the module is `moe_experts`, whether it clamps, and its
-    activation. Raises Unreadable if it is not."""
+def proof(module: nn.Module) -> tuple[Check, Gate]:
+    """Return the check under which the module is `moe_experts`, and its gate, or raise."""
     facts, forms = _form_facts(declared_class(type(module)).forward)
     if why := _why_other_maths(module):
         raise Unreadable(why)
@@ -115,15 +129,19 @@ def proof(module: nn.Module) -> tuple[Check, bool, str]:
     if "_apply_gate" in vars(module):
         raise Unreadable("its _apply_gate was replaced on this instance")
     facts += [*gate.needs, *followed(gate.value)]
-    clamps, activation = _try_gate(module)
+    form = _try_gate(module)
     facts += [guards.asks(_why_other_maths), guards.asks(_why_not_form, forms)]
-    return Check([*facts, *[guards.asks(_why_not_limit)] * clamps]), clamps, activation
+    facts += (guards.asks(_why_not_size, name) for name in (form.limit,) if name)
+    return Check(facts), form
 
 
-def _run(
-    module: Any, is_named: bool, x: Tensor, experts: Tensor, weights: Tensor, *options: Any
+def run(
+    module: Any, gate: Gate, is_named: bool, x: Tensor, experts: Tensor, weights: Tensor
 ) -> Any:
-    gate_up, down = module.gate_up_proj, module.down_proj
+    """Return the module's result, or NotImplemented if the op declines this call."""
+    if isinstance(found := stacks(module), str):
+        return NotImplemented
+    gate_up, down = found.gate_up.weight, found.down.weight
     # Our DTensor rule would gather sharded matrices.
     if not (takes(x, weights, gate_up, down) and type(down) in PLAIN_TENSORS):
         return NotImplemented
@@ -132,14 +150,12 @@ def _run(
     products = experts.numel() * down.shape[1] * down.shape[2]
     if not policy.uses(Experts.op, x, is_named, products):
         return NotImplemented
-    if module.is_transposed:
-        gate_up, down = gate_up.mT, down.mT
+    rest = experts.long(), weights, gate_up, down, module.__dict__.get(gate.limit), gate.activation
     if x.dtype == down.dtype and not torch._C._is_any_autocast_enabled():
-        return torch.ops.pypto.moe_experts(x, experts.long(), weights, gate_up, down, *options)
+        return torch.ops.pypto.moe_experts(x, *rest)
     # Like transformers' default form, it keeps the matrices' dtype: autocast would cast them all.
     with torch.autocast(x.device.type, enabled=False):
-        inputs = x.to(down.dtype), experts.long(), weights, gate_up, down
-        return torch.ops.pypto.moe_experts(*inputs, *options).to(x.dtype)
+        return torch.ops.pypto.moe_experts(x.to(down.dtype), *rest).to(x.dtype)
 
 
 class Experts(Rule):
@@ -149,21 +165,22 @@ class Experts(Rule):
         return {"has_gate", "is_transposed", "config"} <= vars(module).keys()
 
     def obstacle(self, module: Any) -> str | None:
-        if why := _why_other_maths(module):
-            return why
-        if why := why_not_for(module.gate_up_proj) or why_not_for(module.down_proj):
-            return why
-        if module.gate_up_proj.device.type == "npu" and not suits_npu(module, module.gate_up_proj):
+        if isinstance(found := _why_other_maths(module) or stacks(module), str):
+            return found
+        gate_up = found.gate_up.weight
+        if gate_up.device.type == "npu" and not suits_npu(module, gate_up):
             return "its matrices are transposed, or too large for the NPU's kernel"
         return None
 
     def replace(self, module: nn.Module, options: Options) -> Replacement:
-        check, clamps, activation = proof(module)
+        check, gate = proof(module)
 
-        def forward(self: Any, hidden_states: Tensor, top_k_index: Any, top_k_weights: Any) -> Any:
-            if check.fails(self):
+        def forward(
+            self: Any, hidden_states: Any = None, top_k_index: Any = None,
+            top_k_weights: Any = None, **named: Any,
+        ) -> Any:  # fmt: skip
+            if named or check.fails(self):
                 return NotImplemented
-            gate = _limit(self) if clamps else None, activation
-            return _run(self, options.any_device, hidden_states, top_k_index, top_k_weights, *gate)
+            return run(self, gate, options.any_device, hidden_states, top_k_index, top_k_weights)
 
         return Replacement(forward, check)

@@ -286,8 +286,8 @@ def _mixture(layer: Term, form: joints.LayerForm) -> Half:
     mlp = half.add_child(layer, is_capturing)
     router, matrices = (_add_part(half, mlp, part) for part in ("gate", "experts"))
     half.router = routers.code_name(router.value) or ""
-    check, *activation = experts.proof(matrices.value)
-    if half.router not in _SOFTMAX_ROUTERS or activation != [False, "silu"]:
+    check, gate = experts.proof(matrices.value)
+    if half.router not in _SOFTMAX_ROUTERS or gate != experts.Gate():
         raise Unreadable("its router or its activation is not one that the blocks compute")
     parts = "gate", "experts", "shared_expert", *half.products, "training"
     half.facts += upstream.relied_on(name, forward, mlp, but=parts)

@@ -14,10 +14,10 @@ from pypto_ops.formulas.operands import takes
 from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Check
+from pypto_ops.patching.quantized.stacks import why_not_for
 from pypto_ops.patching.reader.source import Unreadable
 from pypto_ops.patching.rule import Options, Replacement, Rule
 from pypto_ops.patching.transformers import upstream
-from pypto_ops.patching.transformers.experts import why_not_for
 
 ops = torch.ops.pypto
 _Product = Callable[[Tensor, Tensor], Tensor]
