@@ -10,6 +10,7 @@ a padded tensor, and an argument that such a load would run past goes through th
 import enum
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -31,8 +32,8 @@ from pypto_ops.kernels._common import (
     staged,
 )
 from pypto_ops.kernels._quantized import (
-    COLUMN_UNIT,
     MAX_SIZE,
+    ROW_UNIT,
     Format,
     Weight,
     from_int8,
@@ -50,6 +51,9 @@ LEAST_BLOCK = 32
 # A cube core holds this much of each operand at once. A task takes at most this many such tiles.
 OPERAND_BYTES = 64 << 10
 MOST_DEPTHS = 64
+# The most tokens and features that it multiplies at once.
+CUBE_ROWS = 128
+CUBE_COLUMNS = 256
 # One tile of the result, in fp32.
 RESULT_TILE = 16_384
 # One tile of a weight that a vector core multiplies, and its greatest height.
@@ -69,6 +73,11 @@ class Step(NamedTuple):
     first: pypto.SymbolicScalar
     length: int
     latest: int  # The greatest ``first`` in the loop.
+
+    @property
+    def unit(self) -> int:
+        """What divides every ``first`` in a loop that expands a weight."""
+        return math.lcm(math.gcd(self.latest, self.length), ROW_UNIT)
 
 
 def steps(total: int, step: int, tail: int = 0) -> Iterator[Step]:
@@ -110,13 +119,20 @@ class Product:
     has_bias: bool
     dtype: pypto.DataType
     rows: int
+    input_scale_dtype: pypto.DataType | None = None  # None unless the tokens' step is static.
     block: int = 0  # The features of one cube task.
     # One token can instead meet the weight on a vector core, in the task that prepared it.
     on_vector_core: bool = False
 
     @classmethod
     def of(
-        cls, layer: Parameters, bits: int, quantize_input: bool, dtype: torch.dtype, rows: int
+        cls,
+        layer: Parameters,
+        bits: int,
+        quantize_input: bool,
+        dtype: torch.dtype,
+        rows: int,
+        input_scale: torch.Tensor | None = None,
     ) -> "Product":
         weight, scale, zero_point, bias = layer
         form = None if scale is None else Format.of(weight, scale, zero_point, bits)
@@ -125,7 +141,8 @@ class Product:
             raise Unsupported(f"the kernel takes 1 to {MAX_SIZE} input features, not {size}")
         check_size(weight)
         int8 = quantize_input and form is not None
-        product = cls(features, size, form, int8, bias is not None, pto_dtype(dtype), rows)
+        static = None if input_scale is None else pto_dtype(input_scale.dtype)
+        product = cls(features, size, form, int8, bias is not None, pto_dtype(dtype), rows, static)
         return replace(product, block=min(product.features_within(WEIGHT_BYTES), 512))
 
     def given(self, layer: Parameters) -> tuple[torch.Tensor | None, ...]:
@@ -150,7 +167,7 @@ class Product:
             weight = [self.features, self.size], self.dtype
             return pypto.Tensor(*(weight, unused, unused, bias)[index])
         words = [form.features, form.width], form.dtype
-        scale = [1, form.features * form.groups], form.scale_dtype
+        scale = [1, form.scales], form.scale_dtype
         zeros = (form.zero_point_shape, form.dtype) if form.has_zero_point else unused
         return pypto.Tensor(*(words, scale, zeros, bias)[index])
 
@@ -210,15 +227,23 @@ class Product:
             return EXPANDING_TASKS * self.expanded.task_rows
         return CUBE_TASKS * self.block
 
-    def step_bytes(self, step: int, tail: int) -> int:
+    def step_bytes(self, step: int, tail: int, source: "Source | None" = None) -> int:
         """Twice what the tasks of one step pass to each other: PyPTO reserves up to that."""
         step = min(step, self.features)
         values = math.prod(self.loaded_shape(step if self.expanded else tail)) * self.itemsize
-        if (form := self.expanded) and form.groups > 1 and form.group % COLUMN_UNIT:
-            # Groups that are not aligned are regrouped through memory, twice, in fp32.
-            values += step * self.size * 8
-        tokens = self.slack * self.itemsize
-        return 2 * (values + tokens + self.rows * step * 4)
+        tokens = 0 if source is Source.IN_PLANE_ORDER else self.slack * self.itemsize
+        return 2 * (values + tokens + self.rows * step * 4 * -(-self.size // self.depth))
+
+    @property
+    def depth(self) -> int:
+        """The input features of one cube task.
+
+        Many tokens need wide tiles, which cannot be deep, so a long row is cut into several tasks.
+        """
+        if not self.expanded or self.rows < CUBE_ROWS:
+            return self.size
+        tile = OPERAND_BYTES // CUBE_COLUMNS // self.itemsize
+        return min(even_step(self.size, (MOST_DEPTHS - 4) * tile, tile), self.size)
 
     @property
     def slack(self) -> int:
@@ -232,13 +257,14 @@ class Product:
 
     def set_tiles(self, count: int) -> None:
         """Sets the cube tiles for ``count`` features, and the vector tile for their sums."""
-        at_once = min(self.block, 256)
+        at_once = min(self.block, CUBE_COLUMNS)
         # A long row is cut into deeper tiles, to keep a task's operations few.
-        least = 2 * power_of_two_within((self.size * self.itemsize - 1) // MOST_DEPTHS)
+        least = 2 * power_of_two_within((self.depth * self.itemsize - 1) // MOST_DEPTHS)
         depth_bytes = max(min(DEPTH_BYTES, power_of_two_within(OPERAND_BYTES // at_once)), least)
         depth = depth_bytes // self.itemsize
-        loaded = depth * (LOAD_BYTES // ((aligned(self.rows, 1) + self.block) * depth_bytes))
-        pypto.set_cube_tile_shapes([self.rows] * 2, [depth, loaded], [at_once, self.block])
+        height = min(self.rows, CUBE_ROWS)
+        loaded = depth * (LOAD_BYTES // ((aligned(height, 1) + self.block) * depth_bytes))
+        pypto.set_cube_tile_shapes([height] * 2, [depth, loaded], [at_once, self.block])
         blocks = min(max(RESULT_TILE // self.rows // self.block, 1), -(-count // self.block))
         rows = min(power_of_two_within(RESULT_TILE // (blocks * self.block)), self.rows)
         pypto.set_vec_tile_shapes(rows, blocks * self.block)
@@ -250,6 +276,7 @@ class Source(enum.Enum):
     COMPUTED = enum.auto()
     ARGUMENT = enum.auto()
     WITH_SLACK = enum.auto()  # An argument from `empty_with_slack`.
+    IN_PLANE_ORDER = enum.auto()  # The same, with its columns in the order of the weight's planes.
 
 
 class Tokens:
@@ -257,20 +284,29 @@ class Tokens:
 
     def __init__(self, values: pypto.Tensor, source: Source = Source.COMPUTED) -> None:
         self.values, self._source = values, source
-        self.rounded = functools.cache(lambda: quantize_tokens(values))
-        self._copies: dict[pypto.DataType, pypto.Tensor] = {}
-        self._operands: dict[tuple[bool, int], pypto.Tensor] = {}
+        self._rounded: dict[int, tuple[pypto.Tensor, pypto.Tensor]] = {}
+        self._copies: dict[int, pypto.Tensor] = {}
+        self._operands: dict[tuple[int, int], pypto.Tensor] = {}
 
-    def operand(self, product: Product, step: Step) -> pypto.Tensor:
-        """The form that the product multiplies, where its core may load it."""
-        key = product.quantize_input, product.expanded.planes if product.expanded else 1
+    def rounded(self, input_scale: pypto.Tensor | None) -> tuple[pypto.Tensor, pypto.Tensor]:
+        """As `quantize_tokens`."""
+        if id(input_scale) not in self._rounded:
+            self._rounded[id(input_scale)] = quantize_tokens(self.values, input_scale)
+        return self._rounded[id(input_scale)]
+
+    def operand(self, layer: "Layer", step: Step) -> pypto.Tensor:
+        """The form that the layer multiplies, where its core may load it."""
+        product = layer.product
+        values = self.rounded(layer.input_scale)[0] if product.quantize_input else self.values
+        key = id(values), product.expanded.planes if product.expanded else 1
         if key not in self._operands:
-            self._operands[key] = self._operand(product, step, planes=key[1])
+            self._operands[key] = self._operand(values, product, step, planes=key[1])
         return self._operands[key]
 
-    def _operand(self, product: Product, step: Step, planes: int) -> pypto.Tensor:
-        values = self.rounded()[0] if product.quantize_input else self.values
-        if product.on_vector_core:
+    def _operand(
+        self, values: pypto.Tensor, product: Product, step: Step, planes: int
+    ) -> pypto.Tensor:
+        if product.on_vector_core or self._source is Source.IN_PLANE_ORDER:
             return values
         if product.quantize_input:
             return product.padded(values, step)
@@ -284,12 +320,12 @@ class Tokens:
 
     def copies(self, token: pypto.Tensor, count: int) -> pypto.Tensor:
         """A single token repeated ``count`` times. A broadcast would repeat it for every tile."""
-        if token.dtype not in self._copies:
+        if id(token) not in self._copies:
             size = token.shape[1]
             pypto.set_vec_tile_shapes(count, aligned(size, 1))
             row = _wide(token)
-            self._copies[token.dtype] = pypto.expand_clone(row, [count, size]) if count > 1 else row
-        return self._copies[token.dtype]
+            self._copies[id(token)] = pypto.expand_clone(row, [count, size]) if count > 1 else row
+        return self._copies[id(token)]
 
 
 class Sums(NamedTuple):
@@ -326,6 +362,17 @@ def _dots(copies: pypto.Tensor, rows: pypto.Tensor) -> pypto.Tensor:
     return pypto.reshape(column, [1, count])
 
 
+def _by_depths(
+    left: pypto.Tensor, right: pypto.Tensor, depth: int, dtype: pypto.DataType
+) -> pypto.Tensor:
+    """``left @ right.T``, ``depth`` columns to a task. A sum of several parts stays in fp32."""
+    size, terms = left.shape[1], []
+    for first in range(0, size, depth):
+        parts = (part_of(side, 1, first, min(depth, size - first)) for side in (left, right))
+        terms.append(pypto.matmul(*parts, dtype if depth == size else FP32, b_trans=True))
+    return functools.reduce(operator.add, terms)
+
+
 @dataclass(frozen=True)
 class Layer:
     """A linear layer inside a kernel."""
@@ -335,17 +382,18 @@ class Layer:
     scale: pypto.Tensor
     zero_point: pypto.Tensor
     bias: pypto.Tensor
+    input_scale: pypto.Tensor | None = None
 
     def sums(self, tokens: Tokens, step: Step, combine: bool = True) -> Sums:
         """The step's features. Its ``first``, and ``combine``, are as for `Weight.expand`."""
         product, (first, count, latest) = self.product, step
         dtype, factors = FP32 if product.has_bias else product.dtype, []
-        left = tokens.operand(product, step)
+        left = tokens.operand(self, step)
         shape, loaded = [count, product.size], product.loaded_shape(count)
         if form := product.expanded:
             room = pypto.tensor(loaded, product.dtype)
             weight = Weight(form, self.words, self.scale, self.zero_point)
-            weight.expand(first, count, room, combine=combine)
+            weight.expand(first, count, room, combine=combine, unit=step.unit)
             right = _corner(room, shape, shape, step)
         elif product.overruns(latest, count):
             room = staged(pypto.view(self.words, loaded, [first, 0], valid_shape=shape))
@@ -355,7 +403,8 @@ class Layer:
             right = pypto.view(self.words, shape, [first, 0], valid_shape=shape)
         if product.quantize_input:
             dtype = pypto.DT_INT32
-            factors = [tokens.rounded()[1], pypto.view(self.scale, [1, count], [0, first])]
+            worth = tokens.rounded(self.input_scale)[1]
+            factors = [worth, pypto.view(self.scale, [1, count], [0, first])]
         if product.on_vector_core:
             with own_task():
                 raw = _dots(tokens.copies(left, even_step(count, product.dot_rows, 1)), right)
@@ -363,6 +412,6 @@ class Layer:
                 raw = on_chip(raw) if product.dtype == FP32 else raw
         else:
             product.set_tiles(count)
-            raw = pypto.matmul(left, right, dtype, b_trans=True)
+            raw = _by_depths(left, right, product.depth, dtype)
         bias = pypto.view(self.bias, [1, count], [0, first]) if product.has_bias else None
         return Sums(raw, factors, bias, product.dtype)

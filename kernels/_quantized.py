@@ -2,9 +2,16 @@
 
 A packed weight is read as int16, the one dtype that PyPTO can shift. Field `p` of every word makes
 up plane `p`, and the planes of a row are left side by side: interleaving them would cost more than
-all the rest. Tokens, which are few, are put in the same order instead.
+all the rest. Tokens, which are few, are put in the same order instead. An FP8 weight is read
+as int8, since an A2 has no FP8 arithmetic.
+
+Scales reach a tile in one of two ways. As a rule each group becomes a row of the tile, over which
+its scale is broadcast. If rows share their scales, or groups do not make aligned rows, the scales
+are *spread* instead: repeated until there is one for each element of a tile.
 """
 
+import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +25,7 @@ from pypto_ops.kernels._common import (
     cast_to,
     check_size,
     combine_axis,
+    no_combine_axis,
     on_chip,
     own_task,
     part_of,
@@ -28,17 +36,31 @@ from pypto_ops.kernels._common import (
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._quantized import HALF_SPAN, fields_per_element
 
-# One tile of a stored weight.
+# One tile of a stored weight. FP8 takes more operations, so its tiles and tasks are half as large.
 TILE_BYTES = 16 << 10
 # One tile of tokens, in fp32, and how many of them one task rounds.
 TOKEN_TILE = 12_288
 TOKEN_TILES_PER_TASK = 2
 # The elements of a weight that one task expands.
 TASK_ELEMENTS = 128 << 10
+# A tile of FP8 whose scales are spread, and the tiles in one task. Integers, which may have planes
+# and zero points, get half of each.
+SPREAD_TILE = 8192
+SPREAD_TILES_PER_TASK = 8
+# The fewest elements in a group whose scale is broadcast.
+LEAST_GROUP = 32
+# The rows that are expanded begin at a multiple of this, as a word of zero points does.
+ROW_UNIT = 8
 # A row of fp32 can be cut on chip only at multiples of this.
 COLUMN_UNIT = 8
 # A longer row would give a task too many operations.
 MAX_SIZE = 32_768
+# fp16's exponent has a bias of 15, and e4m3's one of 7.
+_FP8_FACTOR = 2.0**8
+
+
+def block_length(size: int, count: int) -> int:
+    return 128 if count == -(-size // 128) else size // count
 
 
 class Part(NamedTuple):
@@ -60,9 +82,12 @@ class Format:
 
     features: int
     size: int
-    groups: int
+    # One scale is for this many rows and elements of a row. The last block of each may be short.
+    block_rows: int
+    group_size: int
     bits: int
     packed: bool
+    is_fp8: bool
     scale_dtype: pypto.DataType
     has_zero_point: bool
 
@@ -70,13 +95,27 @@ class Format:
     def of(
         cls, weight: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor | None, bits: int
     ) -> "Format":
-        size = weight.shape[1] * fields_per_element(weight, bits)
+        features, size = len(weight), weight.shape[1] * fields_per_element(weight, bits)
         if not 0 < size <= MAX_SIZE:
             raise Unsupported(f"the kernel takes 1 to {MAX_SIZE} input features, not {size}")
-        check_size(weight.new_empty(len(weight), size, device="meta"))
-        packed, scale_dtype = weight.dtype == torch.int32, pto_dtype(scale.dtype)
-        features, groups = scale.shape
-        return cls(features, size, groups, bits, packed, scale_dtype, zero_point is not None)
+        if not features:
+            raise Unsupported("the weight has no rows")
+        check_size(weight.new_empty(features, size, device="meta"))
+        packed, is_fp8 = weight.dtype == torch.int32, weight.dtype == torch.float8_e4m3fn
+        block_rows, group_size = 1, size // scale.shape[1]
+        if is_fp8:
+            block_rows = block_length(features, len(scale))
+            group_size = min(block_length(size, scale.shape[1]), size)
+        kind = bits, packed, is_fp8, pto_dtype(scale.dtype), zero_point is not None
+        return cls(features, size, block_rows, group_size, *kind)
+
+    @property
+    def groups(self) -> int:
+        return -(-self.size // self.group_size)
+
+    @property
+    def scales(self) -> int:
+        return -(-self.features // self.block_rows) * self.groups
 
     @property
     def planes(self) -> int:
@@ -92,23 +131,52 @@ class Format:
         return pypto.DT_INT16 if self.packed else pypto.DT_INT8
 
     @property
-    def task_rows(self) -> int:
-        return power_of_two_within(TASK_ELEMENTS // (self.size * self.padding))
-
-    @property
     def group(self) -> int:
         """The columns that one group has in one plane."""
-        return self.width // self.groups
+        return self.group_size // self.planes
 
     @property
-    def padding(self) -> int:
-        """How many times its size a group may take on chip, where it is an aligned row."""
-        return -(-aligned(self.group, 4) // self.group) if self.groups > 1 else 1
+    def has_aligned_groups(self) -> bool:
+        return self.groups == 1 or (
+            self.group % COLUMN_UNIT == 0 and self.group_size >= LEAST_GROUP
+        )
+
+    @property
+    def is_spread(self) -> bool:
+        return self.block_rows > 1 or self.size % self.group_size > 0 or not self.has_aligned_groups
+
+    @property
+    def task_rows(self) -> int:
+        """About how many rows one task expands."""
+        if self.is_spread:
+            return power_of_two_within(self.spread_tiles * self.spread_rows // len(self.spans))
+        return power_of_two_within(TASK_ELEMENTS // (2 if self.is_fp8 else 1) // self.size)
+
+    @property
+    def spread_tiles(self) -> int:
+        return SPREAD_TILES_PER_TASK // (1 if self.is_fp8 else 2)
+
+    @property
+    def spread_rows(self) -> int:
+        """The height of a tile whose scales are spread. All its rows have the same scales."""
+        return math.gcd(power_of_two_within(SPREAD_TILE // self.size), self.shared_rows(ROW_UNIT))
+
+    @property
+    def spans(self) -> list[range]:
+        """The columns of each such tile in a plane: some whole groups, or part of one."""
+        most = SPREAD_TILE // (1 if self.is_fp8 and self.has_aligned_groups else 2)
+        whole = max(most // self.group, 1) * self.group
+        runs = (range(self.width)[start : start + whole] for start in range(0, self.width, whole))
+        return [run[start : start + most] for run in runs for start in range(0, len(run), most)]
+
+    def shared_rows(self, unit: int) -> int:
+        """How many rows at a time have the same scales, counted from a multiple of ``unit``."""
+        return unit if self.block_rows >= self.features else math.gcd(unit, self.block_rows)
 
     @property
     def tile(self) -> tuple[int, int]:
         """The tile of a plane: whole rows, some whole groups of one row, or part of one group."""
-        elements = TILE_BYTES // (2 if self.packed else 1) // self.padding
+        elements = TILE_BYTES // (2 if self.packed or self.is_fp8 else 1)
         if self.groups == 1:
             rows = max(power_of_two_within(elements // self.width), COLUMN_UNIT)
             rows = min(rows, self.task_rows)
@@ -164,6 +232,42 @@ def from_int8(values: pypto.Tensor) -> pypto.Tensor:
     return pypto.cast(pypto.cast(values, pypto.DT_FP16), FP32)
 
 
+def _from_fp8(codes: pypto.Tensor) -> pypto.Tensor:
+    """The values of e4m3 codes in fp32, divided by `_FP8_FACTOR`.
+
+    A code's exponent and mantissa move to their places in fp16, where subnormals stay subnormal.
+    """
+    words = pypto.cast(pypto.cast(codes, pypto.DT_FP16), pypto.DT_INT16)
+    # Bit 7 of the sum will be the exponent's top bit. It is set only in a NaN, where the 1 carries.
+    bits = words + pypto.bitwise_and(words + 1, ~0x7F)
+    # PyPTO cannot read integers as floats. But this sum's lower half is `bits << 7`.
+    halves = pypto.view(pypto.cast(bits, FP32) + 1.5 * 2**16, dtype=pypto.DT_FP16)
+    rows, columns = pypto.get_vec_tile_shapes()
+    pypto.set_vec_tile_shapes(rows, 2 * columns)
+    values = pypto.gathermask(halves, 1)
+    pypto.set_vec_tile_shapes(rows, columns)
+    return pypto.cast(values, FP32)
+
+
+def _repeated(values: pypto.Tensor, form: Format, columns: int) -> pypto.Tensor:
+    """A row with a value for each group, as one with a value for each of ``columns``."""
+    groups, tile = values.shape[1], aligned(columns, 1)
+    if not form.has_aligned_groups:
+        # This is the slow way: the scalar unit visits each column.
+        pypto.set_vec_tile_shapes(tile)
+        middles = pypto.reshape(pypto.arange(0.5, float(columns), 1.0), [1, columns])
+        pypto.set_vec_tile_shapes(1, tile)
+        return pypto.gather(values, 1, pypto.cast(middles * (1 / form.group), pypto.DT_INT32))
+    if groups == 1:
+        pypto.set_vec_tile_shapes(1, tile)
+        return pypto.expand_clone(values, [1, columns]) if columns > 1 else values
+    column = pypto.reshape(values, [groups, 1])
+    pypto.set_vec_tile_shapes(groups, form.group)
+    row = pypto.reshape(pypto.expand_clone(column, [groups, form.group]), [1, groups * form.group])
+    pypto.set_vec_tile_shapes(1, aligned(groups * form.group, 1))
+    return on_chip(part_of(row, 1, 0, columns))
+
+
 @dataclass(frozen=True)
 class Weight:
     """A quantised weight inside a kernel."""
@@ -184,12 +288,85 @@ class Weight:
         out: pypto.Tensor,
         out_row: pypto.SymInt = 0,
         combine: bool = True,
+        unit: int = ROW_UNIT,
     ) -> None:
         """Writes the values of ``count`` rows to ``out``, in the order of planes.
 
-        ``first`` is a multiple of 8, so that it begins a word of zero points. ``combine`` tells
-        whether the rest of the loop step is right under `combine_axis`.
+        ``first`` is a multiple of ``unit``, and that of `ROW_UNIT`. ``combine`` tells whether the
+        rest of the loop step is right under `combine_axis`.
         """
+        if self.format.is_spread:
+            no_combine_axis()
+            self._expand_spread(first, count, out, out_row, self.format.shared_rows(unit))
+        else:
+            self._expand_broadcast(first, count, out, out_row, combine)
+
+    def _levels(self, words: pypto.Tensor, plane: int) -> pypto.Tensor:
+        """One plane in fp32. Packed levels stay unsigned if they have zero points."""
+        form = self.format
+        if not form.packed:
+            return _from_fp8(words) if form.is_fp8 else from_int8(words)
+        levels = _field(words, plane, form.bits)
+        return levels if form.has_zero_point else levels - 2.0 ** (form.bits - 1)
+
+    def _ones(self, count: int) -> pypto.Tensor:
+        """What one of the `_levels` is worth before its scale.
+
+        All of a task's scales are multiplied by this row, which connects their tiles.
+        """
+        pypto.set_vec_tile_shapes(1, aligned(count))
+        return pypto.full([1, count], _FP8_FACTOR if self.format.is_fp8 else 1.0, FP32)
+
+    def _expand_spread(
+        self, first: pypto.SymInt, count: int, out: pypto.Tensor, out_row: pypto.SymInt, run: int
+    ) -> None:
+        """Each ``run`` of rows has the same scales, so its tiles follow one another."""
+        form, height = self.format, self.format.spread_rows
+        tiles = [
+            (top, span, row)
+            for top in range(0, count, run)
+            for span in form.spans
+            for row in range(top, min(top + run, count), height)
+        ]
+        for start in range(0, len(tiles), form.spread_tiles):
+            with own_task():
+                ones = self._ones(-(-len(form.spans[0]) // form.group))
+                factors = functools.cache(functools.partial(self._factors, first, ones))
+                for top, span, row in tiles[start : start + form.spread_tiles]:
+                    (scales, zeros), rows = factors(top, span), min(height, count - row)
+                    pypto.set_vec_tile_shapes(height, aligned(len(span), 1))
+                    words = pypto.view(self.words, [rows, len(span)], [first + row, span.start])
+                    for plane in range(form.planes):
+                        levels = self._levels(words, plane)
+                        levels = levels if zeros is None else levels - zeros
+                        values = cast_to(levels * part_of(scales, 0, 0, rows), out.dtype)
+                        place = [out_row + row, plane * form.width + span.start]
+                        pypto.assemble(values, place, out)
+
+    def _factors(
+        self, first: pypto.SymInt, ones: pypto.Tensor, row: int, span: range
+    ) -> tuple[pypto.Tensor, pypto.Tensor | None]:
+        """A row's scales and zero points, spread over a tile."""
+        form = self.format
+        part = Part(row, 1, span.start // form.group, -(-len(span) // form.group))
+
+        def spread(values: pypto.Tensor) -> pypto.Tensor:
+            pypto.set_vec_tile_shapes(1, aligned(part.groups))
+            wide = _repeated(values * part_of(ones, 1, 0, part.groups), form, len(span))
+            if form.spread_rows == 1:
+                return wide
+            pypto.set_vec_tile_shapes(form.spread_rows, aligned(len(span), 1))
+            return pypto.expand_clone(wide, [form.spread_rows, len(span)])
+
+        pypto.set_vec_tile_shapes(1, aligned(part.groups))
+        block = (first + row) // form.block_rows
+        scales = spread(self.scales(block * form.groups + part.group, part.groups))
+        return scales, spread(self._zero_points(first, part)) if form.has_zero_point else None
+
+    def _expand_broadcast(
+        self, first: pypto.SymInt, count: int, out: pypto.Tensor, out_row: pypto.SymInt,
+        combine: bool,
+    ) -> None:  # fmt: skip
         form, rows = self.format, self.format.task_rows
         tasks = [list(form.parts(row, min(rows, count - row))) for row in range(0, count, rows)]
         shapes = {(part.scales, form.group) for parts in tasks for part in parts}
@@ -197,9 +374,7 @@ class Weight:
         combine_axis(combine and count % 2 == 0, form.grouped_tile, *shapes)
         for parts in tasks:
             with own_task():
-                # Every part multiplies its scales by these ones, which makes the parts one task.
-                pypto.set_vec_tile_shapes(1, aligned(parts[0].scales))
-                ones = pypto.full([1, parts[0].scales], 1.0, FP32)
+                ones = self._ones(parts[0].scales)
                 tiles = (tile for part in parts for tile in self._tiles(first, part, ones))
                 for part, scales, zeros in tiles:
                     for index, plane in enumerate(self._planes(first, part, scales, zeros)):
@@ -221,9 +396,8 @@ class Weight:
         rows, skipped = -(-part.rows // fields), part.row % fields
         wanted = range(skipped, min(skipped + part.rows, fields))
         pypto.set_vec_tile_shapes(rows, aligned(fields * part.groups))
-        words = pypto.view(
-            self.zero_point, [rows, 2 * part.groups], [row // fields, 2 * part.group]
-        )
+        place = [row // fields, 2 * part.group]
+        words = pypto.view(self.zero_point, [rows, 2 * part.groups], place)
         halves = {half: pypto.gathermask(words, half + 1) for half in {j // planes for j in wanted}}
         pieces = [_field(halves[j // planes], j % planes, form.bits) for j in wanted]
         table = pypto.concat(pieces, 1) if len(pieces) > 1 else pieces[0]
@@ -261,9 +435,7 @@ class Weight:
         tile = form.tile[0], aligned(form.tile[1], 1)
         for index in range(form.planes):
             pypto.set_vec_tile_shapes(*tile)
-            levels = _field(words, index, form.bits) if form.packed else from_int8(words)
-            if zeros is None and form.packed:
-                levels = levels - 2.0 ** (form.bits - 1)
+            levels = self._levels(words, index)
             if part.groups > 1:
                 levels = pypto.reshape(levels, [part.scales, form.group])
             pypto.set_vec_tile_shapes(*form.grouped_tile)
@@ -293,20 +465,31 @@ def write_in_plane_order(tokens: pypto.Tensor, planes: int, out: pypto.Tensor) -
             pypto.assemble(plane, [0, index * (size // planes)], out)
 
 
-def quantize_tokens(tokens: pypto.Tensor) -> tuple[pypto.Tensor, pypto.Tensor]:
-    """Each row's int8 levels, and a column of what one level is worth: NaN if it is not finite."""
+def quantize_tokens(
+    tokens: pypto.Tensor, step: pypto.Tensor | None = None
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """Each row's int8 levels, and a column of what one level is worth.
+
+    That is the one element of ``step``, if given, and otherwise follows from the row's peak. It is
+    NaN for a row with a NaN, and without ``step`` also for one with an infinity.
+    """
     rows, columns = token_tile(tokens)
     with own_task():
         # Division by a scalar may go through its reciprocal, which would move ties. This divisor
         # also connects the tiles of a task.
         pypto.set_vec_tile_shapes(rows * TOKEN_TILES_PER_TASK, columns)
-        valid = [tokens.valid_shape[0], 1]
-        half_span = pypto.full([tokens.shape[0], 1], HALF_SPAN, FP32, valid_shape=valid)
+        shape, valid = [tokens.shape[0], 1], [tokens.valid_shape[0], 1]
+        divisor = pypto.full(shape, HALF_SPAN if step is None else 1.0, FP32, valid_shape=valid)
+        divisor = divisor if step is None else divisor * cast_to(step, FP32)
         pypto.set_vec_tile_shapes(rows, columns)
         wide = cast_to(tokens, FP32)
-        peak = pypto.amax(pypto.abs(wide), -1, keepdim=True)
-        # `peak * 0.0` is NaN if the peak is infinite or NaN.
-        worth = pypto.maximum(peak / half_span, torch.finfo(torch.float32).tiny) + peak * 0.0
-        quotients = pypto.minimum(wide / worth, 127.0)
+        if step is None:
+            peak = pypto.amax(pypto.abs(wide), -1, keepdim=True)
+            # `peak * 0.0` is NaN if the peak is infinite or NaN.
+            worth = pypto.maximum(peak / divisor, torch.finfo(torch.float32).tiny) + peak * 0.0
+            quotients = pypto.minimum(wide / worth, 127.0)
+        else:
+            quotients = pypto.maximum(pypto.minimum(wide / divisor, 127.0), -128.0)
+            worth = divisor + pypto.amax(quotients, -1, keepdim=True) * 0.0
         nearest = pypto.cast(quotients, pypto.DT_INT32, pypto.CastMode.CAST_RINT)
         return pypto.cast(pypto.cast(nearest, pypto.DT_FP16), pypto.DT_INT8), worth

@@ -69,8 +69,8 @@ def small_steps(monkeypatch):
         "_quantized.TOKEN_TILE": 128,
         "_products.WEIGHT_BYTES": 1,
         "_products.CUBE_TASKS": 1,
-        "_products.EXPANDING_TASKS": 4,
-        "quantized_linear.EXPANDING_TASKS": 4,
+        "quantized_linear.COMPILED_TASKS": 4,
+        "quantized_linear.PANEL_ROWS": 32,
     }.items():
         monkeypatch.setattr(f"pypto_ops.kernels.{name}", value)
 
