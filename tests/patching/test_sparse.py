@@ -11,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
+from pypto_ops.patching.transformers.sparse import Chosen
 
 OPS = ["sparse_attention", "top_keys"]
 # With so many heads no two groups score zero, and a tie could fall either way.
@@ -174,6 +175,18 @@ def test_whoever_calls_a_layer_gets_the_indices_in_stocks_order(pair):
     inputs = {"position_embeddings": stock.model.rotary_emb(x, torch.arange(9)[None])}
     inputs["attention_mask"] = torch.arange(10)[None]
     assert torch.equal(*(part(each, "layers.0")(x, **inputs)[-1] for each in (stock, model)))
+
+
+@main_families
+def test_the_indices_of_top_keys_are_not_copied(family, pair, padded, logits, monkeypatch):
+    def in_range(chosen, stock=Chosen.in_range):
+        found.append((indices := stock(chosen)) is chosen.indices)
+        return indices
+
+    found, model = [], pair(family)[1]
+    monkeypatch.setattr(Chosen, "in_range", in_range)
+    logits(model), generated(model, **padded), generated(model, inputs=padded["input_ids"][:1])
+    assert set(found) == {True}
 
 
 def test_collected_hidden_states_do_not_show_the_order(pair, logits, calls):

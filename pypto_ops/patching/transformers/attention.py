@@ -34,6 +34,14 @@ def _runs(is_named: bool, key: Tensor, mask: Any) -> bool:
     return policy.uses(OP, key, is_named) or masks.causal_in(mask) is not None
 
 
+def are_heads(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Tell whether these have the shapes that our attention ops take."""
+    if not (query.dim() == key.dim() == 4 and key.shape[:-1] == value.shape[:-1]):
+        return False
+    is_narrow = query.shape[3] <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD
+    return is_narrow and key.shape[0] == query.shape[0] and query.shape[1] % key.shape[1] == 0
+
+
 def _suits(
     is_named: bool,
     query: Tensor,
@@ -43,11 +51,9 @@ def _suits(
     form: eager.Form | None = None,
 ) -> bool:
     """Tell whether `attention` is wanted for these heads, and takes them."""
-    if not (takes(query, key, value) and query.dim() == key.dim() == 4):
+    if not (takes(query, key, value) and type(query) in PLAIN_TENSORS):
         return False
-    fits = key.shape[:-1] == value.shape[:-1] and key.shape[0] == query.shape[0]
-    fits = fits and query.shape[3] <= LARGEST_HEAD and value.shape[3] <= LARGEST_HEAD
-    if not (fits and type(query) in PLAIN_TENSORS):
+    if not are_heads(query, key, value):
         return False
     is_wanted = _runs(is_named, key, mask)
     return is_wanted or (form is not None and policy.uses_on_step(form.work, query, key))

@@ -96,7 +96,8 @@ class Step:
         layer.compressed_states[_STREAM] = pooled
         layer.compression_tails[_STREAM] = tail if slot + 1 < ratio else torch.zeros_like(tail)
         if not must_choose:
-            return torch.arange(keys, dtype=torch.int32, device="cpu").expand(batch, 1, keys)
+            every = torch.arange(keys, dtype=torch.int32, device="cpu").expand(batch, 1, keys)
+            return selection.below(every, keys)
         query = indexer.q_layernorm(both[..., :-size].view(batch, 1, -1, size))
         query = self.rotate(query, cos=cos, sin=sin, unsqueeze_dim=2)
         return selection.select_for_last(query, pooled, keys, indexer.token_budget, ratio)

@@ -36,6 +36,17 @@ def is_unpadded(mask: Tensor) -> bool:
     return mask.equal(torch.arange(mask.shape[-1], device="cpu").expand_as(mask))
 
 
+def below(indices: Tensor, keys: int) -> Tensor:
+    """Note that these indices are into so many keys. A compiled graph would guard on the number."""
+    if not torch.compiler.is_compiling():
+        indices.pypto_keys = keys  # type: ignore[attr-defined]
+    return indices
+
+
+def are_below(indices: Tensor, keys: int) -> bool:
+    return not torch.compiler.is_compiling() and getattr(indices, "pypto_keys", keys + 1) <= keys
+
+
 def _members(groups: Tensor, size: int) -> Tensor:
     """Return the tokens of these groups. Those of an unused slot are negative."""
     offsets = torch.arange(size, dtype=groups.dtype, device=groups.device)
@@ -57,12 +68,11 @@ def select_groups(
     """Stand in for `select_compression_indices`."""
     mask = mask if mask.dim() == 2 else mask[None]
     queries, count = query.shape[1], budget // group_size
-    starts, ends = None, mask[:, -queries:]
+    starts, ends, keys = None, mask[:, -queries:], mask.shape[1] - 1
     if is_plain := is_unpadded(mask):
-        keys = mask.shape[1] - 1
         if keys // group_size <= count and (include_tail or group_size == 1):
             every = torch.arange(keys, dtype=torch.int32, device="cpu")
-            return every.where(every < ends[..., None], -1)
+            return below(every.where(every < ends[..., None], -1), keys)
     else:
         steps = ends - mask[:, -queries - 1 : -1]
         ends = ends.masked_fill(steps == 0, 0)
@@ -75,10 +85,10 @@ def select_groups(
     if include_tail and group_size > 1:
         tokens = torch.cat((tokens, _tail(ends, group_size)), 2)
     if is_plain:
-        return tokens
+        return below(tokens, keys)
     found = torch.searchsorted(mask, tokens.flatten(1).clamp_min(-1), right=True, out_int32=True)
     # A static cache's mask starts below zero, by as much as the cache has room.
-    return found.view_as(tokens) + (mask[0, 0] - 1)
+    return below(found.view_as(tokens) + (mask[0, 0] - 1), keys)
 
 
 def select_tokens(
@@ -93,4 +103,4 @@ def select_for_last(query: Tensor, key: Tensor, tokens: int, budget: int, size: 
     whole = tokens // size
     groups = torch.ops.pypto.top_keys(query, key[:, :whole], None, None, None, budget // size)
     tail = torch.arange(whole * size, tokens, dtype=torch.int32, device=query.device)
-    return torch.cat((_members(groups, size), tail.expand(len(query), 1, -1)), 2)
+    return below(torch.cat((_members(groups, size), tail.expand(len(query), 1, -1)), 2), tokens)

@@ -23,7 +23,8 @@ from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import Reader
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.reader.source import names_in
-from pypto_ops.patching.transformers import attention_calls, upstream
+from pypto_ops.patching.transformers import attention_calls, selection, upstream
+from pypto_ops.patching.transformers.attention import are_heads
 from pypto_ops.patching.transformers.attention_calls import ForwardRule, Site
 
 OP = "sparse_attention"
@@ -56,14 +57,9 @@ class Chosen:
 
     def in_range(self) -> Tensor:
         """The mask ignores an index past the keys, which the ops would refuse."""
+        if selection.are_below(self.indices, self.keys):
+            return self.indices
         return self.indices.masked_fill(self.indices >= self.keys, -1)
-
-
-def _takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    if not (attention_calls.are_alike(query, key, value) and query.dim() == key.dim() == 4):
-        return False
-    is_paired = key.shape[:-1] == value.shape[:-1] and key.shape[0] == query.shape[0]
-    return is_paired and query.shape[1] % key.shape[1] == 0
 
 
 def _size(query: Tensor, key: Tensor) -> int:
@@ -75,8 +71,8 @@ def _attend(
     **kwargs: Any,
 ) -> Any:  # fmt: skip
     if isinstance(mask, Chosen):
-        is_taken = attention_calls.is_plain(kwargs) and _takes(query, key, value)
-        is_taken = is_taken and mask.fits(query, key.shape[2])
+        is_taken = attention_calls.is_plain(kwargs) and attention_calls.are_alike(query, key, value)
+        is_taken = is_taken and are_heads(query, key, value) and mask.fits(query, key.shape[2])
         if is_taken and policy.uses(OP, query, is_named, _size(query, key)):
             rest = mask.in_range(), kwargs.get("scaling")
             return attention_calls.result(
