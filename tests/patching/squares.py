@@ -28,8 +28,8 @@ class Watch(TorchDispatchMode):
         return any(op in name and argument in given for name, given in self.calls)
 
 
-def has_square(graph):
+def has_square(graph, keys=TOKENS):
     values = tree_leaves([node.meta.get("example_value") for node in graph.nodes if node.users])
     held = (x for x in filter(torch.is_tensor, values) if "0" not in map(str, x.stride()[-2:]))
     shapes = (list(map(str, x.shape[-2:])) for x in held)
-    return [str(TOKENS)] * 2 in shapes
+    return [str(TOKENS), str(keys)] in shapes

@@ -14,7 +14,7 @@ import transformers
 
 import pypto_ops
 
-from .conftest import DENSE
+from .conftest import DENSE, SHARED_KEYS
 from .squares import TOKENS, Watch, has_square
 
 WINDOW = {"sliding_window": 5}
@@ -102,28 +102,107 @@ def test_other_spellings_of_sinks(name, settings, step, close):
     close(gradients, step(stock, **batch()))
 
 
-def test_a_multimodal_gemma_without_images(step, close):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 1, "image_size": 4, "patch_size": 2}
+def multimodal(name):
+    """Return a Gemma that takes images, stock and patched, and its keyword that marks them."""
     text = DENSE | WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
-    config = transformers.Gemma3Config(
-        text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
+    if name == "Gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 1, "image_size": 4, "patch_size": 2}
+        settings = {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4}
+    else:
+        settings = {"text_config": text | SHARED_KEYS | {"use_bidirectional_attention": "vision"}}
+    cls = getattr(transformers, f"{name}ForConditionalGeneration")
     torch.manual_seed(0)
-    stock = transformers.Gemma3ForConditionalGeneration(config)
+    stock = cls(cls.config_class(**settings)).double().eval()
     pypto_ops.patch(model := copy.deepcopy(stock), "attention")
+    return stock, model, "token_type_ids" if name == "Gemma3" else "mm_token_type_ids"
+
+
+def images():
+    """Some are longer than the window, or reach into the padding, or end their row."""
     types = torch.zeros(3, TOKENS, dtype=torch.long)
+    types[0, :3] = types[0, 20:32] = types[0, -4:] = types[1, 5:9] = types[1, 10] = 1
+    return types
+
+
+@pytest.mark.parametrize("name", ["Gemma3", "Gemma4"])
+def test_a_multimodal_gemma_trains(name, step, close):
+    stock, model, keyword = multimodal(name)
     restarting = {"position_ids": torch.arange(TOKENS)[None] % 50}
-    for inputs, has_image in (
+    for inputs, is_square in (
         (batch(), False),
-        (batch() | {"token_type_ids": types}, False),
+        (batch() | {keyword: 0 * images()}, False),
         (batch(False) | restarting, False),
-        (batch() | {"token_type_ids": types.index_fill(1, torch.arange(20, 24), 1)}, True),
+        (batch() | {keyword: images()}, False),
+        (batch(False) | {keyword: images()}, False),
+        (batch(False) | restarting | {keyword: images()}, True),
     ):
         with Watch() as watch:
             gradients = step(model, **inputs)
-        assert watch.has_square == has_image
+        assert watch.has_square == is_square
         close(gradients, step(stock, **inputs))
+
+
+@pytest.mark.parametrize("name", ["Gemma3", "Gemma4"])
+@torch.no_grad()
+def test_a_multimodal_gemma_generates(name, close):
+    stock, model, keyword = multimodal(name)
+    for cache, types in (None, images()), ("static", images()), ("static", 0 * images()):
+        inputs = {name: x[:2] for name, x in (batch() | {keyword: types}).items()}
+        inputs |= {"cache_implementation": cache, "max_new_tokens": 3}
+        inputs |= {"output_logits": True, "return_dict_in_generate": True}
+        with Watch((TOKENS, TOKENS), (TOKENS, TOKENS + 2)) as watch:
+            logits = model.generate(**inputs).logits
+        assert not watch.has_square
+        close(logits, stock.generate(**inputs).logits)
+
+    masks, inputs = [], batch() | {keyword: images(), "logits_to_keep": 30}
+    close(model(**inputs).logits, stock(**inputs).logits)
+    for each in stock, model:
+        masks.append([])
+        for layer in each.model.language_model.layers:
+            layer.register_forward_pre_hook(
+                lambda _, args, kwargs: masks[-1].append(kwargs["attention_mask"].clone()),
+                with_kwargs=True,
+            )
+        each(**inputs)
+    close(*masks)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_padding_that_the_loss_ignores_takes_no_time_for_all_keys(side, pair, step, close):
+    stock, model = pair("gemma2", "attention", **WINDOW)
+    ids, mask = batch().values()
+    mask[1:, -50:] = 0
+    mask[1, :7] = 1
+    mask = mask if side == "right" else mask.flip(1)
+    labels = ids.masked_fill(mask * mask.roll(1, 1) == 0, -100)
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    with torch.profiler.profile() as profile:
+        gradients = step(model, **inputs)
+    names = [event.name for event in profile.events()]
+    assert names.count("pypto::_attention_forward") == 2
+    assert names.count("pypto::_attention_backward") == 2
+    close(gradients, step(stock, **inputs))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_other_derivatives_of_padding_are_stocks(pair, close):
+    models = pair("gemma2", "attention", num_hidden_layers=1, **WINDOW)
+    x, tangent = torch.randn(2, 3, 20, 32)
+    results = []
+    for model in models:
+
+        def run(x, model=model):
+            mask = batch(tokens=20)["attention_mask"]
+            return model.model(inputs_embeds=x, attention_mask=mask).last_hidden_state
+
+        with torch.autograd.forward_ad.dual_level():
+            dual = run(torch.autograd.forward_ad.make_dual(x, tangent))
+            forward = torch.autograd.forward_ad.unpack_dual(dual).tangent
+        # This differentiates a backward pass, at a gradient of zeros.
+        results.append((forward, torch.autograd.functional.jvp(run, x, tangent)))
+    close(*results)
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
@@ -305,6 +384,34 @@ def test_compiled_prefill_serves_any_length(pair, compiler, close):
         close(model(**inputs).logits, stock(**inputs).logits)
     assert len(graphs) == 2
     assert not has_square(graphs[0])
+
+
+@pytest.mark.parametrize("family", [pytest.param("gemma3", marks=pytest.mark.slow), "gemma2"])
+@torch.no_grad()
+def test_a_compiled_prompt_continues_a_static_cache(family, pair, compiler, close):
+    backend, graphs = compiler
+    models, inputs, results = pair(family, "attention", **WINDOW), batch(tokens=103), []
+    for model in models:
+        past = transformers.StaticCache(model.config, max_cache_len=110)
+        ids, mask = inputs.values()
+        model(ids[:, :20], attention_mask=mask[:, :20], past_key_values=past)
+        if model is models[1]:
+            model.compile(backend=backend, fullgraph=True)
+        results.append(model(ids[:, 20:], attention_mask=mask, past_key_values=past).logits)
+    close(*results)
+    assert [has_square(graph, keys) for graph in graphs for keys in (87, 110)] == [False] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kept", [0, 30])
+@torch.no_grad()
+def test_compiled_layers_with_shared_keys(kept, pair, compiler, close):
+    backend, graphs = compiler
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    stock, model = (each.double() for each in pair("gemma4", "attention", **WINDOW | layers))
+    model.compile(backend=backend, fullgraph=True)
+    close(*(each(**batch(), logits_to_keep=kept).logits for each in (model, stock)))
+    assert set(map(has_square, graphs)) == {False}
 
 
 @torch.no_grad()

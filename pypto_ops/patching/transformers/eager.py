@@ -20,7 +20,7 @@ from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Check, Fact
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import Reader
-from pypto_ops.patching.transformers import captures, masks, unbuilt, upstream
+from pypto_ops.patching.transformers import blind_rows, captures, masks, unbuilt, upstream
 
 ops = torch.ops.pypto
 # The name of a model's own function, and the entry that continuous batching has in its place.
@@ -148,7 +148,7 @@ def _bias(mask: Any, query: Tensor, key: Tensor) -> Tensor | None:
     if not all([size == 1 or size == whole for size, whole in sizes]):
         return None
     if mask.dtype == torch.float16:  # Its least number swallows a score only in 16 bits.
-        return mask.float().masked_fill(mask == torch.finfo(mask.dtype).min, masks.LEAST)
+        return mask.float().masked_fill(mask == torch.finfo(mask.dtype).min, blind_rows.LEAST)
     return mask if mask.dtype in (torch.float32, query.dtype) else None
 
 

@@ -8,6 +8,7 @@ import ast
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,9 +24,9 @@ from pypto_ops.patching.guards import Check, Fact
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.rule import Options, Rule, Wrapper
-from pypto_ops.patching.transformers import documents, eager, upstream
+from pypto_ops.patching.transformers import documents, eager, image_masks, upstream
 from pypto_ops.patching.transformers.documents import Documents
-from pypto_ops.patching.transformers.masks import Causal
+from pypto_ops.patching.transformers.masks import Causal, unread
 
 CAUSAL, SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
 # These make a mask for each kind of layer.
@@ -42,6 +43,8 @@ _FORMS = "sdpa", "eager"
 _VISION_FORMS = f"{_FOR_VISION} of Gemma 3", f"{_FOR_VISION} of Gemma 4"
 _BLOCKS = "block_sequence_ids"
 _PREPARE = "prepare_inputs_for_generation"
+_LOOKUP = f"getattr(self, {FOR_GENERATE!r}, {FOR_GENERATE})"
+_INHERITED = f"super().{_PREPARE}"
 # The arguments of a mask that is causal and no more.
 _PLAIN = {"config", "inputs_embeds", "attention_mask", "position_ids", "layer_idx", *CACHES}
 _PLAIN |= {"allow_is_causal_skip"}
@@ -115,29 +118,47 @@ class Maker(NamedTuple):
         is_plain = all([named[key] is None for key in named if key not in _PLAIN])
         return is_plain and not (self.check.fails(None) or _may_be_written(model))
 
-    def _mask(self, named: dict[str, Any], kept: Any, found: Any, past: int, spare: int) -> Tensor:
+    def _mask(self, named: dict[str, Any], kept: Any, found: Any, past: Any, keys: int) -> Tensor:
         config, like = named["config"], named["inputs_embeds"]
         dtype = torch.bool if config._attn_implementation == "sdpa" else like.dtype
         window = config.sliding_window if self.is_sliding else None
-        if window is not None and policy.holds(past + like.shape[1] <= window):
+        end = keys if isinstance(past, Tensor) else past + like.shape[1]
+        if window is not None and policy.holds(end <= window):
             window = None
-        return Causal(like, dtype, kept, window, found, past, spare).mask()
+        return Causal(like, dtype, kept, window, found, past, keys).mask()
 
     def packed(self, model: Any, named: dict[str, Any], found: Documents, kept: Any) -> Any:
         """Return our mask for these documents, or None if `attention` cannot do without stock's."""
         is_wanted = policy.uses_on_documents(named["inputs_embeds"], found.offsets, self.is_named)
         is_ours = is_wanted and self._knows(model, named)
-        return self._mask(named, kept, found, 0, 0) if is_ours else None
+        return self._mask(named, kept, found, 0, found.index.shape[1]) if is_ours else None
 
     def make(self, model: Any, /, *args: Any, **named: Any) -> Any:
         """Stand in for a call of `stock`."""
         ours = NotImplemented if args or not _is_wanted(named) else self._described(model, named)
         return self.stock(*args, **named) if ours is NotImplemented else ours
 
-    def _described(self, model: Any, named: dict[str, Any]) -> Any:
+    def with_images(self, model: Any, named: dict[str, Any]) -> Any:
+        """Return Gemma's mask for a prompt with images, or else NotImplemented."""
+        like, images = named["inputs_embeds"], named.get(_BLOCKS)
+        if torch.compiler.is_compiling() or not documents.is_real(images):
+            return NotImplemented
+        has_past = any(named[x].get_seq_length() for x in CACHES if named.get(x) is not None)
+        if has_past or images.shape != like.shape[:2] or images.device != like.device:
+            return NotImplemented
+        # Each image takes launches of its own, which an NPU's defaults do not allow for.
+        if not policy.uses("attention", like, self.is_named):
+            return NotImplemented
+        text = unread(self._described(model, named | {_BLOCKS: None}, may_skip=False))
+        if text is None or text.documents or text.dtype != torch.bool:
+            return NotImplemented
+        spans = image_masks.spans_of(images)
+        return image_masks.WithImages(text, images, spans).mask() if spans else NotImplemented
+
+    def _described(self, model: Any, named: dict[str, Any], may_skip: bool = True) -> Any:
         """Return our mask, None where stock has none, or else NotImplemented."""
         like, positions = named["inputs_embeds"], named.get("position_ids")
-        may_skip = named["config"]._attn_implementation == "sdpa"
+        may_skip = may_skip and named["config"]._attn_implementation == "sdpa"
         if _is_text(named):
             named, may_skip = named | {_BLOCKS: None}, False
         if positions is not None and all(
@@ -165,20 +186,22 @@ class Maker(NamedTuple):
         return policy.uses_on_prompt(form, like, keys, window, head)
 
     def _from_sizes(self, named: dict[str, Any], sizes: dict[str, Any], may_skip: bool) -> Any:
-        past = sizes["q_offset"] - sizes["kv_offset"]
-        if isinstance(past, Tensor):  # A static cache counts its tokens in one.
-            if torch.compiler.is_compiling():
+        past, keys = sizes["q_offset"] - sizes["kv_offset"], sizes["kv_length"]
+        # A static cache counts its tokens in a tensor.
+        if isinstance(past, Tensor) and torch.compiler.is_compiling():
+            if torch.is_grad_enabled() or torch.compiler.is_exporting():
                 return NotImplemented
-            past = int(past)
-        if past < 0 or (spare := sizes["kv_length"] - past - sizes["q_length"]) < 0:
-            return NotImplemented
+        else:
+            past = int(past) if isinstance(past, Tensor) else past
+            if past < 0 or past + sizes["q_length"] > keys:
+                return NotImplemented
         # Without the causal rule, the mask is a view of one row, or None wherever stock's is.
         may_skip = may_skip and sizes["allow_is_causal_skip"]
         rows = self.sdpa(**sizes | {"mask_function": _any_key, "allow_is_causal_skip": may_skip})
         if rows is None:
             return None
         kept = None if sizes["attention_mask"] is None else rows[:, 0, 0]
-        return self._mask(named, kept, None, past, spare)
+        return self._mask(named, kept, None, past, keys)
 
 
 def _is_text(named: dict[str, Any]) -> bool:
@@ -208,7 +231,7 @@ def _for_all_layers(stock: Any, route: Callable[..., Any]) -> Any:
     tree = copy.deepcopy(source.definition(source.layers(stock)[-1]))
     for node in list(ast.walk(tree)):
         match node:
-            case ast.Call(callee, [], [ast.keyword(None)]):
+            case ast.Call(callee, [], [*_, ast.keyword(None)]):
                 name = ast.unparse(callee)
                 node.func = source.expression(f"_pypto_route(_pypto_model, {name})", node)
     tree.args.kwonlyargs.append(ast.arg("_pypto_model"))
@@ -245,7 +268,7 @@ class Makers:
                     self.others.append((stock, check, _for_all_layers(stock, self.instead_of)))
         elif not (check := guards.proven(_vision_facts, stock)).why(None):
             is_causal = _vision_form(stock) == _VISION_FORMS[1]
-            ours = functools.partial(_without_images, stock, self.makers, is_causal)
+            ours = functools.partial(_for_vision, stock, self.makers, is_causal)
             self.others.append((stock, check, ours))
 
     def maker_of(self, stock: Any) -> Maker | None:
@@ -272,17 +295,47 @@ def _vision_facts(function: Any) -> list[Fact]:
     return upstream.relied_on(_vision_form(function), function)
 
 
-def _without_images(
+def _for_vision(
     stock: Any, makers: list[Maker], is_causal: bool, /, *args: Any, _pypto_model: Any, **named: Any
 ) -> Any:
     """Gemma's masks for text are the usual ones. With `is_causal` its full layers ignore images."""
-    if args or not (_is_wanted(named) and _is_text(named)):
+    if args or not _is_wanted(named):
         return stock(*args, **named)
-    full, sliding = (functools.partial(maker.make, _pypto_model, **named) for maker in makers)
-    return {
-        "full_attention": full(**{_BLOCKS: None}) if is_causal else full(),
-        "sliding_attention": sliding(),
-    }
+    is_text = _is_text(named)
+
+    def make(maker: Maker) -> Any:
+        if is_causal and not maker.is_sliding:
+            return maker.make(_pypto_model, **named | {_BLOCKS: None})
+        return (
+            maker.make(_pypto_model, **named) if is_text else maker.with_images(_pypto_model, named)
+        )
+
+    if (sliding := make(makers[1])) is NotImplemented or (
+        full := make(makers[0])
+    ) is NotImplemented:
+        return stock(**named)
+    return {"full_attention": full, "sliding_attention": sliding}
+
+
+def _preparing(functions: list[Any], route: Callable[..., Any]) -> Any:
+    """Return a copy of the first of these methods, each of which inherits the next, that asks
+    `route` for the maker of its masks."""
+    stock, *inherited = functions
+    base = _preparing(inherited, route) if inherited else None
+
+    def of_base(model: Any, method: Any) -> Any:
+        is_known = inherited and getattr(method, "__func__", None) is inherited[0]
+        return functools.partial(base, model) if is_known else method
+
+    def swap(node: Any) -> Any:
+        is_part = isinstance(node, (ast.Call, ast.Attribute))
+        if is_part and (code := ast.unparse(node)) in (_LOOKUP, _INHERITED):
+            helper = "_pypto_route" if code == _LOOKUP else "_pypto_base"
+            return source.expression(f"{helper}(self, {code})", node)
+        return node
+
+    tree = source.edited(copy.deepcopy(source.definition(source.layers(stock)[-1])), swap)
+    return source.rebuild(stock, tree, {"_pypto_route": route, "_pypto_base": of_base})
 
 
 class MasksOfGenerate(Rule):
@@ -292,24 +345,29 @@ class MasksOfGenerate(Rule):
         return "attention" in options.ops
 
     def concerns(self, module: nn.Module) -> bool:
-        has_window = getattr(getattr(module, "config", None), "sliding_window", None)
+        config = getattr(module, "config", None)
+        has_window = getattr(getattr(config, "text_config", config), "sliding_window", None)
         return hasattr(type(module), _PREPARE) and bool(has_window)
 
     def wrap(self, module: nn.Module, options: Options) -> Wrapper | None:
-        stock = source.stock(getattr(declared_class(type(module)), _PREPARE))
-        inner = source.layers(stock)[-1]
-        if FOR_GENERATE not in inner.__code__.co_names or not source.is_library(inner):
+        bases = declared_class(type(module)).__mro__
+        functions = [source.stock(vars(base)[_PREPARE]) for base in bases if _PREPARE in vars(base)]
+        inners = [source.layers(each)[-1] for each in functions]
+        is_stock = all(source.home(each).startswith("transformers.") for each in inners)
+        stock, inner = functions[0], inners[-1]
+        if not (is_stock and FOR_GENERATE in inner.__code__.co_names):
             return None
         makers = Makers(module, options)
         makers.add(FOR_GENERATE, inner.__globals__.get(FOR_GENERATE))
-        check = Check(guards.decorated(stock))
-        tree = copy.deepcopy(source.definition(inner))
-
-        def swap(node: Any) -> Any:
-            is_maker = isinstance(node, ast.Name) and node.id == FOR_GENERATE
-            return source.expression(f"_pypto_route(self, {node.id})", node) if is_maker else node
-
-        ours = source.rebuild(stock, source.edited(tree, swap), {"_pypto_route": makers.instead_of})
+        # A multimodal model has a maker of its own, which calls those of its file.
+        own = inspect.getattr_static(module, FOR_GENERATE, None)
+        if isinstance(own, staticmethod):
+            makers.add(FOR_GENERATE, own.__func__)
+            names = source.layers(own.__func__)[-1].__globals__
+            if _FOR_VISION in names:
+                makers.add(_FOR_VISION, names[_FOR_VISION])
+        check = Check(fact for each in functions for fact in guards.decorated(each))
+        ours = _preparing(functions, makers.instead_of)
 
         def call(function: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
             is_ours = function is stock and not (torch.compiler.is_compiling() or check.fails(None))

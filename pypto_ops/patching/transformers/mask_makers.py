@@ -13,7 +13,7 @@ import torch
 from pypto_ops.formulas.terms import Term
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.rewrite import Copy
-from pypto_ops.patching.transformers import lazy_masks
+from pypto_ops.patching.transformers import lazy_masks, unbuilt
 from pypto_ops.patching.transformers.documents import Documents
 from pypto_ops.patching.transformers.lazy_masks import Maker, Makers
 
@@ -26,6 +26,8 @@ PASS = "pypto_pass"
 
 # Marks a forward that only has its masks described. Unlike an op, it is not chosen or reported.
 _LAZY = "lazy masks"
+# The method with which Gemma 4 drops queries before its layers with shared keys.
+_SLICER = "_maybe_slice_kv_shared_inputs"
 _NAMES = lazy_masks.CAUSAL, lazy_masks.SLIDING, "create_chunked_causal_mask"
 
 
@@ -84,9 +86,27 @@ def _takes_documents(copy: Copy, names: dict[ast.Name, Term]) -> bool:
     return True
 
 
+def _keep_descriptions(copy: Copy) -> None:
+    """Have the last rows of a mask stay described in compiled code."""
+
+    def swap(node: Any) -> Any:
+        match node:
+            case ast.Subscript(
+                ast.Name(mask), ast.Tuple([_, _, ast.Name(rows), _]), ast.Load()
+            ) if ast.unparse(node) == f"{mask}[:, :, {rows}, :]":
+                copy.use([_LAZY])
+                index = f"(slice(None), slice(None), {rows}, slice(None))"
+                return source.expression(f"{copy.refer(unbuilt.indexed)}({mask}, {index})", node)
+        return node
+
+    source.edited(copy.tree, swap)
+
+
 def edit(copy: Copy, is_decoder: Callable[[Any], bool]) -> None:
     """Edit a model's forward that makes masks with transformers' functions."""
     tree, options = copy.tree, copy.choice.options
+    if tree.name == _SLICER and "attention" in options.ops:
+        _keep_descriptions(copy)
     if copy.module is None or tree.name != "forward" or not (keywords := tree.args.kwarg):
         return
     nodes = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]

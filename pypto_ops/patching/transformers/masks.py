@@ -5,29 +5,60 @@ Any other code, such as a hook or a layer that is not patched, finds the real ma
 """
 
 import copy
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pypto_ops.ops.attention import fake
 from pypto_ops.patching.quantized.dense_weight import FACTS
+from pypto_ops.patching.transformers import blind_rows
 from pypto_ops.patching.transformers.documents import Documents
 from pypto_ops.patching.transformers.unbuilt import Recipe, recipe_of
 
 ops = torch.ops.pypto
-# Added to a score in fp32, this leaves no trace of it.
-LEAST = torch.finfo(torch.float32).min
 # A window that hides no past key.
 _ENDLESS = 2**31 - 1
+
+
+def attend_after(
+    past: int, query: Tensor, key: Tensor, value: Tensor, kept: Tensor | None, window: int | None,
+    scale: float | None, sinks: Tensor | None = None, softcap: float | None = None,
+    offsets: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Return causal attention for queries that come after `past` of the keys."""
+    if (end := past + query.shape[2]) != key.shape[2]:
+        key, value, kept = (
+            key[:, :, :end],
+            value[:, :, :end],
+            None if kept is None else kept[:, :end],
+        )
+    mask, is_first = None if kept is None else kept[:, None, None], bool(past == 0)
+    rest = offsets, _ENDLESS if window is None and not is_first else window, sinks, softcap
+    out: Tensor = ops.attention(query, key, value, mask, is_first, scale, *rest)
+    return out
+
+
+@torch.library.custom_op("pypto_patching::attend_after", mutates_args=())
+def _attend_after_count(
+    past: Tensor, query: Tensor, key: Tensor, value: Tensor, kept: Tensor | None,
+    window: int | None, scale: float | None, sinks: Tensor | None, softcap: float | None,
+) -> Tensor:  # fmt: skip
+    """A static cache counts its tokens in a tensor, which compiled code can read only in an op."""
+    return attend_after(int(past), query, key, value, kept, window, scale, sinks, softcap)
+
+
+@_attend_after_count.register_fake
+def _(past: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    return fake(query, key, value)
 
 
 class Causal(Recipe):
     """Each query sees the keys up to its own that are `kept`, in the `window` and in its document.
 
-    The queries are the last keys, apart from the `spare` ones at the end of a static cache. `like`
-    has the queries' shape and device. With a floating `dtype` this is eager attention's mask, which
-    is added to the scores.
+    The queries come after `past` of the `keys`, and are the last unless a static cache has room.
+    `like` has the queries' shape and device. With a floating `dtype` this is eager attention's
+    mask, which is added to the scores.
     """
 
     # A `device_map` sends a layer's inputs to where they mostly are already, and `generate` makes
@@ -36,11 +67,12 @@ class Causal(Recipe):
 
     def __init__(
         self, like: Tensor, dtype: torch.dtype, kept: Tensor | None, window: int | None,
-        documents: Documents | None = None, past: int = 0, spare: int = 0,
+        documents: Documents | None = None, past: Any = 0, keys: int | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
         self.dtype, self.window, self.documents = dtype, window, documents
-        self.past, self.spare = past, spare
+        self.past = past.cpu() if isinstance(past, Tensor) else past
+        self.keys = like.shape[1] if keys is None else keys
         # [batch, queries]: each query's place among the keys.
         places = torch.arange(like.shape[1], device=like.device) + past
         self.places = places.expand(like.shape[0], -1)
@@ -58,7 +90,7 @@ class Causal(Recipe):
 
     def shape(self) -> tuple[int, int, int, int]:
         batch, queries = self.places.shape
-        return batch, 1, queries, self.past + queries + self.spare
+        return batch, 1, queries, self.keys
 
     def mask(self) -> Tensor:
         return self.tensor(self.places, self.shape(), self.dtype)
@@ -75,7 +107,7 @@ class Causal(Recipe):
             return None
         rows = copy.copy(self)
         rows.larger, rows.places = self, self.places[:, start:]
-        rows.past += self.places.shape[1] - rows.places.shape[1]
+        rows.past = self.past + (self.places.shape[1] - rows.places.shape[1])
         rows.blind = None if self.blind is None else self.blind[:, start:]
         return rows.mask()
 
@@ -97,11 +129,15 @@ class Causal(Recipe):
         counts = torch.nn.functional.pad(self.kept.cumsum(1), (1, 0))
         return counts.gather(1, self._firsts()) < counts.gather(1, ends)
 
+    def is_early(self, keys: Tensor) -> Tensor:
+        """Tell for each query and each of these keys whether the key comes early enough."""
+        return keys <= self.places[:, None, :, None]
+
     def build(self) -> Tensor:
         if self.larger:
-            return self.larger.whole()[:, :, self.past - self.larger.past :]
-        keys = torch.arange(self.shape()[3], device=self.places.device)
-        sees = (self._firsts()[:, None, :, None] <= keys) & (keys <= self.places[:, None, :, None])
+            return self.larger.whole()[:, :, -self.places.shape[1] :]
+        keys = torch.arange(self.keys, device=self.places.device)
+        sees = (self._firsts()[:, None, :, None] <= keys) & self.is_early(keys)
         if self.kept is not None:
             sees = sees & self.kept[:, None, None]
         if self.dtype == torch.bool:
@@ -120,37 +156,18 @@ class Causal(Recipe):
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None,
         sinks: Tensor | None = None, softcap: float | None = None,
     ) -> Tensor:  # fmt: skip
-        used = slice(self.past + query.shape[2] if self.spare else None)
-        heads = (key[:, :, used], value[:, :, used]) if self.spare else (key, value)
-        mask = None if self.kept is None else self.kept[:, None, None, used]
-        offsets = None if self.documents is None else self.documents.offsets
-        is_first = bool(self.past == 0)
-        window = _ENDLESS if self.window is None and not is_first else self.window
-        out = ops.attention(query, *heads, mask, is_first, scale, offsets, window, sinks, softcap)
+        rest = self.kept, self.window, scale, sinks, softcap
+        if isinstance(self.past, Tensor):
+            heads = query, key, value
+            if torch.is_autocast_enabled(device := query.device.type) and query.itemsize < 8:
+                heads = tuple(x.to(torch.get_autocast_dtype(device)) for x in heads)
+            out = _attend_after_count(self.past, *heads, *rest)
+        else:
+            offsets = None if self.documents is None else self.documents.offsets
+            out = attend_after(self.past, query, key, value, *rest, offsets)
         if self.blind is None or sinks is not None:
             return out
-        return _with_blind_rows(out, self.blind, query, key, value, scale, softcap)
-
-
-def _with_blind_rows(
-    out: Tensor, blind: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None,
-    softcap: float | None,
-) -> Tensor:  # fmt: skip
-    """Under an additive mask, a query that sees no key weighs all keys alike, later ones too.
-
-    That is more than padding's own affair, since the last pad before a text predicts its first
-    token. Its scores get gradients, though they make no difference to the result.
-    """
-    if not (torch.is_grad_enabled() and (query.requires_grad or key.requires_grad)):
-        mean = value.mean(2, keepdim=True).repeat_interleave(query.shape[1] // key.shape[1], 1)
-        return torch.where(blind[:, None, :, None], mean, out)
-    bias = torch.full_like(blind, -math.inf, dtype=torch.float32).masked_fill(blind, LEAST)
-    bias, settings = bias[:, None, :, None], {"scale": scale, "softcap": softcap}
-    if torch.compiler.is_compiling():  # No shape in a graph may depend on the padding.
-        return out + ops.attention(query, key, value, bias, **settings)
-    rows = blind.any(0).nonzero()[:, 0]
-    even = ops.attention(query[:, :, rows], key, value, bias[:, :, rows], **settings)
-    return out.index_add(2, rows, even)
+        return blind_rows.filled(out, self.blind, query, key, value, scale, softcap)
 
 
 def unread(mask: Any) -> Causal | None:

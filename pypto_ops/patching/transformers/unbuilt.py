@@ -100,3 +100,10 @@ def recipe_of(x: Any) -> Recipe | None:
 def plain(x: Any) -> Any:
     """Return `x` as an ordinary tensor."""
     return x.pypto_recipe.whole() if isinstance(x, _Unbuilt) else x
+
+
+def indexed(x: Tensor, index: Any) -> Tensor:
+    """Return `x[index]`. In a compiled graph, where `x` is ordinary, that would lose its recipe."""
+    recipe = recipe_of(x) if torch.compiler.is_compiling() else None
+    part = None if recipe is None else recipe.part(index)
+    return x[index] if part is None else part

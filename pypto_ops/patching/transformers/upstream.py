@@ -99,7 +99,7 @@ KNOWN = {
         "integrations/eager_paged.py", {"16b996f718fe42de": "5.24"}
     ),
     "repeat_kv": Known(_model("gemma2"), {"3491b3e721af5612": "5.6"}),
-    # lazy_masks.py makes the usual masks where these are given no image.
+    # lazy_masks.py describes the masks that these build.
     "create_masks_for_vision_model of Gemma 3": Known(
         _model("gemma3"), {"08a84138db47c542": "5.20", "d88a4fe2ae903e06": "5.24"}
     ),
