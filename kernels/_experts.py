@@ -95,7 +95,10 @@ class MoeLayer:
         down: torch.Tensor,
         limit: float | None,
         activation: str,
+        *more: object,
     ) -> "MoeLayer":
+        if activation == "swiglu_oai" or any(x is True or torch.is_tensor(x) for x in more):
+            raise Unsupported("the kernel takes only plain experts of one rank, with no biases")
         count, hidden, inner = down.shape
         top_k = experts.shape[-1]
         check_size(gate_up)

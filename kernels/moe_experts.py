@@ -118,8 +118,9 @@ def moe_experts(
     down: torch.Tensor,
     limit: float | None,
     activation: str,
+    *more: object,
 ) -> torch.Tensor:
-    layer = MoeLayer.of(experts, gate_up, down, limit, activation)
+    layer = MoeLayer.of(experts, gate_up, down, limit, activation, *more)
     weights_dtype = pto_dtype(weights.dtype)
     rows, matrices = as_rows(x), (as_rows(gate_up), as_rows(down))
     out = torch.empty_like(rows)

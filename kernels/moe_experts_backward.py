@@ -33,6 +33,7 @@ from pypto_ops.kernels._experts import (
     view_rows,
 )
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.npu.records import Unsupported
 
 # The pairs that a step adds to a matrix's gradient, and about how many elements of it a step takes.
 DEPTH = 256
@@ -202,8 +203,9 @@ def moe_experts_backward(
     frozen: bool,
     limit: float | None,
     activation: str,
+    *more: object,
 ) -> tuple[torch.Tensor, ...]:
-    layer = MoeLayer.of(experts, gate_up, down, limit, activation)
+    layer = MoeLayer.of(experts, gate_up, down, limit, activation, *more)
     pto_dtype(weights.dtype)  # Refuses fp64.
     pairs, count = _experts.sort_pairs(experts, weights, layer.count), experts.numel()
     grad_x, grad_weights = x.new_empty(x.shape), x.new_empty(count, 1, dtype=torch.float32)
@@ -224,3 +226,7 @@ def moe_experts_backward(
         matrices = [gate_up[:0], down[:0]]
     by_token = grad_weights.view(-1)[pairs.places.view(layer.top_k, -1).t()]
     return grad_x, by_token.reshape(weights.shape).to(weights.dtype), *matrices
+
+
+def moe_experts_bias_backward(*args: object) -> tuple[torch.Tensor, ...]:
+    raise Unsupported("the kernel takes no biases")

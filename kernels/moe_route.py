@@ -165,8 +165,17 @@ def _backward_kernel(variant: Routing) -> Kernel:
 
 
 def moe_route(
-    logits: torch.Tensor, top_k: int, scoring: str, renormalize: bool, bias: torch.Tensor | None
+    logits: torch.Tensor,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    bias: torch.Tensor | None,
+    groups: int = 1,
+    top_groups: int = 1,
+    group_top: int = 2,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    if top_groups < groups:
+        raise Unsupported("the kernel does not choose by groups")
     variant = Routing.of(logits, top_k, scoring, renormalize)
     kernel = _kernel(variant, None if bias is None else pto_dtype(bias.dtype))
     rows, shape = as_rows(logits), (*logits.shape[:-1], top_k)

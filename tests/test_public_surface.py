@@ -56,14 +56,14 @@ pypto::mhc_post(Tensor x, Tensor streams, Tensor post, Tensor comb) -> Tensor
 pypto::mhc_pre(Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters=20, float eps=9.9999999999999995e-07, float norm_eps=9.9999999999999995e-07) -> (Tensor, Tensor, Tensor)
 pypto::mix_streams(Tensor streams, Tensor logits, int count) -> Tensor
 pypto::mlp_block(Tensor x, Tensor norm_weight, Tensor gate_weight, Tensor? gate_scale, Tensor? gate_zero_point, Tensor? gate_bias, Tensor up_weight, Tensor? up_scale, Tensor? up_zero_point, Tensor? up_bias, Tensor down_weight, Tensor? down_scale, Tensor? down_zero_point, Tensor? down_bias, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> Tensor
-pypto::moe_experts(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, float? limit=None, str activation="silu") -> Tensor
-pypto::moe_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None) -> (Tensor, Tensor)
+pypto::moe_experts(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, float? limit=None, str activation="silu", Tensor? gate_up_scale=None, Tensor? gate_up_zero_point=None, Tensor? gate_up_bias=None, Tensor? gate_up_input_scale=None, Tensor? down_scale=None, Tensor? down_zero_point=None, Tensor? down_bias=None, Tensor? down_input_scale=None, bool quantize_input=False, bool interleaved=False, float alpha=1.702, bool expert_parallel=False) -> Tensor
+pypto::moe_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True, Tensor? bias=None, int groups=1, int top_groups=1, int group_top=2) -> (Tensor, Tensor)
 pypto::output_block(Tensor x, Tensor residual, Tensor weight, Tensor? scale=None, Tensor? zero_point=None, Tensor? bias=None, Tensor? gate=None, bool quantize_input=False) -> Tensor
 pypto::paged_attention(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, Tensor lengths, Tensor? query_starts=None, float? scale=None, int? window=None, Tensor? sinks=None, float? softcap=None) -> Tensor
 pypto::paged_latent_attention(Tensor query, Tensor latent_cache, Tensor rotary_cache, Tensor weight, Tensor block_table, Tensor lengths, Tensor? query_starts=None, float? scale=None) -> Tensor
 pypto::qk_norm_rope(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps=9.9999999999999995e-07, str style="cast_first") -> (Tensor, Tensor)
 pypto::qkv_block(Tensor x, Tensor norm_weight, Tensor q_weight, Tensor? q_scale, Tensor? q_zero_point, Tensor? q_bias, Tensor k_weight, Tensor? k_scale, Tensor? k_zero_point, Tensor? k_bias, Tensor v_weight, Tensor? v_scale, Tensor? v_zero_point, Tensor? v_bias, Tensor cos, Tensor sin, Tensor(a!) key_cache, Tensor(b!) value_cache, SymInt position, Tensor? q_norm_weight=None, Tensor? k_norm_weight=None, bool gated=False, float eps=9.9999999999999995e-07, str style="cast_first", bool quantize_input=False) -> (Tensor, Tensor)
-pypto::quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? zero_point=None, Tensor? bias=None, int bits=8, bool quantize_input=False) -> Tensor
+pypto::quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? zero_point=None, Tensor? bias=None, int bits=8, bool quantize_input=False, Tensor? input_scale=None) -> Tensor
 pypto::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, str style="cast_first", int? group_size=None) -> Tensor
 pypto::rope(Tensor x, Tensor cos, Tensor sin, bool interleaved=False, int offset=0) -> Tensor
 pypto::sinkhorn(Tensor x, int num_iters=20, float eps=9.9999999999999995e-07) -> Tensor
@@ -99,11 +99,12 @@ pypto::_masked_fill_inplace.Tensor(Tensor(a!) self, Tensor mask, Tensor value) -
 pypto::_mhc_post_backward(Tensor grad, Tensor x, Tensor streams, Tensor post, Tensor comb) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_mhc_pre_backward(Tensor grad_post, Tensor grad_comb, Tensor grad_collapsed, Tensor streams, Tensor weight, Tensor bias, Tensor scale, int num_iters, float eps, float norm_eps) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_mix_streams_backward(Tensor grad, Tensor streams, Tensor logits, int count) -> (Tensor, Tensor)
-pypto::_moe_experts_backward(Tensor grad, Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, bool frozen, float? limit, str activation) -> (Tensor, Tensor, Tensor, Tensor)
+pypto::_moe_experts_backward(Tensor grad, Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, bool frozen, float? limit, str activation, Tensor? gate_up_scale=None, Tensor? gate_up_zero_point=None, Tensor? gate_up_bias=None, Tensor? gate_up_input_scale=None, Tensor? down_scale=None, Tensor? down_zero_point=None, Tensor? down_bias=None, Tensor? down_input_scale=None, bool quantize_input=False, bool interleaved=False, float alpha=1.702, bool expert_parallel=False) -> (Tensor, Tensor, Tensor, Tensor)
+pypto::_moe_experts_bias_backward(Tensor grad, Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down, bool frozen, float? limit, str activation, Tensor? gate_up_scale=None, Tensor? gate_up_zero_point=None, Tensor? gate_up_bias=None, Tensor? gate_up_input_scale=None, Tensor? down_scale=None, Tensor? down_zero_point=None, Tensor? down_bias=None, Tensor? down_input_scale=None, bool quantize_input=False, bool interleaved=False, float alpha=1.702, bool expert_parallel=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)
 pypto::_moe_route_backward(Tensor grad, Tensor logits, Tensor experts, str scoring, bool renormalize) -> Tensor
 pypto::_qk_norm_rope_backward(Tensor grad_q, Tensor grad_k, Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, float eps, str style) -> (Tensor, Tensor, Tensor, Tensor)
 pypto::_quantized_linear_backward(Tensor grad, Tensor weight, Tensor scale, Tensor? zero_point, int bits) -> Tensor
-pypto::_quantized_linear_scale_backward(Tensor grad, Tensor x, Tensor weight, Tensor scale, Tensor? zero_point, int bits, bool quantize_input) -> Tensor
+pypto::_quantized_linear_scale_backward(Tensor grad, Tensor x, Tensor weight, Tensor scale, Tensor? zero_point, int bits, bool quantize_input, Tensor? input_scale=None) -> Tensor
 pypto::_rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, str style, int? group_size=None) -> (Tensor, Tensor)
 pypto::_rope_backward(Tensor grad, Tensor cos, Tensor sin, bool interleaved, int offset) -> Tensor
 pypto::_sinkhorn_backward(Tensor grad, Tensor x, int num_iters, float eps) -> Tensor

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pypto_ops.core.op import OPS, tensors_in, with_tensors
+from pypto_ops.core.op import OPS, has_real_values, tensors_in, with_tensors
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import gradients
 from pypto_ops.testing.maker import copy_to, samples
@@ -67,7 +67,7 @@ def variants(op, args, change):
     """The name of each floating tensor in turn, and the arguments with that one changed."""
     tensors = tensors_in(args)
     for i, (_, name, tensor) in enumerate(op.named_tensors(args)):
-        if tensor.is_floating_point():
+        if has_real_values(tensor):
             changed = *tensors[:i], change(tensor).to(tensor.dtype), *tensors[i + 1 :]
             yield name, copy_to(with_tensors(args, changed), "cpu")
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "cpu/row_access.h"
 #include "cpu/scratch.h"
@@ -46,15 +47,42 @@ struct Candidate {
   }
 };
 
-// Leaves the best `top_k` first. Keys are made finite, with NaN among the largest.
+// Keys are ranked as finite numbers, with NaN among the largest.
 template <class Real>
-void rank(const Real* keys, int64_t count, int64_t top_k, Candidate<Real>* candidates) {
+Real finite(Real key) {
   constexpr Real kLargest = std::numeric_limits<Real>::max();
-  for (int64_t expert = 0; expert < count; ++expert) {
-    const Real key = keys[expert] < kLargest ? keys[expert] : kLargest;
-    candidates[expert] = {key > -kLargest ? key : -kLargest, expert};
+  return std::max(key < kLargest ? key : kLargest, -kLargest);
+}
+
+// Leaves the best groups first.
+template <class Real>
+void rank_groups(const Routing& routing, const Real* biased, Candidate<Real>* groups) {
+  const int64_t size = routing.count / routing.groups;
+  for (int64_t group = 0; group < routing.groups; ++group, biased += size) {
+    int64_t best = 0, second = size > 1;
+    if (finite(biased[second]) > finite(biased[best])) std::swap(best, second);
+    for (int64_t i = 2; i < size; ++i) {
+      const Real key = finite(biased[i]);
+      if (key > finite(biased[second]))
+        second = key > finite(biased[best]) ? std::exchange(best, i) : i;
+    }
+    groups[group] = {finite(biased[best] + (routing.group_top == 2 ? biased[second] : 0)), group};
   }
-  std::partial_sort(candidates, candidates + top_k, candidates + count);
+  std::partial_sort(groups, groups + routing.top_groups, groups + routing.groups);
+}
+
+// Leaves the best `top_k` experts of those groups first.
+template <class Real>
+void rank(const Routing& routing, const Real* keys, const Candidate<Real>* groups,
+          Candidate<Real>* candidates) {
+  const int64_t size = routing.count / routing.groups;
+  Candidate<Real>* end = candidates;
+  for (int64_t i = 0; i < routing.top_groups; ++i) {
+    const int64_t first = (groups ? groups[i].expert : i) * size;
+    for (int64_t expert = first; expert < first + size; ++expert)
+      *end++ = {finite(keys[expert]), expert};
+  }
+  std::partial_sort(candidates, candidates + routing.top_k, end);
 }
 
 // Copies the chosen experts' scores, and returns what renormalising divides by.
@@ -72,7 +100,8 @@ void forward(const Routing& routing, Rows bias, int64_t begin, int64_t end, Rows
   using Real = typename Row::Real;
   const Zeros<Real> scratch(3, routing.count);
   Real *const scores = scratch[0], *const keys = scratch[1], *const chosen = scratch[2];
-  const auto candidates = std::make_unique<Candidate<Real>[]>(routing.count);
+  const auto candidates = std::make_unique<Candidate<Real>[]>(routing.count + routing.groups);
+  auto* const groups = routing.top_groups < routing.groups ? &candidates[routing.count] : nullptr;
   for (int64_t token = begin; token < end; ++token) {
     const Row logits(routing.logits, token), shift(bias, 0), out(weights, token);
     find_scores(routing, logits, scores);
@@ -81,7 +110,8 @@ void forward(const Routing& routing, Rows bias, int64_t begin, int64_t end, Rows
           store(keys + i,
                 bias.data ? load(scores + i) + shift.get(i, count) : logits.get(i, count));
         });
-    rank(keys, routing.count, routing.top_k, candidates.get());
+    if (groups) rank_groups(routing, bias.data ? keys : scores, groups);
+    rank(routing, keys, groups, candidates.get());
     int64_t* const experts = all_experts + token * routing.top_k;
     for (int64_t slot = 0; slot < routing.top_k; ++slot) experts[slot] = candidates[slot].expert;
     const Real total = gather(routing, scores, experts, chosen);

@@ -9,6 +9,8 @@ struct Routing {
   Rows logits;
   int64_t count, top_k;
   bool sigmoid, renormalize;
+  // Experts are chosen from the best `top_groups`, by the sum of each group's best `group_top`.
+  int64_t groups = 1, top_groups = 1, group_top = 1;
 };
 
 // `bias` is one row, or absent.

@@ -7,12 +7,13 @@
 
 namespace pypto_ops::cpu {
 
-// All but `plain` are integers q, which stand for (q - zero point) * scale.
+// All but `plain` hold numbers q, which stand for (q - zero point) * scale.
 enum class Format {
   plain,
   int8,
   packed8,  // A byte holds q + 128.
   packed4,  // A byte holds two of q + 8, the first in its lower half.
+  fp8,      // float8_e4m3fn, with no zero points. The last group of a row may be short.
 };
 
 struct Weight {
@@ -21,6 +22,7 @@ struct Weight {
   Format format = Format::plain;
   int64_t group = 0;  // How many elements of a row share a scale. If packed, whole 32-bit words.
   Rows scales;        // For each row, a floating number for each group.
+  int64_t block_rows = 1;  // How many rows of FP8 weights share a row of scales.
   // Optional. As `scales` for int8. If packed, a 32-bit word for each group holds the zero points
   // of 4 or 8 rows, coded as q is.
   Rows zero_points;
@@ -57,6 +59,7 @@ struct Product {
   // Rounds each row of x to int8, and sums exactly. For int8 weights that are not transposed, have
   // one group and no zero points, and are at most 65,536 deep.
   bool quantize_x = false;
+  Rows x_step;  // Optional. One number, which is then what a level is worth in every row of x.
   Epilogue epilogue;
 };
 

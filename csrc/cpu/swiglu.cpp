@@ -63,8 +63,10 @@ void gelu_backward(int64_t size, bool tanh, Row grad, Row gate, Row up, Row grad
       });
 }
 
+// Of gate * sigmoid(alpha * gate) * (up + shift).
 template <class Row>
-void backward(int64_t size, double limit, Row grad, Row gate, Row up, Row grad_gate, Row grad_up) {
+void backward(int64_t size, double limit, typename Row::Real alpha, typename Row::Real shift,
+              Row grad, Row gate, Row up, Row grad_gate, Row grad_up) {
   using Real = typename Row::Real;
   using V = Vec<Real>;
   const bool clamps = std::isfinite(limit);
@@ -73,8 +75,9 @@ void backward(int64_t size, double limit, Row grad, Row gate, Row up, Row grad_g
       size, PYPTO_VEC_BODY(i, count) {
         const V raw_g = gate.get(i, count), raw_u = up.get(i, count);
         const V g = clamps ? min(bound, raw_g) : raw_g, u = clamps ? clamp(raw_u, bound) : raw_u;
-        const V share = sigmoid(g), shared = grad.get(i, count) * share;
-        const V for_gate = shared * u * (1 + g * (1 - share)), for_up = shared * g;
+        const V share = sigmoid(alpha * g), shared = grad.get(i, count) * share;
+        const V for_gate = shared * (u + shift) * (1 + alpha * g * (1 - share)),
+                for_up = shared * g;
         grad_gate.set(i, count, clamps ? (g == raw_g ? for_gate : V{}) : for_gate);
         grad_up.set(i, count, clamps ? (u == raw_u ? for_up : V{}) : for_up);
       });
@@ -92,7 +95,29 @@ template <>
 void swiglu_backward<kIsa>(int64_t size, double limit, Rows grad, Rows gate, Rows up,
                            Rows grad_gate, Rows grad_up) {
   with_row_type({gate, up}, false, [&]<class Row>() {
-    backward<Row>(size, limit, {grad, 0}, {gate, 0}, {up, 0}, {grad_gate, 0}, {grad_up, 0});
+    backward<Row>(size, limit, 1, 0, {grad, 0}, {gate, 0}, {up, 0}, {grad_gate, 0}, {grad_up, 0});
+  });
+}
+
+template <>
+void swiglu_oai<kIsa>(int64_t size, double limit, double alpha, Rows gate, Rows up, Rows out) {
+  with_row_type({gate, up}, false, [&]<class Row>() {
+    using Real = typename Row::Real;
+    using V = Vec<Real>;
+    const V bound = splat<Real>(limit), slope = splat<Real>(alpha);
+    combine<Row>(size, {gate, 0}, {up, 0}, {out, 0}, [&](V g, V u) __attribute__((always_inline)) {
+      g = min(bound, g);
+      return g * sigmoid(slope * g) * (clamp(u, bound) + 1);
+    });
+  });
+}
+
+template <>
+void swiglu_oai_backward<kIsa>(int64_t size, double limit, double alpha, Rows grad, Rows gate,
+                               Rows up, Rows grad_gate, Rows grad_up) {
+  with_row_type({gate, up}, false, [&]<class Row>() {
+    backward<Row>(size, limit, alpha, 1, {grad, 0}, {gate, 0}, {up, 0}, {grad_gate, 0},
+                  {grad_up, 0});
   });
 }
 

@@ -13,6 +13,14 @@ template <Isa>
 void swiglu_backward(int64_t size, double limit, Rows grad, Rows gate, Rows up, Rows grad_gate,
                      Rows grad_up);
 
+// gpt-oss's form: gate * sigmoid(alpha * gate) * (up + 1), after the same clamps.
+template <Isa>
+void swiglu_oai(int64_t size, double limit, double alpha, Rows gate, Rows up, Rows out);
+
+template <Isa>
+void swiglu_oai_backward(int64_t size, double limit, double alpha, Rows grad, Rows gate, Rows up,
+                         Rows grad_gate, Rows grad_up);
+
 template <Isa>
 void geglu(int64_t size, bool tanh, Rows gate, Rows up, Rows out);
 

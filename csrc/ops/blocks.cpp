@@ -47,21 +47,23 @@ void Call::run(c10::function_ref<void(Member&)> body) {
 Projection::Projection(const Call& call, const Operands& operands, const char* name, int64_t depth)
     : prefix_(name) {
   const std::string prefix = name;
-  const auto& [weight, scale, zero_point, bias] = operands;
+  const auto& [weight, scale, zero_point, bias, input_scale] = operands;
   const auto check_size = [&](bool fits) {
     TORCH_CHECK(fits, prefix, "weight must have at least one row, of ", depth,
                 " features, got shape ", operands.weight.sizes());
   };
   check_size(weight.dim() == 2);
   if (scale) {
-    const bool has_nibbles = weight.scalar_type() == at::kInt && weight.size(1) * 8 == depth;
-    quantized_.emplace(weight, *scale, zero_point, has_nibbles ? 4 : 8, prefix);
+    quantized_.emplace(weight, *scale, zero_point, quantized_linear::bits_of(weight, depth),
+                       prefix);
     if (call.quantize_input) quantized_->check_takes_int8_input();
   } else {
     check_dtype(weight, (prefix + "weight").c_str(), call.dtype);
     TORCH_CHECK(!zero_point, prefix, "zero_point needs ", prefix, "scale");
     plain_ = as_dense_rows(weight);
   }
+  input_scale_ =
+      quantized_linear::checked_input_scale(input_scale, scale && call.quantize_input, prefix);
   features_ = weight.size(0);
   check_size(features_ > 0 && (scale ? quantized_->size : weight.size(1)) == depth);
   if (bias) {
@@ -84,6 +86,7 @@ cpu::Product Projection::product(Call& call, const Table& x, const Table& out,
       .features = features_,
       .depth = x.width,
       .quantize_x = call.quantize_input && quantized_,
+      .x_step = rows_of(input_scale_),
       .epilogue = {.bias = rows_of(bias_), .residual = residual}};
   call.cost += cost_of(product);
   return product;

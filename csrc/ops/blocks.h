@@ -5,18 +5,13 @@
 #include <ATen/core/stack.h>
 
 #include "ops/gating.h"
+#include "ops/operands.h"
 #include "ops/quantized_linear.h"
 #include "ops/rms_norm.h"
 #include "ops/table.h"
 #include "ops/team.h"
 
 namespace pypto_ops::blocks {
-
-// The operands of `linear` if there is no scale, and otherwise of `quantized_linear`.
-struct Operands {
-  Tensor weight;
-  OptionalTensor scale, zero_point, bias;
-};
 
 // Reads a call's arguments in order. A block has too many to list in a signature.
 class Arguments {
@@ -92,7 +87,7 @@ class Projection {
  private:
   const char* prefix_;
   std::optional<quantized_linear::Stored> quantized_;
-  Tensor plain_, bias_;
+  Tensor plain_, bias_, input_scale_;
   int64_t features_;
 };
 

@@ -29,8 +29,8 @@ class End {
 // down(activation(gate(x)) * input), where `input` is [batch, tokens, features of gate].
 class GatedInput {
  public:
-  GatedInput(blocks::Call& call, const Table& x, const Tensor& input, const blocks::Operands& gate,
-             const blocks::Operands& down, const End& end);
+  GatedInput(blocks::Call& call, const Table& x, const Tensor& input, const Operands& gate,
+             const Operands& down, const End& end);
 
   void run(Member& member) const;
 

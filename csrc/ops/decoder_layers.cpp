@@ -277,9 +277,9 @@ class Layer {
     const Tensor norm = named.tensor("mlp_norm_weight");
     mlp_input_.emplace(call, add_input(1, call, x, named, norm), norm, "mlp_norm_weight");
     if (!has_experts) return add_mlp(call, x, named, *mlp);
-    const experts_block::Weights weights{
-        named.operands("router_"), named.tensor("experts_gate_up_weight"),
-        named.tensor("experts_down_weight"), mlp, mlp ? named.operands("shared_") : Operands{}};
+    const experts_block::Weights weights{named.operands("router_"), named.stack("experts_gate_up_"),
+                                         named.stack("experts_down_"), mlp,
+                                         mlp ? named.operands("shared_") : Operands{}};
     const Table& sum = has_streams_ ? streams_[1]->result : x;
     experts_ = std::make_unique<experts_block::Block>(call, sum, *mlp_input_, weights, at.top_k,
                                                       at.renormalize);

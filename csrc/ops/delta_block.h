@@ -8,7 +8,7 @@ namespace pypto_ops::delta_block {
 
 struct Weights {
   Tensor norm;
-  blocks::Operands qkv, z, b, a;
+  Operands qkv, z, b, a;
   Tensor conv, a_log, dt_bias, head_norm;
   std::string_view activation = "silu";  // Of the head norm's gate.
 };

@@ -91,6 +91,7 @@ struct LowerPrecision : c10::OperatorKernel {
     const auto args = stack->end() - op.schema().arguments().size();
     for (const int64_t i : positions) {
       if (args[i].isTensor()) {
+        if (c10::isFloat8Type(args[i].toTensor().scalar_type())) continue;  // A quantised weight.
         args[i] = at::autocast::cached_cast(dtype, args[i].toTensor(), device);
       } else if (args[i].isTensorList()) {
         args[i] =

@@ -22,10 +22,12 @@ Block::Block(Call& call, const Table& x, const InputNorm& input, const Weights& 
   TORCH_CHECK(1 <= top_k && top_k <= count, "top_k must be between 1 and the ", count,
               " experts, got ", top_k);
   TORCH_CHECK(call.gating.is_silu, R"(activation must be "silu" for a layer with experts)");
-  const int64_t inner = std::max<int64_t>(weights.down.dim() ? weights.down.size(-1) : 1, 1);
-  check_like(weights.down, "experts_down_weight", call.dtype, {count, hidden, inner});
-  check_like(weights.gate_up, "experts_gate_up_weight", call.dtype, {count, 2 * inner, hidden});
-  gate_up_.emplace(weights.gate_up), down_.emplace(weights.down);
+  constexpr std::array<moe::Names, 2> kNames{
+      {{"experts_gate_up_weight", "experts_gate_up_"}, {"experts_down_weight", "experts_down_"}}};
+  stacks_.emplace(weights.gate_up, weights.down, kNames, call.dtype, hidden, call.quantize_input);
+  const int64_t inner = stacks_->inner;
+  TORCH_CHECK(inner > 0 && stacks_->count == count, "experts_down_weight must have the router's ",
+              count, " experts, and a column or more");
 
   const at::ScalarType wide = c10::promoteTypes(call.dtype, at::kFloat);
   logits_ = call.table(count), wide_logits_ = call.work.table(rows_, count, wide);
@@ -42,8 +44,9 @@ Block::Block(Call& call, const Table& x, const InputNorm& input, const Weights& 
     first_.push_back(shared_gate_->product(call, input.out, shared_logits_));
   }
   call.cost += pairs * cost_of(cpu::Product{.rows = 1, .features = 3 * inner, .depth = hidden});
+  const Factor widening = stacks_->gate_up.factor();
   flushes_ = MayFlush::would_allow(
-      {call.x, input.norm.weight(), call.eps, weights.gate_up, weights.gate_up, weights.down});
+      {call.x, input.norm.weight(), call.eps, widening, widening, stacks_->down.factor()});
 }
 
 void Block::route() {
@@ -54,10 +57,10 @@ void Block::route() {
                         wide_shares_.rows, chosen.data());
   PYPTO_LOOP(widen_weight)(chosen.size(), wide_shares_.rows, 0, shares_.rows);
   pairs_ = moe::Pairs(chosen, top_k_, count);
-  widening_ = pairs_.products(terms_, *gate_up_, both_);
+  widening_ = pairs_.products(terms_, stacks_->gate_up, both_);
   Table gated = both_;  // The activation takes the gate's place.
   gated.width = inner;
-  narrowing_ = pairs_.products(gated, *down_, terms_);
+  narrowing_ = pairs_.products(gated, stacks_->down, terms_);
 }
 
 void Block::add_up(int64_t row) const {

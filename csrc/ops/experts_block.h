@@ -7,11 +7,11 @@
 namespace pypto_ops::experts_block {
 
 struct Weights {
-  blocks::Operands router;
-  Tensor gate_up, down;
+  Operands router;
+  Operands gate_up, down;
   // The shared expert, and the product whose sigmoid weighs it.
   std::optional<mlp_block::Weights> shared;
-  blocks::Operands shared_gate;
+  Operands shared_gate;
 };
 
 class Block {
@@ -33,7 +33,7 @@ class Block {
   const bool renormalize_;
   const blocks::Projection router_;
   std::optional<blocks::Projection> shared_gate_;
-  std::optional<moe::Matrices> gate_up_, down_;
+  std::optional<moe::Stacks> stacks_;
   std::optional<mlp_block::Mlp> shared_;
   // `terms_` has a row for each pair, then a copy of each token, then its shared expert's result.
   Table logits_, wide_logits_, wide_shares_, shares_, shared_logits_, terms_, both_;

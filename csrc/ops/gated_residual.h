@@ -6,8 +6,8 @@
 namespace pypto_ops::gated_residual {
 
 struct Weights {
-  blocks::Operands down, up;
-  std::optional<blocks::Operands> inject;
+  Operands down, up;
+  std::optional<Operands> inject;
 };
 
 // The arguments' names, or how they begin.

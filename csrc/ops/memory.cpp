@@ -60,7 +60,9 @@ cpu::Rows rows_of(const Tensor& tensor) {
   // Asking for a mutable pointer would copy an input whose storage is copy-on-write.
   return {.data = static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())),
           .stride = pitch * tensor.element_size(),
-          .dtype = tensor.is_floating_point() ? float_dtype(tensor, "an operand") : cpu::DType::u8};
+          .dtype = tensor.is_floating_point() && tensor.element_size() > 1
+                       ? float_dtype(tensor, "an operand")
+                       : cpu::DType::u8};
 }
 
 Tensor empty(at::IntArrayRef shape, at::ScalarType dtype) {

@@ -5,7 +5,7 @@
 namespace pypto_ops::mlp_block {
 
 struct Weights {
-  blocks::Operands gate, up, down;
+  Operands gate, up, down;
 };
 
 // The gated MLP of a norm's result. `residual` is optional, and may be `out`.

@@ -30,10 +30,25 @@ void check(const Tensor& logits, int64_t top_k, std::string_view scoring) {
               R"(scoring must be "softmax" or "sigmoid", got ")", scoring, '"');
 }
 
+void check_groups(int64_t count, int64_t top_k, int64_t groups, int64_t top_groups,
+                  int64_t group_top) {
+  TORCH_CHECK(groups >= 1 && count % groups == 0, "groups must divide the ", count,
+              " experts, got ", groups);
+  const int64_t size = count / groups;
+  TORCH_CHECK(top_groups <= groups && top_groups >= at::divup(top_k, size),
+              "top_groups must be at most ", groups, " and hold ", top_k, " experts, got ",
+              top_groups);
+  TORCH_CHECK(group_top == 1 || group_top == 2, "group_top must be 1 or 2, got ", group_top);
+  TORCH_CHECK(top_groups == groups || group_top <= size,
+              "group_top must be 1 for groups of one expert, got ", group_top);
+}
+
 std::tuple<Tensor, Tensor> forward(const Tensor& logits, int64_t top_k, std::string_view scoring,
-                                   bool renormalize, const OptionalTensor& optional_bias) {
+                                   bool renormalize, const OptionalTensor& optional_bias,
+                                   int64_t groups, int64_t top_groups, int64_t group_top) {
   check(logits, top_k, scoring);
   const int64_t count = logits.size(-1);
+  check_groups(count, top_k, groups, top_groups, group_top);
   Tensor bias = optional_bias.value_or(Tensor());
   if (bias.defined()) {
     float_dtype(bias, "bias");
@@ -47,7 +62,8 @@ std::tuple<Tensor, Tensor> forward(const Tensor& logits, int64_t top_k, std::str
   const at::DimVector shape = with_last_size(logits, top_k);
   const Tensor weights = empty(shape, logits.scalar_type()), experts = empty(shape, at::kLong);
   const Tensor dense = as_dense_rows(logits);
-  const cpu::Routing routing{rows_of(dense), count, top_k, scoring == "sigmoid", renormalize};
+  const cpu::Routing routing{rows_of(dense), count,  top_k,      scoring == "sigmoid",
+                             renormalize,    groups, top_groups, group_top};
   const MayFlush flush({routing.sigmoid ? Factor::gate(logits) : logits});
   int64_t* const chosen = experts.mutable_data_ptr<int64_t>();
   parallel_for(0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {

@@ -43,12 +43,21 @@ class NamedWeights {
     return *std::move(found);
   }
 
-  blocks::Operands operands(std::string_view prefix) {
+  Operands operands(std::string_view prefix) {
     return {tensor(prefix, "weight"), optional(prefix, "scale"), optional(prefix, "zero_point"),
-            optional(prefix, "bias")};
+            optional(prefix, "bias"), optional(prefix, "input_scale")};
   }
 
-  std::optional<blocks::Operands> optional_operands(const std::string& prefix) {
+  // The experts have no biases here.
+  Operands stack(std::string_view prefix) {
+    return {tensor(prefix, "weight"),
+            optional(prefix, "scale"),
+            optional(prefix, "zero_point"),
+            {},
+            optional(prefix, "input_scale")};
+  }
+
+  std::optional<Operands> optional_operands(const std::string& prefix) {
     return has(prefix + "weight") ? std::optional(operands(prefix)) : std::nullopt;
   }
 

@@ -60,8 +60,19 @@ TORCH_LIBRARY_FRAGMENT(_pypto_ops, m) {
 }  // namespace products
 
 Tensor as_dense_rows(const Tensor& tensor) {
-  const bool is_dense = tensor.dim() == 2 && (tensor.stride(1) == 1 || tensor.size(1) == 1);
-  return is_dense ? tensor : tensor.contiguous();
+  return tensor.dim() == 2 ? with_dense_rows(tensor) : tensor.contiguous();
+}
+
+Tensor with_dense_rows(const Tensor& stack) {
+  return stack.stride(-1) == 1 || stack.size(-1) == 1 ? stack : stack.contiguous();
+}
+
+cpu::Rows matrix_of(const Tensor& stack, int64_t index) {
+  cpu::Rows rows = rows_of(stack);
+  if (!rows.data || stack.dim() < 3) return rows;
+  rows.data += index * stack.stride(0) * stack.element_size();
+  rows.stride = stack.stride(1) * stack.element_size();
+  return rows;
 }
 
 void run_in_parallel(const cpu::Product& product) {

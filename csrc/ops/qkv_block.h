@@ -7,9 +7,9 @@ namespace pypto_ops::qkv_block {
 
 struct Weights {
   Tensor norm;
-  blocks::Operands q;
+  Operands q;
   // Without `v` the keys' product gives the values too, and without `k` no cache is written.
-  std::optional<blocks::Operands> k, v;
+  std::optional<Operands> k, v;
   OptionalTensor q_norm, k_norm;
   bool has_value_norm = false;
 };

@@ -121,7 +121,7 @@ class _WriteWatch:
 
 
 def _function_for(op: Op) -> Any:
-    gradients = op.backward or partial(_backward_of_reference, op)
+    gradients = op.backward or partial(backward_of_reference, op)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         ctx.argument_lists, saved = inputs[-1].argument_lists, inputs[-1].values
@@ -194,7 +194,7 @@ def differentiable_reference(op: Op, args: Args) -> Any:
         return op.reference(*with_copies(args, set(range(len(args))) - set(op.mutated)))
 
 
-def _backward_of_reference(op: Op, needs: Sequence[Any], *values: Any) -> Args:
+def backward_of_reference(op: Op, needs: Sequence[Any], *values: Any) -> Args:
     grads, args = values[: -len(needs)], values[-len(needs) :]
     lists = _Lists(args)
     needs = lists.spread(needs)

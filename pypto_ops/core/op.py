@@ -100,6 +100,11 @@ class Op:
                 yield i, name if tensor is arg else f"{name}[{index}]", tensor
 
 
+def has_real_values(tensor: Tensor) -> bool:
+    """Whether it is floating and may have a gradient. FP8 holds a quantised weight's codes."""
+    return tensor.dtype in FLOATS
+
+
 def is_tensor_list(value: Any) -> bool:
     return isinstance(value, tuple | list) and any(isinstance(each, Tensor) for each in value)
 

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch._higher_order_ops.scan import scan_op
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from pypto_ops.core.op import Args, Function
-from pypto_ops.ops import decoder_layers, gated_delta_rule, moe_experts
+from pypto_ops.core.op import Args, Function, tensors_in, with_tensors
+from pypto_ops.ops import decoder_layers, gated_delta_rule
 from pypto_ops.ops._common import widen
+from pypto_ops.ops._experts import Mixture, gated
 from pypto_ops.ops.linear import flatten_tokens
 
 
@@ -39,25 +39,26 @@ def _gated_delta_rule(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> tuple[Tens
     return outs.transpose(0, 1).to(v.dtype), states
 
 
-def _moe_experts(
-    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *options: Any
-) -> Tensor:
+def _moe_experts(x: Tensor, experts: Tensor, weights: Tensor, *args: Any) -> Tensor:
     """Each expert multiplies only its own tokens."""
+    mixture = Mixture(*args)
+    stacked = tensors_in(args)
 
-    def step(total: Tensor, expert: Tensor, gate_up: Tensor, down: Tensor, *inputs: Tensor) -> Any:
-        rows, experts, weights = inputs
+    def step(total: Tensor, expert: Tensor, *inputs: Tensor) -> Any:
+        *own, rows, experts, weights = inputs
+        gate_up, down = Mixture(*with_tensors(args, own)).stacks
         is_chosen = experts == expert
         tokens = is_chosen.any(-1).nonzero()[:, 0]
-        gate, up = F.linear(rows[tokens], gate_up).chunk(2, -1)
-        results = widen(F.linear(moe_experts.gated(gate, up, *options), down))
+        gate, up = mixture.gate_and_up(gate_up.reference(rows[tokens], mixture.quantize_input))
+        results = widen(down.reference(gated(gate, up, *mixture.gating), mixture.quantize_input))
         shares = weights.where(is_chosen, 0).sum(-1, keepdim=True)[tokens]
         return [total.index_put((tokens,), total[tokens] + results * shares)]
 
     rows = flatten_tokens(x)
     total = torch.zeros_like(widen(rows))
     routing = flatten_tokens(experts), flatten_tokens(weights.to(total.dtype))
-    numbers = torch.arange(gate_up.shape[0], device=x.device)
-    (total,) = _scan(step, total, (numbers, gate_up, down), (rows, *routing))
+    numbers = torch.arange(mixture.down.shape[0], device=x.device)
+    (total,) = _scan(step, total, (numbers, *stacked), (rows, *routing))
     return total.reshape(x.shape).to(x.dtype)
 
 

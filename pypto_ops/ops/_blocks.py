@@ -1,7 +1,8 @@
 """What the block ops share: a linear layer, plain or quantised, given as four arguments."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,54 +12,97 @@ from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.ops import quantized_linear, rms_norm
 from pypto_ops.ops._common import check, check_dtype, check_float, check_shape
-from pypto_ops.ops._quantized import WORD_BITS, check_takes_int8_input, check_weight
+from pypto_ops.ops._quantized import (
+    WORD_BITS,
+    check_input_scale,
+    check_takes_int8_input,
+    check_weight,
+    dequantize,
+)
 
 PROJECTION_AXES = "_ _, _ _, _ _, _"
+# The ends of a projection's names. The block ops have no argument for the last.
+PARTS = "weight", "scale", "zero_point", "bias", "input_scale"
 
 
-class Projection(NamedTuple):
-    """The operands of `linear` if there is no scale, and otherwise of `quantized_linear`."""
+@dataclass(frozen=True)
+class Projection:
+    """The operands of `linear` if there is no scale, and otherwise of `quantized_linear`.
+
+    In a stack of experts, each has a leading axis.
+    """
 
     weight: Tensor
     scale: Tensor | None = None
     zero_point: Tensor | None = None
     bias: Tensor | None = None
+    input_scale: Tensor | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        """Its four arguments in a block op."""
+        return iter((self.weight, self.scale, self.zero_point, self.bias))
+
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        return *self, self.input_scale
+
+    def by_expert(self) -> list["Projection"]:
+        count = self.weight.shape[0]
+        columns = ([None] * count if part is None else part.unbind() for part in self.parts)
+        return [Projection(*parts) for parts in zip(*columns, strict=True)]  # type: ignore[arg-type]
 
     def bits(self, depth: int) -> int:
         """The width of a quantised weight's integers, which its shape tells."""
         packed = self.weight.dtype == torch.int32
-        return 4 if packed and self.weight.shape[1] * WORD_BITS == 4 * depth else 8
+        return 4 if packed and self.weight.shape[-1] * WORD_BITS == 4 * depth else 8
 
     def reference(self, x: Tensor, quantize_input: bool) -> Tensor:
         weight, scale, zero_point, bias = self
         if scale is None:
             return F.linear(x, weight, bias)
-        bits = self.bits(x.shape[-1])
-        return quantized_linear.reference(x, weight, scale, zero_point, bias, bits, quantize_input)
+        options = self.bits(x.shape[-1]), quantize_input, self.input_scale
+        return quantized_linear.reference(x, weight, scale, zero_point, bias, *options)
+
+    def dense(self, depth: int, dtype: torch.dtype) -> Tensor:
+        if self.scale is None:
+            return self.weight
+        return dequantize(self.weight, self.scale, self.zero_point, self.bits(depth), dtype)
+
+    def checked_shape(
+        self, prefix: str, name: str, dtype: torch.dtype, depth: int, quantize_input: bool
+    ) -> list[int]:
+        """Checks all but the bias against the weight, and returns its shape once unpacked. The
+        weight is called `name`, and the other names begin with `prefix`."""
+        (weight, scale, zero_point, _), shape = self, list(self.weight.shape)
+        if scale is None:
+            check_dtype(weight, name, dtype)
+            check(zero_point is None, lambda: f"{prefix}zero_point needs {prefix}scale")
+        else:
+            bits = self.bits(depth)
+            _, shape[-1] = check_weight(weight, scale, zero_point, bits, prefix, name, len(shape))
+            if quantize_input:
+                check_takes_int8_input(weight, scale, zero_point)
+        check_input_scale(
+            self.input_scale, quantize_input and scale is not None, prefix, shape[:-2]
+        )
+        return shape
 
     def check(self, prefix: str, dtype: torch.dtype, depth: int, quantize_input: bool) -> int:
         """Returns the out features. The arguments' names begin with `prefix`."""
-        weight, scale, zero_point, bias = self
+        name = f"{prefix}weight"
 
         def message() -> str:
             return (
-                f"{prefix}weight must have at least one row, of {depth} features, "
-                f"got shape {list(weight.shape)}"
+                f"{name} must have at least one row, of {depth} features, "
+                f"got shape {list(self.weight.shape)}"
             )
 
-        check(weight.dim() == 2, message)
-        features, size = weight.shape
-        if scale is None:
-            check_dtype(weight, f"{prefix}weight", dtype)
-            check(zero_point is None, lambda: f"{prefix}zero_point needs {prefix}scale")
-        else:
-            features, size = check_weight(weight, scale, zero_point, self.bits(depth), prefix)
-            if quantize_input:
-                check_takes_int8_input(weight, scale, zero_point)
+        check(self.weight.dim() == 2, message)
+        features, size = self.checked_shape(prefix, name, dtype, depth, quantize_input)
         check(features > 0, message)
         check(size == depth, message)
-        if bias is not None:
-            check_like(bias, f"{prefix}bias", dtype, [features])
+        if self.bias is not None:
+            check_like(self.bias, f"{prefix}bias", dtype, [features])
         return features
 
 
@@ -70,7 +114,10 @@ def projection_schema(*prefixes: str) -> str:
 
 
 def projections(args: Args, count: int) -> tuple[list[Projection], Args]:
-    """The projections that `args` begins with, and the rest."""
+    """The projections that `args` begins with, and the rest. A schema spreads each over four
+    arguments, and `decoder_layers` passes them whole."""
+    if isinstance(args[0], Projection):
+        return list(args[:count]), args[count:]
     return [Projection(*args[i : i + 4]) for i in range(0, 4 * count, 4)], args[4 * count :]
 
 
@@ -116,8 +163,20 @@ def make_int4(make: Maker, features: int, depth: int) -> Projection:
     return Projection(weight, scale / depth**0.5, zero_point)
 
 
+def make_fp8(make: Maker, features: int, depth: int) -> Projection:
+    """In blocks of 16 by 16."""
+    weight, scale = quantized_linear.make_fp8(
+        make, (features, depth), (features // 16, depth // 16)
+    )
+    return Projection(weight, scale / depth**0.5)
+
+
 def named(prefix: str, projection: Projection) -> dict[str, Any]:
-    return {prefix + name: value for name, value in projection._asdict().items()}
+    """Without an input scale, these are a block op's arguments."""
+    found = {prefix + name: part for name, part in zip(PARTS, projection.parts, strict=True)}
+    if projection.input_scale is None:
+        del found[prefix + "input_scale"]
+    return found
 
 
 def spoilt(good: dict[str, Any], *changes: dict[str, Any]) -> Iterator[tuple[str, Args]]:

@@ -12,7 +12,6 @@ from pypto_ops.ops import _blocks as blocks
 from pypto_ops.ops import delta_block
 from pypto_ops.ops._layers import (
     CACHES,
-    EXPERTS,
     GATES,
     HEAD_NORMS,
     LAYER_INPUT,
@@ -20,10 +19,12 @@ from pypto_ops.ops._layers import (
     NORMS,
     POST_NORMS,
     QKV,
+    STACKS,
     Layer,
     flattened,
 )
 from pypto_ops.ops._workloads import HEAD, HEADS, HIDDEN, TOKENS
+from pypto_ops.ops.moe_experts import make_stack
 
 Weights = dict[str, Any]
 MakeProjection = Callable[[Maker, int, int], blocks.Projection]
@@ -70,10 +71,17 @@ def mlp(
     return weights
 
 
-def experts(make: Maker, hidden: int, inner: int, count: int, shared: int = 0) -> Weights:
+def experts(
+    make: Maker, hidden: int, inner: int, count: int, shared: int = 0,
+    projection: MakeProjection | None = None,
+) -> Weights:  # fmt: skip
     """`shared` is the inner size of the shared expert, if there is one."""
-    matrices = make(count, 2 * inner, hidden) / hidden**0.5, make(count, hidden, inner) / inner**0.5
-    weights = {"mlp_norm_weight": make(hidden), **dict(zip(EXPERTS, matrices, strict=True))}
+    weights, shapes = {"mlp_norm_weight": make(hidden)}, ((2 * inner, hidden), (hidden, inner))
+    for prefix, shape in zip(STACKS, shapes, strict=True):
+        if projection is None:
+            weights[prefix + "weight"] = make(count, *shape) / shape[1] ** 0.5
+        else:
+            weights |= blocks.named(prefix, make_stack(make, projection, count, *shape))
     weights |= blocks.named("router_", blocks.make_plain(make, count, hidden))
     if shared:
         weights |= mlp(make, hidden, shared)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from pypto_ops.ops._blocks import Projection
+from pypto_ops.ops._blocks import PARTS, Projection
 from pypto_ops.ops._common import check
 
 QKV = "q_", "k_", "v_"
@@ -14,6 +14,7 @@ DELTA = "qkv_", "z_", "b_", "a_"
 MLP = "gate_", "up_", "down_"
 DELTA_REST = "conv_weight", "a_log", "dt_bias", "head_norm_weight"
 HEAD_NORMS = "q_norm_weight", "k_norm_weight"
+STACKS = "experts_gate_up_", "experts_down_"
 EXPERTS = "experts_gate_up_weight", "experts_down_weight"
 LAYER_INPUT = "input_gate_", "input_down_"
 # The norms of what the first half, the MLP and the layer's own input add to the hidden states.
@@ -74,7 +75,7 @@ class Layer(NamedTuple):
         return QKV if "v_weight" in self.weights else ("q_", "k_", "k_")
 
     def projection(self, prefix: str) -> Projection:
-        rest = (self.weights.get(prefix + part) for part in Projection._fields[1:])
+        rest = (self.weights.get(prefix + part) for part in PARTS[1:])
         return Projection(self.weights[prefix + "weight"], *rest)
 
     def operands(self, *prefixes: str) -> list[Tensor | None]:
@@ -159,6 +160,7 @@ def _wanted(given: Sequence[str]) -> tuple[list[str], list[str]]:
         optional += *HEAD_NORMS, "sinks", *OWN_SETTINGS
     has_mlp, has_experts = "gate_weight" in given, "router_weight" in given
     needed += ["mlp_norm_weight"] * (has_mlp or has_experts) + [*EXPERTS] * has_experts
+    optional += (p + part for p in STACKS * has_experts for part in PARTS[1:] if part != "bias")
     prefixes += [*MLP] * has_mlp + ["router_"] * has_experts + ["shared_"] * (has_mlp & has_experts)
     if "qkv_weight" in given and "inject_weight" in given:
         prefixes += GATES[0] + GATES[1] * (has_mlp or has_experts)
@@ -169,7 +171,7 @@ def _wanted(given: Sequence[str]) -> tuple[list[str], list[str]]:
             prefixes += LAYER_INPUT
             needed += "layer_input", POST_NORMS[2]
     needed += (prefix + "weight" for prefix in prefixes)
-    return needed, optional + [p + part for p in prefixes for part in Projection._fields[1:]]
+    return needed, optional + [p + part for p in prefixes for part in PARTS[1:]]
 
 
 @functools.lru_cache(maxsize=64)

@@ -26,6 +26,7 @@ from pypto_ops.ops import (
 )
 from pypto_ops.ops import _blocks as blocks
 from pypto_ops.ops._common import check, check_dtype, check_shape, check_writable, widen
+from pypto_ops.ops._experts import Mixture, checked_inner, gated
 from pypto_ops.ops._layers import (
     DELTA,
     DELTA_REST,
@@ -37,6 +38,7 @@ from pypto_ops.ops._layers import (
     NORMS,
     POST_NORMS,
     QKV,
+    STACKS,
     Layer,
     Settings,
     layers_of,
@@ -50,7 +52,13 @@ def _qkv_arguments(
     layer: Layer, at: Settings, caches: Sequence[Tensor], position: int
 ) -> list[Any]:
     """Those of `qkv_block` after x."""
-    inputs = layer.weights["norm_weight"], *layer.operands(*layer.qkv), at.cos, at.sin, *caches
+    inputs = (
+        layer.weights["norm_weight"],
+        *map(layer.projection, layer.qkv),
+        at.cos,
+        at.sin,
+        *caches,
+    )
     norms = map(layer.weights.get, HEAD_NORMS)
     return [*inputs, position, *norms, at.gated, at.eps, at.style, at.quantize_input]
 
@@ -59,14 +67,14 @@ def _delta_arguments(layer: Layer, at: Settings, state: Tensor) -> list[Any]:
     """Those of `delta_block` after x."""
     taps, *rest = map(layer.weights.__getitem__, DELTA_REST)
     taps = taps[:, 0] if taps.dim() == 3 and taps.shape[1] == 1 else taps
-    inputs = layer.weights["norm_weight"], *layer.operands(*DELTA), taps, *rest
+    inputs = layer.weights["norm_weight"], *map(layer.projection, DELTA), taps, *rest
     return [*inputs, layer.caches[0], state, at.eps, at.style, at.quantize_input]
 
 
 def _mlp_arguments(layer: Layer, at: Settings) -> list[Any]:
     """Those of `mlp_block` after x."""
     norm_weight = layer.weights["mlp_norm_weight"]
-    return [norm_weight, *layer.operands(*MLP), at.eps, at.style, at.quantize_input]
+    return [norm_weight, *map(layer.projection, MLP), at.eps, at.style, at.quantize_input]
 
 
 def _new_rows(x: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -152,8 +160,9 @@ def _mlp(normed: Tensor, layer: Layer, at: Settings) -> Tensor:
 def _mix_experts(normed: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
     logits = layer.projection("router_").reference(normed, at.quantize_input)
     shares, chosen = moe_route.reference(widen(logits), at.top_k, "softmax", at.renormalize, None)
-    matrices = map(layer.weights.__getitem__, EXPERTS)
-    out = experts(normed, chosen, shares, *matrices, None, "silu")
+    gate_up, down = map(layer.projection, STACKS)
+    rounds = at.quantize_input and down.scale is not None
+    out = experts(normed, chosen, shares, *Mixture.of(gate_up, down, quantize_input=rounds))
     if layer.has_mlp:
         share = layer.projection("shared_").reference(normed, at.quantize_input).sigmoid()
         out = out + share * _mlp(normed, layer, at)
@@ -163,12 +172,12 @@ def _mix_experts(normed: Tensor, layer: Layer, at: Settings, experts: Function) 
 def _gate_input(x: Tensor, layer: Layer, at: Settings) -> Tensor:
     gate, down = map(layer.projection, LAYER_INPUT)
     both = gate.reference(x, at.quantize_input), layer.weights["layer_input"]
-    return down.reference(moe_experts.gated(*both, None, at.activation), at.quantize_input)
+    return down.reference(gated(*both, None, at.activation), at.quantize_input)
 
 
 def _layer_on_streams(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
     for half in range(1 + (layer.has_mlp or layer.has_experts)):
-        gates: Any = layer.weights[NORMS[half]], layer.streams, *layer.operands(*GATES[half])
+        gates: Any = layer.weights[NORMS[half]], layer.streams, *map(layer.projection, GATES[half])
         mixed, weights = gated_residual.reference(x, *gates, at.eps, at.style, at.quantize_input)
         if half == 0:
             result = layer.projection("out_").reference(_recur(mixed, layer, at), at.quantize_input)
@@ -288,16 +297,18 @@ def _check_delta(x: Tensor, layer: Layer, at: Settings) -> int:
 
 
 def _check_experts(x: Tensor, layer: Layer, at: Settings) -> None:
-    hidden, (gate_up, down) = x.shape[2], map(layer.weights.__getitem__, EXPERTS)
+    hidden, stacks = x.shape[2], [*map(layer.projection, STACKS)]
     count = layer.projection("router_").check("router_", x.dtype, hidden, at.quantize_input)
     check(
         1 <= at.top_k <= count,
         lambda: f"top_k must be between 1 and the {count} experts, got {at.top_k}",
     )
     check(at.activation == "silu", lambda: 'activation must be "silu" for a layer with experts')
-    inner = max(down.shape[-1], 1) if down.dim() else 1
-    blocks.check_like(down, EXPERTS[1], x.dtype, [count, hidden, inner])
-    blocks.check_like(gate_up, EXPERTS[0], x.dtype, [count, 2 * inner, hidden])
+    inner = checked_inner(x, stacks, STACKS, EXPERTS, at.quantize_input)
+    check(
+        inner > 0 and stacks[1].weight.shape[0] == count,
+        lambda: f"{EXPERTS[1]} must have the router's {count} experts, and a column or more",
+    )
     if layer.has_mlp:
         rows = layer.projection("shared_").check("shared_", x.dtype, hidden, at.quantize_input)
         blocks.check_features("shared_", rows, 1)
@@ -398,7 +409,7 @@ def _flops(
             taps = layer.weights["conv_weight"].numel()
             each += rows["z_"] * (hidden + 3 * second.shape[-2]) + taps
         if layer.has_experts:
-            each += 3 * at.top_k * layer.weights[EXPERTS[1]].shape[1:].numel()
+            each += 3 * at.top_k * hidden * (layer.weights[EXPERTS[0]].shape[1] // 2)
     return 2 * batch * tokens * each
 
 

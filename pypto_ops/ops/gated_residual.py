@@ -49,7 +49,7 @@ def fake(x: Tensor, norm_weight: Tensor, count: int, *args: Any) -> tuple[Tensor
     projections, (eps, style, quantize_input) = blocks.projections(args, 3)
     blocks.check_input(x, by_sequence=False)
     hidden, injects = checked_width(x, "x", count), projections[2].weight is not None
-    given = [name for name, part in projections[2]._asdict().items() if part is not None]
+    given = [name for name, part in blocks.named("", projections[2]).items() if part is not None]
     check(injects or not given, lambda: f"inject_{given[0]} needs inject_weight")
     blocks.check_input_norm(x, norm_weight, eps, style)
     check_products(x, count, projections, PREFIXES, quantize_input)

@@ -10,7 +10,8 @@ from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops import _blocks as blocks
-from pypto_ops.ops import moe_experts, rms_norm
+from pypto_ops.ops import rms_norm
+from pypto_ops.ops._experts import gated
 from pypto_ops.ops._workloads import HIDDEN
 
 
@@ -18,7 +19,7 @@ def mlp(
     x: Tensor, projections: list[blocks.Projection], quantize_input: bool, activation: str = "silu"
 ) -> Tensor:
     gates, ups = (projection.reference(x, quantize_input) for projection in projections[:2])
-    return projections[2].reference(moe_experts.gated(gates, ups, None, activation), quantize_input)
+    return projections[2].reference(gated(gates, ups, None, activation), quantize_input)
 
 
 def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:

@@ -1,194 +1,102 @@
 """A mixture of experts: each token through its chosen gated MLPs, and their weighted sum."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pypto_ops.core.autograd import backward_of_reference
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
-from pypto_ops.ops import geglu, swiglu
+from pypto_ops.ops import _blocks as blocks
 from pypto_ops.ops._common import (
     check,
     check_dtype,
+    check_factor,
     check_float,
     check_grad,
     check_not_negative,
     check_shape,
-    widen,
+)
+from pypto_ops.ops._experts import (
+    ALPHA,
+    Mixture,
+    backward_reference,
+    checked_inner,
+    gated,
+    reference,
 )
 from pypto_ops.ops._workloads import HIDDEN
+from pypto_ops.ops.quantized_linear import clear_of_ties, is_near_tie
 
 # The NPU's kernels unroll an expert's tiles, and their compile time grows with this size.
 LARGEST_NPU_INNER = 4096
 
 
-class _Groups:
-    """Sorts out the rows of a `[..., top_k, size]` tensor by their experts.
-
-    `torch.func` takes no shape that depends on values. There, every expert gets all the rows, with
-    zeros for those of the others.
-    """
-
-    def __init__(self, experts: Tensor, count: int) -> None:
-        self.shape, flat = experts.shape, experts.flatten()
-        self.masks = None
-        if torch._C._are_functorch_transforms_active():
-            self.masks = torch.eye(count, dtype=torch.bool, device=flat.device)
-            self.masks = self.masks.index_select(1, flat)[..., None]
-            return
-        outside = flat[(flat < 0) | (flat >= count)]
-        check(
-            not len(outside),
-            lambda: f"experts must be from 0 to {count - 1}, got {int(outside[0])}",
-        )
-        self.order = flat.argsort(stable=True)
-        self.sizes = flat.bincount(minlength=count).tolist()
-
-    def _split(self, rows: Tensor) -> Sequence[Tensor]:
-        rows = rows.expand(*self.shape, -1).flatten(0, -2)
-        if self.masks is None:
-            return rows[self.order].split(self.sizes)
-        return [rows.where(mask, 0) for mask in self.masks]
-
-    def times(self, rows: Tensor, matrices: Tensor) -> Tensor:
-        """Each row times its expert's matrix."""
-        parts = [part @ matrix for part, matrix in zip(self._split(rows), matrices, strict=True)]
-        if self.masks is None:
-            products = torch.cat(parts)[self.order.argsort()]
-        else:
-            products = torch.stack(parts).where(self.masks, 0).sum(0)
-        return products.reshape(*self.shape, matrices.shape[2])
-
-    def outer_sums(self, left: Tensor, right: Tensor) -> Tensor:
-        """For each expert, the sum of its rows' outer products."""
-        pairs = zip(self._split(left), self._split(right), strict=True)
-        return torch.stack([a.T @ b for a, b in pairs])
-
-
-def gated(gate: Tensor, up: Tensor, limit: float | None, activation: str) -> Tensor:
-    if activation == "silu":
-        return swiglu.reference(gate, up, limit)
-    return geglu.reference(gate, up, "tanh" if activation == "gelu_tanh" else "none")
-
-
-def _gate_gradients(
-    grad: Tensor, gate: Tensor, up: Tensor, limit: float | None, activation: str
-) -> tuple[Tensor, Tensor]:
-    if activation == "silu":
-        return swiglu.backward_reference(grad, gate, up, limit)
-    return geglu.backward_reference(grad, gate, up, "tanh")
-
-
-def _gate_and_up(groups: _Groups, x: Tensor, gate_up: Tensor) -> Sequence[Tensor]:
-    return groups.times(x[..., None, :], gate_up.mT).split([gate_up.shape[1] // 2] * 2, -1)
-
-
-def reference(
-    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *options: Any
-) -> Tensor:
-    groups = _Groups(experts, gate_up.shape[0])
-    gate, up = _gate_and_up(groups, x, gate_up)
-    hidden = gated(gate, up, *options)
-    results = widen(groups.times(hidden, down.mT))
-    return (results * weights.to(results.dtype)[..., None]).sum(-2).to(x.dtype)
-
-
-def backward_reference(
-    grad: Tensor,
-    x: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    frozen: bool,
-    *options: Any,
-) -> tuple[Tensor, ...]:
-    groups, grad = _Groups(experts, gate_up.shape[0]), grad[..., None, :]
-    gate, up = _gate_and_up(groups, x, gate_up)
-    hidden, pulled = widen(gated(gate, up, *options)), widen(groups.times(grad, down))
-    shares = weights.to(hidden.dtype)[..., None]
-    grad_both = torch.cat(_gate_gradients(pulled * shares, gate, up, *options), -1)
-    return (
-        widen(groups.times(grad_both, gate_up)).sum(-2).to(x.dtype),
-        (pulled * hidden).sum(-1).to(weights.dtype),
-        gate_up[:0].clone() if frozen else groups.outer_sums(grad_both, x[..., None, :]),
-        down[:0].clone() if frozen else groups.outer_sums(grad, (hidden * shares).to(x.dtype)),
-    )
-
-
 def _backward(needs: Sequence[bool], grad: Tensor, *args: Any) -> Args:
-    frozen = not (needs[3] or needs[4])
-    grad_x, *others = _moe_experts_backward(grad, *args[:5], frozen, *args[5:])
-    return grad_x, None, *others
+    mixture, wanted = Mixture(*args[3:]), Mixture(*needs[3:])  # type: ignore[arg-type]
+    if wanted.gate_up_scale or wanted.down_scale:
+        return backward_of_reference(_moe_experts, needs, grad, *args)
+    frozen = mixture.down_scale is not None or not (wanted.gate_up or wanted.down)
+    op = _bias_backward if wanted.gate_up_bias or wanted.down_bias else _moe_experts_backward
+    grad_x, grad_weights, *others = op(grad, *args[:5], frozen, *args[5:])
+    grads = dict(zip(("gate_up", "down", "gate_up_bias", "down_bias"), others, strict=False))
+    if frozen:
+        del grads["gate_up"], grads["down"]
+    return grad_x, None, grad_weights, *map(grads.get, Mixture._fields)
 
 
-def _fake(
-    x: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    limit: float | None,
-    activation: str,
-) -> Tensor:
+def _fake(x: Tensor, experts: Tensor, weights: Tensor, *args: Any) -> Tensor:
+    mixture = Mixture(*args)
     check_float(x, "x")
     check_dtype(experts, "experts", torch.int64)
     check_float(weights, "weights")
-    check_dtype(gate_up, "gate_up", x.dtype)
-    check_dtype(down, "down", x.dtype)
     check(x.dim() >= 1, lambda: "x must have shape [..., hidden], got []")
     check(experts.dim() >= 1, lambda: "experts must have shape [..., top_k], got []")
     check_shape(experts, "experts", (*x.shape[:-1], experts.shape[-1]))
     check_shape(weights, "weights", experts.shape)
+    rounds = mixture.quantize_input
+    checked_inner(x, mixture.stacks, ("gate_up_", "down_"), ("gate_up", "down"), rounds)
+    check(not rounds or mixture.down_scale is not None, lambda: "quantize_input needs scales")
+    limit, activation, alpha = mixture.gating
     check(
-        down.dim() == 3 and down.shape[0] > 0,
-        lambda: (
-            f"down must have shape [experts, hidden, inner], with an expert, got {list(down.shape)}"
-        ),
-    )
-    count, _, inner = down.shape
-    check_shape(down, "down", (count, x.shape[-1], inner))
-    check_shape(gate_up, "gate_up", (count, 2 * inner, x.shape[-1]))
-    check(
-        activation in ("silu", "gelu_tanh"),
-        lambda: f'activation must be "silu" or "gelu_tanh", got "{activation}"',
+        activation in ("silu", "gelu_tanh", "swiglu_oai"),
+        lambda: f'activation must be "silu", "gelu_tanh" or "swiglu_oai", got "{activation}"',
     )
     if limit is not None:
-        check(activation == "silu", lambda: 'limit is only for the activation "silu"')
+        check(activation != "gelu_tanh", lambda: 'limit is not for the activation "gelu_tanh"')
         check_not_negative(limit, "limit")
+    check_factor(alpha, "alpha")
     return x.new_empty(x.shape)
 
 
 def _backward_fake(
-    grad: Tensor,
-    x: Tensor,
-    experts: Tensor,
-    weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    frozen: bool,
-    *options: Any,
-) -> tuple[Tensor, ...]:
+    grad: Tensor, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor,
+    frozen: bool, *options: Any, biases: bool = False,
+) -> tuple[Tensor, ...]:  # fmt: skip
     check_grad(grad, "grad", _fake(x, experts, weights, gate_up, down, *options))
+    check(frozen or down.dtype == x.dtype, lambda: "frozen must be True for quantised experts")
     count = 0 if frozen else down.shape[0]
-    matrices = (x.new_empty(count, *tensor.shape[1:]) for tensor in (gate_up, down))
-    return x.new_empty(x.shape), weights.new_empty(weights.shape), *matrices
+    shapes = [x.shape, *((count, *stack.shape[1:]) for stack in (gate_up, down))]
+    shapes += [stack.shape[:2] for stack in (gate_up, down) if biases]
+    grad_x, *others = (x.new_empty(shape) for shape in shapes)
+    return grad_x, weights.new_empty(weights.shape), *others
 
 
-def _product_flops(experts: Tensor, down: Tensor) -> int:
+def _product_flops(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, *_: Any) -> int:
     """One of the gate, up and down products."""
-    return 2 * experts.numel() * down.shape[1] * down.shape[2]
+    return experts.numel() * gate_up.shape[1] * x.shape[-1]
 
 
 def _backward_flops(grad: Tensor, *args: Any) -> int:
     """Gate and up again, then the gradients of each product's input and of its matrix."""
-    _, experts, _, _, down, frozen, *_ = args
-    return (5 if frozen else 8) * _product_flops(experts, down)
+    return (5 if args[5] else 8) * _product_flops(*args)
 
 
 def make_layer(
@@ -203,6 +111,52 @@ def make_layer(
     )
 
 
+def make_stack(
+    make: Maker, form: Callable[[Maker, int, int], blocks.Projection], count: int, *shape: int
+) -> blocks.Projection:
+    columns = zip(*(form(make, *shape).parts for _ in range(count)), strict=True)
+    stacked: Any = (None if parts[0] is None else torch.stack(parts) for parts in columns)
+    return blocks.Projection(*stacked)
+
+
+def make_mixture(
+    make: Maker, form: Callable[[Maker, int, int], blocks.Projection], *tokens: int,
+    count: int = 5, hidden: int = 64, inner: int = 32, top_k: int = 2, **options: Any,
+) -> Args:  # fmt: skip
+    """As `make_layer`, for experts of any form. `options` are further arguments of the op."""
+    shapes = (2 * inner, hidden), (hidden, inner)
+    stacks = (make_stack(make, form, count, *shape) for shape in shapes)
+    inputs = make_layer(make, *tokens, count=count, hidden=hidden, inner=1, top_k=top_k)[:3]
+    return *inputs, *Mixture.of(*stacks, **options)
+
+
+def make_gpt_oss(make: Maker, *tokens: int, **sizes: Any) -> Args:
+    form = partial(blocks.make_plain, bias=True)
+    options = {"limit": 1.5, "activation": "swiglu_oai", "interleaved": True}
+    x, experts, weights, *rest = make_mixture(make, form, *tokens, **sizes, **options)
+    return x, experts, weights, *(stack.mT.contiguous().mT for stack in rest[:2]), *rest[2:]
+
+
+def _static_int8(make: Maker, features: int, depth: int) -> blocks.Projection:
+    """The input scale is a power of two, so that every device divides by it exactly."""
+    step = torch.tensor(2.0 ** -make.size(5, 6))
+    return replace(blocks.make_int8(make, features, depth), input_scale=step)
+
+
+def _with_int8_inputs(make: Maker, form: Any, tokens: int) -> Args:
+    """Only the tokens whose activations get the same levels however they are rounded in fp32."""
+    x, experts, weights, *rest = make_mixture(make, form, tokens, quantize_input=True)
+    x, mixture = clear_of_ties(x), Mixture(*rest)
+    is_clear = torch.ones(tokens, dtype=torch.bool)
+    pairs = zip(*(stack.by_expert() for stack in mixture.stacks), strict=True)
+    for expert, (gate_up, down) in enumerate(pairs):
+        both = gate_up.reference(x.double(), True)
+        hidden = gated(*both.chunk(2, -1), None, "silu")
+        has_tie = is_near_tie(hidden, down.input_scale, ulps=256).any(-1)
+        is_clear &= ~(has_tie & (experts == expert).any(-1))
+    return x[is_clear], experts[is_clear], weights[is_clear], *rest
+
+
 def _samples(make: Maker) -> Iterator[Args]:
     yield make_layer(make, make.size(3, 12))
     yield make_layer(make, 1, 2)
@@ -214,6 +168,16 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make.falls_back(*odd, 0.75)
     yield make.falls_back(*odd, None, "gelu_tanh")
     yield make_layer(make, 0)
+    yield make.falls_back(*make_gpt_oss(make, make.size(3, 12), hidden=48))
+    x, experts, weights, *rest = make_layer(make, make.size(3, 12), count=6)
+    shared = Mixture(*(stack[:5] for stack in rest), expert_parallel=True)
+    yield make.falls_back(x, experts, weights, *shared)
+    yield make.falls_back(*make_mixture(make, blocks.make_int4, 1))
+    yield make.falls_back(*make_mixture(make, blocks.make_fp8, make.size(3, 12)))
+    # The rounding is a staircase, whose differences in fp64 are not the straight-through gradient.
+    if make.dtype != torch.float64:
+        yield make.falls_back(*_with_int8_inputs(make, blocks.make_int8, 40))
+        yield make.falls_back(*_with_int8_inputs(make, _static_int8, 10))
     if make.long:
         x, experts, *rest = make_layer(make, 390)
         yield x, experts.clamp(2, 3).where(experts != 3, 2), *rest
@@ -231,28 +195,56 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "gate_up", (x, experts, weights, gate_up[:, :32], down)
     yield "gate_up", (x, experts, weights, gate_up.int(), down)
     yield "down", (x, experts, weights, gate_up, down.mT)
-    yield "down", (x, experts, weights, gate_up[:0], down[:0])
+    yield "down", (x, experts, weights, gate_up, down[:0])
     yield "limit", (x, experts, weights, gate_up, down, -1.0)
     yield "limit", (x, experts, weights, gate_up, down, 1.0, "gelu_tanh")
     yield "activation", (x, experts, weights, gate_up, down, None, "relu")
+    names = "x", "experts", "weights", *Mixture._fields
+    good = dict(zip(names, make_mixture(make, blocks.make_int4, 3), strict=True))
+    yield from blocks.spoilt(
+        good | {"gate_up_bias": make(5, 64), "down_bias": make(5, 64)},
+        {"down_scale": None},
+        {"down": good["down"][..., :2]},
+        {"gate_up_scale": good["gate_up_scale"][:4]},
+        {"gate_up_zero_point": good["gate_up_zero_point"][:4]},
+        {"down_bias": make(5, 32)},
+        {"quantize_input": True},
+        {"down_input_scale": make(5)},
+        {"alpha": 0.0},
+    )
+    int8 = make_mixture(make, blocks.make_int8, 3, quantize_input=True, down_input_scale=make(4))
+    yield "down_input_scale", int8
+    yield "quantize_input", (x, experts, weights, *Mixture(gate_up, down, quantize_input=True))
 
 
-_INPUTS = "... _, ... _, ... _, _ _ _, _ _ _"
-
-_moe_experts_backward = define_op(
-    "pypto::_moe_experts_backward(Tensor grad, Tensor x, Tensor experts, Tensor weights,"
-    " Tensor gate_up, Tensor down, bool frozen, float? limit, str activation)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    reference=backward_reference,
-    npu=host_wrapper("moe_experts_backward", "moe_experts_backward"),
-    fake=_backward_fake,
-    axes=f"... _, {_INPUTS} -> ... _, ... _, _ _ _, _ _ _",
-    flops=_backward_flops,
+_INPUTS = "... _, ... _, ... _, _ _ _, _ _ _" + ", _ _ _, _ _ _, _ _, _" * 2
+_OPTIONS = ", ".join(
+    f"Tensor? {stack}_{part}=None" for stack in ("gate_up", "down") for part in blocks.PARTS[1:]
+) + (
+    f", bool quantize_input=False, bool interleaved=False, float alpha={ALPHA},"
+    " bool expert_parallel=False"
 )
 
-define_op(
+
+def _define_backward(name: str, biases: bool) -> Any:
+    return define_op(
+        f"pypto::_{name}(Tensor grad, Tensor x, Tensor experts, Tensor weights, Tensor gate_up,"
+        f" Tensor down, bool frozen, float? limit, str activation, {_OPTIONS})"
+        f" -> (Tensor, Tensor, Tensor, Tensor{', Tensor, Tensor' * biases})",
+        reference=partial(backward_reference, biases=biases),
+        npu=host_wrapper("moe_experts_backward", name),
+        fake=partial(_backward_fake, biases=biases),
+        axes=f"... _, {_INPUTS} -> ... _, ... _, _ _ _, _ _ _{', _ _, _ _' * biases}",
+        flops=_backward_flops,
+    )
+
+
+_moe_experts_backward = _define_backward("moe_experts_backward", biases=False)
+_bias_backward = _define_backward("moe_experts_bias_backward", biases=True)
+
+_moe_experts = define_op(
     "pypto::moe_experts(Tensor x, Tensor experts, Tensor weights, Tensor gate_up, Tensor down,"
-    ' float? limit=None, str activation="silu") -> Tensor',
+    f' float? limit=None, str activation="silu", {_OPTIONS}) -> Tensor',
     reference=reference,
     npu=host_wrapper("moe_experts", "moe_experts"),
     fake=_fake,
@@ -260,7 +252,7 @@ define_op(
     samples=_samples,
     bad_samples=_bad_samples,
     axes=f"{_INPUTS} -> ... _",
-    autocast=("x", "gate_up", "down"),
-    flops=lambda x, experts, weights, gate_up, down, *_: 3 * _product_flops(experts, down),
+    autocast=("x", "gate_up", "down", "gate_up_bias", "down_bias"),
+    flops=lambda *args: 3 * _product_flops(*args),
     workload=lambda make: make_layer(make, 1, count=8, hidden=HIDDEN, inner=HIDDEN // 2, top_k=4),
 )

@@ -20,13 +20,31 @@ def _scores(logits: Tensor, scoring: str) -> Tensor:
     return widen(logits).softmax(-1) if scoring == "softmax" else widen(logits).sigmoid()
 
 
-def reference(
-    logits: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    scores = _scores(logits, scoring)
-    # Without a bias the logits are ranked: they have the scores' order, but rounding ties fewer.
-    keys = (widen(logits) if bias is None else scores + bias.to(scores.dtype)).detach()
+def _ranked(keys: Tensor) -> Tensor:
+    """The places along the last axis, best first."""
     keys = keys.nan_to_num(torch.finfo(keys.dtype).max)
+    return keys.argsort(dim=-1, descending=True, stable=True)
+
+
+def _is_allowed(biased: Tensor, groups: int, top_groups: int, group_top: int) -> Tensor:
+    """Whether each expert is in one of the best groups."""
+    grouped = biased.unflatten(-1, (groups, biased.shape[-1] // groups))
+    totals = grouped.gather(-1, _ranked(grouped)[..., :group_top]).sum(-1)
+    is_best = _ranked(totals).argsort(-1) < top_groups
+    return is_best[..., None].expand(grouped.shape).flatten(-2)
+
+
+def reference(
+    logits: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None,
+    groups: int = 1, top_groups: int = 1, group_top: int = 2,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    scores = _scores(logits, scoring)
+    biased = (scores if bias is None else scores + bias.to(scores.dtype)).detach()
+    # Without a bias the logits are ranked: they have the scores' order, but rounding ties fewer.
+    keys = widen(logits).detach() if bias is None else biased
+    keys = keys.nan_to_num(torch.finfo(keys.dtype).max)
+    if top_groups < groups:
+        keys = keys.where(_is_allowed(biased, groups, top_groups, group_top), -torch.inf)
     experts = keys.argsort(dim=-1, descending=True, stable=True)[..., :top_k]
     weights = scores.gather(-1, experts)
     if renormalize:
@@ -60,10 +78,29 @@ def _check(logits: Tensor, top_k: int, scoring: str) -> None:
     )
 
 
+def _check_groups(count: int, top_k: int, groups: int, top_groups: int, group_top: int) -> None:
+    check(
+        groups >= 1 and count % groups == 0,
+        lambda: f"groups must divide the {count} experts, got {groups}",
+    )
+    size = count // groups
+    check(
+        top_groups <= groups and top_groups * size >= top_k,
+        lambda: f"top_groups must be at most {groups} and hold {top_k} experts, got {top_groups}",
+    )
+    check(group_top in (1, 2), lambda: f"group_top must be 1 or 2, got {group_top}")
+    check(
+        top_groups == groups or group_top <= size,
+        lambda: f"group_top must be 1 for groups of one expert, got {group_top}",
+    )
+
+
 def _fake(
-    logits: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None
+    logits: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None, *groups: int
 ) -> tuple[Tensor, Tensor]:
     _check(logits, top_k, scoring)
+    if groups:
+        _check_groups(logits.shape[-1], top_k, *groups)
     if bias is not None:
         check_float(bias, "bias")
         check_shape(bias, "bias", logits.shape[-1:])
@@ -99,6 +136,9 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make(2, make.size(1, 9), 10), 3, "sigmoid", False, make(10, dtype=torch.float32)
     if make.dtype != torch.float64:  # A tie has no derivative.
         yield make(make.size(1, 9), 60).round(), 4
+    bias = make(24, dtype=torch.float32) / 4
+    yield make.falls_back(make(make.size(1, 20), 24), 5, "sigmoid", True, bias, 4, 2)
+    yield make.falls_back(make(make.size(1, 9), 60), 4, "softmax", False, None, 3, 2, 1)
     yield make(60), 4
     yield make(0, 60), 4
     if make.long:
@@ -113,6 +153,12 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "scoring", (make(2, 4), 2, "tanh")
     yield "bias", (make(2, 4), 2, "sigmoid", True, make(3))
     yield "bias", (make(2, 4), 2, "sigmoid", True, make(4, dtype=torch.int32))
+    for name, *groups in (
+        *(("groups", count, 1) for count in (0, 3)),
+        *(("top_groups", 4, count) for count in (1, 5)),
+        *(("group_top", 4, 2, count) for count in (0, 2)),
+    ):
+        yield name, (make(2, 4), 2, "sigmoid", True, None, *groups)  # type: ignore[misc]
 
 
 _moe_route_backward = define_op(
@@ -126,11 +172,11 @@ _moe_route_backward = define_op(
 
 define_op(
     'pypto::moe_route(Tensor logits, int top_k, str scoring="softmax", bool renormalize=True,'
-    " Tensor? bias=None) -> (Tensor, Tensor)",
+    " Tensor? bias=None, int groups=1, int top_groups=1, int group_top=2) -> (Tensor, Tensor)",
     reference=reference,
     npu=host_wrapper("moe_route", "moe_route"),
     fake=_fake,
-    save=lambda logits, top_k, scoring, renormalize, bias: (logits, scoring, renormalize),
+    save=lambda logits, top_k, scoring, renormalize, *_: (logits, scoring, renormalize),
     save_results=[1],
     backward=_backward,
     samples=_samples,

@@ -1,6 +1,7 @@
-"""`F.linear` on an int8 or int4 weight, with the input left as it is or rounded to int8."""
+"""`F.linear` on an int8, int4 or FP8 weight, with the input left as it is or rounded to int8."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +13,16 @@ from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops._common import check, check_dtype, check_float, check_grad, check_shape, widen
 from pypto_ops.ops._quantized import (
+    FP8,
     WORD_BITS,
+    check_input_scale,
     check_takes_int8_input,
     check_weight,
     dequantize,
     fields_per_element,
-    grouped_levels,
+    in_blocks,
     input_steps,
+    levels,
     round_tokens,
 )
 from pypto_ops.ops._workloads import HIDDEN, ROWS
@@ -33,9 +37,10 @@ def reference(
     bias: Tensor | None,
     bits: int,
     quantize_input: bool,
+    input_scale: Tensor | None = None,
 ) -> Tensor:
     dense = dequantize(weight, scale, zero_point, bits, x.dtype)
-    return F.linear(round_tokens(x) if quantize_input else x, dense, bias)
+    return F.linear(round_tokens(x, input_scale) if quantize_input else x, dense, bias)
 
 
 def backward_reference(
@@ -52,11 +57,12 @@ def _scale_reference(
     zero_point: Tensor | None,
     bits: int,
     quantize_input: bool,
+    input_scale: Tensor | None,
 ) -> Tensor:
     rows = flatten_tokens(widen(x))
-    grad_dense = flatten_tokens(widen(grad)).t() @ (round_tokens(rows) if quantize_input else rows)
-    levels = grouped_levels(weight, scale, zero_point, bits)
-    return (grad_dense.view(levels.shape) * levels).sum(-1).to(scale.dtype)
+    rows = round_tokens(rows, input_scale) if quantize_input else rows
+    terms = (flatten_tokens(widen(grad)).t() @ rows) * levels(weight, zero_point, bits)
+    return in_blocks(terms, weight, scale).sum((1, 3)).to(scale.dtype)
 
 
 def _check_matches_weight(rows: Tensor, name: str, size: int) -> None:
@@ -76,6 +82,7 @@ def fake(
     bias: Tensor | None,
     bits: int,
     quantize_input: bool,
+    input_scale: Tensor | None = None,
 ) -> Tensor:
     features, size = check_weight(weight, scale, zero_point, bits)
     _check_matches_weight(x, "x", size)
@@ -84,6 +91,7 @@ def fake(
         check_shape(bias, "bias", [features])
     if quantize_input:
         check_takes_int8_input(weight, scale, zero_point)
+    check_input_scale(input_scale, quantize_input)
     return x.new_empty(*x.shape[:-1], features)
 
 
@@ -101,10 +109,9 @@ def _scale_fake(
     weight: Tensor,
     scale: Tensor,
     zero_point: Tensor | None,
-    bits: int,
-    quantize_input: bool,
+    *options: Any,
 ) -> Tensor:
-    check_grad(grad, "grad", fake(x, weight, scale, zero_point, None, bits, quantize_input))
+    check_grad(grad, "grad", fake(x, weight, scale, zero_point, None, *options))
     return scale.new_empty(scale.shape)
 
 
@@ -114,11 +121,10 @@ def _save(
     scale: Tensor,
     zero_point: Tensor | None,
     bias: Tensor | None,
-    bits: int,
-    quantize_input: bool,
+    *options: Any,
 ) -> Args:
     """Keeps no activation for a frozen scale."""
-    return x if scale.requires_grad else None, weight, scale, zero_point, bits, quantize_input
+    return x if scale.requires_grad else None, weight, scale, zero_point, *options
 
 
 def _backward(
@@ -129,13 +135,13 @@ def _backward(
     scale: Tensor,
     zero_point: Tensor | None,
     bits: int,
-    quantize_input: bool,
+    *rounding: Any,
 ) -> Args:
     stored = weight, scale, zero_point, bits
     return (
         _input_gradient(grad, *stored) if needs[0] else None,
         None,
-        scale_gradient(grad, x, *stored, quantize_input) if needs[2] else None,
+        scale_gradient(grad, x, *stored, *rounding) if needs[2] else None,
         None,
         flatten_tokens(grad).sum(0) if needs[4] else None,
     )
@@ -153,16 +159,25 @@ def make_weight(
     )
 
 
-def clear_of_ties(x: Tensor) -> Tensor:
+def make_fp8(make: Maker, shape: Sequence[int], blocks: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """A weight whose values are about 1, and its scales. Some of its codes are subnormal."""
+    return (4 * make(*shape, dtype=torch.float32)).to(FP8), make(*blocks) / 4
+
+
+def clear_of_ties(x: Tensor, input_scale: Tensor | None = None) -> Tensor:
     """`x` without the values that lie halfway between two int8 levels.
 
     An NPU's division may be off by a few ulps, and would round those to the other level. A token's
     peak is always such a value, so it is made positive, where both roundings are clamped to 127.
     """
     x = torch.where(x == -x.abs().amax(-1, keepdim=True), -x, x)
-    levels = x.float() / input_steps(x)
-    margin = 4 * torch.finfo(torch.float32).eps * levels.abs()
-    return x.masked_fill(((levels % 1 - 0.5).abs() <= margin) & (levels < 127), 0)
+    return x.masked_fill(is_near_tie(x, input_scale, ulps=4), 0)
+
+
+def is_near_tie(x: Tensor, input_scale: Tensor | None, ulps: int) -> Tensor:
+    quotients = x.float() / input_steps(x, input_scale)
+    margin = ulps * torch.finfo(torch.float32).eps * quotients.abs()
+    return ((quotients % 1 - 0.5).abs() <= margin) & (quotients < 127)
 
 
 def _samples(make: Maker) -> Iterator[Args]:
@@ -175,10 +190,14 @@ def _samples(make: Maker) -> Iterator[Args]:
         x = clear_of_ties(make(make.size(1, 40), 75))
         yield x, weight, scale, None, make(features), 8, True
         yield make(0, 75), weight, scale, None, None, 8, True
+        static = torch.tensor([0.02])  # It clamps the largest values.
+        x = clear_of_ties(make(make.size(1, 40), 75), static)
+        yield make.falls_back(x, weight, scale, None, None, 8, True, static)
         if make.long:
             yield clear_of_ties(make(300, 75)), weight, scale, None, make(features), 8, True
     yield make(75), weight, scale.to(torch.promote_types(make.dtype, torch.float32))
     yield make(make.size(65, 80), 40), *make_weight(make, 5, 2, 20, packed=True)
+    yield make.falls_back(make(make.size(1, 16), 144), *make_fp8(make, (136, 144), (2, 2)))
     yield make.falls_back(make(2, 0), *make_weight(make, 3, 1, 0), make(3))
 
 
@@ -213,6 +232,15 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield "quantize_input", (x, weight, scale, None, None, 8, True)
     yield "quantize_input", (x, weight, scale[:, :1], zero_point[:, :1], None, 8, True)
     yield "quantize_input", (x, packed, scale[:, :1], None, None, 4, True)
+    yield "input_scale", (x, weight, scale[:, :1], None, None, 8, False, make(1))
+    yield "input_scale", (x, weight, scale[:, :1], None, None, 8, True, make(2))
+    yield "input_scale", (x, weight, scale[:, :1], None, None, 8, True, weight[0, 0])
+    fp8, _ = make_fp8(make, (3, 16), ())
+    yield "weight", (x, fp8.view(torch.float8_e5m2), scale)
+    yield "scale", (x, fp8, make(2, 2))
+    yield "scale", (x, fp8, make(1, 3))
+    yield "zero_point", (x, fp8, scale, fp8[:, :2])
+    yield "quantize_input", (x, fp8, scale[:, :1], None, None, 8, True)
 
 
 _input_gradient = define_op(
@@ -229,16 +257,17 @@ _input_gradient = define_op(
 
 scale_gradient = define_op(
     "pypto::_quantized_linear_scale_backward(Tensor grad, Tensor x, Tensor weight, Tensor scale,"
-    " Tensor? zero_point, int bits, bool quantize_input) -> Tensor",
+    " Tensor? zero_point, int bits, bool quantize_input, Tensor? input_scale=None) -> Tensor",
     reference=_scale_reference,
     fake=_scale_fake,
-    axes="... _, ... _, _ _, _ _, _ _ -> _ _",
+    axes="... _, ... _, _ _, _ _, _ _, * -> _ _",
     flops=lambda grad, x, *rest: 2 * grad.numel() * x.shape[-1],
 )
 
 define_op(
     "pypto::quantized_linear(Tensor x, Tensor weight, Tensor scale, Tensor? zero_point=None,"
-    " Tensor? bias=None, int bits=8, bool quantize_input=False) -> Tensor",
+    " Tensor? bias=None, int bits=8, bool quantize_input=False, Tensor? input_scale=None)"
+    " -> Tensor",
     reference=reference,
     npu=host_wrapper("quantized_linear", "quantized_linear"),
     fake=fake,
@@ -247,7 +276,7 @@ define_op(
     samples=_samples,
     bad_samples=_bad_samples,
     workload=_workload,
-    axes="... _, _ _, _ _, _ _, _ -> ... _",
+    axes="... _, _ _, _ _, _ _, _, * -> ... _",
     autocast=("x", "bias"),
     flops=lambda x, weight, *rest: 2 * x.numel() * weight.shape[0],
 )

@@ -10,7 +10,16 @@ from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError
 
 from pypto_ops.core.maker import Maker
-from pypto_ops.core.op import Args, Function, Op, map_tensors, tensors_in, with_copies, with_tensors
+from pypto_ops.core.op import (
+    Args,
+    Function,
+    Op,
+    has_real_values,
+    map_tensors,
+    tensors_in,
+    with_copies,
+    with_tensors,
+)
 from pypto_ops.testing.compare import assert_computes, expect, same_bits
 from pypto_ops.testing.maker import (
     copy_to,
@@ -23,7 +32,7 @@ from pypto_ops.testing.values import about, effects
 
 
 def with_grad(args: Args) -> Args:
-    return map_tensors(lambda t: t.requires_grad_(t.is_floating_point() or t.is_complex()), args)
+    return map_tensors(lambda t: t.requires_grad_(has_real_values(t) or t.is_complex()), args)
 
 
 def pure(op: Op, function: Function, *args: Any) -> tuple[Tensor, ...]:
@@ -108,7 +117,7 @@ def check_derivatives(op: Op) -> None:
 
 def _check_transforms(op: Op, args: Args) -> None:
     tensors = tensors_in(args)
-    at = [i for i, tensor in enumerate(tensors) if tensor.is_floating_point()]
+    at = [i for i, tensor in enumerate(tensors) if has_real_values(tensor)]
     primals = tuple(tensors[i] for i in at)
 
     def loss(function: Function, *values: Tensor) -> Tensor:

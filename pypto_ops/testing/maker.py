@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pypto_ops.core.maker import Against, Maker
-from pypto_ops.core.op import Args, Function, Op, map_tensors, tensors_in
+from pypto_ops.core.op import Args, Function, Op, has_real_values, map_tensors, tensors_in
 from pypto_ops.npu.launch import is_simulated
 
 
@@ -53,7 +53,7 @@ def copy_to(args: Args, device: torch.device | str) -> Args:
 
 def to_fp64(args: Args) -> Args:
     return map_tensors(
-        lambda t: t.to(torch.float64 if t.is_floating_point() else t.dtype, copy=True), args
+        lambda t: t.to(torch.float64 if has_real_values(t) else t.dtype, copy=True), args
     )
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pypto_ops.core.op import tensors_in
+from pypto_ops.core.op import has_real_values, tensors_in
 
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"}
 # ATen ops that only move or choose values. Views, and ops that give indices or masks, do too.
@@ -63,7 +63,7 @@ class RandomRounding(TorchDispatchMode):
 
 
 def _is_real(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
+    return isinstance(value, Tensor) and has_real_values(value)
 
 
 def _terms(name: str, operands: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> float:

@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from pypto_ops.core.op import map_tensors, tensors_in
+from pypto_ops.core.op import has_real_values, map_tensors, tensors_in
 from pypto_ops.testing.compare import assert_computes
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import check_backward
@@ -36,7 +36,7 @@ def draw_call(data, op, dtypes):
 
 def spoil(data, args):
     """Puts a NaN or an infinity into one floating argument."""
-    floats = [a for a in tensors_in(args) if a.is_floating_point() and a.numel()]
+    floats = [a for a in tensors_in(args) if has_real_values(a) and a.numel()]
     if floats:
         tensor = floats[data.draw(st.integers(0, len(floats) - 1), label="argument")]
         index = tuple(data.draw(st.integers(0, size - 1), label="index") for size in tensor.shape)

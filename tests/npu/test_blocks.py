@@ -1,6 +1,7 @@
 """The block kernels on each of their routes, and what they ask of a card."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def biased(form):
-    return lambda make, features, size: form(make, features, size)._replace(bias=make(features))
+    return lambda make, features, size: replace(form(make, features, size), bias=make(features))
 
 
 def layers(make, form, *shapes):

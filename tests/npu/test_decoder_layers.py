@@ -1,5 +1,7 @@
 """`decoder_layers` on the NPU: each of its routes, its launches, and what it asks of a card."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -21,7 +23,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 def biased_int8(make, features, size):
-    return make_int8(make, features, size)._replace(bias=make(features))
+    return replace(make_int8(make, features, size), bias=make(features))
 
 
 def ints(*values):

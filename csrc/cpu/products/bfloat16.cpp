@@ -1,4 +1,5 @@
 // Products on AVX-512 BF16's dot product. Compiled only for that extension.
+#include "cpu/products/few_rows_fp8.h"
 #include "cpu/products/few_rows_grouped.h"
 #include "cpu/products/floating.h"
 
@@ -6,6 +7,7 @@ namespace pypto_ops::cpu {
 
 void product_of_bf16(const Product& product, Range rows, Range features) {
   const Weight& weight = product.weight;
+  if (suits_few_rows_fp8(product)) return product_of_floats<kIsa>(product, rows, features);
   if (!suits_few_rows_grouped(product)) return floating_product<BF16x2>(product, rows, features);
   if (weight.format != Format::packed4) return product_of_floats<kIsa>(product, rows, features);
   if (weight.zero_points.data)

@@ -128,11 +128,12 @@ class GroupedSource {
   const Scratch<uint32_t> zeros;
 };
 
-// Whether the weights are quantised, no word of them straddles two groups, and there are too few
+// Whether the weights are integers, no word of them straddles two groups, and there are too few
 // rows to repay a decoded copy of each block.
 inline bool suits_few_rows_grouped(const Product& product) {
   const Weight& weight = product.weight;
-  if (weight.format == Format::plain || weight.transposed) return false;
+  if (weight.format == Format::plain || weight.format == Format::fp8 || weight.transposed)
+    return false;
   return product.rows <= 24 && (weight.group % 4 == 0 || weight.group == product.depth);
 }
 

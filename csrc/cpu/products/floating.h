@@ -138,7 +138,7 @@ void transposed_product(const Product& product, Range rows, Range features) {
   }
 }
 
-// Serves every format, but a few rows of quantised weights have a faster way: few_rows_grouped.
+// Serves every format, but a few rows of quantised weights have faster ways.
 template <class W>
 void floating_product(const Product& product, Range rows, Range features) {
   const Weight& weight = product.weight;

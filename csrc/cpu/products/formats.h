@@ -1,6 +1,8 @@
 // Reads the formats of quantised weights.
 #pragma once
 
+#include <array>
+
 #include "cpu/products.h"
 #include "cpu/products/words.h"
 
@@ -36,13 +38,30 @@ inline const char* row_of(Rows rows, int64_t row) {
   });
 }
 
+// One number of any floating dtype.
 template <class A>
-PYPTO_INLINE A scale_of(const Weight& weight, int64_t row, int64_t group) {
-  A scale;
-  with_float(weight.scales.dtype, [&]<class T>(T) __attribute__((always_inline)) {
-    scale = load(reinterpret_cast<const T*>(row_of(weight.scales, row)) + group, 1)[0];
+PYPTO_INLINE A number_at(Rows numbers, int64_t row, int64_t column) {
+  A number;
+  with_float(numbers.dtype, [&]<class T>(T) __attribute__((always_inline)) {
+    number = load(reinterpret_cast<const T*>(row_of(numbers, row)) + column, 1)[0];
   });
-  return scale;
+  return number;
+}
+
+// What the results of `load_fp8` must be multiplied by.
+constexpr float kFp8Factor = 256;
+
+// Two registers from at most `count` FP8 numbers. Shifted into an fp16, a code keeps its meaning
+// but for the exponent's bias, even if it is subnormal. Only NaN needs a further bit.
+PYPTO_INLINE std::array<F32, 2> load_fp8(const char* from, int64_t count) {
+  using Halves = uint16_t __attribute__((vector_size(kBytes)));
+  const Halves codes = Halves(load_words<I16x2>(reinterpret_cast<const int8_t*>(from), count)) << 7;
+  const Halves halves = codes ^ ((codes + 0x80) & 0x4000);
+  const auto from_lane = [&]<int First, size_t... I>(std::index_sequence<I...>) {
+    return from_f16(__builtin_shufflevector(halves, halves, (First + I)...));
+  };
+  constexpr auto kHalf = std::make_index_sequence<kLanes<float>>{};
+  return {from_lane.operator()<0>(kHalf), from_lane.operator()<kLanes<float>>(kHalf)};
 }
 
 // A code is q plus half of its range, so that it is never negative. This one stands for zero.
@@ -117,6 +136,18 @@ PYPTO_INLINE void decode_group(T* to, const char* row, Range columns, int flip, 
       const int field = row[i * Bits / 8] >> i * Bits % 8 & ((1 << Bits) - 1);
       *to++ = ((field ^ flip) - zero) * scale;
     }
+#if defined(__AVX512BF16__)
+  } else if constexpr (Bits == 4 && std::is_same_v<T, BF16>) {
+    // The group's 16 values stand twice in the table, so that an index's fifth bit may be anything.
+    const I32 codes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const F32 values = __builtin_convertvector(codes - zero, F32) * scale;
+    const auto table = __m512i(_mm512_cvtne2ps_pbh(values, values));
+    for_each_step<32>(columns.size(), [&](int64_t i, int64_t n) __attribute__((always_inline)) {
+      const I32 pairs = load_fields<8>(row, (columns.begin + i) / 2, n / 2);
+      const __m512i found = _mm512_permutexvar_epi16(__m512i(pairs | pairs << 12), table);
+      write_raw(reinterpret_cast<float*>(to + i), F32(found), n / 2);
+    });
+#endif
   } else {
     for_each_vec<T>(columns.size(), [&](int64_t i, int64_t n) __attribute__((always_inline)) {
       const I32 fields = load_fields<Bits>(row, columns.begin + i, n);
@@ -126,17 +157,35 @@ PYPTO_INLINE void decode_group(T* to, const char* row, Range columns, int flip, 
   }
 }
 
+template <class T>
+PYPTO_INLINE void decode_fp8(T* to, const char* from, int64_t size, Acc<T> scale) {
+  constexpr int64_t L = kLanes<float>;
+  scale *= kFp8Factor;
+  for_each_step<2 * L>(size, [&](int64_t i, int64_t n) __attribute__((always_inline)) {
+    const auto values = load_fp8(from + i, n);
+    if constexpr (std::is_same_v<T, double>) {
+      for (int64_t k = 0; k < n; ++k) to[i + k] = values[k / L][k % L] * scale;
+    } else {
+      store_natively(to + i, values[0] * scale, std::min(n, L));
+      if (n > L) store_natively(to + i + L, values[1] * scale, n - L);
+    }
+  });
+}
+
 // Writes the numbers that some columns of a quantised row stand for.
 template <class T>
 PYPTO_SHARED void decode_row(T* to, const Weight& given, int64_t row, Range columns) {
   const Weight weight = given;  // Stores cannot change a copy.
   const char* const stored = row_of(weight.rows, row);
+  const int64_t block = weight.block_rows == 1 ? row : row / weight.block_rows;
   int64_t begin = columns.begin;
   for (int64_t group = begin / weight.group; begin < columns.end; ++group) {
     const Range part{begin, std::min(columns.end, (group + 1) * weight.group)};
     const int zero = zero_code(weight, row, group);
-    const auto scale = scale_of<Acc<T>>(weight, row, group);
-    if (weight.format == Format::packed4) {
+    const auto scale = number_at<Acc<T>>(weight.scales, block, group);
+    if (weight.format == Format::fp8) {
+      decode_fp8(to, stored + begin, part.size(), scale);
+    } else if (weight.format == Format::packed4) {
       decode_group<4>(to, stored, part, 0, zero, scale);
     } else {
       decode_group<8>(to, stored, part, flip_of(weight.format), zero, scale);

@@ -14,14 +14,17 @@ constexpr bool kDots = true;
 constexpr bool kDots = false;
 #endif
 
-// The step between the integers that a row is rounded to, or NaN if the row is not finite.
-float step_of(const float* row, int64_t size) {
+// The step between the integers that a row is rounded to. It is NaN if the row has a NaN, or an
+// infinity and no `given` step.
+float step_of(const float* row, int64_t size, Rows given) {
   I32 peaks{};  // As integers, sizes keep their order, and NaN comes after infinity.
   for (int64_t i = 0; i < size; i += kLanes<float>) {
     peaks = max(peaks, I32(load(row + i)) & 0x7fffffff);
   }
-  const float peak = reduce_max(F32(min(peaks, I32{} + 0x7f800000)));
-  return std::isinf(peak) ? NAN : std::max(peak / 127.5f, std::numeric_limits<float>::min());
+  const int32_t most = given.data ? 0x7f800000 : 0x7f7fffff;
+  if (reduce_sum(__builtin_convertvector(peaks > most, F32)) != 0) return NAN;
+  const float step = given.data ? number_at<float>(given, 0, 0) : reduce_max(F32(peaks)) / 127.5f;
+  return std::max(step, std::numeric_limits<float>::min());
 }
 
 class IntegerOperands {
@@ -41,13 +44,14 @@ class IntegerOperands {
   void read_x(Word* to, int64_t row) const {
     const float* const x = wide[0];
     read_floats(wide[0], row_of(product.x, row), product.x.dtype, product.depth);
-    const float step = step_of(x, product.depth);
+    const float step = step_of(x, product.depth, product.x_step);
     I32 totals{};
     for (int64_t i = 0, end = padded; i < end; i += L) {
       // A reciprocal would round ties differently, and a negative peak is always one.
       constexpr float kRounder = 0x1.8p23f;
-      const I32 rounded = I32(U32(load(x + i) / step + kRounder) - 0x4b400000);
-      const I32 integers = max(min(rounded, I32{} + 127), I32{} - 128);
+      // The order of min's and max's arguments drops NaN.
+      const F32 clamped = max(min(load(x + i) / step, splat<float>(127)), splat<float>(-128));
+      const I32 integers = I32(U32(clamped + kRounder) - 0x4b400000);
       totals += integers;
       typedef Element Narrow __attribute__((vector_size(L * sizeof(Element))));
       const Narrow narrow = __builtin_convertvector(integers, Narrow);
@@ -70,7 +74,7 @@ class IntegerOperands {
       prefetch(row_of(from, features.end), features.size() * from.stride);
     } else {
       for (int64_t i = 0; i < features.size(); ++i) {
-        scales[i] = scale_of<float>(product.weight, features.begin + i, 0);
+        scales[i] = number_at<float>(from, features.begin + i, 0);
       }
     }
     const View<float> scaled{reinterpret_cast<float*>(sums.data), sums.pitch};
