@@ -33,6 +33,7 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     shared,
 )
+from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops._quantized import HALF_SPAN, fields_per_element
 
@@ -202,6 +203,20 @@ class Format:
                     first + row, min(rows, count - row), group, min(groups, self.groups - group)
                 )
 
+    def tasks(self, count: int) -> Iterator[list["Part"]]:
+        """The parts of ``count`` rows. Where they are many, a task gets fewer than `task_rows`."""
+        for row in range(0, count, self.task_rows):
+            parts = list(self.parts(row, min(self.task_rows, count - row)))
+            most = max(TASK_OPERATIONS // self._operations(parts[0]), 1)
+            yield from (parts[start : start + most] for start in range(0, len(parts), most))
+
+    def _operations(self, part: "Part") -> int:
+        """At least as many as it takes to expand a part whose scales are broadcast."""
+        rows, columns = self.tile
+        tiles = -(-part.rows // rows) * -(-part.groups * self.group // columns)
+        zero_points = 7 + 4 * min(part.rows, ROW_UNIT) if self.has_zero_point else 0
+        return 5 + zero_points + tiles * (1 + self.planes * (15 if self.is_fp8 else 9))
+
     @property
     def zero_point_shape(self) -> list[int]:
         if self.packed and self.has_zero_point:
@@ -367,14 +382,13 @@ class Weight:
         self, first: pypto.SymInt, count: int, out: pypto.Tensor, out_row: pypto.SymInt,
         combine: bool,
     ) -> None:  # fmt: skip
-        form, rows = self.format, self.format.task_rows
-        tasks = [list(form.parts(row, min(rows, count - row))) for row in range(0, count, rows)]
+        form, tasks = self.format, list(self.format.tasks(count))
         shapes = {(part.scales, form.group) for parts in tasks for part in parts}
         # The option holds for the whole loop step, where an odd count may leave a lone column.
         combine_axis(combine and count % 2 == 0, form.grouped_tile, *shapes)
         for parts in tasks:
             with own_task():
-                ones = self._ones(parts[0].scales)
+                ones = self._ones(max(part.scales for part in parts))
                 tiles = (tile for part in parts for tile in self._tiles(first, part, ones))
                 for part, scales, zeros in tiles:
                     for index, plane in enumerate(self._planes(first, part, scales, zeros)):
@@ -397,7 +411,8 @@ class Weight:
         wanted = range(skipped, min(skipped + part.rows, fields))
         pypto.set_vec_tile_shapes(rows, aligned(fields * part.groups))
         place = [row // fields, 2 * part.group]
-        words = pypto.view(self.zero_point, [rows, 2 * part.groups], place)
+        shape = [rows, 2 * part.groups]
+        words = pypto.view(self.zero_point, shape, place, valid_shape=shape)
         halves = {half: pypto.gathermask(words, half + 1) for half in {j // planes for j in wanted}}
         pieces = [_field(halves[j // planes], j % planes, form.bits) for j in wanted]
         table = pypto.concat(pieces, 1) if len(pieces) > 1 else pieces[0]

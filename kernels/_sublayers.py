@@ -25,6 +25,7 @@ Bound = tuple[Made, dict[str, Argument]]
 Tensors = Mapping[str, pypto.Tensor]
 
 _OPERANDS = "words", "scale", "zeros", "bias"
+_INPUT_SCALE = "input_scale"
 
 
 class Sublayer(ABC):
@@ -95,12 +96,12 @@ class Host:
             self.copies.append((tensor, dense))
         return dense
 
-    def _product(self, given: Projection, size: int) -> Product:
+    def _product(self, given: Projection, size: int, input_scale: torch.Tensor | None) -> Product:
         def make() -> Product:
-            int8 = self.settings.quantize_input
-            return Product.of(given, given.bits(size), int8, self.x.dtype, self.block_rows)
+            int8, bits = self.settings.quantize_input, given.bits(size)
+            return Product.of(given, bits, int8, self.x.dtype, self.block_rows, input_scale)
 
-        kinds = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in given]
+        kinds = [None if t is None else (t.shape, t.dtype) for t in (*given, input_scale)]
         return self.once((size, *kinds), make)
 
     def products(
@@ -109,9 +110,11 @@ class Host:
         """The products with these prefixes and input features. It adds their ``arguments``."""
         products = []
         for prefix, size in sizes.items():
-            given = layer.projection(prefix)
-            products.append(self._product(given, size))
+            given, input_scale = layer.projection(prefix), layer.weights.get(prefix + _INPUT_SCALE)
+            products.append(self._product(given, size, input_scale))
             arguments |= named_operands(prefix, products[-1], given)
+            if input_scale is not None:
+                arguments[prefix + _INPUT_SCALE] = Argument(input_scale.reshape(1, 1))
         return tuple(products)
 
 
@@ -141,4 +144,4 @@ def layers_in(tensors: Tensors, prefixes: tuple[str, ...], *stages: Stage) -> It
     """The stages' products, each with the operands that `Host.products` named."""
     products = (product for stage in stages for product in stage.products)
     for prefix, product in zip(prefixes, products, strict=True):
-        yield Layer(product, *(tensors.get(prefix + name) for name in _OPERANDS))
+        yield Layer(product, *(tensors.get(prefix + name) for name in (*_OPERANDS, _INPUT_SCALE)))

@@ -1,7 +1,9 @@
 """Top-k routing on the NPU's vector cores, a block of tokens to a task."""
 
 import functools
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pypto
 import torch
@@ -20,6 +22,7 @@ from pypto_ops.kernels._common import (
     pto_dtype,
     sigmoid_divisor,
 )
+from pypto_ops.kernels._quantized import COLUMN_UNIT
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.moe_route import TINY
@@ -30,8 +33,18 @@ TILE_ELEMENTS = 4096
 STEPS_IN_FLIGHT = 128
 
 MAX_EXPERTS = 2048
+# Each group adds about ten operations to the task.
+MAX_GROUPS = 16
 
 _LARGEST = torch.finfo(torch.float32).max
+
+
+class Groups(NamedTuple):
+    """Experts come from the ``top`` of ``count`` groups, ranked by the sum of their ``best`` keys."""
+
+    count: int
+    top: int
+    best: int
 
 
 @dataclass(frozen=True)
@@ -43,12 +56,22 @@ class Routing:
     top_k: int
     scoring: str
     renormalize: bool
+    groups: Groups | None
 
     @classmethod
-    def of(cls, logits: torch.Tensor, top_k: int, scoring: str, renormalize: bool) -> "Routing":
+    def of(
+        cls,
+        logits: torch.Tensor,
+        top_k: int,
+        scoring: str,
+        renormalize: bool,
+        groups: Groups | None = None,
+    ) -> "Routing":
         if logits.shape[-1] > MAX_EXPERTS:
             raise Unsupported(f"the logits of more than {MAX_EXPERTS} experts do not fit a tile")
-        return cls(pto_dtype(logits.dtype), logits.shape[-1], top_k, scoring, renormalize)
+        if groups and groups.count > MAX_GROUPS:
+            raise Unsupported(f"the kernel takes at most {MAX_GROUPS} groups, not {groups.count}")
+        return cls(pto_dtype(logits.dtype), logits.shape[-1], top_k, scoring, renormalize, groups)
 
     @property
     def rows(self) -> int:
@@ -72,12 +95,35 @@ class Routing:
     ) -> tuple[pypto.Tensor, pypto.Tensor]:
         """The weights in fp32 and the experts in int32, for logits from `load`."""
         scores = self.scores(logits)
-        keys = logits if bias is None else scores + cast_to(bias, FP32)
+        biased = scores if bias is None else scores + cast_to(bias, FP32)
+        keys = _sortable(logits if bias is None else biased)
+        if self.groups:
+            allowed = self._allowed(_sortable(biased) if bias is None else keys, self.groups)
+            keys = pypto.where(allowed, keys, -math.inf)
         # Unlike `topk`, it is documented as stable, which gives a tie to the lower expert.
-        best = part_of(pypto.argsort(_sortable(keys), -1, True), 1, 0, self.top_k)
+        best = part_of(pypto.argsort(keys, -1, True), 1, 0, self.top_k)
         chosen = pypto.gather(scores, 1, best)
         self.tile(self.top_k)
         return chosen / (_total(chosen) + TINY) if self.renormalize else chosen, best
+
+    def _allowed(self, keys: pypto.Tensor, groups: Groups) -> pypto.Tensor:
+        """Whether each expert is in one of the best groups, given finite keys."""
+        size, zeros = self.count // groups.count, keys * 0.0
+        pypto.set_vec_tile_shapes(aligned(self.count, itemsize=1))
+        numbers = pypto.reshape(pypto.arange(0.0, float(self.count), 1.0), [1, self.count])
+        self.tile(self.count)
+        # Halves have the same order, and their sums cannot overflow.
+        places, halves, totals = zeros + numbers, keys * 0.5, zeros
+        for first in range(0, self.count, size):
+            # A tile can be cut only at some columns, so the earlier groups are hidden as well.
+            is_reached, start = pypto.ge(places, float(first)), first - first % COLUMN_UNIT
+            shown = pypto.where(is_reached, halves, -math.inf)
+            best, _ = pypto.topk(part_of(shown, 1, start, first + size - start), groups.best, -1)
+            totals = pypto.where(is_reached, zeros + _total(best), totals)
+        # Every expert now has its group's total. The inverse of their order is their ranks.
+        order = pypto.cast(pypto.argsort(totals + 0.0, -1, True), FP32)
+        ranks = pypto.cast(pypto.argsort(order * -1.0, -1, True), FP32)
+        return pypto.lt(ranks, float(groups.top * size))
 
 
 def _total(tile: pypto.Tensor) -> pypto.Tensor:
@@ -174,9 +220,8 @@ def moe_route(
     top_groups: int = 1,
     group_top: int = 2,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    if top_groups < groups:
-        raise Unsupported("the kernel does not choose by groups")
-    variant = Routing.of(logits, top_k, scoring, renormalize)
+    grouped = Groups(groups, top_groups, group_top) if top_groups < groups else None
+    variant = Routing.of(logits, top_k, scoring, renormalize, grouped)
     kernel = _kernel(variant, None if bias is None else pto_dtype(bias.dtype))
     rows, shape = as_rows(logits), (*logits.shape[:-1], top_k)
     weights, experts = logits.new_empty(shape), logits.new_empty(shape, dtype=torch.int64)
