@@ -42,6 +42,7 @@ from pypto_ops.kernels._quantized import (
 )
 from pypto_ops.kernels.linear import DEPTH_BYTES, LOAD_BYTES, WEIGHT_BYTES
 from pypto_ops.npu.records import Unsupported
+from pypto_ops.ops._blocks import Projection
 
 # A loop step has at most this many cube tasks, or tasks that expand the weight.
 CUBE_TASKS = 24
@@ -101,10 +102,6 @@ def _corner(
     return pypto.view(room, shape, [zero, 0], valid_shape=list(valid))
 
 
-# A layer's weight, scale, zero point and bias. A plain weight has no scale.
-Parameters = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]
-
-
 @dataclass(frozen=True)
 class Product:
     """What is compiled in to multiply blocks of ``rows`` tokens by one weight.
@@ -127,7 +124,7 @@ class Product:
     @classmethod
     def of(
         cls,
-        layer: Parameters,
+        layer: Projection,
         bits: int,
         quantize_input: bool,
         dtype: torch.dtype,
@@ -145,7 +142,7 @@ class Product:
         product = cls(features, size, form, int8, bias is not None, pto_dtype(dtype), rows, static)
         return replace(product, block=min(product.features_within(WEIGHT_BYTES), 512))
 
-    def given(self, layer: Parameters) -> tuple[torch.Tensor | None, ...]:
+    def given(self, layer: Projection) -> tuple[torch.Tensor | None, ...]:
         """The tensors of a `Layer`, with None for one that it lacks."""
         weight, scale, zero_point, bias = layer
         shift = None if bias is None else as_rows(bias)
@@ -154,9 +151,9 @@ class Product:
         words, scale, zeros = self.form.operands(weight, scale, zero_point)
         return words, scale, None if zero_point is None else zeros, shift
 
-    def operands(self, layer: Parameters) -> tuple[torch.Tensor, ...]:
+    def operands(self, layer: Projection) -> tuple[torch.Tensor, ...]:
         """As `given`, with a single element that is never read in the place of None."""
-        unused = layer[0].new_empty(1, 1, dtype=torch.int8)
+        unused = layer.weight.new_empty(1, 1, dtype=torch.int8)
         return tuple(unused if tensor is None else tensor for tensor in self.given(layer))
 
     def operand(self, index: int) -> pypto.Tensor:

@@ -35,7 +35,7 @@ from pypto_ops.kernels._common import (
 )
 from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.npu.records import Unsupported
-from pypto_ops.ops._quantized import HALF_SPAN, fields_per_element
+from pypto_ops.ops._quantized import FP8, HALF_SPAN, block_length, fields_per_element
 
 # One tile of a stored weight. FP8 takes more operations, so its tiles and tasks are half as large.
 TILE_BYTES = 16 << 10
@@ -58,10 +58,7 @@ COLUMN_UNIT = 8
 MAX_SIZE = 32_768
 # fp16's exponent has a bias of 15, and e4m3's one of 7.
 _FP8_FACTOR = 2.0**8
-
-
-def block_length(size: int, count: int) -> int:
-    return 128 if count == -(-size // 128) else size // count
+_TINY = torch.finfo(torch.float32).tiny
 
 
 class Part(NamedTuple):
@@ -102,7 +99,7 @@ class Format:
         if not features:
             raise Unsupported("the weight has no rows")
         check_size(weight.new_empty(features, size, device="meta"))
-        packed, is_fp8 = weight.dtype == torch.int32, weight.dtype == torch.float8_e4m3fn
+        packed, is_fp8 = weight.dtype == torch.int32, weight.dtype == FP8
         block_rows, group_size = 1, size // scale.shape[1]
         if is_fp8:
             block_rows = block_length(features, len(scale))
@@ -495,13 +492,13 @@ def quantize_tokens(
         pypto.set_vec_tile_shapes(rows * TOKEN_TILES_PER_TASK, columns)
         shape, valid = [tokens.shape[0], 1], [tokens.valid_shape[0], 1]
         divisor = pypto.full(shape, HALF_SPAN if step is None else 1.0, FP32, valid_shape=valid)
-        divisor = divisor if step is None else divisor * cast_to(step, FP32)
+        divisor = divisor if step is None else pypto.maximum(divisor * cast_to(step, FP32), _TINY)
         pypto.set_vec_tile_shapes(rows, columns)
         wide = cast_to(tokens, FP32)
         if step is None:
             peak = pypto.amax(pypto.abs(wide), -1, keepdim=True)
             # `peak * 0.0` is NaN if the peak is infinite or NaN.
-            worth = pypto.maximum(peak / divisor, torch.finfo(torch.float32).tiny) + peak * 0.0
+            worth = pypto.maximum(peak / divisor, _TINY) + peak * 0.0
             quotients = pypto.minimum(wide / worth, 127.0)
         else:
             quotients = pypto.maximum(pypto.minimum(wide / divisor, 127.0), -128.0)

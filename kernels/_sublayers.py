@@ -24,8 +24,7 @@ Made = TypeVar("Made")
 Bound = tuple[Made, dict[str, Argument]]
 Tensors = Mapping[str, pypto.Tensor]
 
-_OPERANDS = "words", "scale", "zeros", "bias"
-_INPUT_SCALE = "input_scale"
+_OPERANDS = "words", "scale", "zeros", "bias", "input_scale"
 
 
 class Sublayer(ABC):
@@ -96,12 +95,12 @@ class Host:
             self.copies.append((tensor, dense))
         return dense
 
-    def _product(self, given: Projection, size: int, input_scale: torch.Tensor | None) -> Product:
+    def _product(self, given: Projection, size: int) -> Product:
         def make() -> Product:
             int8, bits = self.settings.quantize_input, given.bits(size)
-            return Product.of(given, bits, int8, self.x.dtype, self.block_rows, input_scale)
+            return Product.of(given, bits, int8, self.x.dtype, self.block_rows, given.input_scale)
 
-        kinds = [None if t is None else (t.shape, t.dtype) for t in (*given, input_scale)]
+        kinds = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in given.parts]
         return self.once((size, *kinds), make)
 
     def products(
@@ -110,17 +109,16 @@ class Host:
         """The products with these prefixes and input features. It adds their ``arguments``."""
         products = []
         for prefix, size in sizes.items():
-            given, input_scale = layer.projection(prefix), layer.weights.get(prefix + _INPUT_SCALE)
-            products.append(self._product(given, size, input_scale))
+            given = layer.projection(prefix)
+            products.append(self._product(given, size))
             arguments |= named_operands(prefix, products[-1], given)
-            if input_scale is not None:
-                arguments[prefix + _INPUT_SCALE] = Argument(input_scale.reshape(1, 1))
         return tuple(products)
 
 
 def named_operands(prefix: str, product: Product, given: Projection) -> dict[str, Argument]:
     """A product's tensors, by the names under which `layers_in` finds them."""
-    tensors = zip(_OPERANDS, product.given(given), strict=True)
+    step = None if given.input_scale is None else given.input_scale.reshape(1, 1)
+    tensors = zip(_OPERANDS, (*product.given(given), step), strict=True)
     return {prefix + name: Argument(tensor) for name, tensor in tensors if tensor is not None}
 
 
@@ -144,4 +142,4 @@ def layers_in(tensors: Tensors, prefixes: tuple[str, ...], *stages: Stage) -> It
     """The stages' products, each with the operands that `Host.products` named."""
     products = (product for stage in stages for product in stage.products)
     for prefix, product in zip(prefixes, products, strict=True):
-        yield Layer(product, *(tensors.get(prefix + name) for name in (*_OPERANDS, _INPUT_SCALE)))
+        yield Layer(product, *(tensors.get(prefix + name) for name in _OPERANDS))

@@ -40,7 +40,7 @@ _LARGEST = torch.finfo(torch.float32).max
 
 
 class Groups(NamedTuple):
-    """Experts come from the ``top`` of ``count`` groups, ranked by the sum of their ``best`` keys."""
+    """Experts come from the ``top`` of ``count`` groups, by the sum of their ``best`` keys."""
 
     count: int
     top: int
@@ -112,16 +112,15 @@ class Routing:
         pypto.set_vec_tile_shapes(aligned(self.count, itemsize=1))
         numbers = pypto.reshape(pypto.arange(0.0, float(self.count), 1.0), [1, self.count])
         self.tile(self.count)
-        # Halves have the same order, and their sums cannot overflow.
-        places, halves, totals = zeros + numbers, keys * 0.5, zeros
+        places, totals = zeros + numbers, zeros
         for first in range(0, self.count, size):
             # A tile can be cut only at some columns, so the earlier groups are hidden as well.
             is_reached, start = pypto.ge(places, float(first)), first - first % COLUMN_UNIT
-            shown = pypto.where(is_reached, halves, -math.inf)
+            shown = pypto.where(is_reached, keys, -math.inf)
             best, _ = pypto.topk(part_of(shown, 1, start, first + size - start), groups.best, -1)
             totals = pypto.where(is_reached, zeros + _total(best), totals)
         # Every expert now has its group's total. The inverse of their order is their ranks.
-        order = pypto.cast(pypto.argsort(totals + 0.0, -1, True), FP32)
+        order = pypto.cast(pypto.argsort(_sortable(totals), -1, True), FP32)
         ranks = pypto.cast(pypto.argsort(order * -1.0, -1, True), FP32)
         return pypto.lt(ranks, float(groups.top * size))
 

@@ -41,6 +41,7 @@ from pypto_ops.kernels._products import (
 )
 from pypto_ops.kernels._quantized import Format, Weight
 from pypto_ops.npu.launch import Kernel, launch
+from pypto_ops.ops._blocks import Projection
 
 # Tokens are taken in blocks of the least of these sizes that holds them all, or of the last. A
 # weight is expanded again for each block, so those blocks may be longer.
@@ -111,7 +112,7 @@ def quantized_linear(
 ) -> torch.Tensor:
     count, blocks = x.shape[:-1].numel(), INT8_ROWS if quantize_input else ROWS
     rows = next((rows for rows in blocks if rows >= count), blocks[-1])
-    layer = weight, scale, zero_point, bias
+    layer = Projection(weight, scale, zero_point, bias, input_scale)
     product = Product.of(layer, bits, quantize_input, x.dtype, rows, input_scale)
     check_size(x, x.new_empty(count, product.features, device="meta"))
     if (form := product.expanded) and rows >= CUBE_ROWS:

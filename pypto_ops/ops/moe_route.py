@@ -137,8 +137,8 @@ def _samples(make: Maker) -> Iterator[Args]:
     if make.dtype != torch.float64:  # A tie has no derivative.
         yield make(make.size(1, 9), 60).round(), 4
     bias = make(24, dtype=torch.float32) / 4
-    yield make.falls_back(make(make.size(1, 20), 24), 5, "sigmoid", True, bias, 4, 2)
-    yield make.falls_back(make(make.size(1, 9), 60), 4, "softmax", False, None, 3, 2, 1)
+    yield make(make.size(1, 20), 24), 5, "sigmoid", True, bias, 4, 2
+    yield make(make.size(1, 9), 60), 4, "softmax", False, None, 3, 2, 1
     yield make(60), 4
     yield make(0, 60), 4
     if make.long:

@@ -192,12 +192,12 @@ def _samples(make: Maker) -> Iterator[Args]:
         yield make(0, 75), weight, scale, None, None, 8, True
         static = torch.tensor([0.02])  # It clamps the largest values.
         x = clear_of_ties(make(make.size(1, 40), 75), static)
-        yield make.falls_back(x, weight, scale, None, None, 8, True, static)
+        yield x, weight, scale, None, None, 8, True, static
         if make.long:
             yield clear_of_ties(make(300, 75)), weight, scale, None, make(features), 8, True
     yield make(75), weight, scale.to(torch.promote_types(make.dtype, torch.float32))
     yield make(make.size(65, 80), 40), *make_weight(make, 5, 2, 20, packed=True)
-    yield make.falls_back(make(make.size(1, 16), 144), *make_fp8(make, (136, 144), (2, 2)))
+    yield make(make.size(1, 16), 144), *make_fp8(make, (136, 144), (2, 2))
     yield make.falls_back(make(2, 0), *make_weight(make, 3, 1, 0), make(3))
 
 

@@ -10,7 +10,7 @@ import pypto_ops
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import OPS
 from pypto_ops.npu.launch import capture
-from pypto_ops.ops._blocks import make_int4, make_int8, make_plain
+from pypto_ops.ops._blocks import make_fp8, make_int4, make_int8, make_plain
 from pypto_ops.sim._program import program_for
 from pypto_ops.testing.maker import copy_to
 from pypto_ops.testing.values import check_call
@@ -73,6 +73,7 @@ ROUTES = {
     "mlp, fp32 rows that end in half a block": (FP32, mlp, make_plain, 16, 48, 24),
     "mlp, one token, several tiles, int8": (FP32, mlp, biased(make_int8), 1, 1100, 37, True),
     "mlp, ragged blocks, int8": (FP32, mlp, make_int8, 19, 75, 83, True),
+    "mlp, a batch, FP8": (BF16, mlp, make_fp8, 3, 80, 48),
     "delta, one token, a model's heads": (FP32, delta, make_plain, 1, 75, (1, 3), 128),
     "delta, a batch, heads of 64, int4": (FP16, delta, make_int4, 3, 96, (2, 2), 64),
 }

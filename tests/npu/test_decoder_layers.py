@@ -12,7 +12,7 @@ from pypto_ops.core.op import OPS
 from pypto_ops.kernels.decoder_layers import group_sizes
 from pypto_ops.npu.launch import capture
 from pypto_ops.ops import _layer_samples as samples
-from pypto_ops.ops._blocks import make_int4, make_int8, make_plain
+from pypto_ops.ops._blocks import make_fp8, make_int4, make_int8, make_plain
 from pypto_ops.ops._layers import Layer
 from pypto_ops.sim._hollow import hollow
 from pypto_ops.testing.maker import copy_to, reversed_axes
@@ -53,6 +53,21 @@ def padded(make, batch, tokens, keys, sequences=None):
     mask[0, 0, 0] = False  # As for a token that pads a short prompt.
     settings = samples.tables(make, batch, tokens, 16) | {"mask": mask, "quantize_input": True}
     return samples.arguments(make(batch, tokens, 72), [layer], **settings)
+
+
+def static_or_fp8(make, rows, is_static):
+    """Each of its products has an input scale of its own, or else an FP8 weight."""
+    steps = iter(torch.linspace(0.01, 0.04, 7))
+
+    def projection(make, *shape):
+        if is_static:
+            return replace(make_int8(make, *shape), input_scale=next(steps))
+        return make_fp8(make, *shape)
+
+    weights = samples.attention(make, 64, (2, 1), 32, projection=projection)
+    layer = dense(make, weights | samples.mlp(make, 64, 48, projection), (rows, 1, 8, 32), 5)
+    settings = samples.tables(make, 1, 1, 32) | {"quantize_input": is_static}
+    return samples.arguments(make(rows, 1, 64), [layer], **settings)
 
 
 def causal(make, batch, tokens, keys):
@@ -128,6 +143,8 @@ ROUTES = {
     "W8A8, 16 sequences": (FP32, padded, 16, 1, 9),
     "W8A8, 16 tokens": (FP32, padded, 1, 16, 1030),
     "W8A8, one mask for several tokens of several sequences": (FP32, padded, 3, 7, 20, 1),
+    "W8A8 with static scales": (FP32, static_or_fp8, 3, True),
+    "FP8": (BF16, static_or_fp8, 1, False),
     "causal, tokens that are all the keys": (FP16, causal, 2, 5, 5),
     "causal, tokens on both sides of a span's end": (FP16, causal, 2, 4, 1026),
     "paged, 16 sequences": (BF16, paged, [*range(1, 16), 300]),

@@ -122,7 +122,11 @@ def linear(make):
 
 
 def quantised(make):
-    bits, group = make.either(4, 8), make.either(32, 64, 128)
+    if make.either(False, False, True):
+        shape = make.width(2000), make.width(4000)
+        weight = quantized_linear.make_fp8(make, shape, [-(-size // 128) for size in shape])
+        return make(make.width(300), shape[1]), *weight
+    bits, group = make.either(4, 8), make.either(8, 24, 32, 64, 128)
     groups, features = make.width(30), make.width(2000)
     weight = quantized_linear.make_weight(make, features, groups, group, bits, packed=True)
     return make(make.width(60), groups * group), *weight, None, bits
