@@ -12,10 +12,21 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 import pypto_ops
 from benchmarks.cpu.harness import OURS, Case, Run
+from pypto_ops.ops._blocks import Projection
+from pypto_ops.ops._experts import Mixture
 
 HIDDEN, INNER, EXPERTS, TOP_K = 2048, 768, 128, 8
 READ = "reading the chosen weights"
 STOCK = "grouped_mm|eager"
+OUR_BF16 = "our bf16 experts"
+# A weight's dtype and bits, and the rows and columns that share a scale. 0 is a whole row.
+FORMATS = {
+    "bf16": (torch.bfloat16, 16, None),
+    "W8A8": (torch.int8, 8, (1, 0)),
+    "W8A16": (torch.int8, 8, (1, 128)),
+    "W4A16": (torch.int32, 4, (1, 128)),
+    "FP8": (torch.float8_e4m3fn, 8, (128, 128)),
+}
 
 
 def layers() -> dict[str, nn.Module]:
@@ -71,6 +82,32 @@ def train(tokens: int) -> dict[str, Run]:
     return {name: partial(run, layer) for name, layer in layers().items() if name != "eager"}
 
 
+def quantised_stack(name: str, rows: int, columns: int) -> Projection:
+    """Every expert has the same random values, in memory of its own."""
+    dtype, bits, block = FORMATS[name]
+    if dtype.is_floating_point:
+        weight = torch.randn(rows, columns).to(dtype)
+    else:
+        weight = torch.randint(-128, 128, (rows, columns * bits // 8), dtype=torch.int8).view(dtype)
+    stack = weight.repeat(EXPERTS, 1, 1)
+    if block is None:
+        return Projection(stack / columns**0.5)
+    shape = EXPERTS, rows // block[0], columns // (block[1] or columns)
+    return Projection(stack, torch.rand(shape, dtype=torch.bfloat16) / 2**bits)
+
+
+def quantised(name: str, tokens: int) -> dict[str, Run]:
+    x, weights = torch.randn(tokens, HIDDEN).bfloat16(), torch.rand(tokens, TOP_K).bfloat16()
+
+    def runner(form: str) -> Run:
+        stacks = (quantised_stack(form, *shape) for shape in ((2 * INNER, HIDDEN), (HIDDEN, INNER)))
+        mixture = Mixture.of(*stacks, quantize_input=form == "W8A8")
+        choices = itertools.cycle(torch.rand(256, tokens, EXPERTS).topk(TOP_K).indices)
+        return lambda: torch.ops.pypto.moe_experts(x, next(choices), weights, *mixture)
+
+    return {OURS: runner(name), OUR_BF16: runner("bf16")}
+
+
 def route(tokens: int) -> dict[str, Run]:
     logits = torch.randn(tokens, EXPERTS, dtype=torch.bfloat16)
 
@@ -86,6 +123,10 @@ def cases() -> Iterator[Case]:
     yield Case(f"{name}, 1 token", partial(infer, 1), {STOCK: None, READ: 0.8}, 60)
     yield Case(f"{name}, 512 tokens", partial(infer, 512), {STOCK: None}, 3)
     yield Case(f"{name}, training on 256 tokens", partial(train, 256), {"grouped_mm": 1.3}, 5)
+    for form, target in ("W8A8", None), ("W8A16", None), ("W4A16", 2.5), ("FP8", 1.5):
+        title = f"`moe_experts` {form} ({HIDDEN}, {INNER}, top {TOP_K} of {EXPERTS})"
+        yield Case(f"{title}, 1 token", partial(quantised, form, 1), {OUR_BF16: target}, 60)
+        yield Case(f"{title}, 512 tokens", partial(quantised, form, 512), {OUR_BF16: None}, 5)
     for tokens in 1, 512:
         label = f"`moe_route` bf16 [{tokens}, {EXPERTS}], top {TOP_K}"
         yield Case(label, partial(route, tokens), {"eager": None})

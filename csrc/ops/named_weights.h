@@ -44,8 +44,13 @@ class NamedWeights {
   }
 
   Operands operands(std::string_view prefix) {
-    return {tensor(prefix, "weight"), optional(prefix, "scale"), optional(prefix, "zero_point"),
-            optional(prefix, "bias"), optional(prefix, "input_scale")};
+    Operands found{tensor(prefix, "weight"), optional(prefix, "scale"),
+                   optional(prefix, "zero_point"), optional(prefix, "bias"),
+                   optional(prefix, "input_scale")};
+    if (found.scale && found.scale->numel() == 1 && found.weight.dim() == 2) {
+      found.scale = found.scale->as_strided({found.weight.size(0), 1}, {0, 1});
+    }
+    return found;
   }
 
   // The experts have no biases here.

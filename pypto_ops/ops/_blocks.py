@@ -1,7 +1,7 @@
 """What the block ops share: a linear layer, plain or quantised, given as four arguments."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -153,6 +153,12 @@ def make_plain(make: Maker, features: int, depth: int, bias: bool = False) -> Pr
 def make_int8(make: Maker, features: int, depth: int) -> Projection:
     weight, scale, _ = quantized_linear.make_weight(make, features, 1, depth)
     return Projection(weight, scale / depth**0.5)
+
+
+def make_static_int8(make: Maker, features: int, depth: int) -> Projection:
+    """The input scale is a power of two, so that every device divides by it exactly."""
+    step = torch.tensor(2.0 ** -make.size(5, 6))
+    return replace(make_int8(make, features, depth), input_scale=step)
 
 
 def make_int4(make: Maker, features: int, depth: int) -> Projection:

@@ -75,8 +75,11 @@ class Layer(NamedTuple):
         return QKV if "v_weight" in self.weights else ("q_", "k_", "k_")
 
     def projection(self, prefix: str) -> Projection:
-        rest = (self.weights.get(prefix + part) for part in PARTS[1:])
-        return Projection(self.weights[prefix + "weight"], *rest)
+        weight = self.weights[prefix + "weight"]
+        scale, *rest = (self.weights.get(prefix + part) for part in PARTS[1:])
+        if scale is not None and scale.numel() == 1 and weight.dim() == 2:
+            scale = scale.reshape(1, 1).expand(weight.shape[0], 1)
+        return Projection(weight, scale, *rest)
 
     def operands(self, *prefixes: str) -> list[Tensor | None]:
         """Some projections, as the block ops take them."""

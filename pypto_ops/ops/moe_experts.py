@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -137,12 +136,6 @@ def make_gpt_oss(make: Maker, *tokens: int, **sizes: Any) -> Args:
     return x, experts, weights, *(stack.mT.contiguous().mT for stack in rest[:2]), *rest[2:]
 
 
-def _static_int8(make: Maker, features: int, depth: int) -> blocks.Projection:
-    """The input scale is a power of two, so that every device divides by it exactly."""
-    step = torch.tensor(2.0 ** -make.size(5, 6))
-    return replace(blocks.make_int8(make, features, depth), input_scale=step)
-
-
 def _with_int8_inputs(make: Maker, form: Any, tokens: int) -> Args:
     """Only the tokens whose activations get the same levels however they are rounded in fp32."""
     x, experts, weights, *rest = make_mixture(make, form, tokens, quantize_input=True)
@@ -177,7 +170,7 @@ def _samples(make: Maker) -> Iterator[Args]:
     # The rounding is a staircase, whose differences in fp64 are not the straight-through gradient.
     if make.dtype != torch.float64:
         yield make.falls_back(*_with_int8_inputs(make, blocks.make_int8, 40))
-        yield make.falls_back(*_with_int8_inputs(make, _static_int8, 10))
+        yield make.falls_back(*_with_int8_inputs(make, blocks.make_static_int8, 10))
     if make.long:
         x, experts, *rest = make_layer(make, 390)
         yield x, experts.clamp(2, 3).where(experts != 3, 2), *rest

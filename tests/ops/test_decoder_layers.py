@@ -22,12 +22,15 @@ FORMATS = {
     "bias": parts.with_bias,
     "int8": blocks.make_int8,
     "int4": blocks.make_int4,
+    "fp8": blocks.make_fp8,
 }
 SECOND_HALVES = {
     "none": lambda make: {},
     "mlp": lambda make: parts.mlp(make, HIDDEN, 96),
     "experts": lambda make: parts.experts(make, HIDDEN, 32, 4),
     "shared expert": lambda make: parts.experts(make, HIDDEN, 32, 4, 48),
+    "int4 experts": lambda make: parts.experts(make, HIDDEN, 32, 4, projection=blocks.make_int4),
+    "fp8 experts": lambda make: parts.experts(make, HIDDEN, 32, 4, projection=blocks.make_fp8),
 }
 ROWS = [(1, 1), (16, 1), (1, 16), (3, 5)]
 
@@ -102,6 +105,34 @@ def test_a_layer_has_the_bits_of_its_blocks(quantize_input, dtype):
     x = ops.output_block(mixed, x, *layer.projection("out_"), **int8)
     x = ops.mlp_block(x, layer.weights["mlp_norm_weight"], *layer.operands(*MLP), **int8)
     same(ours, (x, *layer.caches))
+
+
+def test_each_product_rounds_its_input_by_its_own_static_scale():
+    """In fp64 only the rounding itself is in fp32, so that both sides find the same levels."""
+    make, static = Maker(torch.float64), blocks.make_static_int8
+    x = make(3, 2, HIDDEN)
+    experts = parts.experts(make, HIDDEN, 32, 4, projection=static)
+    layers = [
+        joined(attention(make, x, projection=static), parts.mlp(make, HIDDEN, 96, static)),
+        joined(parts.delta(make, x, (1, 2), (16, 16), static), experts),
+    ]
+    args = arguments(make, x, layers, top_k=2, quantize_input=True)
+    expected = effects(OP, OP.reference, copy_to(args, "cpu"))
+    # int8 sums are scaled in fp32.
+    torch.testing.assert_close(run(args), expected, rtol=1.3e-6, atol=1e-5)
+
+
+@pytest.mark.parametrize("projection", [blocks.make_int8, blocks.make_fp8])
+def test_one_scale_stands_for_a_whole_weight(projection):
+    make = Maker(torch.float32)
+    x, scale = make(2, 1, HIDDEN), make() / 100
+    layer, tables = attention(make, x, projection=projection), parts.tables(make, 2, 1, SIZE)
+    short, full = (
+        parts.arguments(x, [joined(layer, {"out_scale": each})], **tables)
+        for each in (scale, scale.repeat(HIDDEN, 1))
+    )
+    same(run(short), run(full))
+    check_call(OP, short, "cpu")
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -211,7 +242,7 @@ def gemma(make, x, projection=blocks.make_plain, leave_out=()):
 def test_gemmas_parts(activation, dtype):
     make = Maker(dtype)
     lacking = (), ("v_", "sinks"), ("layer_input", "input_"), ("post_", "layer_scalar")
-    for index, (rows, projection) in enumerate(zip(ROWS, FORMATS.values(), strict=True)):
+    for index, (rows, projection) in enumerate(zip(itertools.cycle(ROWS), FORMATS.values())):
         x = make(*rows, HIDDEN)
         layer = gemma(make, x, projection, lacking[index])
         settings = {"windows": [3 * index], "softcap": 1.5, "value_norm": index % 2 == 1}

@@ -55,7 +55,7 @@ def assert_int8_exact(rows, size, features, dtype, device="cpu"):
 @pytest.mark.parametrize("has_zero_point", [False, True])
 @pytest.mark.parametrize(("bits", "packed"), FORMATS)
 def test_weights_as_their_library_packs_them(isa, bits, packed, has_zero_point, dtype):
-    for rows in 1, 3, 70:
+    for rows in 1, 3, 11, 26, 70:
         for shape in (1, 1, 8), (13, 3, 24), (67, 9, 64), (35, 2, 128), (9, 1, 1000):
             assert_exact(rows, shape, bits, packed, has_zero_point, dtype)
 

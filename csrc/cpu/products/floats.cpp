@@ -1,6 +1,7 @@
 // Products in fp32 and fp64, which need no extension.
 #include "cpu/products/few_rows_fp8.h"
 #include "cpu/products/few_rows_grouped.h"
+#include "cpu/products/few_rows_transposed.h"
 #include "cpu/products/fixed_point.h"
 #include "cpu/products/floating.h"
 
@@ -8,6 +9,7 @@ namespace pypto_ops::cpu {
 
 template <>
 void product_of_floats<kIsa>(const Product& product, Range rows, Range features) {
+  if (suits_few_rows_transposed(product)) return few_rows_transposed(product, rows, features);
   if (suits_few_rows_fp8(product)) return few_rows_fp8(product, rows, features);
   if (!suits_few_rows_grouped(product)) return floating_product<float>(product, rows, features);
   if (product.weight.format == Format::packed4) {
