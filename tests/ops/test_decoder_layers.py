@@ -244,7 +244,7 @@ def test_gemmas_parts(activation, dtype):
     lacking = (), ("v_", "sinks"), ("layer_input", "input_"), ("post_", "layer_scalar")
     for index, (rows, projection) in enumerate(zip(itertools.cycle(ROWS), FORMATS.values())):
         x = make(*rows, HIDDEN)
-        layer = gemma(make, x, projection, lacking[index])
+        layer = gemma(make, x, projection, lacking[index % len(lacking)])
         settings = {"windows": [3 * index], "softcap": 1.5, "value_norm": index % 2 == 1}
         for each in layer, parts.borrowing(layer):
             check_call(OP, arguments(make, x, [each], activation=activation, **settings), "cpu")
