@@ -103,7 +103,7 @@ class MhcPost(Rule):
 
 
 class SwiGlu(Rule):
-    op, alternatives = "swiglu", ("geglu",)
+    op, alternatives = "swiglu", ("geglu", "moe_experts")
 
     def concerns(self, module: nn.Module) -> bool:
         return is_named(module, "MLP|Experts") and _has(module, "gate|^w3$")

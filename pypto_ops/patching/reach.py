@@ -9,6 +9,11 @@ from typing import Any
 from pypto_ops.patching.reader import source
 
 
+def is_dispatcher(thing: Any) -> bool:
+    """Tell whether this is transformers' object that brings tokens to a rank's experts."""
+    return "experts_forward" in getattr(thing, "__dict__", ())
+
+
 def _held(thing: Any, module: Any) -> Iterator[Any]:
     if isinstance(thing, MethodType):
         yield thing.__func__
@@ -27,18 +32,23 @@ def _held(thing: Any, module: Any) -> Iterator[Any]:
         yield from (inspect.getattr_static(type(module), name, None) for name in methods)
         if "super" in names and module is not None:
             yield from (getattr(base, thing.__name__, None) for base in type(module).__mro__[1:])
+    elif is_dispatcher(thing):
+        yield from vars(thing).values()
     elif not hasattr(thing, "_modules"):
         yield from (getattr(thing, name, None) for name in ("__wrapped__", "model_forward"))
 
 
-def reaches(start: Any, is_wanted: Callable[[Any], bool], module: Any = None) -> bool:
-    """Tell whether `start` is or holds a wanted function. It may be a method of `module`."""
+def reached(start: Any, module: Any = None) -> Iterator[Any]:
+    """Yield `start` and each callable that it holds. It may be a method of `module`."""
     waiting, seen = [start], set()
     while waiting:
         if id(thing := waiting.pop()) in seen or not callable(thing) or isinstance(thing, type):
             continue
         seen.add(id(thing))
-        if isinstance(thing, FunctionType) and is_wanted(thing):
-            return True
+        yield thing
         waiting += _held(thing, module)
-    return False
+
+
+def reaches(start: Any, is_wanted: Callable[[Any], bool], module: Any = None) -> bool:
+    """Tell whether `start` is or holds a wanted function."""
+    return any(isinstance(x, FunctionType) and is_wanted(x) for x in reached(start, module))

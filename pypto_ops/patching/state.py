@@ -12,7 +12,7 @@ from torch import nn
 from pypto_ops.patching import classes, leaves, rules
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.plan import Plan, method_for, plan_for
-from pypto_ops.patching.reach import reaches
+from pypto_ops.patching.reach import is_dispatcher, reached
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.rule import PLAN, Options
 
@@ -22,7 +22,8 @@ Held = Plan | tuple[tuple[str, ...], bool]
 
 def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
     """A wrapper on the instance keeps the method that it wraps, in an attribute as accelerate's
-    hooks do, or in its closure as TRL's does. That method changes with the class."""
+    hooks do, in its closure as TRL's does, or in an object as expert parallelism does. That method
+    changes with the class."""
     module.__class__ = classes.with_base(type(module), base)
     methods = {getattr(plan.stock, name): getattr(base, name) for name in plan.methods}
 
@@ -35,16 +36,20 @@ def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
             return MethodType(new, module) if is_bound else new
         return held
 
-    def rebind_closure(function: FunctionType) -> bool:
-        if not (function in of_classes or function in source.STANDS_FOR):
-            for cell in source.cells(function).values():
-                cell.cell_contents = rebound(cell.cell_contents)
-            vars(function).update({key: rebound(held) for key, held in vars(function).items()})
-        return False
+    def rebind_attributes(holder: Any) -> None:
+        vars(holder).update({key: rebound(held) for key, held in vars(holder).items()})
 
-    vars(module).update({key: rebound(held) for key, held in vars(module).items()})
+    rebind_attributes(module)
     for name in plan.methods.keys() & vars(module).keys():
-        reaches(vars(module)[name], rebind_closure, module)
+        for each in reached(vars(module)[name], module):
+            if is_dispatcher(each):
+                rebind_attributes(each)
+            elif type(each) is FunctionType and not (
+                each in of_classes or each in source.STANDS_FOR
+            ):
+                for cell in source.cells(each).values():
+                    cell.cell_contents = rebound(cell.cell_contents)
+                rebind_attributes(each)
 
 
 def _inherited_reduce(cls: type) -> Any:

@@ -1,5 +1,6 @@
 """A patched model on two ranks has the results and gradients of a stock one in one process."""
 
+import contextlib
 import functools
 import re
 import runpy
@@ -152,18 +153,49 @@ def assert_generates_alike(model, stock):
     assert torch.equal(model.generate(TOKENS, **options), stock.generate(TOKENS, **options))
 
 
-def test_tensor_parallel_by_transformers(mesh):
+def loaded(stock, **distribution):
     from transformers import AutoModelForCausalLM
     from transformers.distributed import DistributedConfig
 
-    stock, folder = tiny(), [None]
+    folder = [None]
     with tempfile.TemporaryDirectory() as folder[0]:
         torch.distributed.broadcast_object_list(folder)  # Only rank 0 saves.
         stock.save_pretrained(folder[0])
         torch.distributed.barrier()
-        config = DistributedConfig(tp_size=2)
+        config = DistributedConfig(**distribution)
         model = AutoModelForCausalLM.from_pretrained(folder[0], distributed_config=config)
         torch.distributed.barrier()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "how", "on_load"),
+    [("qwen3_moe", "auto", False), ("gpt_oss", "all_reduce", False), ("gpt_oss", "auto", True)],
+)
+def test_expert_parallel_by_transformers(mesh, family, how, on_load):
+    """`auto` has every rank see all tokens in inference, and sends them out in training."""
+    stock = tiny(family, num_hidden_layers=2, num_local_experts=4)
+    for name, bias in stock.state_dict().items():
+        if name.endswith("_bias"):
+            bias.normal_(0, 0.3)
+    with pypto_ops.patch_on_load() if on_load else contextlib.nullcontext():
+        model = loaded(stock, tp_size=2, ep_size=2, tp_plan={}, ep_implementation=how)
+    report = pypto_ops.report(model) if on_load else pypto_ops.patch(model)
+    assert "moe_experts" in {entry.op for entry in report.patched}
+    assert len(model.model.layers[1].mlp.experts.down_proj.to_local()) == 2
+    with shared()["Calls"]() as calls, torch.no_grad():
+        model(TOKENS)
+    assert calls.counts["moe_experts"] == calls.counts["moe_route"] > 0
+    assert_generates_alike(model, stock)
+    assert_trains_alike(model.train(), stock, TOKENS, {"moe_experts", "moe_route"})
+    pypto_ops.unpatch(model)
+    with shared()["Calls"]() as calls:
+        assert_generates_alike(model, stock)
+    assert not calls.counts
+
+
+def test_tensor_parallel_by_transformers(mesh):
+    model = loaded(stock := tiny(), tp_size=2)
     skipped = pypto_ops.patch(model, fused_loss=True).skipped
     assert "linear_cross_entropy" in {entry.op for entry in skipped}
     assert model.model.layers[0].mlp.up_proj.weight.placements == (Shard(0),)

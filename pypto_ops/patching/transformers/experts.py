@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from pypto_ops import policy
 from pypto_ops.formulas.operands import PLAIN_TENSORS, is_size, takes
 from pypto_ops.npu.call import MAX_ELEMENTS
-from pypto_ops.ops.moe_experts import LARGEST_NPU_INNER, gated
+from pypto_ops.ops._experts import ALPHA, gated
+from pypto_ops.ops.moe_experts import LARGEST_NPU_INNER
 from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Check, Fact
-from pypto_ops.patching.quantized.stacks import stacks
+from pypto_ops.patching.quantized.stacks import Stacks, stacks
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.reader.graph import patched
@@ -28,22 +29,23 @@ from pypto_ops.patching.rule import Options, Replacement, Rule
 _STOCK_FORMS = (None, "auto", "eager", "batched_mm", "grouped_mm")
 _OTHER_MATHS = {
     ("has_gate", False): "its experts have no gate",
-    ("has_bias", True): "its experts have biases",
-    ("is_concatenated", False): "its gate and up rows are interleaved",
     ("has_post_expert_norm", True): "it has a norm after each expert",
-    ("_is_expert_parallel", True): "its experts are spread over ranks",
 }
 
 
-# The names that models have for each setting of a gate, and the value that it gets in the trial.
-_LIMITS = ("limit", "swiglu_limit"), 2.5
+# The names that models have for a gate's settings, and their values in the trial. Layers share what
+# that finds, so it must not rest on one layer's own values.
+_LIMITS = {"limit": 2.5, "swiglu_limit": 3.5}
+_ALPHAS = {"alpha": 1.25, "swiglu_alpha": 1.5}
 
 
 class Gate(NamedTuple):
-    """What a module's `_apply_gate` computes. `limit` names the attribute that has the value."""
+    """What a module's `_apply_gate` computes. `limit` and `alpha` name attributes of the module."""
 
     activation: str = "silu"
     limit: str = ""
+    alpha: str = ""
+    interleaved: bool = False
 
 
 def _likeness(module: Any) -> Any:
@@ -56,26 +58,29 @@ def _likeness(module: Any) -> Any:
     return likeness
 
 
-def _set_for_trial(likeness: Any, names: tuple[str, ...], value: float) -> str:
-    """Layers share what the trial finds, so it must not rest on one layer's own value."""
-    name = next((name for name in names if is_size(vars(likeness).get(name))), "")
-    if name:
-        vars(likeness)[name] = value
-    return name
+def _set_for_trial(likeness: Any, values: dict[str, float]) -> list[str]:
+    """Return the names of the settings that the module has."""
+    names = [name for name in values if is_size(vars(likeness).get(name))]
+    vars(likeness).update({name: values[name] for name in names})
+    return names
 
 
 def _try_gate(module: Any) -> Gate:
     """Return the gate that agrees with `_apply_gate` at any scale."""
     scales = torch.logspace(-2, 4, 25, dtype=torch.float32, device="cpu")
     pairs = torch.cartesian_prod(*[torch.cat([scales, -scales])] * 2)
-    likeness = _likeness(module)
-    limit = _set_for_trial(likeness, *_LIMITS)
-    theirs, (gate, up) = likeness._apply_gate(pairs.clone()), pairs.chunk(2, -1)
-    for form in Gate(), Gate("gelu_tanh"), Gate("silu", limit):
-        ours = gated(gate, up, vars(likeness).get(form.limit), form.activation)
-        # Either formula may lose a few ulps of the product before its activation.
-        if ((ours - theirs).abs() <= 8 * 2**-23 * (gate * up).abs()).all():
-            return form
+    likeness, (gate, up) = _likeness(module), pairs.view(-1, 2, 2).unbind(2)
+    limits, alphas = (_set_for_trial(likeness, each) for each in (_LIMITS, _ALPHAS))
+    forms = [Gate(), Gate("gelu_tanh"), *(Gate("silu", limit) for limit in limits)]
+    forms += (Gate("swiglu_oai", limit, alpha) for limit in limits for alpha in alphas)
+    for interleaved in False, True:
+        theirs = likeness._apply_gate(torch.stack((gate, up), 1 + interleaved).flatten(1))
+        for form in forms:
+            settings = _LIMITS.get(form.limit), form.activation, _ALPHAS.get(form.alpha, ALPHA)
+            # Either formula may lose a few ulps of the product before its activation.
+            bound = 8 * 2**-23 * gate.abs() * (up.abs() + bool(form.alpha))
+            if ((gated(gate, up, *settings) - theirs).abs() <= bound).all():
+                return form._replace(interleaved=interleaved)
     raise Unreadable("its activation is not one that moe_experts computes")
 
 
@@ -92,8 +97,9 @@ def _why_not_form(module: Any, forms: dict[str | None, Check]) -> str | None:
     return forms[form].why(None)
 
 
-def _why_not_size(module: Any, name: str) -> str | None:
-    return None if is_size(module.__dict__.get(name)) else f"its {name} is not a size"
+def _why_not_positive(module: Any, name: str) -> str | None:
+    value = module.__dict__.get(name)
+    return None if is_size(value) and value > 0 else f"its {name} is not a positive number"
 
 
 def suits_npu(module: Any, gate_up: Tensor) -> bool:
@@ -131,8 +137,17 @@ def proof(module: nn.Module) -> tuple[Check, Gate]:
     facts += [*gate.needs, *followed(gate.value)]
     form = _try_gate(module)
     facts += [guards.asks(_why_other_maths), guards.asks(_why_not_form, forms)]
-    facts += (guards.asks(_why_not_size, name) for name in (form.limit,) if name)
+    facts += (guards.asks(_why_not_positive, name) for name in (form.limit, form.alpha) if name)
     return Check(facts), form
+
+
+def _takes(found: Stacks, x: Tensor) -> bool:
+    """Tell whether the op takes these plain matrices and their biases beside `x`."""
+    given = found.gate_up.weight, found.down.weight, found.gate_up.bias, found.down.bias
+    tensors, dtype = [each for each in given if each is not None], found.down.weight.dtype
+    # Our DTensor rule would gather sharded matrices.
+    is_whole = all([type(each) in PLAIN_TENSORS and each.dtype == dtype for each in tensors])
+    return is_whole and takes(x, *tensors)
 
 
 def run(
@@ -141,16 +156,19 @@ def run(
     """Return the module's result, or NotImplemented if the op declines this call."""
     if isinstance(found := stacks(module), str):
         return NotImplemented
-    gate_up, down = found.gate_up.weight, found.down.weight
-    # Our DTensor rule would gather sharded matrices.
-    if not (takes(x, weights, gate_up, down) and type(down) in PLAIN_TENSORS):
-        return NotImplemented
-    if not (x.is_cpu or suits_npu(module, gate_up)):
+    gate_up, down, own = found.gate_up.weight, found.down.weight, module.__dict__
+    if not (takes(x, weights) and _takes(found, x) and (x.is_cpu or suits_npu(module, gate_up))):
         return NotImplemented
     products = experts.numel() * down.shape[1] * down.shape[2]
     if not policy.uses(Experts.op, x, is_named, products):
         return NotImplemented
-    rest = experts.long(), weights, gate_up, down, module.__dict__.get(gate.limit), gate.activation
+    # Releases without this flag always skip the index that stands for another rank's expert.
+    is_spread = own.get("_is_expert_parallel", True)
+    rest = (
+        experts.long(), weights, gate_up, down, own.get(gate.limit), gate.activation,
+        *found.gate_up[1:], *found.down[1:], found.quantize_input,
+        gate.interleaved, own.get(gate.alpha, ALPHA), is_spread,
+    )  # fmt: skip
     if x.dtype == down.dtype and not torch._C._is_any_autocast_enabled():
         return torch.ops.pypto.moe_experts(x, *rest)
     # Like transformers' default form, it keeps the matrices' dtype: autocast would cast them all.

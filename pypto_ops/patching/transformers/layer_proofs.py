@@ -295,6 +295,7 @@ def _mixture(layer: Term, form: joints.LayerForm) -> Half:
     half.facts += _own(router, "weight", "top_k", "norm_topk_prob")
     half.facts += _own(matrices, "gate_up_proj", "down_proj", "is_transposed")
     half.facts += [Fact(f"{{0}}({matrices.path})", (check.fails,), "its experts have changed")]
+    half.facts += [Fact(f"{matrices.path}.has_bias", (), "its experts have biases")]
     half.facts += [guards.asks(_why_jittered), guards.asks(why_captured, _OF_LAYERS)]
     if half.products:
         shared = _add_part(half, mlp, "shared_expert")

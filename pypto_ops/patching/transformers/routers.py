@@ -4,7 +4,7 @@ They branch, and renormalise in place, so each is known by the digest of its for
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from pypto_ops.patching.rule import Options, Replacement, Rule
 from pypto_ops.patching.transformers import upstream
 
 ops = torch.ops.pypto
-_Product = Callable[[Tensor, Tensor], Tensor]
+_Product = Callable[..., Tensor]
 
 
 def _qwen3_5(self: Any, x: Tensor, product: _Product, renormalize: bool = True) -> Any:
@@ -37,27 +37,96 @@ def _mixtral(self: Any, x: Tensor, product: _Product) -> Any:
     return logits, *ops.moe_route(logits.float(), self.top_k)
 
 
+def _gpt_oss(self: Any, x: Tensor, product: _Product) -> Any:
+    """A softmax over the chosen logits is the renormalised softmax over all."""
+    logits = product(x, self.weight, self.bias)
+    return logits, *ops.moe_route(logits, self.top_k)
+
+
+def _privacy_filter(self: Any, x: Tensor, product: _Product) -> Any:
+    logits = product(x.float(), self.weight.float(), self.bias.float())
+    weights, experts = ops.moe_route(logits, self.top_k)
+    return logits, weights / self.top_k, experts
+
+
+def _groups(self: Any, group_top: int = 2) -> tuple[int, ...]:
+    """Return the op's arguments for groups. GLM-4.5 and Kimi K2 allow all, and so need none."""
+    is_free = self.num_group == self.topk_group or (group_top == 1 and self.topk_method == "greedy")
+    return () if is_free else (self.num_group, self.topk_group, group_top)
+
+
+def _why_not_groups(self: Any, group_top: int) -> str | None:
+    if group_top == 1 and self.topk_method not in ("greedy", "group_limited_greedy"):
+        return "its topk_method is unknown"
+    if not _groups(self, group_top):
+        return None
+    groups, chosen, count = self.num_group, self.topk_group, self.weight.shape[0]
+    if not (type(groups) is type(chosen) is int and 0 < chosen < groups and count % groups == 0):
+        return "its groups do not divide its experts"
+    fits = count // groups >= group_top and self.top_k <= chosen * count // groups
+    return None if fits else "its chosen groups have too few experts"
+
+
+def _scaled(self: Any, logits: Tensor, *options: Any) -> Any:
+    weights, experts = ops.moe_route(logits, self.top_k, *options)
+    return weights * self.routed_scaling_factor, experts
+
+
 def _deepseek_v3(self: Any, x: Tensor, product: _Product) -> Any:
     logits = product(x.float(), self.weight.float())
     options = "sigmoid", bool(self.norm_topk_prob), self.e_score_correction_bias
-    weights, experts = ops.moe_route(logits, self.top_k, *options)
-    return logits, weights * self.routed_scaling_factor, experts
+    return logits, *_scaled(self, logits, *options, *_groups(self))
 
 
-# Each takes the module, its input's rows and a product. It returns logits, weights and experts.
-_ROUTERS: dict[str, Callable[[Any, Tensor, _Product], Any]] = {
-    "Qwen3MoeTopKRouter.forward": _qwen3,
-    "Qwen3_5MoeTopKRouter.forward": _qwen3_5,
-    "MixtralTopKRouter.forward": _mixtral,
-    "DeepseekV3TopkRouter.forward": _deepseek_v3,
+def _minicpm5(self: Any, x: Tensor, product: _Product) -> Any:
+    with torch.autocast(x.device.type, enabled=False):
+        return _deepseek_v3(self, x, product)
+
+
+def _beam(self: Any, x: Tensor, product: _Product) -> Any:
+    logits = product(x.float(), self.weight.float())
+    options = "sigmoid", bool(self.norm_topk_prob), self.e_score_correction_bias
+    return logits, *ops.moe_route(logits, self.top_k, *options, *_groups(self))
+
+
+def _deepseek_v2(self: Any, x: Tensor, product: _Product) -> Any:
+    logits = product(x.float(), self.weight.float())
+    return logits, *_scaled(self, logits.float(), "softmax", False, None, *_groups(self, 1))
+
+
+def _mistral4(self: Any, x: Tensor, product: _Product) -> Any:
+    logits = product(x, self.weight)
+    options = "softmax", bool(self.norm_topk_prob), None
+    return logits, *_scaled(self, logits, *options, *_groups(self))
+
+
+def _mistral_large4(self: Any, x: Tensor, product: _Product) -> Any:
+    logits = product(x.float(), self.weight.float())
+    return logits, *_scaled(self, logits, "softmax", True, None, *_groups(self))
+
+
+class _Router(NamedTuple):
+    # Takes the module, its input's rows and a product. It returns logits, weights and experts.
+    route: Callable[[Any, Tensor, _Product], Any]
+    # How many of a group's best experts make its score, if it chooses groups.
+    group_top: int = 0
+    # Whether its code flattens an input with other axes than tokens and features.
+    flattens: bool = True
+
+
+_ROUTERS = {
+    "Qwen3MoeTopKRouter.forward": _Router(_qwen3),
+    "Qwen3_5MoeTopKRouter.forward": _Router(_qwen3_5),
+    "MixtralTopKRouter.forward": _Router(_mixtral),
+    "GptOssTopKRouter.forward": _Router(_gpt_oss, flattens=False),
+    "OpenAIPrivacyFilterTopKRouter.forward": _Router(_privacy_filter, flattens=False),
+    "DeepseekV3TopkRouter.forward": _Router(_deepseek_v3, 2),
+    "MiniCPM5MoeTopkRouter.forward": _Router(_minicpm5, 2),
+    "BeamTopKRouter.forward": _Router(_beam, 2),
+    "DeepseekV2TopkRouter.forward": _Router(_deepseek_v2, 1),
+    "Mistral4TopkRouter.forward": _Router(_mistral4, 2),
+    "MistralLarge4TextTopkRouter.forward": _Router(_mistral_large4, 2),
 }
-
-
-def _why_not_now(module: Any) -> str | None:
-    """With every group allowed, as in GLM-4.5 and Kimi K2, DeepSeek-V3's router chooses none."""
-    if module.__dict__.get("topk_group") != module.__dict__.get("num_group"):
-        return "it chooses groups of experts"
-    return None
 
 
 def code_name(module: nn.Module) -> str | None:
@@ -76,8 +145,7 @@ class Routers(Rule):
     op = "moe_route"
 
     def concerns(self, module: nn.Module) -> bool:
-        is_router = {"top_k", "hidden_dim"} <= vars(module).keys() and not _why_not_now(module)
-        return is_router and code_name(module) is not None
+        return {"top_k", "hidden_dim"} <= vars(module).keys() and code_name(module) is not None
 
     def obstacle(self, module: Any) -> str | None:
         return why_not_for(module.weight)
@@ -85,19 +153,20 @@ class Routers(Rule):
     def replace(self, module: nn.Module, options: Options) -> Replacement:
         name = str(code_name(module))
         facts = upstream.relied_on(name, declared_class(type(module)).forward)
-        check, router = Check([*facts, guards.asks(_why_not_now)]), _ROUTERS[name]
+        route, group_top, flattens = _ROUTERS[name]
+        check = Check([*facts, guards.asks(_why_not_groups, group_top)] if group_top else facts)
 
-        def product(x: Tensor, weight: Tensor) -> Tensor:
+        def product(x: Tensor, *operands: Tensor) -> Tensor:
             if "linear" in options.ops and policy.uses("linear", x, options.any_device):
-                return ops.linear(x, weight)
-            return nn.functional.linear(x, weight)
+                return ops.linear(x, *operands)
+            return nn.functional.linear(x, *operands)
 
         def forward(self: Any, hidden_states: Any = None, **named: Any) -> Any:
             if named or not takes(hidden_states, self.weight) or check.fails(self):
                 return NotImplemented
-            x = hidden_states.reshape(-1, self.hidden_dim)
-            if not policy.uses(Routers.op, x, options.any_device, x.shape[0]):
+            x = hidden_states.reshape(-1, self.hidden_dim) if flattens else hidden_states
+            if x.dim() != 2 or not policy.uses(Routers.op, x, options.any_device, x.shape[0]):
                 return NotImplemented
-            return router(self, x, product)
+            return route(self, x, product)
 
         return Replacement(forward, check)

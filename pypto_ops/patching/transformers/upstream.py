@@ -120,6 +120,17 @@ KNOWN = {
     "Qwen3_5MoeTopKRouter.forward": Known(_model("qwen3_5_moe"), {"e7e6ab30613e4e9d": "5.6"}),
     "MixtralTopKRouter.forward": Known(_model("mixtral"), {"7a04ebe00575119d": "5.6"}),
     "DeepseekV3TopkRouter.forward": Known(_model("deepseek_v3"), {"2db8c91d002dc0b6": "5.13"}),
+    "GptOssTopKRouter.forward": Known(_model("gpt_oss"), {"bb68770f9b622037": "5.27"}),
+    "OpenAIPrivacyFilterTopKRouter.forward": Known(
+        _model("openai_privacy_filter"), {"e9d8e84f4b5fd33d": "5.27"}
+    ),
+    "MiniCPM5MoeTopkRouter.forward": Known(_model("minicpm5_moe"), {"215a42d04a2a087a": "5.27"}),
+    "BeamTopKRouter.forward": Known(_model("beam"), {"a7c95a74825fac60": "5.27"}),
+    "DeepseekV2TopkRouter.forward": Known(_model("deepseek_v2"), {"cbbf2e16110741cb": "5.27"}),
+    "Mistral4TopkRouter.forward": Known(_model("mistral4"), {"3d7bc1bfe49ed7f3": "5.27"}),
+    "MistralLarge4TextTopkRouter.forward": Known(
+        _model("mistral_large4"), {"60bb8437804dc74f": "5.27"}
+    ),
     # latent.py: this writes in place.
     "DeepseekV3Attention.expand_kv": Known(_model("deepseek_v3"), {"ac7981afc8bc0ab9": "5.15"}),
     # sparse.py attends to the keys that these put into a mask.
