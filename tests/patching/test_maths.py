@@ -211,8 +211,7 @@ PROMISED = {
     **dict.fromkeys(("deepseek_v3", "phi3"), USUAL),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), FUSED),
     "gemma3_text": FUSED - {"swiglu"} | {"geglu"},
-    # Its attention has sinks, and its gate is not SiLU.
-    "gpt_oss": USUAL - {"attention", "swiglu"},
+    "gpt_oss": USUAL | {"moe_experts", "moe_route"},
 }
 
 
