@@ -64,7 +64,8 @@ class WithImages(Causal):
         sinks: Tensor | None = None, softcap: float | None = None,
     ) -> Tensor:  # fmt: skip
         """Each span is a call of its own. Bool masks are SDPA's, which has no sinks or cap."""
-        rows, past = [], int(self.past)
+        rows: list[Tensor] = []
+        past = self.past
         by_row = zip(*(x.split(1) for x in (query, key, value)), strict=True)
         for row, (queries, key, value) in enumerate(by_row):
             kept = None if self.kept is None else self.kept[row : row + 1]

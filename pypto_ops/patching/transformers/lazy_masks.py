@@ -140,7 +140,7 @@ class Maker(NamedTuple):
 
     def with_images(self, model: Any, named: dict[str, Any]) -> Any:
         """Return Gemma's mask for a prompt with images, or else NotImplemented."""
-        like, images = named["inputs_embeds"], named.get(_BLOCKS)
+        like, images = named["inputs_embeds"], named[_BLOCKS]
         if torch.compiler.is_compiling() or not documents.is_real(images):
             return NotImplemented
         has_past = any(named[x].get_seq_length() for x in CACHES if named.get(x) is not None)
@@ -321,7 +321,7 @@ def _preparing(functions: list[Any], route: Callable[..., Any]) -> Any:
     """Return a copy of the first of these methods, each of which inherits the next, that asks
     `route` for the maker of its masks."""
     stock, *inherited = functions
-    base = _preparing(inherited, route) if inherited else None
+    base: Any = _preparing(inherited, route) if inherited else None
 
     def of_base(model: Any, method: Any) -> Any:
         is_known = inherited and getattr(method, "__func__", None) is inherited[0]

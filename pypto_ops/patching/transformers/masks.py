@@ -158,9 +158,9 @@ class Causal(Recipe):
     ) -> Tensor:  # fmt: skip
         rest = self.kept, self.window, scale, sinks, softcap
         if isinstance(self.past, Tensor):
-            heads = query, key, value
+            heads = [query, key, value]
             if torch.is_autocast_enabled(device := query.device.type) and query.itemsize < 8:
-                heads = tuple(x.to(torch.get_autocast_dtype(device)) for x in heads)
+                heads = [x.to(torch.get_autocast_dtype(device)) for x in heads]
             out = _attend_after_count(self.past, *heads, *rest)
         else:
             offsets = None if self.documents is None else self.documents.offsets
