@@ -65,7 +65,7 @@ class WithImages(Causal):
     ) -> Tensor:  # fmt: skip
         """Each span is a call of its own. Bool masks are SDPA's, which has no sinks or cap."""
         rows: list[Tensor] = []
-        past = self.past
+        past = int(self.past)
         by_row = zip(*(x.split(1) for x in (query, key, value)), strict=True)
         for row, (queries, key, value) in enumerate(by_row):
             kept = None if self.kept is None else self.kept[row : row + 1]
