@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.modelled.harness import Case, Copy, OpByOp, Published, Sweep, tensor
 from pypto_ops.kernels import _experts, moe_experts, moe_experts_backward, moe_route
-from pypto_ops.ops.moe_route import backward_reference
+from pypto_ops.ops.moe_route import backward_reference, reference
 
 BF16 = torch.bfloat16
 # `select_experts_kernel` of PyPTO 0.2.0, with one group of experts, by the number of tokens.
@@ -20,6 +20,16 @@ def route(tokens: int) -> Case:
         lambda: (tensor(tokens, 160), 8, "sigmoid", True, tensor(160, dtype=BF16)),
         against=[Published("the vendor's sample", VENDOR[tokens], at_most=1)],
         tested=tokens == 32,
+    )
+
+
+def route_by_groups(tokens: int) -> Case:
+    """As DeepSeek-V3 does."""
+    return Case(
+        f"moe_route fp32 [{tokens}, 256], top 8 in 4 of 8 groups",
+        moe_route.moe_route,
+        lambda: (tensor(tokens, 256), 8, "sigmoid", True, tensor(256), 8, 4, 2),
+        against=[OpByOp(reference)],
     )
 
 
@@ -63,6 +73,7 @@ BACKWARD = Case(
 EXPERTS = [forward(1, 8, 2048, 768), forward(128, 8, 2048, 768)]
 CASES = [
     *map(route, VENDOR),
+    *map(route_by_groups, (1, 1024)),
     route_backward(1024),
     forward(1, 2, 256, 128, tested=True),
     *EXPERTS,

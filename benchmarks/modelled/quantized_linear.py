@@ -1,4 +1,4 @@
-"""The quantised linear. PyPTO's cost model lacks the instructions that unpack a packed weight."""
+"""The quantised linear. PyPTO's cost model lacks the instructions for packed and FP8 weights."""
 
 import torch
 
@@ -42,10 +42,21 @@ def case(rows: int, size: int, features: int, *, int8_input: bool, tested: bool 
 CASES = [
     *(case(*shape, int8_input=True, tested=shape == (1, 192, 5120)) for shape in VENDOR),
     *(case(rows, 1024, 3072, int8_input=int8) for int8 in (True, False) for rows in (1, 16)),
+    case(512, 1024, 3072, int8_input=False),
     Case(
-        "quantized_linear backward, expanding int8 [3072, 1024]",
+        "quantized_linear W8A8 bf16 [16, 1024] to 3072, static input scale",
+        quantized_linear.quantized_linear,
+        lambda: (
+            tensor(16, 1024, dtype=torch.bfloat16),
+            *_weight(1024, 3072, 1),
+            *(None, 8, True, tensor(1)),
+        ),
+        against=[Copy()],
+    ),
+    Case(
+        "quantized_linear backward, int8, bf16 [512, 3072] to 1024",
         quantized_linear.quantized_linear_backward,
-        lambda: (tensor(1, 3072, dtype=torch.bfloat16), *_weight(1024, 3072, 8), 8),
+        lambda: (tensor(512, 3072, dtype=torch.bfloat16), *_weight(1024, 3072, 8), 8),
         against=[Copy()],
     ),
 ]

@@ -1,4 +1,4 @@
-"""On the CPU: quantised experts, gpt-oss's, those of several ranks, and routing by groups."""
+"""Quantised experts, gpt-oss's, those of several ranks, and routing by groups."""
 
 import math
 
@@ -132,10 +132,10 @@ def test_routing_by_groups_is_deepseeks(isa, version):
     )
 
 
-def test_groups_tie_to_the_lower_one_and_hold_the_choice_whatever_the_logits(isa):
+def test_groups_tie_to_the_lower_one_and_hold_the_choice_whatever_the_logits(device):
     logits = torch.zeros(5, 12)
     logits[1], logits[2, 10], logits[3, 5], logits[4, [7, 8]] = -math.inf, math.nan, 9, 1
     args = logits, 3, "sigmoid", False, None, 4, 1, 2
     expected = [[0, 1, 2], [0, 1, 2], [10, 9, 11], [5, 3, 4], [7, 8, 6]]
-    assert ROUTE(*args)[1].tolist() == expected
-    check_call(ROUTE, args, "cpu")
+    assert ROUTE(logits.to(device), *args[1:])[1].tolist() == expected
+    check_call(ROUTE, args, device)
