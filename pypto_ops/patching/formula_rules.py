@@ -11,6 +11,7 @@ from torch import nn
 from pypto_ops.formulas.operands import takes
 from pypto_ops.patching import leaves
 from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.quantized.stacks import is_quantised
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Rule
@@ -48,6 +49,10 @@ class Linear(Rule):
     def obstacle(self, module: nn.Module) -> str | None:
         weights = module.parameters(recurse=False)
         return next(filter(None, (leaves.why_not_weight(w, module) for w in weights)), None)
+
+    def is_worth_a_row(self, module: nn.Module, failure: Exception | None) -> bool:
+        """Quantised experts have the row of their own op."""
+        return not is_quantised(module)
 
 
 def _own_copy(x: Any) -> Any:

@@ -13,6 +13,7 @@ from pypto_ops.patching import guards
 from pypto_ops.patching.guards import Check
 from pypto_ops.patching.leaves import CALLS, KINDS, MARK, base_of, is_marked, stock_check
 from pypto_ops.patching.quantized import torchao
+from pypto_ops.patching.quantized.stored import has_quantised_forward
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.rewrite import Copy, Used, fused
 from pypto_ops.patching.rule import Choice, Options, Rule
@@ -64,7 +65,7 @@ def _caller(linear_fails: Any, norm_fails: Any) -> Any:
         may_fuse = layer is not m and len(args) == 1 and not kwargs
         if may_fuse and (result := lora.product(m, mark, args[0])) is not None:
             return result
-        if mark is None or "quantization_scheme" in layer.__dict__:
+        if mark is None or has_quantised_forward(layer):
             return m(*args, **kwargs)
         is_linear, cls = isinstance(layer, nn.Linear), type(m)
         if layer is not m:
@@ -113,7 +114,7 @@ def _is_bare(m: nn.Module, cls: type) -> bool:
 
 def call_forward(m: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stand in for `m.forward(...)`, which runs no hooks."""
-    if not is_marked(m) or "quantization_scheme" in base_of(m).__dict__:
+    if not is_marked(m) or has_quantised_forward(base_of(m)):
         return m.forward(*args, **kwargs)
     with _Redirect(base_of(m)):
         return m.forward(*args, **kwargs)

@@ -15,6 +15,7 @@ from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Check, Fact
 from pypto_ops.patching.quantized import torchao
+from pypto_ops.patching.quantized.stored import has_quantised_forward
 from pypto_ops.patching.reach import reaches
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.followed import followed
@@ -67,7 +68,7 @@ def _why_not_product(parent: Any, name: str) -> str | None:
     layer: Any = None if name in parent.__dict__ else parent._modules.get(name)
     if why := "has an adapter" if is_adapter(layer) else guards.why_called(layer, nn.Linear):
         return why
-    if "quantization_scheme" in layer.__dict__ or type(layer.weight) not in PLAIN_TENSORS:
+    if has_quantised_forward(layer) or type(layer.weight) not in PLAIN_TENSORS:
         return "is quantised or sharded"
     return None if layer.bias is None else "has a bias"
 
@@ -100,7 +101,7 @@ def why_not_redirected(layer: nn.Module) -> str | None:
 
 def why_not_weight(weight: Tensor, module: nn.Module) -> str | None:
     """Return why `linear` cannot take a module's own weight, if it cannot."""
-    if "quantization_scheme" in vars(module) or weight.dtype not in FLOAT_DTYPES:
+    if has_quantised_forward(module) or weight.dtype not in FLOAT_DTYPES:
         return "its weight is quantised"
     if type(weight).__name__ == "DTensor":
         # FSDP2 keeps a DTensor between calls, and a plain tensor during them.

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 from pypto_ops._imports import after_import
@@ -39,6 +40,7 @@ def patch_on_load(
     """Call `patch` with these arguments on each model that transformers loads from now on, in any
     thread, and on each `Trainer` as it starts.
 
+    Quantised experts and FP8 weights, which transformers would expand, stay as they are stored.
     Each model gets a line on stderr. Without `strict`, one that cannot be patched is left as it is.
     Use the result in a `with` block, or call its `close`, to stop; the models stay patched.
     """
@@ -93,6 +95,28 @@ def _wrap_maker(stock: Any) -> Any:
     return classmethod(make)
 
 
+def _wrap_quantizers(stock: Any) -> Any:
+    @functools.wraps(stock.__func__)
+    def make(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        quantizer = stock.__func__(cls, *args, **kwargs)
+        with _lock:
+            request = next(reversed(_requests.values()), None)
+        # A GPU has its own kernels, and older releases of transformers load in another way.
+        has_gpu = torch.cuda.is_available() or torch.xpu.is_available()
+        if request and not has_gpu and hasattr(quantizer, "get_load_operations"):
+            # It imports transformers.
+            from pypto_ops.patching.quantized.loading import keep_quantised
+
+            keep_quantised(quantizer, options_for(request["ops"], False).ops, _tell_expanded)
+        return quantizer
+
+    return classmethod(make)
+
+
+def _tell_expanded(model: nn.Module, why: str) -> None:
+    _tell(model, f"is left to transformers to expand: {why}")
+
+
 def _is_part(making: Any, is_from_config: bool) -> bool:
     """Tell whether the frame `making` makes a part of another model, such as its vision tower."""
     frame: FrameType | None = making
@@ -119,6 +143,7 @@ def _wrap_start(stock: Any, is_training: bool = False) -> Any:
 _METHODS: list[tuple[str, str, str, Callable[[Any], Any]]] = [
     (_MODELS, "PreTrainedModel", "from_pretrained", _wrap_maker),
     (_MODELS, "PreTrainedModel", "_from_config", _wrap_maker),
+    ("transformers.quantizers.auto", "AutoHfQuantizer", "from_config", _wrap_quantizers),
     # `train` calls this once `model_init` has run, and before it wraps the model.
     (
         _TRAINERS,

@@ -5,7 +5,7 @@ import functools
 from pypto_ops.formulas import custom
 from pypto_ops.formulas.table import FORMULAS
 from pypto_ops.patching import formula_rules, leaf_calls
-from pypto_ops.patching.quantized import compressed, torchao
+from pypto_ops.patching.quantized import compressed, fp8, torchao
 from pypto_ops.patching.rule import Choice, Options, Rule
 from pypto_ops.patching.training import lora, trl_head
 from pypto_ops.patching.transformers import (
@@ -49,6 +49,7 @@ _BY_NAME: list[Rule] = [
     formula_rules.Plain("inject_streams"),
     gated_residual.GatedResidual(),
     torchao.Layers(),
+    fp8.Layers(),
     compressed.Layers(),
     compressed.Model(),
     experts.Experts(),

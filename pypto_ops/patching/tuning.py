@@ -11,6 +11,7 @@ from torch import nn
 
 from pypto_ops.patching import state
 from pypto_ops.patching.engine import check_model, options_of, patch
+from pypto_ops.patching.quantized.stacks import is_quantised
 from pypto_ops.patching.report import Report
 from pypto_ops.patching.rules import OPS
 from pypto_ops.patching.transformers import loss
@@ -89,8 +90,9 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
             return patch(model, "all", fused_loss=fused_loss)
         seconds = _timer(model, inputs, fused_loss)
         usable = _worth_trying(model, candidates, inputs)
-        # One run without it would have compressed-tensors expand the weights for good.
-        kept = [op for op in ["quantized_linear"] if op in usable]
+        # One run without these would expand the weights, and compressed-tensors' for good.
+        kept = ["quantized_linear", *["moe_experts"] * any(map(is_quantised, model.modules()))]
+        kept = [op for op in kept if op in usable]
         for op in (op for op in OPS if op in usable and op not in kept):
             ratio = _speed_up(seconds, kept, [*kept, op])
             if ratio > 1:

@@ -11,9 +11,13 @@ from typing import Any
 import torch
 
 from pypto_ops._extras import require
+from pypto_ops.patching.rules import OPS
 
 # A transformers model. transformers is optional, so its class cannot be named here.
 Model = Any
+_DENSE_INSTEAD = (
+    "To check the dense model, give a folder whose config.json has no quantization_config"
+)
 
 
 class BadModel(ValueError):
@@ -55,10 +59,13 @@ def read_sampling(name: str) -> dict[str, Any]:
     return {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
 
 
-def build(config: Any) -> Model:
-    """Call it on the hollow device, where the weights are zeros that take no memory."""
+def build(config: Any, is_stock: bool = False) -> Model:
+    """Call it on the hollow device, where the weights are zeros that take no memory.
+
+    Quantised experts and FP8 weights are as `patch_on_load` keeps them, or with `is_stock` dense.
+    """
     config = copy.deepcopy(config)
-    quantizer = _quantizer(config)
+    quantizer = _quantizer(config, is_stock)
     with torch.device("meta"):
         model = require("transformers").AutoModelForCausalLM.from_config(
             config, dtype=config.dtype, trust_remote_code=False
@@ -67,6 +74,8 @@ def build(config: Any) -> Model:
         if quantizer:
             with contextlib.redirect_stderr(io.StringIO()):  # It draws progress bars of its own.
                 quantizer.preprocess_model(model, dtype=config.dtype)
+            conversions = require("transformers.conversion_mapping")
+            conversions.get_model_conversion_mapping(model, hf_quantizer=quantizer)
     model.to_empty(device="npu")
     model.tie_weights()
     if quantizer:
@@ -82,17 +91,27 @@ def _keep_in_fp32(model: Model) -> None:
                 tensor.data = tensor.data.to(dtype)
 
 
-def _quantizer(config: Any) -> Any:
+def _refuse(model: Model, why: str) -> None:
+    raise BadModel(
+        f"patch_on_load would leave its weights to transformers to expand ({why}). {_DENSE_INSTEAD}"
+    )
+
+
+def _quantizer(config: Any, is_stock: bool) -> Any:
     if not (scheme := getattr(config, "quantization_config", None)):
         return None
     if (method := scheme.get("quant_method")) not in _QUANTISED_WEIGHTS:
         raise BadModel(
             f"its weights are quantised with {method!r}, and patch takes only "
-            f"{' and '.join(_QUANTISED_WEIGHTS)}. To check the dense model, give a folder whose "
-            "config.json has no quantization_config"
+            f"{', '.join(_QUANTISED_WEIGHTS)}. {_DENSE_INSTEAD}"
         )
     quantizers = require("transformers.quantizers")
     quantizer = quantizers.AutoHfQuantizer.from_config(scheme, pre_quantized=True)
+    if not is_stock and hasattr(quantizer, "get_load_operations"):
+        # It imports transformers.
+        from pypto_ops.patching.quantized.loading import keep_quantised
+
+        keep_quantised(quantizer, OPS, _refuse, has_files=False)
     quantizer.validate_environment(device_map=None, weights_only=True)
     return quantizer
 
@@ -118,4 +137,8 @@ def _torchao(model: Model, quantizer: Any) -> None:
     quantization.quantize_(model, scheme, None if by_name else is_chosen)
 
 
-_QUANTISED_WEIGHTS = {"compressed-tensors": _compressed_tensors, "torchao": _torchao}
+_QUANTISED_WEIGHTS = {
+    "compressed-tensors": _compressed_tensors,
+    "fp8": lambda model, quantizer: None,
+    "torchao": _torchao,
+}

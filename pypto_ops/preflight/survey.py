@@ -109,7 +109,7 @@ def _trace(
 
 def _fails_unpatched(workload: Workload, config: Any) -> bool:
     try:
-        workload.run(build(config), lambda _: None)
+        workload.run(build(config, is_stock=True), lambda _: None)
     except Exception:
         return True
     return False

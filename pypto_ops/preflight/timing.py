@@ -14,7 +14,7 @@ from pypto_ops.preflight.workloads import Workload
 
 def trace_stock(config: Any, chosen: list[Workload], not_run: dict[str, str]) -> dict[str, Trace]:
     """Call it on the hollow device. A workload that raises gets its reason in `not_run`."""
-    model, tracer = build(config), Tracer()
+    model, tracer = build(config, is_stock=True), Tracer()
     for workload in (workload for workload in chosen if workload.compared):
         try:
             if not tracer.phases:  # compressed-tensors expands the weights in the first call.

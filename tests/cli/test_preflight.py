@@ -15,6 +15,7 @@ from pypto_ops import charges, npu_wins
 from pypto_ops.cli import main
 from pypto_ops.core.op import OPS
 from pypto_ops.npu.launch import capture, execute, intercept, is_simulated
+from pypto_ops.patching.quantized.stacks import stacks
 from pypto_ops.preflight import checking, workloads
 from pypto_ops.preflight.model import build, read_config
 from pypto_ops.preflight.tracing import Launch, Tracer
@@ -242,11 +243,40 @@ def test_honours_a_quantised_config(preflight, make):
     assert uses(report, "prefill, 1 sequence")["quantized_linear"]["launches"] == 4 * 7
 
 
+MIXTURE = MODELS["Qwen3-30B-A3B"] | {"num_hidden_layers": 2, "num_experts": 8, "vocab_size": 1000}
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"),
+    [
+        (quantised(MIXTURE, "W8A8", "int-quantized"), torch.int8),
+        (quantised(MIXTURE, "W4A16", "pack-quantized"), torch.int32),
+        (MIXTURE | {"quantization_config": {"quant_method": "fp8"}}, torch.float8_e4m3fn),
+    ],
+    ids=["W8A8", "W4A16", "fp8"],
+)
+def test_builds_quantised_experts_from_a_config(config, dtype, tmp_path):
+    config = read_config(write_config(config, tmp_path))
+    left_out = ["lm_head", "re:model.layers.0.mlp.experts", "model.layers.0.mlp.experts"]
+    config.quantization_config[
+        "modules_to_not_convert" if dtype.is_floating_point else "ignore"
+    ] = left_out
+    with hollow():
+        model, stock = build(config), build(config, is_stock=True)
+        assert not pypto_ops.patch(model, ["moe_experts", "quantized_linear"]).skipped
+        found = [stacks(layer.mlp.experts).down.weight for layer in model.model.layers]
+        assert [(each.dtype, each.device.type) for each in found] == [
+            (torch.bfloat16, "npu"),
+            (dtype, "npu"),
+        ]
+        assert stock.model.layers[1].mlp.experts.down_proj.dtype == torch.bfloat16
+
+
 @pytest.mark.usefixtures("unchecked")
 def test_tells_why_patch_skips_a_scheme(preflight, capsys):
-    _, report = preflight(quantised(SMALL, "FP8_DYNAMIC", "float-quantized"))
+    _, report = preflight(quantised(SMALL, "W6A16", "pack-quantized"))
     assert not report["errors"]
-    assert "quantised to float8, not int4 or int8" in capsys.readouterr().out
+    assert "quantised to int6, not int4, int8 or float8" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("unchecked")

@@ -4,6 +4,7 @@ import functools
 import pytest
 import torch
 from accelerate.utils import set_module_tensor_to_device
+from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
 from peft import LoraConfig, get_peft_model
 from torchao import quantization as ao
 from transformers import AutoModelForCausalLM, MambaConfig, MambaForCausalLM
@@ -24,6 +25,7 @@ MIXED = {
     "re:.*up_proj": "W8A16",
     "re:.*v_proj": {"weights": INT8 | {"symmetric": False}},
     "re:.*gate_proj": {"weights": INT8 | {"strategy": "tensor"}},
+    "re:.*o_proj": {"weights": INT8 | {"type": "float"}},
     "lm_head": "W8A16",
 }
 
@@ -36,6 +38,14 @@ def torchao(config, **options):
     return functools.partial(with_torchao, config=config(set_inductor_config=False, **options))
 
 
+def static_by_torchao(model, **options):
+    """transformers cannot store this config, which holds a tensor."""
+    options |= {"granularity": [ao.PerTensor(), ao.PerRow()], "set_inductor_config": False}
+    config = ao.Int8StaticActivationInt8WeightConfig(torch.tensor([[[1 / 32]]]), **options)
+    ao.quantize_(model.model, config)
+    return model
+
+
 WEIGHT_ONLY = {
     "mixed": ct(MIXED),
     "torchao": torchao(ao.Int8WeightOnlyConfig),
@@ -45,6 +55,8 @@ WEIGHT_ONLY = {
 FORMATS = WEIGHT_ONLY | {
     "W8A8": ct({"Linear": "W8A8"}),
     "torchao-W8A8": torchao(ao.Int8DynamicActivationInt8WeightConfig),
+    "static": ct({"Linear": {"weights": INT8, "input_activations": INT8 | {"strategy": "tensor"}}}),
+    "torchao-static": static_by_torchao,
 }
 MAIN = ["mixed", "W8A8", "torchao-W8A8"]
 
@@ -86,7 +98,7 @@ def test_other_families(family, tiny, logits, calls, close):
     close(logits(model), logits(stock))
 
 
-@pytest.mark.parametrize("name", ["W8A8", "torchao-W8A8"])
+@pytest.mark.parametrize("name", sorted(FORMATS.keys() - WEIGHT_ONLY))
 def test_int8_inputs_give_their_librarys_answers_layer_by_layer(name, load, logits, calls, close):
     """A rounding can turn an ulp into a level, so each layer is given the stock model's input."""
     stock, model, seen = load(name), load(name), {}
@@ -98,7 +110,7 @@ def test_int8_inputs_give_their_librarys_answers_layer_by_layer(name, load, logi
     logits(stock)
     assert len(seen) == LINEARS
     for path, x in seen.items():
-        if name != "W8A8":  # torchao's reciprocal may send a tie the other way.
+        if name == "torchao-W8A8":  # torchao's reciprocal may send a tie the other way.
             x = clear_of_ties(x)
         # torchao calls `torch._int_mm`, whose sums saturate on oneDNN's kernels without VNNI.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
@@ -141,10 +153,10 @@ def test_a_copy_has_its_own_weights(name, load, logits, calls):
 
 
 SKIPPED = {
-    "q_proj": ("FP8_DYNAMIC", "float8"),
+    "q_proj": ("W4AFP8", "symmetric int8"),
     "k_proj": ("W4A8", "int8 inputs need"),
     "v_proj": ({"weights": INT8 | {"num_bits": 3}}, "int3"),
-    "o_proj": ({"weights": INT8, "input_activations": INT8 | {"strategy": "tensor"}}, "by token"),
+    "o_proj": ({"weights": INT8, "input_activations": TOKENS | {"strategy": "tensor"}}, "by token"),
     "up_proj": ({"weights": INT8, "input_activations": TOKENS | {"symmetric": False}}, "symmetric"),
     "gate_proj": ({"weights": INT8, "output_activations": TOKENS}, "outputs"),
     "embed_tokens": ({"weights": INT8 | {"type": "float"}}, "Embedding"),
@@ -172,7 +184,11 @@ def test_other_schemes_run_as_their_library_runs_them(tiny, logits, calls, close
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (ct({"Linear": "FP8_DYNAMIC"}), "float8"),
+        (ct({"Linear": "W6A16"}), "int6"),
+        (
+            functools.partial(static_by_torchao, act_quant_zero_point=torch.ones(1, 1, 1).char()),
+            "symmetrically",
+        ),
         (
             torchao(
                 ao.Int8DynamicActivationInt8WeightConfig,
@@ -191,6 +207,70 @@ def test_a_model_in_another_scheme_is_left_to_its_library(make, words, tiny, log
     assert torch.equal(logits(model), logits(stock))
     pypto_ops.patch(model := make(tiny()))
     assert calls(logits, model)["swiglu"] == 2
+
+
+TAKEN = {"W8A8", "INT8", "W8A16", "W4A16", "W4A16_ASYM", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"}
+
+
+def one_layer(scheme, dtype=torch.float32):
+    """A compressed layer of whole groups and blocks, with the library's hook on its parent."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256, dtype=dtype))
+    compress_(model, {"Linear": scheme})
+    return model
+
+
+@pytest.mark.parametrize("preset", PRESET_SCHEMES)
+@torch.no_grad()
+def test_every_preset_is_right_or_skipped_with_a_reason(preset, calls, close):
+    # The library expands some of the others to bf16, whatever the model's dtype.
+    dtype = torch.float32 if preset in TAKEN else torch.bfloat16
+    stock, model = one_layer(preset, dtype), one_layer(preset, dtype)
+    x = clear_of_ties(torch.randn(3, 256)).to(dtype)
+    skipped = pypto_ops.patch(model, OP).skipped
+    assert [entry.module for entry in skipped] == ([] if preset in TAKEN else ["0"])
+    assert calls(model, x)[OP] == (preset in TAKEN)
+    stock[0].quantization_enabled = not preset.startswith("FP8")  # These run weight-only.
+    close(model(x), stock(x))
+
+
+ASYMMETRIC = {"weights": INT8 | {"symmetric": False}, "format": "naive-quantized"}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "change", "words"),
+    [
+        (ASYMMETRIC, "weight_zero_point", torch.Tensor.int, "weight_zero_point is torch.int32"),
+        ("W8A8", "weight", torch.Tensor.short, "weight is torch.int16"),
+        ("W8A8", "weight_scale", lambda t: t[:1], "shape [1, 1], not floating-point of shape [256"),
+        ("FP8_BLOCK", "weight", torch.Tensor.float, "weight is torch.float32"),
+    ],
+)
+@torch.no_grad()
+def test_a_stored_tensor_of_another_kind_is_skipped(scheme, name, change, words, close):
+    stock, model, x = one_layer(scheme), one_layer(scheme), torch.randn(3, 256)
+    for (layer,) in stock, model:
+        setattr(layer, name, torch.nn.Parameter(change(getattr(layer, name)), requires_grad=False))
+    ((_, _, reason),) = pypto_ops.patch(model, OP).skipped
+    assert words in reason
+    close(model(x), stock(x))
+
+
+@torch.no_grad()
+def test_torchaos_zero_points_of_another_dtype_are_skipped(load, logits, close):
+    model = load("torchao-groups")
+    weight = model.model.layers[0].mlp.up_proj.weight
+    weight.zero_point = weight.zero_point.int()
+    expected = logits(model)
+    ((_, _, reason),) = pypto_ops.patch(model).skipped
+    assert "zero_point is torch.int32" in reason
+    close(logits(model), expected)
+
+
+def test_reordered_groups_are_refused_by_their_library():
+    weights = INT8 | {"strategy": "group", "group_size": 128, "actorder": "group"}
+    with pytest.raises(ValueError, match="actorder='group' has been removed"):
+        one_layer({"weights": weights})
 
 
 def test_a_model_that_has_run_is_already_dense(load, logits):
@@ -236,7 +316,8 @@ def test_lora_trains_over_int8_inputs_under_autocast(patch_first, load, tokens, 
 
 
 # A layer that is skipped, a packed one, and one whose parameter is itself called `weight`.
-FLOAT_INPUTS = {"re:.*k_proj": {"weights": INT8 | {"type": "float"}}, "re:.*v_proj": "W4A16_ASYM"}
+INT6 = {"weights": INT8 | {"num_bits": 6}, "format": "naive-quantized"}
+FLOAT_INPUTS = {"re:.*k_proj": INT6, "re:.*v_proj": "W4A16_ASYM"}
 READ = FLOAT_INPUTS | {"re:.*q_proj": "W8A8"}
 
 

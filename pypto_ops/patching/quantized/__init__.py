@@ -1,1 +1,1 @@
-"""The rules for layers that torchao or compressed-tensors has quantised."""
+"""The rules for quantised layers and experts, and their loading."""

@@ -12,151 +12,136 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from pypto_ops._extras import require
-from pypto_ops.formulas.operands import is_ordinary
-from pypto_ops.ops._quantized import MAX_INT8_SUM, WORD_BITS, dequantize
-from pypto_ops.patching import guards, leaves
+from pypto_ops.ops._quantized import FP8
+from pypto_ops.patching import leaves
 from pypto_ops.patching.classes import declared_class
-from pypto_ops.patching.guards import Check, Fact
-from pypto_ops.patching.quantized.dense_weight import READ_ONLY, DenseWeight
-from pypto_ops.patching.quantized.stored import OP, Stored, by_row, why_not_a_layer
+from pypto_ops.patching.quantized import held
+from pypto_ops.patching.quantized.scheme import Scheme
+from pypto_ops.patching.quantized.stored import HELD, OP, why_not_a_layer
 from pypto_ops.patching.rule import Rule
 
-# Where a layer keeps its `_Held`, and a model the hook.
-_HELD, _HOOK = "_pypto_compressed", "_pypto_decompress_hook"
+# Where a layer keeps its `_Library`, and a model the hook.
+_LIBRARY, _HOOK = "_pypto_compressed", "_pypto_decompress_hook"
 
 
 def _is_compressed_tensors(module: Any) -> bool:
     return "quantization_scheme" in vars(module) and isinstance(module, nn.Linear | nn.Embedding)
 
 
-def _why_not_weights(module: Any, weights: Any) -> str | None:
-    if weights is None:
-        return "only its activations are quantised"
-    if weights.type != "int" or weights.num_bits not in (4, 8):
-        return f"its weight is quantised to {weights.type}{weights.num_bits}, not int4 or int8"
-    if weights.strategy not in ("channel", "group", *(("tensor",) if weights.symmetric else ())):
-        return f"its weight is quantised by {weights.strategy}, not by channel or group"
-    if "weight_g_idx" in module._parameters:
-        return "its weight is quantised in groups of reordered columns"
-    group = weights.group_size if weights.strategy == "group" else module.in_features
-    if module.in_features % group or (_is_packed(module) and group * weights.num_bits % WORD_BITS):
-        return "its weight is quantised in groups that are not whole"
+def _block(weights: Any) -> tuple[int, int] | None:
+    if weights.strategy == "block" and weights.type == "float":
+        return weights.block_structure[0], weights.block_structure[1]
+    if weights.strategy == "tensor" and weights.symmetric:
+        return 0, 0
+    if weights.strategy in ("channel", "group"):
+        return 1, weights.group_size if weights.strategy == "group" else 0
     return None
 
 
-def _why_not_inputs(module: Any, inputs: Any, weights: Any) -> str | None:
-    if (inputs.type, inputs.num_bits, inputs.symmetric) != ("int", 8, True):
+def _why_not_inputs(inputs: Any, is_fp8: bool) -> str | None:
+    if is_fp8:
+        is_alike = (inputs.type, inputs.num_bits, inputs.symmetric) == ("float", 8, True)
+        if not is_alike or (inputs.dynamic is not True and inputs.strategy != "tensor"):
+            return "its weight is FP8, but its inputs are not quantised to plain FP8"
+    elif (inputs.type, inputs.num_bits, inputs.symmetric) != ("int", 8, True):
         return "its inputs are not quantised to symmetric int8"
-    if inputs.strategy != "token" or inputs.dynamic is not True:
-        return "its inputs are not quantised token by token"
-    is_plain = weights.symmetric and weights.strategy != "group" and not _is_packed(module)
-    if not is_plain or module.in_features > MAX_INT8_SUM:
-        return f"int8 inputs need symmetric int8 rows of at most {MAX_INT8_SUM} features"
+    elif (inputs.strategy, inputs.dynamic) not in (("token", True), ("tensor", False)):
+        return "its inputs are not quantised token by token, or with one static scale"
     return None
 
 
-def _why_not_compressed(module: Any) -> str | None:
-    scheme = module.quantization_scheme
-    inputs = scheme.input_activations
-    if why := why_not_a_layer(module) or _why_not_weights(module, scheme.weights):
-        return why
-    if scheme.output_activations is not None:
+def scheme_of(theirs: Any, is_packed: bool) -> Scheme | str:
+    """Return our form of one of the library's schemes, or why the ops do not take it."""
+    weights, inputs = theirs.weights, theirs.input_activations
+    if weights is None:
+        return "its weight is not quantised"
+    kind = f"{weights.type}{weights.num_bits}"
+    if kind not in ("int4", "int8", "float8"):
+        return f"its weight is quantised to {kind}, not int4, int8 or float8"
+    if (block := _block(weights)) is None:
+        return f"its weight is quantised by {weights.strategy}, not by channel or group"
+    if (is_fp8 := kind == "float8") and not weights.symmetric:
+        return "its weight is FP8 with zero points"
+    if getattr(weights, "scale_dtype", None) == torch.uint8:
+        return "its scales are exponents, as in the MX formats"
+    if theirs.output_activations is not None:
         return "its outputs are quantised"
-    if why := inputs and _why_not_inputs(module, inputs, scheme.weights):
+    if inputs and (why := _why_not_inputs(inputs, is_fp8)):
+        return why
+    return Scheme(
+        FP8 if is_fp8 else torch.int32 if is_packed else torch.int8,
+        weights.num_bits if is_packed else 8,
+        block,
+        "weight_packed" if is_packed else "weight",
+        "weight_scale",
+        "" if weights.symmetric else "weight_zero_point",
+        "input_scale" if inputs and not inputs.dynamic else "",
+        quantize_input=inputs is not None and not is_fp8,
+    )
+
+
+def _taken(module: Any) -> Scheme | str:
+    """Return the layer's scheme, or why the op does not take the layer."""
+    tensors = module._parameters
+    scheme = scheme_of(module.quantization_scheme, "weight_packed" in tensors)
+    if isinstance(found := why_not_a_layer(module) or scheme, str):
+        return found
+    if why := found.why_not_sizes(module.out_features, module.in_features):
         return why
     if module.quantization_status == "decompressed":
         return "compressed-tensors has expanded its weight; patch before the model's first call"
-    if not _holds_integers(module):
+    if module.quantization_status != "compressed":
         return "its weight is not compressed"
-    return None if _forwards(module) else "its forward was replaced on this instance"
-
-
-def _is_packed(module: Any) -> bool:
-    return "weight_packed" in module._parameters
-
-
-def _holds_integers(module: Any) -> bool:
-    weight = module._parameters.get("weight")
-    return _is_packed(module) if weight is None else weight.dtype == torch.int8
+    if why := found.why_not(tensors, module.out_features, module.in_features):
+        return why
+    return found if _forwards(module) else "its forward was replaced on this instance"
 
 
 @dataclass
-class _Held:
-    """What a compressed layer needs while its library's forward is set aside."""
+class _Library:
+    """A layer's own forward, while that is set aside."""
 
     forward: Callable[[Any, Tensor], Tensor]
-    is_taken: bool
-    bits: int
-    quantize_input: bool
-    on_load: RemovableHandle
-    # The library's forward ends in `F.linear`, which ours does not call.
-    check: Check
     # A copy of the layer that the library has expanded, and the tensors that it was made from.
     dense: Any = None
     source: Any = None
 
 
-def _stored(module: Any, held: _Held) -> Stored:
-    tensors = module._parameters
-    return Stored(
-        tensors["weight_packed" if _is_packed(module) else "weight"],
-        tensors["weight_scale"],
-        tensors.get("weight_zero_point"),
-        module.bias,
-        held.bits,
-        held.quantize_input and module.__dict__.get("quantization_enabled", True),
-    )
-
-
-def _expanded(module: Any, held: _Held) -> Any:
+def _expanded(module: Any) -> Any:
     """Expand a copy, so that a checkpoint of the model stays wholly compressed."""
+    library = vars(module)[_LIBRARY]
     tensors = [t for t in module._parameters.values() if t is not None]
     source = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors]
-    if source != held.source:
+    if source != library.source:
         dense = object.__new__(declared_class(type(module)))
         vars(dense).update(vars(module), _parameters=dict(module._parameters))
-        for name in ("weight", _HELD, leaves.MARK):
+        for name in ("weight", "_apply", HELD, _LIBRARY, leaves.MARK):
             vars(dense).pop(name, None)
         with torch.inference_mode(False):
             require("compressed_tensors.compressors").decompress_module(dense)
         if "bias" in module._parameters:
             dense.bias = module.bias
-        held.dense, held.source = dense, source
-    held.dense.quantization_enabled = getattr(module, "quantization_enabled", True)
-    return held.dense
+        library.dense, library.source = dense, source
+    library.dense.quantization_enabled = getattr(module, "quantization_enabled", True)
+    return library.dense
 
 
 @torch._disable_dynamo  # `torch.compiler.disable` would import the compiler now.
-def _through_library(module: Any, held: _Held, input: Tensor) -> Tensor:
-    is_compressed = module.quantization_status == "compressed"
-    if is_compressed and held.is_taken and not _holds_integers(module):
-        raise RuntimeError(f"a dense weight was assigned to a quantised layer, but {READ_ONLY}")
-    return held.forward(_expanded(module, held) if is_compressed else module, input)
+def _through_library(module: Any, input: Tensor) -> Tensor:
+    library: _Library = vars(module)[_LIBRARY]
+    if module.quantization_status != "compressed":
+        return library.forward(module, input)
+    held.check_intact(module)
+    return library.forward(_expanded(module), input)
 
 
 def _dense_weight(module: Any, values: bool) -> Tensor:
-    held = module.__dict__[_HELD]
-    if not held.is_taken:
-        return _expanded(module, held).weight.detach()
-    weight, scale, zero_point, _, bits, _ = _stored(module, held)
-    if not values:
-        return scale.detach().new_empty(()).expand(module.out_features, module.in_features)
-    return dequantize(weight, by_row(scale.detach(), weight), zero_point, bits, scale.dtype)
-
-
-def _is_ours(layer: Any, held: _Held) -> bool:
-    is_marked = OP in layer.__dict__.get(leaves.MARK, ((),))[0]
-    return held.is_taken and is_marked and _holds_integers(layer)
-
-
-def _forward(self: Any, input: Tensor) -> Tensor:
-    held = self.__dict__[_HELD]
-    if _is_ours(self, held) and is_ordinary(input) and not held.check.fails(None):
-        return _stored(self, held).product(input)
-    return _through_library(self, held, input)
+    if vars(module)[HELD].scheme:
+        return held.dense_weight(module, values)
+    weight: Tensor = _expanded(module).weight
+    return weight.detach()
 
 
 def _forwards(module: Any) -> dict[str, Any]:
@@ -166,45 +151,35 @@ def _forwards(module: Any) -> dict[str, Any]:
     return {
         name: function
         for name, function in methods.items()
-        if function is _forward or function.__code__.co_name == "quantized_forward"
+        if function is held.forward or function.__code__.co_name == "quantized_forward"
     }
 
 
 def _show_dense(layer: Any, *_: Any) -> None:
-    """Hide the parameter from attribute access alone. Assigning to it undoes this."""
-    # accelerate fetches an offloaded parameter in the dtype that the attribute has.
-    is_offloaded = not _is_packed(layer) and layer._parameters["weight"].is_meta
-    if layer.quantization_status == "compressed" and not is_offloaded:
-        vars(layer)["weight"] = DenseWeight.of(layer, _dense_weight)
-
-
-def _facts(kind: type) -> list[Fact]:
-    return [guards.NO_FUNCTION_MODE, *leaves.stock_facts(kind)]
+    if layer.quantization_status == "compressed":
+        held.show_dense(layer, _dense_weight)
 
 
 def _hold(layer: Any) -> None:
     for name, function in _forwards(layer).items():
-        if function is not _forward:
-            scheme, is_taken = layer.quantization_scheme, not _why_not_compressed(layer)
-            bits = scheme.weights.num_bits if _is_packed(layer) else 8
-            on_load = layer.register_load_state_dict_post_hook(_show_dense)
-            check = guards.proven(_facts, nn.Linear)
-            held = _Held(function, is_taken, bits, bool(scheme.input_activations), on_load, check)
-            vars(layer).update({_HELD: held, name: MethodType(_forward, layer)})
-            _show_dense(layer)
+        if function is not held.forward:
+            scheme = None if isinstance(found := _taken(layer), str) else found
+            held.hold(layer, scheme, _through_library, _show_dense)
+            vars(layer).update(
+                {_LIBRARY: _Library(function), name: MethodType(held.forward, layer)}
+            )
 
 
 def _release(layer: Any) -> None:
-    if held := vars(layer).pop(_HELD, None):
-        vars(layer).update(dict.fromkeys(_forwards(layer), MethodType(held.forward, layer)))
-        vars(layer).pop("weight", None)
-        held.on_load.remove()
+    if library := vars(layer).pop(_LIBRARY, None):
+        vars(layer).update(dict.fromkeys(_forwards(layer), MethodType(library.forward, layer)))
+        held.release(layer)
 
 
 def _has_compressed_layers(model: Any) -> bool:
     if "ct_decompress_hook" not in vars(model):
         return False
-    return any(_is_compressed_tensors(m) and not _why_not_compressed(m) for m in model.modules())
+    return any(_is_compressed_tensors(m) and isinstance(_taken(m), Scheme) for m in model.modules())
 
 
 def _keep_compressed(model: Any, is_on: bool) -> None:
@@ -218,14 +193,6 @@ def _keep_compressed(model: Any, is_on: bool) -> None:
         hooks.move_to_end(handle.id, last=False)
 
 
-def operands(layer: Any) -> Stored | None:
-    """Return what a call of the layer would give `quantized_linear`, if it would do no more."""
-    if (held := layer.__dict__.get(_HELD)) is None or not _is_ours(layer, held):
-        return None
-    is_bare = guards.why_called(layer, nn.Linear, forward=_forward) is None
-    return _stored(layer, held) if is_bare else None
-
-
 class Layers(Rule):
     op, needs_no_parent = OP, True
 
@@ -233,11 +200,10 @@ class Layers(Rule):
         return _is_compressed_tensors(module)
 
     def obstacle(self, module: nn.Module) -> str | None:
-        if why := _why_not_compressed(module):
+        if isinstance(why := _taken(module), str):
             return why
-        if (held := vars(module).get(_HELD)) is None:
-            return "the model that holds it is not patched; call patch"
-        return held.check.why(None)
+        own: held.Held | None = vars(module).get(HELD)
+        return own.check.why(None) if own else "the model that holds it is not patched; call patch"
 
 
 class Model(Rule):

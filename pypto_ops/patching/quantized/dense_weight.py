@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 READ_ONLY = (
     "the weight of a layer that pypto_ops.patch keeps compressed can only be read. To change it, "
-    "load the model with CompressedTensorsConfig(dequantize=True); to offload it, do so before "
+    "load the model with dequantize=True in its quantization_config; to offload it, do so before "
     "patching"
 )
 # These need none of the weight's values.
@@ -47,6 +47,7 @@ class DenseWeight(Tensor):
     source: Any
     read: Callable[[Any, bool], Tensor]
     _is_param = True  # `Module.get_parameter` takes nothing else.
+    _is_hf_initialized = True  # Or else transformers would fill it with random numbers.
 
     @staticmethod
     def of(source: Any, read: Callable[[Any, bool], Tensor]) -> "DenseWeight":
@@ -56,6 +57,12 @@ class DenseWeight(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DenseWeight":
         return DenseWeight.of(copy.deepcopy(self.source, memo), self.read)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError(
+            "a weight that pypto_ops keeps compressed cannot be pickled, and nor can its model; "
+            "use save_pretrained or state_dict"
+        )
 
     def data_ptr(self) -> int:
         """As for any tensor without memory. An expansion's address would dangle."""

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pypto_ops.formulas.operands import FLOAT_DTYPES, PLAIN_TENSORS, SHARDED
+from pypto_ops.patching.quantized import torchao
+from pypto_ops.patching.quantized.kept_experts import LAYOUT, MATRICES, Layout
+from pypto_ops.patching.quantized.stored import by_row
 
 
 class Stack(NamedTuple):
@@ -30,9 +33,43 @@ def why_not_for(weight: Tensor) -> str | None:
     return None if is_known and weight.dtype in FLOAT_DTYPES else "its weights are quantised"
 
 
+def _kept(module: Any, layout: Layout) -> Stacks | str:
+    tensors = module._parameters
+    if MATRICES[0] in tensors or MATRICES[1] in tensors:
+        return "a dense matrix was assigned to its quantised experts"
+    gate_up, down = (Stack(*[tensors.get(name) for name in names]) for names in layout.operands)
+    return Stacks(gate_up, down, layout.quantize_input)
+
+
+def _by_torchao(module: Any) -> Stacks | str:
+    found, rounds = [], []
+    for name in MATRICES:
+        weight, bias = getattr(module, name), module._parameters.get(f"{name}_bias")
+        if (stored := torchao.operands(weight, bias)) is None or module.is_transposed:
+            why = torchao.is_torchao(weight) and torchao.why_not_int8_tensor(weight)
+            return why or "its matrices are transposed, or only one is quantised"
+        levels, scale, zero_point, _, _, quantize_input, static = stored
+        static = None if static is None else static.reshape(1).expand(len(levels))
+        found.append(Stack(levels, by_row(scale, levels), zero_point, bias, static))
+        rounds.append(quantize_input)
+    if rounds[0] != rounds[1]:
+        return "only one of its projections has int8 inputs"
+    return Stacks(found[0], found[1], rounds[0])
+
+
+def is_quantised(module: Any) -> bool:
+    """Tell whether the module is one of experts that has quantised matrices."""
+    weight = module._parameters.get(MATRICES[0])
+    return LAYOUT in module.__dict__ or torchao.is_torchao(weight)
+
+
 def stacks(module: Any) -> Stacks | str:
     """Return the operands of a module of experts, or why the op cannot take them."""
+    if (layout := module.__dict__.get(LAYOUT)) is not None:
+        return _kept(module, layout)
     gate_up, down = module.gate_up_proj, module.down_proj
+    if torchao.is_torchao(gate_up):
+        return _by_torchao(module)
     if why := why_not_for(gate_up) or why_not_for(down):
         return why
     if module.is_transposed:

@@ -1,4 +1,4 @@
-"""What both libraries' quantised layers give `quantized_linear`."""
+"""What a quantised linear layer gives `quantized_linear`, whichever library has made it."""
 
 from typing import Any, NamedTuple
 
@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from pypto_ops.patching.classes import declared_class
 
 OP = "quantized_linear"
+# Where a layer keeps its `held.Held`.
+HELD = "_pypto_quantised"
 
 
 def by_row(scale: Tensor, weight: Tensor) -> Tensor:
-    """Neither library trains a scale, though transformers loads it as a trainable parameter."""
+    """No library trains a scale, though transformers loads it as a trainable parameter."""
     scale = scale.detach() if torch.is_grad_enabled() and scale.requires_grad else scale
-    return scale.expand(weight.shape[0], 1) if scale.numel() == 1 else scale
+    return scale.expand(*weight.shape[:-1], 1) if scale.numel() == 1 else scale
 
 
 class Stored(NamedTuple):
@@ -25,11 +27,17 @@ class Stored(NamedTuple):
     bias: Tensor | None
     bits: int
     quantize_input: bool
+    input_scale: Tensor | None
 
     def product(self, x: Tensor) -> Tensor:
         scale = by_row(self.scale, self.weight)
         out: Tensor = torch.ops.pypto.quantized_linear(x, self.weight, scale, *self[2:])
         return out
+
+
+def has_quantised_forward(layer: nn.Module) -> bool:
+    """Tell whether the layer has a forward from compressed-tensors, or one of ours."""
+    return "quantization_scheme" in layer.__dict__ or HELD in layer.__dict__
 
 
 def why_not_a_layer(module: Any) -> str | None:

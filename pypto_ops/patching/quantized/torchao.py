@@ -2,45 +2,75 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from pypto_ops.formulas.operands import takes
+from pypto_ops.formulas.operands import FLOAT_DTYPES, takes
 from pypto_ops.ops._quantized import MAX_INT8_SUM
 from pypto_ops.patching.quantized.stored import OP as OP
 from pypto_ops.patching.quantized.stored import Stored, why_not_a_layer
 from pypto_ops.patching.rule import Rule
 
 
-def _is_torchao(weight: Any) -> bool:
+def is_torchao(weight: Any) -> bool:
     return type(weight).__module__.startswith("torchao.")
 
 
-def _why_not_int8_tensor(weight: Any) -> str | None:
-    if type(weight).__name__ != "Int8Tensor":
-        return f"its weight is quantised as {type(weight).__name__}, not Int8Tensor"
-    if weight.act_pre_scale is not None:
-        return "its inputs are scaled before they are quantised"
-    if weight.block_size[0] != 1 and weight.scale.numel() != 1:
+def _why_not_tensors(weight: Any) -> str | None:
+    levels, scale, zero_point = weight.qdata, weight.scale, weight.zero_point
+    if levels.dtype != torch.int8 or scale.dtype not in FLOAT_DTYPES:
+        return f"its weight is stored as {levels.dtype} with scales of {scale.dtype}"
+    is_by_row = scale.shape[:-1] == levels.shape[:-1] and scale.shape[-1] > 0
+    if scale.numel() == 1 or (is_by_row and scale.shape[-1] == 1):
+        return None  # torchao reads zero points only where a row has several groups.
+    if not is_by_row:
         return "its weight is quantised in blocks of several rows"
-    if (inputs := weight.act_quant_kwargs) is None:
-        return None
-    if weight.act_quant_scale is not None or type(inputs.granularity).__name__ != "PerRow":
-        return "its inputs are not quantised token by token"
-    if inputs.mapping_type.name != "SYMMETRIC" or inputs.reduce_range:
+    if scale.shape[-1] * weight.block_size[-1] != levels.shape[-1]:
+        return "its weight is quantised in groups that are not whole"
+    if zero_point is not None and (zero_point.dtype, zero_point.shape) != (torch.int8, scale.shape):
+        return f"its zero_point is {zero_point.dtype} of shape {list(zero_point.shape)}"
+    return None
+
+
+def _why_not_inputs(weight: Any, inputs: Any) -> str | None:
+    granularity, static = type(inputs.granularity).__name__, weight.act_quant_scale
+    if static is None:
+        is_known = granularity == "PerRow"
+    else:
+        is_known = granularity == "PerTensor" and static.numel() == 1
+        is_known = is_known and static.dtype in FLOAT_DTYPES
+    if not is_known:
+        return "its inputs are not quantised token by token, or with one static scale"
+    is_shifted = static is not None and weight.act_quant_zero_point is not None
+    if inputs.mapping_type.name != "SYMMETRIC" or inputs.reduce_range or is_shifted:
         return "its inputs are not quantised symmetrically over all of int8"
-    if weight.scale.shape[1] != 1 or weight.shape[1] > MAX_INT8_SUM:
+    if _has_groups(weight) or weight.shape[-1] > MAX_INT8_SUM:
         return f"int8 inputs need one scale a row, and at most {MAX_INT8_SUM} features"
     return None
 
 
+def _has_groups(weight: Any) -> bool:
+    return bool(weight.scale.numel() != 1 and weight.scale.shape[-1] != 1)
+
+
+def why_not_int8_tensor(weight: Any) -> str | None:
+    """The weight may have a leading axis of experts."""
+    if type(weight).__name__ != "Int8Tensor":
+        return f"its weight is quantised as {type(weight).__name__}, not Int8Tensor"
+    if weight.act_pre_scale is not None:
+        return "its inputs are scaled before they are quantised"
+    inputs = weight.act_quant_kwargs
+    return _why_not_tensors(weight) or (None if inputs is None else _why_not_inputs(weight, inputs))
+
+
 def operands(weight: Any, bias: Tensor | None) -> Stored | None:
     """Return what `F.linear` means with this weight, if `quantized_linear` computes that."""
-    if not _is_torchao(weight) or _why_not_int8_tensor(weight):
+    if not is_torchao(weight) or why_not_int8_tensor(weight):
         return None
-    scale = weight.scale
-    # torchao reads zero points only where a row has several groups.
-    zero_point = weight.zero_point if scale.numel() > weight.shape[0] else None
-    return Stored(weight.qdata, scale, zero_point, bias, 8, weight.act_quant_kwargs is not None)
+    zero_point = weight.zero_point if _has_groups(weight) else None
+    rounds = weight.act_quant_kwargs is not None
+    static = weight.act_quant_scale if rounds else None
+    return Stored(weight.qdata, weight.scale, zero_point, bias, 8, rounds, static)
 
 
 def product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
@@ -53,7 +83,7 @@ class Layers(Rule):
     op = OP
 
     def concerns(self, module: nn.Module) -> bool:
-        return _is_torchao(module._parameters.get("weight"))
+        return is_torchao(module._parameters.get("weight"))
 
     def obstacle(self, module: nn.Module) -> str | None:
-        return why_not_a_layer(module) or _why_not_int8_tensor(module.weight)
+        return why_not_a_layer(module) or why_not_int8_tensor(module.weight)

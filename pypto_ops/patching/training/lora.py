@@ -12,7 +12,7 @@ from pypto_ops.formulas.operands import FLOAT_DTYPES, PLAIN_TENSORS, takes
 from pypto_ops.patching import guards, leaves
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.quantized.layers import quantised
-from pypto_ops.patching.quantized.stored import by_row
+from pypto_ops.patching.quantized.stored import by_row, has_quantised_forward
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.rule import Rule
 from pypto_ops.patching.transformers.upstream import digest_of
@@ -55,9 +55,11 @@ def _why_not_parts(layer: Any) -> str | None:
         return f"its lora_dropout {why}"
     if not isinstance(layer.scaling[names[0]], int | float):
         return "its scaling is not a number"
-    if isinstance(why_not_base := quantised(parts["base_layer"]), str):
-        return f"its base_layer {why_not_base}"
-    return None
+    if isinstance(base := quantised(parts["base_layer"]), str):
+        return f"its base_layer {base}"
+    return (
+        "its base_layer has a static input scale" if base and base.input_scale is not None else None
+    )
 
 
 def _active(layer: Any) -> list[str]:
@@ -135,10 +137,10 @@ def product(layer: Any, mark: Any, x: Any) -> Tensor | None:
     if not stored:
         out = _OP(x, weight, a, b, bias, scaling, keep)
         return out
-    scale = by_row(stored.scale, weight)
-    out = _OP(x, weight, a, b, bias, scaling, keep, scale, stored.zero_point, *stored[-2:])
+    rest = by_row(stored.scale, weight), stored.zero_point, stored.bits, stored.quantize_input
+    out = _OP(x, weight, a, b, bias, scaling, keep, *rest)
     # Even under autocast, torchao gives its input's dtype.
-    return out if "quantization_scheme" in base.__dict__ else out.to(x.dtype)
+    return out if has_quantised_forward(base) else out.to(x.dtype)
 
 
 class Lora(Rule):

@@ -141,13 +141,16 @@ def proof(module: nn.Module) -> tuple[Check, Gate]:
     return Check(facts), form
 
 
-def _takes(found: Stacks, x: Tensor) -> bool:
-    """Tell whether the op takes these plain matrices and their biases beside `x`."""
-    given = found.gate_up.weight, found.down.weight, found.gate_up.bias, found.down.bias
-    tensors, dtype = [each for each in given if each is not None], found.down.weight.dtype
+def _dtype_for(found: Stacks, x: Tensor) -> torch.dtype | None:
+    """Return the dtype in which the op takes these matrices and their biases, if it does."""
+    matrices = [found.gate_up.weight, found.down.weight]
+    biases = [each for each in (found.gate_up.bias, found.down.bias) if each is not None]
     # Our DTensor rule would gather sharded matrices.
-    is_whole = all([type(each) in PLAIN_TENSORS and each.dtype == dtype for each in tensors])
-    return is_whole and takes(x, *tensors)
+    if not all([type(t) in PLAIN_TENSORS and t.device == x.device for t in matrices + biases]):
+        return None
+    floats = (matrices if found.down.scale is None else []) + biases
+    dtype = floats[0].dtype if floats else x.dtype
+    return dtype if all([t.dtype == dtype for t in floats]) and takes(*floats) else None
 
 
 def run(
@@ -157,10 +160,13 @@ def run(
     if isinstance(found := stacks(module), str):
         return NotImplemented
     gate_up, down, own = found.gate_up.weight, found.down.weight, module.__dict__
-    if not (takes(x, weights) and _takes(found, x) and (x.is_cpu or suits_npu(module, gate_up))):
+    if not (takes(x, weights) and (x.is_cpu or suits_npu(module, gate_up))):
+        return NotImplemented
+    if (dtype := _dtype_for(found, x)) is None:
         return NotImplemented
     products = experts.numel() * down.shape[1] * down.shape[2]
-    if not policy.uses(Experts.op, x, is_named, products):
+    # Without the op, quantised matrices would be expanded in every call.
+    if found.down.scale is None and not policy.uses(Experts.op, x, is_named, products):
         return NotImplemented
     # Releases without this flag always skip the index that stands for another rank's expert.
     is_spread = own.get("_is_expert_parallel", True)
@@ -169,11 +175,11 @@ def run(
         *found.gate_up[1:], *found.down[1:], found.quantize_input,
         gate.interleaved, own.get(gate.alpha, ALPHA), is_spread,
     )  # fmt: skip
-    if x.dtype == down.dtype and not torch._C._is_any_autocast_enabled():
+    if x.dtype == dtype and not torch._C._is_any_autocast_enabled():
         return torch.ops.pypto.moe_experts(x, *rest)
     # Like transformers' default form, it keeps the matrices' dtype: autocast would cast them all.
     with torch.autocast(x.device.type, enabled=False):
-        return torch.ops.pypto.moe_experts(x.to(down.dtype), *rest).to(x.dtype)
+        return torch.ops.pypto.moe_experts(x.to(dtype), *rest).to(x.dtype)
 
 
 class Experts(Rule):

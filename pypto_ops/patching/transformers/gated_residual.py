@@ -24,6 +24,8 @@ from pypto_ops.patching.transformers.layer_runs import is_refusal, suits
 def _arguments(module: Any, gates: stream_proofs.Gates, x: torch.Tensor) -> list[Any]:
     take = Collector(x)
     count = take.gated_residual(module, gates, "norm_weight", PREFIXES)
+    if any(take.weights.get(f"{prefix}input_scale") is not None for prefix in PREFIXES):
+        raise Declined
     layer, arguments = Layer(take.weights, ()), [x, take.weights["norm_weight"], count]
     for weight, scale, *rest in map(layer.projection, PREFIXES[: len(gates.products)]):
         arguments += weight, None if scale is None else by_row(scale, weight), *rest
@@ -40,9 +42,11 @@ class GatedResidual(Rule):
 
     def obstacle(self, module: nn.Module) -> str | None:
         for name in stream_proofs.PRODUCTS:
-            part = module._modules.get(name)
-            if part is not None and isinstance(why := quantised(part), str):
-                return f"its {name} {why}"
+            found = None if (part := module._modules.get(name)) is None else quantised(part)
+            if isinstance(found, str):
+                return f"its {name} {found}"
+            if found and found.input_scale is not None:
+                return f"its {name} has a static input scale"
         return None
 
     def is_worth_a_row(self, module: nn.Module, failure: Exception | None) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pypto_ops.ops._blocks import PARTS
 from pypto_ops.ops._layers import (
     DELTA,
     DELTA_REST,
@@ -19,11 +20,14 @@ from pypto_ops.ops._layers import (
     NORMS,
     POST_NORMS,
     QKV,
+    STACKS,
     Layer,
     flattened,
 )
 from pypto_ops.ops.attention import LARGEST_HEAD
+from pypto_ops.patching.quantized.kept_experts import MATRICES
 from pypto_ops.patching.quantized.layers import quantised
+from pypto_ops.patching.quantized.stacks import is_quantised, stacks
 from pypto_ops.patching.transformers import eager, experts, joints, stream_proofs
 from pypto_ops.patching.transformers.layer_proofs import (
     INPUT_PRODUCTS,
@@ -53,8 +57,6 @@ class Form(NamedTuple):
     head_size: int  # Attention's, or else 0.
     turning: Turning
     implementation: str  # Of its attention.
-    # The places of scales that stand for all the rows of the weight before them.
-    shared_scales: tuple[int, ...]
     # Whether it takes tensors that no snapshot vouches for: some of `has_scalar`, `has_input`,
     # `lends` and `borrows` hold.
     takes_more: bool
@@ -102,6 +104,12 @@ class Collector:
             raise Unsuited
         return tensor
 
+    def quantised(self, prefix: str, parts: tuple[Any, ...], quantize_input: bool) -> None:
+        if parts[0].device != self.device:
+            raise Unsuited
+        self.weights |= zip((prefix + name for name in PARTS), parts, strict=True)
+        self.set("quantize_input", bool(quantize_input))
+
     def products(self, parent: Any, names: tuple[str, ...], prefixes: tuple[str, ...]) -> None:
         for name, prefix in zip(names, prefixes, strict=True):
             stored = quantised(module := parent._modules.get(name))
@@ -113,12 +121,11 @@ class Collector:
                 self.weights[f"{prefix}weight"] = weight
             elif isinstance(stored, str):
                 raise Declined
-            elif (weight := stored.weight).device != self.device:
-                raise Unsuited
             else:
-                parts = f"{prefix}weight", f"{prefix}scale", f"{prefix}zero_point"
-                self.weights |= zip(parts, stored[:3], strict=True)
-                self.set("quantize_input", bool(stored.quantize_input))
+                weight = stored.weight
+                self.quantised(
+                    prefix, (*stored[:3], None, stored.input_scale), stored.quantize_input
+                )
             if module.__dict__["_parameters"].get("bias", False) is not None:
                 self.weights[f"{prefix}bias"] = self.parameter(module, "bias", len(weight))
 
@@ -214,6 +221,16 @@ class Collector:
         if half.layer.has_scalar and "layer_scalar" in (*layer.__dict__, *layer._parameters):
             raise Declined  # Each call takes it from among the buffers.
 
+    def stacks(self, module: Any) -> None:
+        if not is_quantised(module):
+            for name, argument in zip(MATRICES, EXPERTS, strict=True):
+                self.weights[argument] = self.parameter(module, name)
+        elif isinstance(found := stacks(module), str):
+            raise Declined
+        else:
+            for prefix, stack in zip(STACKS, found, strict=False):
+                self.quantised(prefix, stack, found.quantize_input)
+
     def second_half(self, layer: Any, half: Half) -> None:
         mlp = layer._modules["mlp"]
         self.input(layer, half)
@@ -223,8 +240,7 @@ class Collector:
             return self.after_mlp(layer, half)
         router, matrices = mlp._modules["gate"], mlp._modules["experts"]
         self.weights["router_weight"] = self.parameter(router, "weight")
-        for name, argument in zip(("gate_up_proj", "down_proj"), EXPERTS, strict=True):
-            self.weights[argument] = self.parameter(matrices, name)
+        self.stacks(matrices)
         gate_up = self.weights[EXPERTS[0]]
         if _setting(matrices, "is_transposed"):
             raise Declined
@@ -260,10 +276,8 @@ def collect(
     if (first.layer.has_scalar or first.layer.has_streams) and not second:
         return Operands(None, 0, is_lasting), []
     weights, names, _ = flattened([Layer(take.weights, ())])
-    scales = (place for place, name in enumerate(names.split()) if name.endswith("_scale"))
-    shared = tuple(place for place in scales if weights[place].numel() == 1)
     size, chosen = (mixer.head_dim, implementation(mixer)) if first.name == "self_attn" else (0, "")
     takes_more = first.layer.has_scalar or bool(first.shared_as)
     settings = tuple(take.settings.items())
-    form = Form(names, settings, bool(second), size, first.turning, chosen, shared, takes_more)
+    form = Form(names, settings, bool(second), size, first.turning, chosen, takes_more)
     return Operands(form, index, is_lasting), weights

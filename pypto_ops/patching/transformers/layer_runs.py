@@ -9,7 +9,6 @@ from torch import Tensor
 from pypto_ops import policy
 from pypto_ops.core.op import OPS
 from pypto_ops.ops._layers import CACHES, Paging, layers_of
-from pypto_ops.patching.quantized.stored import by_row
 from pypto_ops.patching.rule import PLAN
 from pypto_ops.patching.transformers import eager, growing, joints, layer_memos, paged
 from pypto_ops.patching.transformers.layer_memos import MEMOS, Extent, Kind, Memo
@@ -196,8 +195,6 @@ class _Run:
                 return False
             if form.takes_more and half.attention.lends:
                 self.lent[half.shared_as] = 2 * self.writers
-        for place in form.shared_scales:
-            weights[place] = by_row(weights[place], weights[place - 1])
         if form.head_size:
             self.attending[len(self.names)] = admitted.inputs, group
         self.writers += writes

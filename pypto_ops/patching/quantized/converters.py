@@ -1,0 +1,82 @@
+"""The conversions by which transformers loads and saves experts that stay quantised."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from transformers import core_model_loading as conversion
+
+from pypto_ops.patching.quantized.checkpoint import Checkpoint
+from pypto_ops.patching.quantized.kept_experts import LAYOUT, Pieces
+
+_PATTERN = "pypto_stack"
+
+
+class _ByTable(conversion.WeightConverter):
+    """It finds a key in a table, since layers that match one pattern may differ in their scheme."""
+
+    def __init__(self, targets: Mapping[str, str]) -> None:
+        super().__init__(_PATTERN, _PATTERN, [conversion.MergeModulelist()])
+        self.targets = targets
+
+    def rename_source_key(self, key: str) -> tuple[str, str | None]:
+        return (self.targets[key], _PATTERN) if key in self.targets else (key, None)
+
+    def __deepcopy__(self, memo: Any) -> "_ByTable":
+        """transformers makes a copy for each key."""
+        twin = copy.copy(self)
+        twin.collected_tensors, twin.layer_targets = defaultdict(list), defaultdict(set)
+        return twin
+
+
+def _stack(model: Any, name: str) -> tuple[Any, Pieces]:
+    path, _, last = name.rpartition(".")
+    module = model.get_submodule(path)
+    return module._parameters[last], vars(module)[LAYOUT].pieces[last]
+
+
+def _own_experts(stack: Any) -> range:
+    """Under expert parallelism, each rank has an equal run of them."""
+    if type(stack).__name__ != "DTensor":
+        return range(len(stack))
+    count, rank = len(stack.to_local()), stack.device_mesh.get_local_rank()
+    return range(rank * count, (rank + 1) * count)
+
+
+class Joining(_ByTable):
+    """`keys` has, for each stack, its keys in the checkpoint by part and then by expert."""
+
+    def __init__(
+        self, targets: Mapping[str, str], keys: Mapping[str, Sequence[Sequence[str]]],
+        checkpoint: Checkpoint,
+    ) -> None:  # fmt: skip
+        super().__init__(targets)
+        self.keys, self.checkpoint = keys, checkpoint
+        # So transformers only maps the pieces, and moves the finished stack to its device.
+        self.force_cpu = True
+
+    def convert(self, name: str, model: Any, **_: Any) -> dict[str, Tensor]:
+        self.collected_tensors.clear()
+        (empty, pieces), keys = _stack(model, name), self.keys[name]
+
+        def read(expert: int, part: int) -> Tensor:
+            return self.checkpoint.read(keys[part][expert])
+
+        try:
+            return {name: pieces.joined(_own_experts(empty), read)}
+        except ValueError as error:
+            raise ValueError(f"in {name.rpartition('.')[0]}, {error}") from None
+
+
+class Splitting(_ByTable):
+    """A loaded model keeps this one, which `save_pretrained` reverses."""
+
+    def reverse_transform(self) -> "Splitting":
+        return self
+
+    def convert(self, name: str, model: Any, **_: Any) -> dict[str, Tensor]:
+        (stack,), path = self.collected_tensors.pop(_PATTERN), name.rpartition(".")[0]
+        pieces = _stack(model, name)[1].split(stack.contiguous())
+        return {f"{path}.{key}": piece for key, piece in pieces}

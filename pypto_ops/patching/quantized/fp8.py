@@ -1,0 +1,64 @@
+"""Linear layers of a checkpoint whose `quant_method` is `fp8`.
+
+Without a GPU no library runs them, so they stay ours even when the model is not patched. Each call
+then expands the weight.
+"""
+
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pypto_ops.ops._quantized import FP8
+from pypto_ops.patching.quantized import casts, held
+from pypto_ops.patching.quantized.scheme import Header, Scheme
+from pypto_ops.patching.quantized.stored import HELD, OP, why_not_a_layer
+from pypto_ops.patching.rule import Rule
+
+
+def scheme_of(config: Any) -> Scheme:
+    rows, columns = config.weight_block_size or (0, 0)
+    static = "activation_scale" if config.activation_scheme == "static" else ""
+    return Scheme(FP8, 8, (rows, columns), "weight", "weight_scale_inv", input_scale=static)
+
+
+def prepare(layer: Any, headers: dict[str, Header]) -> None:
+    """Give a layer on the meta device the checkpoint's parameters, and the forward that a
+    `device_map` may go on to wrap."""
+    vars(layer).update(
+        {casts.DTYPE: layer.weight.dtype, "forward": MethodType(held.forward, layer)}
+    )
+    for name, (dtype, shape) in headers.items():
+        empty = torch.empty(shape, dtype=dtype, device="meta")
+        layer.register_parameter(name, nn.Parameter(empty, requires_grad=False))
+
+
+def _expanding(layer: Any, input: Tensor) -> Tensor:
+    held.check_intact(layer)
+    return F.linear(input, held.dense_weight(layer, True), layer.bias)
+
+
+def _show_dense(layer: Any, *_: Any) -> None:
+    held.show_dense(layer)
+
+
+def hold(layer: Any, scheme: Scheme) -> None:
+    """Call it once the parameters are loaded."""
+    for name, tensor in layer.named_parameters(recurse=False):
+        tensor.requires_grad_(tensor.requires_grad and name == "bias")
+    held.hold(layer, scheme, _expanding, _show_dense)
+
+
+class Layers(Rule):
+    op, needs_no_parent = OP, True
+
+    def concerns(self, module: nn.Module) -> bool:
+        return HELD in vars(module) and "quantization_scheme" not in vars(module)
+
+    def obstacle(self, module: Any) -> str | None:
+        own = vars(module)[HELD]
+        sizes = module.out_features, module.in_features
+        why: str | None = own.scheme.why_not(module._parameters, *sizes) or own.check.why(None)
+        return why_not_a_layer(module) or why

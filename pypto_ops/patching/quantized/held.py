@@ -1,0 +1,110 @@
+"""A linear layer that holds its weight as plain tensors, and has our forward on its instance."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from pypto_ops.formulas.operands import is_ordinary
+from pypto_ops.ops._quantized import FP8, dequantize
+from pypto_ops.patching import guards, leaves
+from pypto_ops.patching.guards import Check, Fact
+from pypto_ops.patching.quantized import casts
+from pypto_ops.patching.quantized.dense_weight import READ_ONLY, DenseWeight
+from pypto_ops.patching.quantized.scheme import Scheme
+from pypto_ops.patching.quantized.stored import HELD, OP, Stored, by_row
+
+
+@dataclass
+class Held:
+    scheme: Scheme | None  # None if the op does not take the layer.
+    # The layer's forward without the op.
+    slow: Callable[[Any, Tensor], Tensor]
+    on_load: RemovableHandle
+    # That forward ends in `F.linear`, which the op does not call.
+    check: Check
+
+
+def _stored(layer: Any, scheme: Scheme) -> Stored:
+    tensors = layer._parameters
+    rounds = scheme.quantize_input and layer.__dict__.get("quantization_enabled", True)
+    return Stored(
+        tensors[scheme.weight],
+        tensors[scheme.scale],
+        tensors.get(scheme.zero_point),
+        layer.bias,
+        scheme.bits,
+        rounds,
+        tensors.get(scheme.input_scale) if rounds else None,
+    )
+
+
+def _is_intact(layer: Any, scheme: Scheme) -> bool:
+    """An assignment to a packed layer's `weight` adds that parameter."""
+    weight = layer._parameters.get("weight", layer._parameters.get(scheme.weight))
+    return weight is not None and weight.dtype == scheme.dtype
+
+
+def check_intact(layer: Any) -> None:
+    if (scheme := layer.__dict__[HELD].scheme) and not _is_intact(layer, scheme):
+        raise RuntimeError(f"a dense weight was assigned to a quantised layer, but {READ_ONLY}")
+
+
+def dense_weight(layer: Any, values: bool) -> Tensor:
+    weight, scale, zero_point, _, bits, *_ = _stored(layer, layer.__dict__[HELD].scheme)
+    dtype, scale = layer.__dict__.get(casts.DTYPE, scale.dtype), scale.detach()
+    if not values:
+        return scale.new_empty((), dtype=dtype).expand(layer.out_features, layer.in_features)
+    return dequantize(weight, by_row(scale, weight), zero_point, bits, dtype)
+
+
+def _is_ours(layer: Any, held: Held) -> bool:
+    is_marked = OP in layer.__dict__.get(leaves.MARK, ((),))[0]
+    return held.scheme is not None and is_marked and _is_intact(layer, held.scheme)
+
+
+def forward(self: Any, input: Tensor) -> Tensor:
+    held = self.__dict__[HELD]
+    if _is_ours(self, held) and is_ordinary(input) and not held.check.fails(None):
+        return _stored(self, held.scheme).product(input)
+    return held.slow(self, input)  # type: ignore[no-any-return]
+
+
+def show_dense(layer: Any, read: Callable[[Any, bool], Tensor] = dense_weight) -> None:
+    """Hide the parameter from attribute access alone. Assigning to it undoes this."""
+    # accelerate fetches an offloaded parameter in the dtype that the attribute has.
+    if (weight := layer._parameters.get("weight")) is None or not weight.is_meta:
+        vars(layer)["weight"] = DenseWeight.of(layer, read)
+
+
+def _facts(kind: type) -> list[Fact]:
+    return [guards.NO_FUNCTION_MODE, *leaves.stock_facts(kind)]
+
+
+def hold(
+    layer: Any, scheme: Scheme | None, slow: Callable[[Any, Tensor], Tensor],
+    show: Callable[..., None],
+) -> None:  # fmt: skip
+    """`show(layer, *_)` gives it its `weight` attribute, now and whenever a state is loaded."""
+    show(layer)
+    on_load = layer.register_load_state_dict_post_hook(show)
+    vars(layer)[HELD] = Held(scheme, slow, on_load, guards.proven(_facts, nn.Linear))
+    if scheme and scheme.dtype == FP8:
+        has_own_dtype = casts.DTYPE in vars(layer)
+        casts.pin(layer, scheme.weight, *[scheme.scale, scheme.input_scale] * has_own_dtype)
+
+
+def release(layer: Any) -> None:
+    vars(layer).pop(HELD).on_load.remove()
+    vars(layer).pop("weight", None)
+    casts.unpin(layer)
+
+
+def operands(layer: Any) -> Stored | None:
+    """Return what a call of the layer would give `quantized_linear`, if it would do no more."""
+    if (held := layer.__dict__.get(HELD)) is None or not _is_ours(layer, held):
+        return None
+    is_bare = guards.why_called(layer, nn.Linear, forward=forward) is None
+    return _stored(layer, held.scheme) if is_bare else None

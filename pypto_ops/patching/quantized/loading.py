@@ -1,0 +1,222 @@
+"""Has transformers load quantised experts and FP8 layers without expanding them.
+
+For the time of one load, its quantiser gets a subclass. Either every such tensor of the checkpoint
+stays quantised, or the quantiser does all that it would have done.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from transformers.quantizers import HfQuantizer
+
+from pypto_ops.patching.quantized import formats, fp8, kept_experts
+from pypto_ops.patching.quantized.checkpoint import Checkpoint
+from pypto_ops.patching.quantized.converters import Joining, Splitting
+from pypto_ops.patching.quantized.kept_experts import LAYOUT, MATRICES
+from pypto_ops.patching.quantized.stored import OP
+from pypto_ops.patching.quantized.survey import (
+    Declined,
+    Findings,
+    Format,
+    Survey,
+    modules_of_experts,
+    parts_of,
+)
+
+# Gets the model, and why its weights are left to transformers.
+Tell = Callable[[Any, str], None]
+
+
+class _Load:
+    """What one load has found out so far."""
+
+    def __init__(self, format: Format, ops: Collection[str], tell: Tell, has_files: bool) -> None:
+        self.format, self.ops, self.tell, self.has_files = format, ops, tell, has_files
+        self.paths: list[str] = []
+        self.checkpoint = Checkpoint(())
+        self.found = Findings({}, {})
+        # The arguments of the quantiser's own steps that were put off.
+        self.environment: dict[str, Any] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Load":
+        """transformers copies a conversion for each key, and with it the quantiser."""
+        return self
+
+    def find(self, model: Any, conversions: list[Any]) -> bool:
+        """Tell whether anything stays quantised."""
+        if not (self.format.keeps_linear_layers or modules_of_experts(model)):
+            return False
+        try:
+            found = self._survey(Survey(model, conversions, self.format))
+            if found.experts and "moe_experts" not in self.ops:
+                return False
+            _check_ranks(model, found)
+        except Declined as why:
+            self.tell(model, str(why))
+            return False
+        self.found = found
+        return any(found)
+
+    def _survey(self, survey: Survey) -> Findings:
+        if not self.has_files:
+            return survey.of_config()
+        if not self.paths or not all(path.endswith(".safetensors") for path in self.paths):
+            raise Declined("its weights do not come from safetensors files")
+        self.checkpoint = Checkpoint(self.paths)
+        return survey.of_checkpoint(self.checkpoint.headers())
+
+    def prepare(self, model: Any) -> Joining:
+        """Give the modules their parameters. Return the conversion that fills the experts'."""
+        for path, (_, headers) in self.found.linears.items():
+            fp8.prepare(model.get_submodule(path), headers)
+        targets, keys = {}, {}
+        for path, both in self.found.experts.items():
+            kept_experts.prepare(model.get_submodule(path), [each.projection for each in both])
+            for matrix, (projection, layers) in zip(MATRICES, both, strict=True):
+                for name in projection.headers:
+                    stack = f"{path}.{matrix}_{name}"
+                    keys[stack] = [[layer.keys.get(name, "") for layer in each] for each in layers]
+                    stored = (layer for each in layers for layer in each if layer.keys)
+                    targets |= {f"{layer.renamed}.{name}": stack for layer in stored}
+        _plan_ranks(model, self.found)
+        return Joining(targets, keys, self.checkpoint)
+
+    def finish(self, model: Any) -> None:
+        self.checkpoint.close()
+        for path, (scheme, _) in self.found.linears.items():
+            fp8.hold(model.get_submodule(path), scheme)
+        stacks = []
+        for path in self.found.experts:
+            for name in vars(module := model.get_submodule(path))[LAYOUT].pieces:
+                module._parameters[name].requires_grad_(False)
+                stacks.append(f"{path}.{name}")
+        if stacks:
+            used = getattr(model, "_weight_conversions", None) or []
+            model._weight_conversions = [*used, Splitting({name: name for name in stacks})]
+
+
+def _in_plans(path: str) -> str:
+    return re.sub(r"\.\d+(?=\.)", ".*", path)
+
+
+def _check_ranks(model: Any, found: Findings) -> None:
+    """Whole experts may be spread over ranks. Any other split would cut through blocks."""
+    ranks = getattr(model.config, "distributed_config", None)
+    if ranks is None or not any(found) or ranks.tp_size == ranks.dp_size == ranks.pp_size == 1:
+        return
+    names = (f"{_in_plans(path)}.{name}" for path in found.experts for name in MATRICES)
+    is_by_expert = ranks.ep_size > 1 and not isinstance(ranks.ep_plan, dict)
+    is_by_expert &= all((model.ep_plan or {}).get(name) == "grouped_gemm" for name in names)
+    cuts_layers = found.linears and ranks.tp_plan != {}
+    if not is_by_expert or cuts_layers or ranks.dp_size > 1 or ranks.pp_size > 1:
+        raise Declined("it is split over ranks, and not by expert parallelism alone")
+
+
+def _plan_ranks(model: Any, found: Findings) -> None:
+    """The stacks take the places of their matrices in the plan of expert parallelism."""
+    plan, replaced = dict(model.ep_plan or {}), {}
+    for path in found.experts:
+        for stack in vars(model.get_submodule(path))[LAYOUT].pieces:
+            matrix = next(name for name in MATRICES if stack.startswith(name))
+            if style := plan.get(f"{_in_plans(path)}.{matrix}"):
+                replaced[f"{_in_plans(path)}.{stack}"] = style
+    if replaced:
+        left = {_in_plans(name) for name, _ in (*model.named_modules(), *model.named_parameters())}
+        # transformers applies the entries in turn, and the stacks must be split first.
+        model._ep_plan = replaced | {name: style for name, style in plan.items() if name in left}
+
+
+class _Keeping(HfQuantizer):
+    """Comes before a quantiser's own class."""
+
+    _pypto_load: _Load
+    _pypto_stock: Any
+
+    def preprocess_model(self, model: Any, **settings: Any) -> None:
+        self._pypto_load.paths = list(map(str, settings.get("checkpoint_files") or ()))
+        super().preprocess_model(model, **settings)
+
+    def _others(self, conversions: list[Any], model: Any) -> list[Any]:
+        """Return the conversions of all that is not stacked, with no step that expands experts."""
+        raise NotImplementedError
+
+    def _expanding(self, conversions: list[Any], model: Any) -> Any:
+        return super().update_weight_conversions(conversions, model)
+
+    def update_weight_conversions(self, conversions: list[Any], model: Any) -> Any:
+        """This is the first step that has all the names of the checkpoint's layers."""
+        others = self._others(conversions, model)
+        if self._pypto_load.find(model, others):
+            return [self._pypto_load.prepare(model), *others]
+        return self._expanding(conversions, model)
+
+    def postprocess_model(self, model: Any, **settings: Any) -> Any:
+        load, self.__class__ = vars(self).pop("_pypto_load"), self._pypto_stock
+        load.finish(model)
+        return self.postprocess_model(model, **settings)
+
+
+class _CompressedTensors(_Keeping):
+    def _others(self, conversions: list[Any], model: Any) -> list[Any]:
+        rest = [each for each in conversions if not parts_of(each)]
+        return [*filter(parts_of, conversions), *self._expanding(rest, model)]
+
+    def postprocess_model(self, model: Any, **settings: Any) -> Any:
+        has_layers = any("quantization_scheme" in vars(module) for module in model.modules())
+        if any(self._pypto_load.found) and not has_layers:
+            # It would expand nothing, but would have the config say that it has.
+            self.compressor.remove_decompression_hook(model)
+        return super().postprocess_model(model, **settings)
+
+
+class _Fp8(_Keeping):
+    """Without a GPU, the quantiser's first two steps settle that the model is expanded. So they
+    wait until that is known to be needed."""
+
+    def validate_environment(self, **settings: Any) -> None:
+        self._pypto_load.environment = settings
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        pass
+
+    def get_load_operations(self) -> Any:
+        return super().get_load_operations() if self.quantization_config.dequantize else {}
+
+    def _others(self, conversions: list[Any], model: Any) -> list[Any]:
+        return list(super()._expanding(conversions, model))
+
+    def _expanding(self, conversions: list[Any], model: Any) -> Any:
+        super().validate_environment(**self._pypto_load.environment)
+        with torch.device("meta"):
+            super()._process_model_before_weight_loading(model)
+        return super()._expanding(conversions, model)
+
+
+@functools.cache
+def _subclass(mixin: type, stock: type) -> type:
+    return type(stock.__name__, (mixin, stock), {"_pypto_stock": stock})
+
+
+def keep_quantised(
+    quantizer: Any, ops: Collection[str], tell: Tell, has_files: bool = True
+) -> None:
+    """Call it on a new quantiser of transformers, with the ops that `patch` is to be given.
+
+    Without `has_files`, the config alone tells what is quantised.
+    """
+    config = quantizer.quantization_config
+    if not quantizer.pre_quantized or getattr(config, "dequantize", True):
+        return
+    mixin: type
+    format: Format
+    if config.quant_method == "fp8" and OP in ops:
+        mixin, format = _Fp8, formats.Fp8(quantizer)
+    elif config.quant_method == "compressed-tensors" and config.is_quantized:
+        mixin, format = _CompressedTensors, formats.CompressedTensors(quantizer)
+    else:
+        return
+    quantizer._pypto_load = _Load(format, ops, tell, has_files)
+    quantizer.__class__ = _subclass(mixin, type(quantizer))

@@ -1,0 +1,203 @@
+"""Finds what of a model can stay quantised, from its checkpoint's headers or from its config alone.
+
+transformers' conversions tell which parameter each of the checkpoint's layers belongs to.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from transformers import core_model_loading as conversion
+
+from pypto_ops.patching.quantized import kept_experts
+from pypto_ops.patching.quantized.kept_experts import MATRICES, Projection
+from pypto_ops.patching.quantized.scheme import Header, Scheme
+
+
+class Declined(Exception):
+    """Some quantised tensors are not what our ops take."""
+
+
+class Layer(NamedTuple):
+    """A linear layer of a checkpoint. `keys` and `headers` are by the last part of a key."""
+
+    name: str
+    renamed: str  # After transformers' renamings.
+    keys: dict[str, str]
+    headers: dict[str, Header]
+
+
+class Format(Protocol):
+    # Otherwise the format's library keeps them.
+    keeps_linear_layers: bool
+
+    def is_quantised(self, headers: Mapping[str, Header]) -> bool: ...
+
+    def scheme(self, layer: Layer) -> Scheme | str:
+        """Return the scheme of a quantised layer, or why the ops do not take it."""
+
+    def targets(self, model: Any, layer: Layer) -> bool:
+        """Tell whether the config has the layer quantised."""
+
+    def scale_dtype(self, model: Any) -> torch.dtype: ...
+
+
+class Matrices(NamedTuple):
+    """`gate_up_proj` or `down_proj`, and by part and then by expert the layers that make it."""
+
+    projection: Projection
+    layers: list[list[Layer]]
+
+
+class Findings(NamedTuple):
+    """Both are by the module's path."""
+
+    experts: dict[str, list[Matrices]]
+    linears: dict[str, tuple[Scheme, dict[str, Header]]]
+
+
+def parts_of(converter: Any) -> tuple[str, ...]:
+    """Return the names of an expert's layers, if this conversion stacks them and does no more."""
+    steps = getattr(converter, "operations", ())
+    steps = [(type(step).__name__, getattr(step, "dim", None)) for step in steps]
+    sources = [pattern.replace("\\", "").split(".") for pattern in converter.source_patterns]
+    if steps != [("MergeModulelist", 0), ("Concatenate", 1)][: len(sources)]:
+        return ()
+    if not converter.target_patterns[0].endswith(MATRICES) or len(sources) > len(steps):
+        return ()
+    is_usual = all(source[-3:-2] == ["*"] and source[-1] == "weight" for source in sources)
+    return tuple(source[-2] for source in sources) if is_usual else ()
+
+
+def modules_of_experts(model: Any) -> dict[str, Any]:
+    return {
+        path: module
+        for path, module in model.named_modules()
+        if all(name in module._parameters for name in MATRICES) and "is_transposed" in vars(module)
+    }
+
+
+class Survey:
+    def __init__(self, model: Any, conversions: Sequence[Any], format: Format) -> None:
+        self.model, self.format, self.state = model, format, model.state_dict()
+        conversions = copy.deepcopy(conversions)  # They remember what they have matched.
+        self.renamings = [c for c in conversions if isinstance(c, conversion.WeightRenaming)]
+        self.converters = [c for c in conversions if isinstance(c, conversion.WeightConverter)]
+        self.parts = {p: parts_of(c) for c in self.converters for p in c.source_patterns}
+        self.experts = modules_of_experts(model)
+
+    def _target(self, key: str) -> tuple[str, str | None]:
+        """Return the model's name for a renamed key, and the pattern of its converter."""
+        prefix = self.model.base_model_prefix
+        name, pattern = conversion.rename_source_key(key, [], self.converters, prefix, self.state)
+        return name, pattern
+
+    def _layers(self, headers: Mapping[str, Header]) -> list[Layer]:
+        layers: dict[str, Layer] = {}
+        for key in sorted(headers, key=conversion.dot_natural_key):
+            renamed, _, last = conversion.apply_renamings(key, self.renamings).rpartition(".")
+            layer = layers.setdefault(renamed, Layer(key.rpartition(".")[0], renamed, {}, {}))
+            layer.keys[last], layer.headers[last] = key, headers[key]
+        return list(layers.values())
+
+    def _stored(self, layer: Layer, rows: int, columns: int) -> tuple[Scheme, dict[str, Header]]:
+        """Without headers, the layer has those that its scheme gives."""
+        if isinstance(scheme := self.format.scheme(layer), str):
+            raise Declined(f"{layer.name}: {scheme}")
+        wanted = scheme.headers(rows, columns, self.format.scale_dtype(self.model))
+        headers = layer.headers or wanted
+        # transformers would go on without it, or pair one expert's weight with another's scale.
+        for name in filter(None, (scheme.weight, scheme.scale, scheme.zero_point)):
+            if name not in headers:
+                raise ValueError(f"in the checkpoint, {layer.name} lacks its {name}")
+        if why := scheme.why_not(headers, rows, columns):
+            raise Declined(f"{layer.name}: {why}")
+        return scheme, {name: headers[name] for name in wanted if name in headers}
+
+    def _matrices(self, target: str, parts: tuple[str, ...], layers: list[list[Layer]]) -> Matrices:
+        _, rows, columns = self.state[target].shape
+        first, *others = (
+            self._stored(layer, rows // len(parts), columns) for each in layers for layer in each
+        )
+        if any(other != first for other in others):
+            raise Declined(f"the layers of {target} are not all quantised alike")
+        return Matrices(Projection(parts, *first), layers)
+
+    def _paired(self, found: Mapping[str, Matrices]) -> dict[str, list[Matrices]]:
+        experts = {}
+        for path in dict.fromkeys(target.rpartition(".")[0] for target in found):
+            both = [found[name] for each in MATRICES if (name := f"{path}.{each}") in found]
+            if len(both) < len(MATRICES):
+                raise Declined(f"only one projection of {path} is quantised")
+            inner = self.state[f"{path}.{MATRICES[1]}"].shape[2]
+            if why := kept_experts.why_not(both[0].projection, both[1].projection, inner):
+                raise Declined(f"{path}: {why}")
+            experts[path] = both
+        return experts
+
+    def _is_of_experts(self, target: str, pattern: str | None) -> bool:
+        module = self.experts.get(target.rpartition(".")[0])
+        return bool(module and not module.is_transposed and self.parts.get(pattern))
+
+    def _is_linear(self, target: str, pattern: str | None) -> bool:
+        path, _, name = target.rpartition(".")
+        is_plain = pattern is None and name == "weight" and target in self.state
+        return is_plain and type(self.model.get_submodule(path)) is nn.Linear
+
+    def of_checkpoint(self, headers: Mapping[str, Header]) -> Findings:
+        by_target: dict[str, dict[str, list[Layer]]] = defaultdict(dict)
+        linears, layers = {}, self._layers(headers)
+        stacked = tuple(f"{name}_weight" for name in MATRICES)
+        if any(last.startswith(stacked) for layer in layers for last in layer.keys):
+            return self.of_config()  # It was saved with `save_original_format=False`.
+        for layer in (layer for layer in layers if self.format.is_quantised(layer.headers)):
+            target, pattern = self._target(f"{layer.renamed}.weight")
+            if self._is_of_experts(target, pattern):
+                parts = by_target[target] or {part: [] for part in self.parts[pattern]}
+                parts[layer.renamed.rpartition(".")[2]].append(layer)
+                by_target[target] = parts
+            elif self.format.keeps_linear_layers and self._is_linear(target, pattern):
+                linears[target.removesuffix(".weight")] = self._stored(
+                    layer, *self.state[target].shape
+                )
+            elif self.format.keeps_linear_layers and self._is_loaded(layer):
+                raise Declined(f"{layer.name} is neither a plain linear layer nor an expert's")
+        found = {}
+        for target, parts in by_target.items():
+            wanted = list(map(str, range(len(self.state[target]))))
+            for part, each in parts.items():
+                if [layer.renamed.split(".")[-2] for layer in each] != wanted:
+                    raise Declined(f"{target} lacks a quantised {part} for some of its experts")
+            found[target] = self._matrices(target, tuple(parts), list(parts.values()))
+        return Findings(self._paired(found), linears)
+
+    def _is_loaded(self, layer: Layer) -> bool:
+        """A checkpoint may have layers that the model lacks, such as those of a draft model."""
+        renamed = (self._target(f"{layer.renamed}.{last}")[0] for last in layer.keys)
+        return any(name in self.state for name in (*renamed, *layer.keys.values()))
+
+    def _named(self, renamed: str, backwards: Sequence[Any]) -> Layer:
+        key = conversion.apply_renamings(f"{renamed}.weight", backwards)
+        return Layer(key.rpartition(".")[0], renamed, {}, {})
+
+    def of_config(self) -> Findings:
+        """The first expert stands for all."""
+        renamings = (r for r in self.renamings if not isinstance(r, conversion.PrefixChange))
+        backwards = [renaming.reverse_transform() for renaming in renamings][::-1]
+        found, linears = {}, {}
+        for path in self.experts:
+            for parts in filter(None, dict.fromkeys(self.parts.values())):
+                layers = [self._named(f"{path}.0.{part}", backwards) for part in parts]
+                target, pattern = self._target(f"{layers[0].renamed}.weight")
+                if self._is_of_experts(target, pattern) and self.format.targets(
+                    self.model, layers[0]
+                ):
+                    found[target] = self._matrices(target, parts, [[layer] for layer in layers])
+        for path, module in self.model.named_modules() if self.format.keeps_linear_layers else ():
+            layer = self._named(path, backwards)
+            if type(module) is nn.Linear and self.format.targets(self.model, layer):
+                linears[path] = self._stored(layer, *module.weight.shape)
+        return Findings(self._paired(found), linears)
