@@ -34,7 +34,7 @@ from pypto_ops.kernels._products import (
     even_step,
     steps,
 )
-from pypto_ops.kernels._quantized import token_tile
+from pypto_ops.kernels._quantized import ROW_UNIT, token_tile
 from pypto_ops.kernels._rows import Normed
 from pypto_ops.kernels.linear import MAX_ROWS
 from pypto_ops.npu.call import MAX_ELEMENTS
@@ -106,7 +106,7 @@ class Stage:
         """
         features = products[0].features
         if expands := any(product.expanded for product in products):
-            unit = math.lcm(unit, 8)  # A step must begin a word of zero points.
+            unit = math.lcm(unit, ROW_UNIT)
 
         def step_for(cores: int, longest: int, unit: int) -> int:
             share = max(-(-(among or features) // cores), LEAST_STEP)
@@ -118,7 +118,7 @@ class Stage:
         if products[0].rows == 1 and few_tiles and not (expands or few_steps):
             return cls(tuple(replace(product, on_vector_core=True) for product in products), step)
         # Steps of whole cube blocks read nothing past a weight that has whole blocks.
-        unit = unit or max(8 if product.expanded else product.unit for product in products)
+        unit = unit or max(ROW_UNIT if each.expanded else each.unit for each in products)
         longest = min(most, *(each.longest_step for each in products))
         step = step_for(FEW_STEPS if few_steps else CUBE_CORES, longest, unit)
         one_core = max(-(-(among or features * len(products)) // CUBE_CORES), LEAST_BLOCK)

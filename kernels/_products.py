@@ -73,7 +73,7 @@ class Step(NamedTuple):
 
     first: pypto.SymbolicScalar
     length: int
-    latest: int  # The greatest ``first`` in the loop.
+    latest: int  # The greatest ``first`` in the loop. The others lie whole steps before it.
 
     @property
     def unit(self) -> int:

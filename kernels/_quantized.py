@@ -2,8 +2,8 @@
 
 A packed weight is read as int16, the one dtype that PyPTO can shift. Field `p` of every word makes
 up plane `p`, and the planes of a row are left side by side: interleaving them would cost more than
-all the rest. Tokens, which are few, are put in the same order instead. An FP8 weight is read
-as int8, since an A2 has no FP8 arithmetic.
+all the rest. Tokens are put in the same order instead. An FP8 weight is read as int8, since an A2
+has no FP8 arithmetic.
 
 Scales reach a tile in one of two ways. As a rule each group becomes a row of the tile, over which
 its scale is broadcast. If rows share their scales, or groups do not make aligned rows, the scales
@@ -45,7 +45,7 @@ TOKEN_TILES_PER_TASK = 2
 # The elements of a weight that one task expands.
 TASK_ELEMENTS = 128 << 10
 # A tile of FP8 whose scales are spread, and the tiles in one task. Integers, which may have planes
-# and zero points, get half of each.
+# and zero points, get half of each. A tile whose scales are gathered is halved too.
 SPREAD_TILE = 8192
 SPREAD_TILES_PER_TASK = 8
 # The fewest elements in a group whose scale is broadcast.
@@ -265,7 +265,7 @@ def _repeated(values: pypto.Tensor, form: Format, columns: int) -> pypto.Tensor:
     """A row with a value for each group, as one with a value for each of ``columns``."""
     groups, tile = values.shape[1], aligned(columns, 1)
     if not form.has_aligned_groups:
-        # This is the slow way: the scalar unit visits each column.
+        # A gather is slow: the scalar unit visits each column.
         pypto.set_vec_tile_shapes(tile)
         middles = pypto.reshape(pypto.arange(0.5, float(columns), 1.0), [1, columns])
         pypto.set_vec_tile_shapes(1, tile)

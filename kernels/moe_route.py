@@ -3,7 +3,6 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import pypto
 import torch
@@ -39,7 +38,8 @@ MAX_GROUPS = 16
 _LARGEST = torch.finfo(torch.float32).max
 
 
-class Groups(NamedTuple):
+@dataclass(frozen=True)
+class Groups:
     """Experts come from the ``top`` of ``count`` groups, by the sum of their ``best`` keys."""
 
     count: int
