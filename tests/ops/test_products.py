@@ -61,7 +61,7 @@ def amid_nan(matrix):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_plain_weights_in_every_layout_tile_and_ragged_edge(product_path, dtype):
     ragged = itertools.product(ROWS, [(1, 1), (15, 2), (33, 5), (64, 67), (131, 139)])
-    blocks = [(3, (1100, 530)), (530, (1100, 20)), (60, (70, 300)), (9, (40, 2100))]
+    blocks = [(3, (1100, 530)), (530, (1100, 20)), (60, (70, 300)), (9, (40, 2100)), (7, (9, 8300))]
     for rows, (depth, features) in [*ragged, *blocks]:
         x, weight = (whole_numbers(size, depth, dtype=dtype) for size in (rows, features))
         bias = whole_numbers(features, dtype=dtype)
