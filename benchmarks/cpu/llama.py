@@ -68,6 +68,12 @@ def sessions(model: str, kind: str, sequences: int = 1) -> dict[str, Any]:
 
     source = kept(f"{model}-F16.gguf", lambda path: _gguf.write_f16(dense(model), path))
     path = kept(f"{model}-{kind}.gguf", lambda path: _llama_cpp.quantize(source, path, kind))
+    return sessions_of(path, kind, sequences)
+
+
+def sessions_of(path: Path, kind: str, sequences: int = 1) -> dict[str, Any]:
+    from benchmarks.cpu import _llama_cpp
+
     capacity = models.PROMPT + (ROUNDS + 3) * NEW_TOKENS
     return {
         name: _llama_cpp.Session(path, capacity, flash_attention, sequences)
@@ -75,32 +81,42 @@ def sessions(model: str, kind: str, sequences: int = 1) -> dict[str, Any]:
     }
 
 
-def prefill(model: str, name: str) -> dict[str, Run]:
+def prefill(ours: Any, peers: dict[str, Any]) -> dict[str, Run]:
     """From the prompt to the first new token."""
     prompt = models.prompt()
-    runs: dict[str, Run] = {OURS: partial(patched(model, name).generate, prompt, max_new_tokens=1)}
-    for peer, session in sessions(model, FORMATS[name][1]).items():
+    runs: dict[str, Run] = {OURS: partial(ours.generate, prompt, max_new_tokens=1)}
+    for peer, session in peers.items():
         runs[peer] = partial(session.start, prompt[0].tolist())
     return runs
 
 
-def decode(model: str, name: str) -> dict[str, Run]:
+def decode(ours: Any, peers: dict[str, Any]) -> dict[str, Run]:
     """The tokens after that one."""
     prompt = models.prompt()
-    runs: dict[str, Run] = {OURS: Continuation(patched(model, name), prompt)}
-    for peer, session in sessions(model, FORMATS[name][1]).items():
+    runs: dict[str, Run] = {OURS: Continuation(ours, prompt)}
+    for peer, session in peers.items():
         session.start(prompt[0].tolist())
         runs[peer] = partial(session.go_on, NEW_TOKENS)
     return runs
 
 
+def setup(phase: Callable[..., dict[str, Run]], model: str, name: str) -> dict[str, Run]:
+    return phase(patched(model, name), sessions(model, FORMATS[name][1]))
+
+
+def is_installed() -> bool:
+    if (found := importlib.util.find_spec("llama_cpp")) is None:
+        print("llama.cpp: skipped; install benchmarks/requirements-peers.txt", file=sys.stderr)
+    return found is not None
+
+
 def cases() -> Iterator[Case]:
-    if importlib.util.find_spec("llama_cpp") is None:
-        print("llama: skipped; install benchmarks/requirements-peers.txt", file=sys.stderr)
+    if not is_installed():
         return
     for model, name in [*((MODEL, name) for name in FORMATS), (HYBRID, "bf16")]:
         _, kind, prefill_target, decode_target = FORMATS[name]
         peers, title = "|".join(peer_names(kind)), f"{model} {name}"
-        yield Case(f"{title} prefill", partial(prefill, model, name), {peers: prefill_target}, 3)
+        run = partial(setup, prefill, model, name)
+        yield Case(f"{title} prefill", run, {peers: prefill_target}, 3)
         title += f" decode, {NEW_TOKENS} tokens"
-        yield Case(title, partial(decode, model, name), {peers: decode_target}, ROUNDS)
+        yield Case(title, partial(setup, decode, model, name), {peers: decode_target}, ROUNDS)

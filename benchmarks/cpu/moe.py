@@ -1,13 +1,15 @@
-"""One mixture-of-experts layer of Qwen3-30B-A3B, router included, stock and patched."""
+"""One mixture-of-experts layer, router included, stock and patched; and quantised experts."""
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import Qwen3MoeConfig
+from transformers import GptOssConfig, Qwen3MoeConfig
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssMLP
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 import pypto_ops
@@ -16,6 +18,13 @@ from pypto_ops.ops._blocks import Projection
 from pypto_ops.ops._experts import Mixture
 
 HIDDEN, INNER, EXPERTS, TOP_K = 2048, 768, 128, 8
+SIZES: dict[str, Any] = {
+    "hidden_size": HIDDEN,
+    "moe_intermediate_size": INNER,
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": TOP_K,
+    "norm_topk_prob": True,
+}
 READ = "reading the chosen weights"
 STOCK = "grouped_mm|eager"
 OUR_BF16 = "our bf16 experts"
@@ -29,17 +38,18 @@ FORMATS = {
 }
 
 
-def layers() -> dict[str, nn.Module]:
+def qwen() -> nn.Module:
+    return Qwen3MoeSparseMoeBlock(Qwen3MoeConfig(**SIZES))
+
+
+def gpt_oss() -> nn.Module:
+    return GptOssMLP(GptOssConfig(num_local_experts=32))
+
+
+def layers(make: Callable[[], Any] = qwen) -> dict[str, nn.Module]:
     """Ours, and transformers' two forms for the CPU, on the same weights."""
-    config = Qwen3MoeConfig(
-        hidden_size=HIDDEN,
-        moe_intermediate_size=INNER,
-        num_experts=EXPERTS,
-        num_experts_per_tok=TOP_K,
-        norm_topk_prob=True,
-    )
     with torch.device("meta"):
-        layer = Qwen3MoeSparseMoeBlock(config).bfloat16()
+        layer = make().bfloat16()
     layer.to_empty(device="cpu")
     for weight in layer.parameters():
         weight.data.copy_(torch.randn(weight.shape[-2:]) * 0.02)
@@ -51,17 +61,18 @@ def layers() -> dict[str, nn.Module]:
     return forms
 
 
-def infer(tokens: int) -> dict[str, Run]:
+def infer(tokens: int, make: Callable[[], Any] = qwen) -> dict[str, Run]:
     """Each call has new tokens, and so other experts, which are not in the cache."""
-    inputs = itertools.cycle(torch.randn(64, 1, tokens, HIDDEN, dtype=torch.bfloat16))
+    forms = layers(make)
+    hidden = next(forms[OURS].parameters()).shape[1]
+    inputs = itertools.cycle(torch.randn(64, 1, tokens, hidden, dtype=torch.bfloat16))
 
     @torch.no_grad()
     def run(layer: nn.Module) -> None:
         layer(next(inputs))
 
-    forms = layers()
     runs: dict[str, Run] = {name: partial(run, layer) for name, layer in forms.items()}
-    if tokens == 1:  # One long fp32 sum is the fastest reader that torch has.
+    if tokens == 1 and make is qwen:  # One long fp32 sum is the fastest reader that torch has.
         stacks = [
             w.detach().view(torch.float32)
             for w in forms[OURS].get_submodule("experts").parameters()
@@ -123,6 +134,9 @@ def cases() -> Iterator[Case]:
     yield Case(f"{name}, 1 token", partial(infer, 1), {STOCK: None, READ: 0.8}, 60)
     yield Case(f"{name}, 512 tokens", partial(infer, 512), {STOCK: None}, 3)
     yield Case(f"{name}, training on 256 tokens", partial(train, 256), {"grouped_mm": 1.3}, 5)
+    for tokens, label, rounds in (1, "1 token", 30), (512, "512 tokens", 3):
+        title = f"MoE layer of gpt-oss-20b bf16, {label}"
+        yield Case(title, partial(infer, tokens, gpt_oss), {STOCK: None}, rounds)
     for form, target in ("W8A8", None), ("W8A16", None), ("W4A16", 2.5), ("FP8", 1.5):
         title = f"`moe_experts` {form} ({HIDDEN}, {INNER}, top {TOP_K} of {EXPERTS})"
         yield Case(f"{title}, 1 token", partial(quantised, form, 1), {OUR_BF16: target}, 60)
