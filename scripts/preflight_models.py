@@ -54,6 +54,7 @@ def quantised(config: Config, preset: str, stored_as: str) -> Config:
 
 
 _QWEN3_8B = _shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936)
+_QWEN3_30B = _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, **_experts(768))
 _GEMMA = {"sliding_window": 1024, "query_pre_attn_scalar": 168, "tie_word_embeddings": True}
 MODELS = {
     "Qwen3-0.6B": _shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, tie_word_embeddings=True),
@@ -61,7 +62,10 @@ MODELS = {
     "Qwen3-8B-W8A8": quantised(_QWEN3_8B, "W8A8", "int-quantized"),
     "Qwen3-8B-W4A16": quantised(_QWEN3_8B, "W4A16", "pack-quantized"),
     "Qwen3-32B": _shape("qwen3", 64, 5120, 25600, 64, 8, 128, 151936),
-    "Qwen3-30B-A3B": _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, **_experts(768)),
+    "Qwen3-30B-A3B": _QWEN3_30B,
+    "Qwen3-30B-A3B-W8A8": quantised(_QWEN3_30B, "W8A8", "int-quantized"),
+    "Qwen3-30B-A3B-W4A16": quantised(_QWEN3_30B, "W4A16", "pack-quantized"),
+    "Qwen3-30B-A3B-FP8": _QWEN3_30B | {"quantization_config": {"quant_method": "fp8"}},
     "Qwen3-235B-A22B": _shape("qwen3_moe", 94, 4096, 12288, 64, 4, 128, 151936, **_experts(1536)),
     "Qwen2.5-7B": _shape("qwen2", 28, 3584, 18944, 28, 4, 128, 152064),
     "Qwen3.5-9B": _multimodal(
@@ -69,6 +73,7 @@ MODELS = {
     ),
     "Llama-3.1-8B": _shape("llama", 32, 4096, 14336, 32, 8, 128, 128256, rms_norm_eps=1e-5),
     "Mistral-7B": _shape("mistral", 32, 4096, 14336, 32, 8, 128, 32000, sliding_window=4096),
+    "Mixtral-8x7B": _shape("mixtral", 32, 4096, 14336, 32, 8, 128, 32000),
     "gpt-oss-20b": _shape("gpt_oss", 24, 2880, 2880, 64, 8, 64, 201088, num_local_experts=32),
     "Gemma-3-27B": _multimodal(
         "gemma3", _shape("gemma3_text", 62, 5376, 21504, 32, 16, 128, 262208, **_GEMMA)
@@ -76,6 +81,8 @@ MODELS = {
     # These have the defaults of transformers' configs, which for the last are DeepSeek-V4-Flash's.
     "Qwen4": _multimodal("qwen4", _shape("qwen4_text")),
     "DeepSeek-V3": _shape("deepseek_v3"),
+    "DeepSeek-V3-W8A8": quantised(_shape("deepseek_v3"), "W8A8", "int-quantized"),
+    "GLM-5": _shape("glm_moe_dsa"),
     "DeepSeek-V3.2": _shape("deepseek_v32"),
     "DeepSeek-V4": _shape("deepseek_v4"),
 }
