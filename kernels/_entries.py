@@ -15,6 +15,7 @@ _INTEGERS = {
     torch.int8: pypto.DT_INT8,
     torch.int16: pypto.DT_INT16,
     torch.int32: pypto.DT_INT32,
+    torch.int64: pypto.DT_INT64,
 }
 
 

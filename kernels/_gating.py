@@ -38,16 +38,36 @@ def clamped(
     return pypto.minimum(gate, limit), pypto.maximum(pypto.minimum(up, limit), limit * -1.0)
 
 
+def within_limit(
+    grads: tuple[pypto.Tensor, pypto.Tensor],
+    gate: pypto.Tensor,
+    up: pypto.Tensor,
+    limit: pypto.Tensor | float,
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    """The gradients of the `clamped` operands, with zero for one that is past the limit."""
+    zero = pypto.Element(FP32, 0.0)
+    return (
+        pypto.where(pypto.le(gate, limit), grads[0], zero),
+        pypto.where(pypto.le(pypto.abs(up), limit), grads[1], zero),
+    )
+
+
 def clamped_silu_gradients(
     grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor, limit: pypto.Tensor | float
 ) -> tuple[pypto.Tensor, pypto.Tensor]:
-    """As `silu_gradients`, of the `clamped` operands. One that is past the limit gets zero."""
-    for_gate, for_up = silu_gradients(grad, *clamped(gate, up, limit))
-    zero = pypto.Element(FP32, 0.0)
-    return (
-        pypto.where(pypto.le(gate, limit), for_gate, zero),
-        pypto.where(pypto.le(pypto.abs(up), limit), for_up, zero),
-    )
+    return within_limit(silu_gradients(grad, *clamped(gate, up, limit)), gate, up, limit)
+
+
+def oai_gated(gate: pypto.Tensor, up: pypto.Tensor, alpha: float) -> pypto.Tensor:
+    """gpt-oss's ``gate * sigmoid(alpha * gate) * (up + 1)``."""
+    return gate / sigmoid_divisor(gate * alpha) * (up + 1.0)
+
+
+def oai_gradients(
+    grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor, alpha: float
+) -> tuple[pypto.Tensor, pypto.Tensor]:
+    for_gate, for_up = silu_gradients(grad, gate * alpha, up + 1.0)
+    return for_gate, for_up * (1 / alpha)
 
 
 def _bell(x: pypto.Tensor) -> pypto.Tensor:

@@ -271,6 +271,7 @@ class Source(enum.Enum):
     """Where a block of tokens lies."""
 
     COMPUTED = enum.auto()
+    FROM_SUMS = enum.auto()  # Computed from a product, in a task that their rounding may join.
     ARGUMENT = enum.auto()
     WITH_SLACK = enum.auto()  # An argument from `empty_with_slack`.
     IN_PLANE_ORDER = enum.auto()  # The same, with its columns in the order of the weight's planes.
@@ -281,15 +282,19 @@ class Tokens:
 
     def __init__(self, values: pypto.Tensor, source: Source = Source.COMPUTED) -> None:
         self.values, self._source = values, source
-        self._rounded: dict[int, tuple[pypto.Tensor, pypto.Tensor]] = {}
+        # Each entry holds its input scale, so that no other can take that one's id.
+        self._rounded: dict[int, tuple[pypto.Tensor | None, tuple[pypto.Tensor, pypto.Tensor]]] = {}
         self._copies: dict[int, pypto.Tensor] = {}
         self._operands: dict[tuple[int, int], pypto.Tensor] = {}
 
     def rounded(self, input_scale: pypto.Tensor | None) -> tuple[pypto.Tensor, pypto.Tensor]:
         """As `quantize_tokens`."""
         if id(input_scale) not in self._rounded:
-            self._rounded[id(input_scale)] = quantize_tokens(self.values, input_scale)
-        return self._rounded[id(input_scale)]
+            rounded = quantize_tokens(
+                self.values, input_scale, self._source is not Source.FROM_SUMS
+            )
+            self._rounded[id(input_scale)] = input_scale, rounded
+        return self._rounded[id(input_scale)][1]
 
     def operand(self, layer: "Layer", step: Step) -> pypto.Tensor:
         """The form that the layer multiplies, where its core may load it."""

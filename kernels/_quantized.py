@@ -13,6 +13,7 @@ are *spread* instead: repeated until there is one for each element of a tile.
 import functools
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -478,15 +479,16 @@ def write_in_plane_order(tokens: pypto.Tensor, planes: int, out: pypto.Tensor) -
 
 
 def quantize_tokens(
-    tokens: pypto.Tensor, step: pypto.Tensor | None = None
+    tokens: pypto.Tensor, step: pypto.Tensor | None = None, apart: bool = True
 ) -> tuple[pypto.Tensor, pypto.Tensor]:
     """Each row's int8 levels, and a column of what one level is worth.
 
     That is the one element of ``step``, if given, and otherwise follows from the row's peak. It is
-    NaN for a row with a NaN, and without ``step`` also for one with an infinity.
+    NaN for a row with a NaN, and without ``step`` also for one with an infinity. Unless the work
+    is to be ``apart``, PyPTO cuts it into tasks, and may join it to what computed the tokens.
     """
     rows, columns = token_tile(tokens)
-    with own_task():
+    with own_task() if apart else nullcontext():
         # Division by a scalar may go through its reciprocal, which would move ties. This divisor
         # also connects the tiles of a task.
         pypto.set_vec_tile_shapes(rows * TOKEN_TILES_PER_TASK, columns)

@@ -1,232 +1,247 @@
 """The gradients of `moe_experts` on the NPU.
 
-The first stage runs each expert's pairs through its products again, and then backwards. The second
-adds up each token's gradient, and the third the gradients of each expert's matrices.
+Stages compute gate and up again, and take the gradient back through `down`, the gate and `gate_up`.
+Others add up each token's gradient, and each expert's. Where the columns that one stage writes are
+in another order than the next reads, ATen reorders them between two launches.
 """
 
-import functools
 from dataclasses import dataclass
+from typing import Any
 
 import pypto
 import torch
 
-from pypto_ops.kernels import _experts, _gating
 from pypto_ops.kernels._common import (
     FP32,
     as_rows,
     cast_to,
-    empty_with_slack,
-    jit_options,
-    keep_cube_tasks_apart,
     largest_divisor,
     no_combine_axis,
-    ones_like,
+    power_of_two_within,
     pto_dtype,
-    steps_within_workspace,
 )
-from pypto_ops.kernels._experts import (
-    MoeLayer,
+from pypto_ops.kernels._expert_launches import Launches, Stage
+from pypto_ops.kernels._expert_layer import MoeLayer
+from pypto_ops.kernels._expert_pairs import (
+    Block,
+    Sorted,
+    Tensors,
     add_up_pairs,
-    gather_rows,
-    tile_for,
-    tiled_matmul,
-    view_rows,
+    sorted_blocks,
+    widen,
+    write_products,
 )
-from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.npu.records import Unsupported
+from pypto_ops.kernels._expert_stacks import Matrix
+from pypto_ops.kernels._experts import CUBE_ROWS, tile_for, tiled_matmul
+from pypto_ops.kernels._products import Step
+from pypto_ops.kernels._quantized import from_int8, quantize_tokens
+from pypto_ops.ops._experts import Mixture
 
-# The pairs that a step adds to a matrix's gradient, and about how many elements of it a step takes.
+# The pairs that a step adds to a matrix's gradient, about how many elements of it a step takes, and
+# the most rows or columns.
 DEPTH = 256
 BLOCK_ELEMENTS = 1 << 19
+BLOCK_SIDE = 3072
+# About how many activations a step takes back through the gate.
+GATE_ELEMENTS = 1 << 17
 
 
-@dataclass(frozen=True)
-class _Pairs:
-    """What the first stage leaves, a row for each pair."""
+def _pull_through_down(layer: MoeLayer, tensors: Tensors) -> None:
+    def product(block: Block, matrix: Matrix, step: Step) -> pypto.Tensor:
+        return matrix.pulled(block.gathered(tensors, "grad"), step)
 
-    grad_x: pypto.Tensor
-    grad_weight: pypto.Tensor
-    # The operands of the matrices' gradients.
-    x: pypto.Tensor
-    grad_gate_up: pypto.Tensor
-    grad: pypto.Tensor
-    hidden: pypto.Tensor
+    write_products(layer, tensors, layer.down, "pulled", product, back=True)
 
 
-def _gate_gradients(
-    layer: MoeLayer, grad: pypto.Tensor, gate: pypto.Tensor, up: pypto.Tensor
-) -> list[pypto.Tensor]:
-    if layer.activation == "gelu_tanh":
-        results = _gating.gelu_gradients(grad, gate, up, True, ones_like(gate))
-    elif layer.limit is None:
-        results = _gating.silu_gradients(grad, gate, up)
+def _row_sums(tile: pypto.Tensor) -> pypto.Tensor:
+    return pypto.sum(tile, -1, keepdim=True)
+
+
+def _weight_gradients(
+    layer: MoeLayer, tensors: Tensors, block: Block, pulled: pypto.Tensor, hidden: pypto.Tensor
+) -> pypto.Tensor:
+    """Each pair's product of its token's gradient and its expert's result."""
+    down = block.matrix(layer.down, tensors)
+    if layer.down.quantize_input:
+        levels, worth = quantize_tokens(cast_to(hidden, layer.dtype), down.part("input_scale"))
+        sums = _row_sums(pulled * from_int8(levels)) * worth
     else:
-        results = _gating.clamped_silu_gradients(grad, gate, up, layer.limit)
-    return [cast_to(result, layer.dtype) for result in results]
+        sums = _row_sums(pulled * hidden)
+    if (bias := down.part("bias")) is None:
+        return sums
+    grad = block.gathered(tensors, "grad")
+    return sums + _row_sums(cast_to(grad, FP32) * cast_to(bias, FP32))
 
 
-def _pull_back(
-    layer: MoeLayer,
-    frozen: bool,
-    inputs: list[pypto.Tensor],
-    expert: pypto.SymInt,
-    start: pypto.SymInt,
-    valid: pypto.SymInt,
-    pairs: _Pairs,
-) -> None:
-    all_grads, all_x, tokens, weights, gate_up, down = inputs
-    rows, corner = _experts.ROWS, [start, 0]
-    grad, x = (gather_rows(source, tokens, start, valid, rows) for source in (all_grads, all_x))
-    gate, up = layer.gate_and_up(x, gate_up, expert)
-    pulled = tiled_matmul(grad, layer.down(down, expert), FP32)
-    tile_for(gate.shape, arrays=2)
-    shares = view_rows(weights, start, valid, rows)
-    hidden = layer.gated(gate, up)
-    pypto.assemble(pypto.sum(pulled * hidden, -1, keepdim=True), corner, pairs.grad_weight)
-    halves = _gate_gradients(layer, pulled * shares, gate, up)
-    if not frozen:
-        pypto.assemble(cast_to(hidden * shares, layer.dtype), corner, pairs.hidden)
-        for which, half in enumerate(halves):
-            pypto.assemble(half, [start, which * layer.inner], pairs.grad_gate_up)
-    parts = [
-        tiled_matmul(half, layer.half(gate_up, expert, i), FP32) for i, half in enumerate(halves)
-    ]
-    tile_for(x.shape)
-    pypto.assemble(cast_to(parts[0] + parts[1], layer.dtype), corner, pairs.grad_x)
-    if not frozen:
-        pypto.assemble(x, corner, pairs.x)
-        pypto.assemble(grad, corner, pairs.grad)
+def _pull_through_gate(layer: MoeLayer, tensors: Tensors) -> None:
+    """The gate's gradients stand before up's, even if the two are interleaved."""
+
+    def write(block: Block) -> None:
+        no_combine_axis()
+        gate, up = layer.halves(block.of(tensors["both"]), arrays=2)
+        pulled, shares = cast_to(block.of(tensors["pulled"]), FP32), block.of(tensors["shares"])
+        hidden, corner = layer.gated(gate, up), [block.start, 0]
+        for which, half in enumerate(layer.gate_gradients(pulled * shares, gate, up)):
+            place = [block.start, which * layer.inner]
+            pypto.assemble(cast_to(half, layer.dtype), place, tensors["grad_both"])
+        if "hidden" in tensors:
+            pypto.assemble(cast_to(hidden * shares, layer.dtype), corner, tensors["hidden"])
+        grads = _weight_gradients(layer, tensors, block, pulled, hidden)
+        pypto.assemble(grads, corner, tensors["grad_weights"])
+
+    rows = min(max(power_of_two_within(GATE_ELEMENTS // layer.inner), 8), layer.rows)
+    for block in sorted_blocks(layer, tensors, rows):
+        write(block)
+
+
+def _pull_through_gate_up(layer: MoeLayer, tensors: Tensors) -> None:
+    def product(block: Block, matrix: Matrix, step: Step) -> pypto.Tensor:
+        return matrix.pulled(block.of(tensors["grad_both"]), step)
+
+    write_products(layer, tensors, layer.gate_up, "pairs", product, back=True)
 
 
 @dataclass(frozen=True)
 class _OuterSums:
-    """Each expert's ``left.T @ right``, over the rows that are its own."""
+    """A stage that writes each expert's ``left.T @ right``, over the rows that are its own."""
+
+    left: str
+    right: str
+    out: str
+
+    def __call__(self, layer: MoeLayer, tensors: Tensors) -> None:
+        left, right, out = (tensors[name] for name in (self.left, self.right, self.out))
+        starts, height, width = tensors["starts"], left.shape[1], right.shape[1]
+        columns = 16 * largest_divisor(width // 16, BLOCK_SIDE // 16)
+        rows = 16 * largest_divisor(height // 16, min(BLOCK_ELEMENTS // columns, BLOCK_SIDE) // 16)
+        for expert in pypto.loop(layer.shelf):
+            for row in pypto.loop(0, height, rows):
+                for column in pypto.loop(0, width, columns):
+                    part = _Part(left, right, out, [rows, columns], expert, row, column)
+                    part.write(starts[expert], starts[expert + 1])
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A rectangle of one expert's outer sum."""
 
     left: pypto.Tensor
     right: pypto.Tensor
     out: pypto.Tensor
+    shape: list[int]
+    expert: pypto.SymInt
+    row: pypto.SymInt
+    column: pypto.SymInt
 
-    @property
-    def block(self) -> list[int]:
-        height, width = self.left.shape[1], self.right.shape[1]
-        return [16 * largest_divisor(height // 16, BLOCK_ELEMENTS // (16 * width)), width]
-
-    def _term(
-        self, row: pypto.SymInt, start: pypto.SymInt, last: pypto.SymInt, dtype: pypto.DataType
-    ) -> pypto.Tensor:
-        rows, valid = self.block[0], (last - start).min(DEPTH)
-        left = pypto.view(self.left, [DEPTH, rows], [start, row], valid_shape=[valid, rows])
-        return tiled_matmul(left, view_rows(self.right, start, valid, DEPTH), dtype, a_trans=True)
-
-    def _write(self, block: pypto.Tensor, expert: pypto.SymInt, row: pypto.SymInt) -> None:
-        corner = [expert * self.left.shape[1] + row, 0]
-        pypto.assemble(cast_to(block, self.out.dtype), corner, self.out)
-
-    def write_all(self, starts: pypto.Tensor) -> None:
-        dtype = self.out.dtype
-        for expert in pypto.loop(starts.shape[0] - 1):
-            first, last = starts[expert], starts[expert + 1]
-            for row in pypto.loop(0, self.left.shape[1], self.block[0]):
-                total = pypto.tensor(self.block, FP32)
-                # An expert with no pair takes one step too, which writes its zeros.
-                for step in pypto.loop(((last - first + DEPTH - 1) // DEPTH).max(1)):
-                    where = row, first + step * DEPTH, last
-                    tile_for(self.block)
-                    if pypto.cond(first == last):
-                        self._write(pypto.full(self.block, 0.0, dtype), expert, row)
-                    elif pypto.cond(last - first <= DEPTH):
-                        self._write(self._term(*where, dtype), expert, row)
-                    elif pypto.cond(pypto.is_loop_begin(step)):
-                        total[:] = self._term(*where, FP32)
-                    elif pypto.cond(pypto.is_loop_end(step)):
-                        self._write(total + self._term(*where, FP32), expert, row)
-                    else:
-                        total[:] = total + self._term(*where, FP32)
-
-
-@functools.cache
-def _kernel(layer: MoeLayer, frozen: bool) -> Kernel:
-    dtype, hidden, inner, dynamic = layer.dtype, layer.hidden, layer.inner, pypto.DYNAMIC
-    rows, sum_rows = _experts.ROWS, _experts.SUM_ROWS
-    inside = max(rows * (4 * hidden + 7 * inner), sum_rows * layer.top_k * hidden)
-    # For each tensor that the kernel writes, a step also reserves as much as the carried sums.
-    carried = 0 if frozen else 12 * max(BLOCK_ELEMENTS, 16 * hidden, 16 * inner)
-    step_bytes = 4 * (inside + carried)
-
-    @pypto.frontend.jit(**jit_options(steps_within_workspace(step_bytes)))
-    def moe_backward_kernel(
-        grad: pypto.Tensor([dynamic, hidden], dtype),
-        x: pypto.Tensor([dynamic, hidden], dtype),
-        tokens: pypto.Tensor([dynamic], pypto.DT_INT32),
-        starts: pypto.Tensor([layer.count + 1], pypto.DT_INT32),
-        places: pypto.Tensor([dynamic], pypto.DT_INT32),
-        weights: pypto.Tensor([dynamic, 1], FP32),
-        gate_up: pypto.Tensor([layer.count * 2 * inner, hidden], dtype),
-        down: pypto.Tensor([layer.count * hidden, inner], dtype),
-        pair_grad_x: pypto.Tensor([dynamic, hidden], dtype),
-        pair_grad_weight: pypto.Tensor([dynamic, 1], FP32),
-        pair_x: pypto.Tensor([dynamic, hidden], dtype),
-        pair_grad_gate_up: pypto.Tensor([dynamic, 2 * inner], dtype),
-        pair_grad: pypto.Tensor([dynamic, hidden], dtype),
-        pair_hidden: pypto.Tensor([dynamic, inner], dtype),
-        grad_x: pypto.Tensor([dynamic, hidden], dtype),
-        grad_gate_up: pypto.Tensor([dynamic, hidden], dtype),
-        grad_down: pypto.Tensor([dynamic, inner], dtype),
-    ):
-        no_combine_axis()
-        keep_cube_tasks_apart()
-        inputs = [grad, x, tokens, weights, gate_up, down]
-        pairs = _Pairs(
-            pair_grad_x, pair_grad_weight, pair_x, pair_grad_gate_up, pair_grad, pair_hidden
+    def _term(self, start: pypto.SymInt, last: pypto.SymInt, dtype: pypto.DataType) -> pypto.Tensor:
+        valid = (last - start).min(DEPTH)
+        left, right = (
+            pypto.view(tensor, [DEPTH, size], [start, first], valid_shape=[valid, size])
+            for tensor, size, first in zip(
+                (self.left, self.right), self.shape, (self.row, self.column), strict=True
+            )
         )
-        for expert in pypto.loop(layer.count):
-            first, last = starts[expert], starts[expert + 1]
-            for step in pypto.loop((last - first + rows - 1) // rows):
-                start = first + step * rows
-                _pull_back(layer, frozen, inputs, expert, start, (last - start).min(rows), pairs)
-        for token in pypto.loop(0, x.shape[0], sum_rows, submit_before_loop=True):
-            add_up_pairs(layer, pair_grad_x, places, None, token, grad_x)
-        if not frozen:
-            _OuterSums(pair_grad_gate_up, pair_x, grad_gate_up).write_all(starts)
-            _OuterSums(pair_grad, pair_hidden, grad_down).write_all(starts)
+        return tiled_matmul(left, right, dtype, a_trans=True)
 
-    return moe_backward_kernel
+    def _store(self, values: pypto.Tensor) -> None:
+        corner = [self.expert * self.left.shape[1] + self.row, self.column]
+        pypto.assemble(cast_to(values, self.out.dtype), corner, self.out)
+
+    def write(self, first: pypto.SymInt, last: pypto.SymInt) -> None:
+        dtype, total = self.out.dtype, pypto.tensor(self.shape, FP32)
+        # An expert with no pair takes one step too, which writes its zeros.
+        for step in pypto.loop(((last - first + DEPTH - 1) // DEPTH).max(1)):
+            where = first + step * DEPTH, last
+            tile_for(self.shape)
+            if pypto.cond(first == last):
+                self._store(pypto.full(self.shape, 0.0, dtype))
+            elif pypto.cond(last - first <= DEPTH):
+                self._store(self._term(*where, dtype))
+            elif pypto.cond(pypto.is_loop_begin(step)):
+                total[:] = self._term(*where, FP32)
+            elif pypto.cond(pypto.is_loop_end(step)):
+                self._store(total + self._term(*where, FP32))
+            else:
+                total[:] = total + self._term(*where, FP32)
 
 
-def moe_experts_backward(
-    grad: torch.Tensor,
-    x: torch.Tensor,
-    experts: torch.Tensor,
-    weights: torch.Tensor,
-    gate_up: torch.Tensor,
-    down: torch.Tensor,
-    frozen: bool,
-    limit: float | None,
-    activation: str,
-    *more: object,
-) -> tuple[torch.Tensor, ...]:
-    layer = MoeLayer.of(experts, gate_up, down, limit, activation, *more)
+def _interleave(runs: torch.Tensor, count: int, out: torch.Tensor) -> torch.Tensor:
+    """Each row has ``count`` runs side by side, whose entries take turns in ``out``."""
+    out.view(len(runs), -1, count).copy_(runs.view(len(runs), count, -1).mT)
+    return out
+
+
+def _expert_sums(
+    call: Launches, layer: MoeLayer, pairs: Sorted, frozen: bool, biases: bool
+) -> list[_OuterSums]:
+    """Lays out the stages for the gradients of the matrices and of the biases, in that order."""
+    sums, x = [], call.tensors["x"].tensor
+    for name in ["x"] * (not frozen) + ["grad"] * (biases or not frozen):
+        rows = call.scratch(f"pair_{name}", layer.hidden, slack_rows=DEPTH)
+        torch.index_select(call.tensors[name].tensor, 0, pairs.tokens, out=rows)
+    if not frozen:
+        call.scratch("hidden", layer.inner, slack_rows=DEPTH)
+        sums += (_OuterSums("grad_both", "pair_x", "grad_gate_up"),)
+        sums += (_OuterSums("pair_grad", "hidden", "grad_down"),)
+    if biases:  # A bias is a column of the matrix whose input is 1.
+        call.scratch("ones", CUBE_ROWS, slack_rows=DEPTH).fill_(1)
+        call.scratch("wide_shares", CUBE_ROWS, slack_rows=DEPTH).copy_(
+            call.tensors["shares"].tensor
+        )
+        sums += (_OuterSums("grad_both", "ones", "grad_gate_up_bias"),)
+        sums += (_OuterSums("pair_grad", "wide_shares", "grad_down_bias"),)
+    for each in sums:
+        sizes = (call.tensors[name].tensor.shape[1] for name in (each.left, each.right))
+        call.stacks[each.out] = x.new_empty(layer.count, *sizes)
+    if sums:  # For each tensor that the kernel writes, a step reserves as much as the carried sums.
+        call.step_bytes += 4 * (8 + 2 * len(sums)) * BLOCK_ELEMENTS
+    return sums
+
+
+def _gradients(
+    grad: torch.Tensor, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor,
+    gate_up: torch.Tensor, down: torch.Tensor, frozen: bool, *options: Any, biases: bool,
+) -> tuple[torch.Tensor, ...]:  # fmt: skip
+    mixture = Mixture(gate_up, down, *options)
+    layer = MoeLayer.of(x, experts.shape[-1], mixture, is_sorted=True)
     pto_dtype(weights.dtype)  # Refuses fp64.
-    pairs, count = _experts.sort_pairs(experts, weights, layer.count), experts.numel()
-    grad_x, grad_weights = x.new_empty(x.shape), x.new_empty(count, 1, dtype=torch.float32)
-    # PyPTO takes no empty tensor, so what frozen experts do not need has one row.
-    operands = [
-        x.new_empty(1, width) if frozen else empty_with_slack(x, (count, width), DEPTH * width)
-        for width in (layer.hidden, 2 * layer.inner, layer.hidden, layer.inner)
-    ]
-    matrices = [t.new_empty((1, 1, t.shape[2]) if frozen else t.shape) for t in (gate_up, down)]
-    launch(
-        _kernel(layer, frozen),
-        *(as_rows(grad), as_rows(x), pairs.tokens, pairs.starts, pairs.places),
-        *(pairs.weights[pairs.order, None], as_rows(gate_up), as_rows(down)),
-        *(x.new_empty(count, layer.hidden), grad_weights, *operands),
-        *map(as_rows, (grad_x, *matrices)),
-    )
-    if frozen:
-        matrices = [gate_up[:0], down[:0]]
+    call, rows = Launches("moe_backward_kernel", layer, mixture, x), as_rows(x)
+    pairs, grad_x = call.sort(experts, weights), torch.empty_like(rows)
+    call.add(grad=as_rows(grad), x=rows, shares=pairs.weights[pairs.order, None], out=grad_x)
+    call.scratch("both", 2 * layer.inner)
+    call.scratch("pairs", layer.hidden)
+    pulled = call.scratch("pulled", layer.inner)
+    grad_both = call.scratch("grad_both", 2 * layer.inner, slack_rows=DEPTH)
+    grad_weights = call.scratch("grad_weights", 1, torch.float32)
+    if layer.down.product:
+        call.add_seats()
+    sums = _expert_sums(call, layer, pairs, frozen, biases)
+
+    stages: list[Stage] = [widen, _pull_through_down]
+    if layer.down.planes > 1:
+        call.run(*stages)
+        _interleave(pulled, layer.down.planes, call.scratch("pulled", layer.inner))
+        stages = []
+    stages.append(_pull_through_gate)
+    if layer.interleaved:
+        call.run(*stages)
+        _interleave(grad_both, 2, call.scratch("grad_both", 2 * layer.inner, slack_rows=DEPTH))
+        stages = []
+    call.run(*stages, _pull_through_gate_up, *sums, last=add_up_pairs)
+
+    if layer.gate_up.planes > 1:
+        grad_x = _interleave(grad_x, layer.gate_up.planes, torch.empty_like(grad_x))
     by_token = grad_weights.view(-1)[pairs.places.view(layer.top_k, -1).t()]
-    return grad_x, by_token.reshape(weights.shape).to(weights.dtype), *matrices
+    results = [call.stacks[each.out] for each in sums]
+    if frozen:
+        results[:0] = (x.new_empty(0, *stack.shape[1:]) for stack in (gate_up, down))
+    results[2:] = (wide[..., 0].contiguous() for wide in results[2:])
+    return grad_x.view(x.shape), by_token.reshape(weights.shape).to(weights.dtype), *results
 
 
-def moe_experts_bias_backward(*args: object) -> tuple[torch.Tensor, ...]:
-    raise Unsupported("the kernel takes no biases")
+def moe_experts_backward(*args: Any) -> tuple[torch.Tensor, ...]:
+    return _gradients(*args, biases=False)
+
+
+def moe_experts_bias_backward(*args: Any) -> tuple[torch.Tensor, ...]:
+    return _gradients(*args, biases=True)

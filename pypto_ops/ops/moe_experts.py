@@ -34,9 +34,6 @@ from pypto_ops.ops._experts import (
 from pypto_ops.ops._workloads import HIDDEN
 from pypto_ops.ops.quantized_linear import clear_of_ties, is_near_tie
 
-# The NPU's kernels unroll an expert's tiles, and their compile time grows with this size.
-LARGEST_NPU_INNER = 4096
-
 
 def _backward(needs: Sequence[bool], grad: Tensor, *args: Any) -> Args:
     mixture, wanted = Mixture(*args[3:]), Mixture(*needs[3:])  # type: ignore[arg-type]
@@ -161,16 +158,16 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make.falls_back(*odd, 0.75)
     yield make.falls_back(*odd, None, "gelu_tanh")
     yield make_layer(make, 0)
-    yield make.falls_back(*make_gpt_oss(make, make.size(3, 12), hidden=48))
+    yield make_gpt_oss(make, make.size(3, 12), hidden=48)
     x, experts, weights, *rest = make_layer(make, make.size(3, 12), count=6)
     shared = Mixture(*(stack[:5] for stack in rest), expert_parallel=True)
-    yield make.falls_back(x, experts, weights, *shared)
-    yield make.falls_back(*make_mixture(make, blocks.make_int4, 1))
-    yield make.falls_back(*make_mixture(make, blocks.make_fp8, make.size(3, 12)))
+    yield x, experts, weights, *shared
+    yield make_mixture(make, blocks.make_int4, 1)
+    yield make_mixture(make, blocks.make_fp8, make.size(3, 12))
     # The rounding is a staircase, whose differences in fp64 are not the straight-through gradient.
     if make.dtype != torch.float64:
-        yield make.falls_back(*_with_int8_inputs(make, blocks.make_int8, 40))
-        yield make.falls_back(*_with_int8_inputs(make, blocks.make_static_int8, 10))
+        yield _with_int8_inputs(make, blocks.make_int8, 40)
+        yield _with_int8_inputs(make, blocks.make_static_int8, 10)
     if make.long:
         x, experts, *rest = make_layer(make, 390)
         yield x, experts.clamp(2, 3).where(experts != 3, 2), *rest

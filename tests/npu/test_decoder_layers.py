@@ -12,7 +12,15 @@ from pypto_ops.core.op import OPS
 from pypto_ops.kernels.decoder_layers import group_sizes
 from pypto_ops.npu.launch import capture
 from pypto_ops.ops import _layer_samples as samples
-from pypto_ops.ops._blocks import make_fp8, make_int4, make_int8, make_plain
+from pypto_ops.ops import quantized_linear
+from pypto_ops.ops._blocks import (
+    Projection,
+    make_fp8,
+    make_int4,
+    make_int8,
+    make_plain,
+    make_static_int8,
+)
 from pypto_ops.ops._layers import Layer
 from pypto_ops.sim._hollow import hollow
 from pypto_ops.testing.maker import copy_to, reversed_axes
@@ -110,6 +118,15 @@ def experts(make, rows, shared):
     return samples.arguments(make(rows, 1, 272), [layer], **settings)
 
 
+def quantised_experts(make, rows, projection, quantize_input=False, sizes=(1024, 288), top_k=2):
+    """Each product takes several loop steps."""
+    weights = samples.attention(make, sizes[0], (1, 1), 16)
+    weights |= samples.experts(make, *sizes, top_k + 2, projection=projection)
+    layer = dense(make, weights, (rows, 1, 4, 16), 3)
+    settings = samples.tables(make, 1, 1, 16) | {"top_k": top_k, "quantize_input": quantize_input}
+    return samples.arguments(make(rows, 1, sizes[0]), [layer], **settings)
+
+
 def gemma(make, batch, tokens, keys, window):
     """Its keys are its values, and its mask is additive."""
     x = make(batch, tokens, 96)
@@ -157,6 +174,8 @@ ROUTES = {
     "delta rule, the state after each token": (FP16, recurrent, 2, 3, True),
     "experts, one token": (FP32, experts, 1, 0),
     "experts, 16 tokens and a shared one": (FP32, experts, 16, 40),
+    "W4A16 experts, 3 tokens": (FP32, quantised_experts, 3, make_int4),
+    "W8A8 experts, one token": (FP32, quantised_experts, 1, make_int8, True),
 }
 
 
@@ -170,6 +189,42 @@ def recorded(args, npu):
 def test_values_and_bounds(name, npu):
     dtype, build, *sizes = ROUTES[name]
     assert recorded(build(Maker(dtype), *sizes), npu) == [(None, 1)]
+
+
+def integers(group, bits, packed, has_zero_point):
+    def projection(make, features, depth):
+        sizes = depth // (group or depth), group or depth
+        weight, scale, zeros = quantized_linear.make_weight(make, features, *sizes, bits, packed)
+        return Projection(weight, scale / depth**0.5, zeros if has_zero_point else None)
+
+    return projection
+
+
+def fp8(rows, columns):
+    def projection(make, features, depth):
+        blocks = features // rows, depth // (columns or depth)
+        weight, scale = quantized_linear.make_fp8(make, (features, depth), blocks)
+        return Projection(weight, scale / depth**0.5)
+
+    return projection
+
+
+FORMATS = {
+    "W4A16": integers(128, 4, True, False),
+    "W4A16 in small groups with zero points": integers(16, 4, True, True),
+    "W8A16": integers(0, 8, True, False),
+    "FP8 in blocks": fp8(128, 128),
+    "FP8 by channel": fp8(1, 0),
+    "W8A8 with static scales": make_static_int8,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_piece_of_a_real_expert_is_read_from_its_own_rows(name, npu):
+    """PyPTO would give two tasks of one piece the same rows, and its tasks follow the widths."""
+    args = quantised_experts(Maker(FP32), 1, FORMATS[name], "W8A8" in name, (2048, 768), top_k=1)
+    assert recorded(args, npu) == [(None, 1)]
 
 
 def test_caches_of_another_layout_are_written_through_a_copy(npu):

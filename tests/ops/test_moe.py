@@ -142,10 +142,10 @@ def test_gelu(device):
 
 
 def test_frozen_experts_get_no_gradient_memory(device, largest_allocation):
-    x, experts, weights, *rest = copy_to(layer(3), device)
+    x, experts, weights, *rest = copy_to(layer(3, count=20), device)
     out = EXPERTS(x.requires_grad_(), experts, weights, *rest)
     assert largest_allocation(out.sum().backward) < rest[1].nbytes
-    assert_computes(*frozen_gradients(layer(3), device))
+    assert_computes(*frozen_gradients(layer(3, count=20), device))
 
 
 @pytest.mark.parametrize("bad", BAD_EXPERTS)

@@ -11,9 +11,7 @@ from torch import Tensor, nn
 
 from pypto_ops import policy
 from pypto_ops.formulas.operands import PLAIN_TENSORS, is_size, takes
-from pypto_ops.npu.call import MAX_ELEMENTS
 from pypto_ops.ops._experts import ALPHA, gated
-from pypto_ops.ops.moe_experts import LARGEST_NPU_INNER
 from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Check, Fact
@@ -102,12 +100,6 @@ def _why_not_positive(module: Any, name: str) -> str | None:
     return None if is_size(value) and value > 0 else f"its {name} is not a positive number"
 
 
-def suits_npu(module: Any, gate_up: Tensor) -> bool:
-    """Otherwise the op would copy the matrices or fall back, at every call."""
-    fits = gate_up.numel() <= MAX_ELEMENTS and gate_up.shape[1] <= 2 * LARGEST_NPU_INNER
-    return fits and not module.is_transposed
-
-
 def _form_facts(forward: Any) -> tuple[list[Fact], dict[str | None, Check]]:
     """Return the facts about the interface, and for each form a check of what it would call."""
     layers = source.layers(forward)
@@ -160,9 +152,7 @@ def run(
     if isinstance(found := stacks(module), str):
         return NotImplemented
     gate_up, down, own = found.gate_up.weight, found.down.weight, module.__dict__
-    if not (takes(x, weights) and (x.is_cpu or suits_npu(module, gate_up))):
-        return NotImplemented
-    if (dtype := _dtype_for(found, x)) is None:
+    if not takes(x, weights) or (dtype := _dtype_for(found, x)) is None:
         return NotImplemented
     products = experts.numel() * down.shape[1] * down.shape[2]
     # Without the op, quantised matrices would be expanded in every call.
@@ -189,12 +179,8 @@ class Experts(Rule):
         return {"has_gate", "is_transposed", "config"} <= vars(module).keys()
 
     def obstacle(self, module: Any) -> str | None:
-        if isinstance(found := _why_other_maths(module) or stacks(module), str):
-            return found
-        gate_up = found.gate_up.weight
-        if gate_up.device.type == "npu" and not suits_npu(module, gate_up):
-            return "its matrices are transposed, or too large for the NPU's kernel"
-        return None
+        found = _why_other_maths(module) or stacks(module)
+        return found if isinstance(found, str) else None
 
     def replace(self, module: nn.Module, options: Options) -> Replacement:
         check, gate = proof(module)

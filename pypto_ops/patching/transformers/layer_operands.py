@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pypto_ops.npu.call import MAX_ELEMENTS
 from pypto_ops.ops._blocks import PARTS
 from pypto_ops.ops._layers import (
     DELTA,
@@ -28,7 +29,7 @@ from pypto_ops.ops.attention import LARGEST_HEAD
 from pypto_ops.patching.quantized.kept_experts import MATRICES
 from pypto_ops.patching.quantized.layers import quantised
 from pypto_ops.patching.quantized.stacks import is_quantised, stacks
-from pypto_ops.patching.transformers import eager, experts, joints, stream_proofs
+from pypto_ops.patching.transformers import eager, joints, stream_proofs
 from pypto_ops.patching.transformers.layer_proofs import (
     INPUT_PRODUCTS,
     MLP_PRODUCTS,
@@ -37,6 +38,8 @@ from pypto_ops.patching.transformers.layer_proofs import (
     Turning,
     implementation,
 )
+
+_WIDEST_NPU_EXPERT = 8192
 
 
 class Declined(Exception):
@@ -68,6 +71,13 @@ class Operands(NamedTuple):
     form: Form | None
     place: int  # Of its layer in the cache.
     is_lasting: bool  # Whether all this holds for as long as a snapshot of the layer does.
+
+
+def _suit_npu(gate_up: Tensor, down: Tensor) -> bool:
+    """Larger experts are left to `moe_experts`, which has no need to fit a layer in one launch."""
+    (count, features, _), hidden = gate_up.shape, down.shape[1]
+    is_narrow = max(hidden, features // 2) <= _WIDEST_NPU_EXPERT
+    return is_narrow and count * features * hidden <= MAX_ELEMENTS
 
 
 def _setting(module: Any, name: str, kinds: Any = int) -> Any:
@@ -244,7 +254,7 @@ class Collector:
         gate_up = self.weights[EXPERTS[0]]
         if _setting(matrices, "is_transposed"):
             raise Declined
-        if not (gate_up.is_cpu or experts.suits_npu(matrices, gate_up)):
+        if not (gate_up.is_cpu or _suit_npu(gate_up, self.weights[EXPERTS[1]])):
             raise Unsuited
         self.set("top_k", _setting(router, "top_k"))
         may_not = half.router == "Qwen3MoeTopKRouter.forward"
