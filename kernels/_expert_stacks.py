@@ -68,7 +68,7 @@ class Stack:
         if given.scale is None:
             return cls(*sizes, not weight.is_contiguous() and weight.mT.is_contiguous(), None)
         one = _first_expert(given)
-        product = Product.of(one, one.bits(size), quantize_input, dtype, rows, one.input_scale)
+        product = Product.of(one, one.bits(size), quantize_input, dtype, rows)
         if quantize_input:
             # A task is larger if all cores still get one, or if its tokens would outweigh it.
             share = max(power_of_two_within(features * top_k // CUBE_CORES), 2 * rows)

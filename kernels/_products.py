@@ -123,13 +123,7 @@ class Product:
 
     @classmethod
     def of(
-        cls,
-        layer: Projection,
-        bits: int,
-        quantize_input: bool,
-        dtype: torch.dtype,
-        rows: int,
-        input_scale: torch.Tensor | None = None,
+        cls, layer: Projection, bits: int, quantize_input: bool, dtype: torch.dtype, rows: int
     ) -> "Product":
         weight, scale, zero_point, bias = layer
         form = None if scale is None else Format.of(weight, scale, zero_point, bits)
@@ -138,7 +132,7 @@ class Product:
             raise Unsupported(f"the kernel takes 1 to {MAX_SIZE} input features, not {size}")
         check_size(weight)
         int8 = quantize_input and form is not None
-        static = None if input_scale is None else pto_dtype(input_scale.dtype)
+        static = None if layer.input_scale is None else pto_dtype(layer.input_scale.dtype)
         product = cls(features, size, form, int8, bias is not None, pto_dtype(dtype), rows, static)
         return replace(product, block=min(product.features_within(WEIGHT_BYTES), 512))
 

@@ -208,6 +208,12 @@ class Format:
             most = max(TASK_OPERATIONS // self._operations(parts[0]), 1)
             yield from (parts[start : start + most] for start in range(0, len(parts), most))
 
+    @property
+    def has_whole_tasks(self) -> bool:
+        """Whether `task_rows` rows are exactly one task, and can be expanded by themselves."""
+        is_cut = not self.is_spread and len(list(self.tasks(self.task_rows))) > 1
+        return self.task_rows >= ROW_UNIT and not is_cut
+
     def _operations(self, part: "Part") -> int:
         """At least as many as it takes to expand a part whose scales are broadcast."""
         rows, columns = self.tile

@@ -30,7 +30,6 @@ from pypto_ops.kernels._expert_layer import MoeLayer, weighted_sum
 from pypto_ops.kernels._expert_stacks import Matrix, Stack, step_length
 from pypto_ops.kernels._experts import CUBE_ROWS, cube_tile, tiled_matmul, view_rows
 from pypto_ops.kernels._products import CUBE_COLUMNS, Product, Step, Tokens, even_step, steps
-from pypto_ops.kernels._quantized import ROW_UNIT
 from pypto_ops.kernels._sublayer_mlp import NORM, Mlp, mlp
 from pypto_ops.kernels._sublayers import Bound, Host, Sublayer, Tensors, layers_in, vectors
 from pypto_ops.kernels.moe_route import Routing
@@ -75,7 +74,7 @@ def _piece_rows(stack: Stack) -> int:
     """The rows of a matrix that one task reads."""
     if (product := stack.product) is None:
         return step_length(stack.features, cube_tile(stack.size, pypto.bytes_of(stack.dtype))[1])
-    if product.expanded and product.expanded.task_rows < ROW_UNIT:
+    if product.expanded and not product.expanded.has_whole_tasks:
         raise Unsupported(f"the kernel cannot expand experts' rows of {stack.size} elements")
     if product.overruns(0, stack.features):
         raise Unsupported("the kernel takes int8 products with experts whose sizes 32 divides")

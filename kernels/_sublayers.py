@@ -98,7 +98,7 @@ class Host:
     def _product(self, given: Projection, size: int) -> Product:
         def make() -> Product:
             int8, bits = self.settings.quantize_input, given.bits(size)
-            return Product.of(given, bits, int8, self.x.dtype, self.block_rows, given.input_scale)
+            return Product.of(given, bits, int8, self.x.dtype, self.block_rows)
 
         kinds = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in given.parts]
         return self.once((size, *kinds), make)

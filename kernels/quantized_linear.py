@@ -113,7 +113,7 @@ def quantized_linear(
     count, blocks = x.shape[:-1].numel(), INT8_ROWS if quantize_input else ROWS
     rows = next((rows for rows in blocks if rows >= count), blocks[-1])
     layer = Projection(weight, scale, zero_point, bias, input_scale)
-    product = Product.of(layer, bits, quantize_input, x.dtype, rows, input_scale)
+    product = Product.of(layer, bits, quantize_input, x.dtype, rows)
     check_size(x, x.new_empty(count, product.features, device="meta"))
     if (form := product.expanded) and rows >= CUBE_ROWS:
         # Many tokens are laid out once, not by every step.
