@@ -50,7 +50,7 @@ class SeparateExperts(nn.ModuleList):
         for gate_up, down in zip(*matrices, strict=True):
             self.append(expert := nn.ModuleDict())
             for name, weight in zip(names, (*gate_up.chunk(2), down), strict=True):
-                expert[name] = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+                expert[name] = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
                 expert[name].weight = nn.Parameter(weight.clone())
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:

@@ -290,7 +290,7 @@ def test_a_checkpoint_that_cannot_be_right_is_refused(written):
         load(folder)
 
 
-def test_the_matrices_can_be_read_but_not_written(written, tokens, logits, close):
+def test_the_matrices_can_be_read_but_not_written(written, logits, close, tmp_path):
     folder, theirs = written("W4A16_ASYM")
     logits(theirs)
     experts = experts_of(model := load(folder, [OP, LINEAR]))
@@ -302,6 +302,8 @@ def test_the_matrices_can_be_read_but_not_written(written, tokens, logits, close
     for expert in experts_of(theirs):
         expert["down_proj"].weight.data.zero_()
     close(logits(model), logits(theirs))
+    with pytest.raises(RuntimeError, match="a dense matrix was assigned"):
+        model.save_pretrained(tmp_path / "saved")
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import core_model_loading as conversion
 
 from pypto_ops.patching.quantized.checkpoint import Checkpoint
-from pypto_ops.patching.quantized.kept_experts import LAYOUT, Pieces
+from pypto_ops.patching.quantized.dense_weight import READ_ONLY
+from pypto_ops.patching.quantized.kept_experts import LAYOUT, MATRICES, Pieces
 
 _PATTERN = "pypto_stack"
 
@@ -78,5 +79,7 @@ class Splitting(_ByTable):
 
     def convert(self, name: str, model: Any, **_: Any) -> dict[str, Tensor]:
         (stack,), path = self.collected_tensors.pop(_PATTERN), name.rpartition(".")[0]
+        if not model.get_submodule(path)._parameters.keys().isdisjoint(MATRICES):
+            raise RuntimeError(f"a dense matrix was assigned to {path}, but {READ_ONLY}")
         pieces = _stack(model, name)[1].split(stack.contiguous())
         return {f"{path}.{key}": piece for key, piece in pieces}

@@ -69,7 +69,7 @@ def forward(self: Any, input: Tensor) -> Tensor:
     held = self.__dict__[HELD]
     if _is_ours(self, held) and is_ordinary(input) and not held.check.fails(None):
         return _stored(self, held.scheme).product(input)
-    return held.slow(self, input)  # type: ignore[no-any-return]
+    return held.slow(self, input)
 
 
 def show_dense(layer: Any, read: Callable[[Any, bool], Tensor] = dense_weight) -> None:

@@ -72,7 +72,8 @@ class _Load:
         """Give the modules their parameters. Return the conversion that fills the experts'."""
         for path, (_, headers) in self.found.linears.items():
             fp8.prepare(model.get_submodule(path), headers)
-        targets, keys = {}, {}
+        targets: dict[str, str] = {}
+        keys = {}
         for path, both in self.found.experts.items():
             kept_experts.prepare(model.get_submodule(path), [each.projection for each in both])
             for matrix, (projection, layers) in zip(MATRICES, both, strict=True):
@@ -154,8 +155,9 @@ class _Keeping(HfQuantizer):
         return self._expanding(conversions, model)
 
     def postprocess_model(self, model: Any, **settings: Any) -> Any:
-        load, self.__class__ = vars(self).pop("_pypto_load"), self._pypto_stock
-        load.finish(model)
+        self._pypto_load.finish(model)
+        del self._pypto_load
+        self.__class__ = self._pypto_stock
         return self.postprocess_model(model, **settings)
 
 
@@ -219,4 +221,4 @@ def keep_quantised(
     else:
         return
     quantizer._pypto_load = _Load(format, ops, tell, has_files)
-    quantizer.__class__ = _subclass(mixin, type(quantizer))
+    quantizer.__class__ = _subclass(mixin, quantizer.__class__)

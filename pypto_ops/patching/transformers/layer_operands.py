@@ -238,7 +238,7 @@ class Collector:
         elif isinstance(found := stacks(module), str):
             raise Declined
         else:
-            for prefix, stack in zip(STACKS, found, strict=False):
+            for prefix, stack in zip(STACKS, found[:2], strict=True):
                 self.quantised(prefix, stack, found.quantize_input)
 
     def second_half(self, layer: Any, half: Half) -> None:
