@@ -64,7 +64,7 @@ def is_adapter(module: Any) -> bool:
     return isinstance(module, nn.Module) and "base_layer" in module._modules
 
 
-def _why_not_product(parent: Any, name: str) -> str | None:
+def why_not_product(parent: Any, name: str) -> str | None:
     layer: Any = None if name in parent.__dict__ else parent._modules.get(name)
     if why := "has an adapter" if is_adapter(layer) else guards.why_called(layer, nn.Linear):
         return why
@@ -73,9 +73,9 @@ def _why_not_product(parent: Any, name: str) -> str | None:
     return None if layer.bias is None else "has a bias"
 
 
-def plain_product(name: str) -> list[Fact]:
+def plain_product(name: str, why_not: Any = why_not_product) -> list[Fact]:
     """A call of the child of this name multiplies by its weight, and does no more."""
-    own = Fact(f"{{0}}(self, {name!r})", (_why_not_product,), f"its {name} {{}}")
+    own = Fact(f"{{0}}(self, {name!r})", (why_not,), f"its {name} {{}}")
     return [own, *guards.plain_calls(nn.Linear), *stock_facts(nn.Linear)]
 
 

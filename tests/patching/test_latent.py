@@ -1,6 +1,7 @@
 """DeepSeek's latent attention, decoded from the compressed cache."""
 
 import copy
+import functools
 import pickle
 import sys
 import threading
@@ -127,9 +128,10 @@ def biased(model):
 
 
 def quantised(model):
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
-    quantize_(model, Int8WeightOnlyConfig(), lambda _, name: name.endswith("kv_b_proj"))
+    config = Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+    quantize_(model, config, lambda _, name: name.endswith("kv_b_proj"))
 
 
 def wrapped(model):
@@ -143,7 +145,7 @@ def wrapped(model):
         (adapted, "its kv_b_proj has an adapter"),
         (hooked, "its kv_b_proj has hooks"),
         (biased, "its kv_b_proj has a bias"),
-        (quantised, "its kv_b_proj is quantised or sharded"),
+        (quantised, "its kv_b_proj rounds its inputs to int8"),
         (wrapped, "its expand_kv was replaced on this instance"),
     ],
 )
@@ -156,6 +158,22 @@ def test_more_than_a_product_is_expanded(change, reason, pair, decode, calls, cl
     close(decode(model)(), decode(stock)())
     assert {entry.reason for entry in pypto_ops.report(model).skipped} == {reason}
     assert OP not in {entry.op for entry in pypto_ops.patch(model).skipped}
+
+
+@torch.no_grad()
+def test_an_fp8_up_projection_is_absorbed_after_a_long_prompt(tiny, calls, close, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    from benchmarks.quantized import save_fp8
+
+    stock, text = save_fp8(tiny("deepseek_v3"), tmp_path), torch.arange(1, 91)[None]
+    with pypto_ops.patch_on_load():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    for count, expected in (9, 0), (90, 2):
+        cache = model(text[:, : count - 1]).past_key_values
+        step = functools.partial(model, text[:, count - 1 : count])
+        assert calls(step, past_key_values=copy.deepcopy(cache))[OP] == expected
+        close(step(past_key_values=cache).logits, stock(text[:, :count]).logits[:, -1:])
 
 
 def test_a_replaced_attention_function_gets_whole_keys(pair, decode, calls, close, monkeypatch):

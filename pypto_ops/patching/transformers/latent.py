@@ -15,6 +15,8 @@ from pypto_ops.formulas.operands import PLAIN_TENSORS
 from pypto_ops.formulas.terms import Term
 from pypto_ops.patching import leaves
 from pypto_ops.patching.guards import Fact
+from pypto_ops.patching.quantized.layers import quantised
+from pypto_ops.patching.quantized.stored import Stored
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.reader.source import names_in
@@ -42,9 +44,35 @@ def _put_off(latents: Tensor, rotary: Tensor, cache: Any) -> tuple[Latents, None
     return Latents(latents, rotary, cache), None
 
 
+def _stored(module: Any) -> Stored | None:
+    found = quantised(module._modules.get(_UP))
+    return found if isinstance(found, Stored) else None
+
+
+def _why_not_product(module: Any, name: str) -> str | None:
+    if name in module.__dict__ or (stored := _stored(module)) is None:
+        return leaves.why_not_product(module, name)
+    if stored.quantize_input:
+        return "rounds its inputs to int8"
+    return None if stored.bias is None else "has a bias"
+
+
+def _values(module: Any, weight: Tensor) -> Tensor:
+    """A quantised weight is expanded for each call, as its product with the identity."""
+    if (stored := _stored(module)) is None:
+        return weight
+    return stored.product(torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)).T
+
+
 def _weight(module: Any, query: Tensor, given: Latents, kwargs: dict[str, Any]) -> Tensor | None:
-    """Return the up-projection's weight, if the ops take it with these operands."""
-    operands = query, given.latents, given.rotary, module._modules[_UP].weight
+    """Return the up-projection's weight, if the ops take it with these operands. That of a
+    quantised layer has no values yet."""
+    if _stored(module) is None:
+        weight = module._modules[_UP].weight
+    else:
+        up = module._modules[_UP]
+        weight = given.latents.new_empty(()).expand(up.out_features, up.in_features)
+    operands = query, given.latents, given.rotary, weight
     if not (attention_calls.is_plain(kwargs) and attention_calls.are_alike(*operands)):
         return None
     if torch.is_grad_enabled() and any([x.requires_grad for x in operands]):
@@ -65,9 +93,12 @@ def _is_cheaper(
 
     Absorbing projects each query, and expanding each key. But a latent is wider than a key.
     """
-    if policy.holds(queries == 1):
+    is_plain = _stored(module) is None
+    if is_plain and policy.holds(queries == 1):
         return True
     rank, rope = weight.shape[1], module.qk_rope_head_dim
+    # Expanding a quantised weight costs as much as `rank` keys, and transposing it no more.
+    keys = keys if is_plain else keys - 2 * rank
     width = module.qk_nope_head_dim + module.v_head_dim
     absorbed = queries * (rank * width + ours * (2 * rank + rope))
     return policy.holds(absorbed < keys * rank * width + queries * stock * (width + rope))
@@ -95,7 +126,7 @@ def _absorbed(
         return None
     mask, indices = (None, mask.in_range()) if isinstance(mask, Chosen) else (mask, None)
     rest = mask, kwargs.get("scaling"), indices
-    return ops.latent_attention(query, given.latents, given.rotary, weight, *rest)
+    return ops.latent_attention(query, given.latents, given.rotary, _values(module, weight), *rest)
 
 
 def _on_pages(
@@ -118,7 +149,7 @@ def _on_pages(
         return None
     slots, *sequences = paged.batch_of(pages, layer, kwargs)[1:5]
     ops.write_paged_cache(*pages[:2], *(x[0].transpose(0, 1) for x in new), slots)
-    rest = weight, *sequences, kwargs.get("scaling")
+    rest = _values(module, weight), *sequences, kwargs.get("scaling")
     return ops.paged_latent_attention(query[0].transpose(0, 1), *pages[:2], *rest)[None]
 
 
@@ -151,7 +182,7 @@ def _facts(expand: Term) -> list[Fact]:
     known = upstream.relied_on(
         "DeepseekV3Attention.expand_kv", getattr(expand.value, "__func__", None)
     )
-    return [*expand.needs, *known, *leaves.plain_product(_UP)]
+    return [*expand.needs, *known, *leaves.plain_product(_UP, _why_not_product)]
 
 
 def _expansion(lines: list[Any], site: Site) -> int:
