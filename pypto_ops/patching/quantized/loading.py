@@ -221,4 +221,5 @@ def keep_quantised(
     else:
         return
     quantizer._pypto_load = _Load(format, ops, tell, has_files)
-    quantizer.__class__ = _subclass(mixin, quantizer.__class__)
+    if not isinstance(quantizer, mixin):
+        quantizer.__class__ = _subclass(mixin, quantizer.__class__)
