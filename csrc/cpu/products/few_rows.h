@@ -22,7 +22,7 @@ bool has_few_rows(const Product& product) {
 template <class W, class T>
 struct PlainSource {
   // Bytes. Zen 3, which has AVX2, reads fastest at the shorter distance, and Zen 5 at the longer.
-  static constexpr int64_t kAhead = kIsa == Isa::avx512 ? 512 : 256;
+  static constexpr int64_t kAhead = kIsa == Isa::avx512 ? 1024 : 256;
 
   Rows weights;
 

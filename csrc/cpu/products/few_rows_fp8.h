@@ -33,7 +33,7 @@ struct Fp8Stream {
 // Keeps the scales of the block of rows that each stream is in.
 class Fp8Source {
  public:
-  static constexpr int64_t kAhead = 1024;
+  static constexpr int64_t kAhead = 1536;
 
   Fp8Source(const Weight& weight, int64_t depth)
       : weight(weight), steps(divide_up(depth, Fp8Stream::kStep)), scales(kStreams, steps) {}
