@@ -49,7 +49,7 @@ class Projection:
     def by_expert(self) -> list["Projection"]:
         count = self.weight.shape[0]
         columns = ([None] * count if part is None else part.unbind() for part in self.parts)
-        return [Projection(*parts) for parts in zip(*columns, strict=True)]  # type: ignore[arg-type]
+        return [Projection(*parts) for parts in zip(*columns, strict=True)]
 
     def bits(self, depth: int) -> int:
         """The width of a quantised weight's integers, which its shape tells."""

@@ -196,6 +196,10 @@ def reference(x: Tensor, experts: Tensor, weights: Tensor, *args: Any) -> Tensor
     return (results * groups.own(weights).to(results.dtype)[..., None]).sum(-2).to(x.dtype)
 
 
+def _dot_with_bias(layer: Any, rows: Tensor) -> Tensor:
+    return (rows * layer.bias).sum(1, keepdim=True)
+
+
 def backward_reference(
     grad: Tensor, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor,
     frozen: bool, *options: Any, biases: bool = False,
@@ -214,9 +218,7 @@ def backward_reference(
         )
     grad_weights = (pulled * hidden).sum(-1)
     if narrowing.bias is not None:
-        dots = groups.apply(
-            lambda one, part: (part * one.bias).sum(1, True), narrowing, widen(grad)
-        )
+        dots = groups.apply(_dot_with_bias, narrowing, widen(grad))
         grad_weights = grad_weights + dots[..., 0]
     if frozen:
         matrices = [x.new_empty(0, *stack.shape[1:]) for stack in (gate_up, down)]

@@ -128,7 +128,7 @@ def make_mixture(
 
 def make_gpt_oss(make: Maker, *tokens: int, **sizes: Any) -> Args:
     form = partial(blocks.make_plain, bias=True)
-    options = {"limit": 1.5, "activation": "swiglu_oai", "interleaved": True}
+    options: dict[str, Any] = {"limit": 1.5, "activation": "swiglu_oai", "interleaved": True}
     x, experts, weights, *rest = make_mixture(make, form, *tokens, **sizes, **options)
     return x, experts, weights, *(stack.mT.contiguous().mT for stack in rest[:2]), *rest[2:]
 
@@ -140,8 +140,8 @@ def _with_int8_inputs(make: Maker, form: Any, tokens: int) -> Args:
     is_clear = torch.ones(tokens, dtype=torch.bool)
     pairs = zip(*(stack.by_expert() for stack in mixture.stacks), strict=True)
     for expert, (gate_up, down) in enumerate(pairs):
-        both = gate_up.reference(x.double(), True)
-        hidden = gated(*both.chunk(2, -1), None, "silu")
+        gate, up = gate_up.reference(x.double(), True).chunk(2, -1)
+        hidden = gated(gate, up, None, "silu")
         has_tie = is_near_tie(hidden, down.input_scale, ulps=256).any(-1)
         is_clear &= ~(has_tie & (experts == expert).any(-1))
     return x[is_clear], experts[is_clear], weights[is_clear], *rest
@@ -160,7 +160,7 @@ def _samples(make: Maker) -> Iterator[Args]:
     yield make_layer(make, 0)
     yield make_gpt_oss(make, make.size(3, 12), hidden=48)
     x, experts, weights, *rest = make_layer(make, make.size(3, 12), count=6)
-    shared = Mixture(*(stack[:5] for stack in rest), expert_parallel=True)
+    shared = Mixture(rest[0][:5], rest[1][:5], expert_parallel=True)
     yield x, experts, weights, *shared
     yield make_mixture(make, blocks.make_int4, 1)
     yield make_mixture(make, blocks.make_fp8, make.size(3, 12))
