@@ -5,6 +5,7 @@ function's source, from a graph of Dynamo's or from a formula.
 """
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -201,6 +202,17 @@ def is_same(a: Term, b: Term) -> bool:
 def _has_same_value(a: Term, b: Term) -> bool:
     x, y = a.value, b.value
     return x is y or ({type(x), type(y)} <= {int, float, str} and x == y)
+
+
+@functools.lru_cache(maxsize=1024)
+def _outermost_ops(wanted: Term) -> set[str]:
+    return set().union(*map(_outermost_ops, wanted.args)) if wanted.op == "either" else {wanted.op}
+
+
+def may_match(wanted: Term, value: Term) -> bool:
+    """A quick test, which is true of every value for which `matches` yields anything."""
+    ops = _outermost_ops(wanted)
+    return value.op in ops or value.op in ("through", "either", "known") or "operand" in ops
 
 
 def matches(wanted: Term, value: Term, found: Match) -> Iterator[Match]:

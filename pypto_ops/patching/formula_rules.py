@@ -12,7 +12,7 @@ from pypto_ops.formulas.operands import takes
 from pypto_ops.patching import leaves
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.quantized.stacks import is_quantised
-from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader import source, trees
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Rule
 
@@ -67,7 +67,7 @@ class RmsNorm(Rule):
     op, alternatives = "rms_norm", ("gated_rms_norm",)
 
     def edit(self, copy: Copy) -> None:
-        for node in ast.walk(copy.tree) if copy.written else ():
+        for node in trees.walk(copy.tree) if copy.written else ():
             match node:
                 case ast.Call(callee, [ast.Name(name), *_]) if name in copy.written:
                     if "Norm" in type(copy.read(callee).value).__name__:

@@ -9,7 +9,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from types import CellType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +48,11 @@ def _has_float(thing: Any) -> bool:
     return type(thing) is float
 
 
+@functools.lru_cache(maxsize=1024)
+def _bytecode(code: str) -> CodeType:
+    return compile(code, "<string>", "exec")
+
+
 def _compiled(facts: Iterable[Fact], remembers: bool = False) -> Callable[[Any], Any]:
     names: dict[int, str] = {}
     scope: dict[str, Any] = {"failed": set(), "as_in_forward": _as_in_forward}
@@ -72,8 +77,10 @@ def _compiled(facts: Iterable[Fact], remembers: bool = False) -> Callable[[Any],
             return breach
         return fails
     """
-    exec(code, scope)
-    function: Callable[[Any], Any] = scope["make"](**enclosed)
+    exec(_bytecode(code), scope)
+    function: FunctionType = scope["make"](**enclosed)
+    # torch.compile keeps its results on a code object, so no two checks may share one.
+    function.__code__ = function.__code__.replace()
     return function
 
 

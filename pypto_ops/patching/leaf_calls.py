@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from pypto_ops.patching import leaf_caller, leaves
-from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader import source, trees
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Options, Rule
 
@@ -49,7 +49,7 @@ def _all_children(copy: Copy) -> set[str]:
 
 def _indirect(copy: Copy) -> Iterator[str]:
     """Yield the layers and containers that a method may call by a variable, an index or a name."""
-    for node in ast.walk(copy.tree):
+    for node in trees.walk(copy.tree):
         parts: list[Any] = []
         match node:
             case ast.Call(ast.Name("getattr"), [ast.Name("self"), *_]):
@@ -60,7 +60,7 @@ def _indirect(copy: Copy) -> Iterator[str]:
                 yield from _all_children(copy)
             case ast.For(iter=held) | ast.comprehension(iter=held):
                 # Such as `self.layers[:n]`, `enumerate(self.layers)` or `self.layers.items()`.
-                parts = list(ast.walk(held))
+                parts = list(trees.walk(held))
                 if ast.unparse(held) in ("self", "enumerate(self)"):
                     yield from _all_children(copy)
             case ast.List(items) | ast.Tuple(items):
@@ -92,7 +92,7 @@ class Calls(Rule):
         indirect, own = set(_indirect(copy)), source.own_names(copy.inner.__code__) - {"self"}
         called, handed = (copy.notes.setdefault(key, set()) for key in (leaves.CALLS, HANDED))
         node: Any
-        for node in (node for node in ast.walk(copy.tree) if isinstance(node, ast.Call)):
+        for node in (node for node in trees.walk(copy.tree) if isinstance(node, ast.Call)):
             handed |= _handed(copy, node)
             callee = node.func
             is_forward = isinstance(callee, ast.Attribute) and callee.attr == "forward"

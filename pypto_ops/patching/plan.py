@@ -145,7 +145,8 @@ def _own_functions(cls: type) -> Iterator[tuple[str, FunctionType]]:
 
 
 def _own_methods(cls: type) -> list[str]:
-    names = (name for name, _ in _own_functions(cls))
+    """`_init_weights` is left out: it is long, and computes none of a model's results."""
+    names = (name for name, _ in _own_functions(cls) if name != "_init_weights")
     return ["forward", *(name for name in names if not name.startswith("__") or name == "__call__")]
 
 

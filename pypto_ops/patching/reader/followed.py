@@ -13,7 +13,7 @@ from pypto_ops.formulas.terms import Term
 from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Fact
-from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader import source, trees
 from pypto_ops.patching.reader.graph import OPERATORS, SPECIAL_METHODS, Reader, label_of
 from pypto_ops.patching.reader.source import Unreadable
 
@@ -66,7 +66,7 @@ class _Follower:
     def body(self, function: FunctionType, owner: Term | None) -> None:
         first = source.self_name(function)
         reader = Reader(function, {first: owner} if owner and first else {})
-        for node in (node for line in source.body(function) for node in ast.walk(line)):
+        for node in (node for line in source.body(function) for node in trees.walk(line)):
             if isinstance(node, ast.Attribute) and not node.attr.startswith("_"):
                 self.tensor_method(node.attr)
             if special := SPECIAL_METHODS.get(OPERATORS.get(type(node), "")):

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader import source, trees
 
 
 class Live(NamedTuple):
@@ -20,7 +20,7 @@ class Live(NamedTuple):
 def _names(node: ast.AST, is_operand: bool = False) -> Iterator[tuple[str, bool]]:
     if isinstance(node, ast.Name):
         yield node.id, is_operand
-    for part in [node.value] if source.targets(node) else ast.iter_child_nodes(node):  # type: ignore[attr-defined]
+    for part in [node.value] if source.targets(node) else trees.children(node):  # type: ignore[attr-defined]
         is_added = isinstance(node, ast.AugAssign) and part is node.value
         yield from _names(part, is_added or isinstance(node, ast.BinOp))
 
@@ -56,7 +56,7 @@ def _holder(node: Any) -> str | None:
 def overwritten(tree: ast.FunctionDef) -> set[str]:
     """Return the variables whose tensors a function may write to, under any of their names."""
     found, aliases = set(), []
-    for node in ast.walk(tree):
+    for node in trees.walk(tree):
         match node:
             case ast.AugAssign(target) | ast.Assign([ast.Subscript() as target]):
                 found.add(_holder(target))

@@ -1,7 +1,6 @@
 """Makes a private copy of a function that uses our ops wherever the facts for them hold."""
 
 import ast
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable
@@ -16,7 +15,7 @@ from pypto_ops.formulas.formula import Formula
 from pypto_ops.formulas.terms import Term
 from pypto_ops.patching import guards
 from pypto_ops.patching.guards import Check, Fact
-from pypto_ops.patching.reader import liveness, source
+from pypto_ops.patching.reader import liveness, source, trees
 from pypto_ops.patching.reader.graph import Reader, patched
 from pypto_ops.patching.reader.liveness import Live
 from pypto_ops.patching.reader.runs import Run, Use
@@ -45,7 +44,7 @@ def fused(formula: Formula, is_named: bool, without_gradients: bool = False) -> 
 
 def _refuse_hidden_names(tree: ast.FunctionDef) -> None:
     """A copy is compiled outside its class, and has variables of its own."""
-    for node in (node for line in tree.body for node in ast.walk(line)):
+    for node in (node for line in tree.body for node in trees.walk(line)):
         name = getattr(node, "attr", getattr(node, "id", ""))
         is_private = name.startswith("__") and not name.endswith("__")
         if is_private or isinstance(node, (ast.Global, ast.Nonlocal)):
@@ -75,10 +74,10 @@ class Copy:
     ) -> None:  # fmt: skip
         self.inner, self.facts = source.layers(function)[-1], guards.decorated(function)
         self.choice, self.callers = choice, (*callers, self.inner)
-        self.tree = copy.deepcopy(source.definition(self.inner))
+        self.tree = trees.copied(source.definition(self.inner))
         first = None if module is None else source.self_name(self.inner)
         self.module = module if first else None
-        for node in ast.walk(self.tree) if first else ():
+        for node in trees.walk(self.tree) if first else ():
             for field in ("id", "arg"):
                 if getattr(node, field, None) == first and not isinstance(node, ast.keyword):
                     setattr(node, field, "self")
@@ -243,4 +242,4 @@ def _checks_of_settings(use: Use) -> tuple[Check, ...]:
 
 
 def _has_walrus(line: ast.AST) -> bool:
-    return any(isinstance(node, ast.NamedExpr) for node in ast.walk(line))
+    return any(isinstance(node, ast.NamedExpr) for node in trees.walk(line))

@@ -10,7 +10,6 @@ same order. A formula's lines stay, but run only if a fact has failed or the op 
 """
 
 import ast
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +21,7 @@ from pypto_ops.formulas.formula import Formula
 from pypto_ops.formulas.terms import Match, Term
 from pypto_ops.patching import guards
 from pypto_ops.patching.guards import Fact
-from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader import source, trees
 from pypto_ops.patching.reader.graph import EFFECT, Reader, constant, label_of
 from pypto_ops.patching.reader.liveness import Live, loads
 
@@ -57,7 +56,7 @@ def _operands(node: ast.AST, is_variable: Callable[[str | None], bool]) -> list[
 
 def _names_in_choice(node: ast.AST) -> list[ast.Name]:
     """Return what `a if b else c` may read, unless it has variables of its own."""
-    inside = list(ast.walk(node)) if isinstance(node, ast.IfExp) else []
+    inside = list(trees.walk(node)) if isinstance(node, ast.IfExp) else []
     has_scope = any(isinstance(each, (ast.Lambda, ast.comprehension)) for each in inside)
     return [] if has_scope else [each for each in inside if isinstance(each, ast.Name)]
 
@@ -80,8 +79,7 @@ def _flatten(run: list[Any], own: set[str]) -> list[Any]:
         if variable not in held:
             parts = _operands(node, lambda name: name in own and name != "self")
             parts += (name for name in _names_in_choice(node) if name.id in held)
-            # The memo makes deepcopy put each operand's variable in its place.
-            value = copy.deepcopy(node, {id(part): hoist(part) for part in parts})
+            value = trees.copied(node, {part: hoist(part) for part in parts})
             add([name := f"{_TEMPORARY}{len(lines)}"], value, node)
             if variable not in own:
                 return ast.Name(name, ast.Load())
@@ -91,7 +89,7 @@ def _flatten(run: list[Any], own: set[str]) -> list[Any]:
     for line in run:
         value, names = hoist(line.value), source.targets(line)
         if not names:
-            lines.append(copy.deepcopy(line, {id(line.value): value}))
+            lines.append(trees.copied(line, {line.value: value}))
             continue
         parts = [value]
         if source.unpacks(line):
@@ -294,6 +292,7 @@ class Run:
             found = (
                 self._use(formula, root, match)
                 for formula in formulas
+                if terms.may_match(formula.pattern.root, root)
                 for match in terms.matches(formula.pattern.root, root, Match({}))
             )
             if use := next((u for u in found if u and taken.isdisjoint(u.lines)), None):
@@ -323,7 +322,7 @@ class Run:
             slots[place] = [block(is_off, [self.lines[place]])] if place in early else []
         slots[own[0] if early else end].insert(0, source.statement(f"{is_off} = {fails}", at))
         call = f"{result} = None if {is_off} else {fused}({', '.join(use.operands)})"
-        again = [copy.deepcopy(self.lines[place]) for place in early]
+        again = [trees.copied(self.lines[place]) for place in early]
         stock = [block(f"not {is_off}", again)] if early else []
         declined = block(f"{result} is None", stock + [self.lines[p] for p in own[len(early) :]])
         if len(use.results) > 1:
@@ -338,7 +337,7 @@ def _with_frees(lines: list[ast.stmt], needed: set[str]) -> list[ast.stmt]:
     """Drop each temporary after its last use, so a tensor is freed as early as in stock code."""
     result: list[ast.stmt] = []
     for line in reversed(lines):
-        names = {node.id for node in ast.walk(line) if isinstance(node, ast.Name)}
+        names = {node.id for node in trees.walk(line) if isinstance(node, ast.Name)}
         done = sorted(name for name in names - needed if name.startswith(_TEMPORARY))
         if isinstance(line, ast.If):
             line.body = _with_frees(line.body, needed)

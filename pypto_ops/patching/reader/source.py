@@ -9,6 +9,8 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodT
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from pypto_ops.patching.reader import trees
+
 # For each method of a patched class, an object whose `function()` is what it stands for.
 STANDS_FOR: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -153,9 +155,13 @@ def own_names(code: CodeType) -> set[str]:
 
 def self_name(function: FunctionType) -> str | None:
     """Return the name of a function's first argument, if it means that wherever it appears."""
-    if not function.__code__.co_argcount:
-        return None
-    first, nodes = function.__code__.co_varnames[0], list(ast.walk(definition(function)))
+    code = function.__code__
+    return _name_if_fixed(definition(function), code.co_varnames[0]) if code.co_argcount else None
+
+
+@functools.cache
+def _name_if_fixed(tree: ast.FunctionDef, first: str) -> str | None:
+    nodes = list(ast.walk(tree))
     given = [node.arg for node in nodes if isinstance(node, ast.arg)]
     names = [node for node in nodes if isinstance(node, ast.Name)]
     is_fixed = all(isinstance(name.ctx, ast.Load) for name in names if name.id == first)
@@ -182,10 +188,14 @@ def statement(text: str, at: ast.AST) -> Any:
 
 def edited(node: Any, edit: Callable[[Any], Any]) -> Any:
     """Put `edit(part)` in the place of each part of a tree, the innermost first."""
-    for field, part in ast.iter_fields(node) if isinstance(node, ast.AST) else ():
-        is_list = isinstance(part, list)
-        setattr(node, field, [edited(p, edit) for p in part] if is_list else edited(part, edit))
-    return edit(node) if isinstance(node, ast.AST) else node
+    if not isinstance(node, ast.AST):
+        return node
+    for field in node._fields:
+        if isinstance(part := getattr(node, field, None), list):
+            setattr(node, field, [edited(each, edit) for each in part])
+        elif isinstance(part, ast.AST):
+            setattr(node, field, edited(part, edit))
+    return edit(node)
 
 
 def root(node: Any) -> str | None:
@@ -195,7 +205,7 @@ def root(node: Any) -> str | None:
 
 def names_in(nodes: Iterable[ast.AST]) -> list[str]:
     """Return the variables that some code names, each as often as it does."""
-    return [each.id for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name)]
+    return [each.id for node in nodes for each in trees.walk(node) if isinstance(each, ast.Name)]
 
 
 def targets(line: ast.AST) -> list[str]:

@@ -5,7 +5,6 @@ function is given new code while its model is patched. All its lines stay, but f
 """
 
 import ast
-import copy
 import inspect
 from collections.abc import Callable
 from types import FunctionType
@@ -21,7 +20,7 @@ from pypto_ops.formulas.operands import multiplies
 from pypto_ops.patching import guards
 from pypto_ops.patching.guards import Check, Fact
 from pypto_ops.patching.reach import reaches
-from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader import source, trees
 from pypto_ops.patching.rule import PLAN, Rule
 from pypto_ops.patching.trials import on_own_thread
 
@@ -158,7 +157,7 @@ def _head_of(forward: FunctionType) -> _Head | None:
 
 
 def _new_code(forward: FunctionType) -> Any:
-    tree = copy.deepcopy(source.definition(forward))
+    tree = trees.copied(source.definition(forward))
     model, swapped = source.self_name(forward), []
 
     def swap(node: Any) -> Any:

@@ -6,7 +6,6 @@ them to us where it would hand them to the function that builds the mask.
 
 import ast
 import contextlib
-import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.formula_rules import is_attention
 from pypto_ops.patching.guards import Check, Fact
-from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader import source, trees
 from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.rule import Options, Rule, Wrapper
 from pypto_ops.patching.transformers import documents, eager, image_masks, upstream
@@ -72,7 +71,7 @@ def _arguments(**given: Any) -> dict[str, Any]:
 
 def _probe(maker: Any) -> Any:
     """Return a copy of `maker` that returns the arguments for the function that builds its mask."""
-    tree = copy.deepcopy(source.definition(source.layers(maker)[-1]))
+    tree = trees.copied(source.definition(source.layers(maker)[-1]))
     return source.rebuild(maker, tree, {_TABLE: dict.fromkeys(_FORMS, _arguments)})
 
 
@@ -228,7 +227,7 @@ def _is_wanted(named: dict[str, Any]) -> bool:
 
 def _for_all_layers(stock: Any, route: Callable[..., Any]) -> Any:
     """Return a copy of `stock` that takes `_pypto_model`, and asks `route` for each maker."""
-    tree = copy.deepcopy(source.definition(source.layers(stock)[-1]))
+    tree = trees.copied(source.definition(source.layers(stock)[-1]))
     for node in list(ast.walk(tree)):
         match node:
             case ast.Call(callee, [], [*_, ast.keyword(None)]):
@@ -334,7 +333,7 @@ def _preparing(functions: list[Any], route: Callable[..., Any]) -> Any:
             return source.expression(f"{helper}(self, {code})", node)
         return node
 
-    tree = source.edited(copy.deepcopy(source.definition(source.layers(stock)[-1])), swap)
+    tree = source.edited(trees.copied(source.definition(source.layers(stock)[-1])), swap)
     return source.rebuild(stock, tree, {"_pypto_route": route, "_pypto_base": of_base})
 
 

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import copy
 import inspect
 from typing import Any
 
@@ -12,7 +11,7 @@ from pypto_ops._extras import require
 from pypto_ops.patching import guards, leaves
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Fact
-from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader import source, trees
 from pypto_ops.patching.reader.graph import Reader
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.reader.source import Unreadable
@@ -156,7 +155,7 @@ def _has_loss(module: nn.Module) -> bool:
 
 def _proof(module: nn.Module) -> Proof:
     forward = source.layers(declared_class(type(module)).forward)[-1]
-    return Proof(copy.deepcopy(source.definition(forward)), forward)
+    return Proof(trees.copied(source.definition(forward)), forward)
 
 
 class FusedLoss(Rule):
