@@ -100,9 +100,11 @@ def _crc(file: Path, *version: int) -> int:
     return zlib.crc32(file.read_bytes())
 
 
-def compile_cxx(what: str, *arguments: str | Path, source: str | None = None) -> None:
+def compile_cxx(
+    what: str, *arguments: str | Path, source: str | None = None, command: str | None = None
+) -> None:
     """Run the C++ compiler. It reads ``source`` where the arguments name the file ``-``."""
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    compiler = shlex.split(command or os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
         raise RuntimeError(
             f"The simulator needs a C++ compiler, and '{compiler[0]}' was not found. "

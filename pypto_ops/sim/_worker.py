@@ -23,7 +23,7 @@ import torch
 
 from pypto_ops._versions import check_simulated_pypto
 from pypto_ops.npu.call import Kernel, KernelCall
-from pypto_ops.sim import _errors
+from pypto_ops.sim import _control_headers, _errors
 from pypto_ops.sim._call import Buffer, buffers_of
 
 Reply = TypeVar("Reply")
@@ -43,10 +43,12 @@ class Worker:
     def __init__(self, call: KernelCall, others: Jobs | None = None) -> None:
         check_simulated_pypto()
         self.jobs = {**(others or {}), _key(call): (call.kernel, call.constants)}
+        include_path = _control_headers.include_path()
         self._folder = Path(tempfile.mkdtemp(prefix="pypto_ops-"))
         self._connection, theirs = Pipe()
         self._pid = os.fork()
         if self._pid == 0:
+            os.putenv("CPLUS_INCLUDE_PATH", include_path)
             _main(theirs, self.jobs, self._folder)
         theirs.close()
         self.close = weakref.finalize(

@@ -5,6 +5,8 @@ import dataclasses
 import errno
 import functools
 import os
+import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -17,7 +19,7 @@ import torch
 from pypto_ops import sim
 from pypto_ops._extras import require
 from pypto_ops.npu.call import KernelCall
-from pypto_ops.sim import _cache, _program
+from pypto_ops.sim import _cache, _control_headers, _program
 from pypto_ops.sim._code import runner
 from pypto_ops.sim._fingerprint import fingerprint
 
@@ -249,3 +251,15 @@ def test_a_compile_on_a_full_disk_is_not_cached(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="could not write its files"):
         _program.program_for(call)
     assert not list(tmp_path.rglob("program.bin"))
+
+
+def test_precompiled_headers_are_used_and_leave_the_control_program_as_it_is(tmp_path, monkeypatch):
+    spy = tmp_path / "g++"  # With -H, g++ marks a precompiled header that it uses with "!".
+    spy.write_text(f'#!/bin/sh\nexec {shutil.which("g++")} -H "$@" 2>> "$0.log"\n')
+    spy.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    call = KernelCall.bind(make_kernel(), (torch.ones(8, 64), torch.ones(8, 64)))
+    control, _ = _program.run_once(_program._generate, call, values=False)
+    assert re.search(r"(?m)^! .*stdint.h.gch$", Path(f"{spy}.log").read_text())
+    monkeypatch.setattr(_control_headers, "include_path", lambda: "")
+    assert _program.run_once(_program._generate, call, values=False)[0] == control
