@@ -40,9 +40,14 @@ def pytest_configure():
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """What is alive between two files is mostly modules and caches, which stay to the end.
+
+    Trainers and `generate_batch` call `gc.collect`, which would take a second to walk them.
+    """
     gc.collect()
-    gc.freeze()  # The modules stay to the end, so no later collection need walk them.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -64,9 +69,15 @@ def npu():
 
 
 @pytest.fixture(scope="session")
-def npu_dtypes(request):
+def is_thorough(request):
+    """Whether the tests marked `slow` run too."""
+    return runs_all(request.config)
+
+
+@pytest.fixture(scope="session")
+def npu_dtypes(is_thorough):
     """For the tests that launch every op. Each dtype compiles every kernel again."""
-    return KERNEL_DTYPES if runs_all(request.config) else (torch.float32, torch.bfloat16)
+    return KERNEL_DTYPES if is_thorough else (torch.float32, torch.bfloat16)
 
 
 @pytest.fixture(params=["cpu", "npu"])

@@ -2,7 +2,10 @@
 
 import copy
 import functools
+import inspect
+import operator
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
+from pypto_ops.patching import plan
 from pypto_ops.patching.transformers import layer_memos, layer_runs
 
 VOCABULARY = 96
@@ -184,14 +188,46 @@ def tiny():
     return build
 
 
+# For each call of `pair`, the plans that `patch` made for it and the report that it gave.
+READINGS = {}
+
+
+def patch_as_before(key, patch):
+    """Calls `patch`, with the plans that it made for an equal model if they give the same report.
+
+    Reading a model's code is most of a small test's time.
+    """
+    if key in READINGS:
+        plans, expected = READINGS[key]
+        plan.forget()
+        plan._PLANS.update(plans)
+        with mock.patch.object(plan, "forget"):
+            if (report := patch()) == expected:
+                return report
+    report = patch()
+    READINGS[key] = dict(plan._PLANS), report
+    return report
+
+
 @pytest.fixture
-def pair():
-    """A function that builds a tiny model twice: stock, and patched."""
+def pair(request, is_thorough):
+    """A function that builds a tiny model twice: stock, and patched. It fails if both are stock."""
+    # Such a test may replace some code first, which `patch` must then read.
+    reads_anew = is_thorough or "monkeypatch" in inspect.signature(request.function).parameters
 
     def make(family="qwen3", ops=None, fused_loss=False, **settings):
         stock = build(family, **settings)
         patched = copy.deepcopy(stock)
-        pypto_ops.patch(patched, ops, fused_loss=fused_loss)
+        patch = functools.partial(pypto_ops.patch, patched, ops, fused_loss=fused_loss)
+        report = (
+            patch()
+            if reads_anew
+            else patch_as_before(repr((family, ops, fused_loss, settings)), patch)
+        )
+        # Two stock models would agree in every comparison. With no ops, only packing is patched.
+        classes = (map(type, model.modules()) for model in (stock, patched))
+        if all(map(operator.is_, *classes)) or not (ops == [] or report.patched):
+            pytest.fail(f"patch did nothing to {family}:\n{report}")
         return stock, patched
 
     return make

@@ -153,3 +153,11 @@ def test_deleting_a_patched_model_frees_it_at_once(pair):
         assert not any(weight() is not None for weight in weights)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("ops", [None, []])
+def test_pair_fails_if_patch_does_nothing(ops, pair, monkeypatch):
+    claimed = pypto_ops.report(pair()[1])
+    monkeypatch.setattr(pypto_ops, "patch", lambda *_, **__: claimed)
+    with pytest.raises(pytest.fail.Exception, match="patch did nothing"):
+        pair(ops=ops)
