@@ -44,7 +44,7 @@ def test_a_model_needs_one_compile_each_for_decoding_backward_and_prefill(npu, f
     fits_a_card(decoding, backward, prefill)
 
 
-@pytest.mark.parametrize("sizes", [(256, 1024), (512, 512)])
+@pytest.mark.parametrize("sizes", [pytest.param((256, 1024), marks=pytest.mark.slow), (512, 512)])
 def test_the_largest_heads_of_backward_fit_a_card(sizes, npu, fits_a_card):
     fits_a_card(*launches([inputs(1, 2, (1, 1), sizes)], npu))
 

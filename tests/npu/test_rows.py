@@ -98,6 +98,7 @@ def test_projections_are_read_where_they_lie(name, npu):
         ("qk_norm_rope", 8, 256, 64),
     ],
 )
+@pytest.mark.slow
 def test_model_sizes_fit_on_chip(name, heads, width, channels, npu, fits_a_card):
     """In fp32. The tests of cycles compile the same kernels in bf16."""
     forward, backward = launches(name, npu, 1, 2, heads, width, channels)[1]

@@ -16,10 +16,12 @@ from pypto_ops.testing.maker import LAYOUTS, copy_to, samples_for
 ops = torch.ops.pypto
 
 
-def launch_samples(op, dtype, device):
-    every = samples_for(op, dtype, device)
-    for args in [*every, *(map_tensors(layout, every[0]) for layout in LAYOUTS)]:
+def launch_samples(op, dtype, device, trains_all):
+    first, *others = samples_for(op, dtype, device)
+    firsts = [first, *(map_tensors(layout, first) for layout in LAYOUTS)]
+    for args in *firsts, *others:
         op(*copy_to(args, device))  # An op can take another path when no gradient is wanted.
+    for args in firsts + others if trains_all else firsts:
         moved = with_grad(copy_to(args, device))
         outputs = [t for t in pure(op, op, *moved) if t.requires_grad]
         if outputs:
@@ -29,13 +31,16 @@ def launch_samples(op, dtype, device):
 
 
 @pytest.fixture(scope="module")
-def variants(npu, npu_dtypes):
-    """One call of each variant that the ops' samples launch, forward or backward. None is run."""
+def variants(npu, npu_dtypes, is_thorough):
+    """One call of each variant that the ops' samples launch, forward or backward. None is run.
+
+    Without `--all`, an op's later dtypes train only its first sample, as they do in the contract.
+    """
     with capture() as calls:
         for op in library_ops():
             for dtype in npu_dtypes:
                 if dtype in op.dtypes:
-                    launch_samples(op, dtype, npu)
+                    launch_samples(op, dtype, npu, is_thorough or dtype == op.dtypes[0])
     return list({call.variant: call for call in calls}.values())
 
 

@@ -316,7 +316,11 @@ def test_npu_compiles_once_for_all_lengths_and_batches(npu, decoding):
 
 @pytest.mark.parametrize(
     ("dtype", "queries", "size", "value_size"),
-    [(torch.float32, 2, 1024, 1024), (torch.float32, 1, 1024, 1024), (torch.bfloat16, 2, 192, 80)],
+    [
+        pytest.param(torch.float32, 2, 1024, 1024, marks=pytest.mark.slow),
+        (torch.float32, 1, 1024, 1024),
+        (torch.bfloat16, 2, 192, 80),
+    ],
 )
 def test_npu_tiles_fit_large_and_odd_heads(npu, dtype, queries, size, value_size, fits_a_card):
     args = inputs(queries, 3, size=size, value_size=value_size, dtype=dtype)

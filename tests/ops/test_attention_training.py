@@ -226,7 +226,7 @@ def test_npu_documents_across_blocks(npu):
         (torch.float32, 1030, 1030, 1, 0),
         (torch.float32, 20, 530, 1, 0),
         (torch.float32, 780, 520, 1, 0),
-        (torch.float16, 530, 530, 1, 0),
+        pytest.param(torch.float16, 530, 530, 1, 0, marks=pytest.mark.slow),
         (torch.bfloat16, 600, 600, 1, 100),
         (torch.bfloat16, 530, 530, 1e4, 0),
     ],
@@ -252,7 +252,10 @@ def test_npu_backward_is_one_kernel_unless_it_is_given_no_results(npu):
     assert all(map(torch.equal, alone, step(ops.attention, *tensors, grad, None, True)[1:]))
 
 
-@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 128), (torch.float32, 1024)])
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [(torch.bfloat16, 128), pytest.param(torch.float32, 1024, marks=pytest.mark.slow)],
+)
 def test_npu_backward_fits_a_card(npu, fits_a_card, dtype, size):
     tensors = (each.to(npu) for each in inputs(1, 3, size=size, dtype=dtype))
     with capture() as calls:

@@ -100,7 +100,7 @@ def test_ties_are_counted_across_tiles(npu, width):
         assert torch.equal(result.sort().values, stock(logits, *settings).sort().values)
 
 
-@pytest.mark.parametrize("width", [QWEN, QWEN_3_5, GEMMA_3])
+@pytest.mark.parametrize("width", [QWEN, pytest.param(QWEN_3_5, marks=pytest.mark.slow), GEMMA_3])
 def test_a_whole_vocabulary_on_the_npu(npu, width):
     logits = rows(width)[1:4]
     with pypto_ops.record() as calls:

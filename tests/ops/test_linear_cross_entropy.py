@@ -364,6 +364,7 @@ def test_a_real_head_fits_a_card(npu, fits_a_card, monkeypatch, room, launches):
     fits_a_card(*short)
 
 
+@pytest.mark.slow
 def test_a_wide_head_with_a_bias_and_smoothing_fits_the_workspace(npu):
     calls = launches_of_a_step(npu, 2500, 8192, 4096, smoothing=0.1)
     assert len(calls) == 2

@@ -142,6 +142,7 @@ def test_a_new_temperature_needs_no_new_compile(npu):
     assert [call.variant for call in first] == [call.variant for call in second]
 
 
+@pytest.mark.slow
 def test_a_real_head_fits_a_card(npu, fits_a_card):
     with hollow():
         real, short = (

@@ -169,7 +169,8 @@ def test_wide_and_many_streams_fit_on_chip(n, hidden, dtype, npu, fits_a_card):
 
 
 @pytest.mark.parametrize(
-    ("n", "hidden", "dtype", "rounds"), [(4, 4096, BF16, 20), (8, 530, FP16, 1)]
+    ("n", "hidden", "dtype", "rounds"),
+    [(4, 4096, BF16, 20), pytest.param(8, 530, FP16, 1, marks=pytest.mark.slow)],
 )
 def test_npu_backward_of_wide_and_many_streams(n, hidden, dtype, rounds, npu, fits_a_card):
     pre = with_grads(PRE, pre_args(5, n, hidden, dtype, num_iters=rounds))

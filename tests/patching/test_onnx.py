@@ -11,7 +11,7 @@ import pypto_ops
 @pytest.mark.parametrize(
     ("family", "settings", "op"),
     [
-        ("llama", {"num_hidden_layers": 1}, "attention"),
+        pytest.param("llama", {"num_hidden_layers": 1}, "attention", marks=pytest.mark.slow),
         ("qwen3", {"num_hidden_layers": 1}, "qk_norm_rope"),
         ("qwen3_moe", {"num_hidden_layers": 1, "mlp_only_layers": []}, "moe_experts"),
         ("mistral", {"num_hidden_layers": 1, "sliding_window": 4}, "attention"),

@@ -59,8 +59,11 @@ def test_trl_sft(workspace):
     "launcher",
     [
         "torchrun --nproc-per-node 2 --master-addr 127.0.0.1 --master-port",
-        "accelerate launch --use_fsdp --fsdp_version 2 --num_processes 2 "
-        "--main_process_ip 127.0.0.1 --main_process_port",
+        pytest.param(
+            "accelerate launch --use_fsdp --fsdp_version 2 --num_processes 2 "
+            "--main_process_ip 127.0.0.1 --main_process_port",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["torchrun", "accelerate"],
 )
@@ -118,6 +121,7 @@ def test_transformers_serve(workspace, port, capfd):
     assert answer["choices"][0]["message"]["content"].endswith(expected)
 
 
+@pytest.mark.slow
 def test_lm_eval(workspace):
     workspace.write("pairs.jsonl", *({"asked": a, "answer": b} for a, b in workspace.pairs))
     task = {"task": "counting", "dataset_path": "json", "test_split": "train"}
