@@ -1,16 +1,21 @@
-"""Routing as in the vendor's GLM-4.5 sample, and Qwen3-30B-A3B's experts."""
+"""Routing and a W8A8 expert as in the vendor's GLM-4.5 samples, and Qwen3-30B-A3B's experts."""
 
 from typing import Any
 
 import torch
 
 from benchmarks.modelled.harness import Case, Copy, OpByOp, Published, Sweep, tensor
+from benchmarks.modelled.harness.case import Baseline
 from pypto_ops.kernels import _experts, moe_experts, moe_experts_backward, moe_route
+from pypto_ops.ops._blocks import Projection
+from pypto_ops.ops._experts import Mixture
 from pypto_ops.ops.moe_route import backward_reference, reference
 
 BF16 = torch.bfloat16
 # `select_experts_kernel` of PyPTO 0.2.0, with one group of experts, by the number of tokens.
 VENDOR = {1: 18_027, 32: 25_187, 1026: 346_264}
+# `moe_fusion_kernel` of the same release: a router and one W8A8 expert. Then the expert alone.
+VENDOR_FUSED = {1: (68_394, 64_764), 16: (90_897, 87_486), 32: (98_833, 96_861)}
 
 
 def route(tokens: int) -> Case:
@@ -64,6 +69,29 @@ def forward(tokens: int, count: int, hidden: int, inner: int, tested: bool = Fal
     )
 
 
+def w8a8(tokens: int, count: int, hidden: int, inner: int, *against: Baseline) -> Case:
+    def arguments() -> tuple[Any, ...]:
+        *inputs, gate_up, down = layer(tokens, count, hidden, inner)
+        stacks = (
+            Projection(tensor(*each.shape, dtype=torch.int8), each[..., :1].contiguous())
+            for each in (gate_up, down)
+        )
+        return *inputs, *Mixture.of(*stacks, quantize_input=True)
+
+    experts = f"{count} experts" if count > 1 else "1 expert"
+    name = f"moe_experts W8A8 bf16 [{tokens}, {hidden}], {experts} of {inner}"
+    return Case(name, moe_experts.moe_experts, arguments, against)
+
+
+def as_the_vendors(tokens: int) -> Case:
+    fused, alone = VENDOR_FUSED[tokens]
+    peers = (
+        Published("the vendor's fused kernel", fused, at_most=1),
+        Published("the vendor's, without its router", alone),
+    )
+    return w8a8(tokens, 1, 5120, 192, *peers)
+
+
 BACKWARD = Case(
     "moe_experts backward bf16 [64, 2048], 4 experts of 768",
     moe_experts_backward.moe_experts_backward,
@@ -78,5 +106,7 @@ CASES = [
     forward(1, 2, 256, 128, tested=True),
     *EXPERTS,
     BACKWARD,
+    *map(as_the_vendors, VENDOR_FUSED),
+    *(w8a8(tokens, 8, 2048, 768, Copy()) for tokens in (1, 128)),
 ]
 SWEEPS = [Sweep(_experts, {"COLUMNS": [128, 256]}, EXPERTS)]
