@@ -28,8 +28,8 @@ from pypto_ops.ops._layers import STACKS
 ROWS = 128
 SHORT_ROWS = (16, 32)
 MAX_TOP_K = 32
-# The most elements of whole experts that one loop step multiplies: compile time follows them.
-WHOLE_ELEMENTS = 160 << 20
+# Compile time follows the size of the experts in one loop step, counted in the tokens' dtype.
+WHOLE_BYTES = 320 << 20
 # The most elements of a stack in one launch.
 SHELF_ELEMENTS = MAX_ELEMENTS
 
@@ -94,11 +94,11 @@ class MoeLayer:
     @property
     def is_small(self) -> bool:
         """Whether one loop step can take a block through its expert, or a token through all."""
+        size = 3 * self.hidden * self.inner * int(pypto.bytes_of(self.dtype))
         if self.is_sorted:  # The tiles of the block itself take longer than the expert's.
-            return 8 * 3 * self.hidden * self.inner <= WHOLE_ELEMENTS
+            return 8 * size <= WHOLE_BYTES
         skips = self.expert_parallel or self.shelf < self.count
-        elements = self.top_k * 3 * self.hidden * self.inner
-        return elements <= WHOLE_ELEMENTS and not (skips or self.down.is_weight_only)
+        return self.top_k * size <= WHOLE_BYTES and not (skips or self.down.is_weight_only)
 
     @property
     def token_bytes(self) -> int:

@@ -494,6 +494,10 @@ def quantize_tokens(
     is to be ``apart``, PyPTO cuts it into tasks, and may join it to what computed the tokens.
     """
     rows, columns = token_tile(tokens)
+    if step is not None and step.dtype != FP32 and tokens.shape[0] > rows * TOKEN_TILES_PER_TASK:
+        pypto.set_vec_tile_shapes(1, aligned(1))
+        with own_task(2):  # Inside the tasks below, this cast would connect them all into one.
+            step = pypto.cast(step, FP32)
     with own_task() if apart else nullcontext():
         # Division by a scalar may go through its reciprocal, which would move ties. This divisor
         # also connects the tiles of a task.

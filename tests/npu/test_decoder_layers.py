@@ -211,7 +211,7 @@ def fp8(rows, columns):
 
 FORMATS = {
     "W4A16": integers(128, 4, True, False),
-    "W4A16 in small groups with zero points": integers(16, 4, True, True),
+    "W4A16 in small groups with zero points": integers(32, 4, True, True),
     "W8A16": integers(0, 8, True, False),
     "FP8 in blocks": fp8(128, 128),
     "FP8 by channel": fp8(1, 0),

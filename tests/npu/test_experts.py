@@ -53,7 +53,7 @@ def test_a_stack_too_large_for_one_launch(npu, monkeypatch, tokens):
 @pytest.mark.slow
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_experts_of_several_loop_steps(npu, monkeypatch, tokens):
-    monkeypatch.setattr(_expert_layer, "WHOLE_ELEMENTS", 0)
+    monkeypatch.setattr(_expert_layer, "WHOLE_BYTES", 0)
     args = samples.make_gpt_oss(Maker(torch.float32), tokens, count=3, hidden=32, inner=3104)
     assert launches(check_call, args, npu)
     if tokens > 1:
@@ -110,8 +110,9 @@ def stack(form, count, features, size):
         return blocks.Projection(empty(shape))
     if form == "gpt-oss":
         return blocks.Projection(empty(count, size, features).mT, bias=empty(count, features))
-    if form == "W8A8":
-        return blocks.Projection(empty(shape, dtype=torch.int8), empty(count, features, 1))
+    if form.startswith("W8A8"):
+        weight, static = empty(shape, dtype=torch.int8), empty(count) if "static" in form else None
+        return blocks.Projection(weight, empty(count, features, 1), input_scale=static)
     if form == "FP8":
         scale = empty(count, features // 128, groups, dtype=torch.float32)
         return blocks.Projection(empty(shape, dtype=torch.float8_e4m3fn), scale)
@@ -121,6 +122,7 @@ def stack(form, count, features, size):
 
 MODELS = {
     "Qwen3-30B-A3B in W8A8": ("W8A8", 128, 2048, 768, 8),
+    "Qwen3-30B-A3B with static scales": ("W8A8, static", 128, 2048, 768, 8),
     "Qwen3-30B-A3B in W4A16": ("W4A16", 128, 2048, 768, 8),
     "Qwen3-30B-A3B in FP8": ("FP8", 128, 2048, 768, 8),
     "DeepSeek-V3 in W8A8": ("W8A8", 256, 7168, 2048, 8),
@@ -133,14 +135,14 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_real_experts_fit_a_card(npu, fits_a_card, name):
     form, count, hidden, inner, top_k = MODELS[name]
-    options = {"quantize_input": form == "W8A8"}
+    options = {"quantize_input": form.startswith("W8A8")}
     if form == "gpt-oss":
         options = {"limit": 7.0, "activation": "swiglu_oai", "interleaved": True}
     with hollow():
         stacks = stack(form, count, 2 * inner, hidden), stack(form, count, hidden, inner)
         mixture = Mixture.of(*stacks, **options)
         with capture() as calls, pypto_ops.record() as records:
-            for tokens in 1, 40:
+            for tokens in 1, 300:
                 x = torch.empty(tokens, hidden, dtype=torch.bfloat16, device=npu)
                 experts = (torch.arange(top_k) * (count // top_k)).repeat(tokens, 1).to(npu)
                 out = EXPERTS(x.requires_grad_(), experts, x.new_empty(tokens, top_k), *mixture)
