@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench build
+.PHONY: demo test test-all lint bench build libraries
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -29,11 +29,25 @@ bench: build
 # ninja chooses its own number of jobs, and complains of make's jobserver.
 unexport MAKEFLAGS
 
-build: .venv/installed
+# The tests start many Python processes, which should not each compile the same modules.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install -q $(INSTALL_FLAGS)
+
+build: libraries .venv/installed
+
+# Under `make -j`, the C++ is built while pip installs what the build does not need.
+libraries: .venv/build-tools
 	$(BIN)/python setup.py -q build_ext --inplace
 
-.venv/installed: requirements-dev.txt pyproject.toml
+.venv/build-tools: requirements-dev.txt
 	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements-dev.txt
-	$(BIN)/pip install -q --no-build-isolation --no-deps -e .
+	$(INSTALL) -c requirements-dev.txt torch setuptools cmake ninja pybind11
+	touch $@
+
+.venv/requirements: .venv/build-tools
+	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+.venv/installed: .venv/requirements pyproject.toml | libraries
+	$(INSTALL) --no-build-isolation --no-deps -e .
 	touch $@
