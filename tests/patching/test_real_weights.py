@@ -23,6 +23,7 @@ def test_smollm2_gives_the_same_greedy_text(monkeypatch, capsys):
     assert output.endswith("The two answers are the same.\n")
 
 
+@pytest.mark.slow
 def test_the_loss_under_sft_trainer_follows_the_stock_one(monkeypatch, capsys):
     example = EXAMPLE.with_name("finetune.py")
     monkeypatch.setattr(sys, "argv", [str(example), "--steps", "3", "--tokens", "32"])
