@@ -209,10 +209,12 @@ class Format:
             yield from (parts[start : start + most] for start in range(0, len(parts), most))
 
     @property
-    def has_whole_tasks(self) -> bool:
-        """Whether `task_rows` rows are exactly one task, and can be expanded by themselves."""
-        is_cut = not self.is_spread and len(list(self.tasks(self.task_rows))) > 1
-        return self.task_rows >= ROW_UNIT and not is_cut
+    def lone_task_rows(self) -> int:
+        """The most rows that are exactly one task and can be expanded by themselves, or 0."""
+        rows = self.task_rows
+        while not self.is_spread and rows >= ROW_UNIT and len(list(self.tasks(rows))) > 1:
+            rows //= 2
+        return rows if rows >= ROW_UNIT else 0
 
     def _operations(self, part: "Part") -> int:
         """At least as many as it takes to expand a part whose scales are broadcast."""

@@ -74,11 +74,11 @@ def _piece_rows(stack: Stack) -> int:
     """The rows of a matrix that one task reads."""
     if (product := stack.product) is None:
         return step_length(stack.features, cube_tile(stack.size, pypto.bytes_of(stack.dtype))[1])
-    if product.expanded and not product.expanded.has_whole_tasks:
+    if product.expanded and not product.expanded.lone_task_rows:
         raise Unsupported(f"the kernel cannot expand experts' rows of {stack.size} elements")
     if product.overruns(0, stack.features):
         raise Unsupported("the kernel takes int8 products with experts whose sizes 32 divides")
-    return product.expanded.task_rows if product.expanded else min(product.block, CUBE_COLUMNS)
+    return stack.form.lone_task_rows if product.expanded else min(product.block, CUBE_COLUMNS)
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ class Model:
         self, index: int, x: torch.Tensor, form: samples.MakeProjection, cache: Callable[[], Any]
     ) -> Layer:
         if self.experts:
-            rest = samples.experts(_make, self.hidden, self.inner, self.experts)
+            stacked = None if form is plain else form
+            rest = samples.experts(_make, self.hidden, self.inner, self.experts, 0, stacked)
         else:
             rest = samples.mlp(_make, self.hidden, self.inner, form)
         if self.is_gemma:
@@ -171,4 +172,5 @@ CASES = [
     case("Qwen3-0.6B", at_most=0.5),
     case("Qwen3-0.6B", w8a8),
     *map(case, ("Qwen3-8B", "Qwen3.5-0.8B", "Qwen3-30B-A3B")),
+    case("Qwen3-30B-A3B", w8a8),
 ]

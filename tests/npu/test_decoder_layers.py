@@ -212,6 +212,7 @@ def fp8(rows, columns):
 FORMATS = {
     "W4A16": integers(128, 4, True, False),
     "W4A16 in small groups with zero points": integers(32, 4, True, True),
+    "W4A16 in an odd count of groups with zero points": integers(128, 4, True, True),
     "W8A16": integers(0, 8, True, False),
     "FP8 in blocks": fp8(128, 128),
     "FP8 by channel": fp8(1, 0),
@@ -223,7 +224,8 @@ FORMATS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_piece_of_a_real_expert_is_read_from_its_own_rows(name, npu):
     """PyPTO would give two tasks of one piece the same rows, and its tasks follow the widths."""
-    args = quantised_experts(Maker(FP32), 1, FORMATS[name], "W8A8" in name, (2048, 768), top_k=1)
+    sizes = 2048, 1408 if "odd" in name else 768
+    args = quantised_experts(Maker(FP32), 1, FORMATS[name], "W8A8" in name, sizes, top_k=1)
     assert recorded(args, npu) == [(None, 1)]
 
 

@@ -25,6 +25,7 @@ from pypto_ops.ops._layers import (
     Layer,
     flattened,
 )
+from pypto_ops.ops._quantized import block_length
 from pypto_ops.ops.attention import LARGEST_HEAD
 from pypto_ops.patching.quantized.kept_experts import MATRICES
 from pypto_ops.patching.quantized.layers import quantised
@@ -73,11 +74,15 @@ class Operands(NamedTuple):
     is_lasting: bool  # Whether all this holds for as long as a snapshot of the layer does.
 
 
-def _suit_npu(gate_up: Tensor, down: Tensor) -> bool:
-    """Larger experts are left to `moe_experts`, which has no need to fit a layer in one launch."""
-    (count, features, _), hidden = gate_up.shape, down.shape[1]
-    is_narrow = max(hidden, features // 2) <= _WIDEST_NPU_EXPERT
-    return is_narrow and count * features * hidden <= MAX_ELEMENTS
+def _suit_npu(weights: dict[str, Tensor]) -> bool:
+    """Whether the NPU's kernel takes a layer's experts. Others are left to `moe_experts`."""
+    (count, features, _), hidden = weights[EXPERTS[0]].shape, weights[EXPERTS[1]].shape[1]
+    sizes = hidden, features // 2
+    for prefix, size in zip(STACKS, sizes, strict=True):
+        scale = weights.get(prefix + "scale")
+        if scale is not None and (size % 32 or block_length(size, scale.shape[-1]) % 32):
+            return False
+    return max(sizes) <= _WIDEST_NPU_EXPERT and count * features * hidden <= MAX_ELEMENTS
 
 
 def _setting(module: Any, name: str, kinds: Any = int) -> Any:
@@ -254,7 +259,7 @@ class Collector:
         gate_up = self.weights[EXPERTS[0]]
         if _setting(matrices, "is_transposed"):
             raise Declined
-        if not (gate_up.is_cpu or _suit_npu(gate_up, self.weights[EXPERTS[1]])):
+        if not (gate_up.is_cpu or _suit_npu(self.weights)):
             raise Unsuited
         self.set("top_k", _setting(router, "top_k"))
         may_not = half.router == "Qwen3MoeTopKRouter.forward"
