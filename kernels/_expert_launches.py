@@ -120,9 +120,10 @@ class Launches:
     def run(self, *stages: Stage, last: Stage | None = None) -> None:
         """Runs ``stages`` for each shelf, and then ``last``, which reads no expert, once."""
         layer, ending = self._layer, (last,) if last else ()
-        apart = layer.is_sorted and layer.down.product and not layer.is_small
-        groups = [(stage,) for stage in stages] if apart else [stages] * bool(stages)
-        if groups and layer.shelf == layer.count:
+        groups = [stages]
+        if layer.is_sorted and layer.down.product and not layer.is_small:
+            groups = [(stage,) for stage in stages]
+        if layer.shelf == layer.count:
             groups[-1], ending = groups[-1] + ending, ()
         for group in groups:
             for first in range(0, layer.count, layer.shelf):

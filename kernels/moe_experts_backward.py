@@ -175,7 +175,8 @@ def _expert_sums(
     call: Launches, layer: MoeLayer, pairs: Sorted, frozen: bool, biases: bool
 ) -> list[_OuterSums]:
     """Lays out the stages for the gradients of the matrices and of the biases, in that order."""
-    sums, x = [], call.tensors["x"].tensor
+    sums: list[_OuterSums] = []
+    x = call.tensors["x"].tensor
     for name in ["x"] * (not frozen) + ["grad"] * (biases or not frozen):
         rows = call.scratch(f"pair_{name}", layer.hidden, slack_rows=DEPTH)
         torch.index_select(call.tensors[name].tensor, 0, pairs.tokens, out=rows)

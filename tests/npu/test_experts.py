@@ -60,6 +60,20 @@ def test_experts_of_several_loop_steps(npu, monkeypatch, tokens):
         assert launches(check_backward, args, npu)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 140])
+@pytest.mark.parametrize("form", [blocks.make_int4, blocks.make_fp8])
+def test_quantised_experts_of_several_tiles_and_seats(npu, monkeypatch, form, tokens):
+    monkeypatch.setattr(_expert_layer, "WHOLE_BYTES", 0)
+    args = samples.make_mixture(
+        Maker(torch.bfloat16), form, tokens, count=9, hidden=1056, inner=544
+    )
+    args[1][:, 0] = 8
+    assert launches(check_call, args, npu)
+    if tokens > 1:
+        assert launches(check_backward, args, npu)
+
+
 @pytest.mark.parametrize("tokens", [2, 9])
 def test_another_ranks_expert_adds_nothing_whatever_its_weight(npu, tokens):
     args = _, experts, weights, *_ = of_ranks(
