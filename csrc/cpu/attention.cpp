@@ -7,8 +7,6 @@
 namespace pypto_ops::cpu {
 namespace {
 
-// Rows whose scores exist at one time. They stay in the first-level cache.
-constexpr int64_t kChunk = 24;
 constexpr int64_t kPrefetchKeys = 8;
 // Keys before a window are left out in steps of whole registers, which changes no sum.
 constexpr int64_t kSkipStep = 32;
@@ -27,10 +25,10 @@ class Tile {
         queries(rows, words_in<W>(args.head_size)),
         keys(packs_keys ? words_in<W>(args.head_size) + 2 * kLanes<T> : 0, kKeyBlock),
         values(packs_values ? words_in<W>(kKeyBlock) : 0, args.value_size),
-        weights(std::is_same_v<W, A> ? 0 : kChunk, words_in<W>(kKeyBlock)),
+        weights(std::is_same_v<W, A> ? 0 : kScoredRows, words_in<W>(kKeyBlock)),
         sums(rows, args.value_size),
         totals(rows, kLanes<T>),
-        scores(std::min(rows, kChunk), kKeyBlock) {}
+        scores(std::min(rows, kScoredRows), kKeyBlock) {}
 
   // Takes `count` rows from `first` through a share of the keys.
   void run(const Head<T>& head, int64_t first, int64_t count, Range share, bool takes_sinks) {
@@ -79,8 +77,8 @@ class Tile {
       pack_transposed(keys, key, block.size(), args.head_size);
     }
     if (packs_values) pack_columns(values, value, block.size(), args.value_size);
-    for (int64_t row = 0; row < count; row += kChunk) {
-      const int64_t rows = std::min(kChunk, count - row);
+    for (int64_t row = 0; row < count; row += kScoredRows) {
+      const int64_t rows = std::min(kScoredRows, count - row);
       const int64_t passed = head.seen_by(first + row, rows).begin - block.begin;
       const int64_t skip = std::max<int64_t>(passed, 0) / kSkipStep * kSkipStep;
       const int64_t reach =
@@ -104,8 +102,8 @@ class Tile {
         accumulate_in_place(rows, value.from(skip), size,
                             next < end ? head.keys_of(args.key, next) : key);
       } else {
-        add_picked(sums, as_words<W>(scores, weights, rows, size).read_only(), rows, value, size,
-                   args.value_size, head.keys_after(block.begin));
+        head.add_picked_rows(sums, as_words<W>(scores, weights, rows, size), args.value,
+                             args.value_size, block.begin, rows, size);
       }
     }
   }
@@ -126,7 +124,7 @@ class Tile {
 
   // Turns scores into weights, and moves the sums to each row's new largest score.
   void weigh(int64_t row, int64_t rows, int64_t size) {
-    A new_tops[kChunk];
+    A new_tops[kScoredRows];
     for (int64_t i = 0; i < rows; ++i) new_tops[i] = largest_score(scores[i], size, tops[row + i]);
     for (int64_t i = 0; i < rows; ++i, ++row) {
       Vec<T> total = load(totals[row]);

@@ -152,17 +152,15 @@ class Strip {
       });
     };
     const View<A> weight = part(weights, block), grad = part(score_grads, block);
-    if (multiplies_picked(args)) {
-      if constexpr (!kIsWide) {
-        head.score_picked(weight, queries, start, count, size);
-        dot_picked(grad, out_grads.read_only(), count, head.keys_of(args.value, start), size,
-                   args.value_size, head.keys_after(start));
-      }
-    } else {
+    if (packs_keys) {
       head.score(weight, queries, columns(key_columns, args.key, args.head_size), count, size);
       multiply_words(grad, Write::assign, plain(out_grads),
                      columns(value_columns, args.value, args.value_size).read_only(), count,
                      words_in<W>(args.value_size), size);
+    } else if constexpr (!kIsWide) {
+      head.score_picked(weight, queries, start, count, size);
+      dot_picked(grad, out_grads.read_only(), count, head.keys_of(args.value, start), size,
+                 args.value_size, head.keys_after(start));
     }
     for (int64_t i = 0; args.softcap && i < count; ++i) {
       for (int64_t j = 0; j < size; j += kLanes<T>) {
@@ -193,7 +191,7 @@ class Strip {
 
   // Takes a block of `score_grads` through the softmax, and adds to the queries' gradients.
   void back_to_queries(const Head<T>& head, int64_t block, int64_t count) {
-    const int64_t size = sizes[slot(block)];
+    const int64_t start = block * kKeyBlock, size = sizes[slot(block)];
     const View<A> weight = part(weights, block), grad = part(score_grads, block);
     for (int64_t i = 0; i < count; ++i) {
       A *const p = weight[i], *const row_grad = grad[i];
@@ -206,18 +204,15 @@ class Strip {
       }
     }
     const View<W> words = as_words<W>(grad, rounded, count, size);
-    if constexpr (!kIsWide) {
-      if (multiplies_picked(args)) {
-        const int64_t start = block * kKeyBlock;
-        return add_picked(query_grads, words.read_only(), count, head.keys_of(args.key, start),
-                          size, args.head_size, head.keys_after(start));
-      }
+    if (packs_keys) {
+      const View<W> keys = key_rows.get(head, block, [&](View<W> to) {
+        pack_columns(to, head.keys_of(args.key, start), keys_in(block), args.head_size);
+      });
+      multiply_words(query_grads, Write::add, plain(words), keys.read_only(), count,
+                     words_in<W>(size), args.head_size);
+    } else if constexpr (!kIsWide) {
+      head.add_picked_rows(query_grads, words, args.key, args.head_size, start, count, size);
     }
-    const View<W> keys = key_rows.get(head, block, [&](View<W> to) {
-      pack_columns(to, head.keys_of(args.key, block * kKeyBlock), keys_in(block), args.head_size);
-    });
-    multiply_words(query_grads, Write::add, plain(words), keys.read_only(), count,
-                   words_in<W>(size), args.head_size);
   }
 
   // The transpose of a block of `left`, times `right`.
@@ -236,6 +231,7 @@ class Strip {
 
   const AttentionArgs& args;
   const AttentionGradients& grads;
+  const bool packs_keys = !multiplies_picked(args);
   const int64_t rows;
   std::vector<int64_t> sizes;  // The keys that the strip sees of each block.
   PackedBlocks<W> key_columns, value_columns, key_rows;

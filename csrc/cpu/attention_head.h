@@ -1,12 +1,9 @@
 // One key head with its group of queries: where their rows lie, and which keys they see.
 #pragma once
 
-#include "cpu/attention.h"
 #include "cpu/cap.h"
-#include "cpu/extensions.h"
-#include "cpu/products/packing.h"
 #include "cpu/products/picked_rows.h"
-#include "cpu/products/tiles.h"
+#include "cpu/scores.h"
 
 namespace pypto_ops::cpu {
 namespace {
@@ -28,15 +25,6 @@ inline bool multiplies_picked(const AttentionArgs& args) {
   return kIsa == Isa::avx512 && args.picks && args.dtype == DType::bf16 && !args.rotary.data &&
          args.queries * args.group <= 2 * kFewRows && args.head_size % kPickedColumns == 0 &&
          args.value_size % kPickedColumns == 0 && uses(Extension::bf16_dots);
-}
-
-// Calls body(T{}, W{}) with the storage type, and the words that its products are made of.
-template <class Body>
-void with_words(DType dtype, [[maybe_unused]] bool packs, Body&& body) {
-  if constexpr (kIsa == Isa::avx512) {
-    if (dtype == DType::bf16 && packs && uses(Extension::bf16_dots)) return body(BF16{}, BF16x2{});
-  }
-  with_float(dtype, [&]<class T>(T) { body(T{}, Acc<T>{}); });
 }
 
 template <class Body>
@@ -149,6 +137,13 @@ struct Head {
     dot_picked(scores, queries.read_only(), count, keys_of(args.key, start), size, args.head_size,
                keys_of(args.value, start));
     finish_scores<BF16x2>(scores, count, size);
+  }
+
+  // Adds the picked rows of `tensor` from `start`, by these factors, to `count` rows of sums.
+  void add_picked_rows(View<A> sums, View<BF16x2> factors, const Heads& tensor, int64_t width,
+                       int64_t start, int64_t count, int64_t size) const {
+    add_picked(sums, factors.read_only(), count, keys_of(tensor, start), size, width,
+               keys_after(start));
   }
 
   // The picked keys after the block from `start`, to be fetched.

@@ -204,7 +204,7 @@ void finish(const LossArgs& args, Range tokens, int64_t row, const LossPart* par
 
 template <>
 void tally_words<kIsa>(const LossArgs& args, Range tokens, const LossPart& part) {
-  with_words(
+  with_loss_words(
       args, [&]<class W>(W) { WordTally<W>(args, tokens, part).run(); },
       [&] { tally_words_bf16(args, tokens, part); });
 }

@@ -184,7 +184,7 @@ void token_gradients_bf16(const LossArgs& args, Range tokens, const LossGradient
 
 template <>
 void word_gradients<kIsa>(const LossArgs& args, Range words, const LossGradients& gradients) {
-  with_words(
+  with_loss_words(
       args, [&]<class W>(W) { WordGradients<W>(args, gradients, words.size()).run(words); },
       [&] { word_gradients_bf16(args, words, gradients); });
 }
@@ -192,7 +192,7 @@ void word_gradients<kIsa>(const LossArgs& args, Range words, const LossGradients
 template <>
 void token_gradients<kIsa>(const LossArgs& args, Range tokens, const LossGradients& gradients,
                            Rows out) {
-  with_words(
+  with_loss_words(
       args, [&]<class W>(W) { sum_over_words<W>(args, tokens, gradients, out); },
       [&] { token_gradients_bf16(args, tokens, gradients, out); });
 }

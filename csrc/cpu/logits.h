@@ -21,7 +21,7 @@ PYPTO_INLINE Vec<A> at_least_finite(Vec<A> exponents) {
 
 // Calls body(W{}) with the words that this file's products are made of, or else `on_bf16_dots`.
 template <class Body, class Other>
-void with_words(const LossArgs& args, Body body, [[maybe_unused]] Other on_bf16_dots) {
+void with_loss_words(const LossArgs& args, Body body, [[maybe_unused]] Other on_bf16_dots) {
   if constexpr (kIsa == Isa::avx512) {
     if (args.input.dtype == DType::bf16 && uses(Extension::bf16_dots)) return on_bf16_dots();
   }

@@ -4,19 +4,17 @@
 #include <bit>
 #include <numeric>
 
-#include "cpu/attention_head.h"
+#include "cpu/scores.h"
 
 namespace pypto_ops::cpu {
 namespace {
-
-constexpr int64_t kChunk = 24;
 
 template <class T, class W>
 PYPTO_SHARED void score(const KeyScoresArgs& args) {
   using A = Acc<T>;
   const int64_t rows = args.queries * args.heads, words = words_in<W>(args.size);
   const Scratch<W> queries(rows, words), keys(round_up(words, kLanes<T>), kKeyBlock);
-  const Scratch<A> by_head(kChunk, kKeyBlock);
+  const Scratch<A> by_head(kScoredRows, kKeyBlock);
   const Scratch<A> sums(args.queries, kKeyBlock);
   const A* const weights = static_cast<const A*>(args.weights);
   for (int64_t i = 0; i < rows; ++i) pack_row(queries[i], typed<const T>(args.query)[i], args.size);
@@ -24,8 +22,8 @@ PYPTO_SHARED void score(const KeyScoresArgs& args) {
     const int64_t size = std::min(kKeyBlock, args.keys - start);
     pack_transposed(keys, typed<const T>(args.key).from(start), size, args.size);
     sums.clear(args.queries);
-    for (int64_t row = 0; row < rows; row += kChunk) {
-      const int64_t count = std::min(kChunk, rows - row);
+    for (int64_t row = 0; row < rows; row += kScoredRows) {
+      const int64_t count = std::min(kScoredRows, rows - row);
       multiply_words(by_head, Write::assign, plain(queries.from(row)), keys.read_only(), count,
                      words, size);
       for (int64_t i = 0; i < count; ++i) {
