@@ -106,6 +106,9 @@ void forward(const ConvInputs& in, const ConvState& state, const Strided& out,
   for (int64_t token = tile.token; token < tile.end_token; ++token) {
     if (token == *next_document) window.ring.clear();
     while (token == *next_document) ++next_document;
+    if (token + 2 < tile.end_token) {
+      prefetch_row(out.along(1, tile.batch, tile.channel, token + 2), channels);
+    }
     window.slide(tile.batch, token);
     window.convolve(row);
     if (in.silu) {

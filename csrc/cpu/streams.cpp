@@ -1,6 +1,7 @@
 #include "cpu/streams.h"
 
 #include "cpu/row_access.h"
+#include "cpu/scratch.h"
 #include "cpu/strip.h"
 
 namespace pypto_ops::cpu {
@@ -20,6 +21,9 @@ struct TwoRegisters {
   PYPTO_INLINE void set(Row row, int64_t offset, Values values) const {
     values.write(row.data + offset + first, kLanes<typename Row::Real>);
   }
+  PYPTO_INLINE void fetch(Row row, int64_t offset) const {
+    prefetch(row.data + offset + first, kWidth * kLanes<typename Row::Real> * sizeof *row.data);
+  }
 
   int64_t first;
 };
@@ -36,6 +40,7 @@ struct OneRegister {
   PYPTO_INLINE void set(Row row, int64_t offset, Values values) const {
     row.set(offset + first, count, values.part[0]);
   }
+  PYPTO_INLINE void fetch(Row, int64_t) const {}
 
   int64_t first, count;
 };
@@ -57,6 +62,8 @@ void mix(const StreamExtent extent, Row streams, Row logits, Row out) {
   for_each_place<Row>(extent.hidden, [&]<class Place>(Place at) __attribute__((always_inline)) {
     typename Place::Values sum{};
     for (int64_t i = 0; i < extent.count; ++i) {
+      // The hardware prefetcher does not follow so many short runs to the next token.
+      for (const Row row : {streams, logits}) at.fetch(row, (extent.count + i) * extent.hidden);
       const auto value = at.get(streams, i * extent.hidden);
       const auto logit = at.get(logits, i * extent.hidden);
       for (int v = 0; v < Place::kWidth; ++v) {

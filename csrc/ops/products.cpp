@@ -12,12 +12,14 @@ cpu::Range part_of(int64_t size, int64_t step, int64_t parts, int64_t index) {
 // Into how many parts to cut the rows, so that the slowest of `threads` finishes soonest. Each
 // converts its own rows of x and its own weights, which favours square parts.
 int64_t best_row_parts(const cpu::Product& product, int64_t threads) {
-  constexpr int64_t kConversion = 32;  // It costs about as much as this many more rows or features.
+  // That costs about as much as this many more rows, and features. Plain weights are only fetched.
+  const bool is_plain = product.weight.format == cpu::Format::plain && !product.weight.transposed;
+  const int64_t more_rows = is_plain ? 4 : 32, more_features = 32;
   const int64_t row_steps = at::divup(product.rows, cpu::kRowStep);
   const int64_t feature_steps = at::divup(product.features, cpu::kFeatureStep);
   const auto cost = [&](int64_t parts) {
-    return (std::min(product.rows, at::divup(row_steps, parts) * cpu::kRowStep) + kConversion) *
-           (at::divup(feature_steps, threads / parts) * cpu::kFeatureStep + kConversion);
+    return (std::min(product.rows, at::divup(row_steps, parts) * cpu::kRowStep) + more_rows) *
+           (at::divup(feature_steps, threads / parts) * cpu::kFeatureStep + more_features);
   };
   int64_t best = 1;
   for (int64_t parts = 2; parts <= std::min(threads, row_steps); ++parts) {

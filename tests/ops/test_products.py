@@ -67,6 +67,7 @@ def test_plain_weights_in_every_layout_tile_and_ragged_edge(product_path, dtype)
         bias = whole_numbers(features, dtype=dtype)
         expected, transposed = exact(x, weight, bias), amid_nan(weight.t()).t()
         for args in (
+            (x, weight),
             (amid_nan(x), amid_nan(weight)),
             (amid_nan(x), transposed),
             (amid_nan(x.t()).t(), transposed),

@@ -37,6 +37,16 @@ class FloatingOperands {
     decode_row(reinterpret_cast<Element*>(to), weight, feature, depth);
   }
 
+  View<const W> stored_words() const {
+    const Weight& weight = product.weight;
+    const bool is_plain =
+        weight.format == Format::plain && weight.rows.dtype == untyped(View<Element>{}).dtype;
+    const bool is_aligned =
+        (reinterpret_cast<intptr_t>(weight.rows.data) | weight.rows.stride) % sizeof(W) == 0;
+    const bool are_words = is_plain && is_aligned && product.depth % kPerWord<W> == 0;
+    return are_words ? typed<const W>(weight.rows) : View<const W>{};
+  }
+
   // These two read operands that are stored transposed, as pack_columns does.
 
   void read_x_columns(View<W> to, Range depth, Range rows) const {

@@ -41,6 +41,8 @@ class IntegerOperands {
         wide(1, padded),
         roundings(1, rows.size()) {}
 
+  View<const Word> stored_words() const { return {}; }
+
   void read_x(Word* to, int64_t row) const {
     const float* const x = wide[0];
     read_floats(wide[0], row_of(product.x, row), product.x.dtype, product.depth);

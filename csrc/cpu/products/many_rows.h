@@ -12,7 +12,7 @@ namespace {
 // A block of weights is turned into words once for this many rows, or fewer if they are very deep.
 constexpr int64_t kBlockRows = 512, kMostPackedBytes = 4 << 20;
 constexpr int64_t kBlockFeatures = 96, kBlockWords = 256;
-// From here on, prefetching gains little, and oneDNN is as fast as our tiles even without AMX.
+// From here on, oneDNN is as fast as our tiles on weights that need a copy, even without AMX.
 constexpr int64_t kLibraryRows = 256;
 
 // The size of the fewest equal blocks of at most `largest` that cover `size`.
@@ -21,7 +21,7 @@ constexpr int64_t block_size(int64_t size, int64_t largest, int64_t multiple) {
 }
 
 // `operands` gives the arithmetic: its Word, read_x(to, row), read_weight(to, feature, depth) and
-// finish(sums, rows, features).
+// finish(sums, rows, features). Its stored_words() are the weights, if they need no converting.
 template <class Operands>
 class ManyRows {
   using W = typename Operands::Word;
@@ -31,14 +31,19 @@ class ManyRows {
   ManyRows(const Product& product, const Operands& operands, int64_t rows)
       : product(product),
         operands(operands),
+        // AMX's tiles and smaller caches need the odd pitch of a copy.
+        stored(kIsa == Isa::avx512 && !library_has_amx ? operands.stored_words() : View<const W>{}),
         words(words_in<W>(product.depth)),
+        // Plain weights seldom take a copy's room in the cache. Where they lie changes no sum.
+        block_words(kIsa == Isa::avx512 && product.weight.format == Format::plain ? 2 * kBlockWords
+                                                                                  : kBlockWords),
         block_rows(block_size(rows, most_rows(words), kPanel)),
         // With few rows, the next block is due sooner, and must fit the cache beside this one.
         block_features(rows <= 128 ? kBlockFeatures / 2 : kBlockFeatures),
         staged(L, words),
         panels(block_rows / kPanel, round_up(words, L) * kPanel),
-        weights(kBlockFeatures, std::min(words, kBlockWords)),
-        by_feature(kBlockFeatures, block_rows),
+        weights(stored.data ? 0 : kBlockFeatures, std::min(words, block_words)),
+        by_feature(kBlockFeatures, words > block_words ? block_rows : kPanel),
         by_row(L, kBlockFeatures) {}
 
   void run(Range rows, Range features) const {
@@ -47,8 +52,7 @@ class ManyRows {
       pack_x(block);
       for (int64_t n = features.begin; n < features.end; n += block_features) {
         const Range part{n, std::min(features.end, n + block_features)};
-        add_up(block.size(), part, part.end < features.end ? part.end : features.begin);
-        finish(block, part);
+        multiply(block, part, part.end < features.end ? part.end : features.begin);
       }
     }
   }
@@ -70,29 +74,40 @@ class ManyRows {
     }
   }
 
+  // The words of these features from word `k` on, as far as a block is deep.
+  Factors<W> weights_of(Range features, int64_t k) const {
+    if (stored.data) return {stored[features.begin] + k, stored.pitch, 1};
+    const Range depth{k * kPerWord<W>, std::min(product.depth, (k + block_words) * kPerWord<W>)};
+    for (int64_t i = 0; i < features.size(); ++i) {
+      operands.read_weight(weights[i], features.begin + i, depth);
+    }
+    return plain<W>(weights);
+  }
+
   // Meanwhile prefetches the block of weights that begins with feature `next`.
-  void add_up(int64_t rows, Range features, int64_t next) const {
+  void multiply(Range rows, Range features, int64_t next) const {
     const Weight& weight = product.weight;
+    const bool on_library = library_has_amx || (product.rows >= kLibraryRows && !stored.data);
     Ahead ahead =
         spread<W>(row_of(weight.rows, next), block_features * bytes_of(weight, product.depth),
-                  features.size(), words, rows);
-    for (int64_t k = 0; k == 0 || k < words; k += kBlockWords) {
-      const Range depth{k * kPerWord<W>, std::min(product.depth, (k + kBlockWords) * kPerWord<W>)};
-      for (int64_t i = 0; i < features.size(); ++i) {
-        operands.read_weight(weights[i], features.begin + i, depth);
-      }
-      for (int64_t row = 0; row < rows; row += kPanel) {
-        multiply_block(library_has_amx || product.rows >= kLibraryRows, by_feature.from(0, row),
-                       k == 0 ? Write::assign : Write::add, plain<W>(weights),
-                       panel(row).from(k).read_only(), features.size(), words_in<W>(depth.size()),
-                       std::min(kPanel, rows - row), ahead);
+                  features.size(), words, rows.size());
+    for (int64_t k = 0; k == 0 || k < words; k += block_words) {
+      const Factors<W> factors = weights_of(features, k);
+      for (int64_t row = 0; row < rows.size(); row += kPanel) {
+        const Range part{rows.begin + row, std::min(rows.end, rows.begin + row + kPanel)};
+        const View<Sum<W>> sums = by_feature.from(0, words > block_words ? row : 0);
+        multiply_block(on_library, sums, k == 0 ? Write::assign : Write::add, factors,
+                       panel(row).from(k).read_only(), features.size(),
+                       std::min(block_words, words - k), part.size(), ahead);
+        // A panel's sums are still in the first-level cache.
+        if (k + block_words >= words) finish(sums, part, features);
       }
     }
   }
 
-  void finish(Range rows, Range features) const {
+  void finish(View<Sum<W>> sums, Range rows, Range features) const {
     for (int64_t row = 0; row < rows.size(); row += L) {
-      pack_transposed<Sum<W>>(by_row, by_feature.from(0, row).read_only(), features.size(), L);
+      pack_transposed<Sum<W>>(by_row, sums.from(0, row).read_only(), features.size(), L);
       const int64_t first = rows.begin + row;
       operands.finish(by_row, {first, std::min(rows.end, first + L)}, features);
     }
@@ -100,7 +115,8 @@ class ManyRows {
 
   const Product& product;
   const Operands& operands;
-  const int64_t words, block_rows, block_features;
+  const View<const W> stored;
+  const int64_t words, block_words, block_rows, block_features;
   const Scratch<W> staged, panels, weights;
   const Scratch<Sum<W>> by_feature, by_row;
 };
