@@ -241,9 +241,9 @@ def _paged_arguments(host: Host, layer: Layer, at: Settings) -> dict[str, Argume
             "runs": host.integers(1, host.rows),
         }
 
-    width, _ = write_paged_cache.token_widths(*layer.caches)
-    check_size(*layer.caches)
-    caches = [host.writable(cache).view(-1, width) for cache in layer.caches]
+    width, _ = write_paged_cache.token_widths(*layer.keys_and_values)
+    check_size(*layer.keys_and_values)
+    caches = [host.writable(cache).view(-1, width) for cache in layer.keys_and_values]
     new = host.scratch(_NEW[0], width) | host.scratch(_NEW[1], width)
     return host.once((*map(id, at.paging),), make) | new | _named(CACHES, caches, 1)
 
@@ -271,7 +271,7 @@ def attention(host: Host, layer: Layer, at: Settings) -> Bound[Sublayer]:
     products = tuple(named[prefix] for prefix in prefixes)
     weights = [*map(layer.weights.get, HEAD_NORMS)]
     heads = Heads.of(host.norm, size, arguments["cos"].tensor, at.gated, weights, host.block_rows)
-    heads = replace(heads, value_norm=at.value_norm)
+    heads = replace(heads, value_norm=at.value_norm, input_norm=host.input_norm)
     arguments |= host.scratch("query", width) | host.scratch("attended", width, products[-1].slack)
     arguments |= host.recut("query", arguments, size) | host.recut("attended", arguments, size)
     if at.gated:

@@ -7,7 +7,7 @@ import pypto
 import torch
 
 from pypto_ops.kernels import _blocks
-from pypto_ops.kernels._common import aligned, barrier, no_combine_axis
+from pypto_ops.kernels._common import aligned, barrier, empty_with_slack, no_combine_axis
 from pypto_ops.kernels._entries import Argument
 from pypto_ops.kernels._sublayers import Bound, Host, Made, Sublayer, Tensors
 from pypto_ops.kernels.gated_residual import Gates
@@ -45,12 +45,17 @@ class _OnStreams(Sublayer):
         no_combine_axis()
 
 
-def _scratch(host: Host, gates: Gates) -> dict[str, Argument]:
+def _input(host: Host) -> dict[str, Argument]:
+    """New room for the mix of the streams, by its names for the sublayer and for the gates."""
     slack = _blocks.ROWS * 2 * aligned(host.hidden, 1)
-    made = host.scratch("input", host.hidden, slack) | host.scratch("result", host.hidden)
+    rows = empty_with_slack(host.x, (host.rows, host.hidden), slack)
+    return {"input": Argument(rows, 1), "mixed": Argument(as_streams(rows, 1), 1)}
+
+
+def _scratch(host: Host, gates: Gates) -> dict[str, Argument]:
+    made = _input(host) | host.scratch("result", host.hidden)
     made |= host.scratch("weights", host.streams, dtype=torch.float32)
     for name, whole, count in (
-        ("mixed", "input", 1),
         ("result_apart", "result", 1),
         ("weights_apart", "weights", host.streams),
     ):
@@ -67,6 +72,9 @@ def on_streams(host: Host, layer: Layer, bound: Bound[Sublayer], half: int) -> B
     own = host.once(gates, lambda: _scratch(host, gates)) | {
         "norm_weight": Argument(as_streams(layer.weights[NORMS[half]], host.streams))
     }
+    if layer.mixed is not None and not half:
+        own |= _input(host)
+        host.copies.append((layer.mixed, own["input"].tensor.view(layer.mixed.shape)))
     for prefix, known in zip(prefixes, PREFIXES, strict=True):
         own |= _renamed(operands, prefix, known)
     if not (half and layer.has_experts):  # Those write their result as they would their sum.

@@ -45,6 +45,7 @@ class Heads:
     normed: tuple[bool, bool]  # Whether the queries' heads, and the keys', have a norm.
     table_rows: int  # The rows of cos and sin for a block: one a token, or one for all.
     value_norm: bool = False
+    input_norm: Norm | None = None  # If it is not `norm`.
 
     @classmethod
     def of(
@@ -99,7 +100,7 @@ class _TokenBlock:
             x = pypto.view(
                 self.x, [stage.rows, size], [self.row, 0], valid_shape=[self.valid, size]
             )
-            tokens = self.heads.norm.tokens(x, self.norm_weight)
+            tokens = (self.heads.input_norm or self.heads.norm).tokens(x, self.norm_weight)
             (sums,) = _blocks.normed_sums([layer], tokens, step, self.heads.size)
             if not product.on_vector_core:
                 # Each of the task's first tiles must come from one other task. PyPTO would merge

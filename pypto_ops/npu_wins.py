@@ -85,5 +85,6 @@ LAYERS: dict[tuple[str, bool], list[tuple[int, int, int]]] = {
     ("attention, experts", False): [(4, 1189, 16384)],
     ("delta rule", False): [(4, 417, 0), (8, 42, 0)],
     ("delta rule, streams", False): [(4, 229, 0)],
+    ("attention, streams", False): [(16, 217, 2048)],
     ("delta rule, experts", False): [(8, 1608, 0)],
 }

@@ -34,11 +34,14 @@ class Shape(NamedTuple):
 
     @property
     def kind(self) -> tuple[str, bool]:
-        mixer = "delta rule" if "layer_types" in self.config else "attention"
+        mixer = "attention" if "head_dim" in self.config else "delta rule"
         parts = mixer + ", experts" * ("num_experts" in self.config)
-        return parts + ", streams" * (
-            "hc_count" in self.config
-        ), "quantization_config" in self.config
+        parts += ", streams" * ("hc_count" in self.config)
+        return parts, "quantization_config" in self.config
+
+    @property
+    def has_indexer(self) -> bool:
+        return self.kind[0] == "attention, streams"
 
 
 def attends(hidden: int, inner: int, heads: int, key_heads: int = 8) -> Config:
@@ -88,9 +91,10 @@ def decoding(shape: Shape, size: policy.LayerSize) -> tuple[Any, ...]:
     layer, new = model.model.layers[0], partial(tensor, dtype=torch.bfloat16)
     cache, width = transformers.DynamicCache(config=model.config), model.config.hidden_size
     width *= shape.config.get("hc_count", 1)
-    named = {"cache": cache, "position_embeddings": tuple(new(2, size.rows, 1, 128))}
+    head = model.config.head_dim
+    named = {"cache": cache, "position_embeddings": tuple(new(2, size.rows, 1, head))}
     if size.keys:
-        cache.update(*new(2, size.rows, model.config.num_key_value_heads, size.keys - 2, 128), 0)
+        cache.update(*new(2, size.rows, model.config.num_key_value_heads, size.keys - 2, head), 0)
     else:
         with capture():
             layer(new(size.rows, 4, width), **named)
@@ -101,6 +105,8 @@ def case(shape: Shape, rows: int, keys: int) -> LayerChoice:
     size = policy.LayerSize(rows, shape.weights, keys)
 
     def masked(named: dict[str, Any], length: int) -> dict[str, Any]:
+        if shape.has_indexer:
+            return named | {"attention_mask": tensor(rows, length + 1, dtype=torch.int64)}
         is_padded = rows > 1 and keys
         mask = tensor(rows, 1, 1, length, dtype=torch.bool) if is_padded else None
         return named | {"attention_mask": mask}
@@ -118,12 +124,15 @@ def case(shape: Shape, rows: int, keys: int) -> LayerChoice:
 
 
 def cases(shape: Shape) -> Iterator[LayerChoice]:
+    # Beyond its budget of 2,048 keys, a layer with an indexer does not run on the op.
+    lengths = (1024, 2048, 4096, 16384)[: 2 if shape.has_indexer else None]
     for rows in (1, 4, 8, 16):
-        for keys in (1024, 2048, 4096, 16384) if shape.kind[0].startswith("attention") else (0,):
+        for keys in lengths if shape.kind[0].startswith("attention") else (0,):
             yield case(shape, rows, keys)
 
 
 SMALL, LARGE = attends(1024, 3072, 16), attends(4096, 12288, 32)
+INDEXED = {"head_dim": 256, "layer_types": ["indexed_attention"]}
 SHAPES = [
     Shape("Qwen3-0.6B", 31, SMALL),
     Shape("Qwen3-4B", 193, attends(2560, 9728, 32)),
@@ -133,6 +142,7 @@ SHAPES = [
     Shape("Qwen3-30B-A3B", 1189, with_experts(attends(2048, 6144, 32, 4), "qwen3_moe", 128, 768)),
     Shape("Qwen3.5-0.8B", 42, delta(1024, 3584, 16)),
     Shape("Qwen4", 229, on_streams(delta(2048, 12288, 32))),
+    Shape("Qwen4 with attention", 217, on_streams(attends(2048, 12288, 16, 2) | INDEXED)),
     Shape("Qwen3.5-9B", 417, delta(4096, 12288, 32)),
     Shape(
         "Qwen3.5-35B-A3B", 1608, with_experts(delta(2048, 512, 32), "qwen3_5_moe_text", 256, 512)

@@ -12,7 +12,6 @@
 namespace pypto_ops::decoder_layers {
 
 using namespace blocks;
-using namespace std::literals;
 
 // The tensors of a call that a layer with attention may replace by its own.
 struct Context {
@@ -56,11 +55,10 @@ struct Settings {
 class Attention {
  public:
   // `caches` is null for a layer that only reads those among its names.
-  Attention(Call& call, const Table& x, NamedWeights& named, const Tensor* caches, int64_t window,
-            const Settings& at) {
-    qkv_block::Weights weights{.norm = named.tensor("norm_weight"),
-                               .q = named.operands("q_"),
-                               .q_norm = named.optional("q_norm_weight")};
+  Attention(Call& call, const Table& x, const Tensor& norm_weight, NamedWeights& named,
+            const Tensor* caches, int64_t window, const Settings& at) {
+    qkv_block::Weights weights{
+        .norm = norm_weight, .q = named.operands("q_"), .q_norm = named.optional("q_norm_weight")};
     if (caches) {
       weights.k = named.operands("k_"), weights.v = named.optional_operands("v_");
       weights.k_norm = named.optional("k_norm_weight"), weights.has_value_norm = at.value_norm;
@@ -179,13 +177,15 @@ class Layer {
         const Settings& at) {
     call.work.reuse();
     const bool has_delta_rule = caches && named.has("qkv_weight");
-    has_streams_ = has_delta_rule && named.has("inject_weight");
+    has_streams_ = caches && named.has("inject_weight");
     call.hidden = has_streams_ ? stream_width(call.x, named) : x.width;
     if (has_delta_rule) {
       TORCH_CHECK(window == 0, "windows must have 0 for a layer with the delta rule");
       add_delta_rule(call, x, named, caches, at);
     } else {
-      attention_.emplace(call, x, named, caches, window, at);
+      const Tensor norm = named.tensor("norm_weight");
+      const Table& input = add_input(0, call, x, named, norm, has_streams_ ? caches + 2 : nullptr);
+      attention_.emplace(call, input, norm, named, caches, window, at);
     }
     const Table& mixed = delta_ ? delta_->out : attention_->out;
     Projection out(call, named.operands("out_"), "out_", mixed.width);
@@ -220,11 +220,16 @@ class Layer {
     return ends_[which].emplace(call, x, named.optional(kPostNorms[which]), kPostNorms[which]);
   }
 
-  // Returns what a half's block reads.
+  // Returns what a half's block reads. A mix of streams is left in `mixed`, if there is one.
   const Table& add_input(int which, Call& call, const Table& x, NamedWeights& named,
-                         const Tensor& norm_weight) {
+                         const Tensor& norm_weight, const Tensor* mixed = nullptr) {
     if (!has_streams_) return x;
-    return streams_[which].emplace(call, x, named, norm_weight, kBranchNames[which]).input;
+    if (mixed) {
+      check_like(*mixed, "mixed", call.dtype, {call.batch, call.tokens, call.hidden});
+      check_writable(*mixed, "mixed");
+    }
+    const Table input = mixed ? call.dense_in_place(*mixed) : call.table(call.hidden);
+    return streams_[which].emplace(call, x, named, norm_weight, kBranchNames[which], input).input;
   }
 
   // Returns the residual of a half's last product, and where that product goes.
@@ -324,6 +329,12 @@ class Written {
   std::vector<const void*> storages_;
 };
 
+// How many of the caches belong to a layer with these names.
+size_t caches_of(c10::ArrayRef<std::string_view> names) {
+  const auto has = [&](std::string_view name) { return std::ranges::count(names, name) > 0; };
+  return has("key_cache") ? 0 : has("inject_weight") && !has("qkv_weight") ? 3 : 2;
+}
+
 void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Arguments args(op, *stack);
   const Tensor x = args.tensor();
@@ -339,24 +350,22 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at.softcap = args.optional_real(), at.value_norm = args.flag();
   call.gating = Gating(args.text());
   at.head_activation = args.text();
-  TORCH_CHECK(at.head_activation == "silu" || at.head_activation == "sigmoid",
-              "head_activation must be silu or sigmoid, got ", at.head_activation);
+  rms_norm::check_activation(at.head_activation, "head_activation");
 
   std::vector<Tensor> weights;
   weights.reserve(given_weights.size());
   for (const c10::IValue& each : given_weights) weights.push_back(written.apart(each.toTensor()));
   std::vector<decltype(words_of(names))> by_layer;
-  size_t count = 0;
+  size_t count = 0, wanted = 0;
   for (size_t begin = 0, end; begin <= names.size(); begin = end + 1) {
     end = std::min(names.find(';', begin), names.size());
     count += by_layer.emplace_back(words_of(names.substr(begin, end - begin))).size();
+    wanted += caches_of(by_layer.back());
   }
   TORCH_CHECK(weights.size() == count, "weights must have a tensor for each of the ", count,
               " names, got ", weights.size());
-  const auto writes = [](const auto& own) { return !std::ranges::count(own, "key_cache"sv); };
-  const size_t writers = std::ranges::count_if(by_layer, writes);
-  TORCH_CHECK(written.caches.size() == 2 * writers, "caches must have two tensors for each of ",
-              writers, " layers, got ", written.caches.size());
+  TORCH_CHECK(written.caches.size() == wanted, "caches must have ", wanted,
+              " tensors for these layers, got ", written.caches.size());
   TORCH_CHECK(!windows || (windows->size() == by_layer.size() && std::ranges::min(*windows) >= 0),
               "windows must have a size, or 0 for none, for each of ", by_layer.size(),
               " layers, got ", at::IntArrayRef(*windows));
@@ -366,7 +375,8 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Tensor* left = written.caches.data();
   for (const Tensor* next = weights.data(); const auto& own : by_layer) {
     try {
-      const Tensor* const caches = writes(own) ? std::exchange(left, left + 2) : nullptr;
+      const size_t writes = caches_of(own);
+      const Tensor* const caches = writes ? std::exchange(left, left + writes) : nullptr;
       const int64_t window = windows ? (*windows)[layers.size()] : 0;
       layers.emplace_back(call, out, NamedWeights(own, next), caches, window, at);
     } catch (const c10::Error& error) {

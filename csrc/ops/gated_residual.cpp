@@ -27,9 +27,8 @@ Block::Block(Call& call, const Table& streams, int64_t count, const rms_norm::No
   second_ = up_.product(call, low_, logits_);
 }
 
-void Block::for_tokens(Member& member,
+void Block::for_tokens(Member& member, int64_t each,
                        c10::function_ref<void(cpu::StreamExtent, int64_t)> body) const {
-  const int64_t each = grain(streams_.width);
   member.share(at::divup(extent_.rows, each), [&](int64_t task) {
     const int64_t first = task * each;
     body({std::min(each, extent_.rows - first), extent_.count, extent_.hidden}, first);
@@ -37,24 +36,43 @@ void Block::for_tokens(Member& member,
 }
 
 void Block::run(Member& member, Products next) const {
-  member.expect(first_);
-  for_tokens(member, [&](cpu::StreamExtent part, int64_t first) {
+  const auto normalise = [&](cpu::StreamExtent part, int64_t first) {
     norm_.forward({part.rows, streams_.width}, streams_.from(first), {}, normed_.from(first));
-  });
+  };
+  const auto activate = [&](cpu::StreamExtent part, int64_t first) {
+    PYPTO_LOOP(activate_stream_gates)(part, low_.width, low_.from(first), weights_.from(first));
+  };
+  const auto mix = [&](cpu::StreamExtent part, int64_t first) {
+    PYPTO_LOOP(mix_streams)(part, normed_.from(first), logits_.from(first), mixed_.from(first));
+  };
+  // With enough tokens, a thread takes a run of them through all the steps, within its own cache.
+  if (const int64_t own = at::divup(extent_.rows, at::get_num_threads()); own >= cpu::kRowStep) {
+    // A few short runs would be shared unevenly.
+    const int64_t run = own >= kMostSharesPerThread * cpu::kRowStep ? cpu::kRowStep : own;
+    return for_tokens(member, run, [&](cpu::StreamExtent part, int64_t first) {
+      const auto multiply = [&](const cpu::Product& each) {
+        PYPTO_LOOP(run_product)(each, {first, first + part.rows}, {0, each.features});
+      };
+      normalise(part, first);
+      std::ranges::for_each(first_, multiply);
+      activate(part, first);
+      multiply(second_);
+      mix(part, first);
+    });
+  }
+  const int64_t each = grain(streams_.width);
+  member.expect(first_);
+  for_tokens(member, each, normalise);
   member.multiply(first_);
   member.expect(second_);
-  for_tokens(member, [&](cpu::StreamExtent part, int64_t first) {
-    PYPTO_LOOP(activate_stream_gates)(part, low_.width, low_.from(first), weights_.from(first));
-  });
+  for_tokens(member, each, activate);
   member.multiply(second_);
   member.expect(next);
-  for_tokens(member, [&](cpu::StreamExtent part, int64_t first) {
-    PYPTO_LOOP(mix_streams)(part, normed_.from(first), logits_.from(first), mixed_.from(first));
-  });
+  for_tokens(member, each, mix);
 }
 
 void Block::inject(Member& member, const Table& result) const {
-  for_tokens(member, [&](cpu::StreamExtent part, int64_t first) {
+  for_tokens(member, grain(streams_.width), [&](cpu::StreamExtent part, int64_t first) {
     const cpu::Rows streams = streams_.from(first);
     PYPTO_LOOP(inject_streams)(part, result.from(first), streams, weights_.from(first), streams);
   });

@@ -30,8 +30,9 @@ class Block {
   void inject(Member& member, const Table& result) const;
 
  private:
-  // A stage that calls `body` with runs of tokens, and with the first token of each.
-  void for_tokens(Member& member, c10::function_ref<void(cpu::StreamExtent, int64_t)> body) const;
+  // A stage that calls `body` with runs of `each` tokens, and with the first token of a run.
+  void for_tokens(Member& member, int64_t each,
+                  c10::function_ref<void(cpu::StreamExtent, int64_t)> body) const;
 
   const rms_norm::Norm& norm_;
   const cpu::StreamExtent extent_;

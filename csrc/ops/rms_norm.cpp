@@ -65,9 +65,13 @@ void Norm::set_group_size(int64_t size) {
   group_size_ = size;
 }
 
+void check_activation(std::string_view activation, const char* name) {
+  TORCH_CHECK(activation == "silu" || activation == "sigmoid", name,
+              " must be silu or sigmoid, got ", activation);
+}
+
 void Norm::set_activation(std::string_view activation) {
-  TORCH_CHECK(activation == "silu" || activation == "sigmoid",
-              "activation must be silu or sigmoid, got ", activation);
+  check_activation(activation, "activation");
   loop_args_.sigmoid_gate = activation == "sigmoid";
 }
 

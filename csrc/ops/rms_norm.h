@@ -8,6 +8,9 @@
 
 namespace pypto_ops::rms_norm {
 
+// Of the function through which a gate acts. `name` is the argument's.
+void check_activation(std::string_view activation, const char* name);
+
 // Checks the arguments, and holds the weight in the form that the loops take.
 class Norm {
  public:

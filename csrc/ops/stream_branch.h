@@ -27,10 +27,10 @@ inline int64_t stream_width(const Tensor& x, NamedWeights named) {
 
 class StreamBranch {
  public:
-  // `call.hidden` is the width of a stream.
+  // `call.hidden` is the width of a stream. `input` gets their mix.
   StreamBranch(blocks::Call& call, const Table& streams, NamedWeights& named,
-               const Tensor& norm_weight, const BranchNames& names)
-      : input(call.table(call.hidden)),
+               const Tensor& norm_weight, const BranchNames& names, const Table& input)
+      : input(input),
         result(call.table(call.hidden)),
         bytes_(call.rows * result.rows.stride),
         norm_(call.norm(norm_weight, names.norm, streams.width)),

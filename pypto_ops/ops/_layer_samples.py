@@ -106,7 +106,7 @@ def layer_input(
 def on_streams(
     make: Maker, layer: Layer, count: int, rank: int, projection: MakeProjection = blocks.make_plain
 ) -> Layer:
-    """A layer with the delta rule, made to work on `count` streams of its width."""
+    """The layer, made to work on `count` streams of its width."""
     weights = dict(layer.weights)
     width = count * len(weights[NORMS[0]])
     for name, prefixes in zip(NORMS, GATES, strict=True):
@@ -163,6 +163,13 @@ def _gemmas(make: Maker, x: Tensor, size: int) -> list[Layer]:
     return [cached(make, first, batch, 1, 5, size), reader]
 
 
+def attending_on_streams(make: Maker, stream: Tensor, count: int) -> Layer:
+    """Gated attention alone, on `count` streams like this one."""
+    weights = attention(make, stream.shape[2], (2, 1), 16, normed=True, gated=True)
+    layer = on_streams(make, cached(make, weights, len(stream), 1, 5, 16), count, 16)
+    return layer._replace(caches=[*layer.caches, make(*stream.shape)])
+
+
 def samples(make: Maker) -> Iterator[Args]:
     keys = make.size(1, 9)
     qwen3 = (attention(make, 64, (4, 2), 16, normed=True) | mlp(make, 64, 96) for _ in range(2))
@@ -192,7 +199,9 @@ def samples(make: Maker) -> Iterator[Args]:
 
     named, states = delta(make, make(2, 1, 32), (1, 2), (16, 16))
     qwen4 = on_streams(make, Layer({**named, **mlp(make, 32, 48)}, states), 3, 16)
-    yield arguments(make(2, 1, 96), [qwen4], style="one_plus", head_activation="sigmoid")
+    layers = [qwen4, attending_on_streams(make, make(2, 1, 32), 3)]
+    settings: dict[str, Any] = {"gated": True, "style": "one_plus", "head_activation": "sigmoid"}
+    yield arguments(make(2, 1, 96), layers, **tables(make, 2, 1, 8), **settings)
 
     x = make(2, 2, 32)
     settings = {"windows": [3, 0], "softcap": 2.0, "value_norm": True, "activation": "gelu_tanh"}
@@ -242,6 +251,10 @@ def bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
         {"style": "llama"},
         {"lengths": _ints(1, 1)},
     )
+    named, (*both, mixed) = attending_on_streams(make, x, 2)
+    for new in (mixed.short(), mixed[0], mixed[:1].expand_as(mixed)):
+        layers = [Layer(named, [*both, new])]
+        yield "mixed", arguments(make(2, 2, 16), layers, **tables(make, 1, 2, 4), gated=True)
     layer = cached(make, attention(make, 8, (2, 1), 4), 3, 16, 1, 4)
     paged = dict(zip(good, arguments(make(1, 4, 8), [layer], **paging()), strict=True))
     yield from blocks.spoilt(

@@ -26,7 +26,7 @@ CACHES = "key_cache", "value_cache"
 
 
 class Layer(NamedTuple):
-    """One layer's tensors by name, and the two caches that it writes, if any."""
+    """One layer's tensors by name, and the caches that it writes, if any."""
 
     weights: Mapping[str, Tensor]
     caches: Sequence[Tensor]
@@ -65,7 +65,12 @@ class Layer(NamedTuple):
 
     @property
     def keys_and_values(self) -> Sequence[Tensor]:
-        return [self.weights[name] for name in CACHES] if self.borrows else self.caches
+        return [self.weights[name] for name in CACHES] if self.borrows else self.caches[:2]
+
+    @property
+    def mixed(self) -> Tensor | None:
+        """With attention on streams, a third cache gets the mix that attention reads."""
+        return self.caches[2] if len(self.caches) == 3 else None
 
     @property
     def qkv(self) -> tuple[str, ...]:
@@ -165,7 +170,7 @@ def _wanted(given: Sequence[str]) -> tuple[list[str], list[str]]:
     needed += ["mlp_norm_weight"] * (has_mlp or has_experts) + [*EXPERTS] * has_experts
     optional += (p + part for p in STACKS * has_experts for part in PARTS[1:] if part != "bias")
     prefixes += [*MLP] * has_mlp + ["router_"] * has_experts + ["shared_"] * (has_mlp & has_experts)
-    if "qkv_weight" in given and "inject_weight" in given:
+    if "inject_weight" in given and CACHES[0] not in given:
         prefixes += GATES[0] + GATES[1] * (has_mlp or has_experts)
         optional.remove(POST_NORMS[0])
     elif has_mlp and not has_experts and POST_NORMS[1] in given:
@@ -191,6 +196,12 @@ def _parsed(names: str) -> list[list[str]]:
     return layers
 
 
+def _caches_of(given: Sequence[str]) -> int:
+    if CACHES[0] in given:
+        return 0
+    return 3 if "inject_weight" in given and "qkv_weight" not in given else 2
+
+
 def layers_of(weights: Sequence[Tensor], names: str, caches: Sequence[Tensor]) -> list[Layer]:
     parsed = _parsed(names)
     count, rest = sum(map(len, parsed)), iter(weights)
@@ -198,15 +209,15 @@ def layers_of(weights: Sequence[Tensor], names: str, caches: Sequence[Tensor]) -
         len(weights) == count,
         lambda: f"weights must have a tensor for each of the {count} names, got {len(weights)}",
     )
-    writers, left = sum(CACHES[0] not in given for given in parsed), iter(caches)
+    wanted, left = sum(map(_caches_of, parsed)), iter(caches)
     check(
-        len(caches) == 2 * writers,
-        lambda: f"caches must have two tensors for each of {writers} layers, got {len(caches)}",
+        len(caches) == wanted,
+        lambda: f"caches must have {wanted} tensors for these layers, got {len(caches)}",
     )
     return [
         Layer(
             {name: next(rest) for name in given},
-            [] if CACHES[0] in given else [next(left), next(left)],
+            [next(left) for _ in range(_caches_of(given))],
         )
         for given in parsed
     ]

@@ -98,11 +98,10 @@ def _queries(
     """Also writes the layer's keys and values, if it has any, as the caches' last rows."""
     first, size = caches[0].shape[2] - x.shape[1], caches[0].shape[3]
     if layer.borrows:
-        normed = rms_norm.reference(x, layer.weights["norm_weight"], at.eps, at.style)
-        product = layer.projection("q_").reference(normed, at.quantize_input)
+        product = layer.projection("q_").reference(x, at.quantize_input)
         turning = layer.weights.get(HEAD_NORMS[0]), at.cos, at.sin, at.eps, at.style
         return qkv_block.queries(product, size, at.gated, *turning)
-    results = qkv_block.reference(x, *_qkv_arguments(layer, at, caches, first))
+    results = qkv_block.after_norm(x, *_qkv_arguments(layer, at, caches, first)[1:])
     if at.value_norm:
         values = caches[1].narrow(2, first, x.shape[1])
         values.copy_(rms_norm.reference(values.clone(), None, at.eps, at.style))
@@ -112,9 +111,9 @@ def _queries(
 def _attend_to_pages(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Tensor]:
     (slots, *sequences), new = at.paging, _new_rows(x, layer.caches[0])
     query, gate = _queries(x, layer, at, new)
-    (key_cache, value_cache), (key, value) = layer.caches, map(_by_token, new)
+    (key_cache, value_cache), (key, value) = layer.keys_and_values, map(_by_token, new)
     paged_attention.write_reference(key_cache, value_cache, key, value, slots)
-    operands: Any = _by_token(query), *layer.caches, *sequences, at.scale
+    operands: Any = _by_token(query), key_cache, value_cache, *sequences, at.scale
     out = paged_attention.reference(*operands, *_scoring(layer, at))
     return out.flatten(1).unflatten(0, x.shape[:2]), gate
 
@@ -132,8 +131,8 @@ def _attend_to_rows(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Tens
     return out.transpose(1, 2).flatten(2), gate
 
 
-def _attend(x: Tensor, layer: Layer, at: Settings) -> Tensor:
-    out, gate = (_attend_to_pages if at.is_paged else _attend_to_rows)(x, layer, at)
+def _attend(normed: Tensor, layer: Layer, at: Settings) -> Tensor:
+    out, gate = (_attend_to_pages if at.is_paged else _attend_to_rows)(normed, layer, at)
     return out * gate.sigmoid() if at.gated else out
 
 
@@ -151,6 +150,13 @@ def _recur(normed: Tensor, layer: Layer, at: Settings) -> Tensor:
         results.append(advance(normed[:, token, None], state))
         states[token + 1] = state
     return torch.cat(results, 1)
+
+
+def _first_half(normed: Tensor, layer: Layer, at: Settings) -> Tensor:
+    if layer.mixed is not None:
+        layer.mixed.copy_(normed)
+    out = (_attend if layer.attends else _recur)(normed, layer, at)
+    return layer.projection("out_").reference(out, at.quantize_input)
 
 
 def _mlp(normed: Tensor, layer: Layer, at: Settings) -> Tensor:
@@ -180,7 +186,7 @@ def _layer_on_streams(x: Tensor, layer: Layer, at: Settings, experts: Function) 
         gates: Any = layer.weights[NORMS[half]], layer.streams, *map(layer.projection, GATES[half])
         mixed, weights = gated_residual.reference(x, *gates, at.eps, at.style, at.quantize_input)
         if half == 0:
-            result = layer.projection("out_").reference(_recur(mixed, layer, at), at.quantize_input)
+            result = _first_half(mixed, layer, at)
         elif layer.has_experts:
             result = _mix_experts(mixed, layer, at, experts)
         else:
@@ -195,8 +201,7 @@ def _layer(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
     def normed(y: Tensor, name: str) -> Tensor:
         return rms_norm.reference(y, named[name], at.eps, at.style) if name in named else y
 
-    mixed = _attend(x, layer, at) if layer.attends else _recur(normed(x, NORMS[0]), layer, at)
-    x = x + normed(layer.projection("out_").reference(mixed, at.quantize_input), POST_NORMS[0])
+    x = x + normed(_first_half(normed(x, NORMS[0]), layer, at), POST_NORMS[0])
     if layer.has_experts:
         x = x + _mix_experts(normed(x, "mlp_norm_weight"), layer, at, experts)
     elif layer.has_mlp:
@@ -228,7 +233,7 @@ def _check_paging(x: Tensor, layer: Layer, at: Settings) -> int:
     check(not layer.borrows, lambda: "slots must be None for a layer that is given key_cache")
     for name in ("block_table", "lengths"):
         check(getattr(at.paging, name) is not None, lambda name=name: f"slots needs {name}")  # type: ignore[misc]
-    key_cache, value_cache = layer.caches
+    key_cache, value_cache = layer.keys_and_values
     paged_attention.check_caches(key_cache, value_cache)
     check_dtype(key_cache, "key_cache", x.dtype)
     check_shape(value_cache, "value_cache", key_cache.shape)
@@ -258,7 +263,7 @@ def _check_rows(x: Tensor, layer: Layer, at: Settings) -> int:
         options = at.gated, at.eps, at.style, at.quantize_input
         query, _ = qkv_block.fake_queries(*inputs, layer.weights.get(HEAD_NORMS[0]), *options)
     else:
-        query, _ = qkv_block.fake(x, *_qkv_arguments(layer, at, layer.caches, 0))
+        query, _ = qkv_block.fake(x, *_qkv_arguments(layer, at, layer.keys_and_values, 0))
     heads = int(query.shape[1])
     check(
         heads % key_heads == 0,
@@ -336,6 +341,9 @@ def _check_streams(x: Tensor, layer: Layer, at: Settings) -> tuple[Tensor, Layer
             gates = [*map(layer.projection, prefixes)]
             gated_residual.check_products(x, layer.streams, gates, prefixes, at.quantize_input)
             cut[name] = layer.weights[name].new_empty(hidden)
+    if layer.mixed is not None:
+        blocks.check_like(layer.mixed, "mixed", x.dtype, [*x.shape[:2], hidden])
+        check_writable(layer.mixed, "mixed")
     return x.new_empty(*x.shape[:2], hidden), layer._replace(weights={**layer.weights, **cut})
 
 

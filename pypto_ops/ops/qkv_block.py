@@ -35,16 +35,20 @@ def queries(product: Tensor, size: int, gated: bool, *turning: Any) -> tuple[Ten
     return _rotated(both[..., :size], *turning), both[..., size:].flatten(2)
 
 
-def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+def after_norm(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     qkv, (cos, sin, key_cache, value_cache, position, *rest) = blocks.projections(args, 3)
     q_norm_weight, k_norm_weight, gated, eps, style, quantize_input = rest
     size, turning = key_cache.shape[3], (cos, sin, eps, style)
-    normed = rms_norm.reference(x, norm_weight, eps, style)
-    q, k, v = (projection.reference(normed, quantize_input) for projection in qkv)
+    q, k, v = (projection.reference(x, quantize_input) for projection in qkv)
     keys = _rotated(_heads(k, size), k_norm_weight, *turning)
     key_cache.narrow(2, position, x.shape[1]).copy_(keys)
     value_cache.narrow(2, position, x.shape[1]).copy_(_heads(v, size).transpose(1, 2))
     return queries(q, size, gated, q_norm_weight, *turning)
+
+
+def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    eps, style, _ = args[-3:]
+    return after_norm(rms_norm.reference(x, norm_weight, eps, style), *args)
 
 
 def check_caches(x: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:

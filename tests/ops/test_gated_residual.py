@@ -49,6 +49,13 @@ def test_the_published_widths(tokens):
     check(ops.rms_norm, x, weight, 1e-6, "one_plus", 2048)
 
 
+def test_a_prompt_gives_the_same_bits_in_stages_and_in_runs_of_tokens(with_threads):
+    args = gated_residual.make_arguments(Maker(BF16), 300, 3, 40, rank=24)
+    check(ops.gated_residual, *args)
+    first, *others = (with_threads(count, lambda: ops.gated_residual(*args)) for count in (1, 2, 8))
+    torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
+
+
 def qwen4_moe(make, x):
     weights, states = samples.delta(make, x[..., :32], (1, 2), (16, 16))
     layer = Layer({**weights, **samples.experts(make, 32, 16, 4, 16)}, states)

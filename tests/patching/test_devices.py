@@ -110,6 +110,20 @@ def test_a_token_is_one_call_unasked(family, npu, pair, tokens, close):
     assert [(c.op, c.launches) for c in calls] == [("decoder_layers", 1), ("rms_norm", 1)]
 
 
+@torch.no_grad()
+def test_qwen4s_indexer_catches_up_after_one_call(npu, pair, padded, close):
+    def continued(model, ids, mask):
+        cache = model(ids[:, :-1], attention_mask=mask[:, :-1]).past_key_values
+        with pypto_ops.record() as calls:
+            logits = model(ids[:, -1:], attention_mask=mask, cache=cache).logits
+        return (logits, cache.layers[0].compressed_states), [call.op for call in calls]
+
+    stock, model = pair("qwen4", ["blocks"], num_hidden_layers=1, layer_types=["full_attention"])
+    found, ops = continued(model.to(npu), *(each.to(npu) for each in padded.values()))
+    close(found, continued(stock, *padded.values())[0], check_device=False)
+    assert ops == ["decoder_layers"]
+
+
 @pytest.mark.parametrize(
     ("limit", "count"), [((2, 1, 11), 2), ((1, 1, 11), 0), ((2, 0, 11), 0), ((2, 1, 9), 0)]
 )

@@ -23,11 +23,10 @@ def of_streams(counts):
 
 
 @both_families
-def test_a_prompt_runs_on_the_single_ops(name, pair, logits, calls, close):
+def test_a_prompt_reads_its_streams_in_one_call(name, pair, logits, calls, close):
     stock, patched = pair(name)
     counts = calls(logits, patched)
-    assert of_streams(counts) == [0, READS, INJECTIONS]
-    assert counts["rms_norm"] >= READS
+    assert of_streams(counts) == [READS, 0, INJECTIONS]
     assert counts["qk_norm_rope"] == counts["gated_rms_norm"] == 1
     assert not pypto_ops.report(patched).skipped
     close(logits(patched), logits(stock))
@@ -41,12 +40,46 @@ def test_a_token_reads_its_streams_in_one_call(name, pair, decode, calls, close)
 
 
 @both_families
-def test_delta_rule_layers_decode_in_one_call(name, pair, padded, runs, close):
+def test_all_layers_decode_in_one_call(name, pair, padded, runs, close):
     types = [*["linear_attention"] * 3, "full_attention", "linear_attention"]
     options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
     models = pair(name, num_hidden_layers=5, layer_types=types)
     close(*(model.generate(**padded, **options).logits for model in models))
-    assert runs == [3, 1] * 2
+    assert runs == [5] * 2
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("count", [1, 2])
+def test_attention_leaves_the_call_once_its_indexer_must_choose(count, pair, padded, runs, close):
+    def continued(model):
+        cache, results = model(ids[:, :4], attention_mask=mask[:, :4]).past_key_values, []
+        for end in range(4 + count, 10, count):
+            out = model(ids[:, end - count : end], attention_mask=mask[:, :end], cache=cache)
+            kept = cache.layers[1].compressed_states, cache.layers[1].compression_tails
+            results.append((out.logits, copy.deepcopy(kept)))
+        return results
+
+    ids, mask = padded.values()
+    settings = {"indexer_n_heads": 32, "indexer_budget": 6, "indexer_compress_ratio": 2}
+    close(*map(continued, pair("qwen4", **settings)))
+    assert runs == ([2, 2, 2, 1, 1] if count == 1 else [2, 1])
+
+
+def test_a_hook_on_the_indexer_is_heeded_after_a_token(pair, decode, runs, close):
+    models = pair("qwen4")
+    steps = [decode(model) for model in models]
+    steps[1]()
+    for model in models:
+        model.model.layers[1].self_attn.indexer.register_forward_hook(lambda _, x, y: y[..., :2])
+    close(steps[1](), steps[0]())
+    assert runs == [2, 1]
+
+
+def test_assisted_decoding_takes_back_the_indexers_keys(pair, tokens, runs):
+    prompt = tokens[:1, :4].repeat(1, 3)
+    options = {"max_new_tokens": 6, "prompt_lookup_num_tokens": 3}
+    assert torch.equal(*(model.generate(prompt, **options) for model in pair("qwen4")))
+    assert 2 in runs
 
 
 @torch.no_grad()
@@ -59,7 +92,7 @@ def test_several_tokens_after_a_prompt(pads, pair, tokens, runs, close):
     mask = torch.ones_like(tokens)
     mask[1, 6 : 6 + pads] = 0
     close(*map(continued, pair("qwen4")))
-    assert runs == [1] * (1 - pads)
+    assert runs == [2 - pads]
 
 
 @both_families
@@ -77,7 +110,7 @@ def test_a_sigmoid_gate_after_the_delta_rule(pair, logits, decode, calls, runs, 
     assert calls(logits, patched)["gated_rms_norm"] == 1
     close(logits(patched), logits(stock))
     close(decode(patched)(), decode(stock)())
-    assert runs == [1]
+    assert runs == [2]
 
 
 def test_training_under_autocast(pair, tokens, step, calls):
@@ -159,8 +192,8 @@ QUANTISED = {
 def test_quantised_gates(library, tiny, decode, calls, runs, close):
     stock, patched = (QUANTISED[library](tiny("qwen4")) for _ in range(2))
     pypto_ops.patch(patched)
-    assert of_streams(calls(decode(patched))) == [READS - 2, 0, INJECTIONS - 2]
-    assert runs == [1]
+    assert of_streams(calls(decode(patched))) == [1, 0, 0]
+    assert runs == [2]
     close(decode(patched)(), decode(stock)())
 
 

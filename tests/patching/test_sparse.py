@@ -94,6 +94,17 @@ def test_qwen4s_decoded_tokens_leave_the_cache_as_stocks_do(batch, pair, tokens,
         close(*((layer.compressed_states, layer.compression_tails) for layer in layers))
 
 
+@pytest.mark.parametrize(("budget", "heads"), [(8, 1), (6, 32)])
+@torch.no_grad()
+def test_a_prompt_within_the_budget_spares_the_indexers_queries(budget, heads, pair, padded, close):
+    stock, model = pair("qwen4", indexer_budget=budget)
+    with Operations() as seen:
+        found = model(**padded)
+    assert ((2, 9, 33 * 64) in seen.shapes) == (heads == 32)
+    results = found, stock(**padded)
+    close(*((out.logits, out.past_key_values.layers[1].compressed_states) for out in results))
+
+
 class Operations(TorchDispatchMode):
     """Notes the operations that ran, and the shapes of their results."""
 

@@ -8,7 +8,7 @@ from pypto_ops.formulas import terms
 from pypto_ops.formulas.formula import pattern_of
 from pypto_ops.formulas.terms import Match, Term
 from pypto_ops.patching.guards import Fact
-from pypto_ops.patching.reader.graph import Reader, label_of
+from pypto_ops.patching.reader.graph import GIVEN, Reader, label_of
 from pypto_ops.patching.reader.source import Unreadable
 
 _pattern_of = functools.cache(pattern_of)
@@ -38,7 +38,7 @@ def is_maths(value: Term, maths: Callable[..., Any], given: Mapping[str, Term]) 
 
 def call_computes(callee: Term, maths: Callable[..., Any], *names: str) -> Proof | None:
     """Return how a call of `callee` is `maths`, whose operands of these names are its arguments."""
-    given = {name: Term("unknown") for name in names}
+    given = {name: Term(GIVEN) for name in names}
     value = Reader(None, {}).call(callee, list(given.values()), {})
     proof = is_maths(value, maths, given)
     return proof and proof._replace(path=callee.path)

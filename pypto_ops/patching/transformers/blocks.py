@@ -38,7 +38,7 @@ def _first_layers(layers: Any, stop: Any) -> Any:
 
 
 def _names_in(node: ast.AST) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return {*source.names_in([node])}
 
 
 def _is_lookup(node: ast.AST) -> bool:
@@ -146,9 +146,8 @@ class Blocks(Rule):
 
     def concerns(self, module: nn.Module) -> bool:
         parts = module._modules.keys()
-        if parts >= {*joints.STREAM_READERS, "linear_attn", "mlp"}:
-            return "ple" not in parts
         has_rest = parts >= {"input_layernorm", "post_attention_layernorm", "mlp"}
+        has_rest = has_rest or (parts >= {*joints.STREAM_READERS, "mlp"} and "ple" not in parts)
         return has_rest and not parts.isdisjoint(joints.MIXERS)
 
     def obstacle(self, module: nn.Module) -> str | None:

@@ -1,8 +1,10 @@
-"""Runs Qwen4's gated residual on `gated_residual`, for the few tokens of decoding.
+"""Runs Qwen4's gated residual on `gated_residual`, in inference.
 
-For a prompt, in training, and with a hook or an adapter inside, its parts run on the single ops.
+In training, for a prompt on an NPU, and with a hook or an adapter inside, its parts run on the
+single ops.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ from pypto_ops.patching.reader.graph import patched
 from pypto_ops.patching.rule import Options, Replacement, Rule
 from pypto_ops.patching.transformers import stream_proofs, upstream
 from pypto_ops.patching.transformers.layer_operands import Collector, Declined
-from pypto_ops.patching.transformers.layer_runs import is_refusal, suits
+from pypto_ops.patching.transformers.layer_runs import MOST_ROWS, is_refusal, suits
 
 
 def _arguments(module: Any, gates: stream_proofs.Gates, x: torch.Tensor) -> list[Any]:
@@ -58,7 +60,8 @@ class GatedResidual(Rule):
         check = Check(gates.facts)
 
         def forward(self: Any, x: Any = None, /, *more: Any, **named: Any) -> Any:
-            if more or named or not suits(x) or check.fails(self):
+            most_rows = math.inf if getattr(x, "is_cpu", False) else MOST_ROWS
+            if more or named or not suits(x, most_rows) or check.fails(self):
                 return NotImplemented
             if not policy.uses(GatedResidual.op, x, options.any_device):
                 return NotImplemented

@@ -21,11 +21,14 @@ from pypto_ops.patching.reader.source import names_in
 from pypto_ops.patching.rule import Options
 from pypto_ops.patching.transformers import indexer_steps, selection, upstream
 from pypto_ops.patching.transformers.attention_calls import ForwardRule
+from pypto_ops.patching.transformers.growing import is_plain_inference
 
 KEYWORD = "pypto_any_order"
+# With this one too, the caller wants only the cache to be written.
+UNREAD = "pypto_unread"
 # Marks the code that was edited so. The report has the op's row where the keyword comes from.
 MARK = "an indexer on top_keys"
-_STEP = "a decoded token of an indexer"
+_STEP = "the short cuts of an indexer"
 
 _FAMILIES = "DeepseekV32", "GlmMoeDsa", "MistralLarge4Text", "Glm5NextText", "Qwen4TextQSA"
 _FORMS = [f"{family}Indexer.forward" for family in _FAMILIES]
@@ -40,7 +43,7 @@ def _scoring(lines: list[Any]) -> int:
     return next(index for index, line in enumerate(lines) if "torch.matmul(" in ast.unparse(line))
 
 
-def _form_of(forward: Any) -> str:
+def form_of(forward: Any) -> str:
     tree = source.definition(source.layers(forward)[-1])
     if tree.args.kwarg and (name := upstream.name_among(_FORMS, forward)):
         return name
@@ -51,14 +54,14 @@ def _form_of(forward: Any) -> str:
 def is_known(module: nn.Module) -> bool:
     """Tell whether `module` is an indexer that chooses among the keys that its mask allows."""
     try:
-        return is_named(module, "Indexer") and bool(_form_of(declared_class(type(module)).forward))
+        return is_named(module, "Indexer") and bool(form_of(declared_class(type(module)).forward))
     except source.Unreadable:
         return False
 
 
 def facts_of(forward: Any) -> list[Fact]:
     """Return the facts under which the end of an indexer's forward is what the op stands in for."""
-    function, form = source.layers(forward)[-1], _form_of(forward)
+    function, form = source.layers(forward)[-1], form_of(forward)
     lines = source.body(function)
     # What comes before the scores still runs.
     apart = {*names_in(lines)} - {*names_in(lines[_scoring(lines) :])}
@@ -72,15 +75,28 @@ def _keywords(copy: Copy) -> str:
     return copy.tree.args.kwarg.arg  # type: ignore[union-attr]
 
 
-def _add_step(copy: Copy, owner: Term, scoring: list[Fact]) -> None:
+def _add_short_cuts(copy: Copy, owner: Term, scoring: list[Fact]) -> None:
+    """Add a decoded token's step, and leave one head of queries where their scores are idle."""
     step, facts = indexer_steps.read(copy, owner)
-    _, x, *rest = source.parameters(copy.inner)
-    named = _keywords(copy)
-    test = f"{named}.get({KEYWORD!r}) and {copy.refer(indexer_steps.suits)}({x}, {named})"
-    test += f" and not {copy.use([_STEP], [*scoring, *facts])}"
-    test += f" and (_pypto_indices := {copy.refer(step)}(self, {x}, {', '.join(rest)})) is not None"
-    lines = copy.tree.body
-    lines.insert(0, source.statement(f"if {test}: return _pypto_indices", lines[0]))
+    _, x, tables, mask, cache = source.parameters(copy.inner)
+    named, ours, fails = _keywords(copy), copy.refer(step), copy.use([_STEP], [*scoring, *facts])
+
+    def narrowed(node: Any) -> Any:
+        other = {"self.index_n_heads": "1", f"self.index_qk_proj({x})": "_pypto_heads"}
+        if not isinstance(node, ast.Attribute | ast.Call) or ast.unparse(node) not in other:
+            return node
+        text = ast.unparse(node)
+        return source.expression(f"{text} if _pypto_heads is None else {other[text]}", node)
+
+    lines = copy.tree.body = [source.edited(line, narrowed) for line in copy.tree.body]
+    may_cut = f"{named}.get({KEYWORD!r}) and {copy.refer(is_plain_inference)}() and not {fails}"
+    token = f"{ours}.token(self, {x}, {tables}, {mask}, {cache}, {named})"
+    first = (
+        f"_pypto_may_cut = {may_cut}",
+        f"if _pypto_may_cut and (_pypto_indices := {token}) is not None: return _pypto_indices",
+        f"_pypto_heads = {ours}.last_heads(self, {x}, {mask}) if _pypto_may_cut else None",
+    )
+    lines[:0] = (source.statement(each, lines[0]) for each in first)
 
 
 class Indexer(ForwardRule):
@@ -109,6 +125,8 @@ class Indexer(ForwardRule):
         call.args[:1] = (source.expression(name, call) for name in (query, key, weights))
         lines.insert(place, choice := source.statement(f"if {test}: pass", first))
         choice.body = [*weighing, last]
-        if _form_of(copy.inner) == indexer_steps.FORM:
+        if form_of(copy.inner) == indexer_steps.FORM:
+            unread = f"if {_keywords(copy)}.get({UNREAD!r}): return None"
+            lines.insert(place, source.statement(unread, first))
             with contextlib.suppress(source.Unreadable):
-                _add_step(copy, owner, facts)
+                _add_short_cuts(copy, owner, facts)

@@ -1,8 +1,6 @@
-"""One decoded token of Qwen4's indexer, in a batch without padding.
+"""Short cuts for Qwen4's indexer in inference. The cache ends up as stock code leaves it.
 
-Stock code finds each token's group from the mask, in some ninety small operations. Here the token's
-place is a number. While all keys fit the budget, the query is not computed either. The cache ends
-up as stock code leaves it.
+While all keys fit the budget, the queries make no difference to the choice.
 """
 
 from collections.abc import Callable
@@ -18,7 +16,6 @@ from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.reader.proofs import child
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.transformers import selection, upstream
-from pypto_ops.patching.transformers.growing import is_plain_inference
 
 FORM = "Qwen4TextQSAIndexer.forward"
 
@@ -52,19 +49,41 @@ def _layer_with_past(cache: Any, index: int) -> Any:
     return layer if _STREAM in layer.compression_tails and not layer.record_past else None
 
 
-def suits(x: Any, kwargs: dict[str, Any]) -> bool:
-    """Tell whether a call is a decoded token, with no keyword that the selection heeds."""
-    return is_plain_inference() and x.shape[1] == 1 and "include_tail" not in kwargs
+def most_keys(budget: int, ratio: int) -> int:
+    """Return up to how many keys an indexer chooses all. Its budget counts only whole groups."""
+    return (budget // ratio + 1) * ratio - 1
 
 
-class Step:
-    """Takes the indexer and its arguments. Returns the indices, or None if it did nothing."""
+def _has_one_key_head(indexer: Any) -> bool:
+    rows = (indexer.index_n_heads + 1) * indexer.index_head_dim
+    return bool(len(indexer.index_qk_proj.weight) == rows)
+
+
+class Steps:
+    """Each method takes the indexer and its arguments, and returns None if it did nothing."""
 
     def __init__(self, product: Callable[..., Tensor], rotate: Callable[..., Tensor]) -> None:
         self.product, self.rotate = product, rotate
 
-    def __call__(self, indexer: Any, x: Any, tables: Any, mask: Any, cache: Any) -> Tensor | None:
-        if cache is None or not selection.is_unpadded(mask):
+    def last_heads(self, indexer: Any, x: Any, mask: Any) -> Tensor | None:
+        """Return the projection of one head of queries and of the keys, if all keys fit."""
+        if not (type(x) is type(mask) is Tensor and mask.dim() == 2 and _has_one_key_head(indexer)):
+            return None
+        if mask.shape[1] - 1 > most_keys(indexer.token_budget, indexer.compress_ratio):
+            return None
+        product = self.product if x.is_cpu else nn.functional.linear
+        return product(x, indexer.index_qk_proj.weight[-2 * indexer.index_head_dim :])
+
+    def token(
+        self, indexer: Any, x: Any, tables: Any, mask: Any, cache: Any, kwargs: dict[str, Any]
+    ) -> Tensor | None:
+        """Return the indices for one decoded token, in a batch without padding.
+
+        Stock code finds each token's group from the mask, in some ninety small operations. Here
+        the token's place is a number.
+        """
+        is_token = x.shape[1] == 1 and cache is not None and "include_tail" not in kwargs
+        if not (is_token and selection.is_unpadded(mask)):
             return None
         if (layer := _layer_with_past(cache, indexer.layer_idx)) is None:
             return None
@@ -76,13 +95,13 @@ class Step:
         ):
             return None
         is_cast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") != x.dtype
-        is_usual = mask.shape[:-1] == (batch,) and len(weight) == (indexer.index_n_heads + 1) * size
+        is_usual = mask.shape[:-1] == (batch,) and _has_one_key_head(indexer)
         if is_cast or not (is_usual and tail.shape == (batch, ratio, size + 2 * cos.shape[-1])):
             return None
 
         keys = mask.shape[1] - 1
         group, slot = divmod(keys - 1, ratio)
-        must_choose = keys // ratio > indexer.token_budget // ratio
+        must_choose = keys > most_keys(indexer.token_budget, ratio)
         both = self.product(x, weight if must_choose else weight[-size:])
         tables = (cos, sin) if len(cos) == batch else (each.expand(batch, 1, -1) for each in tables)
         tail = tail.clone()
@@ -103,8 +122,8 @@ class Step:
         return selection.select_for_last(query, pooled, keys, indexer.token_budget, ratio)
 
 
-def read(copy: Copy, owner: Term) -> tuple[Step, list[Fact]]:
-    """Return the step for an indexer whose forward has the known form, and the facts for it."""
+def read(copy: Copy, owner: Term) -> tuple[Steps, list[Fact]]:
+    """Return the steps for an indexer whose forward has the known form, and the facts for them."""
     facts = upstream.called_by(copy.inner, "prepare_compression_groups")
     facts += upstream.relied_on(FORM, copy.inner)
     facts += leaves.plain_product("index_qk_proj")
@@ -116,4 +135,4 @@ def read(copy: Copy, owner: Term) -> tuple[Step, list[Fact]]:
     if helper := copy.helper(rotate):
         rotate, facts = helper.function, [*facts, *helper.facts]
     has_linear = "linear" in copy.choice.options.ops
-    return Step(torch.ops.pypto.linear if has_linear else nn.functional.linear, rotate), facts
+    return Steps(torch.ops.pypto.linear if has_linear else nn.functional.linear, rotate), facts

@@ -24,7 +24,7 @@ from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.graph import EFFECT, GIVEN, Reader, constant, label_of
 from pypto_ops.patching.reader.proofs import is_maths
 from pypto_ops.patching.reader.source import Unreadable
-from pypto_ops.patching.transformers import attention
+from pypto_ops.patching.transformers import attention, sparse
 from pypto_ops.patching.transformers.upstream import UnknownCode
 
 MIXERS = "self_attn", "linear_attn"
@@ -100,8 +100,8 @@ class _Joints(Reader):
     def _joint(self, callee: Term, args: list[Term], keywords: dict[str, Term]) -> Term | None:
         if isinstance(callee.value, nn.Module) and callee.path:
             name = label_of(callee.path.removeprefix(str(self.owner.path)))
-            if name in MIXERS:
-                return self._mixer(name, args, keywords)
+            if name in (*MIXERS, "indexer"):
+                return self._mixer(name, callee.value, args, keywords)
             return (
                 terms.operation(name, [self.owner, *args], keywords) if name in self.parts else None
             )
@@ -113,15 +113,24 @@ class _Joints(Reader):
             return Term(callee.value, [callee.args[0], *args[:1]])
         if callee.op == "get_interface":
             return self._attend(callee, args, keywords)
-        if "rotary" in getattr(source.plain(callee.value), "__name__", "") and not keywords:
+        name = getattr(source.plain(callee.value), "__name__", "")
+        if name == sparse.BUILDER and keywords.keys() >= {"topk_indices", "kv_length"}:
+            return Term("as_mask", [keywords["topk_indices"], keywords["kv_length"]])
+        if "rotary" in name and not keywords:
             return Term("rotate", [callee, *args])
         return None
 
-    def _mixer(self, name: str, args: list[Term], keywords: dict[str, Term]) -> Term:
-        """The layer must hand its own arguments on, each in its role."""
-        rest = {_role(key): value for key, value in keywords.items()}
-        args = [*args, *filter(None, [rest.pop("hidden_states", None)])]
-        needed = {"cache", "attention_mask", *["position_embeddings"] * (name == "self_attn")}
+    def _mixer(self, name: str, part: Any, args: list[Term], keywords: dict[str, Term]) -> Term:
+        """The module must hand its own arguments on, each in its role."""
+        later = [*source.parameters(declared_class(type(part)).forward)][2:]
+        named = *zip(later, args[1:], strict=False), *keywords.items()
+        rest = {_role(key): value for key, value in named}
+        args = [
+            *args[:1],
+            *args[1 + len(later) :],
+            *filter(None, [rest.pop("hidden_states", None)]),
+        ]
+        needed = {"cache", "attention_mask", *["position_embeddings"] * (name != "linear_attn")}
         given = self.given
         if name == "linear_attn" and CONV_MASK in given:
             given, args = given | {"attention_mask": given[CONV_MASK]}, [*args, given[CONV_MASK]]
@@ -206,14 +215,15 @@ class LayerForm(NamedTuple):
                 x = x + self.post_per_layer_input_norm(self.per_layer_projection(gated))
             return x.imul(self.layer_scalar) if form.has_scalar else x
 
-        return _layer_on_streams if form.has_streams else layer
+        def on_streams(self: Any, x: Any, conv_mask: Any) -> Any:
+            first, attends = self.attn_hyper_connection(x), form.mixer == "self_attn"
+            mixed = (
+                self.self_attn(first[0])[0] if attends else self.linear_attn(first[0], conv_mask)
+            )
+            second = self.mlp_hyper_connection(spellings.injected(first[1], mixed, first[2]))
+            return spellings.injected(second[1], self.mlp(second[0]), second[2])
 
-
-def _layer_on_streams(self: Any, x: Any, conv_mask: Any) -> Any:
-    first = self.attn_hyper_connection(x)
-    x = spellings.injected(first[1], self.linear_attn(first[0], conv_mask), first[2])
-    second = self.mlp_hyper_connection(x)
-    return spellings.injected(second[1], self.mlp(second[0]), second[2])
+        return on_streams if form.has_streams else layer
 
 
 def _attended(self: Any, table: Any, tokens: Any, *operands: Any) -> tuple[Any, Any]:
@@ -226,7 +236,7 @@ def _attended(self: Any, table: Any, tokens: Any, *operands: Any) -> tuple[Any, 
 
 
 class AttentionForm(NamedTuple):
-    """What an attention module has. All from `has_value_norm` on is Gemma 4's."""
+    """What an attention module has. From `has_value_norm` to `borrows` it is Gemma 4's."""
 
     has_head_norms: bool = False
     is_gated: bool = False
@@ -235,6 +245,7 @@ class AttentionForm(NamedTuple):
     # Whether it puts its keys and values in the shared dict, or takes them from there.
     lends: bool = False
     borrows: bool = False
+    has_indexer: bool = False
 
     def maths(self) -> Callable[..., Any]:
         return (_sharing_attention if self.has_value_norm or self.borrows else _attention)(self)
@@ -256,6 +267,8 @@ def _attention(form: AttentionForm) -> Callable[..., Any]:
             key = either(self.k_norm(heads[1]).transpose(1, 2), self.k_norm(key))
         turned = rotary.rotate(query, key, position_embeddings[0], position_embeddings[1])
         cached = cache.update(turned[1], value, self.layer_idx)
+        if form.has_indexer:
+            attention_mask = self.indexer(x).as_mask(cached[0].shape[-2])
         operands = turned[0], cached[0], cached[1], attention_mask
         out, weights = _attended(self, table, tokens, *operands)
         return self.o_proj(out * gate if form.is_gated else out), weights
@@ -298,7 +311,7 @@ def _mlp(activation: Callable[[Any], Any]) -> Callable[..., Any]:
 
 LAYER_FORMS = [
     *map(LayerForm, MIXERS),
-    LayerForm("linear_attn", has_streams=True),
+    *(LayerForm(mixer, has_streams=True) for mixer in MIXERS),
     LayerForm("self_attn", has_pair_from_mlp=True),
     *(LayerForm("self_attn", *[True] * count) for count in (1, 2, 3)),
 ]
@@ -309,6 +322,7 @@ ATTENTION_FORMS = [
         for rest in itertools.product((False, True), repeat=2)
     ),
     AttentionForm(has_head_norms=True, borrows=True),
+    AttentionForm(has_head_norms=True, is_gated=True, has_indexer=True),
 ]
 # By their names in the op.
 ACTIVATIONS: dict[str, Callable[[Any], Any]] = {

@@ -30,7 +30,7 @@ from pypto_ops.ops.attention import LARGEST_HEAD
 from pypto_ops.patching.quantized.kept_experts import MATRICES
 from pypto_ops.patching.quantized.layers import quantised
 from pypto_ops.patching.quantized.stacks import is_quantised, stacks
-from pypto_ops.patching.transformers import eager, joints, stream_proofs
+from pypto_ops.patching.transformers import eager, indexer_steps, joints, stream_proofs
 from pypto_ops.patching.transformers.layer_proofs import (
     INPUT_PRODUCTS,
     MLP_PRODUCTS,
@@ -64,6 +64,8 @@ class Form(NamedTuple):
     # Whether it takes tensors that no snapshot vouches for: some of `has_scalar`, `has_input`,
     # `lends` and `borrows` hold.
     takes_more: bool
+    most_keys: int  # If it has an indexer, up to how many keys that chooses all. Otherwise 0.
+    streams: int
 
 
 class Operands(NamedTuple):
@@ -90,6 +92,13 @@ def _setting(module: Any, name: str, kinds: Any = int) -> Any:
     if not isinstance(value := module.__dict__.get(name), kinds):
         raise Declined
     return value
+
+
+def _most_keys(indexer: Any) -> int:
+    budget, ratio = _setting(indexer, "token_budget"), _setting(indexer, "compress_ratio")
+    if min(budget, ratio) < 1:
+        raise Declined
+    return indexer_steps.most_keys(budget, ratio)
 
 
 class Collector:
@@ -278,6 +287,7 @@ def collect(
     try:
         take.first_half(layer, first)
         index = _setting(mixer, "layer_idx")
+        most_keys = _most_keys(mixer._modules["indexer"]) if first.attention.has_indexer else 0
     except Declined as error:
         return Operands(None, 0, not isinstance(error, Unsuited)), []
     is_lasting, half = True, (dict(take.weights), dict(take.settings))
@@ -294,5 +304,6 @@ def collect(
     size, chosen = (mixer.head_dim, implementation(mixer)) if first.name == "self_attn" else (0, "")
     takes_more = first.layer.has_scalar or bool(first.shared_as)
     settings = tuple(take.settings.items())
-    form = Form(names, settings, bool(second), size, first.turning, chosen, takes_more)
+    rest = first.turning, chosen, takes_more, most_keys, Layer(take.weights, ()).streams
+    form = Form(names, settings, bool(second), size, *rest)
     return Operands(form, index, is_lasting), weights

@@ -27,6 +27,7 @@ from pypto_ops.patching.transformers import (
     eager,
     experts,
     joints,
+    layer_indexers,
     routers,
     stream_proofs,
     upstream,
@@ -198,6 +199,8 @@ def _attention(layer: Term, layer_form: joints.LayerForm) -> Half:
     form = joints.ATTENTION_FORMS[index]
     lacks = 2 if form.borrows else form.has_keys_as_values
     products = *ATTENTION_PRODUCTS[: 3 - lacks], ATTENTION_PRODUCTS[3]
+    if form.has_indexer != layer_form.has_streams:
+        raise Unreadable("the blocks take an indexer and residual streams only together")
     half = Half("self_attn", products, layer_form, facts, attention=form)
     module = half.add_child(layer, is_capturing)
     half.facts += _own(module, "layer_idx", "head_dim", "scaling", "attention_dropout", "config")
@@ -210,7 +213,9 @@ def _attention(layer: Term, layer_form: joints.LayerForm) -> Half:
         half.shared_as = operands["kind"].value
     for name in ("q_norm", "k_norm")[: 2 - form.borrows] if form.has_head_norms else ():
         half.add_norm(module, name)
-    half.add_norm(layer, "input_layernorm")
+    half.add_input(layer)
+    if form.has_indexer:
+        half.facts += layer_indexers.facts_of(module)
     if form.has_value_norm:
         half.add_norm(module, "v_norm", spellings.unit)
     if layer_form.has_post_norms:

@@ -10,7 +10,14 @@ from pypto_ops import policy
 from pypto_ops.core.op import OPS
 from pypto_ops.ops._layers import CACHES, Paging, layers_of
 from pypto_ops.patching.rule import PLAN
-from pypto_ops.patching.transformers import eager, growing, joints, layer_memos, paged
+from pypto_ops.patching.transformers import (
+    eager,
+    growing,
+    joints,
+    layer_indexers,
+    layer_memos,
+    paged,
+)
 from pypto_ops.patching.transformers.layer_memos import MEMOS, Extent, Kind, Memo
 from pypto_ops.patching.transformers.layer_operands import Form
 from pypto_ops.patching.transformers.layer_proofs import Half, Proofs, Turning
@@ -30,11 +37,11 @@ _SHARED_TYPES = "dict", "UserDict", "KVSharingDict"
 _new = tuple.__new__  # A named tuple's own is written in Python.
 
 
-def suits(x: Any) -> bool:
+def suits(x: Any, most_rows: float = MOST_ROWS) -> bool:
     """Tell whether these hidden states are few, and nothing records or transforms the call."""
     if not growing.is_plain_inference() or type(x) is not Tensor or len(shape := x.shape) != 3:
         return False
-    is_few = 0 < shape[0] * shape[1] <= MOST_ROWS
+    is_few = 0 < shape[0] * shape[1] <= most_rows
     return is_few and (not torch._C._is_any_autocast_enabled() or _is_lowered_already(x))
 
 
@@ -96,11 +103,13 @@ class _Run:
         self.weights: list[list[Tensor]] = []
         # For each layer with attention, by its place in the run: its inputs and its group of pages.
         self.attending: dict[int, tuple[dict[str, Tensor], int | None]] = {}
-        self.writers = 0
-        # Two for each layer that is not in `growth`, by their place among the op's caches.
+        # How many caches the op gets, and by their place among them, those not from `growth`.
+        self.written = 0
         self.caches: dict[int, Any] = {}
         # The place there of the keys that are to be left in the shared dict under each name.
         self.lent: dict[str, int] = {}
+        # The layers with an indexer, each with the tensor that gets what the indexer reads.
+        self.indexed: list[tuple[_Call, Tensor]] = []
         self.growth: growing.Growth | None = None
         self.states: States | None = None
         self.pages: dict[int, paged.Pages] = {}
@@ -123,6 +132,9 @@ class _Run:
         return {"cos": cos, "sin": sin} if is_wide else None
 
     def _takes_mask(self, form: Form, mask: Any) -> bool:
+        if form.most_keys:
+            is_plain = not self.is_paged and "include_tail" not in self.keywords
+            return is_plain and layer_indexers.takes(mask, self.x, form.most_keys)
         if self.is_paged or form.implementation == eager.PAGED_ENTRY:
             return self.is_paged and bool(form.head_size)
         if mask is None:
@@ -137,8 +149,12 @@ class _Run:
 
     def admit(self, kind: Kind, mask: Any, tables: Any) -> _Admitted | None:
         """Let layers of this kind, which have just passed their checks, join with these inputs."""
-        used = self.keywords.get(joints.CONV_MASK) if kind.proofs.first.gates else mask
-        if not self.is_possible or (form := kind.form) is None or not self._takes_mask(form, used):
+        if not self.is_possible or (form := kind.form) is None:
+            return None
+        has_conv_mask = kind.proofs.first.gates and not form.head_size
+        if not self._takes_mask(
+            form, self.keywords.get(joints.CONV_MASK) if has_conv_mask else mask
+        ):
             return None
         if (inputs := self._tables(form, tables) if form.head_size else {}) is None:
             return None
@@ -183,21 +199,26 @@ class _Run:
             found = paged.among(self.pages, self.cache, index, self.x)
             if found is None:
                 return False
-            group, self.caches[2 * self.writers] = found
+            group, self.caches[self.written] = found
         elif not form.head_size:
             self.states = self.states or States(self.cache, self.x)
             if not (states := self.states.of(index)):
                 return False
-            self.caches[2 * self.writers] = states
+            self.caches[self.written] = states
         elif writes:
             self.growth = self.growth or growing.Growth(self.cache, self.tokens)
             if not self.growth.add(index):
                 return False
             if form.takes_more and half.attention.lends:
-                self.lent[half.shared_as] = 2 * self.writers
+                self.lent[half.shared_as] = self.written
         if form.head_size:
             self.attending[len(self.names)] = admitted.inputs, group
-        self.writers += writes
+        self.written += 2 * writes
+        if form.most_keys:
+            mixed = self.x.new_empty(self.batch, self.tokens, self.like[2] // form.streams)
+            self.indexed.append((call, mixed))
+            self.caches[self.written] = (mixed,)
+            self.written += 1
         self.calls[index] = call
         self.names.append(names)
         self.weights.append(weights)
@@ -210,7 +231,7 @@ class _Run:
 
     def _wins_on_npu(self, growth: growing.Growth | None) -> bool:
         weights = [*chain.from_iterable(self.weights)]
-        layers = layers_of(weights, "; ".join(self.names), [self.x] * 2 * self.writers)
+        layers = layers_of(weights, "; ".join(self.names), [self.x] * self.written)
         if self.pages:
             keys = paged.longest(self.keywords)
         else:
@@ -244,12 +265,15 @@ class _Run:
         growth, self.growth = self.growth if self.growth and self.growth.layers else None, None
         if not (self.x.is_cpu or self.forward.is_named or self._wins_on_npu(growth)):
             return None
+        for kind, admitted in self.admitted.items():
+            if kind.form.most_keys and admitted.inputs["mask"] is admitted.mask:  # type: ignore[union-attr]
+                admitted.inputs["mask"] = layer_indexers.visible(admitted.mask, self.tokens)
         if (inputs := self._place_inputs()) is None:
             return None
         settings = _DEFAULTS | self.settings | inputs
         caches = growth.extend() if growth else []
-        for place, both in self.caches.items():
-            caches[place:place] = both
+        for place, own in self.caches.items():
+            caches[place:place] = own
         weights = [*chain.from_iterable(self.weights)]
         arguments = self.x, weights, "; ".join(self.names), caches, *settings.values()
         try:
@@ -266,6 +290,8 @@ class _Run:
             return None
         if self.states:
             self.states.commit()
+        for call, mixed in self.indexed:
+            layer_indexers.catch_up(call.layer, mixed, call.tables, call.mask, self.cache)
         for name, place in self.lent.items():
             self.keywords[joints.SHARED][name] = caches[place], caches[place + 1]
         return out

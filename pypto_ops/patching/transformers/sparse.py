@@ -31,7 +31,7 @@ OP = "sparse_attention"
 # The argument in which a layer gets an earlier one's indices.
 PREVIOUS = "prev_topk_indices"
 
-_BUILDER, _SCATTER = "build_attention_mask_from_topk", "build_selection_mask"
+BUILDER, _SCATTER = "build_attention_mask_from_topk", "build_selection_mask"
 _KEYWORDS = ["topk_indices", "query_states", "kv_length"]
 
 
@@ -94,11 +94,11 @@ def builder(function: Any, lines: list[Any], site: Site) -> tuple[ast.Call, list
     for line, later in _with_later(lines[: site.line], lines[site.line :]):
         match line:
             case ast.Assign([ast.Name(site.mask)], ast.Call(callee, [config], named) as call):
-                is_usual = (ast.unparse(callee), ast.unparse(config)) == (_BUILDER, "self.config")
+                is_usual = (ast.unparse(callee), ast.unparse(config)) == (BUILDER, "self.config")
                 is_private = names_in(later).count(site.mask) == 1
                 if is_usual and is_private and [each.arg for each in named] == _KEYWORDS:
                     found = Reader(function, {}).read(callee)
-                    facts = upstream.relied_on(_BUILDER, found.value)
+                    facts = upstream.relied_on(BUILDER, found.value)
                     facts += upstream.called_by(found.value, _SCATTER)
                     return call, [*found.needs, *facts]
     raise upstream.UnknownCode("it does not build its mask in a way that we know")
@@ -113,7 +113,7 @@ def is_sparse(module: nn.Module) -> bool:
     """A layer that reuses an earlier one's choice has None for its indexer."""
     has_indices = "indexer" in module._modules or ("indexer" in vars(module) and reuses(module))
     # Before transformers 5.26, each model had code of its own for its masks.
-    is_recent = has_indices and hasattr(sys.modules.get("transformers.masking_utils"), _BUILDER)
+    is_recent = has_indices and hasattr(sys.modules.get("transformers.masking_utils"), BUILDER)
     return is_recent and is_attention(module)
 
 
