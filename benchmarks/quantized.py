@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, TorchAoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from pypto_ops.patching.quantized.survey import modules_of_experts, parts_of
+from pypto_ops.patching.quantized.survey import USUAL_PARTS, modules_of_experts, parts_of
 
 # A preset such as "W8A8", "W8A16", "W4A16" or "W4A16_ASYM", or the fields of a scheme.
 Scheme = str | Mapping[str, Any]
@@ -66,8 +66,9 @@ def with_separate_experts(model: Any) -> Any:
     """A copy of `model` whose experts have the layers, and the names, of its checkpoints."""
     model = copy.deepcopy(model)
     names = tuple(name for each in get_model_conversion_mapping(model) for name in parts_of(each))
-    for path in list(modules_of_experts(model)) if names else ():
-        model.set_submodule(path, SeparateExperts(model.get_submodule(path), names))
+    for path, experts in modules_of_experts(model).items():
+        if not experts.is_transposed:
+            model.set_submodule(path, SeparateExperts(experts, names or USUAL_PARTS))
     return model
 
 

@@ -259,6 +259,50 @@ def test_experts_that_a_checkpoint_leaves_dense_stay_so(tiny, logits, calls, clo
     assert tensors(tmp_path / "saved") == tensors(tmp_path / "model")
 
 
+@pytest.mark.parametrize("ignored", ["experts", slow("experts.*down_proj")])
+def test_no_expert_or_no_down_projection_is_quantised(ignored, tiny, logits, close, tmp_path):
+    dense, schemes = tiny("qwen3_moe"), {f"re:(?!.*{ignored}).*_proj$": "W8A16"}
+    save_compressed(dense, schemes, tmp_path, 16)
+    compress_(theirs := with_separate_experts(dense), schemes, 16)
+    close(logits(model := load(tmp_path, [OP, LINEAR])), logits(theirs))
+    model.save_pretrained(tmp_path / "saved")
+    close(logits(load(tmp_path / "saved", [OP, LINEAR])), logits(theirs))
+
+
+def test_experts_that_transformers_knows_only_as_stacks(written, logits, calls, close, tmp_path):
+    sizes = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+    layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "num_kv_shared_layers": 0}
+    folder, theirs = written("experts-only", "gemma4", enable_moe_block=True, **sizes, **layers)
+    model = load(folder, [OP, LINEAR])
+    assert stacks(model.model.layers[0].experts).down.weight.dtype == torch.int32
+    assert calls(logits, model)[OP] == 1
+    close(logits(model), logits(theirs))
+    model.save_pretrained(tmp_path / "saved")
+    assert tensors(tmp_path / "saved") == tensors(folder)
+
+    key = "model.layers.0.experts.2.up_proj.weight_scale"
+    rewrite(folder, lambda found: found.update({key: found[key].to(torch.int32)}))
+    with pytest.raises(
+        ValueError, match=r"neither transformers nor .*2\.up_proj: its weight_scale"
+    ):
+        load(folder)
+
+
+def test_renamed_layers_keep_their_schemes(tiny, logits, calls, close, tmp_path):
+    """The language model is loaded alone, so its layers lose `language_model` from their names."""
+    dense, mlp = tiny("qwen3_5_multimodal"), "model.language_model.layers.0.mlp"
+    schemes = {f"{mlp}.gate_proj": "W8A16", f"{mlp}.down_proj": "W4A16"}
+    save_compressed(dense, schemes, tmp_path, 16)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["config_groups"]["group_0"]["targets"].append(r"re:.*0\.mlp\.up_")
+    config["quantization_config"]["ignore"].append(f"{mlp}.up_proj")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    compress_(dense, schemes, 16)
+    model = load(tmp_path, LINEAR)
+    assert calls(logits, model)[LINEAR] == 2
+    close(logits(model), logits(dense))
+
+
 def test_transformers_expands_what_the_user_or_the_ops_do_not_want(
     written, logits, close, lines, tmp_path
 ):

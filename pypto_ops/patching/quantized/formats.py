@@ -29,6 +29,17 @@ class CompressedTensors:
         both = [target for each in found for target in each]
         return sorted(both, key=("Linear", "Module").__contains__)
 
+    def add_name(self, layer: Layer, path: str) -> None:
+        """Have the config say of the model's `path` what it says of the checkpoint's `layer`."""
+        moved = Layer(path, path, {}, {})
+        if self._matches(layer, self.config.ignore):
+            if not self._matches(moved, self.config.ignore):
+                self.config.ignore.append(path)
+        elif self.is_quantised(layer.headers):
+            targets = self._matches(layer, self.schemes)
+            if targets and targets[:1] != self._matches(moved, self.schemes)[:1]:
+                self.schemes[targets[0]].targets.append(path)
+
     def is_quantised(self, headers: Mapping[str, Header]) -> bool:
         return "weight_scale" in headers or "weight_packed" in headers
 

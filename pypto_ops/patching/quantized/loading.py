@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.quantizers import HfQuantizer
 
 from pypto_ops.patching.quantized import formats, fp8, kept_experts
@@ -35,9 +36,9 @@ class _Load:
 
     def __init__(self, format: Format, ops: Collection[str], tell: Tell, has_files: bool) -> None:
         self.format, self.ops, self.tell, self.has_files = format, ops, tell, has_files
-        self.paths: list[str] = []
         self.checkpoint = Checkpoint(())
         self.found = Findings({}, {})
+        self.survey: Survey | None = None
         # The arguments of the quantiser's own steps that were put off.
         self.environment: dict[str, Any] = {}
 
@@ -49,12 +50,17 @@ class _Load:
         """Tell whether anything stays quantised."""
         if not (self.format.keeps_linear_layers or modules_of_experts(model)):
             return False
+        self.survey = Survey(model, conversions, self.format)
         try:
-            found = self._survey(Survey(model, conversions, self.format))
+            found = self._survey(self.survey)
             if found.experts and "moe_experts" not in self.ops:
                 return False
             _check_ranks(model, found)
         except Declined as why:
+            if self.survey.needs_usual_converters():
+                raise ValueError(
+                    f"neither transformers nor pypto_ops can load this checkpoint's experts: {why}"
+                ) from None
             self.tell(model, str(why))
             return False
         self.found = found
@@ -63,10 +69,9 @@ class _Load:
     def _survey(self, survey: Survey) -> Findings:
         if not self.has_files:
             return survey.of_config()
-        if not self.paths or not all(path.endswith(".safetensors") for path in self.paths):
+        if not (headers := self.checkpoint.headers()):
             raise Declined("its weights do not come from safetensors files")
-        self.checkpoint = Checkpoint(self.paths)
-        return survey.of_checkpoint(self.checkpoint.headers())
+        return survey.of_checkpoint(headers)
 
     def prepare(self, model: Any) -> Joining:
         """Give the modules their parameters. Return the conversion that fills the experts'."""
@@ -137,7 +142,9 @@ class _Keeping(HfQuantizer):
     _pypto_stock: Any
 
     def preprocess_model(self, model: Any, **settings: Any) -> None:
-        self._pypto_load.paths = list(map(str, settings.get("checkpoint_files") or ()))
+        paths = list(map(str, settings.get("checkpoint_files") or ()))
+        if all(path.endswith(".safetensors") for path in paths):
+            self._pypto_load.checkpoint = Checkpoint(paths)
         super().preprocess_model(model, **settings)
 
     def _others(self, conversions: list[Any], model: Any) -> list[Any]:
@@ -161,16 +168,41 @@ class _Keeping(HfQuantizer):
         return self.postprocess_model(model, **settings)
 
 
+def _expands_experts(conversion: Any) -> bool:
+    steps = {type(step).__name__ for step in getattr(conversion, "operations", ())}
+    return steps >= {"CompressedTensorsDequantize", "MergeModulelist"}
+
+
 class _CompressedTensors(_Keeping):
-    def _others(self, conversions: list[Any], model: Any) -> list[Any]:
-        rest = [each for each in conversions if not parts_of(each)]
-        return [*filter(parts_of, conversions), *self._expanding(rest, model)]
+    def _process_model_before_weight_loading(self, model: Any, **settings: Any) -> None:
+        """The config has the checkpoint's names for layers, but the library compares them with
+        the model's. A renamed layer would get the wrong form, and so random weights."""
+        format = formats.CompressedTensors(self)
+        survey = Survey(model, get_model_conversion_mapping(model), format)
+        for layer, path in survey.renamed_layers(self._pypto_load.checkpoint.headers()):
+            format.add_name(layer, path)
+        super()._process_model_before_weight_loading(model, **settings)
+
+    def _sparing(self, is_spared: Callable[[Any], Any], conversions: list[Any], model: Any) -> Any:
+        rest = [each for each in conversions if not is_spared(each)]
+        return [*filter(is_spared, conversions), *super()._expanding(rest, model)]
+
+    def _others(self, conversions: list[Any], model: Any) -> Any:
+        return self._sparing(parts_of, conversions, model)
+
+    def _expanding(self, conversions: list[Any], model: Any) -> Any:
+        """transformers' step that expands experts fails on dense ones."""
+        survey = self._pypto_load.survey
+        return self._sparing(lambda each: survey and survey.is_dense(each), conversions, model)
 
     def postprocess_model(self, model: Any, **settings: Any) -> Any:
         has_layers = any("quantization_scheme" in vars(module) for module in model.modules())
         if any(self._pypto_load.found) and not has_layers:
             # It would expand nothing, but would have the config say that it has.
             self.compressor.remove_decompression_hook(model)
+        if used := getattr(model, "_weight_conversions", None):
+            # Reversing one would cut dense rows into a packed weight and its scales.
+            model._weight_conversions = [each for each in used if not _expands_experts(each)]
         return super().postprocess_model(model, **settings)
 
 

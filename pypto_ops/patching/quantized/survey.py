@@ -5,7 +5,7 @@ transformers' conversions tell which parameter each of the checkpoint's layers b
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,6 +15,8 @@ from transformers import core_model_loading as conversion
 from pypto_ops.patching.quantized import kept_experts
 from pypto_ops.patching.quantized.kept_experts import MATRICES, Projection
 from pypto_ops.patching.quantized.scheme import Header, Scheme
+
+USUAL_PARTS = "gate_proj", "up_proj", "down_proj"
 
 
 class Declined(Exception):
@@ -72,6 +74,21 @@ def parts_of(converter: Any) -> tuple[str, ...]:
     return tuple(source[-2] for source in sources) if is_usual else ()
 
 
+def _parts(converters: Sequence[Any]) -> dict[str, tuple[str, ...]]:
+    return {pattern: parts_of(each) for each in converters for pattern in each.source_patterns}
+
+
+def _usual_converters() -> list[Any]:
+    """Quantisers write these layers even for a model, such as Qwen3-VL or Gemma 4, whose dense
+    checkpoints hold stacks. transformers has no conversion for them then."""
+    gate, up, down = (f".experts.*.{part}.weight" for part in USUAL_PARTS)
+    steps = [conversion.MergeModulelist(dim=0), conversion.Concatenate(dim=1)]
+    return [
+        conversion.WeightConverter([gate, up], f".experts.{MATRICES[0]}", steps),
+        conversion.WeightConverter(down, f".experts.{MATRICES[1]}", steps[:1]),
+    ]
+
+
 def modules_of_experts(model: Any) -> dict[str, Any]:
     return {
         path: module
@@ -86,8 +103,27 @@ class Survey:
         conversions = copy.deepcopy(conversions)  # They remember what they have matched.
         self.renamings = [c for c in conversions if isinstance(c, conversion.WeightRenaming)]
         self.converters = [c for c in conversions if isinstance(c, conversion.WeightConverter)]
-        self.parts = {p: parts_of(c) for c in self.converters for p in c.source_patterns}
-        self.experts = modules_of_experts(model)
+        self.experts, self.own_parts = modules_of_experts(model), _parts(self.converters)
+        self.converters += _usual_converters() if self.experts else []
+        self.parts = _parts(self.converters)
+        # The patterns that the checkpoint's quantised layers match, once it has been read.
+        self.quantised: set[str | None] | None = None
+
+    def needs_usual_converters(self) -> bool:
+        """Tell whether transformers, left to itself, would fill experts with random numbers."""
+        return bool((self.quantised or set()) - {None, *self.own_parts})
+
+    def is_dense(self, converter: Any) -> bool:
+        """Tell whether it stacks layers of which the checkpoint has none quantised."""
+        is_unused = self.quantised is not None and self.quantised.isdisjoint(_parts([converter]))
+        return is_unused and bool(parts_of(converter))
+
+    def renamed_layers(self, headers: Mapping[str, Header]) -> Iterator[tuple[Layer, str]]:
+        """Yield the checkpoint's layers that have another path in the model, and that path."""
+        for layer in self._layers(headers):
+            target, pattern = self._target(f"{layer.renamed}.weight")
+            if pattern is None and target in self.state and target != f"{layer.name}.weight":
+                yield layer, target.removesuffix(".weight")
 
     def _target(self, key: str) -> tuple[str, str | None]:
         """Return the model's name for a renamed key, and the pattern of its converter."""
@@ -153,12 +189,16 @@ class Survey:
         stacked = tuple(f"{name}_weight" for name in MATRICES)
         if any(last.startswith(stacked) for layer in layers for last in layer.keys):
             return self.of_config()  # It was saved with `save_original_format=False`.
-        for layer in (layer for layer in layers if self.format.is_quantised(layer.headers)):
-            target, pattern = self._target(f"{layer.renamed}.weight")
+        layers = [layer for layer in layers if self.format.is_quantised(layer.headers)]
+        targets = [self._target(f"{layer.renamed}.weight") for layer in layers]
+        self.quantised = {pattern for target, pattern in targets if target in self.state}
+        for layer, (target, pattern) in zip(layers, targets, strict=True):
             if self._is_of_experts(target, pattern):
                 parts = by_target[target] or {part: [] for part in self.parts[pattern]}
                 parts[layer.renamed.rpartition(".")[2]].append(layer)
                 by_target[target] = parts
+            elif target in self.state and pattern not in (None, *self.own_parts):
+                raise Declined(f"{layer.name} is of experts that are not in the usual layout")
             elif self.format.keeps_linear_layers and self._is_linear(target, pattern):
                 linears[target.removesuffix(".weight")] = self._stored(
                     layer, *self.state[target].shape
@@ -188,8 +228,9 @@ class Survey:
         renamings = (r for r in self.renamings if not isinstance(r, conversion.PrefixChange))
         backwards = [renaming.reverse_transform() for renaming in renamings][::-1]
         found, linears = {}, {}
+        known = self.own_parts if any(self.own_parts.values()) else self.parts
         for path in self.experts:
-            for parts in filter(None, dict.fromkeys(self.parts.values())):
+            for parts in filter(None, dict.fromkeys(known.values())):
                 layers = [self._named(f"{path}.0.{part}", backwards) for part in parts]
                 target, pattern = self._target(f"{layers[0].renamed}.weight")
                 if self._is_of_experts(target, pattern) and self.format.targets(
