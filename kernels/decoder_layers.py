@@ -31,6 +31,8 @@ from pypto_ops.ops._layers import POST_NORMS, Layer, Settings, layers_of
 # The fewest layers in a launch, unless the call has fewer. Compile time grows with them, so a
 # launch has at most twice as many.
 LAYERS = 4
+# The same with quantised experts, which take longer to compile, and longest if they are expanded.
+INT8_EXPERT_LAYERS, EXPANDED_EXPERT_LAYERS = 2, 1
 
 # A sublayer, and for each of its tensors' names the position among the kernel's parameters.
 _Placed = tuple[Sublayer, tuple[tuple[str, int], ...]]
@@ -39,20 +41,20 @@ _Own = tuple[Layer, Settings]
 
 
 @functools.lru_cache(maxsize=64)
-def group_sizes(kinds: tuple[int, ...]) -> list[int]:
+def group_sizes(kinds: tuple[int, ...], fewest: int = LAYERS) -> list[int]:
     """Cuts layers of these kinds so that the fewest are compiled: like groups share a variant."""
 
     def cut(size: int) -> list[int]:
         """The last group takes the rest, unless that is enough for another."""
-        sizes = [size] * ((len(kinds) - LAYERS) // size)
+        sizes = [size] * ((len(kinds) - fewest) // size)
         return [*sizes, len(kinds) - sum(sizes)]
 
     def compiled(sizes: list[int]) -> int:
         ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
         return sum(map(len, {kinds[first:last] for first, last in ends}))
 
-    cuts = map(cut, range(LAYERS, 2 * LAYERS))
-    return min((sizes for sizes in cuts if sizes[-1] <= 2 * LAYERS), key=compiled)
+    cuts = map(cut, range(fewest, 2 * fewest))
+    return min((sizes for sizes in cuts if sizes[-1] <= 2 * fewest), key=compiled)
 
 
 @functools.cache
@@ -121,7 +123,10 @@ def decoder_layers(
     # Once a cache is written no fallback is right, so all that can refuse comes first.
     check_formats(tensors_in([*weights, *caches, *rest]))
     calls, remaining = [], iter(layers)
-    for size in group_sizes(tuple(seen.setdefault(mark, len(seen)) for mark in marks)):
+    fewest = LAYERS
+    if any("experts_down_scale" in layer.weights for layer, _ in layers):
+        fewest = INT8_EXPERT_LAYERS if settings.quantize_input else EXPANDED_EXPERT_LAYERS
+    for size in group_sizes(tuple(seen.setdefault(mark, len(seen)) for mark in marks), fewest):
         out = x.new_empty(x.shape)
         calls.append(_call(host, [*itertools.islice(remaining, size)], x, out))
         x = out

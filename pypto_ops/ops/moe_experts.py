@@ -194,7 +194,7 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     yield from blocks.spoilt(
         good | {"gate_up_bias": make(5, 64), "down_bias": make(5, 64)},
         {"down_scale": None},
-        {"down": good["down"][..., :2]},
+        {"down": good["down"][..., :2], "down_zero_point": None},
         {"gate_up_scale": good["gate_up_scale"][:4]},
         {"gate_up_zero_point": good["gate_up_zero_point"][:4]},
         {"down_bias": make(5, 32)},
