@@ -64,7 +64,7 @@ def layers(make: Callable[[], Any] = qwen) -> dict[str, nn.Module]:
 def infer(tokens: int, make: Callable[[], Any] = qwen) -> dict[str, Run]:
     """Each call has new tokens, and so other experts, which are not in the cache."""
     forms = layers(make)
-    hidden = next(forms[OURS].parameters()).shape[1]
+    hidden = forms[OURS].get_submodule("experts").config.hidden_size
     inputs = itertools.cycle(torch.randn(64, 1, tokens, hidden, dtype=torch.bfloat16))
 
     @torch.no_grad()
