@@ -49,6 +49,9 @@ def test_every_op():
     # The third sample of these has packed integers, or experts.
     again = [op for op, _ in calls if op.name in ("quantized_linear", "decoder_layers")]
     calls += [(op, samples(op, torch.float32)[2]) for op in again]
+    (experts,) = (op for op, _ in calls if op.name == "moe_experts")
+    packed = [args for args in samples(experts, torch.float32) if args[3].dtype == torch.int32]
+    calls.append((experts, packed[0]))
     tensors = [tensor.clone() for _, args in calls for tensor in tensors_in(args)]
     function = functools.partial(results_and_writes, calls)
     expected, actual = function(*tensors), run(export(function, *tensors), *tensors)

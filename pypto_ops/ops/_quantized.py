@@ -127,7 +127,9 @@ def _unpack(stored: Tensor, bits: int) -> Tensor:
     if stored.dtype != torch.int32:
         return stored
     shifts = torch.arange(0, WORD_BITS, bits, dtype=torch.int32, device=stored.device)
-    return ((stored.unsqueeze(-1) >> shifts) & (2**bits - 1)).flatten(-2) - 2 ** (bits - 1)
+    # Within a scan over experts, ONNX's exporter cannot translate `>>`.
+    shifted = stored.unsqueeze(-1).bitwise_right_shift(shifts)
+    return (shifted & (2**bits - 1)).flatten(-2) - 2 ** (bits - 1)
 
 
 def levels(weight: Tensor, zero_point: Tensor | None, bits: int) -> Tensor:
