@@ -64,7 +64,8 @@ def layers(make: Callable[[], Any] = qwen) -> dict[str, nn.Module]:
 def infer(tokens: int, make: Callable[[], Any] = qwen) -> dict[str, Run]:
     """Each call has new tokens, and so other experts, which are not in the cache."""
     forms = layers(make)
-    hidden = forms[OURS].get_submodule("experts").config.hidden_size
+    ours: Any = forms[OURS]
+    hidden = ours.experts.config.hidden_size
     inputs = itertools.cycle(torch.randn(64, 1, tokens, hidden, dtype=torch.bfloat16))
 
     @torch.no_grad()

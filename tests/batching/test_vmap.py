@@ -8,7 +8,7 @@ import torch
 
 import pypto_ops
 from pypto_ops.core.maker import Maker
-from pypto_ops.core.op import OPS
+from pypto_ops.core.op import OPS, has_real_values
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import pure
 from pypto_ops.testing.maker import copy_to, samples
@@ -41,7 +41,7 @@ def stacked(op, args, mapped, size=SIZE):
             )
         elif arg.numel() and (arg.dtype == torch.int64 or op.argument_names[i] == "indices"):
             noise = arg.take(noise.long() % arg.numel())  # Indices must stay valid.
-        stack = arg * (1 + noise / 8) if arg.is_floating_point() else noise
+        stack = arg * (1 + noise / 8) if has_real_values(arg) else noise
         args[i] = stack.movedim(0, in_dims[i]).contiguous()
     return tuple(args), tuple(in_dims)
 

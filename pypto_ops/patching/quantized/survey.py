@@ -74,7 +74,7 @@ def parts_of(converter: Any) -> tuple[str, ...]:
     return tuple(source[-2] for source in sources) if is_usual else ()
 
 
-def _parts(converters: Sequence[Any]) -> dict[str, tuple[str, ...]]:
+def _parts(converters: Sequence[Any]) -> dict[str | None, tuple[str, ...]]:
     return {pattern: parts_of(each) for each in converters for pattern in each.source_patterns}
 
 

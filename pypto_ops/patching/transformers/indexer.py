@@ -72,7 +72,7 @@ def facts_of(forward: Any) -> list[Fact]:
 
 
 def _keywords(copy: Copy) -> str:
-    return copy.tree.args.kwarg.arg  # type: ignore[union-attr]
+    return str(copy.tree.args.kwarg.arg)
 
 
 def _add_short_cuts(copy: Copy, owner: Term, scoring: list[Fact]) -> None:
