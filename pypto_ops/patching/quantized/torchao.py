@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pypto_ops.formulas.operands import FLOAT_DTYPES, takes
+from pypto_ops.formulas.operands import FLOAT_DTYPES, PLAIN_TENSORS, takes
 from pypto_ops.ops._quantized import MAX_INT8_SUM
 from pypto_ops.patching.quantized.stored import OP as OP
 from pypto_ops.patching.quantized.stored import Stored, why_not_a_layer
@@ -13,7 +13,8 @@ from pypto_ops.patching.rule import Rule
 
 
 def is_torchao(weight: Any) -> bool:
-    return type(weight).__module__.startswith("torchao.")
+    """Dynamo cannot read the module of a plain tensor's class, so those are ruled out first."""
+    return type(weight) not in PLAIN_TENSORS and type(weight).__module__.startswith("torchao.")
 
 
 def _why_not_tensors(weight: Any) -> str | None:
