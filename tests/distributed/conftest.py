@@ -10,6 +10,7 @@ import runpy
 import subprocess
 import sys
 import traceback
+from pathlib import Path
 
 import pytest
 
@@ -74,6 +75,7 @@ def pytest_pyfunc_call(pyfuncitem):
 def serve(rank, descriptor, store):
     import torch
 
+    sys.path.insert(0, str(Path(__file__).parents[2]))  # As pytest does, for `benchmarks`.
     torch.distributed.init_process_group("gloo", f"file://{store}", rank=int(rank), world_size=2)
     mesh = torch.distributed.init_device_mesh("cpu", (2,))
     connection = multiprocessing.connection.Connection(int(descriptor))
