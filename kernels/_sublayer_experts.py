@@ -100,7 +100,8 @@ class _Experts(Sublayer):
         stacks = zip((self.layer.gate_up, self.layer.down), self.steps, strict=False)
         expanded = (stack.expanded_bytes(rows) for stack, rows in stacks if stack.is_weight_only)
         pieces = self.layer.top_k * max(expanded, default=0)
-        own = steps_within_workspace(max(self.layer.token_bytes, pieces))
+        # Expanded pieces get room of their own, beside what the layer's other loops reserve.
+        own = steps_within_workspace(max(self.layer.token_bytes, 2 * pieces))
         return min(_blocks.steps_in_flight(*stages), own)
 
     def _pieces(self) -> list[list[_Piece]]:

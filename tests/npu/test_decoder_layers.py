@@ -284,6 +284,18 @@ LARGE = {
 }
 
 
+@pytest.mark.slow
+def test_the_workspace_holds_fp8_experts_beside_a_paged_cache(npu, fits_a_card):
+    def fp8(make, features, size):
+        scale = make(features // 128, size // 128, dtype=FP32)
+        return Projection(make(features, size, dtype=torch.float8_e4m3fn), scale)
+
+    with hollow():
+        args = MODELS["Qwen3-30B-A3B"].arguments(fp8, layers=range(1), batch=2, paged=True)
+        (launch,) = launched(args)
+    fits_a_card(launch)
+
+
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_model_fits_a_card_and_is_read_where_it_lies(name, npu, fits_a_card):
     model, options = LARGE[name]
