@@ -223,3 +223,20 @@ def test_a_users_module_is_unpacked_only_if_it_may_mix_tokens(activation, rows, 
     model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(len(args[0])))
     close(model(row(), position_ids=POSITIONS).logits, alone(stock))
     assert seen == [rows]
+
+
+@pytest.mark.parametrize("source", ["position_ids", "seq_idx"])
+def test_a_forward_that_chooses_its_maker_and_makes_up_a_mask(source):
+    """RemBERT gives its maker no positions, and its head passes on no other boundaries."""
+    sizes = {"hidden_size": 16, "input_embedding_size": 8, "output_embedding_size": 8}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.RemBertConfig(**sizes, vocab_size=400, is_decoder=True)
+    model = transformers.RemBertForCausalLM(config).eval()
+    tokens, owners = torch.randint(1, 90, (1, 7)), torch.tensor([[0, 0, 0, 0, 1, 1, 1]])
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2] if source == "position_ids" else [*range(7)]])
+    parts = zip(tokens.split(4, 1), positions.split(4, 1), strict=True)
+    alone = torch.cat([model(part, position_ids=own).logits for part, own in parts], 1)
+    pypto_ops.patch(model)
+    declared = {"seq_idx": owners.int()} if source == "seq_idx" else {}
+    packed = model(tokens, position_ids=positions, use_cache=False, **declared).logits
+    torch.testing.assert_close(packed, alone)

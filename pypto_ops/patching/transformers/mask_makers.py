@@ -54,7 +54,9 @@ def _mask(maker: Maker | None, model: Any, found: Documents, stock: Any, /, **na
     kept = None if given is None else given.to(like.device, torch.bool)
     if maker is not None and (ours := maker.packed(model, named, found, kept)) is not None:
         return ours
-    return stock(**named) if found.are_stocks else _stock_mask(stock, named, found, kept)
+    # A forward may make up a mask of ones, and the maker then reads no positions.
+    is_stocks = found.are_stocks and given is None and named.get("position_ids") is not None
+    return stock(**named) if is_stocks else _stock_mask(stock, named, found, kept)
 
 
 def _maker(makers: Makers, model: Any, found: Documents | None, stock: Any) -> Any:
@@ -77,6 +79,14 @@ def _takes_documents(copy: Copy, names: dict[ast.Name, Term]) -> bool:
     """Note that a forward can keep documents apart, if it calls transformers' makers by keyword."""
     calls = [node for node in ast.walk(copy.tree) if isinstance(node, ast.Call)]
     direct = [call for call in calls if call.func in names]
+    aliases = {
+        target
+        for node in ast.walk(copy.tree)
+        if isinstance(node, ast.Assign) and isinstance(choice := node.value, ast.IfExp)
+        if choice.body in names or choice.orelse in names
+        for target in source.targets(node)
+    }
+    direct += (call for call in calls if getattr(call.func, "id", None) in aliases)
     homes = {source.home(source.layers(term.value)[-1]) for term in names.values() if term.value}
     if homes != {"transformers.masking_utils."} or any(call.args for call in direct):
         return False

@@ -90,8 +90,11 @@ def _round_layers(names: list[str], looks_outside: bool) -> Forward:
         named = dict(zip(names, args, strict=False)) | kwargs
         if len(named) == len(args) + len(kwargs) and all([named.get(x) is None for x in _CACHES]):
             given = _sources(named)
-            if not given and (looks_outside or not torch.compiler.is_compiling()):
-                given = _OUTER.get() or {}
+            if (looks_outside and not given) or not torch.compiler.is_compiling():
+                outer = _OUTER.get() or {}
+                # The model round the layers may pass on the positions, and drop the other keywords.
+                if all([outer.get(name) is value for name, value in given.items()]):
+                    given = outer
             if given and (found := boundaries.find(model, named | given)) is not None:
                 return _keep_apart(forward, model, named, found)
         return forward(model, *args, **kwargs)
