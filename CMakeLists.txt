@@ -37,8 +37,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
     -mtune=skylake-avx512 -mprefer-vector-width=512)
 endif()
 
-file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/ops/*.cpp)
-file(GLOB LOOP_SOURCES CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/ops/*/*.cpp)
+file(GLOB LOOP_SOURCES CONFIGURE_DEPENDS csrc/cpu/*/*.cpp)
+# These need an extension, and are compiled only for it.
+set(PRODUCTS ${CMAKE_SOURCE_DIR}/csrc/cpu/products)
+set(BF16_SOURCES ${PRODUCTS}/bfloat16.cpp ${PRODUCTS}/picked_rows.cpp)
+list(REMOVE_ITEM LOOP_SOURCES ${BF16_SOURCES})
 file(GLOB SIM_SOURCES CONFIGURE_DEPENDS csrc/sim/*.cpp)
 
 add_library(pypto_ops MODULE ${OP_SOURCES})
@@ -56,17 +60,15 @@ function(add_loops name isa)
   target_link_libraries(pypto_ops PRIVATE ${name})
 endfunction()
 
-set(PRODUCTS csrc/cpu/products)
 foreach(isa IN LISTS ISAS)
-  add_loops(loops_${isa} ${isa} ${LOOP_SOURCES} ${PRODUCTS}/choice.cpp ${PRODUCTS}/epilogue.cpp
-    ${PRODUCTS}/floats.cpp ${PRODUCTS}/integers.cpp)
+  add_loops(loops_${isa} ${isa} ${LOOP_SOURCES})
 endforeach()
-# Only the matrix products are compiled for the extensions in csrc/cpu/extensions.h.
+# Only the matrix products are compiled for the extensions in csrc/cpu/shared/extensions.h.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   add_loops(int8_avx2 avx2 ${PRODUCTS}/integers.cpp FLAGS -mavxvnni -DPYPTO_INT8_DOTS)
   add_loops(int8_avx512 avx512 ${PRODUCTS}/integers.cpp FLAGS -mavx512vnni -DPYPTO_INT8_DOTS)
-  add_loops(bf16_avx512 avx512 ${PRODUCTS}/bfloat16.cpp ${PRODUCTS}/picked_rows.cpp
-    csrc/cpu/linear_cross_entropy.cpp csrc/cpu/linear_cross_entropy_backward.cpp FLAGS -mavx512bf16)
+  add_loops(bf16_avx512 avx512 ${BF16_SOURCES} csrc/cpu/loss/linear_cross_entropy.cpp
+    csrc/cpu/loss/linear_cross_entropy_backward.cpp FLAGS -mavx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   add_loops(int8_neon baseline ${PRODUCTS}/integers.cpp
     FLAGS -march=armv8.2-a+dotprod -DPYPTO_INT8_DOTS)

@@ -20,7 +20,7 @@ lint: build
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $$(find csrc -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
-	$(BIN)/python -m pypto_ops check kernels/*.py
+	$(BIN)/python -m pypto_ops check kernels
 
 bench: build
 	$(BIN)/python -m benchmarks.cpu

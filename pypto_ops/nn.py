@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pypto_ops.ops.mhc_pre import MOST_STREAMS
+from pypto_ops.ops.hyper_connections.mhc_pre import MOST_STREAMS
 
 __all__ = ["HyperConnection"]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pypto_ops import npu_wins
-from pypto_ops.ops._layers import CACHES, OWN_SETTINGS, Layer
+from pypto_ops.ops.decoding._layers import CACHES, OWN_SETTINGS, Layer
 
 # Forms of an op that have limits of their own.
 PACKED, DELTA_STEP = "attention on documents", "gated_delta_rule on one token"

@@ -36,7 +36,7 @@ from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.maker import LAYOUTS, samples, workload
 from pypto_ops.testing.values import KERNEL_DTYPES, check_call
 
-KERNELS = Path(__file__).parents[1] / "kernels"
+KERNELS = Path(__file__).resolve().parents[1] / "kernels"
 TARGET = 0.95
 # A mutant's loop may never end.
 SECONDS_A_CHECK = 600
@@ -160,22 +160,28 @@ def witnesses(op: Op) -> Checks:
 
 
 @cache
-def _files_used_by(name: str) -> frozenset[str]:
+def _files_used_by(file: Path) -> frozenset[Path]:
     """A kernel file, and those that it imports."""
-    imports = re.findall(
-        r"from pypto_ops\.kernels(?:\.(\w+)| import (.+))", (KERNELS / f"{name}.py").read_text()
-    )
-    names = re.findall(r"\w+", " ".join(map("".join, imports)))
-    files = (each for each in names if (KERNELS / f"{each}.py").exists())  # Not `as` or an alias.
-    return frozenset([name]).union(*map(_files_used_by, files))
+    names = [
+        name
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("pypto_ops.kernels.")
+        for name in (str(node.module), *(f"{node.module}.{alias.name}" for alias in node.names))
+    ]
+    files = filter(Path.is_file, map(_file_of, names))
+    return frozenset([file]).union(*map(_files_used_by, files))
+
+
+def _file_of(module: str) -> Path:
+    return KERNELS / f"{module.removeprefix('pypto_ops.kernels.').replace('.', '/')}.py"
 
 
 def ops_using(file: Path) -> list[Op]:
     def uses(op: Op) -> bool:
         maker = op.samples.func if isinstance(op.samples, partial) else op.samples
         declaration = inspect.getsource(sys.modules[maker.__module__])
-        wrappers = re.findall(r'host_wrapper\(\s*"(\w+)"', declaration)
-        return any(file.stem in _files_used_by(name) for name in wrappers)
+        wrappers = re.findall(r'host_wrapper\(\s*"([\w.]+)"', declaration)
+        return any(file in _files_used_by(_file_of(name)) for name in wrappers)
 
     return list(filter(uses, library_ops()))
 
@@ -226,7 +232,7 @@ def judge(mutant: Mutant, ops: list[Op], unfit: dict[str, set[str]]) -> tuple[st
         folder = shutil.copytree(
             KERNELS, Path(scratch, "kernels"), ignore=shutil.ignore_patterns("__pycache__")
         )
-        (folder / mutant.file.name).write_bytes(mutant.source())
+        (folder / mutant.file.relative_to(KERNELS)).write_bytes(mutant.source())
         for op in ops:
             for name in failures(folder, op, selftest, set()):
                 return "caught", f"{op.name} {name}"
@@ -247,8 +253,8 @@ def main() -> int:
     torch.set_num_threads(1)  # A thread pool does not survive a fork.
 
     # The Ascend 950's kernel is for a PyPTO that the simulator does not have.
-    every_file = [file for file in sorted(KERNELS.glob("*.py")) if "950" not in file.name]
-    files = [KERNELS / file.name for file in options.files] or every_file
+    every_file = [file for file in sorted(KERNELS.glob("*/*.py")) if "950" not in file.name]
+    files = [file.resolve() for file in options.files] or every_file
     if unknown := set(files) - set(every_file):
         parser.error(f"cannot mutate {', '.join(sorted(file.name for file in unknown))}")
     every = [mutant for file in files for mutant in mutants_of(file)]

@@ -15,7 +15,7 @@ SWITCH = "PYPTO_OPS_ASCEND950"
 
 @pytest.fixture
 def choice(npu):
-    return importlib.import_module("pypto_ops.kernels._ascend950")
+    return importlib.import_module("pypto_ops.kernels.pointwise._ascend950")
 
 
 @pytest.fixture

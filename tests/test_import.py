@@ -110,7 +110,7 @@ def test_pypto_imports_without_a_writable_home(tmp_path):
 
 @pytest.mark.parametrize("package", ["npu", "kernels", "core"])
 def test_the_hardware_path_does_not_import_the_simulator(package):
-    files = list((Path(pypto_ops.__file__).parent / package).glob("*.py"))
+    files = list((Path(pypto_ops.__file__).parent / package).rglob("*.py"))
     assert files
     for file in files:
         for node in ast.walk(ast.parse(file.read_text())):

@@ -14,8 +14,8 @@ import pypto_ops
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import OPS, map_tensors, tensors_in, with_tensors
 from pypto_ops.core.overlap import Footprint
-from pypto_ops.ops import decoder_layers
-from pypto_ops.ops._layers import flattened, layers_of
+from pypto_ops.ops.decoding import decoder_layers
+from pypto_ops.ops.decoding._layers import flattened, layers_of
 from pypto_ops.testing import check_op
 from pypto_ops.testing.gradients import gradients, pure
 from pypto_ops.testing.maker import copy_to, samples

@@ -15,7 +15,7 @@ from torch import Tensor
 from benchmarks.cpu.harness import OURS, Case, Run, inductor
 from pypto_ops._extras import require
 from pypto_ops.core.op import tensors_in
-from pypto_ops.ops import sinkhorn
+from pypto_ops.ops.hyper_connections import sinkhorn
 
 NO_SLOWER = {"Inductor": 1 / 1.05}
 BF16 = torch.bfloat16

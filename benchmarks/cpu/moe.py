@@ -14,8 +14,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 import pypto_ops
 from benchmarks.cpu.harness import OURS, Case, Run
-from pypto_ops.ops._blocks import Projection
-from pypto_ops.ops._experts import Mixture
+from pypto_ops.ops.decoding._blocks import Projection
+from pypto_ops.ops.experts._experts import Mixture
 
 HIDDEN, INNER, EXPERTS, TOP_K = 2048, 768, 128, 8
 SIZES: dict[str, Any] = {

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from benchmarks.cpu.harness import OURS, Case, Run
-from pypto_ops.ops.sinkhorn import reference
+from pypto_ops.ops.hyper_connections.sinkhorn import reference
 
 PEER = "eager|Inductor"
 

@@ -28,8 +28,8 @@ from benchmarks.modelled.harness import tensor
 from benchmarks.modelled.harness.choice import Choice, Stock
 from pypto_ops import policy
 from pypto_ops.core.op import tensors_in
-from pypto_ops.ops import mhc_pre as mhc_pre_op
-from pypto_ops.ops import sinkhorn as sinkhorn_op
+from pypto_ops.ops.hyper_connections import mhc_pre as mhc_pre_op
+from pypto_ops.ops.hyper_connections import sinkhorn as sinkhorn_op
 
 ops = torch.ops.pypto
 BF16, FP32 = torch.bfloat16, torch.float32

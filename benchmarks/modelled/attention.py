@@ -9,9 +9,9 @@ import torch
 
 from benchmarks.modelled.harness import Case, OpByOp, Published, Rival, Sweep, tensor
 from pypto_ops.charges import Bill
-from pypto_ops.kernels import attention, attention_backward, attention_decode
-from pypto_ops.kernels._decoding import MOST_SPANS, Split
-from pypto_ops.kernels._prefill import PrefillBlock
+from pypto_ops.kernels.attention import attention, attention_backward, attention_decode
+from pypto_ops.kernels.attention._decoding import MOST_SPANS, Split
+from pypto_ops.kernels.attention._prefill import PrefillBlock
 
 SIZE = 128
 DOCUMENT = 512  # Much longer ones take minutes to model.

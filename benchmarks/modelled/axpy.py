@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from benchmarks.modelled.harness import Case, Copy, Sweep, WithConstants, tensor
-from pypto_ops.kernels import _pointwise
-from pypto_ops.kernels.axpy import axpy_
+from pypto_ops.kernels.pointwise import _pointwise
+from pypto_ops.kernels.pointwise.axpy import axpy_
 
 WIDTH = 1024
 

@@ -6,8 +6,12 @@ from functools import partial
 import torch
 
 from benchmarks.modelled.harness import Case, Copy, OpByOp, Sweep, tensor
-from pypto_ops.kernels import causal_conv1d, causal_conv1d_backward
-from pypto_ops.ops.causal_conv1d import backward_reference, reference, update_reference
+from pypto_ops.kernels.linear_attention import causal_conv1d, causal_conv1d_backward
+from pypto_ops.ops.linear_attention.causal_conv1d import (
+    backward_reference,
+    reference,
+    update_reference,
+)
 
 TAPS = 4
 bf16 = partial(tensor, dtype=torch.bfloat16)

@@ -12,9 +12,9 @@ from benchmarks.modelled.harness.case import estimated
 from pypto_ops.charges import Bill
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
-from pypto_ops.ops import _layer_samples as samples
-from pypto_ops.ops._blocks import Projection
-from pypto_ops.ops._layers import HEAD_NORMS, MLP, QKV, Layer, Settings, layers_of
+from pypto_ops.ops.decoding import _layer_samples as samples
+from pypto_ops.ops.decoding._blocks import Projection
+from pypto_ops.ops.decoding._layers import HEAD_NORMS, MLP, QKV, Layer, Settings, layers_of
 
 # The keys that a sequence has, the spare rows of a growing cache, and the keys in a page.
 KEYS, SPARE, PAGE = 513, 255, 128

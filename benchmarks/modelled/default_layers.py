@@ -18,7 +18,7 @@ from benchmarks.modelled.harness import tensor
 from benchmarks.modelled.harness.choice import LayerChoice, Stock
 from pypto_ops import policy
 from pypto_ops.npu.launch import capture
-from pypto_ops.ops._layers import Layer
+from pypto_ops.ops.decoding._layers import Layer
 from pypto_ops.preflight.model import build
 from scripts.preflight_models import quantised
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from benchmarks.modelled.harness import Case, Copy, OpByOp, Published, Sweep, WithConstants, tensor
-from pypto_ops.kernels import _delta_plan, _delta_step
-from pypto_ops.kernels.gated_delta_rule import gated_delta_rule
-from pypto_ops.kernels.gated_delta_rule_backward import gated_delta_rule_backward
-from pypto_ops.ops.gated_delta_rule import reference
+from pypto_ops.kernels.linear_attention import _delta_plan, _delta_step
+from pypto_ops.kernels.linear_attention.gated_delta_rule import gated_delta_rule
+from pypto_ops.kernels.linear_attention.gated_delta_rule_backward import gated_delta_rule_backward
+from pypto_ops.ops.linear_attention.gated_delta_rule import reference
 
 SIZE = 128
 BF16 = torch.bfloat16

@@ -6,8 +6,8 @@ from benchmarks.modelled._chosen_rivals import latent_arguments, paged_arguments
 from benchmarks.modelled.harness import Case, Published
 from benchmarks.modelled.sparse import KEYS, VENDOR
 from pypto_ops.charges import LEAST_CYCLES
-from pypto_ops.kernels.latent_attention import latent_attention
-from pypto_ops.kernels.paged_latent_attention import paged_latent_attention
+from pypto_ops.kernels.attention.latent_attention import latent_attention
+from pypto_ops.kernels.attention.paged_latent_attention import paged_latent_attention
 
 SEEN = 2048
 # The two products with the up-projection, by the number of tokens: see docs/cost-model.md.

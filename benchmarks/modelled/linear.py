@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.modelled.harness import Case, Copy, Sweep, tensor
-from pypto_ops.kernels import linear
+from pypto_ops.kernels.products import linear
 
 
 def case(rows: int, features: int = 3072, size: int = 1024, tested: bool = False) -> Case:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from benchmarks.modelled.harness import Case, Copy, Published, Sweep, WithConstants, tensor
-from pypto_ops.kernels import _pointwise
-from pypto_ops.kernels.masked_fill import masked_fill_, masked_fill_gt_
+from pypto_ops.kernels.pointwise import _pointwise
+from pypto_ops.kernels.pointwise.masked_fill import masked_fill_, masked_fill_gt_
 
 WIDTH = 1024
 

@@ -5,9 +5,8 @@ from dataclasses import replace
 import torch
 
 from benchmarks.modelled.harness import Case, Copy, OpByOp, Sweep, WithConstants, tensor
-from pypto_ops import ops
 from pypto_ops.core.op import OPS, tensors_in
-from pypto_ops.kernels import _mhc, mhc_post, mhc_pre
+from pypto_ops.kernels.hyper_connections import _mhc, mhc_post, mhc_pre
 
 COMBINE_AXIS_OFF = [WithConstants("`combine_axis` off", _mhc, {"COMBINE_AXIS": False})]
 
@@ -21,7 +20,10 @@ def pre(tokens: int, hidden: int = 4096, tested: bool = False, rounds: int = 20)
         f"mhc_pre bf16 [{tokens}, 4, {hidden}]" + ("" if rounds == 20 else f", {rounds} rounds"),
         mhc_pre.mhc_pre,
         arguments,
-        against=[OpByOp(ops.mhc_pre.reference, at_most=1 / 3), *COMBINE_AXIS_OFF * (tokens == 512)],
+        against=[
+            OpByOp(OPS[torch.ops.pypto.mhc_pre.default].reference, at_most=1 / 3),
+            *COMBINE_AXIS_OFF * (tokens == 512),
+        ],
         tested=tested,
     )
 
@@ -36,7 +38,11 @@ def post(tokens: int, hidden: int = 4096, tested: bool = False) -> Case:
         f"mhc_post bf16 [{tokens}, 4, {hidden}]",
         mhc_post.mhc_post,
         arguments,
-        against=[OpByOp(ops.mhc_post.reference), Copy(), *COMBINE_AXIS_OFF * (tokens == 512)],
+        against=[
+            OpByOp(OPS[torch.ops.pypto.mhc_post.default].reference),
+            Copy(),
+            *COMBINE_AXIS_OFF * (tokens == 512),
+        ],
         tested=tested,
     )
 

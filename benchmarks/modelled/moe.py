@@ -6,10 +6,11 @@ import torch
 
 from benchmarks.modelled.harness import Case, Copy, OpByOp, Published, Sweep, tensor
 from benchmarks.modelled.harness.case import Baseline
-from pypto_ops.kernels import _experts, moe_experts, moe_experts_backward, moe_route
-from pypto_ops.ops._blocks import Projection
-from pypto_ops.ops._experts import Mixture
-from pypto_ops.ops.moe_route import backward_reference, reference
+from pypto_ops.kernels.experts import moe_experts, moe_experts_backward, moe_route
+from pypto_ops.kernels.products import _tiles
+from pypto_ops.ops.decoding._blocks import Projection
+from pypto_ops.ops.experts._experts import Mixture
+from pypto_ops.ops.experts.moe_route import backward_reference, reference
 
 BF16 = torch.bfloat16
 # `select_experts_kernel` of PyPTO 0.2.0, with one group of experts, by the number of tokens.
@@ -109,4 +110,4 @@ CASES = [
     *map(as_the_vendors, VENDOR_FUSED),
     *(w8a8(tokens, 8, 2048, 768, Copy()) for tokens in (1, 128)),
 ]
-SWEEPS = [Sweep(_experts, {"COLUMNS": [128, 256]}, EXPERTS)]
+SWEEPS = [Sweep(_tiles, {"COLUMNS": [128, 256]}, EXPERTS)]

@@ -6,8 +6,8 @@ import torch
 
 from benchmarks.modelled.attention import SIZE, VENDOR
 from benchmarks.modelled.harness import Case, OpByOp, Published, tensor
-from pypto_ops.kernels.paged_attention import paged_attention
-from pypto_ops.kernels.write_paged_cache import write_paged_cache
+from pypto_ops.kernels.attention.paged_attention import paged_attention
+from pypto_ops.kernels.attention.write_paged_cache import write_paged_cache
 
 BLOCK = 128
 

@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.modelled.harness import Case, Copy, Published, tensor
-from pypto_ops.kernels import quantized_linear
+from pypto_ops.kernels.products import quantized_linear
 
 # The two products of the vendor's W8A8 MLP (models/glm_v4_5/glm_ffn_shared_expert_quant.py at
 # r0.2.0), each alone, with its own rounding, tiles and loop: cycles by tokens, size and features.

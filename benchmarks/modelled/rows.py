@@ -11,7 +11,8 @@ import torch
 from benchmarks.cpu import rows as formulas
 from benchmarks.modelled.harness import Case, Copy, OpByOp, Sweep, WithConstants, tensor
 from pypto_ops.core.op import OPS
-from pypto_ops.kernels import _rows, qk_norm_rope, rms_norm, rope, swiglu
+from pypto_ops.kernels.norms import _rows, qk_norm_rope, rms_norm, rope
+from pypto_ops.kernels.pointwise import swiglu
 
 ops = torch.ops.pypto
 TOKENS = (1, 512, 8192)

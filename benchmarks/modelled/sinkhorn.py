@@ -6,10 +6,10 @@ import pypto
 import torch
 
 from benchmarks.modelled.harness import Case, OpByOp, Rival, Sweep, WithConstants, tensor
-from pypto_ops.kernels import sinkhorn
-from pypto_ops.kernels._common import jit_options, load_rows
+from pypto_ops.kernels.hyper_connections import sinkhorn
+from pypto_ops.kernels.shared.common import jit_options, load_rows
 from pypto_ops.npu.launch import launch
-from pypto_ops.ops.sinkhorn import backward_reference, reference
+from pypto_ops.ops.hyper_connections.sinkhorn import backward_reference, reference
 
 UNTRANSPOSED_TOKENS = 176
 

@@ -6,9 +6,9 @@ from typing import Any
 from benchmarks.modelled._chosen_rivals import indexer_arguments, scored, slots
 from benchmarks.modelled._rivals import bf16
 from benchmarks.modelled.harness import Case, OpByOp, Published
-from pypto_ops.kernels.sparse_attention import sparse_attention
-from pypto_ops.kernels.sparse_attention_backward import sparse_attention_backward
-from pypto_ops.kernels.top_keys import top_keys
+from pypto_ops.kernels.attention.sparse_attention import sparse_attention
+from pypto_ops.kernels.attention.sparse_attention_backward import sparse_attention_backward
+from pypto_ops.kernels.attention.top_keys import top_keys
 
 # Query heads, key heads, a key's size, a value's, and slots. DeepSeek's queries are absorbed.
 QWEN, DEEPSEEK, SMALL = (16, 2, 256, 256, 2051), (128, 1, 576, 512, 2048), (4, 2, 16, 16, 19)

@@ -2,7 +2,7 @@
 
 import pypto
 
-from pypto_ops.kernels._common import jit_options, load_rows
+from pypto_ops.kernels.shared.common import jit_options, load_rows
 from pypto_ops.npu.launch import Kernel
 
 

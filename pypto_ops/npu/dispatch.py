@@ -42,7 +42,7 @@ def run_on_npu(op: Op, *args: Any) -> Any:
 
 
 def host_wrapper(module: str, name: str) -> Function:
-    """The function `name` of `kernels/<module>.py`, imported at its first call."""
+    """The function `name` of a module in `kernels/`, imported at its first call."""
 
     @cache
     def load() -> Function:

@@ -12,10 +12,11 @@ from torch._higher_order_ops.scan import scan_op
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from pypto_ops.core.op import Args, Function, tensors_in, with_tensors
-from pypto_ops.ops import decoder_layers, gated_delta_rule
-from pypto_ops.ops._common import widen
-from pypto_ops.ops._experts import Mixture, gated
-from pypto_ops.ops.linear import flatten_tokens
+from pypto_ops.ops.decoding import decoder_layers
+from pypto_ops.ops.experts._experts import Mixture, gated
+from pypto_ops.ops.linear_attention import gated_delta_rule
+from pypto_ops.ops.products.linear import flatten_tokens
+from pypto_ops.ops.shared.common import widen
 
 
 def _scan(step: Function, carried: Tensor, stepped: Args, whole: Args = ()) -> Any:

@@ -1,37 +1,38 @@
-"""The library's ops, a file each. Importing a file declares its ops."""
+"""The library's ops: a folder for each family, and a file for each op, which declares it."""
 
-from pypto_ops.ops import add_rms_norm as add_rms_norm
-from pypto_ops.ops import attention as attention
-from pypto_ops.ops import axpy as axpy
-from pypto_ops.ops import causal_conv1d as causal_conv1d
-from pypto_ops.ops import decoder_layers as decoder_layers
-from pypto_ops.ops import delta_block as delta_block
-from pypto_ops.ops import filter_logits as filter_logits
-from pypto_ops.ops import gated_delta_rule as gated_delta_rule
-from pypto_ops.ops import gated_residual as gated_residual
-from pypto_ops.ops import gated_rms_norm as gated_rms_norm
-from pypto_ops.ops import geglu as geglu
-from pypto_ops.ops import inject_streams as inject_streams
-from pypto_ops.ops import latent_attention as latent_attention
-from pypto_ops.ops import linear as linear
-from pypto_ops.ops import linear_cross_entropy as linear_cross_entropy
-from pypto_ops.ops import linear_log_probs as linear_log_probs
-from pypto_ops.ops import lora_linear as lora_linear
-from pypto_ops.ops import masked_fill as masked_fill
-from pypto_ops.ops import mhc_post as mhc_post
-from pypto_ops.ops import mhc_pre as mhc_pre
-from pypto_ops.ops import mix_streams as mix_streams
-from pypto_ops.ops import mlp_block as mlp_block
-from pypto_ops.ops import moe_experts as moe_experts
-from pypto_ops.ops import moe_route as moe_route
-from pypto_ops.ops import output_block as output_block
-from pypto_ops.ops import paged_attention as paged_attention
-from pypto_ops.ops import qk_norm_rope as qk_norm_rope
-from pypto_ops.ops import qkv_block as qkv_block
-from pypto_ops.ops import quantized_linear as quantized_linear
-from pypto_ops.ops import rms_norm as rms_norm
-from pypto_ops.ops import rope as rope
-from pypto_ops.ops import sinkhorn as sinkhorn
-from pypto_ops.ops import sparse_attention as sparse_attention
-from pypto_ops.ops import swiglu as swiglu
-from pypto_ops.ops import top_keys as top_keys
+# ruff: noqa: F401
+import pypto_ops.ops.attention.attention
+import pypto_ops.ops.attention.latent_attention
+import pypto_ops.ops.attention.paged_attention
+import pypto_ops.ops.attention.sparse_attention
+import pypto_ops.ops.attention.top_keys
+import pypto_ops.ops.decoding.decoder_layers
+import pypto_ops.ops.decoding.delta_block
+import pypto_ops.ops.decoding.filter_logits
+import pypto_ops.ops.decoding.mlp_block
+import pypto_ops.ops.decoding.output_block
+import pypto_ops.ops.decoding.qkv_block
+import pypto_ops.ops.experts.moe_experts
+import pypto_ops.ops.experts.moe_route
+import pypto_ops.ops.hyper_connections.gated_residual
+import pypto_ops.ops.hyper_connections.inject_streams
+import pypto_ops.ops.hyper_connections.mhc_post
+import pypto_ops.ops.hyper_connections.mhc_pre
+import pypto_ops.ops.hyper_connections.mix_streams
+import pypto_ops.ops.hyper_connections.sinkhorn
+import pypto_ops.ops.linear_attention.causal_conv1d
+import pypto_ops.ops.linear_attention.gated_delta_rule
+import pypto_ops.ops.loss.linear_cross_entropy
+import pypto_ops.ops.loss.linear_log_probs
+import pypto_ops.ops.norms.add_rms_norm
+import pypto_ops.ops.norms.gated_rms_norm
+import pypto_ops.ops.norms.qk_norm_rope
+import pypto_ops.ops.norms.rms_norm
+import pypto_ops.ops.norms.rope
+import pypto_ops.ops.pointwise.axpy
+import pypto_ops.ops.pointwise.geglu
+import pypto_ops.ops.pointwise.masked_fill
+import pypto_ops.ops.pointwise.swiglu
+import pypto_ops.ops.products.linear
+import pypto_ops.ops.products.lora_linear
+import pypto_ops.ops.products.quantized_linear

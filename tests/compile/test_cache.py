@@ -46,7 +46,7 @@ def test_changed_lowering_meets_no_stale_code(tmp_path):
 
 @pytest.mark.parametrize("name", ["compile/finders/loss.py", "ops/new.py", "libpypto_ops.so"])
 def test_key_follows_every_source_and_library(name, tmp_path):
-    for old in ("compile/finders/loss.py", "ops/axpy.py", "libpypto_ops.so"):
+    for old in ("compile/finders/loss.py", "ops/pointwise/axpy.py", "libpypto_ops.so"):
         (tmp_path / old).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / old).write_text("old")
     before = package_hash(tmp_path)

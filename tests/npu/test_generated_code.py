@@ -5,7 +5,8 @@ import torch
 
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import OPS
-from pypto_ops.kernels import _conv, sinkhorn
+from pypto_ops.kernels.hyper_connections import sinkhorn
+from pypto_ops.kernels.linear_attention import _conv
 from pypto_ops.npu.launch import capture
 from pypto_ops.sim._code import demands
 from pypto_ops.testing.contract import library_ops

@@ -13,25 +13,21 @@ import torch
 
 import pypto_ops
 from pypto_ops.core.maker import Maker
-from pypto_ops.ops import _blocks as blocks
-from pypto_ops.ops import (
-    _layer_samples,
-    delta_block,
-    gated_delta_rule,
+from pypto_ops.ops.attention import paged_attention, sparse_attention
+from pypto_ops.ops.decoding import _blocks as blocks
+from pypto_ops.ops.decoding import _layer_samples, delta_block, qkv_block
+from pypto_ops.ops.decoding._layers import Layer
+from pypto_ops.ops.experts import moe_experts
+from pypto_ops.ops.hyper_connections import (
     gated_residual,
     inject_streams,
-    linear_cross_entropy,
-    lora_linear,
     mhc_post,
     mhc_pre,
     mix_streams,
-    moe_experts,
-    paged_attention,
-    qkv_block,
-    quantized_linear,
-    sparse_attention,
 )
-from pypto_ops.ops._layers import Layer
+from pypto_ops.ops.linear_attention import gated_delta_rule
+from pypto_ops.ops.loss import linear_cross_entropy
+from pypto_ops.ops.products import lora_linear, quantized_linear
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import check_backward
 from pypto_ops.testing.values import KERNEL_DTYPES, check_call

@@ -53,7 +53,7 @@ def master_jit(*, runtime_options, new_ir=True):
 
 @pytest.fixture(params=[tagged_jit, master_jit], ids=["v9.1.0", "master"])
 def jit_options(request, stand_in, monkeypatch):
-    common = importlib.import_module("pypto_ops.kernels._common")
+    common = importlib.import_module("pypto_ops.kernels.shared.common")
     monkeypatch.setattr(pypto.frontend, "jit", request.param)
     monkeypatch.setattr(common, "pypto_version", lambda: "0.2.1")
     return common.jit_options
@@ -109,7 +109,7 @@ def test_no_kernel_takes_the_default_of_combine_axis():
     setters += r"|write_(norm|mix|injection)"
     entries = {
         node.name: ast.unparse(node)
-        for file in (Path(pypto_ops.__file__).parent / "kernels").glob("*.py")
+        for file in (Path(pypto_ops.__file__).parent / "kernels").rglob("*.py")
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.FunctionDef)
         and any("frontend.jit" in ast.unparse(each) for each in node.decorator_list)

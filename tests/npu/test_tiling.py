@@ -6,10 +6,11 @@ from torch.testing import assert_close
 
 import pypto_ops
 from benchmarks.modelled.harness.sweep import overridden
-from pypto_ops.kernels import _pointwise, sinkhorn
-from pypto_ops.kernels.axpy import axpy
+from pypto_ops.kernels.hyper_connections import sinkhorn
+from pypto_ops.kernels.pointwise import _pointwise
+from pypto_ops.kernels.pointwise.axpy import axpy
 from pypto_ops.npu.launch import capture
-from pypto_ops.ops.sinkhorn import backward_reference, reference
+from pypto_ops.ops.hyper_connections.sinkhorn import backward_reference, reference
 
 ops = torch.ops.pypto
 

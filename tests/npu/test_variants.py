@@ -50,7 +50,7 @@ def source_of(call):
 
 KERNEL_FILES = {
     path.stem: entries
-    for path in sorted((Path(__file__).parents[2] / "kernels").glob("*.py"))
+    for path in sorted((Path(__file__).parents[2] / "kernels").rglob("*.py"))
     if (entries := re.findall(r"@pypto\.frontend\.jit.*?def (\w+)", path.read_text(), re.DOTALL))
 }
 

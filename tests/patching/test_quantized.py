@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, MambaConfig, MambaForCausalLM
 
 import pypto_ops
 from benchmarks.quantized import compress_, compressed, save_compressed, with_torchao
-from pypto_ops.ops.quantized_linear import clear_of_ties
+from pypto_ops.ops.products.quantized_linear import clear_of_ties
 from pypto_ops.patching import tuning
 
 OP = "quantized_linear"

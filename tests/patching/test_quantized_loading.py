@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
 import pypto_ops
 from benchmarks.quantized import compress_, save_compressed, save_fp8, with_separate_experts
-from pypto_ops.ops.quantized_linear import clear_of_ties
+from pypto_ops.ops.products.quantized_linear import clear_of_ties
 from pypto_ops.patching import tuning
 from pypto_ops.patching.quantized.stacks import stacks
 

@@ -6,7 +6,7 @@ import torch
 
 from pypto_ops import sim
 from pypto_ops.cli.copy_kernel import row_copier
-from pypto_ops.kernels._common import aligned
+from pypto_ops.kernels.shared.common import aligned
 
 # The largest tile that PyPTO's manual recommends. Few large tiles win on the model.
 TILE_BYTES = 64 * 1024

@@ -1,7 +1,7 @@
 // Chooses the arithmetic, from the operands' formats and the processor's extensions.
-#include "cpu/extensions.h"
 #include "cpu/products/routines.h"
-#include "cpu/vec.h"
+#include "cpu/shared/extensions.h"
+#include "cpu/shared/vec.h"
 
 namespace pypto_ops::cpu {
 

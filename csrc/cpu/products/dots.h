@@ -1,7 +1,7 @@
 // Dot products of a few rows with a matrix that is read once, where it lies.
 #pragma once
 
-#include "cpu/products.h"
+#include "cpu/products/products.h"
 #include "cpu/products/words.h"
 
 namespace pypto_ops::cpu {

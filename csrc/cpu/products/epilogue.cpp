@@ -1,7 +1,7 @@
-#include "cpu/gelu.h"
+#include "cpu/pointwise/gelu.h"
 #include "cpu/products/routines.h"
 #include "cpu/products/tiles.h"
-#include "cpu/row_access.h"
+#include "cpu/shared/row_access.h"
 
 namespace pypto_ops::cpu {
 namespace {

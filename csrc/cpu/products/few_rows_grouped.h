@@ -7,7 +7,7 @@
 #include "cpu/products/decoders.h"
 #include "cpu/products/few_rows.h"
 #include "cpu/products/routines.h"
-#include "cpu/transpose.h"
+#include "cpu/shared/transpose.h"
 
 namespace pypto_ops::cpu {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "cpu/products.h"
+#include "cpu/products/products.h"
 #include "cpu/products/words.h"
 
 namespace pypto_ops::cpu {

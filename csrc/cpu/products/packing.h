@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/products/words.h"
-#include "cpu/transpose.h"
+#include "cpu/shared/transpose.h"
 
 namespace pypto_ops::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // What the sources of the product layer call in one another.
 #pragma once
 
-#include "cpu/products.h"
+#include "cpu/products/products.h"
 
 namespace pypto_ops::cpu {
 

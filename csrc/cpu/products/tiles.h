@@ -1,8 +1,8 @@
 // The product of two matrices of words in the cache: the heart of every many-row routine.
 #pragma once
 
-#include "cpu/extensions.h"
 #include "cpu/products/words.h"
+#include "cpu/shared/extensions.h"
 
 namespace pypto_ops::cpu {
 

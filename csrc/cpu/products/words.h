@@ -2,7 +2,7 @@
 // numbers that are neighbours along the depth, whose products one instruction adds up.
 #pragma once
 
-#include "cpu/scratch.h"
+#include "cpu/shared/scratch.h"
 
 // For loops with many callers: a copy in each would only lengthen the build.
 #define PYPTO_SHARED __attribute__((noinline))

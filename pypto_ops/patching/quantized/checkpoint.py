@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from pypto_ops.ops._quantized import FP8
+from pypto_ops.ops.products._quantized import FP8
 from pypto_ops.patching.quantized.scheme import Header
 
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

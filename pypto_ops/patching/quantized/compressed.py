@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pypto_ops._extras import require
-from pypto_ops.ops._quantized import FP8
+from pypto_ops.ops.products._quantized import FP8
 from pypto_ops.patching import leaves
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.quantized import held

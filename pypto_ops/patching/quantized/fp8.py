@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pypto_ops.ops._quantized import FP8
+from pypto_ops.ops.products._quantized import FP8
 from pypto_ops.patching.quantized import casts, held
 from pypto_ops.patching.quantized.scheme import Header, Scheme
 from pypto_ops.patching.quantized.stored import HELD, OP, why_not_a_layer

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from pypto_ops.formulas.operands import is_ordinary
-from pypto_ops.ops._quantized import FP8, dequantize
+from pypto_ops.ops.products._quantized import FP8, dequantize
 from pypto_ops.patching import guards, leaves
 from pypto_ops.patching.guards import Check, Fact
 from pypto_ops.patching.quantized import casts

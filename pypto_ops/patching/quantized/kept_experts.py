@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pypto_ops.ops._quantized import FP8, WORD_BITS, dequantize
+from pypto_ops.ops.products._quantized import FP8, WORD_BITS, dequantize
 from pypto_ops.patching.quantized import casts
 from pypto_ops.patching.quantized.dense_weight import DenseWeight
 from pypto_ops.patching.quantized.scheme import Header, Scheme, has_blocks_of

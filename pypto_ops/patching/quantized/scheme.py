@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pypto_ops.formulas.operands import FLOAT_DTYPES
-from pypto_ops.ops._quantized import FP8, MAX_INT8_SUM, WORD_BITS, block_length
+from pypto_ops.ops.products._quantized import FP8, MAX_INT8_SUM, WORD_BITS, block_length
 
 
 class Header(NamedTuple):

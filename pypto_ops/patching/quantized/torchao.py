@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pypto_ops.formulas.operands import FLOAT_DTYPES, PLAIN_TENSORS, takes
-from pypto_ops.ops._quantized import MAX_INT8_SUM
+from pypto_ops.ops.products._quantized import MAX_INT8_SUM
 from pypto_ops.patching.quantized.stored import OP as OP
 from pypto_ops.patching.quantized.stored import Stored, why_not_a_layer
 from pypto_ops.patching.rule import Rule

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pypto_ops import policy
 from pypto_ops.formulas.operands import PLAIN_TENSORS, is_ordinary, takes
-from pypto_ops.ops.attention import LARGEST_HEAD
+from pypto_ops.ops.attention.attention import LARGEST_HEAD
 from pypto_ops.patching import guards
 from pypto_ops.patching.formula_rules import is_attention
 from pypto_ops.patching.guards import Check, Fact

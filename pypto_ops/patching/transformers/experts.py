@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pypto_ops import policy
 from pypto_ops.formulas.operands import PLAIN_TENSORS, is_size, takes
-from pypto_ops.ops._experts import ALPHA, gated
+from pypto_ops.ops.experts._experts import ALPHA, gated
 from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Check, Fact

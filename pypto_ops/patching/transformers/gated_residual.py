@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from pypto_ops import policy
-from pypto_ops.ops._layers import Layer
-from pypto_ops.ops.gated_residual import PREFIXES, fake
+from pypto_ops.ops.decoding._layers import Layer
+from pypto_ops.ops.hyper_connections.gated_residual import PREFIXES, fake
 from pypto_ops.patching.guards import Check
 from pypto_ops.patching.quantized.layers import quantised
 from pypto_ops.patching.quantized.stored import by_row

@@ -3,7 +3,7 @@
 The cache stays a stock object. Its keys and values become some rows of larger buffers, which their
 strides describe. A buffer is written to only while the cache holds the one tensor that uses it, so
 nobody else can tell that a step made no copy. Its other rows are zero, since a pickle holds
-them too. csrc/ops/growing.cpp knows the buffers, and lengthens their rows.
+them too. csrc/ops/decoding/growing.cpp knows the buffers, and lengthens their rows.
 """
 
 import ast

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from pypto_ops.npu.call import MAX_ELEMENTS
-from pypto_ops.ops._blocks import PARTS
-from pypto_ops.ops._layers import (
+from pypto_ops.ops.attention.attention import LARGEST_HEAD
+from pypto_ops.ops.decoding._blocks import PARTS
+from pypto_ops.ops.decoding._layers import (
     DELTA,
     DELTA_REST,
     EXPERTS,
@@ -25,8 +26,7 @@ from pypto_ops.ops._layers import (
     Layer,
     flattened,
 )
-from pypto_ops.ops._quantized import block_length
-from pypto_ops.ops.attention import LARGEST_HEAD
+from pypto_ops.ops.products._quantized import block_length
 from pypto_ops.patching.quantized.kept_experts import MATRICES
 from pypto_ops.patching.quantized.layers import quantised
 from pypto_ops.patching.quantized.stacks import is_quantised, stacks

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pypto_ops import policy
 from pypto_ops.core.op import OPS
-from pypto_ops.ops._layers import CACHES, Paging, layers_of
+from pypto_ops.ops.decoding._layers import CACHES, Paging, layers_of
 from pypto_ops.patching.rule import PLAN
 from pypto_ops.patching.transformers import (
     eager,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pypto_ops.ops.attention import fake
+from pypto_ops.ops.attention.attention import fake
 from pypto_ops.patching.quantized.dense_weight import FACTS
 from pypto_ops.patching.transformers import blind_rows
 from pypto_ops.patching.transformers.documents import Documents

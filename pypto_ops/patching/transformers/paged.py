@@ -23,7 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pypto_ops import policy
 from pypto_ops.formulas.operands import takes
 from pypto_ops.npu.call import MAX_ELEMENTS
-from pypto_ops.ops.attention import LARGEST_HEAD
+from pypto_ops.ops.attention.attention import LARGEST_HEAD
 from pypto_ops.patching import guards
 from pypto_ops.patching.guards import Check, Fact
 from pypto_ops.patching.reader import source

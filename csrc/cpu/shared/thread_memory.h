@@ -1,0 +1,13 @@
+// Working memory from a pool of the calling thread's own. A stage of decoding takes microseconds,
+// and malloc would spend a good part of them on its lock and on lines that another core has used.
+#pragma once
+
+#include <cstddef>
+
+namespace pypto_ops::cpu {
+
+// The same thread must give it back. csrc/ops/shared/memory.cpp has the pools.
+void* take_memory(size_t bytes);
+void give_back_memory(void* memory, size_t bytes);
+
+}  // namespace pypto_ops::cpu

@@ -1,0 +1,106 @@
+#include "ops/decoding/experts_block.h"
+
+#include <cmath>
+
+#include "cpu/experts/moe_experts.h"
+#include "cpu/experts/moe_route.h"
+#include "cpu/pointwise/swiglu.h"
+
+namespace pypto_ops::experts_block {
+
+using namespace blocks;
+
+Block::Block(Call& call, const Table& x, const InputNorm& input, const Weights& weights,
+             int64_t top_k, bool renormalize)
+    : input_(input),
+      x_(x),
+      rows_(call.rows),
+      top_k_(top_k),
+      renormalize_(renormalize),
+      router_(call, weights.router, "router_", call.hidden) {
+  const int64_t count = router_.features(), hidden = call.hidden, pairs = rows_ * top_k;
+  TORCH_CHECK(1 <= top_k && top_k <= count, "top_k must be between 1 and the ", count,
+              " experts, got ", top_k);
+  TORCH_CHECK(call.gating.is_silu, R"(activation must be "silu" for a layer with experts)");
+  constexpr std::array<moe::Names, 2> kNames{
+      {{"experts_gate_up_weight", "experts_gate_up_"}, {"experts_down_weight", "experts_down_"}}};
+  stacks_.emplace(weights.gate_up, weights.down, kNames, call.dtype, hidden, call.quantize_input);
+  const int64_t inner = stacks_->inner;
+  TORCH_CHECK(inner > 0 && stacks_->count == count, "experts_down_weight must have the router's ",
+              count, " experts, and a column or more");
+
+  const at::ScalarType wide = c10::promoteTypes(call.dtype, at::kFloat);
+  logits_ = call.table(count), wide_logits_ = call.work.table(rows_, count, wide);
+  wide_shares_ = call.work.table(rows_, top_k, wide);
+  shares_ = call.work.table(rows_, top_k, at::kDouble);
+  terms_ = call.work.table(pairs + 2 * rows_, hidden, call.dtype);
+  both_ = call.work.table(pairs, 2 * inner, call.dtype);
+  first_.push_back(router_.product(call, input.out, logits_));
+  if (weights.shared) {
+    shared_.emplace(call, input, *weights.shared, Table(), terms_.recut(hidden, pairs + rows_));
+    shared_gate_.emplace(call, weights.shared_gate, "shared_", hidden);
+    shared_gate_->check_features(1);
+    shared_logits_ = call.table(1);
+    first_.push_back(shared_gate_->product(call, input.out, shared_logits_));
+  }
+  call.cost += pairs * cost_of(cpu::Product{.rows = 1, .features = 3 * inner, .depth = hidden});
+  const Factor widening = stacks_->gate_up.factor();
+  flushes_ = MayFlush::would_allow(
+      {call.x, input.norm.weight(), call.eps, widening, widening, stacks_->down.factor()});
+}
+
+void Block::route() {
+  const int64_t count = logits_.width, inner = both_.width / 2;
+  std::vector<int64_t> chosen(rows_ * top_k_);
+  PYPTO_LOOP(widen_weight)(rows_ * count, logits_.rows, 0, wide_logits_.rows);
+  PYPTO_LOOP(moe_route)({wide_logits_.rows, count, top_k_, false, renormalize_}, {}, 0, rows_,
+                        wide_shares_.rows, chosen.data());
+  PYPTO_LOOP(widen_weight)(chosen.size(), wide_shares_.rows, 0, shares_.rows);
+  pairs_ = moe::Pairs(chosen, top_k_, count);
+  widening_ = pairs_.products(terms_, stacks_->gate_up, both_);
+  Table gated = both_;  // The activation takes the gate's place.
+  gated.width = inner;
+  narrowing_ = pairs_.products(gated, stacks_->down, terms_);
+}
+
+void Block::add_up(int64_t row) const {
+  const int64_t* const own = pairs_.places() + row * top_k_;
+  const auto* const own_shares = reinterpret_cast<const double*>(shares_.from(row).data);
+  std::vector<int64_t> places(own, own + top_k_);
+  std::vector<double> shares(own_shares, own_shares + top_k_);
+  if (shared_) {
+    double logit;
+    const cpu::Rows wide{reinterpret_cast<char*>(&logit), 0, cpu::DType::f64};
+    PYPTO_LOOP(widen_weight)(1, shared_logits_.from(row), 0, wide);
+    places.push_back(pairs_.size() + rows_ + row), shares.push_back(1 / (1 + std::exp(-logit)));
+  }
+  places.push_back(pairs_.size() + row), shares.push_back(1);
+  std::memcpy(terms_.from(places.back()).data, x_.from(row).data, x_.rows.stride);
+  PYPTO_LOOP(moe_add_up)(x_.width, terms_.rows, places.data(), shares.data(), places.size(),
+                         x_.from(row));
+}
+
+void Block::run(Member& member) {
+  const int64_t inner = both_.width / 2;
+  member.flushes = flushes_;
+  input_.run(member, first_);
+  member.multiply(first_);
+  member.share(1, [&](int64_t) { route(); });
+  member.share(rows_, [&](int64_t row) {
+    for (int64_t i = 0; i < top_k_; ++i) pairs_.spread(row * top_k_ + i, input_.out.rows, terms_);
+  });
+  // That stage has waited for the routing, so its products may be read from here on.
+  member.expect(widening_);
+  member.multiply(widening_);
+  member.expect(narrowing_);
+  member.share(rows_, [&](int64_t row) {
+    for (int64_t i = row * top_k_; i < (row + 1) * top_k_; ++i) {
+      PYPTO_LOOP(swiglu)(inner, INFINITY, both_.from(i), both_.from(i, inner), both_.from(i));
+    }
+  });
+  member.multiply(narrowing_);
+  if (shared_) shared_->run(member);
+  member.share(rows_, [&](int64_t row) { add_up(row); });
+}
+
+}  // namespace pypto_ops::experts_block

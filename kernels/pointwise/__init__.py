@@ -1,0 +1,1 @@
+"""Fills, `axpy` and the gated activations."""

@@ -1,0 +1,1 @@
+"""Linear layers: plain, quantised and with LoRA."""

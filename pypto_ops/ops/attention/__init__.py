@@ -1,0 +1,1 @@
+"""Dense, paged, sparse and latent attention."""

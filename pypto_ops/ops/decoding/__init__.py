@@ -1,0 +1,1 @@
+"""Fused blocks and layers for a decoding step, and sampling."""

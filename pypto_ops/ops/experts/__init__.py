@@ -1,0 +1,1 @@
+"""Routing and the experts of a mixture."""

@@ -1,0 +1,1 @@
+"""mHC, Sinkhorn and Qwen4's gated residual."""

@@ -1,0 +1,1 @@
+"""The head's product fused with its loss."""
