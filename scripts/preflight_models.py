@@ -1,7 +1,7 @@
 """Runs `preflight --all-ops --train` on the published shapes of well-known models.
 
     python -m scripts.preflight_models [NAME...]   checks these, or all, and records the results
-    python -m scripts.preflight_models --table     only rewrites the table in the manual
+    python -m scripts.preflight_models --table     only rewrites benchmarks/preflight.md
 
 To add a model, add a row to `MODELS`.
 """
@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks import pages
 
 RECORDS = Path(__file__).with_suffix(".json")
-PAGE = pages.DOCS / "command-line.md"
+PAGE = pages.DOCS.parent / "benchmarks" / "preflight.md"
 
 Config = dict[str, Any]
 _COLUMNS = (
@@ -118,7 +118,7 @@ def _records() -> dict[str, Any]:
 
 
 def texts() -> dict[Path, str]:
-    """The manual's page, with the recorded results."""
+    """The page, with the recorded results."""
     lines = [
         "| Model | Variants | Faults | Launches for a token | Falls back | `patch` skips |",
         "|---|--:|--:|--:|---|---|",
