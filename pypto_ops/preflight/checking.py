@@ -1,4 +1,4 @@
-"""Compiles each variant in full, and holds its launches to a card's rules."""
+"""Compiles each kernel variant and checks its launches against the hardware rules."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from pypto_ops.sim._errors import Refused
 from pypto_ops.sim._estimate import Rehearser, Task, launch_cycles, task_cycles
 from pypto_ops.sim._program import Program, program_for
 
-# Each takes the memory of a compiler and of a runner.
+# Each thread needs the memory of one compiler and one runner.
 _MOST_THREADS = 4
 
 
@@ -40,8 +40,8 @@ def by_variant(launches: Iterable[Launch]) -> list[list[Launch]]:
 def check(
     variants: list[list[Launch]], timed: Container[Launch]
 ) -> Iterator[dict[Launch, Verdict]]:
-    """Yields the verdicts on each variant's launches. Only those that are `timed` get a bill."""
-    # A host that cannot build these is no fault of a kernel.
+    """Yields the verdicts for each variant's launches. Only those in `timed` get a bill."""
+    # Build these first, so that a failure is not reported as a kernel's fault.
     _host_build.runner()
     _host_build.timer()
     checker = _Checker(timed)
@@ -54,7 +54,7 @@ def check(
 
 
 class _Checker(threading.local):
-    """Each thread has a runner of its own, which a fault ends."""
+    """Each thread has its own runner, which is restarted after a fault."""
 
     def __init__(self, timed: Container[Launch]) -> None:
         self._timed = timed
@@ -64,7 +64,7 @@ class _Checker(threading.local):
         try:
             program = program_for(launches[0].call)
             program.tasks  # noqa: B018 (builds them)
-        except Refused as error:  # Any other error, such as a missing compiler, is the host's.
+        except Refused as error:  # Other errors, such as a missing compiler, are not kernel faults.
             return dict.fromkeys(launches, Verdict(fault=str(error)))
         return {launch: self._rehearse(launch, program) for launch in launches}
 
@@ -79,7 +79,7 @@ class _Checker(threading.local):
             return Verdict()
         try:
             return Verdict(bill_of_launch(launch.call, program, tasks))
-        except RuntimeError as error:  # A card runs what the cost model cannot.
+        except RuntimeError as error:  # A limit of the cost model, not a kernel fault.
             lacking = re.search(r"No pipe type .* opcode=(\w+)", str(error))
             reason = f"lacks {lacking[1]}" if lacking else "fails on its kernel"
             return Verdict(untimed=f"PyPTO's cost model {reason}")

@@ -1,8 +1,8 @@
 """Modelled cycles for launches that are too large for `profile`.
 
-`profile` has PyPTO's cost model trace every instruction of every task, which takes minutes and
-gigabytes for a large model's head. Here the model runs twice, with no trace. It first times each
-kind of task alone, and then schedules the launch's task graph with those times.
+`profile` makes PyPTO's cost model trace every instruction of every task, which takes minutes and
+gigabytes for a large model's LM head. Here the cost model runs twice without tracing: first to time
+each distinct task function, then to schedule the launch's task graph with those times.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ import subprocess
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.sim import _host_build
@@ -24,9 +24,10 @@ from pypto_ops.sim._program import Program
 from pypto_ops.sim._runner import Depth, Runner
 from pypto_ops.sim._worker import run_once
 
-# The kinds of core in a task graph. A task of another kind, a hub, only joins dependencies.
+# Core types in a task graph: vector and cube. Any other task is a hub, which only joins
+# dependencies.
 _CORES = {0: "AIV", 1: "AIC"}
-# The cost model's mode in which it runs each kind of task once.
+# The cost model's mode that runs each task function once.
 _EACH_TASK_ONCE = 2
 
 
@@ -39,10 +40,10 @@ class Task(NamedTuple):
 
 
 class Rehearser(Runner):
-    """A runner that also gives the task graph of what it has run."""
+    """A runner for rehearsals: dry runs that check the hardware rules but compute no values."""
 
     def rehearse(self, call: KernelCall, program: Program) -> list[Task]:
-        """Raises RuntimeError if a task breaks a card's rule."""
+        """Returns the launch's task graph. Raises RuntimeError if a task breaks a hardware rule."""
         if not self.launch(call, program, Depth.RULES).tasks:
             return []
         lines = (self._folder / "dyn_topo.txt").read_text().splitlines()
@@ -51,7 +52,7 @@ class Rehearser(Runner):
 
 
 def _model_each_task_once() -> None:
-    """PyPTO reads these settings only from its file, so it is made to read a changed copy."""
+    """PyPTO reads these settings only from its config file, so point it at an edited copy."""
     settings = json.loads((pypto_libraries() / "configs/tile_fwk_config.json").read_bytes())
     settings["global"]["platform"]["enable_cost_model"] = True
     settings["global"]["simulation"] |= {"sim_mode": _EACH_TASK_ONCE, "draw_function_graph": False}
@@ -65,7 +66,9 @@ def _model_each_task_once() -> None:
     simulation.ExecuteSimulation(None, None)  # This mode reads neither argument.
 
 
-def _time_tasks(kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any]) -> dict[str, int]:
+def _time_tasks(
+    kernel: Kernel, buffers: list[Buffer], constants: dict[str, object]
+) -> dict[str, int]:
     with compiled(kernel, buffers, constants, "ALL_COMPLETE") as (_, folder):
         _model_each_task_once()
         (times,) = folder.glob("CostModelSimulationOutput/*leafFuncs.executetime.json")
@@ -83,14 +86,14 @@ def task_cycles(call: KernelCall, program: Program) -> dict[str, int]:
 
 
 def launch_cycles(tasks: Iterable[Task], cycles: Mapping[str, int]) -> int:
-    """The model takes one batch of tasks at a time, and starts each when the last has ended."""
+    """The sum over the launch's batches of tasks, which the cost model runs one after another."""
     batches = itertools.groupby(tasks, key=lambda task: task.batch)
     graphs = Counter(_graph(list(batch), cycles) for _, batch in batches)
     return sum(count * _batch_cycles(graph) for graph, count in graphs.items())
 
 
 def _graph(tasks: list[Task], cycles: Mapping[str, int]) -> str:
-    """The cost model's format for tasks of fixed length, in which a repeated edge counts once."""
+    """The tasks as the cost model's JSON for fixed-duration tasks. A repeated edge counts once."""
     awaited = Counter(number for task in tasks for number in set(task.successors))
     return json.dumps(
         [

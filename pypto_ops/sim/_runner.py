@@ -1,14 +1,20 @@
-"""The process that runs generated code, so that a kernel's worst fault costs only that process.
+"""The subprocess that runs generated code, so that a crashing kernel cannot take down the caller.
 
-A launch's tensors reach it through a shared file. Tensors that overlap lie there as they do here,
-in one *region*, and each region ends at the end of a page, where the runner puts a guard.
+A launch's tensors are passed through a shared in-memory file. Tensors that overlap form one
+*region* and keep their relative positions in it. Each region ends on a page boundary, where the
+runner puts a guard page.
 
-A request is one line. It has the program's two files, whether to compute values, the limit on the
-workspace, and the count and sizes of the regions. Then comes the count of tensors, and for each its
-name, region, distance from that region's end, size, the bytes that follow it in its storage,
-whether it holds values, its rank and its shape.
-The reply is ``fault`` and a message, or ``done`` and the counts of `Outcome`. Then each tensor has
-a semicolon, a 0 or 1 that tells whether it was read, and the start and end of each written range.
+A request is one line of space-separated fields:
+
+- The paths of the control program and the task library.
+- Whether to compute values, and the workspace limit.
+- The number of regions, and the size of each.
+- The number of tensors, and for each: its name, region, distance from the region's end, size, the
+  bytes that follow it in its storage, whether its values were copied, its rank and its shape.
+
+The reply is ``fault`` and a message, or ``done`` and the three counts of `Outcome`. After ``done``,
+each tensor has a semicolon, 1 if it was read or else 0, and the start and end of each written
+range.
 """
 
 import contextlib
@@ -34,7 +40,7 @@ from pypto_ops.sim._call import Use, is_needed, memory_of
 from pypto_ops.sim._errors import CONSOLE
 from pypto_ops.sim._program import Program
 
-# More of the shared file than this is given back after a launch.
+# After a launch the shared file is truncated to this size, to release the memory.
 _KEPT_BYTES = 64 << 20
 # Linux moves at most 2 GB in one read or write.
 _PIECE_BYTES = 1 << 30
@@ -44,8 +50,8 @@ class Depth(enum.Enum):
     """How much of a launch is run."""
 
     CONTROL = enum.auto()  # Only the control flow and the scheduler.
-    RULES = enum.auto()  # The tasks too, with zeros for all but tensors of indices.
-    VALUES = enum.auto()
+    RULES = enum.auto()  # The tasks too, reading zeros from all but index tensors.
+    VALUES = enum.auto()  # Everything, on the real values.
 
 
 class Outcome(NamedTuple):
@@ -56,7 +62,7 @@ class Outcome(NamedTuple):
 
 
 def _size(region: Region) -> int:
-    """In the shared file, where a region takes whole pages."""
+    """The region's size in the shared file, rounded up to whole pages."""
     return -((region.start - region.end) // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
@@ -67,7 +73,7 @@ class Runner:
         self._file = os.memfd_create("pypto_ops tensors")
         ours, theirs = socket.socketpair()
         for end in ours, theirs:
-            end.setblocking(True)  # Whatever `socket.setdefaulttimeout` was given.
+            end.setblocking(True)  # Overrides `socket.setdefaulttimeout`.
         with ours, theirs, open(self._folder / CONSOLE, "w") as console:
             self._process = subprocess.Popen(
                 [executable, str(theirs.fileno()), str(self._file)],
@@ -88,7 +94,7 @@ class Runner:
         return self.close.alive and self._process.poll() is None
 
     def launch(self, call: KernelCall, program: Program, depth: Depth) -> Outcome:
-        """A fault writes nothing."""
+        """Runs the call. On a fault it raises RuntimeError and writes to no tensor."""
         needed = [is_needed(call, tensor, depth == Depth.VALUES) for tensor in call.tensors]
         regions = call.regions()
         offsets = _file_offsets(regions, call.tensors)
@@ -108,7 +114,7 @@ class Runner:
                 if use.written:
                     self._copy(os.preadv, call.tensors[index], offsets[index])
             os.ftruncate(self._file, _KEPT_BYTES)
-        except BaseException:  # After Ctrl-C too: the reply would be taken for the next call's.
+        except BaseException:  # Includes Ctrl-C: the next call would read this call's reply.
             self.close()
             raise
         return Outcome(tasks, steps, workspace, uses)
@@ -129,7 +135,7 @@ class Runner:
         raise RuntimeError(self._message(call, "the launch crashed"))
 
     def _reply(self) -> str:
-        """The channel's own `readline` would ask for one byte at a time."""
+        """Reads one line. The channel is unbuffered, so `readline` would read byte by byte."""
         line = bytearray()
         while not line.endswith(b"\n") and (piece := self._channel.read(1 << 16)):
             line += piece
@@ -181,7 +187,8 @@ def _stop(
 ) -> None:
     channel.close()
     os.close(file)
-    if os.getpid() == owner:  # A DataLoader's fork inherits this object, but not the process.
+    # A forked child, such as a DataLoader worker, must not kill the parent's runner.
+    if os.getpid() == owner:
         process.kill()
         process.wait()
         shutil.rmtree(folder, ignore_errors=True)
