@@ -15,7 +15,7 @@ import torch
 from benchmarks import pages
 from benchmarks.cpu import decode, genai, llama, models
 from benchmarks.cpu.harness import THREADS, keep_freed_memory, seconds_a_call
-from pypto_ops.patching.transformers.layer_runs import Stack
+from pypto_ops.patching.transformers.decoding.layer_runs import Stack
 
 PAGE = pages.DOCS / "decoding-speed.md"
 ROUNDS = 7

@@ -16,7 +16,7 @@ from pypto_ops.patching.rule import Options
 from pypto_ops.patching.rules import OPS
 from pypto_ops.patching.training import lora
 from pypto_ops.patching.training.trainers import models_of
-from pypto_ops.patching.transformers import loss
+from pypto_ops.patching.transformers.loss import loss
 
 
 def check_model(model: Any) -> None:

@@ -9,7 +9,7 @@ from pypto_ops.patching import leaf_calls, leaves, rules
 from pypto_ops.patching.plan import Plan, plan_for
 from pypto_ops.patching.rule import PLAN, Choice, Options, Rule
 from pypto_ops.patching.training import lora
-from pypto_ops.patching.transformers import packing
+from pypto_ops.patching.transformers.packing import packing
 
 NOT_PATCHED = "it is not patched; call patch"
 # A module's ops, each with the reason to skip it or None.

@@ -8,24 +8,15 @@ from pypto_ops.patching import formula_rules, leaf_calls
 from pypto_ops.patching.quantized import compressed, fp8, torchao
 from pypto_ops.patching.rule import Choice, Options, Rule
 from pypto_ops.patching.training import lora, trl_head
-from pypto_ops.patching.transformers import (
-    attention,
-    blocks,
-    delta_rule,
-    experts,
-    gated_residual,
-    growing,
-    hyper_connections,
-    index_flow,
-    indexer,
-    latent,
-    lazy_masks,
-    loss_proof,
-    packing,
-    routers,
-    sampling,
-    sparse,
-)
+from pypto_ops.patching.transformers.attention import attention, latent, sparse
+from pypto_ops.patching.transformers.decoding import blocks, growing, sampling
+from pypto_ops.patching.transformers.experts import experts, routers
+from pypto_ops.patching.transformers.hyper_connections import gated_residual, hyper_connections
+from pypto_ops.patching.transformers.indexers import index_flow, indexer
+from pypto_ops.patching.transformers.linear_attention import delta_rule
+from pypto_ops.patching.transformers.loss import loss_proof
+from pypto_ops.patching.transformers.masks import lazy_masks
+from pypto_ops.patching.transformers.packing import packing
 
 # In the order in which `tune` tries them: a fused form comes after its parts.
 _BY_NAME: list[Rule] = [

@@ -14,7 +14,7 @@ from pypto_ops.patching.engine import check_model, options_of, patch
 from pypto_ops.patching.quantized.stacks import is_quantised
 from pypto_ops.patching.report import Report
 from pypto_ops.patching.rules import OPS
-from pypto_ops.patching.transformers import loss
+from pypto_ops.patching.transformers.loss import loss
 
 _ROUNDS = 5
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
 from pypto_ops.patching import plan
-from pypto_ops.patching.transformers import layer_memos, layer_runs
+from pypto_ops.patching.transformers.decoding import layer_memos, layer_runs
 
 VOCABULARY = 96
 COMMON = {

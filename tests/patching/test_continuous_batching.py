@@ -11,7 +11,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import PagedAttentionCache
 
 import pypto_ops
-from pypto_ops.patching.transformers import paged
+from pypto_ops.patching.transformers.attention import paged
 
 # The last two begin alike, so they share blocks.
 PROMPTS = [[5], [*range(3, 14)], [*range(20, 60)], [*range(20, 55), 7, 8]]

@@ -17,7 +17,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import pypto_ops
-from pypto_ops.patching.transformers import layer_memos, layer_runs
+from pypto_ops.patching.transformers.decoding import layer_memos, layer_runs
 
 LINEAR, FULL = "linear_attention", "full_attention"
 # Layer 2 has the same kind as layer 0 in each of these, and so has layer 3 as layer 1.

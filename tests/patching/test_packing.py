@@ -12,7 +12,7 @@ import transformers
 import trl
 
 import pypto_ops
-from pypto_ops.patching.transformers import boundaries
+from pypto_ops.patching.transformers.packing import boundaries
 
 from .squares import TOKENS, Watch, has_square
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import pypto_ops
-from pypto_ops.patching.transformers import paged
+from pypto_ops.patching.transformers.attention import paged
 
 EVERYWHERE = {"linear", "attention", "rms_norm", "add_rms_norm", "decoder_layers"}
 DENSE, MOE = {"swiglu"}, {"moe_experts", "moe_route"}

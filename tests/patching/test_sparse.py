@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
-from pypto_ops.patching.transformers.sparse import Chosen
+from pypto_ops.patching.transformers.attention.sparse import Chosen
 
 OPS = ["sparse_attention", "top_keys"]
 # With so many heads no two groups score zero, and a tie could fall either way.

@@ -1,0 +1,1 @@
+"""The rules for mixture-of-experts layers: their routers and their experts."""

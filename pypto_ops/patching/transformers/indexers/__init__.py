@@ -1,0 +1,1 @@
+"""The rules for indexers, the modules that choose the keys for sparse attention."""

@@ -1,0 +1,1 @@
+"""The rules for linear attention: the gated delta rule and its causal convolution."""

@@ -1,0 +1,1 @@
+"""The fused loss, which computes cross-entropy without materialising the logits."""

@@ -1,0 +1,190 @@
+"""Proves that only the loss reads a model's logits, and edits its forward to do without them."""
+
+import ast
+import contextlib
+import inspect
+from typing import Any
+
+from torch import nn
+
+from pypto_ops._extras import require
+from pypto_ops.patching import guards, leaves
+from pypto_ops.patching.classes import declared_class
+from pypto_ops.patching.guards import Fact
+from pypto_ops.patching.reader import source, trees
+from pypto_ops.patching.reader.graph import Reader
+from pypto_ops.patching.reader.rewrite import Copy
+from pypto_ops.patching.reader.source import Unreadable
+from pypto_ops.patching.rule import Rule
+from pypto_ops.patching.transformers import upstream
+from pypto_ops.patching.transformers.loss import loss
+
+
+def _facts(head: str) -> list[Fact]:
+    """Return the facts under which the head and the loss function need not be called."""
+    losses = require("transformers.loss.loss_utils")
+    other = "its loss_function is not transformers' ForCausalLMLoss"
+    return [
+        guards.asks(loss.why_head_is_called, head),
+        Fact("self.loss_function is not {0}", (losses.ForCausalLMLoss,), other),
+        *guards.plain_calls(nn.Linear),
+        *leaves.stock_facts(nn.Linear),
+        *upstream.relied_on("ForCausalLMLoss", losses.ForCausalLMLoss),
+        *upstream.relied_on("fixed_cross_entropy", losses.fixed_cross_entropy),
+    ]
+
+
+def _operand(node: Any, reader: Reader) -> Any:
+    """Return what `node` scales, caps or converts, if it is a step that `Logits` can take."""
+    match node:
+        case ast.BinOp(ast.Attribute() | ast.Constant(), ast.Mult(), part):
+            return part
+        case ast.BinOp(part, ast.Mult() | ast.Div()):
+            return part
+        case ast.Call(ast.Attribute(part, "float" | "contiguous" | "tanh"), [], []):
+            return part
+        case ast.Call(ast.Attribute(ast.Name(), "tanh") as callee, [part], []):
+            function = reader.read(callee).value
+            return part if source.is_torchs(function) and function.__name__ == "tanh" else None
+    return None
+
+
+def _loss_call(tree: ast.FunctionDef) -> tuple[int, Any, ast.Name]:
+    """Return the place of `if labels is not None`, the loss's call in it, and its logits."""
+    for place, branch in enumerate(tree.body):
+        if isinstance(branch, ast.If) and ast.unparse(branch.test) == "labels is not None":
+            for call in (line.value for line in branch.body if isinstance(line, ast.Assign)):
+                if isinstance(call, ast.Call) and ast.unparse(call.func) == "self.loss_function":
+                    given = [*call.args, *(k.value for k in call.keywords if k.arg == "logits")]
+                    if given and isinstance(given[0], ast.Name):
+                        return place, call, given[0]
+    raise Unreadable("its forward does not hand its logits to self.loss_function")
+
+
+def _nodes(lines: list[ast.stmt]) -> list[Any]:
+    return [node for line in lines for node in ast.walk(line)]
+
+
+def _reads(tree: ast.FunctionDef, name: str) -> list[ast.Name]:
+    nodes = _nodes(tree.body)
+    read = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load)]
+    read += [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+    return [node for node in read if isinstance(node, ast.Name) and node.id == name]
+
+
+def _outputs(lines: list[ast.stmt]) -> list[ast.expr]:
+    """Return the expressions that these lines put in a model's output, or first in its tuple."""
+    found = []
+    for node in _nodes(lines):
+        match node:
+            case ast.Return(ast.Call(keywords=named)):
+                found += [each.value for each in named if each.arg == "logits"]
+            case ast.Assign([ast.Name("output")], ast.BinOp(ast.Tuple([first]), ast.Add())):
+                found.append(first)
+    return found
+
+
+class Proof:
+    """The nodes of a forward that make its logits and use them. Raises Unreadable without them."""
+
+    def __init__(self, tree: ast.FunctionDef, function: Any) -> None:
+        self.tree, reader = tree, Reader(function, {})
+        place, self.loss, logits = _loss_call(tree)
+        self.steps: list[Any] = []
+        heads, self.outputs = [], _outputs(tree.body[place + 1 :])
+        allowed, before = [logits, *self.outputs], _nodes(tree.body[:place])
+        for node in before:
+            if source.targets(node) == [logits.id]:
+                value = node.value
+                while part := _operand(value, reader):
+                    self.steps.append(value)
+                    value = part
+                allowed.append(value)
+                match value:
+                    case ast.Call(ast.Attribute(ast.Name("self")), [hidden], []):
+                        heads += [] if isinstance(hidden, ast.Starred) else [value]
+            elif isinstance(node, ast.AugAssign) and isinstance(node.op, (ast.Mult, ast.Div)):
+                allowed.append(node.target)
+        if len(heads) != 1:
+            raise Unreadable("its logits are not one layer's result, scaled or capped")
+        self.head: Any = heads[0]
+        self.facts = [fact for term in reader.seen for fact in term.needs]
+        for node in _reads(tree, logits.id):
+            if node not in allowed:
+                raise Unreadable(f"line {node.lineno} of its forward reads the logits")
+        # The head must not be put off for a loss that is then left out.
+        if any("labels" in source.targets(n) and n.lineno > self.head.lineno for n in before):
+            raise Unreadable("its forward replaces the labels after its head has run")
+
+    def fuse(self, copy: Copy) -> None:
+        """Put the head off while the facts hold, in a call that is training and has labels."""
+        name = self.head.func.attr
+        facts = [*_facts(name), *self.facts]
+        is_due = f"self.training and labels is not None and not {copy.use([loss.OP], facts)}"
+
+        def call(function: Any, *args: ast.expr) -> ast.Call:
+            return ast.Call(ast.Name(copy.refer(function), ast.Load()), list(args), [])
+
+        def edit(node: Any) -> Any:
+            new: ast.expr
+            if node is self.head:
+                logits, fits = copy.refer(loss.Logits), copy.refer(loss.fits)
+                head, hidden = f"self.{name}", "_pypto_hidden"
+                given = f"({hidden} := {ast.unparse(node.args[0])}) is not None"
+                test = f"{given} and {is_due} and {fits}({head}, {hidden})"
+                code = f"{logits}({head}, {hidden}) if {test} else {head}({hidden})"
+                new = source.expression(code, node)
+            elif node is self.loss:
+                new = call(loss.compute, node.func, *node.args)
+                new.keywords = node.keywords
+            elif node in self.outputs:
+                new = call(loss.returned, node)
+            elif node in self.steps and getattr(node, "args", None):
+                new = ast.Call(ast.Attribute(node.args[0], "tanh", ast.Load()), [], [])
+            else:
+                return node
+            return ast.copy_location(new, node)
+
+        source.edited(self.tree, edit)
+
+
+def _has_loss(module: nn.Module) -> bool:
+    """Tell whether `module` is a model of transformers' kind, and takes labels."""
+    cls = declared_class(type(module))
+    return hasattr(cls, "loss_function") and "labels" in inspect.signature(cls.forward).parameters
+
+
+def _proof(module: nn.Module) -> Proof:
+    forward = source.layers(declared_class(type(module)).forward)[-1]
+    return Proof(trees.copied(source.definition(forward)), forward)
+
+
+class FusedLoss(Rule):
+    op = loss.OP
+
+    def concerns(self, module: nn.Module) -> bool:
+        return _has_loss(module)
+
+    def obstacle(self, module: nn.Module) -> str | None:
+        try:
+            name = _proof(module).head.func.attr
+        except Unreadable:
+            return None
+        head = getattr(module, name, None)
+        weight = getattr(head, "_parameters", {}).get("weight")
+        why = None if weight is None else leaves.why_not_weight(weight, head)  # type: ignore[arg-type]
+        return loss.why_head_is_called(module, name) or (why and f"in its {name}, {why}")
+
+    def why_absent(self, module: nn.Module) -> str | None:
+        try:
+            _facts(_proof(module).head.func.attr)
+        except Unreadable as error:
+            return str(error)
+        return super().why_absent(module)
+
+    def edit(self, copy: Copy) -> None:
+        if copy.module is None or len(copy.callers) > 1 or copy.tree.name != "forward":
+            return
+        if _has_loss(copy.module):
+            with contextlib.suppress(Unreadable):
+                Proof(copy.tree, copy.inner).fuse(copy)

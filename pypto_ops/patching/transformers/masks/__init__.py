@@ -1,0 +1,1 @@
+"""Attention masks that are passed as descriptions, and built only if other code reads them."""
