@@ -12,7 +12,7 @@ from benchmarks import pages
 from benchmarks.cpu import models
 from benchmarks.cpu.harness import THREADS, Run, measure
 
-PAGE = pages.DOCS / "performance.md"
+PAGE = pages.CPU_PAGE
 NAME, ROUNDS = "Qwen4-0.8B", 9
 COLUMNS = "Stock", "Its products alone", "Patched", "The products on our `linear`"
 
@@ -55,7 +55,7 @@ def row(label: str, start: Callable[[Any, Any], Run], layers: int | None) -> str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--record", action="store_true", help=f"rewrite the table in {PAGE.name}")
+    parser.add_argument("--record", action="store_true", help=f"rewrite the table in {PAGE}")
     options = parser.parse_args()
     torch.set_num_threads(THREADS)
     lines = [f"| Milliseconds | {' | '.join(COLUMNS)} |", "|---|" + "--:|" * len(COLUMNS)]

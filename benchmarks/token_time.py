@@ -17,7 +17,7 @@ from benchmarks.cpu import decode, genai, llama, models
 from benchmarks.cpu.harness import THREADS, keep_freed_memory, seconds_a_call
 from pypto_ops.patching.transformers.decoding.layer_runs import Stack
 
-PAGE = pages.DOCS / "decoding-speed.md"
+PAGE = pages.CPU_PAGE
 ROUNDS = 7
 COLUMNS = "A plain read", "`decoder_layers`", "The head", "Our Python", "transformers", "The token"
 Build = Callable[[], Any]
@@ -91,7 +91,7 @@ def row(name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", default="", help="only models with this in their name")
-    parser.add_argument("--record", action="store_true", help=f"rewrite the table in {PAGE.name}")
+    parser.add_argument("--record", action="store_true", help=f"rewrite the table in {PAGE}")
     options = parser.parse_args()
     torch.set_num_threads(THREADS)
     keep_freed_memory()

@@ -16,7 +16,7 @@ SMALLEST_ATEN_US = 10.0
 BYTES_PER_US = 24.0 * 32 * CYCLES_PER_US
 FLOPS_PER_US = 290e6
 
-# docs/cost-model.md shows these too. The repositories are on GitHub.
+# benchmarks/modelled/README.md shows these too. The repositories are on GitHub.
 SOURCES = {
     "CYCLES_PER_US": "The clock of PyPTO's cost model.",
     "LEAST_CYCLES": "That model's cycles for a launch of one small task, in one step.",

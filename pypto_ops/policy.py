@@ -67,8 +67,8 @@ def holds(claim: Any) -> bool:
 def why_off_on_npu(op: str, size: int, dtype: torch.dtype, trains: bool) -> str | None:
     """Return why `op` is not a default for this work, or None if it is.
 
-    `size` counts the elements of its first operand, unless docs/npu-defaults.md says otherwise. An
-    op that was modelled in only one dtype has those limits in all.
+    `size` counts the elements of its first operand, unless benchmarks/modelled/README.md says
+    otherwise. An op that was modelled in only one dtype has those limits in all.
     """
     is_fp32, wins = dtype == torch.float32, npu_wins.OPS
     ranges = wins.get((op, trains, is_fp32), wins.get((op, trains, not is_fp32), ()))

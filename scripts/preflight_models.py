@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks import pages
 
 RECORDS = Path(__file__).with_suffix(".json")
-PAGE = pages.DOCS.parent / "benchmarks" / "preflight.md"
+PAGE = pages.ROOT / "benchmarks" / "preflight.md"
 
 Config = dict[str, Any]
 _COLUMNS = (

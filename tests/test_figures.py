@@ -47,7 +47,7 @@ keep_freed_memory()
 faults()
 assert faults() < by_default / 10
 """
-    subprocess.run([sys.executable, "-c", program], cwd=pages.DOCS.parent, check=True)
+    subprocess.run([sys.executable, "-c", program], cwd=pages.ROOT, check=True)
 
 
 def temporaries():

@@ -166,7 +166,7 @@ def cases() -> Iterator[Case]:
     fp32 = torch.float32
     name = "Sinkhorn loop, fp32 [8192, 4, 4]"
     yield Case(name, partial(sinkhorn_loop, 8192, 4, 20), {"Inductor": 6})
-    name = "Loss bf16, 512 tokens, 32,000 words, with backward"
+    name = "Loss bf16, 512 tokens, vocabulary 32,000, with backward"
     yield Case(f"{name}, frozen weight", partial(loss, False), NO_SLOWER, 5)
     yield Case(name, partial(loss, True), NO_SLOWER, 5)
     yield Case(f"{name}: peak memory", partial(loss, True), {"Inductor": 1}, memory=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 import pypto_ops  # noqa: F401
 from benchmarks.cpu.harness import OURS, Case, Run
 
-TOKENS, HIDDEN, WORDS = 2048, 1024, 151_936
+TOKENS, HIDDEN, VOCAB = 2048, 1024, 151_936
 STOCK, CHUNKED = "eager", "torch's chunked loss"
 
 
@@ -29,8 +29,8 @@ def chunked(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 def setup(dtype: torch.dtype, trained: bool, peers: Sequence[str]) -> dict[str, Run]:
     x = torch.randn(TOKENS, HIDDEN, dtype=dtype, requires_grad=True)
-    weight = torch.empty(WORDS, HIDDEN, dtype=dtype).uniform_(-0.1, 0.1).requires_grad_(trained)
-    target = torch.randint(WORDS, [TOKENS])
+    weight = torch.empty(VOCAB, HIDDEN, dtype=dtype).uniform_(-0.1, 0.1).requires_grad_(trained)
+    target = torch.randint(VOCAB, [TOKENS])
 
     def step(loss: Callable[..., Tensor]) -> None:
         # The last step's gradients live until here, so the rise in memory is the peak beyond them.
@@ -46,7 +46,9 @@ def cases() -> Iterator[Case]:
     # A round of fp32 takes most of a minute.
     for label, dtype, rounds in ("bf16", torch.bfloat16, 3), ("fp32", torch.float32, 1):
         for head, trained in ("trained", True), ("frozen", False):
-            name = f"`linear_cross_entropy` [{TOKENS}, {HIDDEN}], {WORDS:,} words, {label} {head}"
+            name = (
+                f"`linear_cross_entropy` [{TOKENS}, {HIDDEN}], vocabulary {VOCAB:,}, {label} {head}"
+            )
             runs = partial(setup, dtype, trained)
             both = partial(runs, [STOCK, CHUNKED])
             yield Case(f"{name} step", both, {f"{STOCK}|{CHUNKED}": 1}, rounds)

@@ -1,4 +1,4 @@
-"""Turns the records into the tables of the README and the manual, and the chart."""
+"""Turns the records into the tables of the README, the manual and this folder, and the chart."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,8 +9,7 @@ from benchmarks.cpu import _chart, _headlines, records
 from benchmarks.cpu.harness import OURS
 from benchmarks.cpu.records import Record
 
-SUMMARY, FULL = pages.DOCS / "performance.md", pages.DOCS / "performance-tables.md"
-README = pages.DOCS.parent / "README.md"
+README, SUMMARY = pages.ROOT / "README.md", pages.DOCS / "performance.md"
 
 
 def amount(record: Record, contender: str) -> str:
@@ -38,7 +37,7 @@ def row(record: Record, mark: str = "") -> str:
 
 
 def headlines() -> Iterator[str]:
-    yield "| Case | Ours | Times better | Than | What it means |"
+    yield "| Case | Ours | Times better | Than | Notes |"
     yield "|---|--:|--:|---|---|"
     for headline, record in _headlines.shown():
         cells = (
@@ -75,7 +74,7 @@ def texts() -> dict[Path, str]:
     return {
         README: pages.filled(README, {"headlines": brief_headlines()}),
         SUMMARY: pages.filled(SUMMARY, {"headlines": headlines()}),
-        FULL: pages.filled(FULL, tables()),
+        pages.CPU_PAGE: pages.filled(pages.CPU_PAGE, tables()),
     }
 
 

@@ -23,7 +23,7 @@ def filters(top_k: int, spread: float) -> dict[str, Run]:
 
 
 def cases() -> Iterator[Case]:
-    name = "filter_logits, 16 tokens of 151,936 words"
+    name = "filter_logits, 16 tokens, vocabulary 151,936"
     yield Case(f"{name}, top-k 20, top-p 0.95", partial(filters, 20, 3), {"transformers": 1}, 7)
     yield Case(f"{name}, top-p 0.95", partial(filters, 0, 3), {"transformers": 1}, 7)
     yield Case(f"{name}, top-p 0.95, flat logits", partial(filters, 0, 0.1), {"transformers": 1}, 7)

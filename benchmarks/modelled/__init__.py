@@ -1,4 +1,4 @@
-"""Cycle counts from PyPTO's cost model: a file of cases per op. See docs/cost-model.md."""
+"""Cycle counts from PyPTO's cost model: a file of cases per op. See ./README.md."""
 
 from pypto_ops._extras import require
 

@@ -33,7 +33,7 @@ from pypto_ops.ops.hyper_connections import sinkhorn as sinkhorn_op
 
 ops = torch.ops.pypto
 BF16, FP32 = torch.bfloat16, torch.float32
-HEAD, WORDS = 128, 151936
+HEAD, VOCAB = 128, 151936
 bf16 = partial(tensor, dtype=BF16)
 
 Function = Callable[..., Any]
@@ -95,7 +95,7 @@ def linear(rows: int) -> Choice:
 
 
 def _head(tokens: int, hidden: int) -> tuple[Tensor, ...]:
-    return bf16(tokens, hidden), bf16(WORDS, hidden), tensor(tokens, dtype=torch.int64).zero_()
+    return bf16(tokens, hidden), bf16(VOCAB, hidden), tensor(tokens, dtype=torch.int64).zero_()
 
 
 def loss(tokens: int, hidden: int) -> Choice:
@@ -415,9 +415,9 @@ def filter_logits(rows: int, top_k: int, top_p: float) -> Choice:
     warpers += [transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []
     return choice(
         "filter_logits",
-        [rows, WORDS],
+        [rows, VOCAB],
         partial(transformers.LogitsProcessorList(warpers), None),
-        lambda: [tensor(rows, WORDS)],
+        lambda: [tensor(rows, VOCAB)],
         lambda logits: ops.filter_logits(logits, 0.7, top_k, top_p),
         dtype=FP32,
         note=f"top-k {top_k}, top-p {top_p}",

@@ -148,7 +148,7 @@ def vendors_backward() -> Case:
         grad, query, key, value, out = (by_token(8, 1024) for _ in range(5))
         return grad, query, key, value, None, False, None, out, *tensor(2, 1, 8, 1024), None
 
-    # docs/cost-model.md says how these were counted.
+    # ./README.md says how these were counted.
     against = [
         Published("the vendor's, in two passes", 1_672_146, at_most=1),
         Published("the vendor's, in one pass", 340_049, at_most=1),

@@ -10,7 +10,7 @@ from pypto_ops.kernels.attention.latent_attention import latent_attention
 from pypto_ops.kernels.attention.paged_latent_attention import paged_latent_attention
 
 SEEN = 2048
-# The two products with the up-projection, by the number of tokens: see docs/cost-model.md.
+# The two products with the up-projection, by the number of tokens: see ./README.md.
 PRODUCTS = {1: (106_751, 111_397), 16: (136_147, 145_380)}
 
 

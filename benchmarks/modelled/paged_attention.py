@@ -36,7 +36,7 @@ def case(keys: int) -> Case:
 
 
 def windowed(sequences: int, tokens: int, vendor: int) -> Case:
-    """DeepSeek-V4's window attention. docs/cost-model.md says how the vendor's was counted."""
+    """DeepSeek-V4's window attention. ./README.md says how the vendor's was counted."""
 
     def arguments() -> tuple[Any, ...]:
         query = tensor(sequences * tokens, 64, 512, dtype=torch.bfloat16)

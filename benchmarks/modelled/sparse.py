@@ -13,7 +13,7 @@ from pypto_ops.kernels.attention.top_keys import top_keys
 # Query heads, key heads, a key's size, a value's, and slots. DeepSeek's queries are absorbed.
 QWEN, DEEPSEEK, SMALL = (16, 2, 256, 256, 2051), (128, 1, 576, 512, 2048), (4, 2, 16, 16, 19)
 KEYS = 4096
-# By the number of queries. docs/cost-model.md has the method.
+# By the number of queries. ./README.md has the method.
 VENDOR = {1: 85_927, 16: 215_473}
 
 

@@ -1,4 +1,4 @@
-"""Turns the recorded counts into the tables of the manual, and into an NPU's defaults."""
+"""Turns the recorded counts into the tables of the pages, and into an NPU's defaults."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +9,14 @@ from benchmarks.modelled.harness.case import Baseline, Case, Charged
 from benchmarks.modelled.harness.choice import Contest
 from benchmarks.modelled.harness.headlines import HEADLINES
 from benchmarks.modelled.harness.records import Record
-from benchmarks.pages import DOCS, filled
+from benchmarks.pages import DOCS, MODELLED_PAGE, filled
 from pypto_ops import charges
 
 
 def ratio(record: Record, baseline: Baseline) -> float:
-    """Our cost over the baseline's. No kernel is credited with beating a copy of its bytes.
+    """Our cost over the baseline's. A ratio against a copy of the same bytes is at least 1.
 
-    Only the model's unshared bandwidth lets one.
+    A kernel can beat the copy only because the model's cores do not share their bandwidth.
     """
     if isinstance(baseline, Charged):
         theirs = records.bill_in(record["bills"][baseline.name])
@@ -64,7 +64,7 @@ def contests() -> list[tuple[Contest, float]]:
 def tables() -> Iterator[str]:
     for topic in records.topics():
         if shown := [pair for pair in recorded(topic) if not isinstance(pair[0], Contest)]:
-            yield from ("", f"## {topic}", "")
+            yield from ("", f"### {topic}", "")
             ours = "Cycles | Launches | Steps | ATen ops | µs"
             yield f"| Case | {ours} | Against | Its cost | Ratio | Target |"
             yield "|---|--:|--:|--:|--:|--:|---|--:|--:|---|"
@@ -74,7 +74,7 @@ def tables() -> Iterator[str]:
 
 def headlines() -> Iterator[str]:
     every = {case.name: (case, record) for case, record in _everything()}
-    yield "| Case | Ratio | Against | What it means |"
+    yield "| Case | Ratio | Against | Notes |"
     yield "|---|--:|---|---|"
     for name, against, meaning in HEADLINES:
         case, record = every[name]
@@ -93,9 +93,14 @@ def constants() -> Iterator[str]:
 def pages() -> dict[Path, str]:
     results = contests()
     parts = {
-        "cost-model.md": {"headlines": headlines(), "charges": constants()},
-        "cost-model-tables.md": {"tables": tables()},
-        "npu-defaults.md": {"ops": wins.ops_table(results), "layers": wins.layers_table(results)},
+        DOCS / "cost-model.md": {"headlines": headlines()},
+        DOCS / "npu-defaults.md": {"summary": wins.summary(results)},
+        MODELLED_PAGE: {
+            "charges": constants(),
+            "layers": wins.layers_table(results),
+            "ops": wins.ops_table(results),
+            "tables": tables(),
+        },
     }
-    texts = {DOCS / name: filled(DOCS / name, lines) for name, lines in parts.items()}
+    texts = {page: filled(page, lines) for page, lines in parts.items()}
     return texts | {wins.MODULE: wins.module(results)}

@@ -16,8 +16,15 @@ AT_MOST = 0.95
 
 # A case, and our time over stock's.
 Results = Iterable[tuple[Any, float]]
-# Both ends count, and None is no end.
+# Both ends are inclusive, and None is unbounded.
 Range = tuple[int | None, int | None]
+# By whether an op's only range is open below and above. None stands for any other ranges.
+_SIZES = {
+    (True, True): "Every size",
+    (True, False): "Small sizes",
+    (False, True): "Large sizes",
+    None: "Some ranges",
+}
 
 
 def _worst(results: Results, cls: type) -> dict[Any, dict[Any, float]]:
@@ -31,7 +38,7 @@ def _worst(results: Results, cls: type) -> dict[Any, dict[Any, float]]:
 
 
 def ranges(ratios: dict[int, float]) -> list[Range]:
-    """Each run of two or more sizes that win. One that reaches the least or greatest goes on."""
+    """Each run of two or more winning sizes, left open where it reaches the first or last size."""
     sizes = sorted(ratios)
     runs = itertools.groupby(sizes, lambda size: ratios[size] <= AT_MOST)
     return [
@@ -42,7 +49,7 @@ def ranges(ratios: dict[int, float]) -> list[Range]:
 
 
 def corners(ratios: dict[LayerSize, float]) -> list[LayerSize]:
-    """The greatest sizes that win, and within which none loses."""
+    """The largest winning sizes that have no losing size below them."""
     safe = [
         size
         for size in sorted(ratios)
@@ -85,7 +92,7 @@ def module(results: Results) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _words(least: int | None, most: int | None) -> str:
+def _range_text(least: int | None, most: int | None) -> str:
     if least is None:
         return "every size" if most is None else f"up to {most:,}"
     if most is None:
@@ -93,16 +100,35 @@ def _words(least: int | None, most: int | None) -> str:
     return f"{least:,} to {most:,}"
 
 
+def _label(op: str) -> str:
+    name, _, form = op.partition(" ")
+    return f"`{name}` {form}".strip()
+
+
+def summary(results: Results) -> Iterator[str]:
+    """The ops that are on in bf16, grouped by whether their smallest and largest sizes are."""
+    ops, groups = _ops(results), defaultdict(list)
+    for work, found in ops.items():
+        if found and not (work.is_fp32 and work._replace(is_fp32=False) in ops):
+            ends = found[0][0] is None, found[-1][1] is None
+            is_plain = len(found) == 1 and any(ends)
+            groups[ends if is_plain else None, work.trains].append(_label(work.op))
+    yield "| On at | Without gradients | With gradients |"
+    yield "|---|---|---|"
+    for kind, sizes in _SIZES.items():
+        cells = ("; ".join(groups[kind, trains]) for trains in (False, True))
+        yield f"| {sizes} | {' | '.join(cells)} |"
+
+
 def ops_table(results: Results) -> Iterator[str]:
     yield "| Op | Modelled in | Without gradients | Ratios | With gradients | Ratios |"
     yield "|---|---|---|--:|---|--:|"
     worst = _worst(results, Choice)
     for op, is_fp32 in dict.fromkeys((work.op, work.is_fp32) for work in worst):
-        name, _, form = op.partition(" ")
-        cells = [f"`{name}` {form}".strip(), "fp32" if is_fp32 else "bf16"]
+        cells = [_label(op), "fp32" if is_fp32 else "bf16"]
         for trains in (False, True):
             ratios = worst.get(Work(op, trains, is_fp32), {})
-            cells.append(", ".join(_words(*each) for each in ranges(ratios)) or "off")
+            cells.append(", ".join(_range_text(*each) for each in ranges(ratios)) or "off")
             ends = [f"{end(ratios.values()):.2g}" for end in (min, max) if ratios]
             cells.append(" to ".join(dict.fromkeys(ends)))
         yield f"| {' | '.join(cells)} |"
