@@ -7,15 +7,19 @@
 namespace engine {
 namespace {
 
-void scalar_access(Use use, const void* pointer, uint64_t bytes) {
-  const auto address = reinterpret_cast<uint64_t>(pointer);
-  // Nearly all are to the task's own variables.
-  if (address - reinterpret_cast<uint64_t>(__builtin_frame_address(0)) < 8 << 20) return;
+[[gnu::noinline]] void check_access(Use use, uint64_t address, uint64_t bytes) {
   if (is_near_chip(address)) {
     touch_chip(Pipe::S, Buffer::Vec, {use, address, bytes, 1, 0});
   } else if (device_memory && device_memory->is_near(address)) {
     device_memory->touch_as_scalar({use, address, bytes, 1, 0});
   }
+}
+
+// Nearly all accesses are to the task's own variables, on the stack.
+void scalar_access(Use use, const void* pointer, uint64_t bytes) {
+  const auto address = reinterpret_cast<uint64_t>(pointer);
+  const auto stack = reinterpret_cast<uint64_t>(__builtin_frame_address(0));
+  if (address - stack >= 8 << 20) check_access(use, address, bytes);
 }
 
 }  // namespace

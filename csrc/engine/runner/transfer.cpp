@@ -85,6 +85,10 @@ void store(const Window& to, const Tile& a, bool add, const Epilogue& epilogue) 
     if (!data) return;
     const size_t bytes = matrix.cols * size_of(to.dtype);
     const char* values = matrix.at(row, 0);
+    if (a.buffer == Buffer::Acc && !device_memory->has_values && !epilogue.scales) {
+      if (!add) std::memset(data, 0, bytes);
+      return;
+    }
     if (a.buffer == Buffer::Acc) {
       line.resize(bytes);
       finish_row(matrix, row, 0, matrix.cols, epilogue, to.dtype, line.data());
