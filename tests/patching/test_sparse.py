@@ -308,3 +308,31 @@ def test_each_op_runs_without_the_other(op, pair, logits, calls, close):
     stock, model = pair("deepseek_v32", op)
     assert calls(logits, model) == {op: 2}
     close(logits(model), logits(stock))
+
+
+@pytest.mark.parametrize(
+    "family", ["deepseek_v32", pytest.param("glm5_next", marks=pytest.mark.slow)]
+)
+def test_an_npu_gathers_the_latents_once_for_all_heads(family, npu, pair, padded, step, close):
+    """With expanded keys, the kernel would take a loop step for each head of each query."""
+    sizes = {"kv_lora_rank": 32, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    sizes |= {"qk_rope_head_dim": 16, "head_dim": 16, "index_head_dim": 32}
+    ops = ["sparse_attention", "latent_attention"]
+    stock, model = pair(family, ops, **(sizes if family == "deepseek_v32" else {}))
+    inputs = {name: value.to(npu) for name, value in padded.items()}
+    kv_heads = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.pypto._sparse_attention_forward.default:
+                kv_heads.append(args[1].shape[1])
+            return func(*args, **(kwargs or {}))
+
+    with Watch(), pypto_ops.record() as trained:
+        found = step(model.to(npu), **inputs)
+    close(found, step(stock, **padded), check_device=False)
+    assert kv_heads == [1, 1]
+    assert not any(call.fallback for call in trained)
+    with torch.no_grad(), pypto_ops.record() as served:
+        close(model.eval()(**inputs).logits.cpu(), stock.eval()(**padded).logits)
+    assert [call.op for call in served] == ["latent_attention"] * 2

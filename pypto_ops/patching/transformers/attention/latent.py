@@ -76,8 +76,6 @@ def _weight(module: Any, query: Tensor, given: Latents, kwargs: dict[str, Any]) 
     operands = query, given.latents, given.rotary, weight
     if not (attention_calls.is_plain(kwargs) and attention_calls.are_alike(*operands)):
         return None
-    if torch.is_grad_enabled() and any([x.requires_grad for x in operands]):
-        return None
     if not query.dim() == given.latents.dim() == 4:
         return None
     (batch, heads, _, size), (_, _, keys, rank) = query.shape, given.shape
@@ -85,6 +83,23 @@ def _weight(module: Any, query: Tensor, given: Latents, kwargs: dict[str, Any]) 
     fits = given.shape == (batch, 1, keys, rank) and given.rotary.shape == (batch, 1, keys, rope)
     fits = fits and operands[3].shape == (heads * (plain + module.v_head_dim), rank)
     return operands[3] if fits and size == plain + rope else None
+
+
+def _trains(query: Tensor, given: Latents, weight: Tensor) -> bool:
+    operands = query, given.latents, given.rotary, weight
+    return torch.is_grad_enabled() and any([x.requires_grad for x in operands])
+
+
+def _sparse_on_latents(
+    query: Tensor, given: Latents, weight: Tensor, indices: Tensor, scale: float | None
+) -> Tensor:
+    """Compute `latent_attention` on chosen keys with `sparse_attention`, which has a backward."""
+    (_, heads, _, size), rope = query.shape, given.rotary.shape[3]
+    maps, plain = weight.unflatten(0, (heads, -1)), size - rope
+    absorbed = torch.cat((query[..., :plain] @ maps[:, :plain], query[..., plain:]), 3)
+    keys = torch.cat((given.latents, given.rotary), 3)
+    scale = size**-0.5 if scale is None else scale
+    return ops.sparse_attention(absorbed, keys, given.latents, indices, scale) @ maps[:, plain:].mT
 
 
 def _is_cheaper(
@@ -120,7 +135,14 @@ def _absorbed(
     else:
         fits = type(mask) in PLAIN_TENSORS and mask.dtype == torch.bool and mask.dim() == 4
         fits = fits and mask.shape[1:] == (1, queries, keys) and mask.shape[0] in (1, batch)
-    if not (fits and _is_cheaper(module, weight, queries, keys, seen, seen)):
+    trains = _trains(query, given, weight)
+    if fits and isinstance(mask, Chosen) and is_named and not query.is_cpu:
+        # An NPU gathers the chosen keys once for each KV head, which costs far more than the
+        # products. Expanded keys have as many KV heads as query heads, and latents have one.
+        if trains:
+            values = _values(module, weight)
+            return _sparse_on_latents(query, given, values, mask.in_range(), kwargs.get("scaling"))
+    elif trains or not (fits and _is_cheaper(module, weight, queries, keys, seen, seen)):
         return None
     size = policy.expansion(query.shape[1], queries, keys)
     if not policy.uses(OP, given.latents, is_named, size):
@@ -135,7 +157,9 @@ def _on_pages(
 ) -> Tensor | None:
     """Update the cache and attend, or else do neither and return None."""
     weight, layer = _weight(module, query, given, kwargs), module.layer_idx
-    if weight is None or not (paged.is_plain(kwargs) and weight.dtype == query.dtype):
+    if weight is None or _trains(query, given, weight):
+        return None
+    if not (paged.is_plain(kwargs) and weight.dtype == query.dtype):
         return None
     device, new = query.device.type, (given.latents, given.rotary)
     if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != query.dtype:
