@@ -159,18 +159,33 @@ def test_the_manual_names_every_public_function():
             assert re.search(rf"[`.]{name}\b", manual), name
 
 
-def test_the_op_table_is_current():
-    """Each op links to the page that gives its schema."""
-    pages = {page.name: page.read_text() for page in sorted((DOCS / "ops").glob("*.md"))}
-    rows = {}
-    for name in dict.fromkeys(op.name.partition(".")[0] for op in library_ops()):
-        (page,) = (p for p, text in pages.items() if re.search(rf"^{name}\(Tensor", text, re.M))
-        rows.setdefault(page, []).append(f"`{name}`")
-    table = "| Ops | Page |\n|---|---|\n" + "".join(
-        f"| {', '.join(names)} | [{pages[page].splitlines()[0][2:]}]({page}) |\n"
-        for page, names in sorted(rows.items())
+def documented_signature(schema):
+    """As the op pages write it, with `*p` for the four arguments of a linear layer `p`."""
+    arguments = ", ".join(
+        f"{argument.name}={argument.default_value!r}"
+        if argument.has_default_value()
+        else argument.name
+        for argument in schema.arguments
     )
-    current = re.sub(r"(?<=<!-- ops -->\n).*(?=<!-- /ops)", table, pages["README.md"], flags=re.S)
+    layer = r"(\w+)_weight(=None)?, \1_scale(=None)?, \1_zero_point(=None)?, \1_bias(=None)?"
+    arguments = re.sub(layer, r"*\1", arguments).replace("'", '"').replace("1e-06", "1e-6")
+    return f"{schema.name.removeprefix('pypto::')}({arguments})"
+
+
+def test_the_op_table_is_current():
+    """The table lists the ops of each family's page, and those pages give every op's signature."""
+    readme = DOCS / "ops" / "README.md"
+    wanted = {documented_signature(op.overload._schema) for op in library_ops()}
+    table, given = "| Family | Ops |\n|---|---|\n", []
+    for path in sorted(set(readme.parent.glob("*.md")) - {readme}):
+        page = path.read_text()
+        blocks = "".join(re.findall(r"^## `\w+`\n\n```\n(.*?)```", page, re.M | re.S))
+        signatures = [" ".join(s.split()) for s in re.findall(r"^\w+\([^)]*\)", blocks, re.M)]
+        names = ", ".join(f"`{each.partition('(')[0]}`" for each in signatures)
+        table += f"| [{page.splitlines()[0][2:]}]({path.name}) | {names} |\n"
+        given += signatures
+    assert sorted(given) == sorted(wanted)
+    current = re.sub(r"(?<=<!-- ops -->\n).*(?=<!-- /ops)", table, readme.read_text(), flags=re.S)
     if os.environ.get("EXPECTTEST_ACCEPT"):
-        (DOCS / "ops" / "README.md").write_text(current)
-    assert (DOCS / "ops" / "README.md").read_text() == current
+        readme.write_text(current)
+    assert readme.read_text() == current
