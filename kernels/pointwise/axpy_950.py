@@ -1,7 +1,7 @@
 """``axpy`` as the Ascend 950's one-instruction ``vf.axpy``.
 
 Written against the ``pypto_pro`` of PyPTO's master branch, and never compiled: see
-docs/ascend-950.md. Unlike the other kernels, it places its buffers and shares out its tiles.
+docs/ascend.md. Unlike the other kernels, it places its buffers and shares out its tiles.
 """
 
 # pypto_pro takes the types of a vector function's parameters from its call.
