@@ -32,6 +32,8 @@ WORDS, LAYERS, MOST_WEIGHTS = 128, 4, 30e6
 TOLERANCE = 2e-4
 # The first is longer than a sliding window.
 DOCUMENTS = [[9, 4, 70, 23, 5, 88, 41, 12], [31, 6], [17, 99, 3, 54]]
+# The table groups the models by which of these ran.
+MAIN_OPS = "attention", "sparse_attention", "latent_attention", "gated_delta_rule", "moe_experts"
 APART, RAISES, NOT_CAUSAL = "packs", "refuses a packed batch", "is not causal"
 
 # A setting gets the size of the first pattern that its name matches, if that is smaller.
@@ -298,24 +300,24 @@ def compare(model: Any, stock: dict[str, Any]) -> Comparison:
 def table(outcomes: dict[str, Comparison], unbuilt: list[str]) -> str:
     groups = defaultdict(list)
     for name, outcome in outcomes.items():
-        groups[outcome.ops].append(name + "†" * bool(outcome.untried))
+        marks = "†" * bool(outcome.untried) + "‡" * (not outcome.fuses)
+        groups[tuple(op for op in MAIN_OPS if op in outcome.ops)].append(name + marks)
     rows = (
-        f"| {', '.join(f'`{op}`' for op in ops) or 'none'} | {', '.join(names)} |\n"
+        f"| {', '.join(f'`{op}`' for op in ops) or 'none of these'} | {', '.join(names)} |\n"
         for ops, names in sorted(groups.items(), key=lambda group: (-len(group[0]), group[0]))
     )
     refusing, bidirectional = (
         ", ".join(name for name, outcome in outcomes.items() if outcome.packs == kind) or "none"
         for kind in (RAISES, NOT_CAUSAL)
     )
-    unfused = [name for name, outcome in outcomes.items() if not outcome.fuses]
     return (
-        f"With transformers {transformers.__version__}, {len(outcomes)} models were compared, and "
-        f"none differed.\n\n| Ops that ran | Model types |\n|---|---|\n{''.join(rows)}\n"
-        f"All keep [packed documents](fine-tuning.md#packed-sequences) apart, with two kinds of "
-        f"exception. These raise `ValueError` for a packed batch: {refusing}. These are not "
-        f"causal, and treat one as stock does: {bidirectional}.\n\n"
-        f"All have a [fused loss](fine-tuning.md#fused-loss) but these: {', '.join(unfused)}.\n\n"
-        f"These do not run as stock from a shrunk config: {', '.join(unbuilt) or 'none'}.\n"
+        f"With transformers {transformers.__version__}, all {len(outcomes)} models matched.\n\n"
+        f"| Main ops used | Model types |\n|---|---|\n{''.join(rows)}\n"
+        "† The unpatched model fails a gradient, generation or bf16 check at this size.\n\n"
+        "‡ The model has no [fused loss](fine-tuning.md#fused-loss).\n\n"
+        "All keep [packed documents](fine-tuning.md#packed-sequences) apart, except models that "
+        f"reject them ({refusing}) or are not causal ({bidirectional}).\n\n"
+        f"These do not run at a tiny size, so are untested: {', '.join(unbuilt) or 'none'}.\n"
     )
 
 
