@@ -14,6 +14,7 @@ if not _imports.is_starting_command_line():
     from pypto_ops.compile.explain import explain
     from pypto_ops.core import flops as _flops  # noqa: F401
     from pypto_ops.core.define import define_op
+    from pypto_ops.npu import dispatch as _dispatch  # noqa: F401
     from pypto_ops.npu.entries import list_kernel
     from pypto_ops.npu.launch import launch
     from pypto_ops.npu.records import Unsupported, record

@@ -1,6 +1,8 @@
 """Defers registration with a heavy library until the program itself imports it.
 
 Every Python under the `run` command executes this file as it starts, so it imports next to nothing.
+wrapt's post-import hooks do not replace it: they cannot run code before an import as
+`during_import` does, and wrapt would have to be installed and loaded in each of those Pythons.
 """
 
 from __future__ import annotations

@@ -109,6 +109,62 @@ def test_saved_results_follow_the_saved_values():
         op(x)[1].add_(1).sum().backward()
 
 
+def test_a_training_op_runs_only_under_autograd_and_its_result_may_be_overwritten():
+    calls = []
+
+    def forward(x):
+        calls.append("training")
+        return x.exp() + 1, x.exp()
+
+    def backward(needs, grad, x, result, slope):
+        calls.append("recomputed" if result is None else "saved")
+        return grad * (x.exp() if slope is None else slope)
+
+    inner = pypto_ops.define_op(
+        "declared::_exp1p_forward(Tensor x) -> (Tensor, Tensor)",
+        reference=forward,
+        fake=lambda x: (torch.empty_like(x), torch.empty_like(x)),
+    )
+    fields = {"reference": lambda x: x.exp() + 1, "backward": backward, "training_op": inner}
+    with pytest.raises(ValueError, match=r"got <op declared::_exp1p_forward\(Tensor x\) -> "):
+        pypto_ops.define_op("declared::exp1p(Tensor y) -> Tensor", save_results=[0], **fields)
+    with pytest.raises(ValueError, match="among 2 results"):
+        pypto_ops.define_op("declared::exp1p(Tensor x) -> Tensor", save_results=[2], **fields)
+    op = pypto_ops.define_op("declared::exp1p(Tensor x) -> Tensor", save_results=[0, 1], **fields)
+    x = torch.randn(4, requires_grad=True)
+    op(x.detach())
+    assert not calls
+    for result in op(x), op(x).add_(1):
+        torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], x.exp())
+    assert calls == ["training", "training", "saved", "recomputed"]
+
+
+def test_a_decomposition_passes_the_contract():
+    op = pypto_ops.define_op(
+        "declared::self_gated(Tensor x, float by=2) -> Tensor",
+        reference=lambda x, by: torch.nn.functional.silu(x) * x * by,
+        decomposition=lambda x, by: torch.ops.pypto.swiglu(x, x) * by,
+        samples=lambda make: [(make(3, 4),)],
+        dtypes=[torch.float64],
+    )
+    check_op(op)
+
+
+def test_a_tensor_that_is_read_on_the_host_stays_on_the_cpu(npu):
+    def declare(name, **fields):
+        return pypto_ops.define_op(
+            f"declared::{name}(Tensor x, Tensor offsets) -> Tensor",
+            reference=lambda x, offsets: x * offsets.tolist()[0],
+            fake=lambda x, offsets: torch.empty_like(x),
+            **fields,
+        )
+
+    args = torch.ones(2, device=npu), torch.tensor([3])
+    assert declare("on_host", read_on_host=["offsets"])(*args).tolist() == [3, 3]
+    with pytest.raises(RuntimeError, match="same device"):
+        declare("on_device")(*args)
+
+
 def test_an_op_in_place_saves_what_it_wrote():
     op = pypto_ops.define_op(
         "declared::exp_(Tensor(a!) x) -> Tensor(a!)",
@@ -147,6 +203,10 @@ def test_check_op_tries_the_workload():
         ("autocast", ["z"]),
         ("autocast", "x"),
         ("save_results", [1]),
+        ("read_on_host", ["y"]),
+        ("read_on_host", ["z"]),
+        ("training_op", torch.neg),
+        ("decomposition", torch.Tensor.add_),
     ],
 )
 def test_a_bad_field_is_refused_before_the_op_exists(name, value):

@@ -131,7 +131,7 @@ def test_functions():
         re.sub(r"\(torch\.[^)]*\)", "...", "\n".join(lines)),
         """\
 pypto_ops.Unsupported
-pypto_ops.define_op(schema, *, reference, npu=None, fake=None, save=None, backward=None, samples=None, bad_samples=None, dtypes=..., exact=False, save_results=(), axes=None, autocast=(), flops=None, workload=None, differentiable=True, materialize_grads=True)
+pypto_ops.define_op(schema, *, reference, npu=None, fake=None, save=None, backward=None, samples=None, bad_samples=None, dtypes=..., exact=False, save_results=(), axes=None, autocast=(), flops=None, workload=None, differentiable=True, materialize_grads=True, training_op=None, decomposition=None, read_on_host=())
 pypto_ops.explain(fn, /, *args, **kwargs)
 pypto_ops.launch(kernel, *args)
 pypto_ops.list_kernel(body, annotations)

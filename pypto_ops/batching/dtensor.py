@@ -31,6 +31,7 @@ class _Operand:
     tensor: DTensor
     axes: Axes
     mutated: bool
+    read_on_host: bool
 
     def axis_of(self, label: Label | None) -> int | None:
         """Where this operand is split when the work is; None if every rank needs all of it."""
@@ -60,7 +61,13 @@ def _dispatch(
     mesh = next(arg.device_mesh for arg in tensors_in(args) if isinstance(arg, DTensor))
     with torch.no_grad():
         operands = [
-            _Operand(name, _on_mesh(op, i, name, t, mesh), signature.arguments[i], i in op.mutated)
+            _Operand(
+                name,
+                _on_mesh(op, i, name, t, mesh),
+                signature.arguments[i],
+                mutated=i in op.mutated,
+                read_on_host=i in op.read_on_host,
+            )
             for i, name, t in op.named_tensors(args)
         ]
         splits: list[Label | None] = []
@@ -103,8 +110,9 @@ def _choose_split(
         ways = mesh.size(mesh_dim)
         for dim, other in enumerate(earlier):
             ways *= mesh.size(dim) if other == label else 1
-        # Packed rows have a state for each document, which only an even split keeps with its row.
-        even = label == "h" or (label == "b" and any(each.name == "offsets" for each in operands))
+        # A table that the host reads may give each row of the batch several rows of a state, as
+        # the offsets of packed documents do. Only an even split keeps those with their row.
+        even = label == "h" or (label == "b" and any(each.read_on_host for each in operands))
         if all(_can_split(operand, label, ways if even else 1) for operand in operands):
             return label
     return None

@@ -10,15 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from pypto_ops.core.op import (
-    TRAINED_AS,
-    Args,
-    Function,
-    Op,
-    is_tensor_list,
-    tensors_in,
-    with_copies,
-)
+from pypto_ops.core.op import Args, Function, Op, is_tensor_list, tensors_in, with_copies
 
 
 def _has_tangent(args: Args) -> bool:
@@ -120,31 +112,33 @@ class _WriteWatch:
         return self._witness._version != self._writes
 
 
+def _unguarded(result: Tensor) -> tuple[Tensor, _WriteWatch | None]:
+    """What to save of a result so that autograd lets the caller modify the result in place."""
+    if type(result) is Tensor:
+        return result.data, _WriteWatch(result)
+    return result.clone(), None  # In a traced graph, the compiler drops the copy if it is needless.
+
+
 def _function_for(op: Op) -> Any:
     gradients = op.backward or partial(backward_of_reference, op)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         ctx.argument_lists, saved = inputs[-1].argument_lists, inputs[-1].values
         args = ctx.argument_lists.gather(inputs[:-1])
-        kept: Sequence[Tensor] = ()
-        ctx.watch = None
         if op.in_place:
             # The compiler takes a write made with grad mode off for one that autograd must not see.
             with torch.enable_grad():
                 _below_autograd(op, args)
             ctx.mark_dirty(args[0])
             results = args[0]
-        elif op in TRAINED_AS:
-            results, *more = _below_autograd(TRAINED_AS[op], args)
-            # The caller may write to the result, so autograd must not guard it as a saved tensor.
-            if type(results) is Tensor:
-                ctx.watch, kept = _WriteWatch(results), (results.data, *more)
-            else:
-                kept = results.clone(), *more  # If traced, the compiler drops a needless copy.
-            ctx.kept = len(kept)
         else:
-            results = _below_autograd(op, args)
-        saved = (*saved, *(tensors_in(results)[i] for i in op.save_results), *kept)
+            results = _below_autograd(op.training_op or op, args)
+        computed, ctx.watch = list(tensors_in(results)), None
+        if op.training_op:
+            results = computed[0]
+            if 0 in op.save_results:
+                computed[0], ctx.watch = _unguarded(results)
+        saved = (*saved, *(computed[i] for i in op.save_results))
         ctx.saved_lists = _Lists(saved)
         saved = ctx.saved_lists.spread(saved)
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in saved))
@@ -166,7 +160,7 @@ def _function_for(op: Op) -> Any:
         pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
         saved = [constant if tensor is None else tensor for tensor, constant in pairs]
         if ctx.watch and ctx.watch.is_changed():
-            saved[-ctx.kept :] = [None] * ctx.kept
+            saved[-len(op.save_results) :] = [None] * len(op.save_results)
         needs = ctx.needs_input_grad[:-1]
         with torch._C._DisableAutocast():
             values = *grads, *ctx.saved_lists.gather(saved)

@@ -12,7 +12,6 @@ from pypto_ops.core.axes import parse_axes
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.native import native
 from pypto_ops.core.op import FLOATS, Args, Function, Op, add_op
-from pypto_ops.npu import dispatch
 
 
 def define_op(
@@ -34,6 +33,9 @@ def define_op(
     workload: Callable[[Maker], Args] | None = None,
     differentiable: bool = True,
     materialize_grads: bool = True,
+    training_op: Op | None = None,
+    decomposition: Function | None = None,
+    read_on_host: Sequence[str] = (),
 ) -> Op:
     """Defines `torch.ops.<namespace>.<name>`, and returns a callable that stands for it.
 
@@ -63,6 +65,14 @@ def define_op(
         workload: `workload(make)` returns arguments of a model's size, to check and time.
         differentiable: if False, a call that autograd would have to record is refused.
         materialize_grads: if False, `backward` gets None, and not zeros, for an unused result.
+        training_op: an op with the same arguments that returns this op's one result and then
+            more tensors. Autograd runs it in this op's place, so that inference does not compute
+            the others. `save_results` then counts among its results, which arrive detached. If
+            the caller has modified the saved result in place, `backward` gets None for each.
+        decomposition: the op in terms of other ops. It runs above autograd on every device, so
+            those ops give the kernels, the derivatives, the fake and the batching rules.
+        read_on_host: names of the tensors that may stay on the CPU when the others are on a
+            device, because the host wrapper reads their values.
     """
     parsed = _parse(schema)
     if (save or save_results) and not backward:
@@ -71,15 +81,17 @@ def define_op(
         raise ValueError("materialize_grads=False is of no use without backward")
     if backward and not differentiable:
         raise ValueError("backward is of no use with differentiable=False")
-    if any(i not in range(len(parsed.returns)) for i in save_results):
-        raise ValueError(
-            f"save_results must be positions among {len(parsed.returns)} results, "
-            f"got {save_results}"
-        )
     if flops and parsed.overload_name:
         raise ValueError("flops belongs on the unnamed overload, and counts for all of them")
+    if decomposition and (npu or fake or backward or parsed.is_mutable or not differentiable):
+        raise ValueError(
+            "decomposition is for an op that writes to no argument, and it replaces npu, fake, "
+            "backward and differentiable"
+        )
+    _check_saved_results(parsed, save_results, training_op)
     signature = None if axes is None else parse_axes(axes, parsed)
-    lowered = _autocast_positions(autocast, parsed)
+    lowered = _read_only_positions("autocast", autocast, parsed)
+    on_host = _read_only_positions("read_on_host", read_on_host, parsed)
     namespace = parsed.name.partition("::")[0]
     library = library_for(namespace)
     overload = inner = _define(library, schema)
@@ -93,12 +105,13 @@ def define_op(
         native.add_inplace_wrapper(overload.name(), inner.name())
 
     allocates = bool(inner._schema.returns)
+    fake = fake or partial(backends.fake_from_reference, parsed.name, reference, allocates)
     op = Op(
         overload=overload,
         inner=inner,
         reference=reference,
-        fake=fake or partial(backends.fake_from_reference, parsed.name, reference, allocates),
-        npu=npu,
+        fake=decomposition or fake,
+        npu=decomposition or npu,
         save=save,
         backward=backward,
         samples=samples,
@@ -112,22 +125,33 @@ def define_op(
         workload=workload,
         differentiable=differentiable,
         materialize_grads=materialize_grads,
+        training_op=training_op,
+        read_on_host=on_host,
+        is_composite=decomposition is not None,
     )
-    torch.library.register_fake(inner, partial(backends.run_fake, op), lib=library)
-    library.impl(inner, partial(backends.run_reference, op), "CompositeExplicitAutograd")
-    library.impl(inner, partial(dispatch.run_on_npu, op), "PrivateUse1")
-    library.impl(inner, autograd.kernel_for(op), "Autograd")
-    native.add_autograd_gate(inner.name())
-    if op.mutated:
-        native.add_version_bump(inner.name())
-        functionalize.register(library, op)
-        for key in ("Conjugate", "Negative"):
-            library.impl(inner, partial(backends.run_resolved, op), key)
+    if decomposition:
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+            library.impl(inner, lambda *args: decomposition(*op.with_defaults(args)), key)
+    else:
+        _register_kernels(library, op)
     if lowered:
         native.add_autocast(inner.name(), lowered)
-    text_scalars.define_twin(op)
     add_op(op)
     return op
+
+
+def _register_kernels(library: torch.library.Library, op: Op) -> None:
+    """The NPU's kernel, and the rules for vmap, DTensor and the compiler, use `for_each_op`."""
+    torch.library.register_fake(op.inner, partial(backends.run_fake, op), lib=library)
+    library.impl(op.inner, partial(backends.run_reference, op), "CompositeExplicitAutograd")
+    library.impl(op.inner, autograd.kernel_for(op), "Autograd")
+    native.add_autograd_gate(op.inner.name())
+    if op.mutated:
+        native.add_version_bump(op.inner.name())
+        functionalize.register(library, op)
+        for key in ("Conjugate", "Negative"):
+            library.impl(op.inner, partial(backends.run_resolved, op), key)
+    text_scalars.define_twin(op)
 
 
 @cache
@@ -142,8 +166,28 @@ def _define(library: torch.library.Library, schema: str) -> OpOverload:
     return getattr(getattr(getattr(torch.ops, library.ns), name), overload or "default")
 
 
-def _autocast_positions(names: Sequence[str], schema: Any) -> list[int]:
-    """A cast copy would take the write that was meant for the caller's tensor."""
+def _check_saved_results(schema: Any, positions: Sequence[int], training_op: Op | None) -> None:
+    count = len(schema.returns)
+    if training_op is not None:
+        if count != 1 or schema.is_mutable or not positions:
+            raise ValueError(
+                "training_op is for an op that has save_results, returns one result and writes to "
+                "no argument"
+            )
+        names = tuple(formal.name for formal in schema.arguments)
+        if not isinstance(training_op, Op) or training_op.argument_names != names:
+            raise ValueError(
+                f"training_op must be an op from define_op with the arguments {list(names)}, "
+                f"got {training_op!r}"
+            )
+        if (count := len(training_op.overload._schema.returns)) < 2:
+            raise ValueError(f"training_op must return several results, got {training_op!r}")
+    if any(i not in range(count) for i in positions):
+        raise ValueError(f"save_results must be positions among {count} results, got {positions}")
+
+
+def _read_only_positions(field: str, names: Sequence[str], schema: Any) -> tuple[int, ...]:
+    """The op may get a cast or moved copy of these tensors, so it must not write to them."""
     allowed = {
         formal.name: i
         for i, formal in enumerate(schema.arguments)
@@ -151,10 +195,10 @@ def _autocast_positions(names: Sequence[str], schema: Any) -> list[int]:
     }
     if not isinstance(names, list | tuple) or not allowed.keys() >= set(names):
         raise ValueError(
-            f"autocast must list tensors that the op only reads, among {list(allowed)}, "
+            f"{field} must list tensors that the op only reads, among {list(allowed)}, "
             f"got {names!r}"
         )
-    return [allowed[name] for name in names]
+    return tuple(allowed[name] for name in names)
 
 
 def _parse(schema: str) -> Any:

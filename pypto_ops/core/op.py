@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Op:
     """See `define_op` for the fields."""
 
@@ -38,9 +38,14 @@ class Op:
     autocast: Sequence[str]
     flops: Function | None
     workload: Callable[[Maker], Args] | None
-    differentiable: bool = True
-    materialize_grads: bool = True
-    is_composite: bool = False  # See `define_composite`.
+    differentiable: bool
+    materialize_grads: bool
+    training_op: "Op | None"
+    read_on_host: tuple[int, ...]  # Positions of the arguments.
+    is_composite: bool  # Whether it was declared with a `decomposition`.
+
+    def __repr__(self) -> str:
+        return f"<op {self.overload._schema}>"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.overload(*args, **kwargs)
@@ -57,8 +62,8 @@ class Op:
 
     @cached_property
     def called_as(self) -> str:
-        """The name of the op that the user called, if this one runs in its place."""
-        return next((op.name for op, inner in TRAINED_AS.items() if inner is self), self.name)
+        """Its name, or that of the op whose `training_op` it is, which is what the user called."""
+        return next((op.name for op in OPS.values() if op.training_op is self), self.name)
 
     @cached_property
     def argument_names(self) -> tuple[str, ...]:
@@ -69,12 +74,6 @@ class Op:
         """Positions of the arguments that the op writes to."""
         arguments = self.overload._schema.arguments
         return tuple(i for i, argument in enumerate(arguments) if argument.alias_info)
-
-    @cached_property
-    def read_on_host(self) -> tuple[int, ...]:
-        """Positions of the tensors that may be on the CPU wherever the others are: our offsets."""
-        ours = self.overload.namespace == "pypto"
-        return tuple(i for i, name in enumerate(self.argument_names) if ours and name == "offsets")
 
     @property
     def in_place(self) -> bool:
@@ -142,10 +141,6 @@ def with_copies(args: Args, positions: Container[int]) -> Args:
 
 # Every declared op by its public overload, users' included.
 OPS: dict[OpOverload, Op] = {}
-# What runs in an op's place when autograd records it: an op of the same arguments, which returns
-# the one result and then more tensors. `backward` gets them all last, or None for each if the
-# caller has changed the result in place.
-TRAINED_AS: dict[Op, Op] = {}
 _listeners: list[Callable[[Op], object]] = []
 
 

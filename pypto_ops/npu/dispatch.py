@@ -2,14 +2,15 @@
 
 import importlib
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from pypto_ops._extras import require
 from pypto_ops.core.backends import allocate, conform, prepare
-from pypto_ops.core.op import Function, Op, tensors_in
+from pypto_ops.core.define import library_for
+from pypto_ops.core.op import Function, Op, for_each_op, tensors_in
 from pypto_ops.core.overlap import may_overlap_itself
 from pypto_ops.npu.launch import call_wrapper
 from pypto_ops.npu.records import Unsupported, counting_launches, is_recording, note
@@ -24,7 +25,7 @@ def run_on_npu(op: Op, *args: Any) -> Any:
         written = tensors_in(expected) + op.written(args)
         if not any(tensor.numel() for tensor in written):
             if any(args[i] is not None for i in op.read_on_host):
-                op.reference(*args)  # Refuses bad offsets.
+                op.reference(*args)  # For its checks of their values.
             note(op.called_as, None)
             return allocate(expected, device)
         try:
@@ -43,10 +44,22 @@ def run_on_npu(op: Op, *args: Any) -> Any:
 
 def host_wrapper(module: str, name: str) -> Function:
     """The function `name` of a module in `kernels/`, imported at its first call."""
+    return partial(_call_host_wrapper, module, name)
 
-    @cache
-    def load() -> Function:
-        require("pypto")
-        return getattr(importlib.import_module(f"pypto_ops.kernels.{module}"), name)
 
-    return lambda *args: load()(*args)
+def _call_host_wrapper(module: str, name: str, *args: Any) -> Any:
+    return load_host_wrapper(module, name)(*args)
+
+
+@cache
+def load_host_wrapper(module: str, name: str) -> Function:
+    require("pypto")
+    return getattr(importlib.import_module(f"pypto_ops.kernels.{module}"), name)
+
+
+def _register(op: Op) -> None:
+    if not op.is_composite:
+        library_for(op.overload.namespace).impl(op.inner, partial(run_on_npu, op), "PrivateUse1")
+
+
+for_each_op(_register)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pypto_ops.core.op import OPS, TRAINED_AS, is_tensor_list, tensors_in, with_tensors
+from pypto_ops.core.op import OPS, is_tensor_list, tensors_in, with_tensors
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import gradients
 from pypto_ops.testing.maker import copy_to, samples
@@ -40,7 +40,7 @@ def good_calls():
     for op in library_ops():
         for args in samples(op, torch.float32):
             with Capture():
-                if op.backward is None or op in TRAINED_AS:  # Its gradients do not reach it.
+                if op.backward is None or op.training_op:  # Its gradients do not reach it.
                     op(*copy_to(args, "cpu"))
                 gradients(op, op, args)
     return {op: found[:3] for op, found in calls.items()}

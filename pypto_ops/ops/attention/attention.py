@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
-from pypto_ops.core.op import TRAINED_AS, Args
+from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops.attention._attention_reference import (
     backward_reference,
@@ -250,6 +250,7 @@ _attention_forward = define_op(
     npu=host_wrapper("attention.attention", "attention_forward"),
     fake=lambda *args: with_statistics(fake(*args)),
     axes=f"{_QKV}, ~b h _ _, ~b _, h -> {_RESULTS}",
+    read_on_host=("offsets",),
     flops=_flops,
 )
 
@@ -262,6 +263,7 @@ _attention_backward = define_op(
     npu=host_wrapper("attention.attention_backward", "attention_backward"),
     fake=_backward_fake,
     axes=_BACKWARD_AXES,
+    read_on_host=("offsets",),
     flops=_backward_flops,
 )
 
@@ -272,6 +274,7 @@ _attention_sinks_backward = define_op(
     npu=host_wrapper("attention.attention_backward", "attention_sinks_backward"),
     fake=_sinks_backward_fake,
     axes=f"{_BACKWARD_AXES}, h",
+    read_on_host=("offsets",),
     flops=_backward_flops,
 )
 
@@ -281,21 +284,24 @@ _attention_mask_backward = define_op(
     reference=mask_gradient,
     fake=_mask_backward_fake,
     axes="*, *, *, *, *, *, * -> *",
+    read_on_host=("offsets",),
     flops=_mask_flops,
 )
 
-_attention = define_op(
+define_op(
     "pypto::attention(Tensor query, Tensor key, Tensor value, Tensor? mask=None, "
     f"bool is_causal=False, float? scale=None, Tensor? offsets=None, {SCORING}) -> Tensor",
     reference=reference,
     npu=host_wrapper("attention.attention", "attention"),
     fake=fake,
+    training_op=_attention_forward,
+    save_results=(0, 1, 2),
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
     axes=f"{_QKV}, ~b h _ _, ~b _, h -> b h _ _",
+    read_on_host=("offsets",),
     autocast=("query", "key", "value", "mask"),
     flops=_flops,
     workload=_workload,
 )
-TRAINED_AS[_attention] = _attention_forward

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
-from pypto_ops.core.op import TRAINED_AS, Args
+from pypto_ops.core.op import Args
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops.attention import _attention_reference as dense
 from pypto_ops.ops.attention import attention
@@ -194,11 +194,13 @@ _sparse_backward = define_op(
     flops=_backward_flops,
 )
 
-_sparse = define_op(
+define_op(
     f"pypto::sparse_attention({_TENSORS}, float? scale=None) -> Tensor",
     reference=reference,
     npu=host_wrapper("attention.sparse_attention", "sparse_attention"),
     fake=_fake,
+    training_op=_sparse_forward,
+    save_results=(0, 1, 2),
     backward=_backward,
     samples=_samples,
     bad_samples=_bad_samples,
@@ -207,4 +209,3 @@ _sparse = define_op(
     flops=_flops,
     workload=_workload,
 )
-TRAINED_AS[_sparse] = _sparse_forward

@@ -219,6 +219,7 @@ _causal_conv1d_backward = define_op(
     npu=host_wrapper("linear_attention.causal_conv1d_backward", "causal_conv1d_backward"),
     fake=_backward_fake,
     axes="b c _, b c _, c _, c, ~b _ -> b c _, c _, c",
+    read_on_host=("offsets",),
     flops=lambda grad, *args: 2 * _flops(*args),
 )
 
@@ -232,6 +233,7 @@ define_op(
     samples=_samples,
     bad_samples=_bad_samples,
     axes="b c _, c _, c, ~b _ -> b c _",
+    read_on_host=("offsets",),
     flops=_flops,
     workload=_workload,
 )

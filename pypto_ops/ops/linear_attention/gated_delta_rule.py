@@ -251,6 +251,7 @@ _gated_delta_rule_backward = define_op(
     npu=host_wrapper("linear_attention.gated_delta_rule_backward", "gated_delta_rule_backward"),
     fake=_backward_fake,
     axes=f"b _ h _, b h _ _, {_INPUTS}, ~b _ -> {_INPUTS}",
+    read_on_host=("offsets",),
     flops=lambda grad_out, grad_state, *args: 2 * _flops(*args),
 )
 
@@ -264,6 +265,7 @@ define_op(
     samples=_samples,
     bad_samples=_bad_samples,
     axes=f"{_INPUTS}, ~b _ -> b _ h _, b h _ _",
+    read_on_host=("offsets",),
     flops=_flops,
     workload=_workload,
 )

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from pypto_ops.core.composite import define_composite
+from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.ops.loss._softmax import Head, Softmax
@@ -83,10 +83,10 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
         yield "softcap", (x, weight, target, None, "mean", -100, 0.0, softcap)
 
 
-define_composite(
+define_op(
     f'pypto::linear_cross_entropy({OPERANDS}=None, str reduction="mean", int ignore_index=-100,'
     " float label_smoothing=0., float? softcap=None) -> Tensor",
-    body=partial(_reduced, lambda head: token_losses(head)[0]),
+    decomposition=partial(_reduced, lambda head: token_losses(head)[0]),
     reference=partial(_reduced, lambda head: Softmax(head).losses()),
     samples=_samples,
     bad_samples=_bad_samples,

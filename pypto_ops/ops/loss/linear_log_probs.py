@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from pypto_ops.core.composite import define_composite
+from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
 from pypto_ops.core.op import Args
 from pypto_ops.ops.loss._softmax import ENTROPY, IS_ARGMAX, MEAN_LOGIT, Head, Softmax
@@ -72,11 +72,11 @@ def _workload(make: Maker) -> Args:
     return *head, None, -100, 0.7, 1.0, None, True
 
 
-define_composite(
+define_op(
     f"pypto::linear_log_probs({OPERANDS}=None, int ignore_index=-100, float temperature=1.,"
     " float scale=1., float? softcap=None, bool details=False)"
     " -> (Tensor log_probs, Tensor entropy, Tensor is_argmax, Tensor mean_logit)",
-    body=partial(_results, token_losses),
+    decomposition=partial(_results, token_losses),
     reference=partial(_results, _plain_losses),
     samples=_samples,
     bad_samples=_bad_samples,

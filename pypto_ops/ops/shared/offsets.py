@@ -1,6 +1,6 @@
 """The `offsets` of packed sequences, for every op that takes them. Mirrors the C++ offsets.h.
 
-An argument of that name has the axes `~b _`, and may stay on the CPU: see `Op.read_on_host`.
+Each op gives the argument the axes `~b _`, and lists it in `read_on_host`.
 """
 
 from collections.abc import Iterator
