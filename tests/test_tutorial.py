@@ -4,6 +4,7 @@ import importlib
 import re
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 PAGE, NEXT_PAGE = ((DOCS / f"custom-{name}.md").read_text() for name in ("op", "layer-norm"))
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 MODULE, *STEPS = BLOCK.findall(PAGE)
-NEXT_BLOCKS = BLOCK.findall(NEXT_PAGE)
+KERNEL, OPS, *NEXT_STEPS = BLOCK.findall(NEXT_PAGE)
+EXAMPLE = DOCS.parent / "examples" / "layer_norm.py"
 
 
 @pytest.fixture
@@ -51,15 +53,20 @@ def test_the_op_imports_in_silence(module):
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
+def test_the_page_quotes_the_example():
+    assert textwrap.indent(KERNEL, "    ") in EXAMPLE.read_text()
+    assert OPS in EXAMPLE.read_text()
+
+
 def test_layer_norm_passes_the_contract_and_runs_in_bert(module, npu, capsys):
     if not is_simulated():
         pytest.skip("the page looks inside a kernel, which takes the simulated device")
-    module.with_name("layer_norm.py").write_text("\n\n".join(NEXT_BLOCKS[:3]))
+    module.with_name("layer_norm.py").write_text(EXAMPLE.read_text())
     assert main(["check", "layer_norm.py"]) == 0
     (command,) = re.findall(r"^python -m pypto_ops (.*)", NEXT_PAGE, re.MULTILINE)
     assert main(command.split()) == 0
     assert re.search(r"tutorial::layer_norm +6/6 +1 +[\d,]+\n", capsys.readouterr().out)
-    exec("\n".join(NEXT_BLOCKS[3:]), {})
+    exec("\n".join(NEXT_STEPS), {})
     assert f"```text\n{capsys.readouterr().out}```" in NEXT_PAGE
 
 
