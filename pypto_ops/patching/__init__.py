@@ -1,1 +1,1 @@
-"""Runs models on this library's ops; docs/patching-internals.md describes the design."""
+"""Runs models on this library's ops; docs/architecture.md#the-patcher describes the design."""
