@@ -82,6 +82,16 @@ def headlines() -> Iterator[str]:
         yield f"| {name} | {ratio(record, baseline):.2g} | {against} | {meaning} |"
 
 
+def summary_of_charges() -> Iterator[str]:
+    gigahertz = charges.CYCLES_PER_US / 1000
+    yield "| For each | Time |"
+    yield "|---|---|"
+    yield f"| PyPTO launch | {charges.LAUNCH_US:.3g} µs, plus its cycles at {gigahertz:g} GHz |"
+    yield f"| Loop step of a kernel | {charges.STEP_US:g} µs in the scheduler |"
+    smallest = f"{charges.SMALLEST_ATEN_US:g} µs"
+    yield f"| ATen op | {smallest}, or longer if its memory traffic or its GEMM needs more |"
+
+
 def constants() -> Iterator[str]:
     yield "| Constant | Value | Source |"
     yield "|---|--:|---|"
@@ -93,10 +103,10 @@ def constants() -> Iterator[str]:
 def pages() -> dict[Path, str]:
     results = contests()
     parts = {
-        DOCS / "cost-model.md": {"headlines": headlines()},
+        DOCS / "cost-model.md": {"headlines": headlines(), "charges": summary_of_charges()},
         DOCS / "npu-defaults.md": {"summary": wins.summary(results)},
         MODELLED_PAGE: {
-            "charges": constants(),
+            "constants": constants(),
             "layers": wins.layers_table(results),
             "ops": wins.ops_table(results),
             "tables": tables(),
