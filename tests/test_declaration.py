@@ -1,5 +1,7 @@
 """The optional fields of `define_op`, on ops of a user's and on ours."""
 
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 
 import pypto_ops
 from pypto_ops.core.maker import Maker
+from pypto_ops.core.op import OPS
+from pypto_ops.npu import dispatch
+from pypto_ops.ops.experts._experts import Mixture
 from pypto_ops.testing import check_op
 from pypto_ops.testing.contract import library_ops
 from pypto_ops.testing.gradients import gradients
@@ -238,3 +243,22 @@ def test_no_gradient_for_the_results_gives_none_for_the_inputs():
     x, y = torch.randn(2, 8, requires_grad=True), torch.randn(2, 8, requires_grad=True)
     Stop.apply(ops.add_rms_norm(ops.rms_norm(x), y)[0]).sum().backward()
     assert x.grad is y.grad is None
+
+
+def argument_parameters(function):
+    if getattr(function, "func", None) is dispatch._call_host_wrapper:
+        function = dispatch.load_host_wrapper(*function.args)
+    parameters = inspect.signature(function).parameters.values()
+    return [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
+
+
+def test_references_fakes_and_host_wrappers_take_the_schemas_arguments_by_name():
+    wrong = []
+    for op in (op for op in OPS.values() if op.overload.namespace == "pypto"):
+        for field in ("reference", "fake", "npu") if op.npu else ("reference", "fake"):
+            parameters = argument_parameters(getattr(op, field))
+            is_typed = all(each.annotation is not each.empty for each in parameters)
+            if tuple(each.name for each in parameters) != op.argument_names or not is_typed:
+                wrong.append((op.name, field))
+    assert not wrong
+    assert Mixture._fields == OPS[torch.ops.pypto.moe_experts.default].argument_names[3:]

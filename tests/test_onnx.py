@@ -72,6 +72,62 @@ def test_packed_sequences_take_any_length_and_any_offsets():
     for offsets in [0, 0, 1, 1], [0, 2, 69, 70]:
         inputs = torch.randn(2, offsets[-1], 2, 8), torch.tensor(offsets)
         close(run(program, *inputs), function(*inputs))
+    x, offsets = torch.randn(2, 7, 2, 8), torch.tensor([0, 2, 4, 7])
+    clean, _ = function(x, offsets)
+    for poison in torch.nan, torch.inf:
+        x[:, 2] = poison
+        out, _ = run(program, x, offsets)
+        assert not out[:, :, 2].isfinite().any()
+        close(out[:, :, [0, 1, 4, 5, 6]], clean[:, :, [0, 1, 4, 5, 6]])
+
+
+def test_packed_attention_keeps_a_nan_in_its_document_under_a_bias():
+    def function(query, key, value, bias, offsets):
+        return (ops.attention(query, key, value, bias, False, None, offsets),)
+
+    tensors = [torch.randn(2, 4, 5, 3), *torch.randn(2, 2, 2, 5, 3), torch.randn(5, 5)]
+    offsets = torch.tensor([[0, 2, 5], [0, 4, 5]])
+    program = export(function, *tensors, offsets)
+    for poisoned in range(3):
+        inputs = [*(tensor.clone() for tensor in tensors), offsets]
+        inputs[poisoned][:, 0, 1, 0] = torch.nan
+        close(run(program, *inputs), function(*inputs))
+
+
+def bad_indices(name, good):
+    """Values of an op's integer argument that its CPU kernel refuses."""
+    wrong = {"indices": [10**6], "query_starts": [-1, 10**6], "slots": [-2, 10**6]}
+    for value in wrong.get(name, [-1, 10**6]):
+        for place in (0, -1) if name in ("offsets", "query_starts") else (0,):
+            bad = good.clone()
+            bad.view(-1)[place] = value
+            yield bad
+
+
+def test_every_bad_index_is_an_error():
+    names = {"offsets", "indices", "block_table", "lengths", "query_starts", "slots"}
+    names |= {"experts", "target"}
+    calls = []
+    for op in library_ops():
+        at = [i for i, name in enumerate(op.argument_names) if name in names]
+        given = (a for a in samples(op, torch.float32) if all(a[i] is not None for i in at))
+        calls += [(op, next(given))] if at else []
+    tensors = [tensor.clone() for _, args in calls for tensor in tensors_in(args)]
+    labels = [(op.name, name) for op, args in calls for _, name, _ in op.named_tensors(args)]
+    function = functools.partial(results_and_writes, calls)
+    program, accepted = export(function, *tensors), []
+    close(run(program, *tensors), tuple(function(*tensors).values()))
+    for i, (op_name, name) in enumerate(labels):
+        for bad in bad_indices(name, tensors[i]) if name in names else ():
+            inputs = *tensors[:i], bad, *tensors[i + 1 :]
+            with pytest.raises(RuntimeError, match=name):
+                function(*inputs)
+            try:
+                run(program, *inputs)
+                accepted.append((op_name, name, bad))
+            except Exception as error:
+                assert "out of data bounds" in str(error)  # noqa: PT017
+    assert not accepted
 
 
 def test_experts_take_any_routing_and_ties_go_to_the_first():

@@ -13,7 +13,7 @@ their gradients from what the stages have left for each query.
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pypto
 import torch
@@ -530,11 +530,28 @@ def _backward(
     return [*by_head, grad_sinks]
 
 
-def attention_backward(*args: Any) -> list[torch.Tensor]:
-    return _backward(*args)[:3]
+def attention_backward(
+    grad: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
+    mask: torch.Tensor | None, is_causal: bool, scale: float | None, out: torch.Tensor | None,
+    top: torch.Tensor | None, total: torch.Tensor | None, offsets: torch.Tensor | None,
+    window: int | None, sinks: torch.Tensor | None, softcap: float | None,
+) -> list[torch.Tensor]:  # fmt: skip
+    *grads, _ = _backward(
+        grad, query, key, value, mask, is_causal, scale, out, top, total, offsets, window, sinks,
+        softcap,
+    )  # fmt: skip
+    return grads
 
 
-def attention_sinks_backward(*args: Any) -> list[torch.Tensor]:
-    *grads, grad_sinks = _backward(*args)
-    *_, sinks, _softcap = args
+def attention_sinks_backward(
+    grad: torch.Tensor, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
+    mask: torch.Tensor | None, is_causal: bool, scale: float | None, out: torch.Tensor | None,
+    top: torch.Tensor | None, total: torch.Tensor | None, offsets: torch.Tensor | None,
+    window: int | None, sinks: torch.Tensor | None, softcap: float | None,
+) -> list[torch.Tensor]:  # fmt: skip
+    assert sinks is not None  # The fake has checked it.
+    *grads, grad_sinks = _backward(
+        grad, query, key, value, mask, is_causal, scale, out, top, total, offsets, window, sinks,
+        softcap,
+    )  # fmt: skip
     return [*grads, grad_sinks.to(sinks.dtype)]

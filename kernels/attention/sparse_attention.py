@@ -5,7 +5,6 @@ The heads that share a key head are the rows of its products, and all its slots 
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import pypto
 import torch
@@ -185,5 +184,8 @@ def sparse_attention_forward(
     return [each.transpose(1, 2) for each in (out[..., : value.shape[3]], *kept)]
 
 
-def sparse_attention(*args: Any) -> torch.Tensor:
-    return sparse_attention_forward(*args)[0]
+def sparse_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, indices: torch.Tensor,
+    scale: float | None,
+) -> torch.Tensor:  # fmt: skip
+    return sparse_attention_forward(query, key, value, indices, scale)[0]

@@ -7,7 +7,6 @@ additions step after step, so their order is fixed.
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import pypto
 import torch
@@ -128,7 +127,9 @@ def sparse_attention_backward(
     value: torch.Tensor,
     indices: torch.Tensor,
     scale: float | None,
-    *kept: Any,
+    out: torch.Tensor | None = None,
+    top: torch.Tensor | None = None,
+    total: torch.Tensor | None = None,
 ) -> list[torch.Tensor]:
     spec, (batch, _, keys, _) = Sparse.of(query, value, indices, scale), key.shape
     count = key.shape[:3].numel()

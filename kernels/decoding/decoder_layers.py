@@ -26,7 +26,7 @@ from pypto_ops.kernels.shared.common import as_rows, barrier, jit_options, no_co
 from pypto_ops.kernels.shared.entries import Argument, Parameter, entry
 from pypto_ops.npu.launch import Kernel, check_formats, launch
 from pypto_ops.npu.records import Unsupported
-from pypto_ops.ops.decoding._layers import POST_NORMS, Layer, Settings, layers_of
+from pypto_ops.ops.decoding._layers import POST_NORMS, Layer, Paging, Settings, layers_of
 
 # The fewest layers in a launch, unless the call has fewer. Compile time grows with them, so a
 # launch has at most twice as many.
@@ -108,20 +108,26 @@ def _call(host: Host, layers: Sequence[_Own], x: torch.Tensor, out: torch.Tensor
 
 
 def decoder_layers(
-    x: torch.Tensor,
-    weights: Sequence[torch.Tensor],
-    names: str,
-    caches: Sequence[torch.Tensor],
-    *rest: Any,
-) -> torch.Tensor:
-    settings, seen = Settings.of(*rest), dict[Hashable, int]()
+    x: torch.Tensor, weights: Sequence[torch.Tensor], names: str, caches: Sequence[torch.Tensor],
+    cos: torch.Tensor | None, sin: torch.Tensor | None, mask: torch.Tensor | None,
+    slots: torch.Tensor | None, block_table: torch.Tensor | None, lengths: torch.Tensor | None,
+    query_starts: torch.Tensor | None, scale: float | None, gated: bool, eps: float, style: str,
+    quantize_input: bool, top_k: int, renormalize: bool, windows: Sequence[int] | None,
+    softcap: float | None, value_norm: bool, activation: str, head_activation: str,
+) -> torch.Tensor:  # fmt: skip
+    settings = Settings(
+        cos, sin, mask, Paging(slots, block_table, lengths, query_starts), scale, gated, eps, style,
+        quantize_input, top_k, renormalize, windows, softcap, value_norm, activation,
+        head_activation,
+    )  # fmt: skip
+    seen: dict[Hashable, int] = {}
     layers = [*settings.for_layers(layers_of(weights, names, caches))]
     if len(streams := {layer.streams for layer, _ in layers}) > 1:
         raise Unsupported("the kernel takes layers that have the same number of streams")
     host = Host(x, settings, *streams)
     marks = ((at.window, *map(id, (at.cos, at.mask, at.paging.slots))) for _, at in layers)
     # Once a cache is written no fallback is right, so all that can refuse comes first.
-    check_formats(tensors_in([*weights, *caches, *rest]))
+    check_formats(tensors_in([*weights, *caches, *settings]))
     calls, remaining = [], iter(layers)
     fewest = LAYERS
     if any("experts_down_scale" in layer.weights for layer, _ in layers):

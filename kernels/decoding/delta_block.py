@@ -2,7 +2,6 @@
 the convolution's own kernel; and the recurrence with its gated norm."""
 
 import functools
-from typing import Any
 
 import pypto
 import torch
@@ -32,7 +31,7 @@ from pypto_ops.kernels.shared.common import (
 )
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
-from pypto_ops.ops.decoding._blocks import projections
+from pypto_ops.ops.decoding._blocks import Projection
 
 
 def _softplus(x: pypto.Tensor) -> pypto.Tensor:
@@ -210,9 +209,23 @@ def heads_of(conv_state: torch.Tensor, state: torch.Tensor) -> DeltaHeads:
     return DeltaHeads(key_heads, count, key_size, value_size, key_size**-0.5, l2norm=True)
 
 
-def delta_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch.Tensor:
-    layers, (conv_weight, a_log, dt_bias, head_weight, *rest) = projections(args, 4)
-    conv_state, state, eps, style, quantize_input = rest
+def delta_block(
+    x: torch.Tensor, norm_weight: torch.Tensor, qkv_weight: torch.Tensor,
+    qkv_scale: torch.Tensor | None, qkv_zero_point: torch.Tensor | None,
+    qkv_bias: torch.Tensor | None, z_weight: torch.Tensor, z_scale: torch.Tensor | None,
+    z_zero_point: torch.Tensor | None, z_bias: torch.Tensor | None, b_weight: torch.Tensor,
+    b_scale: torch.Tensor | None, b_zero_point: torch.Tensor | None, b_bias: torch.Tensor | None,
+    a_weight: torch.Tensor, a_scale: torch.Tensor | None, a_zero_point: torch.Tensor | None,
+    a_bias: torch.Tensor | None, conv_weight: torch.Tensor, a_log: torch.Tensor,
+    dt_bias: torch.Tensor, head_norm_weight: torch.Tensor, conv_state: torch.Tensor,
+    state: torch.Tensor, eps: float, style: str, quantize_input: bool,
+) -> torch.Tensor:  # fmt: skip
+    layers = [
+        Projection(qkv_weight, qkv_scale, qkv_zero_point, qkv_bias),
+        Projection(z_weight, z_scale, z_zero_point, z_bias),
+        Projection(b_weight, b_scale, b_zero_point, b_bias),
+        Projection(a_weight, a_scale, a_zero_point, a_bias),
+    ]
     if x.shape[1] != 1:
         raise Unsupported(f"the kernels take one token of each sequence, not {x.shape[1]}")
     heads = heads_of(conv_state, state)
@@ -227,7 +240,7 @@ def delta_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch
     mixed = causal_conv1d_update(mixed[..., None], conv_state, conv_weight, None, True)[..., 0]
 
     out, states = torch.empty_like(gate), as_rows(state)
-    inputs = mixed, gate, g.view(-1, 1), beta.view(-1, 1), as_rows(head_weight)
+    inputs = mixed, gate, g.view(-1, 1), beta.view(-1, 1), as_rows(head_norm_weight)
     kernel = _recurrence_kernel(products[0].dtype, heads, eps)
     launch(kernel, *inputs, states, out, states)  # pypto: ignore[one-launch]
     if not state.is_contiguous():

@@ -1,7 +1,6 @@
 """A layer's norm, SwiGLU MLP and residual in one launch."""
 
 import functools
-from typing import Any
 
 import pypto
 import torch
@@ -21,7 +20,7 @@ from pypto_ops.kernels.shared.common import (
     no_combine_axis,
 )
 from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.ops.decoding._blocks import projections
+from pypto_ops.ops.decoding._blocks import Projection
 
 
 def write_activations(
@@ -84,8 +83,19 @@ def _kernel(norm: Norm, gate: Product, up: Product, down: Product) -> Kernel:
     return mlp_block_kernel
 
 
-def mlp_block(x: torch.Tensor, norm_weight: torch.Tensor, *args: Any) -> torch.Tensor:
-    layers, (eps, style, quantize_input) = projections(args, 3)
+def mlp_block(
+    x: torch.Tensor, norm_weight: torch.Tensor, gate_weight: torch.Tensor,
+    gate_scale: torch.Tensor | None, gate_zero_point: torch.Tensor | None,
+    gate_bias: torch.Tensor | None, up_weight: torch.Tensor, up_scale: torch.Tensor | None,
+    up_zero_point: torch.Tensor | None, up_bias: torch.Tensor | None, down_weight: torch.Tensor,
+    down_scale: torch.Tensor | None, down_zero_point: torch.Tensor | None,
+    down_bias: torch.Tensor | None, eps: float, style: str, quantize_input: bool,
+) -> torch.Tensor:  # fmt: skip
+    layers = [
+        Projection(gate_weight, gate_scale, gate_zero_point, gate_bias),
+        Projection(up_weight, up_scale, up_zero_point, up_bias),
+        Projection(down_weight, down_scale, down_zero_point, down_bias),
+    ]
     sizes = x.shape[-1], x.shape[-1], len(layers[0].weight)
     products, operands = _blocks.products_of(layers, sizes, x, quantize_input)
     rows, out = as_rows(x), x.new_empty(x.shape)

@@ -1,7 +1,6 @@
 """A layer's output product, with the gate before it and the residual after it, in one launch."""
 
 import functools
-from typing import Any
 
 import pypto
 import torch
@@ -11,7 +10,7 @@ from pypto_ops.kernels.decoding._blocks import Stage
 from pypto_ops.kernels.products._products import Layer, Product, Source
 from pypto_ops.kernels.shared.common import as_rows, jit_options, no_combine_axis
 from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.ops.decoding._blocks import projections
+from pypto_ops.ops.decoding._blocks import Projection
 
 
 @functools.cache
@@ -37,8 +36,12 @@ def _kernel(product: Product, gated: bool) -> Kernel:
     return output_block_kernel
 
 
-def output_block(x: torch.Tensor, residual: torch.Tensor, *args: Any) -> torch.Tensor:
-    layers, (gate, quantize_input) = projections(args, 1)
+def output_block(
+    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor | None,
+    zero_point: torch.Tensor | None, bias: torch.Tensor | None, gate: torch.Tensor | None,
+    quantize_input: bool,
+) -> torch.Tensor:  # fmt: skip
+    layers = [Projection(weight, scale, zero_point, bias)]
     (product,), operands = _blocks.products_of(layers, x.shape[-1:], x, quantize_input)
     rows, out = as_rows(x), residual.new_empty(residual.shape)
     inputs = rows, rows if gate is None else as_rows(gate), as_rows(residual)

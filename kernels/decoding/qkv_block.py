@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pypto
 import torch
@@ -27,7 +26,7 @@ from pypto_ops.kernels.shared.common import (
 )
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
-from pypto_ops.ops.decoding._blocks import projections
+from pypto_ops.ops.decoding._blocks import Projection
 
 # A head of a block of tokens is one tile.
 MAX_HEAD = 512
@@ -241,10 +240,21 @@ def _kernel(heads: Heads, q: Product, k: Product, v: Product) -> Kernel:
 
 
 def qkv_block(
-    x: torch.Tensor, norm_weight: torch.Tensor, *args: Any
-) -> tuple[torch.Tensor, torch.Tensor]:
-    layers, (cos, sin, key_cache, value_cache, position, *rest) = projections(args, 3)
-    *head_weights, gated, eps, style, quantize_input = rest
+    x: torch.Tensor, norm_weight: torch.Tensor, q_weight: torch.Tensor,
+    q_scale: torch.Tensor | None, q_zero_point: torch.Tensor | None, q_bias: torch.Tensor | None,
+    k_weight: torch.Tensor, k_scale: torch.Tensor | None, k_zero_point: torch.Tensor | None,
+    k_bias: torch.Tensor | None, v_weight: torch.Tensor, v_scale: torch.Tensor | None,
+    v_zero_point: torch.Tensor | None, v_bias: torch.Tensor | None, cos: torch.Tensor,
+    sin: torch.Tensor, key_cache: torch.Tensor, value_cache: torch.Tensor, position: int,
+    q_norm_weight: torch.Tensor | None, k_norm_weight: torch.Tensor | None, gated: bool, eps: float,
+    style: str, quantize_input: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    layers = [
+        Projection(q_weight, q_scale, q_zero_point, q_bias),
+        Projection(k_weight, k_scale, k_zero_point, k_bias),
+        Projection(v_weight, v_scale, v_zero_point, v_bias),
+    ]
+    head_weights = q_norm_weight, k_norm_weight
     (batch, tokens, hidden), size = x.shape, key_cache.shape[3]
     tables = as_rows(cos), as_rows(sin)
     heads = Heads.of(Norm(eps, style), size, tables[0], gated, head_weights, _blocks.block_rows(x))

@@ -6,7 +6,6 @@ A loop step takes small experts whole. Larger ones have a stage for each of thei
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 import pypto
 import torch
@@ -110,9 +109,20 @@ def _narrow(layer: MoeLayer, tensors: Tensors) -> None:
 
 
 def moe_experts(
-    x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor, *args: Any
-) -> torch.Tensor:
-    mixture, top_k = Mixture(*args), experts.shape[-1]
+    x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor, gate_up: torch.Tensor,
+    down: torch.Tensor, limit: float | None, activation: str, gate_up_scale: torch.Tensor | None,
+    gate_up_zero_point: torch.Tensor | None, gate_up_bias: torch.Tensor | None,
+    gate_up_input_scale: torch.Tensor | None, down_scale: torch.Tensor | None,
+    down_zero_point: torch.Tensor | None, down_bias: torch.Tensor | None,
+    down_input_scale: torch.Tensor | None, quantize_input: bool, interleaved: bool, alpha: float,
+    expert_parallel: bool,
+) -> torch.Tensor:  # fmt: skip
+    mixture = Mixture(
+        gate_up, down, limit, activation, gate_up_scale, gate_up_zero_point, gate_up_bias,
+        gate_up_input_scale, down_scale, down_zero_point, down_bias, down_input_scale,
+        quantize_input, interleaved, alpha, expert_parallel,
+    )  # fmt: skip
+    top_k = experts.shape[-1]
     # With few pairs, few share an expert's matrices, and sorting would cost more than it saves.
     is_sorted = experts.numel() > max(len(mixture.down), top_k)
     layer = MoeLayer.of(x, top_k, mixture, is_sorted)

@@ -5,8 +5,8 @@ Others add up each token's gradient, and each expert's. Where the columns that o
 in another order than the next reads, ATen reorders them between two launches.
 """
 
+import functools
 from dataclasses import dataclass
-from typing import Any
 
 import pypto
 import torch
@@ -199,11 +199,20 @@ def _expert_sums(
     return sums
 
 
-def _gradients(
+def moe_experts_backward(
     grad: torch.Tensor, x: torch.Tensor, experts: torch.Tensor, weights: torch.Tensor,
-    gate_up: torch.Tensor, down: torch.Tensor, frozen: bool, *options: Any, biases: bool,
+    gate_up: torch.Tensor, down: torch.Tensor, frozen: bool, limit: float | None, activation: str,
+    gate_up_scale: torch.Tensor | None, gate_up_zero_point: torch.Tensor | None,
+    gate_up_bias: torch.Tensor | None, gate_up_input_scale: torch.Tensor | None,
+    down_scale: torch.Tensor | None, down_zero_point: torch.Tensor | None,
+    down_bias: torch.Tensor | None, down_input_scale: torch.Tensor | None, quantize_input: bool,
+    interleaved: bool, alpha: float, expert_parallel: bool, *, biases: bool = False,
 ) -> tuple[torch.Tensor, ...]:  # fmt: skip
-    mixture = Mixture(gate_up, down, *options)
+    mixture = Mixture(
+        gate_up, down, limit, activation, gate_up_scale, gate_up_zero_point, gate_up_bias,
+        gate_up_input_scale, down_scale, down_zero_point, down_bias, down_input_scale,
+        quantize_input, interleaved, alpha, expert_parallel,
+    )  # fmt: skip
     layer = MoeLayer.of(x, experts.shape[-1], mixture, is_sorted=True)
     pto_dtype(weights.dtype)  # Refuses fp64.
     call, rows = Launches("moe_backward_kernel", layer, mixture, x), as_rows(x)
@@ -240,9 +249,4 @@ def _gradients(
     return grad_x.view(x.shape), by_token.reshape(weights.shape).to(weights.dtype), *results
 
 
-def moe_experts_backward(*args: Any) -> tuple[torch.Tensor, ...]:
-    return _gradients(*args, biases=False)
-
-
-def moe_experts_bias_backward(*args: Any) -> tuple[torch.Tensor, ...]:
-    return _gradients(*args, biases=True)
+moe_experts_bias_backward = functools.partial(moe_experts_backward, biases=True)

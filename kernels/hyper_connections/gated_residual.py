@@ -29,7 +29,7 @@ from pypto_ops.kernels.shared.common import (
 )
 from pypto_ops.kernels.shared.entries import Argument, Parameter, entry
 from pypto_ops.npu.launch import Kernel, launch
-from pypto_ops.ops.decoding._blocks import projections
+from pypto_ops.ops.decoding._blocks import Projection
 from pypto_ops.ops.hyper_connections.gated_residual import PREFIXES
 
 
@@ -97,11 +97,21 @@ def _kernel(gates: Gates, parameters: tuple[tuple[str, Parameter], ...]) -> Kern
 
 
 def gated_residual(
-    x: torch.Tensor, norm_weight: torch.Tensor, count: int, *args: Any
-) -> tuple[torch.Tensor, torch.Tensor]:
-    layers, (eps, style, quantize_input) = projections(args, 3)
+    x: torch.Tensor, norm_weight: torch.Tensor, count: int, down_weight: torch.Tensor,
+    down_scale: torch.Tensor | None, down_zero_point: torch.Tensor | None,
+    down_bias: torch.Tensor | None, up_weight: torch.Tensor, up_scale: torch.Tensor | None,
+    up_zero_point: torch.Tensor | None, up_bias: torch.Tensor | None,
+    inject_weight: torch.Tensor | None, inject_scale: torch.Tensor | None,
+    inject_zero_point: torch.Tensor | None, inject_bias: torch.Tensor | None, eps: float,
+    style: str, quantize_input: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    layers = [
+        Projection(down_weight, down_scale, down_zero_point, down_bias),
+        Projection(up_weight, up_scale, up_zero_point, up_bias),
+    ]
+    if inject_weight is not None:
+        layers.append(Projection(inject_weight, inject_scale, inject_zero_point, inject_bias))
     *tokens, width = x.shape
-    layers = layers[: 2 if layers[2].weight is None else 3]
     sizes = (width, len(layers[0].weight), width)[: len(layers)]
     products, _ = _blocks.products_of(layers, sizes, x, quantize_input)
     gates = Gates(Norm(eps, style), count, tuple(products))

@@ -52,10 +52,10 @@ def weight_rows(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor
 def tile_table(x: torch.Tensor, offsets: torch.Tensor, tile_tokens: int) -> torch.Tensor:
     """For each tile: its first row, and its document's tokens before that row and from it on."""
     batch, _, tokens = x.shape
-    bounds = read_offsets(offsets, batch, tokens).tolist()
+    bounds = read_offsets(offsets, batch, tokens)
     tiles = [
         (sequence * tokens + token, token - begin, end - token)
-        for sequence, row in enumerate(bounds)
+        for sequence, row in enumerate(bounds.tolist() if tokens else ())
         for begin, end in itertools.pairwise(row)
         for token in range(begin, end, tile_tokens)
     ]

@@ -251,16 +251,16 @@ def causal_conv1d(
     x: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    activate: bool,
+    silu: bool,
     offsets: torch.Tensor | None = None,
 ) -> torch.Tensor:
     channels, taps = weight.shape
     _conv.check_supported(x, taps)
     if offsets is None:
-        return _convolve(x, None, weight, bias, activate)
+        return _convolve(x, None, weight, bias, silu)
     table = _conv.tile_table(x, offsets, TILE_TOKENS)
     weights, out = _conv.weight_rows(weight, bias), x.new_empty(x.mT.shape)
-    kernel = _packed_kernel(pto_dtype(x.dtype), channels, taps, len(weights), activate)
+    kernel = _packed_kernel(pto_dtype(x.dtype), channels, taps, len(weights), silu)
     launch(kernel, as_rows(x.mT), weights, table, as_rows(out))
     return out.mT
 
@@ -270,7 +270,7 @@ def causal_conv1d_update(
     state: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    activate: bool,
+    silu: bool,
 ) -> torch.Tensor:
     batch, channels, tokens = x.shape
     size, taps = state.shape[2], weight.shape[1]
@@ -278,13 +278,13 @@ def causal_conv1d_update(
     if tokens == 0:
         return torch.empty_like(x)
     if tokens > 1 or size == 0:
-        out = _convolve(x, state[..., size - taps + 1 :], weight, bias, activate)
+        out = _convolve(x, state[..., size - taps + 1 :], weight, bias, silu)
         newest = x[..., max(tokens - size, 0) :].to(state.dtype)
         state.copy_(torch.cat([state[..., tokens:], newest], 2))
         return out
 
     dtypes, packed = dtypes_of(x, state, weight), math.gcd(channels, PACKED_CHANNELS)
-    kernel = _step_kernel(*dtypes, packed, size, taps, bias is not None, activate)
+    kernel = _step_kernel(*dtypes, packed, size, taps, bias is not None, silu)
     check_size(state)
     dense, out = state.contiguous(), x.new_empty(batch, 1, channels)
     shift = x.new_empty(channels, dtype=torch.float32) if bias is None else bias.float()

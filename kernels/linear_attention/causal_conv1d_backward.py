@@ -83,7 +83,7 @@ def causal_conv1d_backward(
     x: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    activate: bool,
+    silu: bool,
     offsets: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     batch, channels, tokens = x.shape
@@ -99,7 +99,7 @@ def causal_conv1d_backward(
     sums = x.new_empty(tiles, taps + 1, channels, dtype=torch.float32)
     if tiles:
         weights, packed = _conv.weight_rows(weight, bias), offsets is not None
-        kernel = _kernel(pto_dtype(x.dtype), channels, taps, len(weights), activate, packed)
+        kernel = _kernel(pto_dtype(x.dtype), channels, taps, len(weights), silu, packed)
         rows = as_rows(grad.mT), as_rows(x.mT)
         launch(kernel, *rows, weights, table, as_rows(grad_x), as_rows(sums))
     totals = sums.sum(0)

@@ -6,7 +6,6 @@ merges the tallies, which are a few numbers for each token and block.
 
 import functools
 import math
-from typing import Any
 
 import pypto
 import torch
@@ -17,7 +16,6 @@ from pypto_ops.kernels.shared.common import FP32, cast_to, check_size, jit_optio
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.ops.loss._softmax import LEAST_LOG, Head
-from pypto_ops.ops.loss._token_losses import split
 
 # Terms of at most 1 are lifted by this before they are rounded to fp16, whose range is short.
 FP16_LIFT = 2.0**15
@@ -209,8 +207,12 @@ def _spread_logits(
         torch.mul(terms.index_select(0, places), own[..., None], out=terms[:tokens])
 
 
-def linear_cross_entropy(*args: Any) -> tuple[torch.Tensor, ...]:
-    head, (with_slope, scale, with_details, keeps_logits) = split(args)
+def linear_cross_entropy(
+    input: torch.Tensor, weight: torch.Tensor, target: torch.Tensor, bias: torch.Tensor | None,
+    ignore_index: int, label_smoothing: float, softcap: float | None, with_slope: bool,
+    scale: float, with_details: bool, keeps_logits: bool,
+) -> tuple[torch.Tensor, ...]:  # fmt: skip
+    head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     head, x = checked(head), head.input
     sweep = Sweep.of(head, scale, holds_words=False, adds_up=with_slope, has_details=with_details)
     (words, hidden), counted = head.weight.shape, Counted(head)

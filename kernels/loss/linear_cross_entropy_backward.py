@@ -6,7 +6,6 @@ the mean logit is the same loop, with the two operands changing places.
 """
 
 import functools
-from typing import Any
 
 import pypto
 import torch
@@ -15,7 +14,6 @@ from pypto_ops.kernels.loss._logits import Block, Counted, Sweep, checked, dista
 from pypto_ops.kernels.shared.common import FP32, check_size, jit_options
 from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.ops.loss._softmax import ENTROPY, LOG_TOTAL, TOP, Head
-from pypto_ops.ops.loss._token_losses import split
 
 TILE_OPERATIONS = 26
 
@@ -129,11 +127,14 @@ def _from_kept_logits(
 
 
 def linear_cross_entropy_backward(
-    grad: torch.Tensor, statistics: torch.Tensor, *args: Any
-) -> tuple[torch.Tensor, torch.Tensor]:
-    head, (frozen, scale, grad_details, logit_slope) = split(args)
+    grad: torch.Tensor, statistics: torch.Tensor, input: torch.Tensor, weight: torch.Tensor,
+    target: torch.Tensor, bias: torch.Tensor | None, ignore_index: int, label_smoothing: float,
+    softcap: float | None, frozen: bool, scale: float, grad_details: torch.Tensor | None,
+    logit_slope: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     head = checked(head)
-    weight, bias, tokens = head.weight, head.bias, head.target.numel()
+    weight, tokens = head.weight, target.numel()
     words, hidden = weight.shape
     if not tokens:
         grad_weight = weight.new_zeros(0 if frozen else words, hidden)
@@ -155,9 +156,11 @@ def linear_cross_entropy_backward(
 
 
 def linear_log_probs_backward(
-    grad_details: torch.Tensor, statistics: torch.Tensor, *args: Any
-) -> torch.Tensor:
-    head, (scale,) = split(args)
+    grad_details: torch.Tensor, statistics: torch.Tensor, input: torch.Tensor, weight: torch.Tensor,
+    target: torch.Tensor, bias: torch.Tensor | None, ignore_index: int, label_smoothing: float,
+    softcap: float | None, scale: float,
+) -> torch.Tensor:  # fmt: skip
+    head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     head = checked(head._replace(label_smoothing=0.0))
     sweep = Sweep.of(head, scale, holds_words=False, adds_up=True, has_details=True)
     counted = Counted(head)

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import pypto
 import torch
@@ -134,8 +133,10 @@ def _backward_kernel(
 class _Arguments:
     """The op's arguments, laid out for either kernel."""
 
-    def __init__(self, *args: Any) -> None:
-        q, k, q_weight, k_weight, cos, sin, eps, style = args
+    def __init__(
+        self, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
+        eps: float, style: str,
+    ) -> None:  # fmt: skip
         self.axis = HeadAxis.of(cos, q, k)
         self.rows = self.axis.fold(q), self.axis.fold(k)
         tokens = [self.axis.token_shape(x) for x in (q, k)]
@@ -158,8 +159,11 @@ class _Arguments:
         )
 
 
-def qk_norm_rope(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    args = _Arguments(q, k, *rest)
+def qk_norm_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float,
+    style: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    args = _Arguments(q, k, q_weight, k_weight, cos, sin, eps, style)
     q_out, k_out = (
         torch.empty_like(rows, dtype=dtype)
         for rows, dtype in zip(args.rows, args.out_dtypes, strict=True)
@@ -169,12 +173,16 @@ def qk_norm_rope(q: Tensor, k: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def qk_norm_rope_backward(
-    grad_q: Tensor, grad_k: Tensor, q: Tensor, k: Tensor, *rest: Any
-) -> tuple[Tensor, ...]:
-    q_weight, k_weight = rest[:2]
+    grad_q: Tensor, grad_k: Tensor, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor,
+    cos: Tensor, sin: Tensor, eps: float, style: str,
+) -> tuple[Tensor, ...]:  # fmt: skip
     if not q.numel() and not k.numel():
-        return torch.empty_like(q), torch.empty_like(k), *map(torch.zeros_like, rest[:2])
-    args = _Arguments(q, k, *rest)
+        return (
+            torch.empty_like(q),
+            torch.empty_like(k),
+            *map(torch.zeros_like, (q_weight, k_weight)),
+        )
+    args = _Arguments(q, k, q_weight, k_weight, cos, sin, eps, style)
     q_grad, k_grad = map(torch.empty_like, args.rows)
     q_sums, k_sums = (
         _rows.empty_partial_sums(rows, rows.shape[1:], side.backward_tiling)

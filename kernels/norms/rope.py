@@ -92,7 +92,7 @@ def _kernel(rotation: Rotation, *dtypes: pypto.DataType) -> Kernel:
 
 
 def rope(
-    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int, transposed: bool = False
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int, *, transposed: bool = False
 ) -> Tensor:
     if cos.shape[-1] == 0:
         raise Unsupported("no channel is turned, so the op is a copy")

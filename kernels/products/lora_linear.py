@@ -102,9 +102,10 @@ class _Adapter:
             cube_nbuffer_setting=merged,
         )
 
-    def steps(self, x: pypto.Tensor, *others: pypto.Tensor) -> Iterator["_Step"]:
+    def steps(
+        self, x: pypto.Tensor, keep: pypto.Tensor, lora_a: pypto.Tensor, lora_b: pypto.Tensor
+    ) -> Iterator["_Step"]:
         """The tensors are from `_operands`."""
-        keep, lora_a, lora_b = others
         for start in pypto.loop(0, x.shape[0], self.rows):
             yield _Step(self, x, keep, lora_a, lora_b, start, (x.shape[0] - start).min(self.rows))
 
@@ -253,31 +254,44 @@ def _operands(layer: Layer) -> tuple[torch.Tensor, ...]:
     return x, mask, layer.lora_a.contiguous(), layer.lora_b.contiguous()
 
 
-def lora_linear(*args: Any) -> torch.Tensor:
-    layer = Layer(*args)
+def lora_linear(
+    x: torch.Tensor, weight: torch.Tensor, lora_a: torch.Tensor, lora_b: torch.Tensor,
+    bias: torch.Tensor | None, scaling: float, keep: torch.Tensor | None,
+    scale: torch.Tensor | None, zero_point: torch.Tensor | None, bits: int, quantize_input: bool,
+) -> torch.Tensor:  # fmt: skip
+    layer = Layer(
+        x, weight, lora_a, lora_b, bias, scaling, keep, scale, zero_point, bits, quantize_input
+    )
     adapter = _Adapter.of(layer)
-    x, *others = _operands(layer)
-    if layer.scale is None:
-        out = F.linear(x, layer.weight, layer.bias)
+    rows, *others = _operands(layer)
+    if scale is None:
+        out = F.linear(rows, weight, bias)
     else:
-        out = quantized_linear(x, *layer.quantized()[1:])
-    launch(_forward_kernel(adapter), x, *others, out, out)
-    return out.view(*layer.x.shape[:-1], adapter.features)
+        out = quantized_linear(rows, *layer.quantized()[1:])
+    launch(_forward_kernel(adapter), rows, *others, out, out)
+    return out.view(*x.shape[:-1], adapter.features)
 
 
-def lora_linear_backward(grad: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
-    layer, with_input = Layer(*args[:-1]), args[-1]
-    x, a, b = layer.x, layer.lora_a, layer.lora_b
+def lora_linear_backward(
+    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, lora_a: torch.Tensor,
+    lora_b: torch.Tensor, bias: torch.Tensor | None, scaling: float, keep: torch.Tensor | None,
+    scale: torch.Tensor | None, zero_point: torch.Tensor | None, bits: int, quantize_input: bool,
+    with_input: bool,
+) -> tuple[torch.Tensor, ...]:  # fmt: skip
+    layer = Layer(
+        x, weight, lora_a, lora_b, bias, scaling, keep, scale, zero_point, bits, quantize_input
+    )
+    a, b = lora_a, lora_b
     shape = *x.shape[:-1], x.shape[-1] if with_input else 0
     if not grad.numel():
         return x.new_zeros(shape), a.new_zeros(a.shape), b.new_zeros(b.shape)
     adapter, grad = _Adapter.of(layer), as_rows(grad)
     if not with_input:
         grad_x = x.new_empty(1, adapter.size)
-    elif layer.scale is None:
-        grad_x = grad @ layer.weight
+    elif scale is None:
+        grad_x = grad @ weight
     else:
-        stored = layer.weight, layer.scale, layer.zero_point, layer.bits
+        stored = weight, scale, zero_point, bits
         grad_x = as_rows(quantized_linear_backward(grad, *stored))
     grads = a.new_empty(a.shape), b.new_empty(b.shape)
     launch(_backward_kernel(adapter, with_input), *_operands(layer), grad, grad_x, grad_x, *grads)

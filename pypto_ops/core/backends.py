@@ -26,7 +26,7 @@ def run_fake(op: Op, *args: Any) -> Any:
 def run_reference(op: Op, *args: Any) -> Any:
     with torch._C._DisableAutocast():
         args, expected = prepare(op, args)
-        return conform(op.reference(*args), expected, args)
+        return conform(op, op.reference(*args), expected, args)
 
 
 def run_resolved(op: Op, *args: Any) -> Any:
@@ -168,16 +168,19 @@ def allocate(expected: Any, device: torch.device) -> Any:
     return None if expected is None else tuple(allocate(each, device) for each in expected)
 
 
-def conform(results: Any, expected: Any, args: Args) -> Any:
+def conform(op: Op, results: Any, expected: Any, args: Args) -> Any:
     """Gives results the fake's strides and memory of their own, as compiled code assumes."""
     if expected is None:
         return None
     taken = list(tensors_in(args))
-    for result, fake in zip(tensors_in(results), tensors_in(expected), strict=True):
+    actual, promised = tensors_in(results), tensors_in(expected)
+    if len(actual) != len(promised):
+        raise RuntimeError(f"a kernel of {op!r} returned {len(actual)} tensors")
+    for result, fake in zip(actual, promised, strict=True):
         if result.shape != fake.shape or result.dtype != fake.dtype:
             raise RuntimeError(
-                f"a kernel returned {result.dtype} {list(result.shape)} where the op's fake "
-                f"promises {fake.dtype} {list(fake.shape)}"
+                f"{op.name}: a kernel returned {result.dtype} {list(result.shape)} where the op's "
+                f"fake promises {fake.dtype} {list(fake.shape)}"
             )
         shared = any(torch._C._is_alias_of(result, t) for t in taken)  # type: ignore[attr-defined]
         if shared or result.storage_offset() != 0 or not _same_order(result, fake):

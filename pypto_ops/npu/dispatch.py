@@ -21,7 +21,7 @@ def run_on_npu(op: Op, *args: Any) -> Any:
         args, expected = prepare(op, args)
         device = next(tensors[0] for tensors in map(tensors_in, args) if tensors).device
         if device.type != "npu":  # PrivateUse1 is another vendor's here.
-            return conform(op.reference(*args), expected, args)
+            return conform(op, op.reference(*args), expected, args)
         written = tensors_in(expected) + op.written(args)
         if not any(tensor.numel() for tensor in written):
             if any(args[i] is not None for i in op.read_on_host):
@@ -39,7 +39,7 @@ def run_on_npu(op: Op, *args: Any) -> Any:
             results = op.reference(*args)
         else:
             note(op.called_as, None)
-        return conform(results, expected, args)
+        return conform(op, results, expected, args)
 
 
 def host_wrapper(module: str, name: str) -> Function:

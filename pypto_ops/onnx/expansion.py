@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from pypto_ops.core.define import library_for
 from pypto_ops.core.op import Args, Op
 from pypto_ops.onnx.forms import FORMS
+from pypto_ops.onnx.index_checks import with_index_checks
 
 
 class _Respelling(TorchFunctionMode):
@@ -42,7 +43,7 @@ def _expand(
     args = op.with_defaults(args)
     dynamic = _dynamic_axes(op, args)
     with mode, _Respelling():
-        results = FORMS.get(op.overload, op.reference)(*args)
+        results = FORMS.get(op.overload, op.reference)(*with_index_checks(op, args))
     # The exporter would not notice, and would write a graph that fits the example alone.
     if fixed := dynamic - _dynamic_axes(op, args):
         name, axis = min(fixed)

@@ -1,16 +1,21 @@
 """`attention` and its gradients in plain PyTorch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch._C import _functorch
 
 from pypto_ops.ops.shared.common import widen
-from pypto_ops.ops.shared.offsets import offset_rows, token_documents
+from pypto_ops.ops.shared.offsets import (
+    check_offset_values,
+    offset_rows,
+    offset_values,
+    token_documents,
+)
 
 Tensors = tuple[Tensor, ...]
 # A document's entry of the batch, or None if all entries share it, its first token and its end.
@@ -83,7 +88,7 @@ def _attend_for_backward(
     query: Tensor, key: Tensor, value: Tensor, mask: Any, how: Scoring
 ) -> Tensors:
     logits = _logits(_capped_scores(query, key, how), mask, how)
-    top = torch.nn.functional.pad(logits, (0, 1), value=torch.finfo(logits.dtype).min).amax(-1)
+    top = F.pad(logits, (0, 1), value=torch.finfo(logits.dtype).min).amax(-1)
     out = _times(_of_keys(_softmax(logits), how), value).to(query.dtype)
     return out, top, (logits - top[..., None]).exp().sum(-1)
 
@@ -119,33 +124,28 @@ def _bias_gradient(tensors: Sequence[Any], how: Scoring) -> Tensor:
     return _through_softmax(grad, value, logits, how)[1]
 
 
-def _spans(offsets: Tensor | None, query: Tensor) -> list[list[Span]] | None:
-    """Each row's documents. None if the offsets are traced or mapped, or nothing is to be cut."""
-    if offsets is None:
+def _spans(rows: Tensor) -> list[list[Span]] | None:
+    """Each row's documents. None if the offsets are traced, or mapped by vmap."""
+    if (values := offset_values(rows)) is None or len(values) != rows.shape[0]:
         return None
-    rows = offset_rows(offsets, query.shape[2], offsets.device)
-    with torch._C._DisableFuncTorch():
-        while _functorch.is_functorch_wrapped_tensor(rows):
-            if _functorch.is_batchedtensor(rows):
-                return None
-            rows = _functorch.get_unwrapped(rows)
-        if type(rows) is not Tensor or rows.is_meta or not query.shape[0] or not query.shape[2]:
-            return None
-        return [
-            [(i if len(rows) > 1 else None, a, b) for a, b in pairwise(row) if a < b]
-            for i, row in enumerate(rows.tolist())
-        ]
+    return [
+        [(i if len(values) > 1 else None, a, b) for a, b in pairwise(row) if a < b]
+        for i, row in enumerate(values)
+    ]
 
 
-def _with_documents(mask: Tensor | None, offsets: Tensor | None, query: Tensor) -> Tensor | None:
-    """A square mask that parts the documents, for offsets that cannot be read."""
-    if offsets is None:
-        return mask
-    documents = token_documents(offset_rows(offsets, query.shape[2], query.device), query.shape[2])
-    same = documents[:, None, :, None] == documents[:, None, None, :]
+def _is_packed(offsets: Tensor | None, query: Tensor) -> TypeGuard[Tensor]:
+    """Whether there are documents to keep apart. Without any, this still checks the offsets."""
+    if offsets is not None and not (query.shape[0] and query.shape[1] and query.shape[2]):
+        check_offset_values(offsets, query.shape[2])
+        return False
+    return offsets is not None
+
+
+def _restricted(mask: Tensor | None, is_seen: Tensor) -> Tensor:
     if mask is None:
-        return same
-    return mask & same if mask.dtype == torch.bool else mask.where(same, -math.inf)
+        return is_seen
+    return mask & is_seen if mask.dtype == torch.bool else mask.where(is_seen, -math.inf)
 
 
 def _document_mask(mask: Tensor, entry: int | None, begin: int, end: int) -> Tensor:
@@ -171,24 +171,50 @@ def _cut(
     return cut
 
 
+def _masked_documents(
+    tensors: Sequence[Tensor], mask: Tensor | None, rows: Tensor
+) -> Iterator[tuple[tuple[int, int], Tensor, tuple[Any, ...]]]:
+    """As `_cut`, for offsets that `_spans` cannot list.
+
+    For the n-th document of all rows together, it yields a range of tokens that covers it, which of
+    those tokens are its own, and its part of the tensors and the mask. Other tokens are zeroed,
+    because a masked NaN would still spread through a product.
+    """
+    values = offset_values(rows)
+    for n in range(rows.shape[1] - 1):
+        begin = min(row[n] for row in values) if values else 0
+        end = max(row[n + 1] for row in values) if values else tensors[0].shape[2]
+        places = torch.arange(begin, end, device=rows.device)
+        is_own = ((rows[:, n, None] <= places) & (places < rows[:, n + 1, None]))[:, None, :, None]
+        parts = [t[:, :, begin:end].where(is_own, 0) for t in tensors]
+        own_mask = None if mask is None else _document_mask(mask, None, begin, end)
+        yield (begin, end), is_own, (*parts, _restricted(own_mask, is_own & is_own.mT))
+
+
 def _joined(parts: list[Tensors], axis: int) -> Tensors:
     return tuple(torch.cat(each, axis) for each in zip(*parts, strict=True))
 
 
-def _taken_apart(args: Sequence[Any]) -> tuple[list[Tensor], Any, Tensor | None, Scoring]:
-    """Some tensors and then the op's options, as the tensors, mask, offsets and scoring."""
-    *tensors, mask, is_causal, scale, offsets, window, sinks, softcap = args
-    return tensors, mask, offsets, Scoring(is_causal, scale, window, sinks, softcap)
-
-
-def _by_document(function: Callable[..., Tensors], *args: Any) -> Tensors:
-    """Calls `function` on each document."""
-    tensors, mask, offsets, how = _taken_apart(args)
-    rows = _spans(offsets, tensors[0])
-    if rows is None:
-        return function(*tensors, _with_documents(mask, offsets, tensors[0]), how)
-    cut = _cut(tensors, mask, rows)
-    return _joined([_joined([function(*d, how) for d in row], 2) for row in cut], 0)
+def _by_document(
+    function: Callable[..., Tensors], tensors: Sequence[Tensor], mask: Tensor | None,
+    offsets: Tensor | None, how: Scoring,
+) -> Tensors:  # fmt: skip
+    """Calls `function` on each document. Its results have the tokens as their third axis."""
+    if not _is_packed(offsets, tensors[0]):
+        return function(*tensors, mask, how)
+    tokens = tensors[0].shape[2]
+    if (spans := _spans(offset_rows(offsets, tokens, offsets.device))) is not None:
+        cut = _cut(tensors, mask, spans)
+        return _joined([_joined([function(*d, how) for d in row], 2) for row in cut], 0)
+    rows = offset_rows(offsets, tokens, tensors[0].device)
+    totals: Tensors = ()
+    for (begin, end), is_own, document in _masked_documents(tensors, mask, rows):
+        results = []
+        for result in function(*document, how):
+            own = result.where(is_own if result.dim() == 4 else is_own[..., 0], 0)
+            results.append(F.pad(own, (0, 0) * (own.dim() - 3) + (begin, tokens - end)))
+        totals = tuple(map(torch.add, totals, results) if totals else results)
+    return totals
 
 
 def reference(
@@ -203,39 +229,78 @@ def reference(
     sinks: Tensor | None = None,
     softcap: float | None = None,
 ) -> Tensor:
-    options = mask, is_causal, scale, offsets, window, sinks, softcap
-    (out,) = _by_document(_attend, query, key, value, *options)
+    how = Scoring(is_causal, scale, window, sinks, softcap)
+    (out,) = _by_document(_attend, (query, key, value), mask, offsets, how)
     return out.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def forward_reference(*args: Any) -> Tensors:
-    return _by_document(_attend_for_backward, *args)
+def attend_in_one_pass(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, offsets: Tensor, how: Scoring
+) -> Tensor:
+    """The result for packed documents with no loop over them, for ONNX. Its gradients would carry
+    a NaN from one document to the others."""
+    tokens = query.shape[2]
+    rows = offset_rows(offsets, tokens, query.device)
+    documents = token_documents(rows, tokens)[:, None, :, None]
+    same = documents == documents.mT
+    scores = _capped_scores(query, key, how).where(same, -math.inf)
+    weights = _of_keys(_softmax(_logits(scores, _restricted(mask, same), how)), how)
+    # A weight of 0 does not hide an inf or a NaN, so those values are summed within each document.
+    value, places = widen(value), documents.expand(value.shape)
+    is_finite = value.isfinite()
+    sums = value.new_zeros(*value.shape[:2], rows.shape[1], value.shape[3])
+    others = sums.scatter_add(2, places, value.where(~is_finite, 0)).gather(2, places)
+    others = others.repeat_interleave(query.shape[1] // key.shape[1], 1)
+    return (_times(weights, value.where(is_finite, 0)) + others).to(query.dtype)
 
 
-def _all_gradients(*args: Any) -> Tensors:
+def forward_reference(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool,
+    scale: float | None, offsets: Tensor | None, window: int | None, sinks: Tensor | None,
+    softcap: float | None,
+) -> Tensors:  # fmt: skip
+    how = Scoring(is_causal, scale, window, sinks, softcap)
+    return _by_document(_attend_for_backward, (query, key, value), mask, offsets, how)
+
+
+def backward_reference(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool,
+    scale: float | None, out: Tensor | None, top: Tensor | None, total: Tensor | None,
+    offsets: Tensor | None, window: int | None, sinks: Tensor | None, softcap: float | None,
+) -> Tensors:  # fmt: skip
     """Ignores the forward's results, which are detached and would spoil second derivatives."""
-    *inputs, _out, _top, _total, offsets, window, sinks, softcap = args
-    return _by_document(_gradients, *inputs, offsets, window, sinks, softcap)
+    how = Scoring(is_causal, scale, window, sinks, softcap)
+    return _by_document(_gradients, (grad, query, key, value), mask, offsets, how)[:3]
 
 
-def backward_reference(*args: Any) -> Tensors:
-    return _all_gradients(*args)[:3]
+def sinks_backward_reference(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool,
+    scale: float | None, out: Tensor | None, top: Tensor | None, total: Tensor | None,
+    offsets: Tensor | None, window: int | None, sinks: Tensor | None, softcap: float | None,
+) -> Tensors:  # fmt: skip
+    assert sinks is not None  # The fake has checked it.
+    how = Scoring(is_causal, scale, window, sinks, softcap)
+    *grads, by_query = _by_document(_gradients, (grad, query, key, value), mask, offsets, how)
+    return *grads, by_query.sum((0, 2, 3)).to(sinks.dtype)
 
 
-def sinks_backward_reference(*args: Any) -> Tensors:
-    *grads, by_query = _all_gradients(*args)
-    return *grads, by_query.sum((0, 2, 3)).to(args[-2].dtype)
-
-
-def mask_gradient(*args: Any) -> Tensor:
-    tensors, mask, offsets, how = _taken_apart(args)
-    rows = _spans(offsets, tensors[0])
-    if rows is None:
-        seen = _with_documents(mask, offsets, tensors[0])
-        return _bias_gradient([*tensors, seen], how).sum_to_size(mask.shape).to(mask.dtype)
-    total = widen(tensors[0].new_zeros(mask.shape))
-    for spans, documents in zip(rows, _cut(tensors, mask, rows), strict=True):
-        for span, document in zip(spans, documents, strict=True):
-            part = _document_mask(total, *span)
-            part += _bias_gradient(document, how).sum_to_size(part.shape)
+def mask_gradient(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, is_causal: bool,
+    scale: float | None, offsets: Tensor | None, window: int | None, sinks: Tensor | None,
+    softcap: float | None,
+) -> Tensor:  # fmt: skip
+    tensors, how = (grad, query, key, value), Scoring(is_causal, scale, window, sinks, softcap)
+    if not _is_packed(offsets, query):
+        return _bias_gradient([*tensors, mask], how).sum_to_size(mask.shape).to(mask.dtype)
+    tokens, total = query.shape[2], widen(grad.new_zeros(mask.shape))
+    if (spans := _spans(offset_rows(offsets, tokens, offsets.device))) is not None:
+        for row, documents in zip(spans, _cut(tensors, mask, spans), strict=True):
+            for span, document in zip(row, documents, strict=True):
+                part = _document_mask(total, *span)
+                part += _bias_gradient(document, how).sum_to_size(part.shape)
+        return total.to(mask.dtype)
+    rows = offset_rows(offsets, tokens, query.device)
+    for (begin, end), is_own, document in _masked_documents(tensors, mask, rows):
+        own = _bias_gradient(document, how).where(is_own & is_own.mT, 0)
+        total = total + F.pad(own, (begin, tokens - end) * 2).sum_to_size(mask.shape)
     return total.to(mask.dtype)

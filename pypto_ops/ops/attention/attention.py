@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pypto_ops.core.define import define_op
 from pypto_ops.core.maker import Maker
-from pypto_ops.core.op import Args
+from pypto_ops.core.op import Args, Function
 from pypto_ops.npu.dispatch import host_wrapper
 from pypto_ops.ops.attention._attention_reference import (
     backward_reference,
@@ -39,7 +39,7 @@ def _backward(needs: Sequence[bool], grad: Tensor, *saved: Any) -> Args:
     backward = _attention_sinks_backward if trains_sinks else _attention_backward
     grads = backward(grad, *args, out, top, total, *rest)
     # Traced offsets have no values, so only inside an op can the work be cut into documents.
-    of_mask = mask_gradient if offsets is None else _attention_mask_backward
+    of_mask: Function = mask_gradient if offsets is None else _attention_mask_backward
     mask_grad = of_mask(grad, *args, *rest) if needs[3] else None
     return *grads[:3], mask_grad, None, None, None, None, *grads[3:]
 
@@ -121,6 +121,15 @@ def with_statistics(out: Tensor) -> tuple[Tensor, ...]:
     return out, *(out.new_empty(out.shape[:3], dtype=wide) for _ in range(2))
 
 
+def _forward_fake(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool,
+    scale: float | None, offsets: Tensor | None, window: int | None, sinks: Tensor | None,
+    softcap: float | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    out = fake(query, key, value, mask, is_causal, scale, offsets, window, sinks, softcap)
+    return with_statistics(out)
+
+
 def check_kept(result: Tensor, grad: Tensor, *kept: Tensor | None) -> None:
     """Checks a backward op's `grad`, `out`, `top` and `total` against the forward's fake result."""
     check_grad(grad, "grad", result)
@@ -134,22 +143,39 @@ def check_kept(result: Tensor, grad: Tensor, *kept: Tensor | None) -> None:
             check_grad(given, name, like)
 
 
-def _backward_fake(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    inputs, kept, rest = args[:6], args[6:9], args[9:]
-    check_kept(fake(*inputs, *rest), grad, *kept)
-    return tuple(empty_by_token(grad, tensor.shape) for tensor in args[:3])
+def _backward_fake(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool,
+    scale: float | None, out: Tensor | None, top: Tensor | None, total: Tensor | None,
+    offsets: Tensor | None, window: int | None, sinks: Tensor | None, softcap: float | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    result = fake(query, key, value, mask, is_causal, scale, offsets, window, sinks, softcap)
+    check_kept(result, grad, out, top, total)
+    return tuple(empty_by_token(grad, tensor.shape) for tensor in (query, key, value))
 
 
-def _sinks_backward_fake(*args: Any) -> tuple[Tensor, ...]:
-    sinks = args[-2]
-    check(sinks is not None, lambda: "sinks must be given")
-    return *_backward_fake(*args), sinks.new_empty(sinks.shape)
+def _sinks_backward_fake(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool,
+    scale: float | None, out: Tensor | None, top: Tensor | None, total: Tensor | None,
+    offsets: Tensor | None, window: int | None, sinks: Tensor | None, softcap: float | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    if sinks is None:
+        raise RuntimeError("sinks must be given")
+    grads = _backward_fake(
+        grad, query, key, value, mask, is_causal, scale, out, top, total, offsets, window, sinks,
+        softcap,
+    )  # fmt: skip
+    return *grads, sinks.new_empty(sinks.shape)
 
 
-def _mask_backward_fake(grad: Tensor, *args: Any) -> Tensor:
-    check_grad(grad, "grad", fake(*args))
-    check_float(args[3], "mask")
-    return args[3].new_empty(args[3].shape)
+def _mask_backward_fake(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, is_causal: bool,
+    scale: float | None, offsets: Tensor, window: int | None, sinks: Tensor | None,
+    softcap: float | None,
+) -> Tensor:  # fmt: skip
+    result = fake(query, key, value, mask, is_causal, scale, offsets, window, sinks, softcap)
+    check_grad(grad, "grad", result)
+    check_float(mask, "mask")
+    return mask.new_empty(mask.shape)
 
 
 def _samples(make: Maker) -> Iterator[Args]:
@@ -248,7 +274,7 @@ _attention_forward = define_op(
     " -> (Tensor, Tensor, Tensor)",
     reference=forward_reference,
     npu=host_wrapper("attention.attention", "attention_forward"),
-    fake=lambda *args: with_statistics(fake(*args)),
+    fake=_forward_fake,
     axes=f"{_QKV}, ~b h _ _, ~b _, h -> {_RESULTS}",
     read_on_host=("offsets",),
     flops=_flops,

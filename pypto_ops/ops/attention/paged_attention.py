@@ -31,6 +31,18 @@ from pypto_ops.ops.shared.common import (
 from pypto_ops.ops.shared.workloads import HEAD, HEADS, TOKENS
 
 
+def used_keys(
+    cache: Tensor, block_table: Tensor, lengths: Tensor, query_starts: Tensor | None,
+    window: int | None,
+) -> Tensor:  # fmt: skip
+    """For each sequence and each key that its row of the table can hold, whether it is seen."""
+    keys = torch.arange(block_table.shape[1] * cache.shape[1], device=cache.device)
+    if window is None:
+        return keys < lengths[:, None]
+    counts = 1 if query_starts is None else query_starts.diff()
+    return (keys < lengths[:, None]) & ((lengths - counts)[:, None] - keys < window)
+
+
 def _used_blocks(cache: Tensor, is_used: Tensor) -> Tensor:
     return is_used.unflatten(1, (-1, cache.shape[1])).any(2)
 
@@ -44,7 +56,7 @@ def _gathered(cache: Tensor, block_table: Tensor, is_used: Tensor) -> Tensor:
     return keys.where(is_used[..., None, None], 0).transpose(1, 2)
 
 
-def _is_bad(cache: Tensor, block_table: Tensor, lengths: Tensor, is_used: Tensor) -> Tensor:
+def is_out_of_range(cache: Tensor, block_table: Tensor, lengths: Tensor, is_used: Tensor) -> Tensor:
     """For each sequence, whether its length or an entry that it uses is out of range."""
     is_outside = (block_table < 0) | (block_table >= cache.shape[0])
     return (
@@ -68,18 +80,14 @@ def reference(
 ) -> Tensor:
     if lengths.shape[0] == 0:
         return query.new_zeros(*query.shape[:2], value_cache.shape[3])
-    keys = torch.arange(block_table.shape[1] * key_cache.shape[1], device=query.device)
-    is_used = keys < lengths[:, None]
-    if window is not None:
-        counts = 1 if query_starts is None else query_starts.diff()
-        is_used = is_used & ((lengths - counts)[:, None] - keys < window)
+    is_used = used_keys(key_cache, block_table, lengths, query_starts, window)
     key, value = (_gathered(cache, block_table, is_used) for cache in (key_cache, value_cache))
 
     def attend(queries: Tensor, mask: Tensor) -> Tensor:
         out = _attention_reference.reference(
             queries, key, value, mask, False, scale, sinks=sinks, softcap=softcap
         )
-        is_bad = _is_bad(key_cache, block_table, lengths, is_used)
+        is_bad = is_out_of_range(key_cache, block_table, lengths, is_used)
         return out.masked_fill(is_bad[:, None, None, None], math.nan)
 
     if query_starts is None:
@@ -87,6 +95,7 @@ def reference(
     # Every token meets every sequence, and keeps the result of its own.
     tokens, ends = torch.arange(query.shape[0], device=query.device), query_starts[1:, None]
     is_own = (query_starts[:-1, None] <= tokens) & (tokens < ends)
+    keys = torch.arange(is_used.shape[1], device=query.device)
     ages = (lengths[:, None] - ends + tokens)[..., None] - keys
     is_seen = ages >= 0 if window is None else (ages >= 0) & (ages < window)
     mask = (is_own[..., None] & is_seen)[:, None]

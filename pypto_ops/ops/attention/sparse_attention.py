@@ -78,11 +78,12 @@ def _forward_reference(
 
 
 def _backward_reference(
-    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, indices: Tensor, scale: Any, *kept: Any
-) -> Tensors:
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, indices: Tensor, scale: float | None,
+    out: Tensor | None, top: Tensor | None, total: Tensor | None,
+) -> Tensors:  # fmt: skip
     own = _Gathered(indices, key.shape[2])
-    inputs = own.apart(grad), *own.arguments(query, key, value, scale)
-    dq, dk, dv = dense.backward_reference(*inputs, *[None] * 7)
+    inputs = own.arguments(query, key, value, scale)
+    dq, dk, dv = dense.backward_reference(own.apart(grad), *inputs, *[None] * 7)
     return own.together(dq), own.scatter(dk, key), own.scatter(dv, value)
 
 
@@ -96,15 +97,26 @@ def check_indices(indices: Tensor, batch: int, queries: int) -> None:
     check_shape(indices, "indices", (batch, queries, indices.shape[2]))
 
 
-def _fake(query: Tensor, key: Tensor, value: Tensor, indices: Tensor, scale: Any) -> Tensor:
+def _fake(
+    query: Tensor, key: Tensor, value: Tensor, indices: Tensor, scale: float | None
+) -> Tensor:
     out = attention.fake(query, key, value)
     check_indices(indices, query.shape[0], query.shape[2])
     return out
 
 
-def _backward_fake(grad: Tensor, *args: Any) -> Tensors:
-    attention.check_kept(_fake(*args[:5]), grad, *args[5:])
-    return tuple(attention.empty_by_token(grad, tensor.shape) for tensor in args[:3])
+def _forward_fake(
+    query: Tensor, key: Tensor, value: Tensor, indices: Tensor, scale: float | None
+) -> Tensors:
+    return attention.with_statistics(_fake(query, key, value, indices, scale))
+
+
+def _backward_fake(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, indices: Tensor, scale: float | None,
+    out: Tensor | None, top: Tensor | None, total: Tensor | None,
+) -> Tensors:  # fmt: skip
+    attention.check_kept(_fake(query, key, value, indices, scale), grad, out, top, total)
+    return tuple(attention.empty_by_token(grad, tensor.shape) for tensor in (query, key, value))
 
 
 def make_indices(make: Maker, batch: int, queries: int, slots: int, keys: int) -> Tensor:
@@ -165,9 +177,11 @@ def _flops(query: Tensor, key: Tensor, value: Tensor, indices: Tensor, *options:
     return 2 * query.shape[1] * indices.numel() * (key.shape[3] + value.shape[3])
 
 
-def _backward_flops(grad: Tensor, query: Tensor, *args: Any) -> int:
+def _backward_flops(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, indices: Tensor, *_: Any
+) -> int:
     """The scores again, and two products for each of the forward's."""
-    return 2 * query.numel() * args[2].shape[2] + 2 * _flops(query, *args)
+    return 2 * query.numel() * indices.shape[2] + 2 * _flops(query, key, value, indices)
 
 
 _QKV = "b h _ _, b h _ _, b h _ _"
@@ -179,7 +193,7 @@ _sparse_forward = define_op(
     f"pypto::_sparse_attention_forward({_TENSORS}, float? scale) -> (Tensor, Tensor, Tensor)",
     reference=_forward_reference,
     npu=host_wrapper("attention.sparse_attention", "sparse_attention_forward"),
-    fake=lambda *args: attention.with_statistics(_fake(*args)),
+    fake=_forward_fake,
     axes=f"{_QKV}, b _ _ -> {_RESULTS}",
     flops=_flops,
 )

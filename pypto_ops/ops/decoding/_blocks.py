@@ -114,12 +114,9 @@ def projection_schema(*prefixes: str) -> str:
     )
 
 
-def projections(args: Args, count: int) -> tuple[list[Projection], Args]:
-    """The projections that `args` begins with, and the rest. A schema spreads each over four
-    arguments, and `decoder_layers` passes them whole."""
-    if isinstance(args[0], Projection):
-        return list(args[:count]), args[count:]
-    return [Projection(*args[i : i + 4]) for i in range(0, 4 * count, 4)], args[4 * count :]
+def output_features(operands: Args, count: int) -> int:
+    """The total of the `count` projections, of four arguments each, that `operands` begins with."""
+    return sum(weight.shape[0] for weight in operands[: 4 * count : 4])
 
 
 def check_like(tensor: Tensor, name: str, dtype: torch.dtype, shape: Any) -> None:

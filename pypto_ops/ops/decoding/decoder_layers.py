@@ -25,11 +25,12 @@ from pypto_ops.ops.decoding._layers import (
     QKV,
     STACKS,
     Layer,
+    Paging,
     Settings,
     layers_of,
 )
-from pypto_ops.ops.experts import moe_experts, moe_route
-from pypto_ops.ops.experts._experts import Mixture, checked_inner, gated
+from pypto_ops.ops.experts import moe_route
+from pypto_ops.ops.experts._experts import Mixture, checked_inner, gated, mix_experts
 from pypto_ops.ops.hyper_connections import gated_residual, inject_streams
 from pypto_ops.ops.hyper_connections._streams import checked_width
 from pypto_ops.ops.norms import gated_rms_norm, rms_norm
@@ -41,30 +42,17 @@ ACTIVATIONS = "silu", "gelu", "gelu_tanh"
 def _qkv_arguments(
     layer: Layer, at: Settings, caches: Sequence[Tensor], position: int
 ) -> list[Any]:
-    """Those of `qkv_block` after x."""
-    inputs = (
-        layer.weights["norm_weight"],
-        *map(layer.projection, layer.qkv),
-        at.cos,
-        at.sin,
-        *caches,
-    )
+    """Those of `qkv_block.after_norm` after x."""
+    inputs = [*map(layer.projection, layer.qkv)], at.cos, at.sin, *caches, position
     norms = map(layer.weights.get, HEAD_NORMS)
-    return [*inputs, position, *norms, at.gated, at.eps, at.style, at.quantize_input]
+    return [*inputs, *norms, at.gated, at.eps, at.style, at.quantize_input]
 
 
-def _delta_arguments(layer: Layer, at: Settings, state: Tensor) -> list[Any]:
-    """Those of `delta_block` after x."""
+def _delta_operands(layer: Layer, state: Tensor) -> list[Any]:
+    """The arguments of `delta_block.after_norm` from its projections to its states."""
     taps, *rest = map(layer.weights.__getitem__, DELTA_REST)
     taps = taps[:, 0] if taps.dim() == 3 and taps.shape[1] == 1 else taps
-    inputs = layer.weights["norm_weight"], *map(layer.projection, DELTA), taps, *rest
-    return [*inputs, layer.caches[0], state, at.eps, at.style, at.quantize_input]
-
-
-def _mlp_arguments(layer: Layer, at: Settings) -> list[Any]:
-    """Those of `mlp_block` after x."""
-    norm_weight = layer.weights["mlp_norm_weight"]
-    return [norm_weight, *map(layer.projection, MLP), at.eps, at.style, at.quantize_input]
+    return [[*map(layer.projection, DELTA)], taps, *rest, layer.caches[0], state]
 
 
 def _new_rows(x: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,9 +77,9 @@ def _queries(
     first, size = caches[0].shape[2] - x.shape[1], caches[0].shape[3]
     if layer.borrows:
         product = layer.projection("q_").reference(x, at.quantize_input)
-        turning = layer.weights.get(HEAD_NORMS[0]), at.cos, at.sin, at.eps, at.style
-        return qkv_block.queries(product, size, at.gated, *turning)
-    results = qkv_block.after_norm(x, *_qkv_arguments(layer, at, caches, first)[1:])
+        rotary = layer.weights.get(HEAD_NORMS[0]), at.cos, at.sin, at.eps, at.style
+        return qkv_block.queries(product, size, at.gated, *rotary)
+    results = qkv_block.after_norm(x, *_qkv_arguments(layer, at, caches, first))
     if at.value_norm:
         values = caches[1].narrow(2, first, x.shape[1])
         values.copy_(rms_norm.reference(values.clone(), None, at.eps, at.style))
@@ -128,8 +116,9 @@ def _attend(normed: Tensor, layer: Layer, at: Settings) -> Tensor:
 
 def _recur(normed: Tensor, layer: Layer, at: Settings) -> Tensor:
     def advance(tokens: Tensor, state: Tensor) -> Tensor:
-        arguments = _delta_arguments(layer, at, state)[1:]
-        return delta_block.after_norm(tokens, *arguments, activation=at.head_activation)
+        arguments = _delta_operands(layer, state)
+        arguments += at.eps, at.quantize_input, at.head_activation
+        return delta_block.after_norm(tokens, *arguments)
 
     states = layer.caches[1]
     if states.dim() == 4:
@@ -153,12 +142,12 @@ def _mlp(normed: Tensor, layer: Layer, at: Settings) -> Tensor:
     return mlp_block.mlp(normed, [*map(layer.projection, MLP)], at.quantize_input, at.activation)
 
 
-def _mix_experts(normed: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
+def _routed_mlp(normed: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
     logits = layer.projection("router_").reference(normed, at.quantize_input)
     shares, chosen = moe_route.reference(widen(logits), at.top_k, "softmax", at.renormalize, None)
     gate_up, down = map(layer.projection, STACKS)
     rounds = at.quantize_input and down.scale is not None
-    out = experts(normed, chosen, shares, *Mixture.of(gate_up, down, quantize_input=rounds))
+    out = experts(normed, chosen, shares, Mixture.of(gate_up, down, quantize_input=rounds))
     if layer.has_mlp:
         share = layer.projection("shared_").reference(normed, at.quantize_input).sigmoid()
         out = out + share * _mlp(normed, layer, at)
@@ -172,13 +161,14 @@ def _gate_input(x: Tensor, layer: Layer, at: Settings) -> Tensor:
 
 
 def _layer_on_streams(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
+    options = at.eps, at.style, at.quantize_input
     for half in range(1 + (layer.has_mlp or layer.has_experts)):
-        gates: Any = layer.weights[NORMS[half]], layer.streams, *map(layer.projection, GATES[half])
-        mixed, weights = gated_residual.reference(x, *gates, at.eps, at.style, at.quantize_input)
+        gates = layer.weights[NORMS[half]], layer.streams, [*map(layer.projection, GATES[half])]
+        mixed, weights = gated_residual.read_streams(x, *gates, *options)
         if half == 0:
             result = _first_half(mixed, layer, at)
         elif layer.has_experts:
-            result = _mix_experts(mixed, layer, at, experts)
+            result = _routed_mlp(mixed, layer, at, experts)
         else:
             result = _mlp(mixed, layer, at)
         x = inject_streams.reference(result, x, weights)
@@ -193,7 +183,7 @@ def _layer(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
 
     x = x + normed(_first_half(normed(x, NORMS[0]), layer, at), POST_NORMS[0])
     if layer.has_experts:
-        x = x + _mix_experts(normed(x, "mlp_norm_weight"), layer, at, experts)
+        x = x + _routed_mlp(normed(x, "mlp_norm_weight"), layer, at, experts)
     elif layer.has_mlp:
         x = x + normed(_mlp(normed(x, "mlp_norm_weight"), layer, at), POST_NORMS[1])
     if layer.has_input:
@@ -202,19 +192,29 @@ def _layer(x: Tensor, layer: Layer, at: Settings, experts: Function) -> Tensor:
 
 
 def reference(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    names: str,
-    caches: Sequence[Tensor],
-    *rest: Any,
-    experts: Function = moe_experts.reference,
-) -> Tensor:
+    x: Tensor, weights: Sequence[Tensor], names: str, caches: Sequence[Tensor], cos: Tensor | None,
+    sin: Tensor | None, mask: Tensor | None, slots: Tensor | None, block_table: Tensor | None,
+    lengths: Tensor | None, query_starts: Tensor | None, scale: float | None, gated: bool,
+    eps: float, style: str, quantize_input: bool, top_k: int, renormalize: bool,
+    windows: Sequence[int] | None, softcap: float | None, value_norm: bool, activation: str,
+    head_activation: str, *, experts: Function = mix_experts,
+) -> Tensor:  # fmt: skip
     """The ONNX exporter gives `experts` a form whose shapes do not depend on the routing."""
     if not x.numel():
         return x.clone()
-    for layer, at in Settings.of(*rest).for_layers(layers_of(weights, names, caches)):
+    settings = Settings(
+        cos, sin, mask, Paging(slots, block_table, lengths, query_starts), scale, gated, eps, style,
+        quantize_input, top_k, renormalize, windows, softcap, value_norm, activation,
+        head_activation,
+    )  # fmt: skip
+    for layer, at in settings.for_layers(layers_of(weights, names, caches)):
         x = (_layer_on_streams if layer.has_streams else _layer)(x, layer, at, experts)
     return x
+
+
+def _checked_query(x: Tensor, layer: Layer, at: Settings, caches: Sequence[Tensor]) -> Tensor:
+    arguments = _qkv_arguments(layer, at, caches, 0)
+    return qkv_block.checked_results(x, layer.weights["norm_weight"], *arguments)[0]
 
 
 def _check_paging(x: Tensor, layer: Layer, at: Settings) -> int:
@@ -231,7 +231,7 @@ def _check_paging(x: Tensor, layer: Layer, at: Settings) -> int:
     check_shape(at.paging.slots, "slots", [x.shape[0] * x.shape[1]])
     rows = _by_token(new[0])
     paged_attention.write_fake(key_cache, value_cache, rows, rows, at.paging.slots)
-    query, _ = qkv_block.fake(x, *_qkv_arguments(layer, at, new, 0))
+    query = _checked_query(x, layer, at, new)
     operands = _by_token(query), key_cache, value_cache, *at.paging[1:], at.scale
     paged_attention.fake(*operands, *_scoring(layer, at))
     return int(query.shape[1])
@@ -253,7 +253,7 @@ def _check_rows(x: Tensor, layer: Layer, at: Settings) -> int:
         options = at.gated, at.eps, at.style, at.quantize_input
         query, _ = qkv_block.fake_queries(*inputs, layer.weights.get(HEAD_NORMS[0]), *options)
     else:
-        query, _ = qkv_block.fake(x, *_qkv_arguments(layer, at, layer.keys_and_values, 0))
+        query = _checked_query(x, layer, at, layer.keys_and_values)
     heads = int(query.shape[1])
     check(
         heads % key_heads == 0,
@@ -288,7 +288,9 @@ def _check_delta(x: Tensor, layer: Layer, at: Settings) -> int:
         check_shape(state, "state", [x.shape[1] + 1, *state.shape[1:]])
         check_writable(state, "state")
         state = state[0]
-    return delta_block.fake(x, *_delta_arguments(layer, at, state)).shape[2]
+    arguments = _delta_operands(layer, state)
+    arguments += at.eps, at.style, at.quantize_input
+    return delta_block.checked_result(x, layer.weights["norm_weight"], *arguments).shape[2]
 
 
 def _check_experts(x: Tensor, layer: Layer, at: Settings) -> None:
@@ -350,7 +352,8 @@ def _check_layer(x: Tensor, layer: Layer, at: Settings) -> None:
             shape = [1] if name == "layer_scalar" else x.shape[2:]
             blocks.check_like(layer.weights[name], name, x.dtype, shape)
     if layer.has_mlp:
-        mlp_block.fake(x, *_mlp_arguments(layer, at))
+        weights = layer.weights["mlp_norm_weight"], [*map(layer.projection, MLP)]
+        mlp_block.checked_result(x, *weights, at.eps, at.style, at.quantize_input)
     if layer.has_experts:
         _check_experts(x, layer, at)
     if layer.has_input:
@@ -358,17 +361,26 @@ def _check_layer(x: Tensor, layer: Layer, at: Settings) -> None:
 
 
 def _fake(
-    x: Tensor, weights: Sequence[Tensor], names: str, caches: Sequence[Tensor], *rest: Any
-) -> Tensor:
-    shared = Settings.of(*rest)
+    x: Tensor, weights: Sequence[Tensor], names: str, caches: Sequence[Tensor], cos: Tensor | None,
+    sin: Tensor | None, mask: Tensor | None, slots: Tensor | None, block_table: Tensor | None,
+    lengths: Tensor | None, query_starts: Tensor | None, scale: float | None, gated: bool,
+    eps: float, style: str, quantize_input: bool, top_k: int, renormalize: bool,
+    windows: Sequence[int] | None, softcap: float | None, value_norm: bool, activation: str,
+    head_activation: str,
+) -> Tensor:  # fmt: skip
+    settings = Settings(
+        cos, sin, mask, Paging(slots, block_table, lengths, query_starts), scale, gated, eps, style,
+        quantize_input, top_k, renormalize, windows, softcap, value_norm, activation,
+        head_activation,
+    )  # fmt: skip
     blocks.check_input(x, by_sequence=True)
     check(
-        shared.activation in ACTIVATIONS,
-        lambda: f'activation must be "silu", "gelu" or "gelu_tanh", got "{shared.activation}"',
+        activation in ACTIVATIONS,
+        lambda: f'activation must be "silu", "gelu" or "gelu_tanh", got "{activation}"',
     )
-    gated_rms_norm.check_activation(shared.head_activation, "head_activation")
+    gated_rms_norm.check_activation(head_activation, "head_activation")
     checked = set()
-    for index, (layer, at) in enumerate(shared.for_layers(layers_of(weights, names, caches))):
+    for index, (layer, at) in enumerate(settings.for_layers(layers_of(weights, names, caches))):
         # Before a launch, like tensors come as one object, so that like layers are checked once.
         kind = at.window, *layer.weights, *map(id, (*layer.weights.values(), *layer.caches))
         if kind in checked:

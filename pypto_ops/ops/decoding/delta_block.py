@@ -1,7 +1,7 @@
 """Qwen3.5's delta-rule layer up to its output product: the norm, four products, the convolution,
 the recurrence and the gated norm. It advances both states in place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,10 +30,12 @@ from pypto_ops.ops.shared.workloads import HEAD, HEADS, HIDDEN
 PREFIXES = "qkv_", "z_", "b_", "a_"
 
 
-def after_norm(normed: Tensor, *args: Any, activation: str = "silu") -> Tensor:
+def after_norm(
+    normed: Tensor, projections: Sequence[blocks.Projection], conv_weight: Tensor, a_log: Tensor,
+    dt_bias: Tensor, head_norm_weight: Tensor, conv_state: Tensor, state: Tensor, eps: float,
+    quantize_input: bool, activation: str = "silu",
+) -> Tensor:  # fmt: skip
     """`activation` is that of the head norm's gate."""
-    projections, (conv_weight, a_log, dt_bias, head_weight, *rest) = blocks.projections(args, 4)
-    conv_state, state, eps, _, quantize_input = rest
     _, heads, key_size, value_size = state.shape
     qkv, z, b, a = (projection.reference(normed, quantize_input) for projection in projections)
     qkv = causal_conv1d.update_reference(qkv.mT, conv_state, conv_weight, None, True).mT
@@ -44,12 +46,29 @@ def after_norm(normed: Tensor, *args: Any, activation: str = "silu") -> Tensor:
     g = -widen(a_log).exp() * F.softplus(widen(a) + dt_bias)
     out, last = gated_delta_rule.reference(q, k, v, g, b.sigmoid(), state, True)
     state.copy_(last)
-    return gated_rms_norm.reference(out, z, head_weight, eps, activation).flatten(2)
+    return gated_rms_norm.reference(out, z, head_norm_weight, eps, activation).flatten(2)
 
 
-def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
-    eps, style, _ = args[-3:]
-    return after_norm(rms_norm.reference(x, norm_weight, eps, style), *args)
+def reference(
+    x: Tensor, norm_weight: Tensor, qkv_weight: Tensor, qkv_scale: Tensor | None,
+    qkv_zero_point: Tensor | None, qkv_bias: Tensor | None, z_weight: Tensor,
+    z_scale: Tensor | None, z_zero_point: Tensor | None, z_bias: Tensor | None, b_weight: Tensor,
+    b_scale: Tensor | None, b_zero_point: Tensor | None, b_bias: Tensor | None, a_weight: Tensor,
+    a_scale: Tensor | None, a_zero_point: Tensor | None, a_bias: Tensor | None, conv_weight: Tensor,
+    a_log: Tensor, dt_bias: Tensor, head_norm_weight: Tensor, conv_state: Tensor, state: Tensor,
+    eps: float, style: str, quantize_input: bool,
+) -> Tensor:  # fmt: skip
+    projections = [
+        blocks.Projection(qkv_weight, qkv_scale, qkv_zero_point, qkv_bias),
+        blocks.Projection(z_weight, z_scale, z_zero_point, z_bias),
+        blocks.Projection(b_weight, b_scale, b_zero_point, b_bias),
+        blocks.Projection(a_weight, a_scale, a_zero_point, a_bias),
+    ]
+    normed = rms_norm.reference(x, norm_weight, eps, style)
+    return after_norm(
+        normed, projections, conv_weight, a_log, dt_bias, head_norm_weight, conv_state, state, eps,
+        quantize_input,
+    )  # fmt: skip
 
 
 def _check_state(x: Tensor, state: Tensor) -> None:
@@ -84,9 +103,12 @@ def _check_convolution(x: Tensor, channels: int, weight: Tensor, state: Tensor) 
     check_writable(state, "conv_state")
 
 
-def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
-    projections, (conv_weight, a_log, dt_bias, head_weight, *rest) = blocks.projections(args, 4)
-    conv_state, state, eps, style, quantize_input = rest
+def checked_result(
+    x: Tensor, norm_weight: Tensor, projections: Sequence[blocks.Projection], conv_weight: Tensor,
+    a_log: Tensor, dt_bias: Tensor, head_norm_weight: Tensor, conv_state: Tensor, state: Tensor,
+    eps: float, style: str, quantize_input: bool,
+) -> Tensor:  # fmt: skip
+    """The op's checks and fake result. `decoder_layers` passes its own projections."""
     blocks.check_input(x, by_sequence=True)
     blocks.check_input_norm(x, norm_weight, eps, style)
     _check_state(x, state)
@@ -112,8 +134,29 @@ def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
     for name, each in (("a_log", a_log), ("dt_bias", dt_bias)):
         check_float(each, name)
         check_shape(each, name, [heads])
-    blocks.check_like(head_weight, "head_norm_weight", x.dtype, [value_size])
+    blocks.check_like(head_norm_weight, "head_norm_weight", x.dtype, [value_size])
     return x.new_empty(*x.shape[:2], values)
+
+
+def _fake(
+    x: Tensor, norm_weight: Tensor, qkv_weight: Tensor, qkv_scale: Tensor | None,
+    qkv_zero_point: Tensor | None, qkv_bias: Tensor | None, z_weight: Tensor,
+    z_scale: Tensor | None, z_zero_point: Tensor | None, z_bias: Tensor | None, b_weight: Tensor,
+    b_scale: Tensor | None, b_zero_point: Tensor | None, b_bias: Tensor | None, a_weight: Tensor,
+    a_scale: Tensor | None, a_zero_point: Tensor | None, a_bias: Tensor | None, conv_weight: Tensor,
+    a_log: Tensor, dt_bias: Tensor, head_norm_weight: Tensor, conv_state: Tensor, state: Tensor,
+    eps: float, style: str, quantize_input: bool,
+) -> Tensor:  # fmt: skip
+    projections = [
+        blocks.Projection(qkv_weight, qkv_scale, qkv_zero_point, qkv_bias),
+        blocks.Projection(z_weight, z_scale, z_zero_point, z_bias),
+        blocks.Projection(b_weight, b_scale, b_zero_point, b_bias),
+        blocks.Projection(a_weight, a_scale, a_zero_point, a_bias),
+    ]
+    return checked_result(
+        x, norm_weight, projections, conv_weight, a_log, dt_bias, head_norm_weight, conv_state,
+        state, eps, style, quantize_input,
+    )  # fmt: skip
 
 
 def make_arguments(
@@ -165,9 +208,9 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     )
 
 
-def _flops(x: Tensor, norm_weight: Tensor, *args: Any) -> int:
-    projections, (conv_weight, *_, state, _, _, _) = blocks.projections(args, 4)
-    products = x.numel() * sum(projection.weight.shape[0] for projection in projections)
+def _flops(x: Tensor, norm_weight: Tensor, *operands: Any) -> int:
+    *_, conv_weight, _a_log, _dt_bias, _norm, _conv_state, state, _eps, _style, _int8 = operands
+    products = x.numel() * blocks.output_features(operands, 4)
     return 2 * products + x.shape[1] * (2 * x.shape[0] * conv_weight.numel() + 6 * state.numel())
 
 
@@ -181,7 +224,7 @@ define_op(
     ' Tensor(a!) conv_state, Tensor(b!) state, float eps=1e-6, str style="cast_first",'
     " bool quantize_input=False) -> Tensor",
     reference=reference,
-    fake=fake,
+    fake=_fake,
     npu=host_wrapper("decoding.delta_block", "delta_block"),
     samples=_samples,
     bad_samples=_bad_samples,

@@ -1,7 +1,6 @@
 """A layer's second half: the norm, the SwiGLU MLP and the residual."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -22,13 +21,27 @@ def mlp(
     return projections[2].reference(gated(gates, ups, None, activation), quantize_input)
 
 
-def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
-    projections, (eps, style, quantize_input) = blocks.projections(args, 3)
+def reference(
+    x: Tensor, norm_weight: Tensor, gate_weight: Tensor, gate_scale: Tensor | None,
+    gate_zero_point: Tensor | None, gate_bias: Tensor | None, up_weight: Tensor,
+    up_scale: Tensor | None, up_zero_point: Tensor | None, up_bias: Tensor | None,
+    down_weight: Tensor, down_scale: Tensor | None, down_zero_point: Tensor | None,
+    down_bias: Tensor | None, eps: float, style: str, quantize_input: bool,
+) -> Tensor:  # fmt: skip
+    projections = [
+        blocks.Projection(gate_weight, gate_scale, gate_zero_point, gate_bias),
+        blocks.Projection(up_weight, up_scale, up_zero_point, up_bias),
+        blocks.Projection(down_weight, down_scale, down_zero_point, down_bias),
+    ]
     return x + mlp(rms_norm.reference(x, norm_weight, eps, style), projections, quantize_input)
 
 
-def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
-    (gate, up, down), (eps, style, quantize_input) = blocks.projections(args, 3)
+def checked_result(
+    x: Tensor, norm_weight: Tensor, projections: Sequence[blocks.Projection], eps: float,
+    style: str, quantize_input: bool,
+) -> Tensor:  # fmt: skip
+    """The op's checks and fake result. `decoder_layers` passes its own projections."""
+    gate, up, down = projections
     blocks.check_input(x, by_sequence=False)
     blocks.check_input_norm(x, norm_weight, eps, style)
     hidden = x.shape[-1]
@@ -36,6 +49,21 @@ def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> Tensor:
     blocks.check_features("up_", up.check("up_", x.dtype, hidden, quantize_input), inner)
     blocks.check_features("down_", down.check("down_", x.dtype, inner, quantize_input), hidden)
     return x.new_empty(x.shape)
+
+
+def _fake(
+    x: Tensor, norm_weight: Tensor, gate_weight: Tensor, gate_scale: Tensor | None,
+    gate_zero_point: Tensor | None, gate_bias: Tensor | None, up_weight: Tensor,
+    up_scale: Tensor | None, up_zero_point: Tensor | None, up_bias: Tensor | None,
+    down_weight: Tensor, down_scale: Tensor | None, down_zero_point: Tensor | None,
+    down_bias: Tensor | None, eps: float, style: str, quantize_input: bool,
+) -> Tensor:  # fmt: skip
+    projections = [
+        blocks.Projection(gate_weight, gate_scale, gate_zero_point, gate_bias),
+        blocks.Projection(up_weight, up_scale, up_zero_point, up_bias),
+        blocks.Projection(down_weight, down_scale, down_zero_point, down_bias),
+    ]
+    return checked_result(x, norm_weight, projections, eps, style, quantize_input)
 
 
 def _plain(make: Maker, hidden: int, inner: int, bias: bool = False) -> Args:
@@ -71,7 +99,7 @@ define_op(
     f" {blocks.projection_schema('gate_', 'up_', 'down_')},"
     ' float eps=1e-6, str style="cast_first", bool quantize_input=False) -> Tensor',
     reference=reference,
-    fake=fake,
+    fake=_fake,
     npu=host_wrapper("decoding.mlp_block", "mlp_block"),
     samples=_samples,
     bad_samples=_bad_samples,

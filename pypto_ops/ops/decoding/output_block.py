@@ -1,7 +1,6 @@
 """What follows attention or the delta rule in a layer: the output product and the residual."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +14,19 @@ from pypto_ops.ops.products.quantized_linear import clear_of_ties
 from pypto_ops.ops.shared.workloads import HEAD, HEADS, HIDDEN
 
 
-def reference(x: Tensor, residual: Tensor, *args: Any) -> Tensor:
-    (out,), (gate, quantize_input) = blocks.projections(args, 1)
+def reference(
+    x: Tensor, residual: Tensor, weight: Tensor, scale: Tensor | None, zero_point: Tensor | None,
+    bias: Tensor | None, gate: Tensor | None, quantize_input: bool,
+) -> Tensor:  # fmt: skip
+    out = blocks.Projection(weight, scale, zero_point, bias)
     return residual + out.reference(x if gate is None else x * gate.sigmoid(), quantize_input)
 
 
-def _fake(x: Tensor, residual: Tensor, *args: Any) -> Tensor:
-    (out,), (gate, quantize_input) = blocks.projections(args, 1)
+def _fake(
+    x: Tensor, residual: Tensor, weight: Tensor, scale: Tensor | None, zero_point: Tensor | None,
+    bias: Tensor | None, gate: Tensor | None, quantize_input: bool,
+) -> Tensor:  # fmt: skip
+    out = blocks.Projection(weight, scale, zero_point, bias)
     blocks.check_input(x, by_sequence=False)
     shape = *x.shape[:-1], out.check("", x.dtype, x.shape[-1], quantize_input)
     blocks.check_like(residual, "residual", x.dtype, shape)

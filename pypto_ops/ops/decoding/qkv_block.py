@@ -1,7 +1,7 @@
 """What comes before attention in a layer: the norm, the q, k and v products, the head norms, RoPE
 and the write into the cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -29,26 +29,48 @@ def _rotated(
     return rope.reference(heads, cos[:, :, None], sin[:, :, None], *PAIRING).transpose(1, 2)
 
 
-def queries(product: Tensor, size: int, gated: bool, *turning: Any) -> tuple[Tensor, Tensor]:
-    """The op's results. `turning` are the queries' norm weight, cos, sin, eps and style."""
+def queries(
+    product: Tensor, size: int, gated: bool, q_norm_weight: Tensor | None, cos: Tensor, sin: Tensor,
+    eps: float, style: str,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The op's results, given the output of the query projection."""
     both = _heads(product, 2 * size if gated else size)
-    return _rotated(both[..., :size], *turning), both[..., size:].flatten(2)
+    return _rotated(both[..., :size], q_norm_weight, cos, sin, eps, style), both[
+        ..., size:
+    ].flatten(2)
 
 
-def after_norm(x: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    qkv, (cos, sin, key_cache, value_cache, position, *rest) = blocks.projections(args, 3)
-    q_norm_weight, k_norm_weight, gated, eps, style, quantize_input = rest
-    size, turning = key_cache.shape[3], (cos, sin, eps, style)
+def after_norm(
+    x: Tensor, qkv: Sequence[blocks.Projection], cos: Tensor, sin: Tensor, key_cache: Tensor,
+    value_cache: Tensor, position: int, q_norm_weight: Tensor | None, k_norm_weight: Tensor | None,
+    gated: bool, eps: float, style: str, quantize_input: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    size, rotary = key_cache.shape[3], (cos, sin, eps, style)
     q, k, v = (projection.reference(x, quantize_input) for projection in qkv)
-    keys = _rotated(_heads(k, size), k_norm_weight, *turning)
+    keys = _rotated(_heads(k, size), k_norm_weight, *rotary)
     key_cache.narrow(2, position, x.shape[1]).copy_(keys)
     value_cache.narrow(2, position, x.shape[1]).copy_(_heads(v, size).transpose(1, 2))
-    return queries(q, size, gated, q_norm_weight, *turning)
+    return queries(q, size, gated, q_norm_weight, *rotary)
 
 
-def reference(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    eps, style, _ = args[-3:]
-    return after_norm(rms_norm.reference(x, norm_weight, eps, style), *args)
+def reference(
+    x: Tensor, norm_weight: Tensor, q_weight: Tensor, q_scale: Tensor | None,
+    q_zero_point: Tensor | None, q_bias: Tensor | None, k_weight: Tensor, k_scale: Tensor | None,
+    k_zero_point: Tensor | None, k_bias: Tensor | None, v_weight: Tensor, v_scale: Tensor | None,
+    v_zero_point: Tensor | None, v_bias: Tensor | None, cos: Tensor, sin: Tensor, key_cache: Tensor,
+    value_cache: Tensor, position: int, q_norm_weight: Tensor | None, k_norm_weight: Tensor | None,
+    gated: bool, eps: float, style: str, quantize_input: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    qkv = [
+        blocks.Projection(q_weight, q_scale, q_zero_point, q_bias),
+        blocks.Projection(k_weight, k_scale, k_zero_point, k_bias),
+        blocks.Projection(v_weight, v_scale, v_zero_point, v_bias),
+    ]
+    normed = rms_norm.reference(x, norm_weight, eps, style)
+    return after_norm(
+        normed, qkv, cos, sin, key_cache, value_cache, position, q_norm_weight, k_norm_weight,
+        gated, eps, style, quantize_input,
+    )  # fmt: skip
 
 
 def check_caches(x: Tensor, key_cache: Tensor, value_cache: Tensor) -> None:
@@ -101,9 +123,13 @@ def fake_queries(
     return query, x.new_empty(batch, tokens, heads * size if gated else 0)
 
 
-def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    (q, k, v), (cos, sin, key_cache, value_cache, position, *rest) = blocks.projections(args, 3)
-    q_norm_weight, k_norm_weight, *options = rest
+def checked_results(
+    x: Tensor, norm_weight: Tensor, qkv: Sequence[blocks.Projection], cos: Tensor, sin: Tensor,
+    key_cache: Tensor, value_cache: Tensor, position: int, q_norm_weight: Tensor | None,
+    k_norm_weight: Tensor | None, gated: bool, eps: float, style: str, quantize_input: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The op's checks and fake results. `decoder_layers` passes its own projections."""
+    (q, k, v), options = qkv, (gated, eps, style, quantize_input)
     blocks.check_input(x, by_sequence=True)
     check_caches(x, key_cache, value_cache)
     check_writable(key_cache, "key_cache")
@@ -114,11 +140,30 @@ def fake(x: Tensor, norm_weight: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
         check(fits, lambda: f"position must be between 0 and {last}, got {position}")
     results = fake_queries(x, norm_weight, q, size, cos, sin, q_norm_weight, *options)
     for prefix, projection in (("k_", k), ("v_", v)):
-        features = projection.check(prefix, x.dtype, x.shape[2], options[-1])
+        features = projection.check(prefix, x.dtype, x.shape[2], quantize_input)
         blocks.check_features(prefix, features, key_heads * size)
     if k_norm_weight is not None:
         blocks.check_like(k_norm_weight, "k_norm_weight", x.dtype, [size])
     return results
+
+
+def _fake(
+    x: Tensor, norm_weight: Tensor, q_weight: Tensor, q_scale: Tensor | None,
+    q_zero_point: Tensor | None, q_bias: Tensor | None, k_weight: Tensor, k_scale: Tensor | None,
+    k_zero_point: Tensor | None, k_bias: Tensor | None, v_weight: Tensor, v_scale: Tensor | None,
+    v_zero_point: Tensor | None, v_bias: Tensor | None, cos: Tensor, sin: Tensor, key_cache: Tensor,
+    value_cache: Tensor, position: int, q_norm_weight: Tensor | None, k_norm_weight: Tensor | None,
+    gated: bool, eps: float, style: str, quantize_input: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    qkv = [
+        blocks.Projection(q_weight, q_scale, q_zero_point, q_bias),
+        blocks.Projection(k_weight, k_scale, k_zero_point, k_bias),
+        blocks.Projection(v_weight, v_scale, v_zero_point, v_bias),
+    ]
+    return checked_results(
+        x, norm_weight, qkv, cos, sin, key_cache, value_cache, position, q_norm_weight,
+        k_norm_weight, gated, eps, style, quantize_input,
+    )  # fmt: skip
 
 
 def _sample(
@@ -183,8 +228,8 @@ def _workload(make: Maker) -> Args:
     return *head, TOKENS - 1, make(HEAD), make(HEAD)
 
 
-def _flops(x: Tensor, norm_weight: Tensor, *args: Any) -> int:
-    return 2 * x.numel() * sum(p.weight.shape[0] for p in blocks.projections(args, 3)[0])
+def _flops(x: Tensor, norm_weight: Tensor, *operands: Any) -> int:
+    return 2 * x.numel() * blocks.output_features(operands, 3)
 
 
 define_op(
@@ -193,7 +238,7 @@ define_op(
     " Tensor? q_norm_weight=None, Tensor? k_norm_weight=None, bool gated=False, float eps=1e-6,"
     ' str style="cast_first", bool quantize_input=False) -> (Tensor, Tensor)',
     reference=reference,
-    fake=fake,
+    fake=_fake,
     npu=host_wrapper("decoding.qkv_block", "qkv_block"),
     samples=_samples,
     bad_samples=_bad_samples,

@@ -17,7 +17,7 @@ ALPHA = 1.702
 
 
 class Mixture(NamedTuple):
-    """The op's arguments after `weights`."""
+    """The op's arguments after `weights`, by their names in its schema."""
 
     gate_up: Tensor
     down: Tensor
@@ -187,13 +187,27 @@ class _Groups:
         return torch.stack([part.sum(0) for part in self.split(rows)])
 
 
-def reference(x: Tensor, experts: Tensor, weights: Tensor, *args: Any) -> Tensor:
-    mixture = Mixture(*args)
+def mix_experts(x: Tensor, experts: Tensor, weights: Tensor, mixture: Mixture) -> Tensor:
     groups, (gate_up, down) = _Groups(experts, mixture), mixture.stacks
     product = partial(Projection.reference, quantize_input=mixture.quantize_input)
     gate, up = mixture.gate_and_up(groups.apply(product, gate_up, x[..., None, :]))
     results = widen(groups.apply(product, down, gated(gate, up, *mixture.gating)))
     return (results * groups.own(weights).to(results.dtype)[..., None]).sum(-2).to(x.dtype)
+
+
+def reference(
+    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float | None,
+    activation: str, gate_up_scale: Tensor | None, gate_up_zero_point: Tensor | None,
+    gate_up_bias: Tensor | None, gate_up_input_scale: Tensor | None, down_scale: Tensor | None,
+    down_zero_point: Tensor | None, down_bias: Tensor | None, down_input_scale: Tensor | None,
+    quantize_input: bool, interleaved: bool, alpha: float, expert_parallel: bool,
+) -> Tensor:  # fmt: skip
+    mixture = Mixture(
+        gate_up, down, limit, activation, gate_up_scale, gate_up_zero_point, gate_up_bias,
+        gate_up_input_scale, down_scale, down_zero_point, down_bias, down_input_scale,
+        quantize_input, interleaved, alpha, expert_parallel,
+    )  # fmt: skip
+    return mix_experts(x, experts, weights, mixture)
 
 
 def _dot_with_bias(layer: Any, rows: Tensor) -> Tensor:
@@ -202,9 +216,18 @@ def _dot_with_bias(layer: Any, rows: Tensor) -> Tensor:
 
 def backward_reference(
     grad: Tensor, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor,
-    frozen: bool, *options: Any, biases: bool = False,
+    frozen: bool, limit: float | None, activation: str, gate_up_scale: Tensor | None,
+    gate_up_zero_point: Tensor | None, gate_up_bias: Tensor | None,
+    gate_up_input_scale: Tensor | None, down_scale: Tensor | None, down_zero_point: Tensor | None,
+    down_bias: Tensor | None, down_input_scale: Tensor | None, quantize_input: bool,
+    interleaved: bool, alpha: float, expert_parallel: bool, *, biases: bool = False,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    mixture, grad, rows = Mixture(gate_up, down, *options), grad[..., None, :], x[..., None, :]
+    mixture = Mixture(
+        gate_up, down, limit, activation, gate_up_scale, gate_up_zero_point, gate_up_bias,
+        gate_up_input_scale, down_scale, down_zero_point, down_bias, down_input_scale,
+        quantize_input, interleaved, alpha, expert_parallel,
+    )  # fmt: skip
+    grad, rows = grad[..., None, :], x[..., None, :]
     groups, (widening, narrowing) = _Groups(experts, mixture), mixture.stacks
     product = partial(Projection.reference, quantize_input=mixture.quantize_input)
     gate, up = mixture.gate_and_up(groups.apply(product, widening, rows))

@@ -35,21 +35,35 @@ from pypto_ops.ops.shared.common import (
 from pypto_ops.ops.shared.workloads import HIDDEN
 
 
-def _backward(needs: Sequence[bool], grad: Tensor, *args: Any) -> Args:
-    mixture, wanted = Mixture(*args[3:]), Mixture(*needs[3:])  # type: ignore[arg-type]
+def _backward(
+    needs: Sequence[bool], grad: Tensor, x: Tensor, experts: Tensor, weights: Tensor, *rest: Any
+) -> Args:
+    mixture, wanted = Mixture(*rest), Mixture(*needs[3:])  # type: ignore[arg-type]
     if wanted.gate_up_scale or wanted.down_scale:
-        return backward_of_reference(_moe_experts, needs, grad, *args)
+        return backward_of_reference(_moe_experts, needs, grad, x, experts, weights, *rest)
     frozen = mixture.down_scale is not None or not (wanted.gate_up or wanted.down)
     op = _bias_backward if wanted.gate_up_bias or wanted.down_bias else _moe_experts_backward
-    grad_x, grad_weights, *others = op(grad, *args[:5], frozen, *args[5:])
+    grad_x, grad_weights, *others = op(
+        grad, x, experts, weights, mixture.gate_up, mixture.down, frozen, *mixture[2:]
+    )
     grads = dict(zip(("gate_up", "down", "gate_up_bias", "down_bias"), others, strict=False))
     if frozen:
         del grads["gate_up"], grads["down"]
     return grad_x, None, grad_weights, *map(grads.get, Mixture._fields)
 
 
-def _fake(x: Tensor, experts: Tensor, weights: Tensor, *args: Any) -> Tensor:
-    mixture = Mixture(*args)
+def _fake(
+    x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, limit: float | None,
+    activation: str, gate_up_scale: Tensor | None, gate_up_zero_point: Tensor | None,
+    gate_up_bias: Tensor | None, gate_up_input_scale: Tensor | None, down_scale: Tensor | None,
+    down_zero_point: Tensor | None, down_bias: Tensor | None, down_input_scale: Tensor | None,
+    quantize_input: bool, interleaved: bool, alpha: float, expert_parallel: bool,
+) -> Tensor:  # fmt: skip
+    mixture = Mixture(
+        gate_up, down, limit, activation, gate_up_scale, gate_up_zero_point, gate_up_bias,
+        gate_up_input_scale, down_scale, down_zero_point, down_bias, down_input_scale,
+        quantize_input, interleaved, alpha, expert_parallel,
+    )  # fmt: skip
     check_float(x, "x")
     check_dtype(experts, "experts", torch.int64)
     check_float(weights, "weights")
@@ -57,10 +71,8 @@ def _fake(x: Tensor, experts: Tensor, weights: Tensor, *args: Any) -> Tensor:
     check(experts.dim() >= 1, lambda: "experts must have shape [..., top_k], got []")
     check_shape(experts, "experts", (*x.shape[:-1], experts.shape[-1]))
     check_shape(weights, "weights", experts.shape)
-    rounds = mixture.quantize_input
-    checked_inner(x, mixture.stacks, ("gate_up_", "down_"), ("gate_up", "down"), rounds)
-    check(not rounds or mixture.down_scale is not None, lambda: "quantize_input needs scales")
-    limit, activation, alpha = mixture.gating
+    checked_inner(x, mixture.stacks, ("gate_up_", "down_"), ("gate_up", "down"), quantize_input)
+    check(not quantize_input or down_scale is not None, lambda: "quantize_input needs scales")
     check(
         activation in ("silu", "gelu_tanh", "swiglu_oai"),
         lambda: f'activation must be "silu", "gelu_tanh" or "swiglu_oai", got "{activation}"',
@@ -74,9 +86,18 @@ def _fake(x: Tensor, experts: Tensor, weights: Tensor, *args: Any) -> Tensor:
 
 def _backward_fake(
     grad: Tensor, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor,
-    frozen: bool, *options: Any, biases: bool = False,
+    frozen: bool, limit: float | None, activation: str, gate_up_scale: Tensor | None,
+    gate_up_zero_point: Tensor | None, gate_up_bias: Tensor | None,
+    gate_up_input_scale: Tensor | None, down_scale: Tensor | None, down_zero_point: Tensor | None,
+    down_bias: Tensor | None, down_input_scale: Tensor | None, quantize_input: bool,
+    interleaved: bool, alpha: float, expert_parallel: bool, *, biases: bool = False,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    check_grad(grad, "grad", _fake(x, experts, weights, gate_up, down, *options))
+    mixture = Mixture(
+        gate_up, down, limit, activation, gate_up_scale, gate_up_zero_point, gate_up_bias,
+        gate_up_input_scale, down_scale, down_zero_point, down_bias, down_input_scale,
+        quantize_input, interleaved, alpha, expert_parallel,
+    )  # fmt: skip
+    check_grad(grad, "grad", _fake(x, experts, weights, *mixture))
     check(frozen or down.dtype == x.dtype, lambda: "frozen must be True for quantised experts")
     count = 0 if frozen else down.shape[0]
     shapes = [x.shape, *((count, *stack.shape[1:]) for stack in (gate_up, down))]
@@ -90,9 +111,12 @@ def _product_flops(x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor,
     return experts.numel() * gate_up.shape[1] * x.shape[-1]
 
 
-def _backward_flops(grad: Tensor, *args: Any) -> int:
+def _backward_flops(
+    grad: Tensor, x: Tensor, experts: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor,
+    frozen: bool, *_: Any,
+) -> int:  # fmt: skip
     """Gate and up again, then the gradients of each product's input and of its matrix."""
-    return (5 if args[5] else 8) * _product_flops(*args)
+    return (5 if frozen else 8) * _product_flops(x, experts, weights, gate_up)
 
 
 def make_layer(

@@ -103,11 +103,11 @@ def _check_groups(count: int, top_k: int, groups: int, top_groups: int, group_to
 
 
 def _fake(
-    logits: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None, *groups: int
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor, top_k: int, scoring: str, renormalize: bool, bias: Tensor | None, groups: int,
+    top_groups: int, group_top: int,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     _check(logits, top_k, scoring)
-    if groups:
-        _check_groups(logits.shape[-1], top_k, *groups)
+    _check_groups(logits.shape[-1], top_k, groups, top_groups, group_top)
     if bias is not None:
         check_float(bias, "bias")
         check_shape(bias, "bias", logits.shape[-1:])
@@ -119,7 +119,7 @@ def _backward_fake(
     grad: Tensor, logits: Tensor, experts: Tensor, scoring: str, renormalize: bool
 ) -> Tensor:
     check(experts.dim() >= 1, lambda: "experts must have shape [..., top_k], got []")
-    weights, _ = _fake(logits, experts.shape[-1], scoring, renormalize, None)
+    weights, _ = _fake(logits, experts.shape[-1], scoring, renormalize, None, 1, 1, 1)
     check_dtype(experts, "experts", torch.int64)
     check_shape(experts, "experts", weights.shape)
     check_grad(grad, "grad", weights)

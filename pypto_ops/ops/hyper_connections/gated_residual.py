@@ -21,14 +21,36 @@ from pypto_ops.ops.shared.workloads import HIDDEN
 PREFIXES = "down_", "up_", "inject_"
 
 
-def reference(x: Tensor, norm_weight: Tensor, count: int, *args: Any) -> tuple[Tensor, Tensor]:
-    (down, up, inject), (eps, style, quantize_input) = blocks.projections(args, 3)
+def read_streams(
+    x: Tensor, norm_weight: Tensor, count: int, projections: Sequence[blocks.Projection],
+    eps: float, style: str, quantize_input: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The reference. `projections` are down, up, and the injection's if there is one."""
+    down, up, *inject = projections
     normed = rms_norm.reference(x, norm_weight, eps, style, x.shape[-1] // count)
     low = F.silu(down.reference(normed, quantize_input) / count)
     mixed = mix_streams.reference(normed, up.reference(low, quantize_input), count)
-    if inject.weight is None:
+    if not inject:
         return mixed, x.new_empty([*x.shape[:-1], 0])
-    return mixed, 2 * (inject.reference(normed, quantize_input) / count).sigmoid()
+    return mixed, 2 * (inject[0].reference(normed, quantize_input) / count).sigmoid()
+
+
+def reference(
+    x: Tensor, norm_weight: Tensor, count: int, down_weight: Tensor, down_scale: Tensor | None,
+    down_zero_point: Tensor | None, down_bias: Tensor | None, up_weight: Tensor,
+    up_scale: Tensor | None, up_zero_point: Tensor | None, up_bias: Tensor | None,
+    inject_weight: Tensor | None, inject_scale: Tensor | None, inject_zero_point: Tensor | None,
+    inject_bias: Tensor | None, eps: float, style: str, quantize_input: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    projections = [
+        blocks.Projection(down_weight, down_scale, down_zero_point, down_bias),
+        blocks.Projection(up_weight, up_scale, up_zero_point, up_bias),
+    ]
+    if inject_weight is not None:
+        projections.append(
+            blocks.Projection(inject_weight, inject_scale, inject_zero_point, inject_bias)
+        )
+    return read_streams(x, norm_weight, count, projections, eps, style, quantize_input)
 
 
 def check_products(
@@ -38,19 +60,33 @@ def check_products(
     prefixes: Sequence[str],
     quantize_input: bool,
 ) -> None:
-    (down, up, inject), width = projections, x.shape[-1]
+    (down, up, *inject), width = projections, x.shape[-1]
     rank = down.check(prefixes[0], x.dtype, width, quantize_input)
     blocks.check_features(prefixes[1], up.check(prefixes[1], x.dtype, rank, quantize_input), width)
-    if inject.weight is not None:
-        rows = inject.check(prefixes[2], x.dtype, width, quantize_input)
+    if inject:
+        rows = inject[0].check(prefixes[2], x.dtype, width, quantize_input)
         blocks.check_features(prefixes[2], rows, count)
 
 
-def fake(x: Tensor, norm_weight: Tensor, count: int, *args: Any) -> tuple[Tensor, Tensor]:
-    projections, (eps, style, quantize_input) = blocks.projections(args, 3)
+def fake(
+    x: Tensor, norm_weight: Tensor, count: int, down_weight: Tensor, down_scale: Tensor | None,
+    down_zero_point: Tensor | None, down_bias: Tensor | None, up_weight: Tensor,
+    up_scale: Tensor | None, up_zero_point: Tensor | None, up_bias: Tensor | None,
+    inject_weight: Tensor | None, inject_scale: Tensor | None, inject_zero_point: Tensor | None,
+    inject_bias: Tensor | None, eps: float, style: str, quantize_input: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    projections = [
+        blocks.Projection(down_weight, down_scale, down_zero_point, down_bias),
+        blocks.Projection(up_weight, up_scale, up_zero_point, up_bias),
+    ]
+    if inject_weight is not None:
+        projections.append(
+            blocks.Projection(inject_weight, inject_scale, inject_zero_point, inject_bias)
+        )
     blocks.check_input(x, by_sequence=False)
-    hidden, injects = checked_width(x, "x", count), projections[2].weight is not None
-    given = [name for name, part in blocks.named("", projections[2]).items() if part is not None]
+    hidden, injects = checked_width(x, "x", count), inject_weight is not None
+    parts = {"scale": inject_scale, "zero_point": inject_zero_point, "bias": inject_bias}
+    given = [name for name, part in parts.items() if part is not None]
     check(injects or not given, lambda: f"inject_{given[0]} needs inject_weight")
     blocks.check_input_norm(x, norm_weight, eps, style)
     check_products(x, count, projections, PREFIXES, quantize_input)
@@ -95,9 +131,9 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
     )
 
 
-def _flops(x: Tensor, norm_weight: Tensor, count: int, *args: Any) -> int:
-    (down, _, inject), _ = blocks.projections(args, 3)
-    return 2 * x.numel() * (2 * down.weight.shape[0] + (0 if inject.weight is None else count))
+def _flops(x: Tensor, norm_weight: Tensor, count: int, down_weight: Tensor, *rest: Any) -> int:
+    *_, inject_weight, _scale, _zero_point, _bias, _eps, _style, _int8 = rest
+    return 2 * x.numel() * (2 * down_weight.shape[0] + (0 if inject_weight is None else count))
 
 
 define_op(

@@ -140,12 +140,17 @@ def _fake(
     )
 
 
-def _backward_fake(*args: Any) -> tuple[Tensor, ...]:
-    grads, inputs = args[:3], args[3:]
+def _backward_fake(
+    grad_post: Tensor, grad_comb: Tensor, grad_collapsed: Tensor, streams: Tensor, weight: Tensor,
+    bias: Tensor, scale: Tensor, num_iters: int, eps: float, norm_eps: float,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    grads, inputs = (grad_post, grad_comb, grad_collapsed), (streams, weight, bias, scale)
     names = "grad_post", "grad_comb", "grad_collapsed"
-    for grad, name, result in zip(grads, names, _fake(*inputs), strict=True):
+    for grad, name, result in zip(
+        grads, names, _fake(*inputs, num_iters, eps, norm_eps), strict=True
+    ):
         check_grad(grad, name, result)
-    return tuple(tensor.new_empty(tensor.shape) for tensor in inputs[:4])
+    return tuple(tensor.new_empty(tensor.shape) for tensor in inputs)
 
 
 def _arguments(make: Maker, *shape: int, parameters: torch.dtype | None = None) -> Args:

@@ -22,6 +22,7 @@ from pypto_ops.ops.shared.common import (
 )
 from pypto_ops.ops.shared.offsets import (
     bad_offsets,
+    check_offset_values,
     check_offsets,
     offset_rows,
     sample_offsets,
@@ -65,6 +66,9 @@ def _after_zeros(x: Tensor, weight: Tensor) -> Tensor:
 def reference(
     x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, offsets: Tensor | None = None
 ) -> Tensor:
+    if offsets is not None and x.shape[2] == 0:  # The batch may be too large to pad.
+        check_offset_values(offsets, 0)
+        return x.clone()
     total = _convolve(_after_zeros(widen(x), weight), weight, bias, _documents(x, offsets))
     return (F.silu(total) if silu else total).to(x.dtype)
 

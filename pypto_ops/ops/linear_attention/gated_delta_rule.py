@@ -169,11 +169,14 @@ def _fake(
     return v.new_empty(v.shape), v.new_empty(state_shape, dtype=state_dtype)
 
 
-def _backward_fake(grad_out: Tensor, grad_state: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    out, state = _fake(*args)
+def _backward_fake(
+    grad_out: Tensor, grad_state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor,
+    initial_state: Tensor | None, l2norm: bool, offsets: Tensor | None,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    out, state = _fake(q, k, v, g, beta, initial_state, l2norm, offsets)
     for name, grad, result in (("grad_out", grad_out, out), ("grad_state", grad_state, state)):
         check_grad(grad, name, result)
-    return (*(x.new_empty(x.shape) for x in args[:5]), state)
+    return (*(x.new_empty(x.shape) for x in (q, k, v, g, beta)), state)
 
 
 def _sample(

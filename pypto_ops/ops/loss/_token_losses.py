@@ -56,44 +56,54 @@ def _has_room_for_logits(head: Head) -> bool:
     return statically_known_true(fits)
 
 
-def split(args: Sequence[Any]) -> tuple[Head, Sequence[Any]]:
-    return Head(*args[:_FIELDS]), args[_FIELDS:]
-
-
-def _forward_reference(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    head, (with_slope, scale, with_details, keeps_logits) = split(args)
+def _forward_reference(
+    input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignore_index: int,
+    label_smoothing: float, softcap: float | None, with_slope: bool, scale: float,
+    with_details: bool, keeps_logits: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     softmax = Softmax(head, scale)
     statistics, slope = softmax.statistics(with_details), softmax.logits[..., :0]
     if with_slope or keeps_logits:
         by_logits = softmax.grad_logits(1, statistics)
         slope = softmax.grad_input(by_logits) if with_slope else slope
         if keeps_logits:
-            slope = torch.cat([slope, by_logits], -1).to(head.input.dtype)
+            slope = torch.cat([slope, by_logits], -1).to(input.dtype)
     return softmax.losses(), statistics if with_details else statistics.detach(), slope.detach()
 
 
-def _backward_reference(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    head, (frozen, scale, grad_details, _) = split(args)
-    softmax, weight = Softmax(head, scale), head.weight
+def _backward_reference(
+    grad: Tensor, statistics: Tensor, input: Tensor, weight: Tensor, target: Tensor,
+    bias: Tensor | None, ignore_index: int, label_smoothing: float, softcap: float | None,
+    frozen: bool, scale: float, grad_details: Tensor | None, logit_slope: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
+    softmax = Softmax(head, scale)
     grads = softmax.grad_logits(grad[..., None].where(softmax.kept, 0), statistics, grad_details)
     grads = flatten_tokens(grads).to(weight.dtype)
     return (
         weight[:0].clone() if frozen else grads.T @ flatten_tokens(softmax.input),
-        weight.new_empty(0) if head.bias is None else grads.sum(0),
+        weight.new_empty(0) if bias is None else grads.sum(0),
     )
 
 
-def _details_reference(grad_details: Tensor, statistics: Tensor, *args: Any) -> Tensor:
-    head, (scale,) = split(args)
+def _details_reference(
+    grad_details: Tensor, statistics: Tensor, input: Tensor, weight: Tensor, target: Tensor,
+    bias: Tensor | None, ignore_index: int, label_smoothing: float, softcap: float | None,
+    scale: float,
+) -> Tensor:  # fmt: skip
+    head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     softmax = Softmax(head, scale)
     return softmax.grad_input(softmax.grad_logits(0, statistics, grad_details))
 
 
 def _gradients(
-    needs: Sequence[bool], grad: Tensor | None, grad_statistics: Tensor | None, _: None, *saved: Any
-) -> Args:
-    """`saved` is the arguments, then the statistics and the slope."""
-    head, (with_slope, scale, with_details, keeps_logits, statistics, slope) = split(saved)
+    needs: Sequence[bool], grad: Tensor | None, grad_statistics: Tensor | None, _grad_slope: None,
+    input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignore_index: int,
+    label_smoothing: float, softcap: float | None, with_slope: bool, scale: float,
+    with_details: bool, keeps_logits: bool, statistics: Tensor, slope: Tensor,
+) -> Args:  # fmt: skip
+    head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     grad_details = None
     if with_details and grad_statistics is not None:
         grad_details = grad_statistics[..., ENTROPY:IS_ARGMAX]
@@ -159,17 +169,21 @@ def _check(head: Head, scale: float) -> None:
     check_factor(scale, "scale")
 
 
-def _forward_fake(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    head, (with_slope, scale, with_details, keeps_logits) = split(args)
+def _forward_fake(
+    input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, ignore_index: int,
+    label_smoothing: float, softcap: float | None, with_slope: bool, scale: float,
+    with_details: bool, keeps_logits: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     _check(head, scale)
-    words, hidden = head.weight.shape
+    words, hidden = weight.shape
     slope = _per_token(head, hidden if with_slope else 0)
     if keeps_logits:
         check(
-            head.input.dtype == torch.bfloat16 and not head.label_smoothing,
+            input.dtype == torch.bfloat16 and not label_smoothing,
             lambda: "keeps_logits needs bf16 and no label_smoothing",
         )
-        slope = head.input.new_empty(*slope.shape[:-1], slope.shape[-1] + words)
+        slope = input.new_empty(*slope.shape[:-1], slope.shape[-1] + words)
     return _per_token(head), _per_token(head, IS_ARGMAX + 1 if with_details else ENTROPY), slope
 
 
@@ -182,29 +196,37 @@ def _check_statistics(head: Head, statistics: Tensor, grad_details: Tensor | Non
         check_grad(grad_details, "grad_details", _per_token(head, 2))
 
 
-def _backward_fake(grad: Tensor, statistics: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    head, (frozen, scale, grad_details, logit_slope) = split(args)
+def _backward_fake(
+    grad: Tensor, statistics: Tensor, input: Tensor, weight: Tensor, target: Tensor,
+    bias: Tensor | None, ignore_index: int, label_smoothing: float, softcap: float | None,
+    frozen: bool, scale: float, grad_details: Tensor | None, logit_slope: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     _check(head, scale)
     check_grad(grad, "grad", _per_token(head))
     _check_statistics(head, statistics, grad_details)
-    words, hidden = head.weight.shape
+    words, hidden = weight.shape
     if logit_slope is not None:
         check(
-            head.input.dtype == torch.bfloat16 and grad_details is None,
+            input.dtype == torch.bfloat16 and grad_details is None,
             lambda: "logit_slope needs bf16 and no grad_details",
         )
-        check_grad(logit_slope, "logit_slope", head.input.new_empty(*grad.shape, words))
+        check_grad(logit_slope, "logit_slope", input.new_empty(*grad.shape, words))
     return (
-        head.weight.new_empty(0 if frozen else words, hidden),
-        head.weight.new_empty(0 if head.bias is None else words),
+        weight.new_empty(0 if frozen else words, hidden),
+        weight.new_empty(0 if bias is None else words),
     )
 
 
-def _details_fake(grad_details: Tensor, statistics: Tensor, *args: Any) -> Tensor:
-    head, (scale,) = split(args)
+def _details_fake(
+    grad_details: Tensor, statistics: Tensor, input: Tensor, weight: Tensor, target: Tensor,
+    bias: Tensor | None, ignore_index: int, label_smoothing: float, softcap: float | None,
+    scale: float,
+) -> Tensor:  # fmt: skip
+    head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     _check(head, scale)
     _check_statistics(head, statistics, grad_details)
-    return _per_token(head, head.weight.shape[1])
+    return _per_token(head, weight.shape[1])
 
 
 def product_flops(input: Tensor, weight: Tensor, *_: Any) -> int:
@@ -212,9 +234,11 @@ def product_flops(input: Tensor, weight: Tensor, *_: Any) -> int:
     return 2 * input.numel() * weight.shape[0]
 
 
-def _backward_flops(grad: Tensor, statistics: Tensor, *args: Any) -> int:
-    head, (frozen, _, _, logit_slope) = split(args)
-    return ((not frozen) + (logit_slope is None)) * product_flops(*head)
+def _backward_flops(
+    grad: Tensor, statistics: Tensor, input: Tensor, weight: Tensor, *rest: Any
+) -> int:
+    *_, frozen, _scale, _grad_details, logit_slope = rest
+    return ((not frozen) + (logit_slope is None)) * product_flops(input, weight)
 
 
 _backward = define_op(

@@ -1,7 +1,6 @@
 """Qwen3's per-head RMSNorm of queries and keys, and their rotary embedding, in one op."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -35,8 +34,10 @@ def reference(
     )
 
 
-def backward_reference(grad_q: Tensor, grad_k: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    q, k, q_weight, k_weight, cos, sin, eps, style = args
+def backward_reference(
+    grad_q: Tensor, grad_k: Tensor, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor,
+    cos: Tensor, sin: Tensor, eps: float, style: str,
+) -> tuple[Tensor, ...]:  # fmt: skip
     (grad_q, grad_q_weight), (grad_k, grad_k_weight) = (
         rms_norm.backward_reference(
             rope.backward_reference(grad, cos, sin, *PAIRING), x, weight, eps, style
@@ -46,22 +47,26 @@ def backward_reference(grad_q: Tensor, grad_k: Tensor, *args: Any) -> tuple[Tens
     return grad_q, grad_k, grad_q_weight, grad_k_weight
 
 
-def _fake(*args: Any) -> tuple[Tensor, ...]:
-    q, k, q_weight, k_weight, cos, sin, eps, style = args
+def _fake(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float,
+    style: str,
+) -> tuple[Tensor, ...]:  # fmt: skip
     results = []
     for name, x, weight in (("q", q, q_weight), ("k", k, k_weight)):
         check_rows(x, name)
         rms_norm.check_norm(x, weight, f"{name}_weight", eps, style)
         normed = empty_rows(x, rms_norm.normed_dtype(x.dtype, weight, style))
-        results.append(rope.fake(normed, cos, sin, *PAIRING, name))
+        results.append(rope.fake(normed, cos, sin, *PAIRING, name=name))
     return tuple(results)
 
 
-def _backward_fake(grad_q: Tensor, grad_k: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    rotated_q, rotated_k = _fake(*args)
+def _backward_fake(
+    grad_q: Tensor, grad_k: Tensor, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor,
+    cos: Tensor, sin: Tensor, eps: float, style: str,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    rotated_q, rotated_k = _fake(q, k, q_weight, k_weight, cos, sin, eps, style)
     check_grad(grad_q, "grad_q", rotated_q)
     check_grad(grad_k, "grad_k", rotated_k)
-    q, k, q_weight, k_weight = args[:4]
     return (
         empty_rows(q, q.dtype),
         empty_rows(k, k.dtype),
@@ -70,11 +75,13 @@ def _backward_fake(grad_q: Tensor, grad_k: Tensor, *args: Any) -> tuple[Tensor, 
     )
 
 
-def _backward(needs: Sequence[bool], grad_q: Tensor, grad_k: Tensor, *args: Any) -> Args:
-    grads = _qk_norm_rope_backward(grad_q, grad_k, *args)
+def _backward(
+    needs: Sequence[bool], grad_q: Tensor, grad_k: Tensor, q: Tensor, k: Tensor, q_weight: Tensor,
+    k_weight: Tensor, cos: Tensor, sin: Tensor, eps: float, style: str,
+) -> Args:  # fmt: skip
+    grads = _qk_norm_rope_backward(grad_q, grad_k, q, k, q_weight, k_weight, cos, sin, eps, style)
     if not any(needs[4:6]):
         return grads
-    q, k, q_weight, k_weight, cos, sin, eps, style = args
     (q_cos, q_sin), (k_cos, k_sin) = (
         rope.table_gradients(grad, rms_norm.rms_norm(x, weight, eps, style), cos, sin, *PAIRING)
         for grad, x, weight in ((grad_q, q, q_weight), (grad_k, k, k_weight))

@@ -66,8 +66,11 @@ def wide_gradients(
     return inverse * (grad - unit * _mean(grad * unit, group_size)), grad_weight
 
 
-def backward_reference(grad: Tensor, x: Tensor, *norm: Any) -> tuple[Tensor, Tensor]:
-    grad_x, grad_weight = wide_gradients(grad, x, *norm)
+def backward_reference(
+    grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, style: str,
+    group_size: int | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    grad_x, grad_weight = wide_gradients(grad, x, weight, eps, style, group_size)
     return grad_x.to(x.dtype), grad_weight
 
 
@@ -109,9 +112,9 @@ def fake(
 
 
 def _backward_fake(
-    grad: Tensor, x: Tensor, weight: Tensor | None, *rest: Any
+    grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, style: str, group_size: int | None
 ) -> tuple[Tensor, Tensor]:
-    check_grad(grad, "grad", fake(x, weight, *rest))
+    check_grad(grad, "grad", fake(x, weight, eps, style, group_size))
     return empty_rows(x, x.dtype), empty_weight_grad(x, weight)
 
 

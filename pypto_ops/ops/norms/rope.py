@@ -1,8 +1,6 @@
 """Rotary position embedding: half-split or interleaved, on all channels or a range of them."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -79,18 +77,28 @@ def check_tables(x: Tensor, name: str, cos: Tensor, sin: Tensor, offset: int) ->
 
 
 def fake(
-    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int, name: str = "x"
+    x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int, *, name: str = "x"
 ) -> Tensor:
     check_rows(x, name)
     check_tables(x, name, cos, sin, offset)
     return empty_rows(x, result_dtype(x.dtype, cos, sin))
 
 
+def _backward_fake(
+    grad: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int
+) -> Tensor:
+    return fake(grad, cos, sin, interleaved, offset, name="grad")
+
+
 def _save(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int) -> Args:
     return x if cos.requires_grad or sin.requires_grad else None, cos, sin, interleaved, offset
 
 
-def _backward(needs: Sequence[bool], grad: Tensor, x: Tensor | None, *rotation: Any) -> Args:
+def _backward(
+    needs: Sequence[bool], grad: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor,
+    interleaved: bool, offset: int,
+) -> Args:  # fmt: skip
+    rotation = cos, sin, interleaved, offset
     grad_x = _rope_backward(grad, *rotation) if needs[0] else None
     return (grad_x,) if x is None else (grad_x, *table_gradients(grad, x, *rotation))
 
@@ -131,7 +139,7 @@ _rope_backward = define_op(
     " -> Tensor",
     reference=backward_reference,
     npu=host_wrapper("norms.rope", "rope_backward"),
-    fake=partial(fake, name="grad"),
+    fake=_backward_fake,
     axes="... _, ~... _, ~... _ -> ... _",
 )
 

@@ -37,6 +37,10 @@ def reference(y: Tensor, x: Tensor, alpha: Any, mask: Tensor | None) -> Tensor:
     return total if mask is None else torch.where(mask, total, 0)
 
 
+def _reference_in_place(y: Tensor, x: Tensor, alpha: Any, mask: Tensor | None) -> Tensor:
+    return y.copy_(reference(y, x, alpha, mask))
+
+
 def _check(y: Tensor, x: Tensor, alpha: Any, mask: Tensor | None) -> None:
     check(y.dtype in _DTYPES, lambda: f"y must have a floating or integer dtype, got {y.dtype}")
     check(not isinstance(alpha, complex), lambda: "alpha must be real")
@@ -142,7 +146,7 @@ define_op(
 
 define_op(
     "pypto::axpy_(Tensor(a!) y, Tensor x, Scalar alpha=1, Tensor? mask=None) -> Tensor(a!)",
-    reference=lambda y, x, alpha, mask: y.copy_(reference(y, x, alpha, mask)),
+    reference=_reference_in_place,
     npu=host_wrapper("pointwise.axpy", "axpy_"),
     fake=_fake_in_place,
     save=_save,

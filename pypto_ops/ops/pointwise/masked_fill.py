@@ -46,6 +46,10 @@ def _reference_in_place(self: Tensor, mask: Tensor, value: Any) -> Tensor:
     return self.masked_fill_(mask, value)
 
 
+def _reference_gt(self: Tensor, threshold: Any, value: Any) -> Tensor:
+    return self.masked_fill_(self > threshold, value)
+
+
 def _check(self: Tensor, mask: Tensor, value: Any) -> None:
     check_dtype(mask, "mask", torch.bool)
     if isinstance(value, Tensor):
@@ -134,9 +138,9 @@ def _define(schema: str) -> Any:
     value = ", ()" if tensor_value else ""
     wrapper = host_wrapper("pointwise.masked_fill", name)
 
-    def check_value_first(*args: Any) -> Any:
-        _check(*args)  # The fake ran on meta tensors, so it could not read a value on the device.
-        return wrapper(*args)
+    def check_value_first(self: Tensor, mask: Tensor, value: Tensor) -> Any:
+        _check(self, mask, value)  # The fake ran on meta tensors, so it could not read the value.
+        return wrapper(self, mask, value)
 
     return define_op(
         f"pypto::{schema}",
@@ -177,7 +181,7 @@ def _gt_bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
 
 define_op(
     "pypto::masked_fill_gt_(Tensor(a!) self, Scalar threshold, Scalar value) -> Tensor(a!)",
-    reference=lambda self, threshold, value: self.masked_fill_(self > threshold, value),
+    reference=_reference_gt,
     npu=host_wrapper("pointwise.masked_fill", "masked_fill_gt_"),
     fake=_fake_gt,
     save=lambda self, threshold, value: (self > threshold,),

@@ -15,6 +15,10 @@ from pypto_ops.ops.shared.common import check, check_dtype, check_float, check_s
 from pypto_ops.ops.shared.workloads import HIDDEN
 
 
+def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
 def fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     check_float(x, "x")
     check_dtype(weight, "weight", x.dtype)
@@ -78,7 +82,7 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
 
 define_op(
     "pypto::linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
-    reference=F.linear,
+    reference=reference,
     npu=host_wrapper("products.linear", "linear"),
     fake=fake,
     save=_save,

@@ -41,40 +41,58 @@ class Layer(NamedTuple):
         return rows if self.keep is None else rows.where(self.keep, 0)
 
 
-def reference(*args: Any) -> Tensor:
-    layer = Layer(*args)
-    if layer.scale is None:
-        base = F.linear(layer.x, layer.weight, layer.bias)
+def reference(
+    x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, bias: Tensor | None, scaling: float,
+    keep: Tensor | None, scale: Tensor | None, zero_point: Tensor | None, bits: int,
+    quantize_input: bool,
+) -> Tensor:  # fmt: skip
+    layer = Layer(
+        x, weight, lora_a, lora_b, bias, scaling, keep, scale, zero_point, bits, quantize_input
+    )
+    if scale is None:
+        base = F.linear(x, weight, bias)
     else:
         base = quantized_linear.reference(*layer.quantized())
-    low = F.linear(layer.kept(layer.x).to(layer.lora_a.dtype), layer.lora_a)
-    return (base + F.linear(low, layer.lora_b) * layer.scaling).to(base.dtype)
+    low = F.linear(layer.kept(x).to(lora_a.dtype), lora_a)
+    return (base + F.linear(low, lora_b) * scaling).to(base.dtype)
 
 
-def _backward_reference(grad: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    layer, with_input = Layer(*args[:-1]), args[-1]
-    x, a, b = layer.x, widen(layer.lora_a), widen(layer.lora_b)
-    rows, grad_low = flatten_tokens(widen(layer.kept(x))), widen(grad) @ b * layer.scaling
+def _backward_reference(
+    grad: Tensor, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, bias: Tensor | None,
+    scaling: float, keep: Tensor | None, scale: Tensor | None, zero_point: Tensor | None, bits: int,
+    quantize_input: bool, with_input: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    layer = Layer(
+        x, weight, lora_a, lora_b, bias, scaling, keep, scale, zero_point, bits, quantize_input
+    )
+    a, b = widen(lora_a), widen(lora_b)
+    rows, grad_low = flatten_tokens(widen(layer.kept(x))), widen(grad) @ b * scaling
     grad_a = flatten_tokens(grad_low).T @ rows
-    grad_b = flatten_tokens(widen(grad)).T @ (rows @ a.T) * layer.scaling
+    grad_b = flatten_tokens(widen(grad)).T @ (rows @ a.T) * scaling
     grad_x = x[..., :0].clone()
     if with_input:
-        if layer.scale is None:
-            grad_x = grad @ layer.weight
+        if scale is None:
+            grad_x = grad @ weight
         else:
-            stored = layer.weight, layer.scale, layer.zero_point, layer.bits
+            stored = weight, scale, zero_point, bits
             grad_x = quantized_linear.backward_reference(grad, *stored)
         grad_x = (grad_x + layer.kept(grad_low @ a)).to(x.dtype)
-    return grad_x, grad_a.to(layer.lora_a.dtype), grad_b.to(layer.lora_a.dtype)
+    return grad_x, grad_a.to(lora_a.dtype), grad_b.to(lora_a.dtype)
 
 
-def _fake(*args: Any) -> Tensor:
-    layer = Layer(*args)
-    x, a = layer.x, layer.lora_a
-    if layer.scale is None:
-        check(layer.zero_point is None, lambda: "zero_point needs scale")
-        check(not layer.quantize_input, lambda: "quantize_input needs scale")
-        out = linear.fake(x, layer.weight, layer.bias)
+def _fake(
+    x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, bias: Tensor | None, scaling: float,
+    keep: Tensor | None, scale: Tensor | None, zero_point: Tensor | None, bits: int,
+    quantize_input: bool,
+) -> Tensor:  # fmt: skip
+    layer = Layer(
+        x, weight, lora_a, lora_b, bias, scaling, keep, scale, zero_point, bits, quantize_input
+    )
+    a = lora_a
+    if scale is None:
+        check(zero_point is None, lambda: "zero_point needs scale")
+        check(not quantize_input, lambda: "quantize_input needs scale")
+        out = linear.fake(x, weight, bias)
     else:
         out = quantized_linear.fake(*layer.quantized())
     if a.dtype != x.dtype:
@@ -86,22 +104,27 @@ def _fake(*args: Any) -> Tensor:
         ),
     )
     check_shape(a, "lora_a", [a.shape[0], x.shape[-1]])
-    check_dtype(layer.lora_b, "lora_b", a.dtype)
-    check_shape(layer.lora_b, "lora_b", [out.shape[-1], a.shape[0]])
+    check_dtype(lora_b, "lora_b", a.dtype)
+    check_shape(lora_b, "lora_b", [out.shape[-1], a.shape[0]])
     limit = torch.finfo(torch.float32).max
-    check(-limit <= layer.scaling <= limit, lambda: f"scaling must be finite, got {layer.scaling}")
-    if layer.keep is not None:
-        check_dtype(layer.keep, "keep", torch.bool)
-        check_shape(layer.keep, "keep", x.shape)
+    check(-limit <= scaling <= limit, lambda: f"scaling must be finite, got {scaling}")
+    if keep is not None:
+        check_dtype(keep, "keep", torch.bool)
+        check_shape(keep, "keep", x.shape)
     return out
 
 
-def _backward_fake(grad: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    layer, with_input = Layer(*args[:-1]), args[-1]
+def _backward_fake(
+    grad: Tensor, x: Tensor, weight: Tensor, lora_a: Tensor, lora_b: Tensor, bias: Tensor | None,
+    scaling: float, keep: Tensor | None, scale: Tensor | None, zero_point: Tensor | None, bits: int,
+    quantize_input: bool, with_input: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    layer = Layer(
+        x, weight, lora_a, lora_b, bias, scaling, keep, scale, zero_point, bits, quantize_input
+    )
     check_grad(grad, "grad", _fake(*layer))
-    x, a, b = layer.x, layer.lora_a, layer.lora_b
     shape = *x.shape[:-1], x.shape[-1] if with_input else 0
-    return x.new_empty(shape), a.new_empty(a.shape), b.new_empty(b.shape)
+    return x.new_empty(shape), lora_a.new_empty(lora_a.shape), lora_b.new_empty(lora_b.shape)
 
 
 def _gradients(needs: Sequence[bool], grad: Tensor, *args: Any) -> Args:

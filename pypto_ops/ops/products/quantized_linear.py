@@ -111,14 +111,11 @@ def _backward_fake(
 
 
 def _scale_fake(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    zero_point: Tensor | None,
-    *options: Any,
-) -> Tensor:
-    check_grad(grad, "grad", fake(x, weight, scale, zero_point, None, *options))
+    grad: Tensor, x: Tensor, weight: Tensor, scale: Tensor, zero_point: Tensor | None, bits: int,
+    quantize_input: bool, input_scale: Tensor | None,
+) -> Tensor:  # fmt: skip
+    out = fake(x, weight, scale, zero_point, None, bits, quantize_input, input_scale)
+    check_grad(grad, "grad", out)
     return scale.new_empty(scale.shape)
 
 

@@ -42,23 +42,34 @@ def _check_row(row: list[int], tokens: int) -> None:
         raise RuntimeError(f"offsets must end at the number of tokens, {tokens}, got {row[-1]}")
 
 
-def _check_values(offsets: Tensor, tokens: int) -> None:
-    """Checks what has values: a traced or a meta tensor has none."""
+def offset_values(offsets: Tensor) -> list[list[int]] | None:
+    """Every row of the offsets, in every sample of a vmap. None for a traced or a meta tensor."""
     with torch._C._DisableFuncTorch():
         axis = offsets.dim() - 1
         while _functorch.is_functorch_wrapped_tensor(offsets):
             if _functorch.is_batchedtensor(offsets):
                 axis += _functorch.maybe_get_bdim(offsets) <= axis
             offsets = _functorch.get_unwrapped(offsets)
-        if type(offsets) is Tensor and not offsets.is_meta:
-            for row in offsets.movedim(axis, -1).reshape(-1, offsets.shape[axis]).tolist():
-                _check_row(row, tokens)
+        if type(offsets) is not Tensor or offsets.is_meta:
+            return None
+        return offsets.movedim(axis, -1).reshape(-1, offsets.shape[axis]).tolist()
+
+
+def _distinct_rows(offsets: Tensor) -> Tensor:
+    """`[batch or 1, documents + 1]`. An expanded batch, which may be huge, has one row."""
+    rows = offsets[None] if offsets.dim() == 1 else offsets
+    return rows[:1] if type(rows) is Tensor and rows.stride(0) == 0 else rows
+
+
+def check_offset_values(offsets: Tensor, tokens: int) -> None:
+    for row in offset_values(_distinct_rows(offsets)) or ():
+        _check_row(row, tokens)
 
 
 def offset_rows(offsets: Tensor, tokens: int, device: torch.device) -> Tensor:
     """For references: checked int64 `[batch or 1, documents + 1]` on `device`."""
-    _check_values(offsets, tokens)
-    return (offsets[None] if offsets.dim() == 1 else offsets).to(device, torch.int64)
+    check_offset_values(offsets, tokens)
+    return _distinct_rows(offsets).to(device, torch.int64)
 
 
 def token_documents(rows: Tensor, tokens: int) -> Tensor:
@@ -74,7 +85,7 @@ def token_documents(rows: Tensor, tokens: int) -> Tensor:
 
 def read_offsets(offsets: Tensor, batch: int, tokens: int) -> Tensor:
     """For host wrappers: checked int64 `[batch, documents + 1]` on the CPU, perhaps expanded."""
-    return offset_rows(offsets.cpu(), tokens, torch.device("cpu")).expand(batch, -1)
+    return offset_rows(_distinct_rows(offsets).cpu(), tokens, torch.device("cpu")).expand(batch, -1)
 
 
 def send_table(table: Tensor, device: torch.device) -> Tensor:

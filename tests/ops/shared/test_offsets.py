@@ -77,6 +77,71 @@ def test_bad_values_are_refused_with_nothing_to_compute(batch, tokens, device):
             op(*args, offsets=offsets)
 
 
+def packed_calls():
+    """Each op's reference, with an input and a result of shape [batch, tokens, 2, 4]."""
+    by_name, weight, bias = {op.name: op.reference for op in PACKED}, torch.ones(8, 3), torch.eye(6)
+
+    def attention(x, offsets):
+        heads = [x.transpose(1, 2)] * 3
+        return by_name["attention"](*heads, bias, False, None, offsets).transpose(1, 2)
+
+    def causal_conv1d(x, offsets):
+        return by_name["causal_conv1d"](x.flatten(2).mT, weight, None, True, offsets).mT.view_as(x)
+
+    def gated_delta_rule(x, offsets):
+        gate = x[..., 0].sigmoid()
+        return by_name["gated_delta_rule"](x, x, x, -gate, gate, None, True, offsets)[0]
+
+    functions = attention, causal_conv1d, gated_delta_rule
+    assert {function.__name__ for function in functions} == by_name.keys()
+    return functions
+
+
+def test_a_reference_keeps_a_nan_in_its_document_with_mapped_offsets():
+    x, offsets = torch.randn(2, 1, 6, 2, 4), torch.tensor([[0, 2, 2, 4, 6], [0, 1, 3, 6, 6]])
+    others = torch.tensor([[1, 1, 0, 0, 1, 1], [1, 0, 0, 1, 1, 1]]).bool()[:, None]
+    poisoned = x.index_fill(2, torch.tensor(2), torch.nan)
+    for function in packed_calls():
+
+        def with_gradient(x, offsets, function=function):
+            out, pull = torch.func.vjp(lambda x: function(x, offsets), x)
+            return torch.stack([out, *pull(out)], -1)
+
+        expected = torch.stack([*map(with_gradient, x, offsets)])
+        torch.testing.assert_close(torch.vmap(with_gradient)(x, offsets), expected)
+        actual = torch.vmap(with_gradient)(poisoned, offsets)
+        assert actual[:, :, 2].isnan().all()
+        torch.testing.assert_close(actual[others], expected[others])
+
+
+def test_the_masks_gradient_keeps_a_nan_in_its_document_with_mapped_offsets():
+    def mask_gradient(x, offsets):
+        backward = torch.ops.pypto._attention_mask_backward
+        return backward(x, x, x, x, torch.eye(5), False, None, offsets)
+
+    x, offsets = torch.randn(2, 1, 2, 5, 4), torch.tensor([[0, 2, 5], [0, 3, 5]])
+    x[..., 4, :] = torch.nan
+    expected = torch.stack([*map(mask_gradient, x, offsets)])
+    assert expected[:, :2, :2].isfinite().all()
+    torch.testing.assert_close(torch.vmap(mask_gradient)(x, offsets), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("is_expanded", [False, True])
+def test_a_huge_batch_of_no_tokens_returns_at_once(is_expanded, npu):
+    offsets = torch.zeros(2, dtype=torch.int64).expand((2**40, 2) if is_expanded else 2)
+    by_name = {op.name: op for op in PACKED}
+    for name, shapes, rest in [
+        ("attention", [(2**40, 1, 0, 2)] * 3, (None, True, None)),
+        ("causal_conv1d", [(2**40, 2, 0), (2, 4)], (None, True)),
+    ]:
+        for function, device in (by_name[name].reference, "cpu"), (by_name[name], npu):
+            tensors = [torch.ones(shape, device=device, requires_grad=True) for shape in shapes]
+            out = function(*tensors, *rest, offsets)
+            assert out.shape == shapes[0]
+            out.backward(out.detach())
+            assert tensors[0].grad.shape == shapes[0]
+
+
 def test_offsets_may_stay_on_the_cpu(npu):
     for op in PACKED:
         args, offsets = packed_sample(op)
