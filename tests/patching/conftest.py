@@ -326,6 +326,22 @@ def step():
 
 
 @pytest.fixture
+def loss_drop(step, tokens):
+    """A function that trains a model for five steps under autocast, and returns the loss's fall."""
+
+    def train(model):
+        optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01)
+        losses = []
+        for _ in range(5):
+            with torch.autocast("cpu", torch.bfloat16):
+                losses.append(step(model, tokens)["loss"].item())
+            optimiser.step()
+        return losses[0] - losses[-1]
+
+    return train
+
+
+@pytest.fixture
 def compiler():
     """A backend that keeps its graphs, as they are once dead code has gone."""
     graphs = []

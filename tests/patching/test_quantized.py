@@ -299,19 +299,15 @@ def test_lora_gets_the_gradients_of_the_dense_model(name, load, tokens, logits, 
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
-def test_lora_trains_over_int8_inputs_under_autocast(patch_first, load, tokens, step, calls):
+def test_lora_trains_over_int8_inputs_under_autocast(
+    patch_first, load, tokens, step, calls, loss_drop
+):
     model = load("W8A8")
     if patch_first:
         pypto_ops.patch(model)
     model = with_lora(model)
     pypto_ops.patch(model)
-    optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01)
-    losses = []
-    for _ in range(5):
-        with torch.autocast("cpu", torch.bfloat16):
-            losses.append(step(model, tokens)["loss"].item())
-        optimiser.step()
-    assert losses[-1] < losses[0] - 0.5
+    assert loss_drop(model) > 0.5
     assert calls(step, model, tokens)["lora_linear_backward"] == LINEARS
 
 

@@ -32,6 +32,9 @@ SCHEMES |= {
 }
 BLOCKS = {"fp8": (128, 128), "fp8-16": (16, 16), "fp8-by-tensor": None}
 ROUNDING = "W8A8", "static", "static-by-tensor"
+GEMMA_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA_MOE |= {"moe_intermediate_size": 16, "num_kv_shared_layers": 0}
+GEMMA_MOE |= {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 
 
 def slow(*values):
@@ -173,8 +176,9 @@ def test_copies_casts_and_unpatched_models_are_right(name, written, logits, call
     for key, tensor in experts_of(twin).state_dict().items():
         assert tensor.dtype == before[key][0]
         assert torch.equal(tensor.double(), before[key][1])
-    with pytest.raises(TypeError, match="cannot be pickled"):
-        pickle.dumps(model if name == "fp8" else experts_of(model))
+    if name != "fp8":
+        with pytest.raises(TypeError, match="compressed-tensors has quantised cannot be pickled"):
+            pickle.dumps(model.model.layers[0].self_attn)
 
     pypto_ops.unpatch(model)
     for layer in model.modules():
@@ -183,6 +187,19 @@ def test_copies_casts_and_unpatched_models_are_right(name, written, logits, call
         model.set_experts_implementation(form)
         assert not calls(logits, model)
         close(logits(model), logits(weight_only))
+
+
+@pytest.mark.parametrize("name", ["fp8", "experts-only"])
+def test_a_pickle_stays_quantised_and_patched(name, written, logits, calls, tmp_path):
+    model = twin = load(folder := written(name)[0], [OP, LINEAR])
+    for _ in range(2):
+        torch.save(twin, tmp_path / "whole.pt")
+        twin = torch.load(tmp_path / "whole.pt", weights_only=False)
+    assert calls(logits, twin) == calls(logits, model)
+    assert calls(logits, twin)[OP] == 1
+    assert torch.equal(logits(twin), logits(model))
+    twin.save_pretrained(tmp_path / "saved")
+    assert tensors(tmp_path / "saved") == tensors(folder)
 
 
 def with_lora(model, targets):
@@ -204,15 +221,9 @@ def test_lora_gets_the_gradients_of_the_dense_model(name, written, tokens, step,
 
 
 @pytest.mark.slow
-def test_lora_trains_over_static_scales_under_autocast(written, tokens, step, calls):
+def test_lora_trains_over_static_scales_under_autocast(written, tokens, step, calls, loss_drop):
     model = with_lora(load(written("static")[0]), "all-linear")
-    optimiser = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.01)
-    losses = []
-    for _ in range(5):
-        with torch.autocast("cpu", torch.bfloat16):
-            losses.append(step(model, tokens)["loss"].item())
-        optimiser.step()
-    assert losses[-1] < losses[0] - 0.5
+    assert loss_drop(model) > 0.5
     assert calls(step, model, tokens)[f"{OP}_backward"] == 1
 
 
@@ -270,9 +281,7 @@ def test_no_expert_or_no_down_projection_is_quantised(ignored, tiny, logits, clo
 
 
 def test_experts_that_transformers_knows_only_as_stacks(written, logits, calls, close, tmp_path):
-    sizes = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
-    layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "num_kv_shared_layers": 0}
-    folder, theirs = written("experts-only", "gemma4", enable_moe_block=True, **sizes, **layers)
+    folder, theirs = written("experts-only", "gemma4", **GEMMA_MOE)
     model = load(folder, [OP, LINEAR])
     assert stacks(model.model.layers[0].experts).down.weight.dtype == torch.int32
     assert calls(logits, model)[OP] == 1
@@ -286,6 +295,17 @@ def test_experts_that_transformers_knows_only_as_stacks(written, logits, calls, 
         ValueError, match=r"neither transformers nor .*2\.up_proj: its weight_scale"
     ):
         load(folder)
+
+
+def test_a_parameter_named_scale_is_not_an_fp8_scale(written, logits, calls, close, tmp_path):
+    """transformers' FP8 quantiser gives the `scale` of Gemma 4's router the name of one."""
+    folder, theirs = written("fp8-16", "gemma4", **GEMMA_MOE)
+    model = load(folder, [OP, LINEAR])
+    assert stacks(model.model.layers[0].experts).down.weight.dtype == FP8
+    assert calls(logits, model)[OP] == 1
+    close(logits(model), logits(theirs))
+    model.save_pretrained(tmp_path / "saved")
+    assert tensors(tmp_path / "saved") == tensors(folder)
 
 
 def test_renamed_layers_keep_their_schemes(tiny, logits, calls, close, tmp_path):

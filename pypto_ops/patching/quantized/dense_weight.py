@@ -59,10 +59,12 @@ class DenseWeight(Tensor):
         return DenseWeight.of(copy.deepcopy(self.source, memo), self.read)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        raise TypeError(
-            "a weight that pypto_ops keeps compressed cannot be pickled, and nor can its model; "
-            "use save_pretrained or state_dict"
-        )
+        if "quantization_scheme" in vars(self.source):
+            raise TypeError(
+                "a layer that compressed-tensors has quantised cannot be pickled, with or without "
+                "pypto_ops; use save_pretrained or state_dict"
+            )
+        return DenseWeight.of, (self.source, self.read)
 
     def data_ptr(self) -> int:
         """As for any tensor without memory. An expansion's address would dangle."""

@@ -24,12 +24,26 @@ def scheme_of(config: Any) -> Scheme:
     return Scheme(FP8, 8, (rows, columns), "weight", "weight_scale_inv", input_scale=static)
 
 
+class _Binding:
+    """Gives a layer our forward, and does so again while the layer is being unpickled.
+
+    A pickle stores a bound method by name, and looks it up before the layer has its attributes.
+    This object comes before `forward` among those attributes, so the lookup finds our forward.
+    """
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self.layer = layer
+        vars(layer).update(_pypto_binding=self, forward=MethodType(held.forward, layer))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Binding, (self.layer,)
+
+
 def prepare(layer: Any, headers: dict[str, Header]) -> None:
     """Give a layer on the meta device the checkpoint's parameters, and the forward that a
     `device_map` may go on to wrap."""
-    vars(layer).update(
-        {casts.DTYPE: layer.weight.dtype, "forward": MethodType(held.forward, layer)}
-    )
+    vars(layer)[casts.DTYPE] = layer.weight.dtype
+    _Binding(layer)
     for name, (dtype, shape) in headers.items():
         empty = torch.empty(shape, dtype=dtype, device="meta")
         layer.register_parameter(name, nn.Parameter(empty, requires_grad=False))

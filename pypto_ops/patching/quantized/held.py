@@ -1,7 +1,7 @@
 """A linear layer that holds its weight as plain tensors, and has our forward on its instance."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,7 +24,11 @@ class Held:
     slow: Callable[[Any, Tensor], Tensor]
     on_load: RemovableHandle
     # That forward ends in `F.linear`, which the op does not call.
-    check: Check
+    check: Check = field(default_factory=lambda: guards.proven(_facts, nn.Linear))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A check is generated code, so a copy or a pickle makes its own."""
+        return Held, (self.scheme, self.slow, self.on_load)
 
 
 def _stored(layer: Any, scheme: Scheme) -> Stored:
@@ -90,7 +94,7 @@ def hold(
     """`show(layer, *_)` gives it its `weight` attribute, now and whenever a state is loaded."""
     show(layer)
     on_load = layer.register_load_state_dict_post_hook(show)
-    vars(layer)[HELD] = Held(scheme, slow, on_load, guards.proven(_facts, nn.Linear))
+    vars(layer)[HELD] = Held(scheme, slow, on_load)
     if scheme and scheme.dtype == FP8:
         has_own_dtype = casts.DTYPE in vars(layer)
         casts.pin(layer, scheme.weight, *[scheme.scale, scheme.input_scale] * has_own_dtype)

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightTransform
 from transformers.quantizers import HfQuantizer
 
+from pypto_ops.ops.products._quantized import FP8
 from pypto_ops.patching.quantized import formats, fp8, kept_experts
 from pypto_ops.patching.quantized.checkpoint import Checkpoint
 from pypto_ops.patching.quantized.converters import Joining, Splitting
@@ -206,6 +208,10 @@ class _CompressedTensors(_Keeping):
         return super().postprocess_model(model, **settings)
 
 
+def _renames_scales(conversion: WeightTransform) -> bool:
+    return all(pattern.endswith(".weight_scale_inv") for pattern in conversion.target_patterns)
+
+
 class _Fp8(_Keeping):
     """Without a GPU, the quantiser's first two steps settle that the model is expanded. So they
     wait until that is known to be needed."""
@@ -220,7 +226,17 @@ class _Fp8(_Keeping):
         return super().get_load_operations() if self.quantization_config.dequantize else {}
 
     def _others(self, conversions: list[Any], model: Any) -> list[Any]:
-        return list(super()._expanding(conversions, model))
+        """The quantiser renames every `.scale` to `.weight_scale_inv`, for checkpoints that use
+        that name. In any other it would hit ordinary parameters, such as that of Gemma 4's router,
+        and `save_pretrained` would apply its reverse to the real scales."""
+        others, headers = (
+            super()._expanding(conversions, model),
+            self._pypto_load.checkpoint.headers(),
+        )
+        weights = (key for key in headers if key.endswith(".weight") and headers[key].dtype == FP8)
+        if any(f"{key}_scale_inv" not in headers for key in weights):
+            return others
+        return [each for each in others if each in conversions or not _renames_scales(each)]
 
     def _expanding(self, conversions: list[Any], model: Any) -> Any:
         super().validate_environment(**self._pypto_load.environment)

@@ -5,24 +5,17 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pypto_ops.formulas.operands import FLOAT_DTYPES, PLAIN_TENSORS, SHARDED
+from pypto_ops.ops.decoding._blocks import Projection
 from pypto_ops.patching.quantized import torchao
 from pypto_ops.patching.quantized.kept_experts import LAYOUT, MATRICES, Layout
 from pypto_ops.patching.quantized.stored import by_row
 
 
-class Stack(NamedTuple):
-    """One projection of all the experts. `weight` is `[experts, outputs, inputs]`."""
-
-    weight: Tensor
-    scale: Tensor | None = None
-    zero_point: Tensor | None = None
-    bias: Tensor | None = None
-    input_scale: Tensor | None = None
-
-
 class Stacks(NamedTuple):
-    gate_up: Stack
-    down: Stack
+    """The two projections of all the experts. Each weight is `[experts, outputs, inputs]`."""
+
+    gate_up: Projection
+    down: Projection
     quantize_input: bool = False
 
 
@@ -37,7 +30,9 @@ def _kept(module: Any, layout: Layout) -> Stacks | str:
     tensors = module._parameters
     if MATRICES[0] in tensors or MATRICES[1] in tensors:
         return "a dense matrix was assigned to its quantised experts"
-    gate_up, down = (Stack(*[tensors.get(name) for name in names]) for names in layout.operands)
+    gate_up, down = (
+        Projection(*[tensors.get(name) for name in names]) for names in layout.operands
+    )
     return Stacks(gate_up, down, layout.quantize_input)
 
 
@@ -50,7 +45,7 @@ def _by_torchao(module: Any) -> Stacks | str:
             return why or "its matrices are transposed, or only one is quantised"
         levels, scale, zero_point, _, _, quantize_input, static = stored
         static = None if static is None else static.reshape(1).expand(len(levels))
-        found.append(Stack(levels, by_row(scale, levels), zero_point, bias, static))
+        found.append(Projection(levels, by_row(scale, levels), zero_point, bias, static))
         rounds.append(quantize_input)
     if rounds[0] != rounds[1]:
         return "only one of its projections has int8 inputs"
@@ -75,6 +70,6 @@ def stacks(module: Any) -> Stacks | str:
     if module.is_transposed:
         gate_up, down = gate_up.mT, down.mT
     if not module.has_bias:
-        return Stacks(Stack(gate_up), Stack(down))
+        return Stacks(Projection(gate_up), Projection(down))
     first, second = module.gate_up_proj_bias, module.down_proj_bias
-    return Stacks(Stack(gate_up, bias=first), Stack(down, bias=second))
+    return Stacks(Projection(gate_up, bias=first), Projection(down, bias=second))

@@ -256,7 +256,7 @@ class Collector:
             raise Declined
         else:
             for prefix, stack in zip(STACKS, found[:2], strict=True):
-                self.quantised(prefix, stack, found.quantize_input)
+                self.quantised(prefix, stack.parts, found.quantize_input)
 
     def second_half(self, layer: Any, half: Half) -> None:
         mlp = layer._modules["mlp"]

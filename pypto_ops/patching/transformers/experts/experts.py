@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pypto_ops import policy
 from pypto_ops.formulas.operands import PLAIN_TENSORS, is_size, takes
-from pypto_ops.ops.experts._experts import ALPHA, gated
+from pypto_ops.ops.experts._experts import ALPHA, Mixture, gated
 from pypto_ops.patching import guards
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.guards import Check, Fact
@@ -151,20 +151,25 @@ def run(
     """Return the module's result, or NotImplemented if the op declines this call."""
     if isinstance(found := stacks(module), str):
         return NotImplemented
-    gate_up, down, own = found.gate_up.weight, found.down.weight, module.__dict__
+    down, own = found.down.weight, module.__dict__
     if not takes(x, weights) or (dtype := _dtype_for(found, x)) is None:
         return NotImplemented
     products = experts.numel() * down.shape[1] * down.shape[2]
     # Without the op, quantised matrices would be expanded in every call.
     if found.down.scale is None and not policy.uses(Experts.op, x, is_named, products):
         return NotImplemented
-    # Releases without this flag always skip the index that stands for another rank's expert.
-    is_spread = own.get("_is_expert_parallel", True)
-    rest = (
-        experts.long(), weights, gate_up, down, own.get(gate.limit), gate.activation,
-        *found.gate_up[1:], *found.down[1:], found.quantize_input,
-        gate.interleaved, own.get(gate.alpha, ALPHA), is_spread,
-    )  # fmt: skip
+    mixture = Mixture.of(
+        found.gate_up,
+        found.down,
+        limit=own.get(gate.limit),
+        activation=gate.activation,
+        quantize_input=found.quantize_input,
+        interleaved=gate.interleaved,
+        alpha=own.get(gate.alpha, ALPHA),
+        # Releases without this flag always skip the index that marks another rank's expert.
+        expert_parallel=own.get("_is_expert_parallel", True),
+    )
+    rest = experts.long(), weights, *mixture
     if x.dtype == dtype and not torch._C._is_any_autocast_enabled():
         return torch.ops.pypto.moe_experts(x, *rest)
     # Like transformers' default form, it keeps the matrices' dtype: autocast would cast them all.
