@@ -1,8 +1,9 @@
 """Finds faults in PyPTO kernels from their source, which it never imports or runs.
 
-``interpreter`` walks the source the way PyPTO traces it, through helpers, factories and aliases.
-Whatever it cannot work out is ``UNKNOWN``, and no rule fires on that. The rules themselves are in
-``signature`` (the entry's form), ``graph`` (what the entry computes) and ``host`` (its wrapper).
+``interpreter`` walks the source the way PyPTO traces it, through helpers, factories and aliases. A
+value that it cannot infer is ``UNKNOWN``, on which no rule fires. An *entry* is a
+``@pypto.frontend.jit`` function. The rules are in ``signature`` (an entry's parameters and syntax),
+``graph`` and ``extents`` (what it computes), and ``host`` (the code that launches it).
 """
 
 import ast
@@ -14,7 +15,7 @@ from pypto_ops.checker.interpreter import Interpreter
 
 
 def check_file(path: Path) -> list[Finding]:
-    """The findings for the kernels in `path`, some of which may lie in helper files beside it."""
+    """The findings for the kernels in `path`, including those in helper modules that it imports."""
     findings = Findings()
     interpreter = Interpreter(findings)
     source = interpreter.run(path)

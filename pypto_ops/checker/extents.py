@@ -1,4 +1,4 @@
-"""How much of each tensor is valid after PyPTO's passes, where that differs from the source."""
+"""Rules on valid shapes that PyPTO's passes drop or change. A ragged tile is only partly valid."""
 
 from pypto_ops.checker.findings import Findings, Rule
 from pypto_ops.checker.source import Place
@@ -26,7 +26,7 @@ class Extents:
             self.combine_axis = arguments.keywords["combine_axis"] == Constant(True)
 
     def inherit(self, result: Tensor, operands: list[Tensor]) -> None:
-        """A vector operation's result is as valid as its first operand."""
+        """A vector operation's result has the valid shape of its first operand."""
         result.on_chip = True
         result.ragged = tuple({id(size): size for t in operands for size in t.ragged}.values())
         result.padded_by = operands[0].padded_by if operands else None
@@ -42,7 +42,7 @@ class Extents:
             result.ragged = ragged
         match name, source:
             case "view", Tensor():
-                # What an earlier graph computed comes from device memory.
+                # A value from an earlier graph is loaded from device memory.
                 result.on_chip = source.on_chip and source.graph in (-1, result.graph)
                 result.is_loaded_column = not result.on_chip and _is_column(arguments)
                 # Repeating the sizes that the source was loaded with does no harm.
@@ -52,7 +52,7 @@ class Extents:
             case "view" | "matmul", _:
                 result.on_chip, result.padded_by = False, None
             case "reshape" | "unsqueeze" | "expand_clone", _:
-                # These keep a valid_shape. Where a reshaped tensor lies is PyPTO's choice.
+                # These keep a valid_shape. PyPTO decides whether a reshaped tensor is on chip.
                 result.on_chip = name == "expand_clone"
                 if valid_shape is not None:
                     result.padded_by = None
@@ -61,14 +61,14 @@ class Extents:
             case "concat", _ if result.ragged:
                 result.padded_by = place
             case "cast", Tensor(is_loaded_column=True) if self.combine_axis:
-                problem = "combine_axis can lay this column out as a row for its load alone"
+                problem = "combine_axis may load this column as a row, but the cast reads a column"
                 self.findings.add(place, Rule.COMBINED_CAST, problem)
         return result
 
     def check_stored(self, sources: list[Value]) -> None:
         for tensor in graph_tensors(sources):
             if tensor.padded_by:
-                problem = "concat forgets that its pieces are ragged, so the whole tile is written"
+                problem = "concat drops its inputs' valid shapes, so the whole tile is written"
                 self.findings.add(tensor.padded_by, Rule.RAGGED_CONCAT, problem)
 
 

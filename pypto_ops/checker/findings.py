@@ -13,7 +13,7 @@ _IGNORE = re.compile(r"#\s*pypto:\s*ignore\[([^\]]*)\]")
 class Rule(enum.Enum):
     """A rule's value is its fix. docs/kernel-rules.md gives the reasons."""
 
-    ONE_LAUNCH = "launch once, and walk the data with pypto.loop inside the kernel"
+    ONE_LAUNCH = "launch once, and loop over the data with pypto.loop inside the kernel"
     HOST_ALLOCATION = "allocate with torch.empty, torch.zeros or torch.full"
     ANNOTATION = "write pypto.Tensor([pypto.DYNAMIC, 128], pypto.DT_FP32), with your sizes and type"
     SHARED_ANNOTATION = "make the alias with square brackets: pypto.Tensor[[...], dtype]"
@@ -22,18 +22,18 @@ class Rule(enum.Enum):
     NO_RETURN = "take the output as a parameter and write it with out[:] = ..."
     SYNTAX = "use plain parameters, assignments, for and if, or move it to an undecorated helper"
     WRITE_OUTPUT = "write it with out[:] = ..., out.move(...) or pypto.assemble(..., out)"
-    DYNAMIC_LOOP = "walk a dynamic axis with pypto.loop"
+    DYNAMIC_LOOP = "loop over a dynamic axis with pypto.loop"
     SINGLE_LOOP = "remove pypto.loop(1) and keep its body"
     STATIC_SHAPE = "use a Python integer here, and put the run-time size in valid_shape"
     LOOP_INDEX = "pass the variable of the pypto.loop itself"
     RUNTIME_CONDITION = "wrap it in pypto.cond, or decorate with @pypto.frontend.function"
-    READ_AND_ASSEMBLE = "assemble into another tensor; in place, pass the same storage twice"
+    READ_AND_ASSEMBLE = "assemble into another parameter; to work in place, pass a tensor as both"
     UNINITIALISED = "write it first, or create it with pypto.zeros or pypto.full"
     INPLACE_OUTPUT = "reshape the output in the host wrapper, or drop inplace=True"
     FINITE_SCALAR = "pass the value in a tensor, or select it with pypto.where"
     INNER_UNROLL = "keep unroll_list=[1] on every loop but the innermost"
-    COMPUTED_VIEW = "give it to the loads, or multiply pypto.full(..., valid_shape=...) by this"
-    RAGGED_CONCAT = "assemble each piece by itself"
+    COMPUTED_VIEW = "set it on the loads, or multiply pypto.full(..., valid_shape=...) by the view"
+    RAGGED_CONCAT = "assemble each piece separately"
     COMBINED_CAST = "cast the column on the host, or leave combine_axis off"
 
     @property
@@ -58,7 +58,7 @@ class Finding:
     line: int
     rule: Rule
     problem: str
-    is_note: bool  # which is shown, but fails no check
+    is_note: bool  # A note is printed, but does not fail the check.
 
     def __str__(self) -> str:
         kind = "note: " if self.is_note else ""

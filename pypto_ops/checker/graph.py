@@ -1,4 +1,4 @@
-"""What PyPTO's calls do to the graph being traced, and the rules on that graph."""
+"""Models the effect of PyPTO's calls on the traced graph, and applies the rules on that graph."""
 
 import ast
 import math
@@ -31,14 +31,14 @@ _TRUE = Constant(True)
 
 
 class Trace:
-    """One entry's graphs. PyPTO starts a new graph at each edge of a pypto.loop."""
+    """One entry's graphs. PyPTO starts a new graph on entering and on leaving a pypto.loop."""
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.parameters: dict[Tensor, Place] = {}
         self.branch_depth = 0
         self.has_unseen_code = False
-        self.may_have_more_tensors = False  # an annotation could not be worked out
+        self.may_have_more_tensors = False  # an annotation could not be evaluated
         self._extents = Extents(findings)
         self._graph = 0
         self._loops: list[Loop] = []
@@ -68,7 +68,8 @@ class Trace:
         match name:
             case "Tensor" | "tensor":
                 return self.declare(arguments.get(0, "shape"), arguments.get(1, "dtype"))
-            case "function":  # The older way to open a kernel, whose arguments these are.
+            # PyPTO's `with pypto.function(...)` form, which takes the kernel's tensors.
+            case "function":
                 lose_track(arguments.all())
                 return UNKNOWN
             case "frontend.dynamic":
@@ -123,7 +124,7 @@ class Trace:
         inputs: set[Tensor] = set()
         for tensor in graph_tensors(operands):
             if tensor.declared and not tensor.written:
-                # Under a condition, an earlier turn of the loop may have written it.
+                # Inside a branch, an earlier loop iteration may have written it.
                 if self.branch_depth > tensor.branch_depth:
                     self._early_reads.append((tensor, place))
                 else:
@@ -183,7 +184,7 @@ class Trace:
         for operand in operands:
             match operand:
                 case Constant(float(number)) if not math.isfinite(number):
-                    problem = f"arithmetic on the NPU does not take the scalar {number}"
+                    problem = f"arithmetic on the NPU does not support the scalar {number}"
                     self.findings.add(place, Rule.FINITE_SCALAR, problem)
 
     def finish(self, entry: Place) -> None:
@@ -211,17 +212,17 @@ class Trace:
         for loop in self._loops:
             has_purpose = not loop.holds_loop and (loop.needs_own_graph or has_stages)
             if loop.single and has_real_loop and not has_purpose:
-                problem = "pypto.loop(1) stands in a kernel that has a real loop"
+                problem = "pypto.loop(1) is not needed in a kernel that has another loop"
                 self.findings.add(loop.place, Rule.SINGLE_LOOP, problem)
             if loop.unrolled and loop.holds_loop:
-                problem = "this loop is unrolled, but holds another"
+                problem = "this loop is unrolled, but contains another loop"
                 self.findings.add(loop.place, Rule.INNER_UNROLL, problem)
         if has_real_loop or self.has_unseen_code:
             return
         for tensor, place in self.parameters.items():
             if any(isinstance(size, Symbolic) for size in flatten([tensor.shape])):
                 assert isinstance(place.node, ast.arg)
-                problem = f"'{place.node.arg}' has a dynamic axis, but the kernel has no real loop"
+                problem = f"'{place.node.arg}' has a dynamic axis, but no pypto.loop runs over it"
                 self.findings.add(place, Rule.DYNAMIC_LOOP, problem)
                 return
 
@@ -229,7 +230,7 @@ class Trace:
         is_output = target in self.parameters
         if is_output:
             self._extents.check_stored(sources)
-        # Moving a fresh pypto.tensor into another only declares it anew; an output needs contents.
+        # Moving an unwritten pypto.tensor is an error only if the target is an output.
         self.compute([t for t in graph_tensors(sources) if not t.declared or is_output], place)
         target.written = True
         if is_output and any(t.reshaped_from for t in graph_tensors(sources)):
@@ -265,7 +266,7 @@ class Trace:
 
 def _loop(name: str, arguments: Arguments, place: Place) -> Loop:
     index = Symbolic(is_loop_index=True)
-    # Only a literal: a count that is 1 in one configuration still makes a real loop.
+    # Only a literal 1 counts: a variable that is 1 here may be larger in another configuration.
     assert isinstance(place.node, ast.Call)
     bounds = [ast.unparse(bound) for bound in place.node.args]
     factors = flatten([arguments.keywords.get("unroll_list")])

@@ -1,4 +1,4 @@
-"""Rules on a host wrapper: a function that launches a kernel on tensors that it was given."""
+"""Rules on a host wrapper: a function that launches a kernel on its tensor arguments."""
 
 import ast
 import re

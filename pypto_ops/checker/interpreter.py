@@ -1,13 +1,13 @@
-"""Walks Python source with abstract values, each loop body once and both sides of a branch."""
+"""An abstract interpreter for Python. It walks each loop body once, and both sides of a branch."""
 
 import ast
 import builtins
 import contextlib
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from pypto_ops.checker.findings import Findings, Rule
 from pypto_ops.checker.graph import Trace
@@ -43,18 +43,20 @@ _DECORATORS = {
     "pypto.frontend.function": Kind.INLINED,
     "pypto.frontend.parser.function": Kind.INLINED,
 }
+# Modules that the rules know by name, and whose source is therefore never followed.
+_LIBRARY = re.compile(r"pypto\b|pypto_ops\b(?!\.kernels\.)")
 _SPECIAL_FLOATS = {
     f"{module}.{name}": getattr(math, name)
     for module in ("math", "torch", "numpy")
     for name in ("inf", "nan")
 }
-_COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
+_COMPARISONS: dict[type, Callable[[object, object], bool]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Is: operator.is_,
     ast.IsNot: operator.is_not,
 }
-# Helpers that call each other twice over would otherwise take time exponential in their depth.
+# Without a limit, nested helpers that each call the next twice would take exponential time.
 _MAX_CALLS_OF_A_HELPER = 64
 
 
@@ -75,7 +77,7 @@ class Interpreter:
         source = self._load(path).source
         walked: set[ast.FunctionDef] = set()
         while self._defined:
-            # Entries wait for the host code, which may be what makes a function an entry.
+            # Entries go last, since host code may be what applies `jit` to a function.
             function = min(self._defined, key=lambda f: f.kind is Kind.ENTRY)
             self._defined.remove(function)
             if function.closure.source is not source:
@@ -120,15 +122,14 @@ class Interpreter:
             self._run_block(scope.source.tree.body, scope)
         return self._modules[key]
 
-    def _import(self, name: str, scope: Scope, *, relative: bool = False) -> Value:
-        path = scope.source.neighbour(name, relative=relative)
-        if path and name.split(".")[0] != "pypto":
+    def _import(self, name: str, scope: Scope, level: int = 0) -> Value:
+        path = scope.source.neighbour(name, level)
+        if path and not _LIBRARY.match(name):
             return self._load(path)
-        return Imported("." * relative + name)
+        return Imported("." * level + name)
 
     def _import_from(self, statement: ast.ImportFrom, scope: Scope) -> None:
-        relative = statement.level > 0
-        module = self._import(statement.module or "", scope, relative=relative)
+        module = self._import(statement.module or "", scope, statement.level)
         for alias in statement.names:
             if isinstance(module, Scope) and alias.name == "*":
                 scope.variables.update(module.variables)
@@ -136,8 +137,8 @@ class Interpreter:
             full_name = ".".join(filter(None, [statement.module, alias.name]))
             if alias.name == "*":
                 value = module if module == Imported("pypto") else scope.variables.get("*", UNKNOWN)
-            elif scope.source.neighbour(full_name, relative=relative):
-                value = self._import(full_name, scope, relative=relative)
+            elif scope.source.neighbour(full_name, statement.level):
+                value = self._import(full_name, scope, statement.level)
             else:
                 value = _attribute(module, alias.name)
             scope.variables[alias.asname or alias.name] = value
@@ -203,7 +204,7 @@ class Interpreter:
         function = Closure(node, scope)
         self._defined.append(function)
         for expression in node.decorator_list:
-            # Any other decorator, a cache for one, is taken to leave the function's meaning alone.
+            # Any other decorator, such as a cache, is assumed not to change what the function does.
             self._call(self._evaluate(expression, scope), Arguments([function], {}), node, scope)
         scope.variables[node.name] = function
 
@@ -254,7 +255,7 @@ class Interpreter:
     def _decide(self, test: ast.expr, scope: Scope, *, symbolic_allowed: bool) -> bool | None:
         """The truth of `test`, or None if that is not known."""
         if any(word in ast.unparse(test) for word in ("isinstance(", "is_concrete(", "type(")):
-            # The code treats integers and run-time scalars apart, so each side gets what it needs.
+            # The code dispatches on a value's type, so do not assume that type in either branch.
             self._forget(names_in(test), scope)
         value = self._evaluate(test, scope)
         if isinstance(value, Symbolic) and not symbolic_allowed:
@@ -285,7 +286,7 @@ class Interpreter:
             with self._trace.inside(iterator):
                 yield
             return
-        # Python repeats this body, and a later turn sees what an earlier one assigned.
+        # This is a Python loop, and a later iteration sees what an earlier one assigned.
         self._forget({n for n in assigned if isinstance(scope.variables.get(n), Constant)}, scope)
         lose_track([iterator])
         self._assign(target, UNKNOWN, scope)
@@ -550,7 +551,7 @@ def _concatenate(left: Items, right: Value) -> Items:
 
 
 def _forget_items(value: Value) -> None:
-    """`value` is being changed in place."""
+    """Forgets the items of a list that is being mutated."""
     if isinstance(value, Items):
         lose_track([value])
         value.items, value.complete = [], False

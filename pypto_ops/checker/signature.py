@@ -24,7 +24,7 @@ _UNSUPPORTED = {
 
 
 def check_parsed_form(function: Closure, findings: Findings) -> None:
-    """For an entry or a @pypto.frontend.function."""
+    """Checks the syntax of an entry or a @pypto.frontend.function."""
     node, source = function.node, function.closure.source
     if node.returns:
         problem = f"PyPTO refuses a return annotation on '{node.name}', even '-> None'"
@@ -35,7 +35,9 @@ def check_parsed_form(function: Closure, findings: Findings) -> None:
             findings.add(Place(source, parameter), Rule.SYNTAX, problem)
     for statement in own_nodes(node):
         if isinstance(statement, ast.Return):
-            findings.add(Place(source, statement), Rule.NO_RETURN, f"'{node.name}' returns")
+            findings.add(
+                Place(source, statement), Rule.NO_RETURN, f"'{node.name}' has a return statement"
+            )
         elif isinstance(statement, ast.stmt) and type(statement) in _UNSUPPORTED:
             problem = f"PyPTO cannot parse {_UNSUPPORTED[type(statement)]} in '{node.name}'"
             findings.add(Place(source, statement), Rule.SYNTAX, problem)
@@ -54,7 +56,7 @@ def check_parameters(entry: Closure, annotations: dict[str, Value], findings: Fi
         if isinstance(annotation, Tensor):
             _check_tensor_annotation(name, annotation, place, findings)
             if first_user.setdefault(annotation, name) != name and not annotation.is_template:
-                problem = f"'{name}' and '{first_user[annotation]}' are one and the same tensor"
+                problem = f"'{name}' and '{first_user[annotation]}' share one pypto.Tensor object"
                 findings.add(place, Rule.SHARED_ANNOTATION, problem)
             if first_scalar:
                 problem = f"tensor '{name}' comes after '{first_scalar}', which is not a tensor"

@@ -1,6 +1,7 @@
 """A parsed file, and questions about syntax that several rules ask."""
 
 import ast
+import os
 import tokenize
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,15 +16,26 @@ class Source:
         self.lines = text.split("\n")
         self.tree = ast.parse(text, str(path))
 
-    def neighbour(self, module: str, *, relative: bool) -> Path | None:
-        """The file of an imported module, if it lies in this file's folder or below it."""
-        folder = self.path.parent
+    def neighbour(self, module: str, level: int = 0) -> Path | None:
+        """The file of an imported module, if it is beside this file or in a package around it.
+
+        `level` is the number of leading dots in a relative import.
+        """
         parts = module.split(".")
-        package = folder.resolve().name
-        if not relative and package in parts[:-1]:
-            parts = parts[parts.index(package) + 1 :]
-        candidate = folder.joinpath(*parts[:-1], parts[-1] + ".py")
-        return candidate if candidate.is_file() else None
+        # Each candidate is a number of folders to go up, and the module's path from there.
+        candidates = [(max(level - 1, 0), parts)]
+        if not level:
+            enclosing = self.path.parent.resolve().parts[::-1]
+            candidates[:0] = [
+                (enclosing.index(package), parts[index + 1 :])
+                for index, package in enumerate(parts[:-1])
+                if package in enclosing
+            ]
+        for up, (*folders, name) in candidates:
+            file = self.path.parent.joinpath(*[".."] * up, *folders, f"{name}.py")
+            if (file := Path(os.path.normpath(file))).is_file():
+                return file
+        return None
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class Place:
 
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
-    """The nodes below `node`, without the insides of the functions and classes that it defines."""
+    """The descendants of `node`, except those inside nested functions and classes."""
     for child in ast.iter_child_nodes(node):
         yield child
         if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):

@@ -28,14 +28,14 @@ class Counter(Value):
 
 @dataclass(frozen=True)
 class Imported(Value):
-    """Something from a module whose source is not at hand, by its full dotted name."""
+    """A name from a module whose source the checker does not read, as a full dotted path."""
 
     name: str
 
 
 @dataclass
 class Items(Value):
-    """A list or tuple: its first items, and whether they are all of it."""
+    """A list or tuple: its known leading items, and whether there are no others."""
 
     items: list[Value]
     complete: bool = True
@@ -60,15 +60,15 @@ class Tensor(Value):
 
     shape: Value = UNKNOWN
     missing: tuple[str, ...] = ()  # which of shape and dtype its declaration leaves out
-    declared: bool = False  # by pypto.tensor(...), which gives it no contents
+    declared: bool = False  # made by pypto.tensor(...), so it starts uninitialised
     is_template: bool = False  # pypto.Tensor[...], which makes a new tensor for each parameter
     branch_depth: int = 0  # how many undecided branches enclose that declaration
     reshaped_from: Tensor | None = None  # by reshape(..., inplace=True)
     graph: int = -1  # the graph that computed it
-    inputs: frozenset[Tensor] = frozenset()  # what that graph read to do so
+    inputs: frozenset[Tensor] = frozenset()  # the tensors that graph read to compute it
     on_chip: bool = False  # a vector operation made it, or it is a view of such a result
     ragged: tuple[Symbolic, ...] = ()  # the run-time sizes in its valid shape
-    padded_by: Place | None = None  # the concat that made all of it count as valid
+    padded_by: Place | None = None  # the concat that dropped its valid shape
     is_loaded_column: bool = False
     read: bool = False
     written: bool = False
@@ -148,7 +148,7 @@ def graph_tensors(values: Iterable[Value | None]) -> list[Tensor]:
 
 
 def lose_track(values: Iterable[Value | None]) -> None:
-    """Code that cannot be followed has these values, and may read or write their tensors."""
+    """These values escape to code that the checker cannot follow, which may read or write them."""
     for tensor in graph_tensors(values):
         tensor.read = tensor.written = True
 
@@ -159,7 +159,7 @@ def either(values: list[Value]) -> Value:
         return values[0]
     lose_track(values)
     tensors = [value for value in values if isinstance(value, Tensor) and value.on_chip]
-    if values and len(tensors) == len(values):  # As from a helper that casts only if it must.
+    if values and len(tensors) == len(values):  # For example, from a conditional cast.
         return Tensor(on_chip=True, ragged=sum((tensor.ragged for tensor in tensors), ()))
     return UNKNOWN
 

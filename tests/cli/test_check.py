@@ -469,6 +469,7 @@ def test_every_rule_has_a_case_and_is_documented():
     labels = {rule.label for rule in Rule}
     assert {rule for text in CASES.values() for *_, rule in marked(text)} == labels
     page = (ROOT / "docs" / "kernel-rules.md").read_text()
+    page = page.partition("## Checked rules")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)) == labels
 
 
@@ -489,6 +490,21 @@ def test_follows_a_helper_in_the_same_folder(statement, tmp_path):
     (folder / "copy.py").write_text(HEADER + statement + kernel.replace("= x", "= load(x)"))
     (finding,) = check_file(folder / "copy.py")
     assert (finding.path, finding.line, finding.rule) == (folder / "tiles.py", 2, Rule.STATIC_SHAPE)
+
+
+@pytest.mark.parametrize("module", ["..shared.tiles", "project.ops.shared.tiles"])
+def test_follows_a_helper_in_another_folder_of_the_package(module, tmp_path, monkeypatch):
+    helper, entry = tmp_path / "ops/shared/tiles.py", tmp_path / "ops/copies/copy.py"
+    for file in helper, entry:
+        file.parent.mkdir(parents=True)
+    helper.write_text("def load(x):\n    return x.view([x.shape[0], 64], [0, 0])\n")
+    kernel = COPY.replace("TILE", "ROWS").replace("out[:]", "for _ in pypto.loop(2): out[:]")
+    entry.write_text(f"{HEADER}from {module} import load{kernel.replace('= x', '= load(x)')}")
+    assert [(found.path, found.rule) for found in check_file(entry)] == [
+        (helper, Rule.STATIC_SHAPE)
+    ]
+    monkeypatch.chdir(entry.parent)
+    assert [found.path for found in check_file(Path("copy.py"))] == [Path("../shared/tiles.py")]
 
 
 def test_prints_place_rule_and_fix_and_never_runs_the_file(tmp_path, monkeypatch, capsys):
