@@ -2,15 +2,35 @@
 
 import argparse
 import sys
+import textwrap
 from pathlib import Path
 
 from pypto_ops.checker import check_file
 from pypto_ops.checker.findings import Finding, Rule
 
+_RULES = ", ".join(rule.label for rule in Rule)
+DETAILS = f"""\
+A finding is code that PyPTO rejects or that gives a wrong result. A note is
+code that PyPTO accepts and that may be correct. To silence either on one line,
+end the line with `# pypto: ignore[RULE]`. A file that cannot be read is
+reported, and the others are still checked. Neither torch nor pypto is needed.
+
+rules (explained in docs/kernel-rules.md):
+{textwrap.fill(_RULES, 79, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)}
+
+exit status:
+  0 if there are only notes or nothing, 1 if there is a finding, and 2 if a
+  file cannot be read
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", nargs="+", type=Path, metavar="FILE", help="a Python file, or a folder of them"
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="a Python file, or a folder to search recursively",
     )
     parser.add_argument(
         "--ignore",
@@ -18,12 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         choices=[rule.label for rule in Rule],
         metavar="RULE",
-        help="report nothing under this rule; may be repeated",
+        help="drop this rule's findings and notes; may be repeated (default: none)",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    findings: dict[Finding, None] = {}  # in order, and once though several files share a helper
+    findings: dict[Finding, None] = {}  # An ordered set, since files may share a helper.
     checked = 0
     problems = []
     for path in arguments.paths:

@@ -1,4 +1,4 @@
-"""The plainest kernel there is: a copy with one row to a step, and so to a task."""
+"""A minimal kernel for measuring overheads: it copies one row in each loop step and task."""
 
 import pypto
 

@@ -1,4 +1,4 @@
-"""Show versions, instruction set and devices, and name the cure for what is wrong."""
+"""Show versions and devices, and say how to fix a broken installation."""
 
 import argparse
 import os
@@ -7,6 +7,23 @@ from collections.abc import Iterator
 from pypto_ops._versions import BUNDLED_PYPTO, FIRST_BUNDLING_CANN, SIMULATED_PYPTO, release
 from pypto_ops.cli.machine import FITTING_HEADERS, Machine, survey
 
+DETAILS = """\
+It works even if torch does not import. It checks that:
+  - torch imports, and is the version that the library was built for;
+  - there is a C++ compiler;
+  - the pypto version suits CANN or, without CANN, the simulator.
+
+On a machine with torch_npu or an NPU driver, it also checks that:
+  - CANN is installed and recent enough;
+  - pypto and torch_npu are installed, and torch_npu matches torch;
+  - the pto-isa headers are v9.0.0 or later. Like PyPTO, it looks for
+    include/pto under PTO_TILE_LIB_CODE_PATH, or else ASCEND_HOME_PATH;
+  - an NPU is visible.
+
+exit status:
+  0 if there is no problem, and 1 otherwise
+"""
+
 _OLDEST_CANN = (8, 5, 0)
 _SET_UP_CANN = "install CANN 9.0 or later, then: source /usr/local/Ascend/ascend-toolkit/set_env.sh"
 _FITTING = f"{SIMULATED_PYPTO} for the simulator or CANN up to 9.0; {BUNDLED_PYPTO} for CANN 9.1 on"
@@ -14,7 +31,7 @@ _INSTALL_NPU = "in the source folder of pypto_ops: pip install '.[npu]'"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """This command has no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -29,22 +46,22 @@ def run(arguments: argparse.Namespace) -> int:
         "C++ compiler": machine.compiler or "not found",
         "CANN": f"{machine.cann_version or 'found'} in {machine.cann}" if machine.cann else "none",
         "pto-isa": f"{machine.headers_state} in {machine.headers}" if machine.headers else "none",
-        "fitting pypto": _FITTING,
+        "supported pypto": _FITTING,
         "NPU driver": machine.driver or "none",
         "devices": ", ".join(machine.devices) or "none",
     }
     for label, value in rows.items():
         print(f"{label:<17}{value}")
     problems = list(diagnose(machine))
-    for problem, cure in problems:
-        print(f"\nproblem: {problem}\n   cure: {cure}")
+    for problem, fix in problems:
+        print(f"\nproblem: {problem}\n    fix: {fix}")
     if not problems:
         print("\nNo problem found.")
     return 1 if problems else 0
 
 
 def diagnose(machine: Machine) -> Iterator[tuple[str, str]]:
-    """Each problem with its cure."""
+    """Yields each problem with its fix."""
     if machine.torch_error:
         yield f"torch does not import: {machine.torch_error}", "pip install --force-reinstall torch"
     elif machine.library_error:
@@ -69,12 +86,12 @@ def _diagnose_pypto(pypto: str, machine: Machine) -> Iterator[tuple[str, str]]:
         if pypto != SIMULATED_PYPTO:
             yield f"the simulator does not run on pypto {pypto}", install
     elif release(pypto) not in map(release, (SIMULATED_PYPTO, BUNDLED_PYPTO)):
-        yield f"the launcher does not know pypto {pypto}", f"use {_FITTING}"
+        yield f"the launcher does not support pypto {pypto}", f"use {_FITTING}"
     elif machine.cann_version:
         bundles = release(machine.cann_version) >= FIRST_BUNDLING_CANN
         if bundles != (release(pypto) == release(BUNDLED_PYPTO)):
             yield (
-                f"pypto {pypto} does not fit CANN {machine.cann_version}",
+                f"pypto {pypto} does not work with CANN {machine.cann_version}",
                 "pip uninstall pypto, so that Python finds CANN's own" if bundles else install,
             )
 
@@ -109,6 +126,6 @@ def _diagnose_npu(machine: Machine) -> Iterator[tuple[str, str]]:
             yield f"the NPU kernels need {package}, which is not installed", _INSTALL_NPU
     if torch_npu and machine.cann and not mismatched and len(machine.devices) == 1:
         yield (
-            f"torch_npu gives no device: {machine.npu_error or 'it counts none'}",
+            f"torch_npu finds no device: {machine.npu_error or 'the device count is 0'}",
             "check the driver with `npu-smi info`, and that ASCEND_RT_VISIBLE_DEVICES hides none",
         )

@@ -1,13 +1,13 @@
-"""torch_npu's own fused ops: what a user on a card would call without this library.
+"""torch_npu's fused ops, which `selftest` times on an NPU as the alternative to ours.
 
-Each adapter takes the arguments of an op's workload. It brings them into the layout that the fused
-op wants, which is not timed, and returns the call. That call gives the op's first result.
+Each adapter takes the arguments of an op's workload and converts them to the fused op's layout,
+which is not timed. It returns a function that calls the fused op and returns the equivalent of our
+op's first result.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ from pypto_ops.core.op import Args
 
 Rival = Callable[[], Tensor]
 
-# Enough to tell another formula from bf16's rounding. Whether torch_npu is accurate is not asked.
+# The relative error that separates bf16 rounding from a different formula. It is not a test of
+# torch_npu's accuracy.
 _SAME_FORMULA = 0.03
 
 
@@ -36,7 +37,7 @@ class FusedOp:
         return rival
 
 
-def _rms_norm(npu: ModuleType, x: Tensor, weight: Tensor, eps: float, *rest: Any) -> Rival:
+def _rms_norm(npu: ModuleType, x: Tensor, weight: Tensor, eps: float, *rest: object) -> Rival:
     return lambda: npu.npu_rms_norm(x, weight, eps)[0]
 
 
@@ -46,19 +47,21 @@ def _add_rms_norm(
     return lambda: npu.npu_add_rms_norm(x, residual, weight, eps)[0]
 
 
-def _swiglu(npu: ModuleType, gate: Tensor, up: Tensor, *options: Any) -> Rival:
+def _swiglu(npu: ModuleType, gate: Tensor, up: Tensor, *options: object) -> Rival:
     joined = torch.cat([gate, up], -1)
     return lambda: npu.npu_swiglu(joined)
 
 
-def _rope(npu: ModuleType, x: Tensor, cos: Tensor, sin: Tensor, *options: Any) -> Rival:
-    """Heads lie token by token in memory, which is the fused op's BSND layout."""
+def _rope(npu: ModuleType, x: Tensor, cos: Tensor, sin: Tensor, *options: object) -> Rival:
+    """The workload's memory is token-major, so the transpose gives the fused op's BSND layout."""
     by_token, tables = x.transpose(1, 2), (cos[None, :, None], sin[None, :, None])
     return lambda: npu.npu_rotary_mul(by_token, *tables).transpose(1, 2)
 
 
-def _qk_norm_rope(npu: ModuleType, *args: Any) -> Rival:
-    q, k, q_weight, k_weight, cos, sin, eps, _ = args
+def _qk_norm_rope(
+    npu: ModuleType, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor,
+    cos: Tensor, sin: Tensor, eps: float, style: str,
+) -> Rival:  # fmt: skip
     heads = (k.transpose(1, 2), k_weight), (q.transpose(1, 2), q_weight)
     tables = cos[None, :, None], sin[None, :, None]
 
@@ -69,7 +72,9 @@ def _qk_norm_rope(npu: ModuleType, *args: Any) -> Rival:
     return call
 
 
-def _attention(npu: ModuleType, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Rival:
+def _attention(
+    npu: ModuleType, query: Tensor, key: Tensor, value: Tensor, *options: object
+) -> Rival:
     settings = {
         "num_heads": query.shape[1],
         "num_key_value_heads": key.shape[1],
@@ -79,9 +84,11 @@ def _attention(npu: ModuleType, query: Tensor, key: Tensor, value: Tensor, *opti
     return lambda: npu.npu_fused_infer_attention_score(query, key, value, **settings)[0]
 
 
-def _delta_step(npu: ModuleType, *args: Any) -> Rival:
-    """It takes normalised heads and a transposed bf16 state, so it does less than ours."""
-    q, k, v, g, beta, state = args[:6]
+def _delta_step(
+    npu: ModuleType, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor,
+    *options: object,
+) -> Rival:  # fmt: skip
+    """The fused op takes normalised q and k and a transposed bf16 state, so it does less work."""
     q, k = (normalize(x[0].float(), dim=-1).to(v.dtype) for x in (q, k))
     operands = q, k, v[0], state.mT.contiguous().to(v.dtype)
     settings = {
@@ -94,7 +101,7 @@ def _delta_step(npu: ModuleType, *args: Any) -> Rival:
     return lambda: npu.npu_recurrent_gated_delta_rule(*operands, **settings)
 
 
-def _w8a8(npu: ModuleType, x: Tensor, weight: Tensor, scale: Tensor, *options: Any) -> Rival:
+def _w8a8(npu: ModuleType, x: Tensor, weight: Tensor, scale: Tensor, *options: object) -> Rival:
     columns, scales = weight.t(), scale.flatten()
 
     def call() -> Tensor:

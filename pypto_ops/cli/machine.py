@@ -92,7 +92,7 @@ def _installed_version(package: str) -> str | None:
 
 
 def _state_of_headers(folder: Path) -> str:
-    """They state no version, so this looks for an instruction that v9.0.0 added."""
+    """The headers have no version number, so look for an instruction that v9.0.0 added."""
     try:
         instructions = (folder / "common" / "pto_instr.hpp").read_bytes()
     except OSError:

@@ -1,4 +1,4 @@
-"""Measures on a card what `pypto_ops.charges` assumes of one."""
+"""Measures on a real NPU the overheads and rates that `pypto_ops.charges` assumes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from pypto_ops._extras import require
 from pypto_ops.cli import trial
 from pypto_ops.npu.launch import launch
 
-# With so many steps the host no longer decides a launch's time.
+# At these step counts the device, not the host, limits a launch's time.
 _STEPS = 256, 1024
-# The cost model's own cycles for each further step, in which it hands a task to a core.
+# The cycles that the cost model already counts for each additional step.
 _CYCLES_A_STEP = 200
 _ROW = 64
-# Several times a card's L2 cache.
+# Several times the size of an NPU's L2 cache.
 _LARGE_BYTES = 512 << 20
 _MATRIX = 8192
 
@@ -83,10 +83,10 @@ _PROBES = {
 def _charge(name: str, target: trial.Target) -> Charge:
     assumed = getattr(charges, name)
     if target.simulated:
-        return Charge(name, assumed, why_not="only a card can tell")
+        return Charge(name, assumed, why_not="it needs a real NPU")
     try:
         return Charge(name, assumed, _PROBES[name](target.device))
-    except Exception as error:  # As when memory is short. The others can still be measured.
+    except Exception as error:  # For example, out of memory. The others can still be measured.
         return Charge(name, assumed, why_not=trial.first_line(error))
 
 

@@ -1,4 +1,4 @@
-"""Compile every kernel that a model would launch on an NPU, and hold it to a card's rules."""
+"""Compile and check every kernel that a model would launch on an NPU."""
 
 import argparse
 import dataclasses
@@ -11,24 +11,75 @@ from pypto_ops import charges
 from pypto_ops.cli import progress, startup, user_ops
 from pypto_ops.preflight.results import Comparison, Findings, Phase, Work
 
+DETAILS = """\
+It needs the `sim` and `models` extras, but no NPU and no weights. If torch_npu
+is installed, set TORCH_DEVICE_BACKEND_AUTOLOAD=0.
+
+The model is built on the simulated NPU, patched and run. Each kernel variant
+that it launches is compiled and checked against the hardware's rules. Values
+are not checked; `selftest` does that. A multimodal model is checked through
+its text model. A config may be quantised with compressed-tensors, torchao or
+fp8. With an empty kernel cache, a run can take several minutes.
+
+phases:
+  prefill, decoding    generate() with sampling, on one prompt of 301 tokens
+                       and on 16 left-padded prompts of 7 to 37
+  continuous batching  generate_batch() on those 16 prompts
+  training             with --train: documents of 157, 1, 43 and 100 tokens
+                       packed into one row
+  other sizes          1, 2 and 33 prompts of 3 to 8,301 tokens, and with
+                       --train a longer step and one with frozen weights
+  NAME by itself       each op from --import, on its workload or largest sample
+
+Each phase prints its ops' calls, launches, variants and modelled cycles. Then
+come the modelled times of the patched and the stock model. A decoded token
+includes the LM head and sampling, a training step excludes the optimiser, and
+MoE tokens are routed at random. No figure is measured. A kernel that PyPTO's
+cost model cannot run is still checked, but has no cycles.
+
+keys of the JSON report:
+  passed    whether the exit status is 0; an unfinished run writes only this
+  phases    for each: name, and ops with the printed counts
+  times     for each: phase, and patched and stock with the printed figures
+  faults    for each: op, kernel, message, phases, arguments
+  skipped   the ops that patch skipped, with reasons
+  untimed   why an op has no cycles
+  not_run   why a workload was left out
+  errors    the error of each workload that raised one
+  model, architecture, layers, dtype, quantization, all_ops, variants
+
+exit status:
+  0 if every kernel passes, 1 if one has a fault, and 2 if the model cannot be
+  built, raises an error or launches none of our kernels
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a Hub name or a folder, of which only the config is read"
+        "model",
+        metavar="MODEL",
+        help="a Hugging Face Hub name or a folder; only its config and sampling settings are read, "
+        "and its own code is never run",
     )
     parser.add_argument(
-        "--train", action="store_true", help="also check a packed training step with a fused loss"
+        "--train",
+        action="store_true",
+        help="also check training steps, with and without the fused loss (default: inference only)",
     )
     parser.add_argument(
-        "--all-ops", action="store_true", help="patch with every op, not only an NPU's defaults"
+        "--all-ops",
+        action="store_true",
+        help="patch with every op (default: only the NPU's default ops)",
     )
     user_ops.add_flag(parser, "also check")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write a report to this file")
+    parser.add_argument(
+        "--json", type=Path, metavar="FILE", help="write a JSON report (default: none)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        # This also tries the path, and no earlier report outlives a run that does not finish.
+        # Fail early on a bad path, and do not leave an old report behind if this run is cut short.
         _save(arguments.json, passed=False)
         startup.load_library()
         from pypto_ops.preflight.survey import survey
@@ -68,7 +119,7 @@ def _verdict(found: Findings) -> tuple[int, str]:
     if not found.variants:
         hint = "" if found.all_ops else " with the default ops; --all-ops tries the others"
         return 2, f"NOTHING CHECKED: this model launches none of our kernels{hint}"
-    return 0, f"Passed: {variants} compiled, and broke none of a card's rules"
+    return 0, f"Passed: {variants} compiled, and broke no hardware rule"
 
 
 def _lines(found: Findings) -> Iterator[str]:
@@ -117,12 +168,12 @@ def _times(times: list[Comparison]) -> Iterator[str]:
             f"  {ours / stock:.2f} of stock" if ours and stock else ""
         )
     yield textwrap.fill(
-        f"A launch is charged {charges.LAUNCH_US:.0f} µs, {charges.STEP_US} µs for each step of "
-        "its scheduler, and its cycles. Each of ATen's ops "
-        f"takes the longest of {charges.SMALLEST_ATEN_US:.0f} µs, its bytes at "
-        f"{charges.BYTES_PER_US / 1e6:.2f} TB/s and its products at "
-        f"{charges.FLOPS_PER_US / 1e6:.0f} TFLOP/s. These figures are assumed; on a card, selftest "
-        "measures them.",
+        f"A launch costs {charges.LAUNCH_US:.0f} µs, plus {charges.STEP_US} µs for each scheduler "
+        "step, plus its modelled cycles. An ATen op costs the longest of "
+        f"{charges.SMALLEST_ATEN_US:.0f} µs, its memory traffic at "
+        f"{charges.BYTES_PER_US / 1e6:.2f} TB/s, and its FLOPs at "
+        f"{charges.FLOPS_PER_US / 1e6:.0f} TFLOP/s. These figures are assumed; selftest measures "
+        "them on a real NPU.",
         width=100,
     )
 

@@ -6,7 +6,7 @@ _WIDTH = 30
 
 
 def show(done: int, total: int, doing: str) -> None:
-    """Draws it on one line of a terminal. A log gets nothing."""
+    """Redraws the bar on stderr, if that is a terminal."""
     filled = "#" * (_WIDTH * done // max(total, 1))
     _draw(f"[{filled:.<{_WIDTH}}] {done}/{total} {doing:.38}")
 

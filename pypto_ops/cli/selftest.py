@@ -1,4 +1,4 @@
-"""Run every op against its reference on a device, and time it beside stock PyTorch."""
+"""Check every op against its reference on a device, and time it against PyTorch."""
 
 import argparse
 import dataclasses
@@ -13,15 +13,61 @@ if TYPE_CHECKING:
     from pypto_ops.cli.measured_charges import Charge
     from pypto_ops.cli.trial import OpReport
 
+DETAILS = """\
+Each op runs its value, gradient and error checks and prints a row. A failure
+does not stop the run. On an NPU, each launch runs between guard bands, so a
+kernel that writes outside a tensor fails even if its values are right. An op
+from --import runs all the checks of pypto_ops.testing.check_op.
+
+columns:
+  ours    the median of five rounds at a small model's sizes, after a warm-up
+  stock   torch's own op if there is one, or else the reference, in eager mode
+  fused   torch_npu's fused op, on an NPU; the op passes even if that fails
+A row ends in "ran ATen" if the NPU kernel did not support the call. The
+simulated NPU is never timed; an op from --import shows modelled cycles there.
+
+On an NPU the run ends with the costs ("charges") from which the default ops
+were chosen, as assumed and as measured. If they differ much, use
+pypto_ops.tune instead of the defaults.
+  SMALLEST_LAUNCH_US  a PyPTO kernel that copies 64 numbers, host time included
+  STEP_US             each further loop step of that kernel, less its cycles
+  SMALLEST_ATEN_US    torch.add on 64 numbers
+  BYTES_PER_US        torch.neg on 512 MiB
+  FLOPS_PER_US        a bf16 GEMM of size 8,192
+
+keys of the JSON report:
+  machine    what `doctor` shows, including the paths of the compiler and CANN
+  device     where the ops ran
+  simulated  whether that is the simulated NPU
+  complete   false if the run was interrupted
+  ops        for each: op, passed, failures (with tracebacks), timing, modelled
+  charges    on an NPU, for each: name, assumed, and measured or else why_not
+
+exit status:
+  0 if every op passes, 1 if one fails, and 2 if the run cannot start
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
-        help="cpu, npu, npu:N, or sim for the simulated NPU (default: an NPU if any, else cpu)",
+        help="cpu, npu, npu:N, or sim for the simulated NPU "
+        "(default: npu:0 if there is one, or else cpu)",
     )
-    parser.add_argument("--ops", nargs="+", metavar="NAME", help="test only these ops")
+    parser.add_argument(
+        "--ops",
+        nargs="+",
+        metavar="NAME",
+        help="test only these ops; the namespace of an op from --import is optional "
+        "(default: the ops from --import, or else all of the library's)",
+    )
     user_ops.add_flag(parser, "test")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write a report to this file")
+    parser.add_argument(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="write a JSON report, even if the run fails or is interrupted (default: none)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -33,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
         ops = trial.choose_ops(arguments.ops, own)
         target = trial.choose_device(arguments.device)
         if arguments.json:
-            arguments.json.open("a").close()  # A bad path should not cost the whole run.
+            arguments.json.open("a").close()  # Fail on a bad path now, not after the run.
     except startup.REFUSALS as error:
         return startup.refuse("selftest", error)
 

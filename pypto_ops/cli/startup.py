@@ -1,4 +1,4 @@
-"""How a command that needs the whole library starts, or refuses to."""
+"""Loads the library for the commands that need it, and reports errors that stop a command."""
 
 import importlib
 import sys
@@ -10,12 +10,12 @@ REFUSALS = (ValueError, ImportError, OSError, RuntimeError)
 
 
 def load_library() -> None:
-    """The command line starts with the package left empty."""
+    """Completes the package's import, which `python -m pypto_ops` skips at start-up."""
     try:
         if not hasattr(pypto_ops, "ops"):
             importlib.reload(pypto_ops)
     except REFUSALS as error:
-        raise ImportError(f"{error}\n`python -m pypto_ops doctor` names the cure.") from error
+        raise ImportError(f"{error}\n`python -m pypto_ops doctor` says how to fix this.") from error
 
 
 def refuse(command: str, reason: object) -> int:

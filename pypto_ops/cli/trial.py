@@ -38,14 +38,14 @@ class Timing:
     stock_ms: float
     fallback: str | None
     first_call_ms: float
-    fused_op: str | None = None  # torch_npu's own, on a card.
+    fused_op: str | None = None  # torch_npu's fused op, on a real NPU.
     fused_ms: float | None = None
     fused_error: str | None = None
 
 
 @dataclass(frozen=True)
 class Modelled:
-    """What the cost model gives for the call that a real device would time."""
+    """The cost model's result for the call that would be timed on a real device."""
 
     arguments: str
     launches: int | None = None
@@ -82,7 +82,10 @@ def label(op: Op) -> str:
 
 
 def choose_ops(names: list[str] | None, own: Sequence[Op] = ()) -> list[Op]:
-    """By default the user's `own` ops, if there are any. Backward ops are checked through these."""
+    """The ops in `names`. The default is the user's `own` ops if any, or else the library's.
+
+    An op without samples, such as a backward op, is checked only through the ops that call it.
+    """
     sampled = [op for op in own if op.samples]
     if own and not sampled:
         raise ValueError(f"--import: give samples to define_op for {', '.join(map(label, own))}")
@@ -118,9 +121,9 @@ def choose_device(name: str | None) -> Target:
 
 
 def plan(op: Op, target: Target, is_own: bool = False) -> list[tuple[str, Step]]:
-    """A call of a model's size, then the parts of the op contract that a device can break.
+    """The steps for one op: a call at a model's size, then the device-dependent contract checks.
 
-    Nothing else has checked a user's own op, so that gets all of the contract.
+    A user's own op gets every check of the contract, since the library's tests do not cover it.
     """
     steps: list[tuple[str, Step]] = [
         (name, check if target.simulated else partial(_between_bands, check))
@@ -129,7 +132,7 @@ def plan(op: Op, target: Target, is_own: bool = False) -> list[tuple[str, Step]]
     ]
     if target.simulated:
         return [*steps, ("model size", partial(_check_and_model, op))] if is_own else steps
-    # First, because the samples may compile its variant, which `first_call_ms` is there to time.
+    # This goes first, so that `first_call_ms` includes the compile that a sample might trigger.
     return [("model size", partial(_check_and_time, op, target.device)), *steps]
 
 
@@ -143,7 +146,7 @@ def _check_and_model(op: Op) -> Modelled:
     check_call(op, args, "npu")
     try:
         profile = sim.profile(op, *args)
-    except (RuntimeError, ValueError) as error:  # A card runs what the cost model cannot.
+    except (RuntimeError, ValueError) as error:  # A limit of the cost model, not a failure.
         return Modelled(describe(args), why_not=first_line(error))
     return Modelled(describe(args), profile.launches, profile.cycles)
 
@@ -161,7 +164,7 @@ def _check_and_time(op: Op, device: torch.device) -> Timing:
     if fused:
         try:
             rivals.append(fused.checked_call(copy_to(args, device), result))
-        except Exception as error:  # This torch_npu or CANN lacks it, which is no fault of ours.
+        except Exception as error:  # This torch_npu or CANN lacks the op. Ours still passes.
             fused_error = first_line(error)
     ours_ms, stock_ms, *fused_ms = milliseconds(rivals, device)
     return Timing(
@@ -188,13 +191,13 @@ def first_line(error: Exception) -> str:
 
 
 def milliseconds(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
-    """Each call's median. They take turns, so that a change of clock speed or load reaches all."""
+    """Each call's median time. Rounds are interleaved, so that changes in load affect all alike."""
     rounds = [[_time(call, device) for call in calls] for _ in range(_ROUNDS)]
     return list(map(statistics.median, zip(*rounds, strict=True)))
 
 
 def _time(call: Callable[[], object], device: torch.device) -> float:
-    """Milliseconds a call."""
+    """Milliseconds per call, after one warm-up call."""
     synchronize = partial(torch.get_device_module(device).synchronize, device)
     call()
     synchronize()

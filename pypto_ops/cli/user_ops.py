@@ -1,4 +1,4 @@
-"""The `--import` flag, which brings a user's own ops to a command."""
+"""The `--import` flag, which loads a user's own ops for a command."""
 
 import argparse
 import importlib
@@ -19,12 +19,13 @@ def add_flag(parser: argparse.ArgumentParser, purpose: str) -> None:
         action="append",
         default=[],
         metavar="MODULE",
-        help=f"{purpose} the ops that this module or Python file defines; may be repeated",
+        help=f"import this module or .py file, and {purpose} the ops that it defines with "
+        "pypto_ops.define_op; may be repeated (default: none)",
     )
 
 
 def load(names: list[str]) -> list["Op"]:
-    """The ops that importing these modules defines, or that they hold by name."""
+    """Imports the modules, and returns the ops that they define or hold in a global variable."""
     from pypto_ops.core.op import OPS, Op
 
     found: list[Op] = []
@@ -44,7 +45,7 @@ def _import(name: str) -> ModuleType:
     if file and not file.is_file():
         raise ValueError(f"--import {name}: there is no such file")
     if file:
-        sys.path.insert(0, str(file.parent))  # As for a script, so that it finds its neighbours.
+        sys.path.insert(0, str(file.parent))  # As for a script, so that it can import its siblings.
     try:
         module = importlib.import_module(file.stem if file else name)
     except (Exception, SystemExit) as error:  # The module is the user's code.
@@ -55,7 +56,7 @@ def _import(name: str) -> ModuleType:
 
 
 def _account(error: BaseException) -> str:
-    """The error, and the line of a module's own code at which it was raised."""
+    """The error, with the line of module-level code that raised it."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
     place = f"\n{frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
     return f"{type(error).__name__}: {error}{place}"

@@ -51,7 +51,7 @@ def test_a_simulated_npu_is_labelled_and_not_timed(npu, report, capsys):
     assert [charge["measured"] is None for charge in written["charges"]] == [simulated] * 5
     printed = capsys.readouterr().out
     assert printed.startswith("simulated NPU") == simulated
-    assert printed.count("not measured: only a card can tell") == 5 * simulated
+    assert printed.count("not measured: it needs a real NPU") == 5 * simulated
 
 
 def test_the_simulated_device_never_settles_for_the_interpreter(monkeypatch):
