@@ -139,7 +139,7 @@ class KernelCall:
         return bool(self.kernel._runtime_options["run_mode"] == require("pypto").RunMode.NPU)
 
     @property
-    def variant(self) -> Hashable:
+    def variant(self) -> tuple[Hashable, ...]:
         """Equal for two calls exactly when PyPTO serves both from one compile on hardware."""
         layouts = []
         for parameter, tensor in zip(self.kernel._cached_signature[0], self.tensors, strict=True):

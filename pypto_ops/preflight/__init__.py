@@ -1,6 +1,7 @@
-"""What ``python -m pypto_ops preflight`` does: it checks a model's kernels from its config alone.
+"""``python -m pypto_ops preflight``: checks a model's kernels from its config alone.
 
-`model` builds the model on the hollow device, `workloads` runs it as its users would, `tracing`
-lists the launches, and `checking` compiles and rehearses each distinct one. `aten_ops` lists what
-is left to ATen, and `timing` adds all up, patched and stock. `survey` joins them.
+`model` builds the model without weights on the simulated device, and `workloads` runs it. `tracing`
+records the kernel launches, and `checking` compiles and dry-runs each distinct one. `aten_ops`
+records the remaining ATen ops, and `timing` sums the modelled time of the patched and the stock
+model. `survey` is the entry point.
 """

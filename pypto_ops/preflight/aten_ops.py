@@ -1,24 +1,23 @@
-"""Lists the ATen ops that some code would run on a card, with what each must move and multiply."""
+"""Records the ATen ops that code would run on an NPU, with the memory traffic and FLOPs of each."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from pypto_ops.charges import AtenOp
-from pypto_ops.core.op import OPS, tensors_in
+from pypto_ops.core.op import OPS, Args, tensors_in
 from pypto_ops.npu.records import _is_launch
 
 aten = torch.ops.aten
 
-# Of its first operand, each touches only as much as its result or its other operands hold.
+# These access only part of their first operand: as much as the result or the other operands hold.
 _GATHERS = aten.embedding, aten.gather, aten.index, aten.index_select
 _SCATTERS = (
     *(aten.index_add_, aten.index_copy_, aten.index_put_, aten._index_put_impl_),
@@ -29,14 +28,14 @@ _FILLS = (
     *(aten.copy_, aten.fill_, aten.zero_, aten.full_like, aten.ones_like, aten.zeros_like),
     *(aten.new_full, aten.new_ones, aten.new_zeros),
 )
-# Inside an op these arrive whole, and only their parts have a count of FLOPs.
+# Inside one of our ops these arrive undecomposed, and torch counts FLOPs only for their parts.
 _PRODUCTS = aten.linear, aten.matmul, aten.einsum
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
-def bytes_of(*values: Any) -> int:
-    """Counts an expanded axis once."""
+def bytes_of(*values: object) -> int:
+    """The total size of the tensors in `values`, counting a broadcast (stride 0) axis once."""
     total = 0
     for tensor in filter(torch.is_tensor, tree_leaves(values)):
         sizes = [size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step]
@@ -44,7 +43,9 @@ def bytes_of(*values: Any) -> int:
     return total
 
 
-def _traffic(op: Any, args: Any, kwargs: Any, results: Any) -> int:
+def _traffic(
+    op: OpOverloadPacket, args: Sequence[object], kwargs: Mapping[str, object], results: object
+) -> int:
     if op in _GATHERS:
         return bytes_of(args[1:]) + 2 * bytes_of(results)
     if op in _SCATTERS:
@@ -54,23 +55,23 @@ def _traffic(op: Any, args: Any, kwargs: Any, results: Any) -> int:
 
 
 def _attention_flops(query: Tensor, key: Tensor, is_causal: bool) -> int:
-    """Those of one of its products."""
+    """The FLOPs of one of attention's matrix products."""
     return 2 * query.numel() * key.shape[-2] // (1 + is_causal)
 
 
-def _flops(op: Any, args: Any, kwargs: Any, results: Any) -> int:
+def _flops(op: OpOverloadPacket, args: Args, kwargs: Mapping[str, object], results: object) -> int:
     if op is _ATTENTION:
         return 2 * _attention_flops(args[0], args[1], len(args) > 4 and args[4])
     if op is _ATTENTION_BACKWARD:
         return 5 * _attention_flops(args[1], args[2], args[7])
-    if op is aten.convolution_backward:  # torch's count overlooks the groups.
+    if op is aten.convolution_backward:  # torch's formula ignores the groups.
         return int(2 * args[0].numel() * args[2].shape[1:].numel() * sum(args[-1][:2]))
     return int(flop_registry[op](*args, **kwargs, out_val=results)) if op in flop_registry else 0
 
 
 def _grouped_product(left: Tensor, right: Tensor, result: Tensor) -> AtenOp:
-    """Only the matrices of experts that have a token are read. Tokens choose them at random."""
-    if right.dim() == 2:  # The matrices' gradient.
+    """An MoE's grouped GEMM. It reads only the experts that get a token, under random routing."""
+    if right.dim() == 2:  # The weight gradient.
         return AtenOp(bytes_of(left, right, result), 2 * left.numel() * right.shape[-1])
     share = 1 - (1 - 1 / len(right)) ** len(left)
     traffic = bytes_of(left, result) + round(share * bytes_of(right))
@@ -84,12 +85,16 @@ class _Listing(TorchDispatchMode):
         self._ours = {op.inner for op in OPS.values()}
 
     def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         kwargs, op = kwargs or {}, func.overloadpacket
         operands = tensors_in(tree_leaves(args))
         if func in self._ours and operands[0].device.type == "npu":
-            with self:  # A mode is otherwise off inside the op that it was given.
+            with self:  # Re-enter the mode, to see the ATen ops inside ours.
                 return func._op_dk(torch._C.DispatchKey.PrivateUse1, *args, **kwargs)
         if op in _PRODUCTS and func._overloadname == "default":
             with self:
@@ -114,7 +119,7 @@ def _fused_attention(
     dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
-    """SDPA as one op, as it is on a card. On the simulated device it would be a dozen."""
+    """SDPA as one op, as on a real NPU. The simulated device would decompose it into a dozen."""
     if query.dim() != 4 or value.shape[-1] != query.shape[-1]:
         rest = attn_mask, dropout_p, is_causal
         return aten._scaled_dot_product_attention_math(
@@ -131,9 +136,9 @@ def _fused_silu_backward(grad: Tensor, x: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def aten_ops() -> Iterator[Counter[AtenOp]]:
-    """Counts this thread's ATen ops on the simulated NPU, and those of its backward passes.
+    """Counts the ATen ops that this thread and its backward passes run on the simulated NPU.
 
-    The ops that our host wrappers and fallbacks run are among them. Attention has no dropout here.
+    This includes those inside our host wrappers and fallbacks. Attention dropout is ignored.
     """
     with torch.library._scoped_library("aten", "IMPL") as library, _Listing() as listing:
         library.impl("scaled_dot_product_attention", _fused_attention, "AutogradPrivateUse1")

@@ -1,30 +1,33 @@
 """A model as `from_pretrained` would leave it on an NPU, built from its config alone."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import io
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from pypto_ops._extras import require
 from pypto_ops.patching.rules import OPS
 
-# A transformers model. transformers is optional, so its class cannot be named here.
-Model = Any
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers.quantizers import HfQuantizer
 _DENSE_INSTEAD = (
     "To check the dense model, give a folder whose config.json has no quantization_config"
 )
 
 
 class BadModel(ValueError):
-    """The model cannot be checked, for a reason that is no fault of a kernel."""
+    """The model cannot be checked, for a reason other than a kernel fault."""
 
 
-def read_config(name: str) -> Any:
+def read_config(name: str) -> PreTrainedConfig:
     """The config of the text model, with the whole model's dtype and quantisation."""
     transformers = require("transformers")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
@@ -33,7 +36,7 @@ def read_config(name: str) -> Any:
         raise BadModel(f"there is no folder {name}")
     try:
         whole = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # transformers, the Hub's client and each config have their own.
+    except Exception as error:  # transformers, the Hub client and configs raise many types.
         reason = str(error).strip()
         if "trust_remote_code" in reason:
             reason = "it needs the model's own code, which is never run here"
@@ -49,8 +52,8 @@ def read_config(name: str) -> Any:
     return config
 
 
-def read_sampling(name: str) -> dict[str, Any]:
-    """The model's own settings for sampling, or else common ones."""
+def read_sampling(name: str) -> dict[str, float]:
+    """The sampling settings from the model's generation config, or else typical ones."""
     with contextlib.suppress(OSError, ValueError):
         config = require("transformers").GenerationConfig.from_pretrained(name)
         if config.do_sample:
@@ -59,10 +62,11 @@ def read_sampling(name: str) -> dict[str, Any]:
     return {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
 
 
-def build(config: Any, is_stock: bool = False) -> Model:
-    """Call it on the hollow device, where the weights are zeros that take no memory.
+def build(config: PreTrainedConfig, is_stock: bool = False) -> PreTrainedModel:
+    """Builds the model. Call it inside `hollow()`, where weights are zeros that take no memory.
 
-    Quantised experts and FP8 weights are as `patch_on_load` keeps them, or with `is_stock` dense.
+    Quantised experts and FP8 weights stay quantised, as under `patch_on_load`. With `is_stock` they
+    are dequantised, as transformers would do.
     """
     config = copy.deepcopy(config)
     quantizer = _quantizer(config, is_stock)
@@ -84,20 +88,20 @@ def build(config: Any, is_stock: bool = False) -> Model:
     return model.eval()
 
 
-def _keep_in_fp32(model: Model) -> None:
+def _keep_in_fp32(model: PreTrainedModel) -> None:
     for pattern, dtype in model._get_dtype_plan(model.dtype).items():
         for name, tensor in model.state_dict(keep_vars=True).items():
             if tensor.is_floating_point() and re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(dtype)
 
 
-def _refuse(model: Model, why: str) -> None:
+def _refuse(model: PreTrainedModel, why: str) -> None:
     raise BadModel(
-        f"patch_on_load would leave its weights to transformers to expand ({why}). {_DENSE_INSTEAD}"
+        f"transformers would dequantise its weights under patch_on_load ({why}). {_DENSE_INSTEAD}"
     )
 
 
-def _quantizer(config: Any, is_stock: bool) -> Any:
+def _quantizer(config: PreTrainedConfig, is_stock: bool) -> HfQuantizer | None:
     if not (scheme := getattr(config, "quantization_config", None)):
         return None
     if (method := scheme.get("quant_method")) not in _QUANTISED_WEIGHTS:
@@ -108,7 +112,7 @@ def _quantizer(config: Any, is_stock: bool) -> Any:
     quantizers = require("transformers.quantizers")
     quantizer = quantizers.AutoHfQuantizer.from_config(scheme, pre_quantized=True)
     if not is_stock and hasattr(quantizer, "get_load_operations"):
-        # It imports transformers.
+        # Imported here, because it imports transformers.
         from pypto_ops.patching.quantized.loading import keep_quantised
 
         keep_quantised(quantizer, OPS, _refuse, has_files=False)
@@ -116,16 +120,16 @@ def _quantizer(config: Any, is_stock: bool) -> Any:
     return quantizer
 
 
-def _compressed_tensors(model: Model, quantizer: Any) -> None:
-    """The layers have their stored form already, and lack only the shape that a checkpoint has."""
+def _compressed_tensors(model: PreTrainedModel, quantizer: HfQuantizer) -> None:
+    """The layers are already in their stored form, except for the checkpoint's `weight_shape`."""
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear) and hasattr(layer, "weight_shape"):
             shape = torch.tensor([layer.out_features, layer.in_features])
             layer.get_parameter("weight_shape").data.copy_(shape)
 
 
-def _torchao(model: Model, quantizer: Any) -> None:
-    """A checkpoint brings its own tensor subclasses, so here torchao makes them."""
+def _torchao(model: PreTrainedModel, quantizer: HfQuantizer) -> None:
+    """Quantises with torchao, to get the tensor subclasses that a checkpoint would contain."""
     quantization = require("torchao.quantization")
     scheme = quantizer.quantization_config.get_apply_tensor_subclass()
 

@@ -1,4 +1,4 @@
-"""A user's own ops in a preflight: in the model where `patch` finds them, and each by itself."""
+"""Preflight for a user's ops: inside the model where `patch` finds them, and each on its own."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,19 +7,18 @@ import torch
 
 from pypto_ops.core.op import Op
 from pypto_ops.formulas.custom import formulas_of
-from pypto_ops.preflight.model import Model
 from pypto_ops.preflight.workloads import EndPhase, Workload
 from pypto_ops.testing.gradients import pure, with_grad
 from pypto_ops.testing.maker import copy_to, workload
 
 
 def has_arguments(op: Op) -> bool:
-    """One that has none, such as a backward op, is reached only through other code."""
+    """Whether the op has samples or a workload. A backward op, for example, has neither."""
     return bool(op.samples or op.workload)
 
 
 def for_patch(ops: Sequence[Op], not_run: dict[str, str]) -> list[Op]:
-    """Those that `patch` can look for. The others get their reasons in `not_run`."""
+    """The ops that `patch` can look for. Adds the reason for each of the others to `not_run`."""
     taken = []
     for op in ops:
         try:
@@ -37,7 +36,7 @@ def workloads(ops: Sequence[Op], train: bool) -> list[Workload]:
     return [Workload(name, partial(_call, op, train, name)) for op, name in names.items()]
 
 
-def _call(op: Op, train: bool, phase: str, _: Model, end_phase: EndPhase) -> None:
+def _call(op: Op, train: bool, phase: str, _: torch.nn.Module, end_phase: EndPhase) -> None:
     args = copy_to(workload(op)[0], "npu")
     if train and op.differentiable:
         results = [t for t in pure(op, op, *with_grad(args)) if t.requires_grad]

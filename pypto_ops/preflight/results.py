@@ -11,7 +11,7 @@ class OpUse:
     calls: int
     launches: int
     variants: int
-    # None if a launch has a fault or the cost model cannot take it, or the phase is not timed.
+    # None if a launch has a fault, the cost model cannot run it, or the phase is not timed.
     modelled_cycles: int | None
     # The count of calls that ran ATen instead, by reason.
     fallbacks: dict[str, int]
@@ -25,13 +25,13 @@ class Phase:
 
 @dataclass
 class Work:
-    """All that a model has an NPU do in one phase. Nothing here is measured."""
+    """The work that a model gives an NPU in one phase. The times are modelled, not measured."""
 
-    # Of our kernels.
+    # Launches of our kernels.
     launches: int
     aten_ops: int
     modelled_aten_microseconds: float
-    # The scheduler's. This and the total are None if a launch has no cycles.
+    # Scheduler steps. This and the total time are None if a launch has no modelled cycles.
     steps: int | None
     modelled_microseconds: float | None
 
@@ -40,7 +40,7 @@ class Work:
 class Comparison:
     phase: str
     patched: Work
-    # None if the model raised an error there without `patch`.
+    # None if the unpatched model raised an error in this phase.
     stock: Work | None
 
 
@@ -48,7 +48,7 @@ class Comparison:
 class Fault:
     op: str
     kernel: str
-    # The rule that is broken, or why the compiler refuses.
+    # The hardware rule that is broken, or the compiler's error.
     message: str
     phases: list[str]
     # The tensors of the first launch that has the fault.
@@ -73,7 +73,7 @@ class Findings:
     quantization: str | None
     all_ops: bool
     skipped: list[Skip]
-    # Why a workload did not run, by its name: one that this model lacks, or one that raised.
+    # Reasons by workload: `not_run` if the model does not support it, and `errors` if it raised.
     not_run: dict[str, str] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
     phases: list[Phase] = field(default_factory=list)

@@ -1,22 +1,27 @@
-"""From a model's name to the findings."""
+"""The entry point of a preflight: takes a model's name and returns the findings."""
+
+from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from pypto_ops._extras import require
 from pypto_ops.core.op import Op
 from pypto_ops.patching.engine import patch
 from pypto_ops.preflight import checking, own_ops, timing
 from pypto_ops.preflight.checking import Verdict
-from pypto_ops.preflight.model import BadModel, Model, build, read_config, read_sampling
+from pypto_ops.preflight.model import BadModel, build, read_config, read_sampling
 from pypto_ops.preflight.results import Fault, Findings, OpUse, Phase, Skip
 from pypto_ops.preflight.tracing import Launch, Trace, Tracer
 from pypto_ops.preflight.workloads import OTHER_DECODING, OTHER_SIZES, Workload, workloads
 from pypto_ops.sim._hollow import hollow
 
-# Is told how many steps of a stage are done, how many it has, and what is being done.
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+# Called with the number of steps done, the total for the stage, and the current step's name.
 Progress = Callable[[int, int, str], None]
 
 
@@ -28,15 +33,15 @@ def survey(
     own: Sequence[Op] = (),
     progress: Progress = lambda *_: None,
 ) -> Findings:
-    """Check a model's kernels, and model its times. Raises `BadModel` if there is no such model.
+    """Checks a model's kernels and models its times. Raises `BadModel` if it cannot be built.
 
-    `own` are ops from `define_op`, to check with the library's.
+    `own` lists a user's ops from `define_op`, which are checked along with the library's.
     """
     config = read_config(name)
     with hollow(), _quiet():
         try:
             model = build(config)
-        except Exception as error:  # A config can be wrong in any way that its model reads it.
+        except Exception as error:  # A bad config can make the model raise anything.
             raise BadModel(f"cannot build {name}: {error}") from error
         not_run: dict[str, str] = {}
         ops = ["all" if all_ops else "default", *own_ops.for_patch(own, not_run)]
@@ -78,7 +83,7 @@ def survey(
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers' advice concerns our made-up inputs, and its errors reach the findings."""
+    """Silences transformers. Its warnings concern our dummy inputs, and we report its errors."""
     logging = require("transformers").logging
     level = logging.get_verbosity()
     logging.set_verbosity(logging.CRITICAL)
@@ -89,7 +94,11 @@ def _quiet() -> Iterator[None]:
 
 
 def _trace(
-    model: Model, config: Any, chosen: list[Workload], findings: Findings, progress: Progress
+    model: PreTrainedModel,
+    config: PreTrainedConfig,
+    chosen: list[Workload],
+    findings: Findings,
+    progress: Progress,
 ) -> dict[str, Trace]:
     tracer = Tracer()
     with tracer.watching():
@@ -107,7 +116,7 @@ def _trace(
     return tracer.phases
 
 
-def _fails_unpatched(workload: Workload, config: Any) -> bool:
+def _fails_unpatched(workload: Workload, config: PreTrainedConfig) -> bool:
     try:
         workload.run(build(config, is_stock=True), lambda _: None)
     except Exception:
@@ -116,7 +125,7 @@ def _fails_unpatched(workload: Workload, config: Any) -> bool:
 
 
 def _to_check(phases: Mapping[str, Trace]) -> list[Launch]:
-    """Long prompts take long to rehearse, so there only a variant's first launch is checked."""
+    """The launches to check. Long prompts are slow, so they add only one for each new variant."""
     chosen = {each: None for key in phases if key != OTHER_SIZES for each in phases[key].launches}
     others = checking.by_variant(phases.get(OTHER_SIZES, Trace()).launches)
     met = {launch.call.variant for launch in chosen}
@@ -143,8 +152,8 @@ def _uses(trace: Trace, verdicts: Mapping[Launch, Verdict]) -> list[OpUse]:
 
 
 def _faults(phases: Mapping[str, Trace], verdicts: Mapping[Launch, Verdict]) -> list[Fault]:
-    """Launches of a variant that break one rule have one entry, though their addresses differ."""
-    faults: dict[Any, Fault] = {}
+    """One entry for each variant and broken rule, even if the messages give different addresses."""
+    faults: dict[Hashable, Fault] = {}
     for phase, trace in phases.items():
         for launch in trace.launches:
             if message := verdicts.get(launch, Verdict()).fault:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pypto_ops.charges import Bill
 from pypto_ops.preflight.checking import Verdict
@@ -11,23 +11,28 @@ from pypto_ops.preflight.results import Comparison, Work
 from pypto_ops.preflight.tracing import Launch, Trace, Tracer
 from pypto_ops.preflight.workloads import Workload
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
-def trace_stock(config: Any, chosen: list[Workload], not_run: dict[str, str]) -> dict[str, Trace]:
-    """Call it on the hollow device. A workload that raises gets its reason in `not_run`."""
+
+def trace_stock(
+    config: "PreTrainedConfig", chosen: list[Workload], not_run: dict[str, str]
+) -> dict[str, Trace]:
+    """Traces the unpatched model. Call it inside `hollow()`. Errors are added to `not_run`."""
     model, tracer = build(config, is_stock=True), Tracer()
     for workload in (workload for workload in chosen if workload.compared):
         try:
-            if not tracer.phases:  # compressed-tensors expands the weights in the first call.
+            if not tracer.phases:  # compressed-tensors dequantises during the first call.
                 workload.run(model, lambda _: None)
             with tracer.counting_aten():
                 workload.run(model, tracer.end_phase)
-        except Exception as error:  # The patched model's kernels can be checked all the same.
+        except Exception as error:  # The patched model's kernels can still be checked.
             not_run[f"{workload.name}, without patch"] = f"{type(error).__name__}: {error}"
     return tracer.phases
 
 
 def bill_of_launches(launches: Counter[Launch], verdicts: Mapping[Launch, Verdict]) -> Bill | None:
-    """None if any of them has a fault, or is more than the cost model can take."""
+    """The total cost, or None if a launch has a fault or the cost model cannot run it."""
     bills = [verdicts.get(launch, Verdict()).bill for launch in launches.elements()]
     return None if None in bills else sum(filter(None, bills), Bill())
 

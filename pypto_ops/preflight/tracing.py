@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -19,7 +18,7 @@ from pypto_ops.npu.records import Call, record
 from pypto_ops.preflight.aten_ops import aten_ops
 from pypto_ops.sim._call import is_needed, memory_of
 
-# No workload has more indices in one tensor, so a larger tensor of integers is a packed weight.
+# No workload has a larger index tensor, so a larger integer tensor is a packed weight.
 _MOST_INDICES = 1 << 18
 
 
@@ -44,7 +43,7 @@ class Trace:
 
     calls: list[Call] = field(default_factory=list)
     launches: Counter[Launch] = field(default_factory=Counter)
-    # Only those that ran while the tracer was `counting_aten`.
+    # Only the ops that ran inside `Tracer.counting_aten`.
     aten: Counter[AtenOp] = field(default_factory=Counter)
 
 
@@ -59,7 +58,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Takes every thread's launches. Use it on the hollow device, where outputs are zeros."""
+        """Records every thread's launches instead of running them. Use it inside `hollow()`."""
         wrappers = {op: op.npu for op in OPS.values() if op.npu}
         try:
             for op, wrapper in wrappers.items():
@@ -72,7 +71,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def counting_aten(self) -> Iterator[None]:
-        """Also takes this thread's ATen ops."""
+        """Also records this thread's ATen ops."""
         try:
             with aten_ops() as self._aten:
                 yield
@@ -94,11 +93,12 @@ class Tracer:
         self._calls.clear()
         self._launches.clear()
 
-    def _run(self, op: Op, wrapper: Function, *args: Any) -> Any:
+    def _run(self, op: Op, wrapper: Function, *args: object) -> object:
         named = dict(zip(op.argument_names, args, strict=True))
-        if op.overload.namespace == "pypto" and named.keys() >= {"experts", "down"}:
-            with _disable_current_modes():  # A card would not run these ops.
-                named["experts"] = _spread(named["experts"], len(named["down"]))
+        match op.overload.namespace, named:
+            case "pypto", {"experts": torch.Tensor() as experts, "down": torch.Tensor() as down}:
+                with _disable_current_modes():  # These ops are not the model's, so do not count.
+                    named["experts"] = _spread(experts, len(down))
         self._running.append(op.called_as)
         try:
             return wrapper(*named.values())
@@ -113,14 +113,15 @@ class Tracer:
         if key not in self._distinct:
             self._distinct[key] = Launch(op, _copy(call))
         launch = self._distinct[key]
-        # Layers may have views of one cache. The last is the likeliest to be read past.
+        # Layers may use views of one KV cache. Keep the view nearest the storage's end, since a
+        # read past it is the likeliest to go out of bounds.
         if _room(call) < _room(launch.call):
             launch.call = _copy(call)
         self._launches.append(launch)
 
 
 def _spread(experts: torch.Tensor, count: int) -> torch.Tensor:
-    """A random choice, the same each time. With zero weights, all tokens would choose alike."""
+    """Seeded random routing. With zero weights, every token would choose the same experts."""
     scores = torch.rand(*experts.shape[:-1], count, generator=torch.Generator().manual_seed(0))
     return torch.empty_like(experts).copy_(scores.topk(experts.shape[-1]).indices)
 
@@ -130,7 +131,7 @@ def _has_indices(call: KernelCall, tensor: torch.Tensor) -> bool:
 
 
 def _extent(op: str, tensor: torch.Tensor) -> Hashable:
-    """Each layer's view of a paged cache starts later, and so is shorter, but is used alike."""
+    """The shape by which launches are grouped. All layers' views of a paged cache are equal."""
     return (tensor.untyped_storage().nbytes(), *tensor.shape[1:]) if "paged" in op else tensor.shape
 
 
@@ -142,10 +143,10 @@ def _room(call: KernelCall) -> int:
 
 
 def _copy(call: KernelCall) -> KernelCall:
-    """The call on new storages of the same sizes, with its indices as they are now.
+    """The call on new storages of the same sizes, with a snapshot of its index tensors.
 
-    To hold the tensors themselves would change what follows: a cache grows in place only while
-    nothing else uses its memory.
+    Holding the original tensors would change the model's behaviour: the KV cache grows in place
+    only while nothing else refers to its storage.
     """
     sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in call.tensors}
     storages = {at: torch.UntypedStorage(size, device=call.device) for at, size in sizes.items()}

@@ -1,49 +1,57 @@
-"""What users do with a model. No length is a multiple of a tile, so every kernel meets a tail."""
+"""The runs that preflight traces. No length is a multiple of a tile, so partial tiles occur."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from pypto_ops._extras import require
-from pypto_ops.preflight.model import BadModel, Model
+from pypto_ops.preflight.model import BadModel
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 PROMPT = [301]
 BATCH = list(range(7, 39, 2))
 DOCUMENTS = [157, 1, 43, 100]
-# Host wrappers choose a variant by the count of tokens, sequences or keys.
+# Host wrappers choose a variant by the number of tokens, sequences or keys, so try more sizes.
 OTHER_BATCHES = [[5], [3, 13], [21] * 33, [701], [1501], [3301], [8301]]
 OTHER_DOCUMENTS = [[801, 77, 211]]
-# The phases that gather those.
+# The phases under which those sizes are reported.
 OTHER_DECODING, OTHER_SIZES = "other sizes, decoding", "other sizes, many tokens"
 
-# Is told the name of the phase that has just ended.
+# Called with the name of the phase that has just ended.
 EndPhase = Callable[[str], None]
 
 
 class Workload(NamedTuple):
     name: str
-    run: Callable[[Model, EndPhase], None]
-    # Whether it is left out for a model that cannot run it even unpatched.
+    run: Callable[[PreTrainedModel, EndPhase], None]
+    # If so, it is skipped for a model that cannot run it even unpatched.
     is_optional: bool = False
     # The phases whose time is modelled, patched and stock.
     compared: Sequence[str] = ()
 
 
-def workloads(sampling: dict[str, Any], train: bool) -> list[Workload]:
+def workloads(sampling: dict[str, float], train: bool) -> list[Workload]:
     def generating(lengths: list[int], *phases: str) -> Workload:
         return Workload(
             f"generate, {_tokens(lengths)}", partial(_generate, lengths, sampling, phases)
         )
 
     def serving(lengths: list[int], sequences: str) -> Workload:
-        """The first token after the prompt's is not typical: it moves the cache to its buffer."""
+        """The first decoded token is not timed, since it also moves the KV cache to its buffer."""
         phases = f"prefill, {sequences}", OTHER_DECODING, f"decoding, {sequences}"
         return generating(lengths, *phases)._replace(compared=phases[::2])
 
-    def training(lengths: list[int], phase: str, **how: Any) -> Workload:
-        return Workload(f"training, {_tokens(lengths)}", partial(_train, lengths, phase, **how))
+    def training(
+        lengths: list[int], phase: str, is_frozen: bool = False, has_logits: bool = False
+    ) -> Workload:
+        step = partial(_train, lengths, phase, is_frozen=is_frozen, has_logits=has_logits)
+        return Workload(f"training, {_tokens(lengths)}", step)
 
     chosen = [
         serving(PROMPT, "1 sequence"),
@@ -66,9 +74,9 @@ def _tokens(lengths: list[int]) -> str:
 
 def _generate(
     lengths: list[int],
-    sampling: dict[str, Any],
+    sampling: dict[str, float],
     phases: Sequence[str],
-    model: Model,
+    model: PreTrainedModel,
     end_phase: EndPhase,
 ) -> None:
     """Samples a token for each phase, from prompts that are padded on the left."""
@@ -76,7 +84,7 @@ def _generate(
     longest, names = max(lengths), iter(phases)
     mask = (torch.arange(longest, 0, -1) <= torch.tensor(lengths)[:, None]).long().to(model.device)
 
-    def after_token(tokens: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    def after_token(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         end_phase(next(names))
         return tokens.new_zeros(len(tokens), dtype=torch.bool)
 
@@ -93,12 +101,12 @@ def _generate(
     )
 
 
-def _within_reach(model: Model, lengths: list[int], spare: int = 0) -> list[int]:
+def _within_reach(model: PreTrainedModel, lengths: list[int], spare: int = 0) -> list[int]:
     most = getattr(model.config, "max_position_embeddings", None)
     return [min(length, most - spare) for length in lengths] if most else lengths
 
 
-def _generate_batch(model: Model, end_phase: EndPhase) -> None:
+def _generate_batch(model: PreTrainedModel, end_phase: EndPhase) -> None:
     """A prefill and a decoded token for a batch, and then for one request with many pages."""
     transformers = require("transformers")
     settings = transformers.ContinuousBatchingConfig(
@@ -106,12 +114,12 @@ def _generate_batch(model: Model, end_phase: EndPhase) -> None:
     )
     attention = model.config._attn_implementation
     for lengths, phase in (BATCH, "continuous batching"), ([1301], OTHER_SIZES):
-        # Prompts that began alike would share pages.
+        # Prompts with a common prefix would share pages.
         prompts = [[i] * n for i, n in enumerate(_within_reach(model, lengths, spare=2))]
         greedy = transformers.GenerationConfig(max_new_tokens=2, do_sample=False, eos_token_id=-1)
         try:
             results = model.eval().generate_batch(prompts, greedy, settings, progress_bar=False)
-        finally:  # When transformers refuses a model, it leaves it set to paged attention.
+        finally:  # If transformers rejects the model, it leaves it set to paged attention.
             model.set_attn_implementation(attention)
         errors = [result.error for result in results.values() if result.error]
         if errors or len(results) < len(prompts):
@@ -120,10 +128,10 @@ def _generate_batch(model: Model, end_phase: EndPhase) -> None:
 
 
 def _train(
-    lengths: list[int], phase: str, model: Model, end: EndPhase, *, is_frozen: bool = False,
-    has_logits: bool = False,
+    lengths: list[int], phase: str, model: PreTrainedModel, end: EndPhase, *,
+    is_frozen: bool, has_logits: bool,
 ) -> None:  # fmt: skip
-    """One packed row. Gradients only pass through frozen weights, as under LoRA."""
+    """One step on a packed row. `is_frozen` computes no weight gradients, as under LoRA."""
     positions = torch.cat([torch.arange(n) for n in _within_reach(model, lengths)])[None]
     positions = positions.to(model.device)
     tokens = torch.ones_like(positions)

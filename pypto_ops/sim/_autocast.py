@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -15,10 +14,12 @@ _FLOAT32 = ("layer_norm", "group_norm", "nll_loss", "mse_loss")
 _library = torch.library.Library("aten", "IMPL")
 
 
-def _call_cast(op: Callable[..., Any], low_precision: bool, *args: Any, **kwargs: Any) -> Any:
+def _call_cast(
+    op: Callable[..., object], low_precision: bool, *args: object, **kwargs: object
+) -> object:
     dtype = torch.get_autocast_dtype("npu") if low_precision else torch.float32
 
-    def cast(value: Any) -> Any:
+    def cast(value: object) -> object:
         eligible = (torch.float32, torch.float16, torch.bfloat16)
         return value.to(dtype) if torch.is_tensor(value) and value.dtype in eligible else value
 

@@ -1,4 +1,4 @@
-"""What the simulator builds once and keeps on disk, and the C++ compiler that builds it."""
+"""The simulator's on-disk build cache, and the call to the C++ compiler."""
 
 import contextlib
 import functools
@@ -29,17 +29,17 @@ def pypto_libraries() -> Path:
 
 
 def _folder() -> Path:
-    require("pypto")  # Which sets PYPTO_HOME if the home folder is read-only.
+    require("pypto")  # This sets PYPTO_HOME if the home folder is read-only.
     home = Path(os.environ.get("PYPTO_HOME") or Path.home())
     root = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
     return root.absolute() / "pypto_ops" / f"pypto{SIMULATED_PYPTO}-{platform.machine()}"
 
 
 def cached(name: str, make: Make) -> Path:
-    """The cache's file or folder of this name. One process calls ``make`` to write it.
+    """Returns the path of a cache entry. If it is missing, one process calls ``make`` to write it.
 
-    An entry that is damaged is made again. If the cache cannot be written to, the entry goes to a
-    folder that lasts as long as the process.
+    A damaged entry is rebuilt. If the cache is read-only, existing entries are still used, and new
+    ones go to a temporary folder that lasts as long as the process.
     """
     from filelock import FileLock
 
@@ -63,7 +63,7 @@ def _beside(path: Path, suffix: str) -> Path:
 
 
 def _write(path: Path, make: Make) -> None:
-    """Readers take no lock, so an entry gets its name only once it is whole."""
+    """Readers take no lock, so the entry is built elsewhere and renamed once it is complete."""
     scratch = _beside(path, "partial")
     shutil.rmtree(scratch, ignore_errors=True)  # A killed process may have left it.
     scratch.mkdir()
@@ -85,7 +85,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def _checksum(path: Path) -> bytes:
-    """Of the names and contents of an entry's files, and whether they can be run."""
+    """A checksum of the names, contents and executable bits of an entry's files."""
     files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
     parts = []
     for file in files:
@@ -103,7 +103,7 @@ def _crc(file: Path, *version: int) -> int:
 def compile_cxx(
     what: str, *arguments: str | Path, source: str | None = None, command: str | None = None
 ) -> None:
-    """Run the C++ compiler. It reads ``source`` where the arguments name the file ``-``."""
+    """Runs the C++ compiler. ``source`` is its stdin, which the argument ``-`` reads."""
     compiler = shlex.split(command or os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
         raise RuntimeError(
@@ -119,7 +119,7 @@ def compile_cxx(
         env={**os.environ, "LC_ALL": "C"},
     )
     if result.returncode:
-        # Without folders and the long forms of types, a line has room for the error itself.
+        # Drop directories and expanded type names, so that truncation keeps the error itself.
         lines = re.sub(r"(?m)^\S*/| \{aka .*?\}", "", result.stderr).splitlines()
         errors = [line[:400] for line in lines if "error" in line or "undefined" in line]
         raise BuildFailed("\n".join([f"could not build {what}:", *(errors or lines)[:5]]))

@@ -1,4 +1,4 @@
-"""The library that does the interpreter's arithmetic. PyPTO ships it as source."""
+"""Builds and loads the arithmetic library of PyPTO's interpreter, which PyPTO ships as source."""
 
 import ctypes
 import functools

@@ -8,7 +8,7 @@ import torch
 from pypto_ops.npu.call import KernelCall
 from pypto_ops.npu.launch import is_simulated
 
-# A larger tensor of integers is taken for packed weights.
+# An integer tensor with more elements is assumed to hold packed weights, not indices.
 _MOST_INDICES = 1 << 22
 
 
@@ -29,7 +29,7 @@ class Use(NamedTuple):
     """What a launch did with one of its tensors."""
 
     is_read: bool
-    #: The ranges of bytes that it stored, or None if the engine cannot tell.
+    #: The byte ranges that it wrote, or None if the engine cannot tell.
     written: list[tuple[int, int]] | None
 
 
@@ -39,7 +39,7 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def is_needed(call: KernelCall, tensor: torch.Tensor, values: bool) -> bool:
-    """Without ``values``, only the contents of tensors that may hold indices are needed."""
+    """Whether the launch needs the tensor's contents. Without ``values``, only indices matter."""
     may_index = tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= _MOST_INDICES
     needed = values or may_index
     if needed and not (tensor.is_cpu or (call.device.type == "npu" and is_simulated())):

@@ -10,7 +10,7 @@ from pypto_ops.sim._runner import Depth, Outcome, Runner
 
 
 class _SharedRunner:
-    """The process's one runner, which is started again whenever it has ended."""
+    """One runner for all threads of the process, restarted whenever it has exited."""
 
     def __init__(self) -> None:
         self._reset()
@@ -31,7 +31,7 @@ runner = _SharedRunner()
 
 
 class Demands(NamedTuple):
-    """What a launch asks of a card, as in `Profile`."""
+    """The resources that a launch needs. `Profile` describes the fields."""
 
     largest_task: int
     workspace: int
@@ -50,9 +50,9 @@ def demands(call: KernelCall) -> Demands:
 
 
 def rehearse(call: KernelCall) -> Demands:
-    """Run every task of a launch against a card's rules, and raise if one is broken.
+    """A dry run of every task of a launch, which raises if a hardware rule is broken.
 
-    Only tensors of indices are read and written. All others count as zeros and their memory is
-    never touched, and the cube computes nothing, so a real model's sizes are cheap.
+    Only index tensors are read and written. All others read as zeros, their memory is never touched
+    and matrix products are skipped, so a real model's sizes are cheap.
     """
     return _demands(call, Depth.RULES)

@@ -1,10 +1,9 @@
-"""Driving PyPTO's compiler. It runs in a worker, on its copy of a kernel."""
+"""Drives PyPTO's compiler. Runs only in a worker process, on that process's copy of the kernel."""
 
 import contextlib
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from pypto_ops._extras import require
 from pypto_ops.npu.call import Kernel
@@ -13,8 +12,8 @@ from pypto_ops.sim._call import Buffer
 
 @contextlib.contextmanager
 def compiled(
-    kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any], stage: str
-) -> Iterator[tuple[list[Any], Path]]:
+    kernel: Kernel, buffers: list[Buffer], constants: dict[str, object], stage: str
+) -> Iterator[tuple[list[object], Path]]:
     """Compile up to a `pypto.CompStage`. At TENSOR_GRAPH, the interpreter evaluates the graph.
 
     Yields the arguments as PyPTO's runtime takes them, and the folder that PyPTO writes to.
@@ -34,15 +33,16 @@ def compiled(
     kernel._verify_options = {
         "enable_pass_verify": interpret,
         "pass_verify_pass_filter": [],
-        # Nobody reads the comparison with the goldens, and each mismatch would take memory.
+        # The comparison with expected results is unused, and each mismatch would take memory.
         "pass_verify_error_tol": [1e30, 1e30],
     }
-    # PyPTO's own version fetches the arguments from a device. The interpreter saves the final
-    # value only of an argument that has a golden (an expected result), so each is its own golden.
+    # The stock method would fetch the arguments from a device. The interpreter saves an argument's
+    # final value only if it has an expected result, so pass each argument as its own.
     kernel._setup_verify_data = lambda _: interpret and native.SetVerifyData(data, [], data)
 
     native.Reset()
-    pypto.set_global_config("codegen.parallel_compile", 1)  # Not 128 new threads for each loop.
+    # By default PyPTO starts 128 threads for each loop.
+    pypto.set_global_config("codegen.parallel_compile", 1)
     with pypto.options("jit_scope"):
         kernel._set_config_option()
         native.DeviceInit()

@@ -1,8 +1,8 @@
-"""The standard headers of PyPTO's control programs, precompiled.
+"""Precompiled standard headers, which speed up PyPTO's build of a control program.
 
-PyPTO runs ``g++`` on several small files for each variant, and most of that time goes to these
-headers. Each file starts with ``stdint.h``, and g++ takes a precompiled header of that name if it
-finds one that suits its version and flags. It reads the real headers otherwise.
+PyPTO runs ``g++`` on several small files for each kernel variant, and most of that time goes to
+these headers. Each file includes ``stdint.h`` first. g++ uses a precompiled header of that name if
+it matches the compiler's version and flags, and otherwise reads the real headers.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from pathlib import Path
 from pypto_ops.sim._cache import cached, compile_cxx, digest
 
 _SOURCE = "#include <stdint.h>\n#include <atomic>\n#include <vector>\n"
-# As PyPTO gives them.
+# These must match the flags that PyPTO passes.
 _FLAGS = (
     *("-fPIC", "-fno-stack-protector", "-O2"),
     *(("-mno-sse2", "-mno-sse") if platform.machine() == "x86_64" else ("-mgeneral-regs-only",)),
@@ -29,9 +29,9 @@ def _make(folder: Path) -> None:
 
 
 def include_path() -> str:
-    """The value of ``CPLUS_INCLUDE_PATH`` under which g++ finds them."""
+    """The value of ``CPLUS_INCLUDE_PATH`` with which g++ finds the precompiled headers."""
     folders = [os.environ.get("CPLUS_INCLUDE_PATH")]
-    # They only save time. If g++ does not work, PyPTO will say so.
+    # The headers only save time. If g++ does not work, PyPTO reports that itself.
     with contextlib.suppress(RuntimeError):
         folders.insert(0, str(cached(f"control-headers-{digest(_SOURCE, *_FLAGS)}", _make)))
     return os.pathsep.join(filter(None, folders))

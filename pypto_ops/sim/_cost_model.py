@@ -4,7 +4,7 @@ import json
 import os
 import re
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pypto_ops._extras import require
 from pypto_ops.npu.call import Kernel, KernelCall
@@ -25,10 +25,11 @@ class Schedule(NamedTuple):
 
 
 def _simulate(
-    kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any], *, trace: bool
+    kernel: Kernel, buffers: list[Buffer], constants: dict[str, object], *, trace: bool
 ) -> Schedule:
     with compiled(kernel, buffers, constants, "ALL_COMPLETE") as (data, folder):
-        # The model ends by running plotting scripts with `python3`, which take longer than it does.
+        # Hide `python3`, or the cost model ends by running plotting scripts that outlast the
+        # simulation.
         os.putenv("PATH", str(folder))
         if refusal := require("pypto").pypto_impl.CostModelRunOnceDataFromHost(data, []):
             raise RuntimeError(refusal)
@@ -40,7 +41,7 @@ def _simulate(
             for core in json.loads((results / "_simulate.swim.json").read_bytes())
             if (kind := _CORE_KINDS.get(core["coreType"]))
         ]
-        # The name is PyPTO's spelling.
+        # "pefetto" is PyPTO's spelling.
         events = (results / "_simulate.pefetto.trace.json").read_bytes() if trace else b""
         return Schedule(cycles, cores, events)
 

@@ -2,7 +2,6 @@
 
 import threading
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,10 +18,27 @@ _aten = torch.library.Library("aten", "IMPL")
 
 
 def enable(engine: Engine | None = None) -> None:
-    """Give this process ``npu:0`` and ``npu:1``, in host memory, for the rest of its life.
+    """Add the simulated devices ``npu:0`` and ``npu:1`` to this process, until it exits.
 
-    There ``torch.ops.pypto.*`` runs its PyPTO kernels on ``engine``, as `run` does, and ATen's ops
-    run their CPU kernels. A later call only changes the engine, if it names one.
+    Their tensors are in host memory. On them, ``torch.ops.pypto.*`` ops run their PyPTO kernels and
+    ATen ops run their CPU kernels. A ``@pypto.frontend.jit`` kernel can also be called directly on
+    their tensors.
+
+    - Call this before the process's first backward pass. Otherwise only the calling thread can run
+      backward on the device.
+    - Call it before creating ``TrainingArguments`` or an ``Accelerator``, which then choose the
+      device as they would a real NPU.
+    - The first 16 MB of a new tensor read as NaN. An op whose kernel leaves part of a result
+      unwritten raises RuntimeError.
+    - Random ops use the CPU's default generator.
+    - ``torch.compile`` works with the ``"pypto"`` and ``"aot_eager"`` backends, but not Inductor.
+
+    Args:
+        engine: ``"code"`` or ``"graph"``, as for `run`. The default, None, keeps the engine that an
+            earlier call chose, or else behaves like `run`'s default.
+
+    Raises:
+        RuntimeError: If ``torch_npu`` is loaded. Set ``TORCH_DEVICE_BACKEND_AUTOLOAD=0``.
     """
     check_engine(engine)
     with _lock:
@@ -40,7 +56,7 @@ def enable(engine: Engine | None = None) -> None:
         torch.ops.load_library(str(_LIBRARY))
         torch.utils.rename_privateuse1_backend("npu")
         torch._register_device_module("npu", _torch_npu)
-        torch.get_device_module.cache_clear()  # It may remember that there was only the CPU.
+        torch.get_device_module.cache_clear()  # It may have cached the CPU as the only device.
         torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
         _autocast.register()
         _aten.impl("histc", _histc, "PrivateUse1")
@@ -50,21 +66,21 @@ def enable(engine: Engine | None = None) -> None:
         _trainers.register()
 
 
-def _histc(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """Unlike the CPU's, CANN's takes integers, and transformers counts an MoE's tokens with it."""
+def _histc(x: torch.Tensor, bins: int = 100, min: float = 0, max: float = 0) -> torch.Tensor:
+    """Accepts integers, as CANN's `histc` does. transformers needs that for MoE layers."""
     values = x.cpu() if x.is_floating_point() else x.cpu().double()
-    return torch.histc(values, *args, **kwargs).to(x)
+    return torch.histc(values, bins, min, max).to(x)
 
 
 def _serve_direct_calls() -> None:
-    """Sends a kernel that is called directly on the device's tensors to the simulator.
+    """Routes direct calls of a kernel on the device's tensors to the simulator.
 
-    PyPTO's own call would ask for a stream, or model the cycles and compute nothing.
+    PyPTO's own `__call__` would either ask for an NPU stream, or run only the cost model.
     """
     wrapper = require("pypto").frontend.parser.entry.JitCallableWrapper
     stock = wrapper.__call__
 
-    def call(kernel: Kernel, *args: Any, **kwargs: Any) -> None:
+    def call(kernel: Kernel, *args: object, **kwargs: object) -> None:
         tensors, constants, _ = kernel._parse_call_args(args, kwargs)
         if is_simulated() and any(torch.is_tensor(t) and t.device.type == "npu" for t in tensors):
             device_queue.launch(KernelCall.bind(kernel, (*tensors, *constants.values())))
@@ -75,10 +91,10 @@ def _serve_direct_calls() -> None:
 
 
 def _serve_backward() -> None:
-    """Makes backward work on the device, by running one now.
+    """Makes backward work on the device, by running a backward pass now.
 
-    Autograd starts its threads at a process's first backward, and has none for a device that is
-    added later. If that has happened, backward is made to run on the calling thread.
+    Autograd starts one thread for each device at the process's first backward pass, so a device
+    that is added later has none. In that case, backward runs on the calling thread instead.
     """
     try:
         with torch.inference_mode(False), torch.enable_grad():

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -38,7 +38,7 @@ def _compute(
         if engine == "code":
             raise
         reason = str(refusal)
-    # A kernel that neither engine takes gets its error alone.
+    # Warn afterwards, so that a kernel that fails on both engines gives only the error.
     uses = run_graph(call)
     _warn_of_interpreter(call, reason)
     return uses
@@ -46,25 +46,38 @@ def _compute(
 
 def _warn_of_interpreter(call: KernelCall, reason: str) -> None:
     warnings.warn(
-        f"kernel '{call.kernel.__name__}' runs on PyPTO's graph interpreter, which checks none of "
-        f"a card's rules, because the code engine lacks one of its instructions:\n{reason}",
+        f"kernel '{call.kernel.__name__}' runs on PyPTO's graph interpreter, which checks no "
+        f"hardware rules, because the code engine lacks one of its instructions:\n{reason}",
         RuntimeWarning,
         stacklevel=4,
     )
 
 
 def run(
-    kernel: Kernel, *args: Any, engine: Engine | None = None, outputs: Sequence[str] | None = None
+    kernel: Kernel,
+    *args: object,
+    engine: Engine | None = None,
+    outputs: Sequence[str] | None = None,
 ) -> None:
-    """Execute a ``@pypto.frontend.jit`` kernel on CPU tensors, writing its outputs in place.
+    """Execute a PyPTO kernel on CPU tensors, writing its outputs in place. It needs no `enable`.
 
-    ``engine`` is ``"code"``, for the C++ that PyPTO generates for a card, or ``"graph"``, for
-    PyPTO's interpreter. By default it is the first. Only a kernel with an instruction that the
-    first lacks goes to the second, with a warning. The run mode that the kernel names is ignored,
-    and `enable` is not needed.
+    Args:
+        kernel: A ``@pypto.frontend.jit`` function. Its ``run_mode`` option is ignored.
+        *args: The kernel's arguments. Tensors must be contiguous and non-empty, with the annotated
+            shapes and dtypes.
+        engine: ``"code"`` runs the C++ that PyPTO generates for an NPU, and checks it against the
+            hardware's rules. ``"graph"`` runs PyPTO's interpreter, which skips the compiler's
+            passes and checks no rules. The default, None, uses ``"code"``, but falls back to
+            ``"graph"`` with a RuntimeWarning for a kernel with an instruction that ``"code"``
+            lacks.
+        outputs: The names of the parameters that the kernel must write in full. With the default,
+            None, the only error is a likely output that is neither read nor written: a tensor that
+            follows a write-only one, or the last tensor if nothing is written. ``[]`` turns the
+            check off. The ``"graph"`` engine does not check outputs.
 
-    ``outputs`` names the parameters that the kernel must write in full. By default, it is only an
-    error that it never touches a tensor which stands where an output would.
+    Raises:
+        RuntimeError: If PyPTO rejects the kernel or it breaks a hardware rule, in which case
+            nothing is written; or if it leaves an output unwritten.
     """
     check_engine(engine)
     call = KernelCall.bind(kernel, args)
@@ -76,11 +89,11 @@ def run(
 
 
 class _DeviceQueue:
-    """Runs the simulated device's launches. As on a card, a process compiles a variant once."""
+    """Runs the simulated device's launches. As on hardware, a process compiles a variant once."""
 
     def __init__(self) -> None:
         self.engine: Engine | None = None
-        self._programs: dict[Hashable, Program | Lacking] = {}  # Or why there is none.
+        self._programs: dict[Hashable, Program | Lacking] = {}  # Or its build error.
         self._strict = False
         self._interpreter = KeptInterpreter()
 
@@ -95,7 +108,7 @@ class _DeviceQueue:
 
     @contextlib.contextmanager
     def strict(self) -> Iterator[None]:
-        """Inside the block, the interpreter runs only if it was chosen, and hides no fault."""
+        """Inside the block, never fall back to the interpreter, and always check hardware rules."""
         outer, self._strict = self._strict, True
         try:
             yield

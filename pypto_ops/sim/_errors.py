@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pypto_ops._extras import require
 from pypto_ops.npu.call import Kernel
 
-# The file, in a worker's folder, that receives all that PyPTO prints and logs.
+# The file in a worker's folder that receives PyPTO's output and logs.
 CONSOLE = "console.txt"
 
 _MAX_LINES = 8
@@ -27,7 +27,7 @@ class BuildFailed(Refused):
 
 
 class Lacking(Refused):
-    """The kernel may be right, but it has an instruction that the code engine does not."""
+    """The kernel may be correct, but it uses an instruction that the code engine lacks."""
 
 
 class Failure(NamedTuple):
@@ -51,11 +51,11 @@ def first_cause(error: BaseException) -> Failure:
         for frame, line in traceback.walk_tb(error.__traceback__):
             if _is_kernel_source(frame.f_code.co_filename):
                 place = (frame.f_code.co_filename, line)
-        # The parser's errors about a statement carry it, though no frame has run it.
-        if hasattr(getattr(error, "node", None), "lineno"):
+        # A parser error carries the offending AST node, which appears in no traceback frame.
+        if parsed_line := getattr(getattr(error, "node", None), "lineno", None):
             for frame, _ in traceback.walk_tb(error.__traceback__):
-                if hasattr(parser := frame.f_locals.get("self"), "diag"):
-                    place = (parser.diag.source.source_name, error.node.lineno)  # type: ignore[attr-defined, union-attr]
+                if (diagnostics := getattr(frame.f_locals.get("self"), "diag", None)) is not None:
+                    place = (diagnostics.source.source_name, parsed_line)
         cause = error.__cause__ or error.__context__
         if cause is None:
             return Failure(f"{type(error).__name__}: {error}", place)
@@ -68,7 +68,7 @@ def message(kernel: Kernel, failure: Failure, folder: Path) -> str:
     reason = [text for text in failure.reason.splitlines() if not _NATIVE_FRAME.match(text)]
     # A pass that fails raises only "Run pass failed", and logs why.
     console = (folder / CONSOLE).read_text(errors="replace") if folder.exists() else ""
-    # The cost model's plotting scripts are kept from running on purpose.
+    # Drop the errors from the cost model's plotting scripts, which `_cost_model` disables.
     console = re.sub(r".*python3:? .*\n", "", console)
     logged = _LOGGED_ERROR.findall(console)
     if failure == CRASH:

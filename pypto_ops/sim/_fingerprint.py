@@ -1,7 +1,10 @@
-"""A name for all that decides how a kernel compiles, found without running it.
+"""A kernel's cache key: a hash of everything that affects its compile, found without tracing it.
 
-It covers the kernel's code, and every function, class and value that this can reach through
-globals, closures and the attributes of modules. Installed libraries count by name.
+The key covers the kernel's code and every function, class and value that the code can reach through
+globals, closures and module attributes. PyPTO, torch, NumPy and the standard library are hashed by
+name only, and a file that the kernel reads while it is traced is not covered. A kernel that reaches
+something unhashable, such as a torch tensor, a lock or a user module imported inside a function,
+has no key and is compiled again by every `run`.
 """
 
 import dis
@@ -10,8 +13,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterable
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, UnionType
-from typing import Any
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType, UnionType
 
 import torch
 
@@ -28,15 +30,15 @@ def fingerprint(call: KernelCall) -> str | None:
     """Equal for calls that compile to one program. None if a value's contents cannot be read."""
     walk = _Walk()
     try:
-        walk.add([call.kernel, call.constants, call.variant[2:]])  # type: ignore[index]
+        walk.add([call.kernel, call.constants, call.variant[2:]])
         walk.add_module_attributes()
-    except Exception:  # A value refuses to be pickled with an error of its own choice.
+    except Exception:  # An object that cannot be pickled may raise any exception.
         return None
     return digest(sys.version, repr(require("pypto").get_current_scope()), *walk.words)
 
 
 def _is_library(module: str | None) -> bool:
-    """The launcher counts as one: it has state, and no part in a graph."""
+    """`pypto_ops.npu` counts as a library: it holds mutable state, but never affects a graph."""
     name = module or ""
     return name.partition(".")[0] in _LIBRARIES or name.startswith("pypto_ops.npu.")
 
@@ -45,17 +47,18 @@ class _Walk:
     def __init__(self) -> None:
         self.words: list[str] = []
         self._pypto = require("pypto")
-        self._seen: dict[int, tuple[int, object]] = {}  # Holding an object keeps its id its own.
+        # Holds each object, so that its id is not reused.
+        self._seen: dict[int, tuple[int, object]] = {}
         self._modules: list[ModuleType] = []
         self._names: set[str] = set()
         self._strings: set[str] = set()
 
-    def add(self, value: Any) -> None:
+    def add(self, value: object) -> None:
         if type(value) in _LITERALS:
             self.words.append(repr(value))
             if type(value) is str:
                 self._strings.add(value)
-        elif type(value) in (tuple, list):
+        elif type(value) is tuple or type(value) is list:
             self._add_all(type(value).__name__, value)
         elif id(value) in self._seen:
             self.words.append(f"#{self._seen[id(value)][0]}")
@@ -64,7 +67,7 @@ class _Walk:
             self._add_all(type(value).__name__, self._parts(value))
 
     def add_module_attributes(self) -> None:
-        """A module counts by those of its attributes that any code names."""
+        """Hashes only those attributes of each module that the code seen so far names."""
         done: set[tuple[int, str]] = set()
         while left := sorted(
             {(i, name) for i, m in enumerate(self._modules) for name in self._named_in(m)} - done
@@ -76,13 +79,13 @@ class _Walk:
         by_string = self._names & {"getattr", "vars"} and not _is_library(module.__name__)
         return (self._names | self._strings if by_string else self._names) & {*vars(module)}
 
-    def _add_all(self, kind: str, parts: Iterable[Any]) -> None:
+    def _add_all(self, kind: str, parts: Iterable[object]) -> None:
         self.words.append(f"{kind}(")
         for part in parts:
             self.add(part)
         self.words.append(")")
 
-    def _parts(self, value: Any) -> Iterable[Any]:
+    def _parts(self, value: object) -> Iterable[object]:
         pypto = self._pypto
         match value:
             case ModuleType():
@@ -129,18 +132,18 @@ class _Walk:
             case pypto.SymbolicScalar():
                 return [str(value)]
             case torch.Tensor():
-                raise TypeError("a tensor's contents would take too long")
+                raise TypeError("hashing a tensor's contents would take too long")
             case _ if inspect.ismethoddescriptor(value) and hasattr(value, "__func__"):
                 return [value.__func__]
             case _ if hasattr(value, "__wrapped__"):
                 return [value.__wrapped__]
-            case _:  # What pickle would save. It raises TypeError for what it cannot see into.
+            case _:  # What pickle would save. This raises TypeError for an opaque object.
                 reduced = value.__reduce_ex__(4)
                 if isinstance(reduced, str):
                     return [reduced]
                 return *reduced[:3], *(list(items or ()) for items in reduced[3:5])
 
-    def _function(self, function: FunctionType) -> Iterable[Any]:
+    def _function(self, function: FunctionType) -> Iterable[object]:
         closure = [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
         if _is_library(function.__globals__.get("__name__")):
             return function.__module__, function.__qualname__, closure
@@ -153,11 +156,11 @@ class _Walk:
         scope |= {f"import {m.__name__}": m for m in _imports_in(function.__code__)}
         return function.__code__, closure, function.__defaults__, function.__kwdefaults__, scope
 
-    def _parsed(self, function: FunctionType, local_scope: dict[str, Any]) -> Iterable[Any]:
-        """PyPTO runs these functions from their source, with the locals of where they were made."""
+    def _parsed(self, function: FunctionType, local_scope: dict[str, object]) -> Iterable[object]:
+        """PyPTO runs this function from source, with the locals of the frame that defined it."""
         names = sorted(_names_in(function.__code__) & {*local_scope})
         scope = {name: local_scope[name] for name in names}
-        # A local that was bound again since, as in a loop, keeps its earlier value for PyPTO.
+        # If a local has been rebound since, as in a loop, PyPTO still uses the earlier value.
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         for name in sorted({*cells} & {*local_scope}):
             if not _is_filled(cells[name]) or cells[name].cell_contents is not local_scope[name]:
@@ -165,12 +168,12 @@ class _Walk:
         return function, inspect.getsource(function), function.__annotations__, scope
 
 
-def _is_filled(cell: Any) -> bool:
-    return cell != type(cell)()
+def _is_filled(cell: CellType) -> bool:
+    return cell != CellType()
 
 
 def _imports_in(code: CodeType) -> Iterable[ModuleType]:
-    """The libraries that the code imports as it runs. Another module may not be loaded yet."""
+    """The libraries that the code imports at run time. Raises TypeError for any other module."""
     if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
         for name in (i.argval for i in dis.get_instructions(code) if i.opname == "IMPORT_NAME"):
             if not _is_library(name):

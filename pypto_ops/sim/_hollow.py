@@ -1,4 +1,4 @@
-"""The simulated device without its values, on which a model of any size fits."""
+"""Hollow mode: large tensors on the simulated device hold no data, so any model fits in memory."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,11 +10,12 @@ from pypto_ops.sim._device import enable
 
 @contextlib.contextmanager
 def hollow() -> Iterator[None]:
-    """Inside the block, on every thread, ATen neither computes nor writes a large tensor.
+    """Inside the block, on every thread, ATen ops skip computing and writing large tensors.
 
-    New memory reads as zeros, and costs the host nothing until it is written. Small tensors keep
-    their values, so positions, lengths and indices are right. Launches must be intercepted, since
-    an engine would write their results. A large tensor that is made here must not be used later.
+    New memory reads as zeros, and takes no host memory until it is written. Small tensors keep
+    their values, so positions, lengths and indices stay correct. The caller must intercept kernel
+    launches, because an engine would write their results. Do not use a large tensor from the block
+    after it ends.
     """
     enable()
     outer = torch.ops._pypto_sim.set_hollow(True)

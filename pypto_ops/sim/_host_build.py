@@ -14,8 +14,9 @@ from pypto_ops.sim._errors import BuildFailed, Lacking, Refused
 
 _SOURCES = Path(__file__).parent / "engine"
 
-# A task only calls instructions, so optimising it would buy nothing. PyPTO's headers are written
-# for another compiler. The sanitizer's calls show scalar code's accesses to runner/scalar.cpp.
+# A task only calls the engine's instructions, so optimising it gains nothing. PyPTO's headers are
+# written for another compiler, hence -fpermissive. The sanitizer's instrumentation reports scalar
+# loads and stores to runner/scalar.cpp.
 _TASK_FLAGS = (
     *("-std=c++17", "-O0", "-w", "-fpermissive", "-fPIC", "-fno-exceptions", "-pipe"),
     *("-fsanitize=thread", "--param=tsan-instrument-func-entry-exit=0"),
@@ -25,13 +26,13 @@ _RUNNER_FLAGS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-rdynamic"),
     "-D_GLIBCXX_USE_CXX11_ABI=0",  # As PyPTO's wheel was built.
 )
-# PyPTO's libraries do not name those that they depend on.
+# PyPTO's libraries do not declare their dependencies, so all are linked explicitly.
 _RUNTIME = (
     *("utils", "cann_host_runtime", "platform", "interface", "codegen", "compiler"),
     *("runtime_stub", "simulation", "simulation_ca"),
 )
 _BROKEN_CONDITION = re.compile(r"error: static.assert.*?(a card's compiler refuses [^\n\"]*)")
-# What the compiler says of an instruction, a method of a tile or a tile operation that is missing.
+# Compiler errors that mean the engine lacks an instruction, a tile method or a tile operation.
 _MISSING = re.compile(
     r"the code engine lacks|(no|not a) member|deleted function"
     r"|'T\w+' (was not|has not been) declared|undeclared identifier 'T"
@@ -55,7 +56,7 @@ def timer() -> Path:
 
 
 def environment(scratch: Path) -> dict[str, str]:
-    """For either program. It finds PyPTO's libraries, and logs to its output and not to a file."""
+    """Makes `runner` or `timer` find PyPTO's libraries, and log to stdout instead of a file."""
     paths = filter(None, [str(pypto_libraries()), os.environ.get("LD_LIBRARY_PATH")])
     return os.environ | {
         "LD_LIBRARY_PATH": os.pathsep.join(paths),
@@ -86,7 +87,7 @@ def _include_flags(headers: Path) -> list[str]:
 
 
 def _task_headers() -> Path:
-    """Our headers and PyPTO's, precompiled. PyPTO's lose the device compiler's function marks."""
+    """Our headers and PyPTO's, precompiled, with the device compiler's `[aicore]` marks removed."""
 
     def make(folder: Path) -> None:
         shutil.copytree(_SOURCES / "task", folder, copy_function=shutil.copyfile)
@@ -102,7 +103,7 @@ def _task_headers() -> Path:
 
 
 def task_library(name: str, source: str) -> Path:
-    """The generated tasks of the kernel of this name, as a library for the runner to load."""
+    """Builds the generated tasks of the kernel `name` into a shared library for the runner."""
 
     def make(target: Path) -> None:
         flags = [*_TASK_FLAGS, *_include_flags(_task_headers()), "-fmax-errors=5", "-shared", "-s"]

@@ -1,8 +1,7 @@
-"""The graph engine: PyPTO's interpreter, which computes a kernel's graph before any pass."""
+"""The graph engine: PyPTO's interpreter, which evaluates a kernel's graph before any pass runs."""
 
 import os
 import threading
-from typing import Any
 
 from pypto_ops.npu.call import Kernel, KernelCall
 from pypto_ops.sim import _calculator
@@ -12,7 +11,7 @@ from pypto_ops.sim._compiler import compiled
 from pypto_ops.sim._errors import Refused
 from pypto_ops.sim._worker import Action, Reply, Worker, run_once
 
-# Counting a launch's steps takes a full compile, which smaller arguments are spared.
+# Counting a launch's loop steps needs a full compile, so the memory check skips small arguments.
 _SMALL_BYTES = 1 << 20
 _VECTOR_BUFFER_BYTES = 192 << 10
 # The interpreter keeps about this many copies of the arguments for each loop step.
@@ -20,7 +19,7 @@ _COPIES_A_STEP = 3
 
 
 def _interpret(
-    kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any]
+    kernel: Kernel, buffers: list[Buffer], constants: dict[str, object]
 ) -> dict[int, bytes]:
     """Return the bytes of each argument that the kernel changed, by position."""
     changed = {}
@@ -56,7 +55,7 @@ def _check_memory(call: KernelCall) -> None:
 
 
 def _write(call: KernelCall, changed: dict[int, bytes]) -> list[Use]:
-    """A tensor that has not changed may have been given the values that it had."""
+    """Copies the results back. An unchanged tensor may still have been written, so that is None."""
     for index, data in changed.items():
         memory_of(call.tensors[index])[:] = data
     return [
@@ -66,7 +65,7 @@ def _write(call: KernelCall, changed: dict[int, bytes]) -> list[Use]:
 
 
 def interpret(call: KernelCall) -> list[Use]:
-    """Run the kernel with its helpers as they are now."""
+    """Runs the kernel in a new worker, which sees the current definitions of its helpers."""
     return _write(call, run_interpreter(_interpret, call))
 
 
@@ -78,7 +77,7 @@ def run_interpreter(action: Action[Reply], call: KernelCall) -> Reply:
 
 
 class KeptInterpreter:
-    """As `interpret`, in a worker that is kept between calls."""
+    """Like `interpret`, but reuses one worker across calls."""
 
     def __init__(self) -> None:
         self._reset()

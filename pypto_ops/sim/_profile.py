@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -27,35 +26,48 @@ _Modelled = tuple[Schedule, Demands]
 
 @dataclass(frozen=True)
 class Profile:
-    """Launches in turn on PyPTO's model of an Ascend 910B. Nothing in it is measured."""
+    """The cost of launches run back to back on PyPTO's model of an Ascend 910B. Not measured."""
 
+    #: The total modelled cycles. 1,800 cycles are a microsecond.
     cycles: int
+    #: The number of tasks that the scheduler gave to cores.
     tasks: int
-    #: The share of the cycles, from 0 to 1, that the average core of each kind spent on tasks.
+    #: The fraction of the cycles, from 0 to 1, for which the average core of each kind was busy.
     cube_utilisation: float
     vector_utilisation: float
     #: Tile operations in the largest task. CANN's compiler refuses a task with too many.
     largest_task: int = 0
-    #: The most bytes of device memory that a launch needs for values on their way between tasks.
+    #: The most bytes of device memory that any launch needs for values passed between tasks. It
+    #: leaves out a ``pypto.tensor`` of dynamic size.
     workspace: int = 0
-    #: Loop bodies that the scheduler sets up. The model charges too little for them.
+    #: Loop iterations that the scheduler sets up. `cycles` underestimates what they cost.
     steps: int = 0
+    #: The number of kernel launches.
     launches: int = 1
 
 
 def profile(
-    kernel: Kernel | Callable[..., Any],
-    *args: Any,
+    kernel: Kernel | Callable[..., object],
+    *args: object,
     trace: str | os.PathLike[str] | None = None,
     timeline: str | os.PathLike[str] | None = None,
 ) -> Profile:
-    """Compile a ``@pypto.frontend.jit`` kernel in full and model one launch on CPU tensors.
+    """Compile kernels in full and return their cost on PyPTO's cost model. No argument is written.
 
-    Given an op or any other function, call it on the simulated device, with copies of the tensors
-    in ``args``, and sum its launches. This enables that device.
+    Args:
+        kernel: A ``@pypto.frontend.jit`` kernel, for which one launch is modelled. Or an op or any
+            other function, such as a training step: `profile` then calls `enable`, runs the
+            function on the simulated device, and sums its launches, backward passes included. ATen
+            ops are not counted, and an op that falls back to ATen gives a RuntimeWarning.
+        *args: The arguments. A kernel takes CPU tensors. A function gets copies of the tensors on
+            the simulated device.
+        trace: A JSON file to write for https://ui.perfetto.dev, with cycles as the unit of time. By
+            default none is written.
+        timeline: A PNG, SVG or PDF file in which to draw each core's tasks. By default none is
+            drawn.
 
-    No argument is written. ``trace`` names a JSON file to save for https://ui.perfetto.dev, and
-    ``timeline`` a picture (PNG, SVG or PDF) of each core's tasks.
+    Raises:
+        ValueError: If the function launches no PyPTO kernel.
     """
     if not callable(kernel):
         raise TypeError(f"kernel must be a kernel, an op or a function, got {kernel!r}")
@@ -87,9 +99,9 @@ def _model(call: KernelCall, trace: bool) -> _Modelled:
 
 
 def _model_call(
-    name: str, function: Callable[..., Any], args: tuple[Any, ...], trace: bool
+    name: str, function: Callable[..., object], args: tuple[object, ...], trace: bool
 ) -> list[_Modelled]:
-    """Each launch also runs, since its results may steer the next. Like ones are modelled once."""
+    """Also runs each launch, since later ones may depend on it. Repeats are modelled once."""
     enable()
     known: dict[Hashable, _Modelled] = {}
     modelled = []
@@ -113,8 +125,8 @@ def _model_call(
     return modelled
 
 
-def _on_device(args: tuple[Any, ...]) -> Any:
-    """A tensor that is given twice is copied once."""
+def _on_device(args: tuple[object, ...]) -> tuple[object, ...]:
+    """Copies the tensors to the simulated device. A tensor that is passed twice is copied once."""
     copies: dict[int, torch.Tensor] = {}
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -135,8 +147,12 @@ def _cores_in_turn(schedules: tuple[Schedule, ...]) -> list[Core]:
     return cores
 
 
-def _events_in_turn(schedules: tuple[Schedule, ...]) -> Iterator[dict[str, Any]]:
-    """Events without a time name the cores. The scheduler's go on after a launch has ended."""
+def _events_in_turn(schedules: tuple[Schedule, ...]) -> Iterator[dict[str, object]]:
+    """Joins the launches' trace events on one time axis.
+
+    Events without a timestamp name the cores, so only the first launch's are kept. Scheduler events
+    that outlast their launch are dropped.
+    """
     offset = first_id = 0
     for index, each in enumerate(schedules):
         events = json.loads(each.trace)["traceEvents"]

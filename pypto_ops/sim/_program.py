@@ -1,4 +1,4 @@
-"""A kernel variant as PyPTO compiles it for a card: its control program, and its tasks' C++."""
+"""A kernel variant as PyPTO compiles it for an NPU: its control program and its tasks' C++."""
 
 import errno
 import os
@@ -7,7 +7,6 @@ import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from pypto_ops._extras import require
 from pypto_ops._versions import check_simulated_pypto
@@ -20,7 +19,7 @@ from pypto_ops.sim._fingerprint import fingerprint
 from pypto_ops.sim._host_build import task_library
 from pypto_ops.sim._worker import run_once
 
-# Changes with what `_generate` writes, so that older entries of the cache are not read.
+# Increase this when the output of `_generate` changes, to invalidate the cache.
 _FORMAT = "1"
 
 
@@ -66,15 +65,16 @@ def program_for(call: KernelCall) -> Program:
 
 
 def _generate(
-    kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any]
+    kernel: Kernel, buffers: list[Buffer], constants: dict[str, object]
 ) -> tuple[bytes, str]:
-    # PyPTO writes the tasks only where it finds CANN, and stops before it would call CANN's tools.
+    # PyPTO generates the tasks only if it finds CANN, so give it an empty one. This stage stops
+    # before any of CANN's tools would run.
     Path("cann/include/pto").mkdir(parents=True)
     os.environ["ASCEND_HOME_PATH"] = str(Path("cann").absolute())
     require("pypto").pypto_impl.SetPassDefaultConfig("print_program", True)
     with compiled(kernel, buffers, constants, "CODEGEN_INSTRUCTION") as (_, folder):
         control = (folder / "program.tifwkbin").read_bytes()
-        # PyPTO ignores a write that fails, and what is left of its files must not be cached.
+        # PyPTO ignores failed writes, and truncated files must not be cached.
         if not control or not shutil.disk_usage(folder).free:
             raise OSError(errno.ENOSPC, "PyPTO could not write its files", str(folder))
         symbols = (folder / "kernel_aicpu" / "expression_0.h").read_text()
@@ -85,7 +85,7 @@ def _generate(
 
 
 def _for_the_host(file: str) -> tuple[str, str]:
-    """A generated file's one function, named by the hash that the scheduler knows it by."""
+    """Extracts a generated file's function, and renames it to the hash that the scheduler uses."""
     (name,) = re.findall(r"^// funcHash: (\d+)", file, re.MULTILINE)
     (function,) = re.findall(r"\[aicore\] void \w+(\(.*\n}\n)", file, re.DOTALL)
     return name, f"{_rules.TASK_START}{name}{function}"

@@ -1,4 +1,4 @@
-"""The rules of a card that a kernel's generated code shows before any of it runs."""
+"""The hardware rules that can be checked on a kernel's generated source, without running it."""
 
 import re
 
@@ -8,7 +8,7 @@ from pypto_ops.sim._errors import Refused
 
 TASK_START = 'extern "C" void task_'
 _OPERATION = re.compile(r"^T[A-Za-z]\w*[<(:]", re.MULTILINE)
-# An fp32 view, this many elements into the buffer with this start and end.
+# Matches an fp32 view. The groups are its buffer's start and end, and its offset in elements.
 _VIEW = re.compile(r"float \*\)UB_S(\d+)_E(\d+)_T \+ (\d+)")
 
 
@@ -17,7 +17,7 @@ def largest_task(source: str) -> int:
 
 
 def is_ours(call: KernelCall) -> bool:
-    """The limits on size are this library's own margins, so they bind only its kernels."""
+    """Whether the kernel is this library's. Only those are held to our limits on size."""
     return bool(call.kernel._original_func.__module__.startswith("pypto_ops.kernels."))
 
 
@@ -33,9 +33,9 @@ def check_source(call: KernelCall, source: str) -> None:
 def _fault_in(source: str, limited: bool) -> str | None:
     for task in source.split(TASK_START):
         if "Hardware::UB" in task and "Hardware::L0" in task:
-            return "mixed task: one task has both vector and cube work, and no core does both"
+            return "mixed task: one task has both vector and cube work, but no core can do both"
     if any(int(start) + 4 * int(at) >= int(end) for start, end, at in _VIEW.findall(source)):
-        return "out-of-bounds access on chip: a view starts outside the value that it is part of"
+        return "out-of-bounds access on chip: a view starts outside its buffer"
     if limited and (operations := largest_task(source)) > TASK_OPERATIONS:
         return f"task too large: it has {operations} operations, and the limit is {TASK_OPERATIONS}"
     return None

@@ -1,4 +1,4 @@
-"""The values inside a kernel, which PyPTO's interpreter shows where the kernel asks it to."""
+"""`saved_tiles`: intermediate values of a kernel, as PyPTO's interpreter saves them."""
 
 import contextlib
 import math
@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,8 +17,11 @@ from pypto_ops.sim._compiler import compiled
 from pypto_ops.sim._errors import CONSOLE
 from pypto_ops.sim._interpreter import run_interpreter
 
+if TYPE_CHECKING:
+    from pypto import pypto_impl
+
 Tiles = dict[str, list[torch.Tensor]]
-# A tile's name, all of its static shape, and its valid shape.
+# A tile's name, its data in the full static shape, and its valid shape.
 _Saved = tuple[str, Buffer, list[int]]
 
 _LOGGED = re.compile(r"^\[[A-Z]+ *\] PYPTO.*\n?", re.MULTILINE)
@@ -29,11 +32,19 @@ _open: dict[object, Tiles] = {}
 
 @contextlib.contextmanager
 def saved_tiles() -> Iterator[Tiles]:
-    """Collect what kernels give to ``pypto.pass_verify_save(tile, name)`` inside the block.
+    """Collect the tiles that kernels pass to ``pypto.pass_verify_save`` inside the block.
 
-    Each name gets a list of CPU tensors, one for each time that the line ran, cut to their valid
-    shapes. ``pypto.pass_verify_print`` prints. The values are those of PyPTO's graph interpreter,
-    on which each simulated launch is first run without writing anything.
+    Yields a dictionary that maps each name to a list of CPU tensors, one for each time that the
+    line ran, cropped to their valid shapes. In a kernel or one of its helpers:
+
+    - ``pypto.pass_verify_save(tile, "part")`` saves a tile.
+    - ``pypto.pass_verify_save(tile, "part_$row", row=row)`` gives each loop step its own name, and
+      ``cond=row == 0`` saves only some steps.
+    - ``pypto.pass_verify_print("row", row, tile)`` prints.
+
+    Outside the block these calls do nothing, and they add nothing to the generated code. Inside it,
+    each simulated launch first runs on PyPTO's graph interpreter, without writing its outputs, and
+    the values come from there.
     """
     key = object()
     _open[key] = {}
@@ -55,14 +66,16 @@ def collect(call: KernelCall) -> None:
 
 
 def _interpret(
-    kernel: Kernel, buffers: list[Buffer], constants: dict[str, Any]
+    kernel: Kernel, buffers: list[Buffer], constants: dict[str, object]
 ) -> tuple[list[_Saved], str]:
-    """It runs in a worker. A file lacks its tile's static shape, so each is named by its line."""
+    """Runs in a worker. PyPTO's files omit the static shape, so `lines` records it for each."""
     pypto = require("pypto")
     lines: list[tuple[str, torch.dtype, tuple[int, ...]]] = []
     to_file = pypto.pypto_impl.ToFile
 
-    def numbered(tile: Any, name: str, scalars: list[Any], condition: Any) -> None:
+    def numbered(
+        tile: "pypto_impl.Tensor", name: str, scalars: list[object], condition: object
+    ) -> None:
         dtype = pypto.converter._torch_dtype_from(tile.GetDataType())
         lines.append((name, dtype, tuple(tile.GetShape())))
         to_file(tile, str(len(lines) - 1) + "_{S}" * len(scalars), scalars, condition)

@@ -23,7 +23,7 @@ class device(torch.accelerator.device_index):
 
 
 def stream(stream: torch.Stream) -> torch.Stream:
-    """Make a stream current within a ``with`` block, as a stream itself does."""
+    """Return the stream, which is itself a context manager that makes it current."""
     return stream
 
 

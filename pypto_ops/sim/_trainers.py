@@ -1,11 +1,10 @@
-"""Makes transformers' ``Trainer`` and accelerate choose the simulated device, as they would a card.
+"""Makes transformers' ``Trainer`` and accelerate choose the simulated device, like a real NPU.
 
-Both look for the ``torch_npu`` package. Told that it is there, other parts of them would import it,
-so only the places that choose a device are changed.
+Both check whether ``torch_npu`` is installed. Overriding that check everywhere would make other
+code import the package, so only the functions that choose a device are replaced.
 """
 
 import sys
-from typing import Any
 
 import torch
 
@@ -14,9 +13,10 @@ from pypto_ops.sim import _torch_npu
 
 
 def _serve_training_arguments() -> None:
-    module: Any = sys.modules["transformers.training_args"]
-    module.is_torch_npu_available = _torch_npu.is_available
-    module.is_torch_bf16_gpu_available = _torch_npu.is_bf16_supported
+    vars(sys.modules["transformers.training_args"]).update(
+        is_torch_npu_available=_torch_npu.is_available,
+        is_torch_bf16_gpu_available=_torch_npu.is_bf16_supported,
+    )
 
 
 def _serve_accelerate() -> None:

@@ -1,14 +1,14 @@
-"""Finds an output that a kernel never wrote.
+"""Detects an output that a kernel never wrote.
 
-A kernel does not say which of its tensors are outputs, and may rightly skip some or write only a
-part. So the evidence comes from its caller: what a host wrapper allocates and then returns or
-reads, or what the caller of `run` names.
+A kernel does not declare which tensors are outputs, and may legitimately skip one or write only
+part of it. So outputs are inferred from the caller: a tensor that a host wrapper allocates and then
+returns or reads, or one that the caller of `run` names. Memory that an ATen op has written to, even
+in part, is not checked.
 """
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,12 +28,12 @@ aten = torch.ops.aten
 _ALLOCATIONS = {
     *(aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided)
 }
-# ATen ops that need all of their first operand's values, unless they only return it.
+# ATen ops that read all of their operands, unless they return an alias.
 _READERS = {
     *(aten._to_copy, aten.to, aten.clone, aten.contiguous, aten.reshape, aten.cat, aten.stack),
     *(aten.sum, aten.mean, aten.add, aten.sub, aten.mul, aten.div, aten._local_scalar_dense),
 }
-# How the simulated device's new memory begins.
+# The first bytes of newly allocated memory on the simulated device.
 _POISON = b"\xff" * 64
 
 
@@ -42,7 +42,7 @@ def _fault(kernel: str, parameter: str, what: str) -> RuntimeError:
 
 
 def _gaps(tensor: Tensor, start: int, written: Iterable[Range]) -> str | None:
-    """Describes the elements outside these ranges, if the first one is at the byte `start`."""
+    """Describes the tensor's unwritten elements, if any. The tensor begins at byte `start`."""
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     size, reach = tensor.itemsize, start
     ranges = sorted(written)
@@ -70,9 +70,11 @@ def places_of(call: KernelCall, outputs: Sequence[str]) -> list[int]:
 
 
 def _forgotten(call: KernelCall, uses: list[Use]) -> list[int]:
-    """The untouched tensors after one that is only written, or the last if none is written.
+    """The positions of likely outputs that the launch neither read nor wrote.
 
-    The control flow reads tensors of indices unseen, and they may leave a launch nothing to do.
+    A likely output follows a write-only tensor, or comes last if nothing was written. Index tensors
+    are exempt, because the engine does not see the control flow read them. They can also leave a
+    launch with no work, which is not an error.
     """
     untouched = [use == Use(False, []) for use in uses]
     steers = [tensor.dtype in (torch.int32, torch.int64) for tensor in call.tensors]
@@ -89,7 +91,7 @@ def check_run(call: KernelCall, uses: list[Use], outputs: list[int] | None) -> N
     """`outputs` are the positions of the tensors that must be written in full, if known."""
     kernel = call.kernel.__name__
     for index in _forgotten(call, uses) if outputs is None else ():
-        what = "it was neither read nor written. If that is meant, name the others in `outputs`"
+        what = "it was neither read nor written. If that is intended, list the outputs in `outputs`"
         raise _fault(kernel, call.names[index], what)
     for index in outputs or ():
         written = uses[index].written
@@ -101,7 +103,7 @@ def check_run(call: KernelCall, uses: list[Use], outputs: list[int] | None) -> N
 class _Allocation:
     """Memory that a host wrapper has allocated, and to which only its launches have written."""
 
-    # The kernel and the parameter that it was last given to.
+    # The kernel and the parameter that it was last passed to.
     given_to: tuple[str, str] | None = None
     written: list[Range] = field(default_factory=list)
 
@@ -116,7 +118,7 @@ def _storage(tensor: Tensor) -> StorageWeakRef | None:
 
 
 class _Watch(TorchDispatchMode):
-    """Follows the new memory of one call of a host wrapper."""
+    """Tracks the tensors that one call of a host wrapper allocates."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -124,11 +126,15 @@ class _Watch(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first op would import the compiler.
+        return False  # Otherwise the first op would import Dynamo.
 
     def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs, op = kwargs or {}, func.overloadpacket
         results = func(*args, **kwargs)
         if op in _ALLOCATIONS and (storage := _storage(results)):
@@ -142,8 +148,8 @@ class _Watch(TorchDispatchMode):
                 self.allocations.pop(_storage(tensor), None)
         return results
 
-    def _check_read(self, tensors: Iterable[Any]) -> None:
-        """A wrapper may read a part that is unwritten, such as padding, and then drop it."""
+    def _check_read(self, tensors: Iterable[object]) -> None:
+        """Raises only if nothing was written, since a wrapper may read and then discard padding."""
         for tensor in tensors_in(list(tensors)):
             found = self.allocations.get(_storage(tensor))
             if found and found.given_to and not found.written and tensor.numel():
@@ -173,7 +179,7 @@ class _Watches(threading.local):
 _watches = _Watches()
 
 
-def call_watched(wrapper: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def call_watched(wrapper: Callable[..., object], args: tuple[object, ...]) -> object:
     """Calls a host wrapper, and raises if its launches have left part of a result unwritten."""
     watch = _Watch()
     _watches.running.append(watch)
@@ -182,14 +188,14 @@ def call_watched(wrapper: Callable[..., Any], args: tuple[Any, ...]) -> Any:
             results = wrapper(*args)
     finally:
         _watches.running.pop()
-    with torch._C._DisableTorchDispatch():  # A card would not run these ops.
+    with torch._C._DisableTorchDispatch():  # Hide these ops from modes that count a model's ops.
         for result in tensors_in(results):
             watch.check_result(result)
     return results
 
 
 def note_launch(call: KernelCall, uses: list[Use]) -> None:
-    """Outside an op, only new memory is taken for an output."""
+    """Records a launch's writes. Outside an op, only uninitialised memory counts as an output."""
     if _watches.running:
         _watches.running[-1].note(call, uses)
         return

@@ -1,8 +1,8 @@
-"""A forked process in which PyPTO runs.
+"""The forked process in which PyPTO's compiler runs.
 
-PyPTO's compiler keeps global state that one failed compile ruins, prints to the process's own
-streams, writes files, and can crash. A process that is thrown away after a failure contains all
-of that. It is forked because kernels are closures, which cannot be pickled.
+The compiler has global state that a failed compile corrupts. It also prints to stdout and stderr,
+writes files, and can crash. A worker that is discarded after a failure isolates all of that. It is
+forked because kernels are closures, which cannot be pickled.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import torch
 
@@ -28,9 +28,9 @@ from pypto_ops.sim._call import Buffer, buffers_of
 
 Reply = TypeVar("Reply")
 # Runs in the worker, whose working directory is a scratch folder.
-Action = Callable[[Kernel, list[Buffer], dict[str, Any]], Reply]
+Action = Callable[[Kernel, list[Buffer], dict[str, object]], Reply]
 # Kernels with their constants, which a worker inherits.
-Jobs = dict[Hashable, tuple[Kernel, dict[str, Any]]]
+Jobs = dict[Hashable, tuple[Kernel, dict[str, object]]]
 
 
 def _key(call: KernelCall) -> Hashable:
@@ -38,7 +38,7 @@ def _key(call: KernelCall) -> Hashable:
 
 
 class Worker:
-    """Serves ``call``'s kernel and ``others``, as they are now, until it is closed or one fails."""
+    """Serves ``call``'s kernel and ``others``, as of the fork, until it is closed or one fails."""
 
     def __init__(self, call: KernelCall, others: Jobs | None = None) -> None:
         check_simulated_pypto()
@@ -56,7 +56,7 @@ class Worker:
         )
 
     def serves(self, call: KernelCall) -> bool:
-        # An idle worker sends nothing, so a pipe that can be read is one that has closed.
+        # An idle worker sends nothing, so a readable pipe means that it has exited.
         return self.close.alive and _key(call) in self.jobs and not self._connection.poll()
 
     def submit(self, action: Action[Reply], call: KernelCall, *, values: bool) -> Reply:
@@ -69,21 +69,22 @@ class Worker:
                 result = _errors.CRASH
             if isinstance(result, _errors.Failure):
                 raise _errors.Refused(_errors.message(call.kernel, result, self._folder))
-        except BaseException:  # After Ctrl-C too: the reply would be taken for the next call's.
+        except BaseException:  # Includes Ctrl-C: the next call would read this call's reply.
             self.close()
             raise
         return result
 
 
 def run_once(action: Action[Reply], call: KernelCall, *, values: bool) -> Reply:
-    """Run ``action`` in a worker of its own, which sees the kernel's helpers as they are now."""
+    """Runs ``action`` in a new worker, which sees the current definitions of a kernel's helpers."""
     with contextlib.closing(Worker(call)) as worker:
         return worker.submit(action, call, values=values)
 
 
 def _stop(owner: int, pid: int, connection: Connection, folder: Path) -> None:
     connection.close()
-    if os.getpid() == owner:  # A DataLoader's fork inherits this object, but not the worker.
+    # A forked child, such as a DataLoader worker, must not kill the parent's worker.
+    if os.getpid() == owner:
         with contextlib.suppress(ProcessLookupError, ChildProcessError):
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
@@ -97,13 +98,13 @@ def _main(connection: Connection, jobs: Jobs, folder: Path) -> NoReturn:
         thread = threading.Thread(target=_serve, args=(connection, jobs))
         thread.start()
         thread.join()
-        shutil.rmtree(folder, ignore_errors=True)  # The parent is gone, and cannot.
+        shutil.rmtree(folder, ignore_errors=True)  # The parent has exited without removing it.
     finally:
         os._exit(0)
 
 
 def _isolate(connection: Connection, folder: Path) -> None:
-    gc.freeze()  # The finalisers of the parent's garbage are the parent's to run.
+    gc.freeze()  # Do not run the finalisers of objects inherited from the parent.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.chdir(folder)
     # Holding the parent's pipes and locks open would keep their other ends waiting.
@@ -120,7 +121,7 @@ def _isolate(connection: Connection, folder: Path) -> None:
 
 
 def _log_to_console() -> None:
-    """PyPTO's logger chose a file under ~/ascend at import. Only its constructor can move it."""
+    """PyPTO's logger opens a file under ~/ascend at import. Reconstruct it to use stdout."""
     os.putenv("ASCEND_SLOG_PRINT_TO_STDOUT", "1")
     symbols = ctypes.CDLL(None)
     instance = symbols["_ZN3npu8tile_fwk10LogManager8InstanceEv"]

@@ -172,7 +172,7 @@ def test_the_interpreter_takes_an_instruction_that_the_code_engine_lacks_and_say
         (pypto.mul, 2048, None, pytest.raises(RuntimeError, match="exceeds MEM_UB size")),
         (pypto.mul, 2048, "graph", pytest.raises(RuntimeError, match="exceeds MEM_UB size")),
         (in_tf32, 16, None, pytest.raises(RuntimeError, match="SetMadTF32Mode")),
-        (in_tf32, 16, "graph", pytest.warns(RuntimeWarning, match="checks none of a card's rules")),
+        (in_tf32, 16, "graph", pytest.warns(RuntimeWarning, match="checks no hardware rules")),
     ],
 )
 def test_check_op_lets_the_interpreter_hide_nothing(body, rows, engine, outcome, npu, monkeypatch):
