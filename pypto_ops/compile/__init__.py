@@ -1,4 +1,4 @@
-"""torch.compile support. All contact with Dynamo's and Inductor's private API is in here."""
+"""torch.compile support. All use of Dynamo's and Inductor's private API is in this package."""
 
 from pypto_ops._imports import after_import
 from pypto_ops.core.op import for_each_op

@@ -1,7 +1,6 @@
 """`torch.compile(model, backend="pypto")`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch._inductor.codegen.common import get_scheduling_for_device, init_backend_registration
@@ -16,28 +15,28 @@ from pypto_ops.compile.rewrite import rewrite
 from pypto_ops.formulas import custom
 
 
-def finders_for(choice: Any) -> dict[str, Finder] | None:
-    """Return the finders that `options["rewrites"]` names, in the order in which they run.
+def finders_for(choice: object) -> dict[str, Finder] | None:
+    """Returns the finders that `options["rewrites"]` names, in the order in which they run.
 
-    A user's op comes first, since its reference may hold one of our formulas.
+    A user's op comes first, since its reference may contain one of our formulas.
     """
     if choice is None:
         return None
     argument, found, names = 'options["rewrites"]', {}, set[str]()
     for each in choice if isinstance(choice, (list, tuple, set)) else [choice]:
         op = custom.op_of(each)
-        if op and not (op.overload.namespace == "pypto" and op.name in FINDERS):
+        if op and op.overload.namespace == "pypto" and op.name in FINDERS:
+            names.add(op.name)
+        elif op:
             found[op.name] = finder_of(custom.checked_name(op, argument), custom.formulas_of(op))
-        elif (
-            op
-            or each == "all"
-            or (each is not choice and isinstance(each, str) and each in FINDERS)
-        ):
-            names |= set(FINDERS) if each == "all" else {op.name if op else each}
+        elif each == "all":
+            names.update(FINDERS)
+        elif each is not choice and isinstance(each, str) and each in FINDERS:
+            names.add(each)
         else:
             raise ValueError(
-                f'{argument} must be "all" or a list drawn from {list(FINDERS)} and from ops of '
-                f"define_op, got {choice!r}"
+                f'{argument} must be "all", or a list of ops from define_op and names from '
+                f"{list(FINDERS)}, got {choice!r}"
             )
     return found | {name: finder for name, finder in FINDERS.items() if name in names}
 
@@ -55,15 +54,23 @@ def _inductor_serves(module: GraphModule) -> bool:
 
 def backend(
     module: GraphModule,
-    example_inputs: Sequence[Any],
+    example_inputs: Sequence[object],
     *,
     mode: str | None = None,
-    options: Mapping[str, Any] | None = None,
-) -> Callable[..., Any]:
-    """Rewrites plain PyTorch into our ops, then compiles with Inductor where it has the device.
+    options: Mapping[str, object] | None = None,
+) -> Callable[..., object]:
+    """Rewrites plain PyTorch formulas into our ops, then compiles the graph with Inductor.
 
-    `options["rewrites"]` names the rewrites to apply whatever their speed. `mode` and the other
-    options are Inductor's.
+    On a device for which Inductor has no code generator, such as the simulated NPU, the rewritten
+    graph runs op by op. `pypto_ops.explain` shows what is rewritten. These arguments come from
+    `torch.compile`:
+
+    Args:
+        mode: Passed to Inductor.
+        options: `options["rewrites"]` lists exactly the rewrites to apply, whatever their speed:
+            names of our ops, `"all"` for all of those, and ops from `define_op`. By default a
+            rewrite is applied where it is expected to be faster. Other options are passed to
+            Inductor.
     """
     inductor_options = dict(options or {})
     rewrite(module, finders_for(inductor_options.pop("rewrites", None)))
@@ -71,5 +78,5 @@ def backend(
     inductor = torch._TorchCompileInductorWrapper(mode, inductor_options, None)
     if not _inductor_serves(module):
         return module.forward
-    compiled: Callable[..., Any] = inductor(module, example_inputs)
+    compiled: Callable[..., object] = inductor(module, example_inputs)
     return compiled

@@ -1,6 +1,6 @@
-"""Makes this library part of the key of Inductor's and AOTAutograd's caches.
+"""Adds this library's code to the cache keys of Inductor and AOTAutograd.
 
-Cached code has our lowerings, fakes and backward formulas baked in, and torch's keys know only
+Cached code has our lowerings, fakes and backward formulas baked in, but torch's keys contain only
 the ops' names.
 """
 
@@ -13,8 +13,7 @@ from torch.fx import GraphModule
 
 
 def package_hash(package: Path) -> str:
-    """A hash of the package's Python source and compiled libraries. Unlike a version number, it
-    also changes with an edit or a rebuild."""
+    """Hashes the package's source and libraries, so any edit or rebuild changes the result."""
     digest = hashlib.sha256()
     for path in sorted([*package.rglob("*.py"), *package.glob("*.so")]):
         digest.update(path.relative_to(package).as_posix().encode())
@@ -24,7 +23,7 @@ def package_hash(package: Path) -> str:
 
 class _CacheKey(CustomGraphModulePass):
     def __init__(self) -> None:
-        # Read now, so that an upgrade on disk cannot lend its key to a process with the old code.
+        # Hash now: after an upgrade on disk, this process would still be running the old code.
         self._hash = package_hash(Path(__file__).parents[1])
 
     def __call__(self, gm: GraphModule) -> None:
@@ -35,7 +34,7 @@ class _CacheKey(CustomGraphModulePass):
 
 
 def register() -> None:
-    # Every key hashes the passes of all devices, so an entry under a name that is no device
-    # reaches plain torch.compile too. The pass slots in Inductor's config belong to the user,
-    # and torch_npu overwrites them.
+    # Every cache key includes the custom passes of all devices, so an entry under a made-up device
+    # name affects plain torch.compile too. The pass slots in Inductor's config are not an option:
+    # they belong to the user, and torch_npu overwrites them.
     custom_backend_passes["pypto_ops"] = _CacheKey()

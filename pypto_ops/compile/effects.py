@@ -1,22 +1,23 @@
-"""What the nodes of a Dynamo graph do besides returning a value.
+"""The side effects of the nodes in a Dynamo graph.
 
-Names do not tell: `F.relu(x, True)` and `F.batch_norm` write. So each call is made again on fake
-tensors, and the schemas of the ops that it reaches say what it writes.
+A function's name does not show whether it mutates: `F.relu(x, True)` and `F.batch_norm` both do. So
+each call is replayed on fake tensors, and the schemas of the ATen ops that it reaches say what it
+writes. A call that cannot be replayed is assumed to write to all its inputs.
 """
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.fx.node import map_arg
+from torch.fx.node import Target, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
@@ -33,7 +34,7 @@ class _Effect:
     may_switch_mode: bool = False
 
 
-def _storages(value: Any) -> set[StorageWeakRef]:
+def _storages(value: object) -> set[StorageWeakRef]:
     return {
         StorageWeakRef(leaf.untyped_storage())
         for leaf in tree_leaves(value)
@@ -45,7 +46,7 @@ def _read_by(node: Node, apart_from: Collection[Node]) -> set[StorageWeakRef]:
     return _storages([value_of(arg) for arg in node.all_input_nodes if arg not in apart_from])
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def _tensors(value: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
@@ -57,10 +58,16 @@ class _WriteLog(TorchDispatchMode):
         self.written: set[StorageWeakRef] = set()
         self.reshaped: set[StorageWeakRef] = set()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        func: OpOverload,
+        types: Sequence[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         formals = {formal.name: formal for formal in func._schema.arguments}
         given = dict(zip(formals, args, strict=False)) | (kwargs or {})
-        # Unlike the bare schema, it knows of batch norm's running statistics.
+        # Unlike the schema itself, this knows that batch norm writes its running statistics.
         info = torch._C._SchemaInfo(func._schema)
         for name, arg in given.items():
             if info.is_mutable(name):
@@ -70,28 +77,29 @@ class _WriteLog(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def _describe(value: Any) -> Any:
-    """All that decides what a call does with an argument, in the call being traced."""
-    if not isinstance(value, torch.Tensor):
-        return hint_of(value)
-    shape, strides = (tuple(map(hint_of, sizes)) for sizes in (value.shape, value.stride()))
-    return shape, strides, value.dtype, value.device, value.requires_grad
+def _layout(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
+    return [hint_of(size) for size in tensor.shape], [hint_of(step) for step in tensor.stride()]
 
 
-def _stand_in(floats_as: torch.dtype | None, value: Any) -> Any:
+def _describe(value: object) -> object:
+    """The properties of an argument that can affect what a call writes."""
     if not isinstance(value, torch.Tensor):
         return hint_of(value)
-    shape, strides, dtype, device, requires_grad = _describe(value)
-    if floats_as and dtype.is_floating_point:
-        dtype = floats_as
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-    # `requires_grad` is the flag at the end of the graph. Starting from its opposite makes a call
-    # that sets it show as a change.
-    return tensor.requires_grad_(dtype.is_floating_point and not requires_grad)
+    return _layout(value), value.dtype, value.device, value.requires_grad
+
+
+def _stand_in(floats_as: torch.dtype | None, value: object) -> object:
+    if not isinstance(value, torch.Tensor):
+        return hint_of(value)
+    dtype = floats_as if floats_as and value.is_floating_point() else value.dtype
+    tensor = torch.empty_strided(*_layout(value), dtype=dtype, device=value.device)
+    # The fake tensor has the flag's value at the end of the graph. Start from the opposite, so that
+    # a call that sets the flag shows up as a change.
+    return tensor.requires_grad_(dtype.is_floating_point and not value.requires_grad)
 
 
 def _repeat(node: Node, floats_as: torch.dtype | None) -> _Effect:
-    """Makes the node's call on new tensors. It raises if the call does."""
+    """Replays the node's call on new tensors. Raises if the call does."""
     stand_in, log = partial(_stand_in, floats_as), _WriteLog()
     inputs = {arg: tree_map(stand_in, value_of(arg)) for arg in node.all_input_nodes}
 
@@ -121,11 +129,11 @@ def _without_fake_tensor_log() -> Iterator[None]:
 
 def _observe(node: Node, fake_mode: FakeTensorMode) -> _Effect:
     with fake_mode, enable_python_dispatcher(), torch.no_grad(), _without_fake_tensor_log():
-        # A call that was made under autocast may refuse its own dtypes here.
+        # A call that was traced under autocast may reject its mixed dtypes here, so also try fp32.
         for floats_as in (None, torch.float32):
             with suppress(Exception):
                 return _repeat(node, floats_as)
-    # Such as a call before a `resize_`, since a node's value has the tensor's last shape.
+    # The replay can fail before a `resize_`, since a fake tensor has only its final shape.
     return _Effect(written=range(len(node.all_input_nodes)))
 
 
@@ -134,9 +142,9 @@ class Effects:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        # A mode of its own, so that nothing here adds a guard or a symbol to the traced graph.
+        # A separate mode, so that nothing here adds a guard or a symbol to the traced graph.
         self._fake_mode = FakeTensorMode(shape_env=ShapeEnv())
-        self._observed: dict[tuple[Any, str], _Effect] = {}
+        self._observed: dict[tuple[Target, str], _Effect] = {}
 
     def _of(self, node: Node) -> _Effect:
         if node.op in ("placeholder", "get_attr", "output"):
@@ -146,7 +154,7 @@ class Effects:
         inputs = node.all_input_nodes
         values = [value_of(arg) for arg in inputs]
         if not _tensors(values):
-            # It makes a tensor, computes a size, or else is there for its effect, as `no_grad` is.
+            # It creates a tensor or computes a size. Otherwise it is a mode switch, like `no_grad`.
             is_value = isinstance(value_of(node), (torch.Tensor, torch.SymBool, *SYMBOLIC))
             return _Effect(may_switch_mode=not is_value)
         if (
@@ -155,7 +163,7 @@ class Effects:
             or not all(map(is_plain, tree_leaves(values)))
         ):
             return _Effect(written=range(len(inputs)))
-        # A model's layers repeat their calls, and each is observed once.
+        # A model's layers repeat the same calls, so replay each only once.
         call = map_arg((node.args, node.kwargs), lambda arg: f"input {inputs.index(arg)}")
         key = node.target, repr((call, tree_map(_describe, values)))
         if key not in self._observed:
@@ -180,7 +188,7 @@ class Effects:
         }
 
     def is_reshaped(self, node: Node) -> bool:
-        """Whether the node's fake tensor may show a later shape than it had at the node."""
+        """Whether the tensor is reshaped in place, so that its fake may show a later shape."""
         return id(value_of(node)) in self._reshaped
 
     def is_written_after(self, operand: Node, position: Node) -> bool:
@@ -188,10 +196,10 @@ class Effects:
         return any(writer > position and storages & written for writer, written in self._writes)
 
     def interrupt(self, steps: frozenset[Node]) -> bool:
-        """Whether one call at the last step would read or write other values than the steps do.
+        """Whether replacing the steps by one call at the last step could change any value.
 
-        That is so if a node between them writes or switches a mode, or if what a step wrote is
-        read other than by a later step through its result.
+        It could if a node between the steps writes a tensor or switches a mode. It also could if
+        memory that a step wrote is read, except by a later step through that step's result.
         """
         node, last = min(steps), max(steps)
         written: set[StorageWeakRef] = set()

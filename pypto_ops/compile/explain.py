@@ -3,9 +3,8 @@
 import linecache
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -15,11 +14,12 @@ class Occurrence:
     """One formula that the backend recognised."""
 
     rule: str
-    """The name of the op that stands for it, as in `options["rewrites"]`."""
+    """The name of the op that replaces it, as in `options["rewrites"]`."""
     file: str
     line: int
+    """The line of the formula's last step."""
     reason: str | None
-    """Why it was left as it is, or None if it was rewritten."""
+    """Why it was not rewritten, or None if it was."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,11 +51,19 @@ def _innermost_frame(stack_trace: str) -> tuple[str, int]:
     return file, int(line)
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Tells what `torch.compile(fn, backend="pypto")` rewrites for these arguments, and where.
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Explanation:
+    """Report what `torch.compile(fn, backend="pypto")` rewrites for these arguments, and where.
 
     It calls `fn` once and generates no code. Like `torch._dynamo.explain`, it resets Dynamo, so
     functions that were already compiled are traced again at their next call.
+
+    Args:
+        fn: A function or a module.
+        *args, **kwargs: The arguments to call it with.
+
+    Returns:
+        A printable `Explanation`. Its `rewritten` and `left` list the formulas that were found,
+            each with `rule` (the op's name), `file`, `line` and `reason` (why it was left).
     """
     from pypto_ops.compile.rewrite import rewrite  # Imports sympy, which is slow.
 
@@ -63,7 +71,9 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         raise TypeError(f"explain: fn must be a function or a module, got {type(fn).__name__}")
     occurrences: list[Occurrence] = []
 
-    def collect(module: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., Any]:
+    def collect(
+        module: torch.fx.GraphModule, example_inputs: Sequence[object]
+    ) -> Callable[..., object]:
         occurrences.extend(
             Occurrence(decision.op, *_innermost_frame(decision.stack_trace), decision.reason)
             for decision in rewrite(module)

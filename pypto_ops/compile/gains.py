@@ -1,10 +1,12 @@
-"""Which rewrites pay on which device. `python -m benchmarks.cpu compile` measures the CPU's.
+"""Decides which rewrites are faster on which device.
 
-Each function here returns why a proposal is better left as it is, or None.
+Each rule here returns the reason not to apply a proposal, or None to apply it. The CPU's limits
+come from `python -m benchmarks.cpu compile`, which times both sides of each. They assume Inductor's
+defaults: `linear` and the blocks hide a weight from `freezing` and `max-autotune`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -25,13 +27,13 @@ SMALLEST_FILL = 2**14
 _SMALLEST_WEIGHT = 2**16
 _SMALLEST_ROWWISE = 2**18
 
-_TOO_SMALL = "it is too small to gain"
+_TOO_SMALL = "the tensors are too small for the op to be faster"
 _FUSES = "Inductor fuses it at least as well on the CPU"
 _NO_BACKWARD = "the op has no backward kernel"
 
 
 def _count(sizes: torch.Size) -> int:
-    """Elements in the call being traced. Each op is right at every size, so this needs no guard."""
+    """The number of elements in the traced call. It affects only speed, so it adds no guard."""
     return math.prod(map(hint_of, sizes))
 
 
@@ -48,14 +50,14 @@ def _always(proposal: Proposal) -> None:
 
 
 def _loss(proposal: Proposal) -> str | None:
-    words, hidden = map(hint_of, _arguments(proposal)[1].shape)
-    return "the logits take less memory than the input" if words < hidden else None
+    vocabulary, hidden = map(hint_of, _arguments(proposal)[1].shape)
+    return "the logits take less memory than the input" if vocabulary < hidden else None
 
 
 def _sinkhorn(proposal: Proposal) -> str | None:
     x, rounds, _ = _arguments(proposal)
     size = hint_of(x.shape[-1])
-    # The kernel first transposes the matrices into lanes, which few rounds do not repay.
+    # The kernel first transposes the matrices for SIMD, which only pays off over enough rounds.
     return _FUSES if size > _LARGEST_MATRIX or 2 * rounds <= size else None
 
 
@@ -73,7 +75,7 @@ def _block_anywhere(proposal: Proposal) -> str | None:
     if _trains(proposal):
         return _NO_BACKWARD
     has_many_rows = _count(_arguments(proposal)[0].shape[:-1]) > _MOST_BLOCK_ROWS
-    return "the single ops are as fast for this many rows" if has_many_rows else None
+    return "the separate ops are as fast for this many rows" if has_many_rows else None
 
 
 def _block(proposal: Proposal) -> str | None:
@@ -95,8 +97,8 @@ def _aliases_its_input(node: Node) -> bool:
     return len(tensors) == 2 and torch._C._is_alias_of(*tensors)  # type: ignore[attr-defined]
 
 
-def _ends_fusion(node: Node, neighbours: Callable[[Node], Any]) -> bool:
-    """Whether the tensor is in memory at this node anyway. A view asks its own neighbours."""
+def _ends_fusion(node: Node, neighbours: Callable[[Node], Iterable[Node]]) -> bool:
+    """Whether Inductor materialises the tensor at this node anyway. It looks through views."""
     if _aliases_its_input(node):
         return all(_ends_fusion(each, neighbours) for each in neighbours(node))
     products = ("linear", "scaled_dot_product_attention")
@@ -104,9 +106,9 @@ def _ends_fusion(node: Node, neighbours: Callable[[Node], Any]) -> bool:
 
 
 def _rowwise(proposal: Proposal, *, with_gradients: bool = True) -> str | None:
-    """Our kernel beats Inductor's loop, but by less than a pass over memory.
+    """Our kernel beats Inductor's loop, but by less than the cost of an extra pass over memory.
 
-    So it pays only where Inductor could not have fused the formula with a neighbour.
+    So it is faster only where Inductor could not have fused the formula with a neighbouring op.
     """
     counts = {_count(value_of(node).shape) for node in proposal.results}
     large = [
@@ -156,7 +158,7 @@ def _is_short(op: str, proposal: Proposal) -> bool:
 
 
 def _on_the_npu(op: str, proposal: Proposal) -> str | None:
-    """The library's one policy decides, once the op can do the work at all."""
+    """Applies `pypto_ops.policy`, which `patch` uses too."""
     arguments, trains = _arguments(proposal), _trains(proposal)
     first, size = arguments[0], arguments[0].numel()
     if op in _BLOCKS:
@@ -171,7 +173,7 @@ def _on_the_npu(op: str, proposal: Proposal) -> str | None:
 
 
 def why_slower(op: str, proposal: Proposal) -> str | None:
-    """Why the formula is better left as it is, or None if the op is expected to be faster."""
+    """Why the formula should not be rewritten, or None if the op is expected to be faster."""
     operand = _arguments(proposal)[0]
     if operand.device.type == "cpu":
         return _ON_THE_CPU[op](proposal) if op in _ON_THE_CPU else _FUSES

@@ -1,9 +1,8 @@
-"""How Inductor's code calls an op's kernel."""
+"""Lowers an op to a call of its kernel from Inductor's generated code."""
 
 import json
 import math
 from functools import partial
-from typing import Any
 
 from torch._inductor.lowering import (
     fallback_handler,
@@ -20,16 +19,17 @@ from pypto_ops.core.op import Op
 from pypto_ops.core.text_scalars import scalar_names, twin_of
 
 
-def call_kernel(op: Op, *args: Any, **kwargs: Any) -> Any:
+def call_kernel(op: Op, *args: object, **kwargs: object) -> object:
     if op.mutated:
         order_writes_strictly(V.graph)
     target = op.inner
     if V.graph.aot_mode and any(
         isinstance(leaf, float) and not math.isfinite(leaf) for leaf in tree_leaves((args, kwargs))
     ):
+        # An AOTInductor package cannot store inf or NaN as a scalar, so pass the scalars as text.
         scalars = scalar_names(op)
 
-        def encode(name: str, arg: Any) -> Any:
+        def encode(name: str, arg: object) -> object:
             return json.dumps(arg) if name in scalars else arg
 
         target, args = twin_of(op), tuple(map(encode, op.argument_names, args))

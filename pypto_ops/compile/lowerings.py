@@ -1,8 +1,8 @@
-"""Lowers the pointwise ops into Inductor's IR where they can fuse, and calls them elsewhere."""
+"""Inductor lowerings: a pointwise op becomes a loop if it can fuse, and else a kernel call."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeGuard
 
 import sympy
 import torch
@@ -28,27 +28,27 @@ aten = torch.ops.aten
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32)
 
-# Up to this many elements, passes over cached memory cost less than slow loads of a mask.
+# Up to this many elements, extra passes over cached data cost less than Inductor's bool loads.
 _LARGEST_IN_CACHE = 2**21
 
-# Builds an op's result as a lazy loop body, or returns None where only the kernel is exact.
+# Builds an op's result as a lazy loop body, or returns None if only the kernel would be exact.
 LoopBody = Callable[..., ir.TensorBox | None]
 
 
-def _is_constant_of(number: Any, dtype: torch.dtype) -> bool:
-    """Whether a loop over `dtype` can hold `number`: not symbolic, and no fraction to drop."""
+def _is_constant_of(number: object, dtype: torch.dtype) -> TypeGuard[float]:
+    """Whether `number` is a concrete value that a loop over `dtype` can use without truncation."""
     if dtype.is_floating_point:
         return isinstance(number, (int, float))
     return isinstance(number, int) and torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
 
 
 def _rounded(number: float, dtype: torch.dtype) -> float:
-    """Loops compute bf16 and fp16 in fp32, and would pass a constant on unrounded."""
+    """Rounds a constant to `dtype`. Inductor computes bf16 and fp16 in fp32, and would not."""
     with _disable_current_modes():
         return torch.tensor(number, dtype=dtype).item()
 
 
-def _is_slow_to_load(operand: Any) -> bool:
+def _is_slow_to_load(operand: object) -> bool:
     """Inductor's C++ loads a row of bools with a branch for each one."""
     if not isinstance(operand, ir.TensorBox) or _is_pending(operand):
         return False
@@ -69,17 +69,20 @@ def _quick_mask(mask: ir.TensorBox, data: ir.TensorBox) -> ir.TensorBox:
     return lowerings[aten.ne.Scalar](lanes, 0)
 
 
-def _masked_fill(self: ir.TensorBox, mask: ir.TensorBox, value: Any) -> ir.TensorBox | None:
+def _masked_fill(self: ir.TensorBox, mask: ir.TensorBox, value: object) -> ir.TensorBox | None:
     dtype = self.get_dtype()
     if isinstance(value, ir.TensorBox):
         # A value of another dtype may overflow, which only the kernel can report.
-        fits = (value.get_dtype(), value.get_device()) == (dtype, self.get_device())
-    elif fits := _is_constant_of(value, dtype):
+        if (value.get_dtype(), value.get_device()) != (dtype, self.get_device()):
+            return None
+    elif _is_constant_of(value, dtype):
         value = _rounded(value, dtype)
-    return lowerings[aten.where.self](_quick_mask(mask, self), value, self) if fits else None
+    else:
+        return None
+    return lowerings[aten.where.self](_quick_mask(mask, self), value, self)
 
 
-def _masked_fill_gt(self: ir.TensorBox, threshold: Any, value: Any) -> ir.TensorBox | None:
+def _masked_fill_gt(self: ir.TensorBox, threshold: object, value: object) -> ir.TensorBox | None:
     dtype = self.get_dtype()
     if not _is_constant_of(threshold, dtype):
         return None
@@ -88,7 +91,7 @@ def _masked_fill_gt(self: ir.TensorBox, threshold: Any, value: Any) -> ir.Tensor
 
 
 def _axpy(
-    y: ir.TensorBox, x: ir.TensorBox, alpha: Any = 1, mask: ir.TensorBox | None = None
+    y: ir.TensorBox, x: ir.TensorBox, alpha: object = 1, mask: ir.TensorBox | None = None
 ) -> ir.TensorBox | None:
     dtype = y.get_dtype()
     if not _is_constant_of(alpha, dtype):
@@ -104,8 +107,8 @@ def _storage_of(tensor: ir.IRNode) -> ir.IRNode:
     return tensor
 
 
-def _is_pending(tensor: Any) -> bool:
-    """Whether the tensor is still a loop body, which a kernel call would force out to memory."""
+def _is_pending(tensor: object) -> bool:
+    """Whether the tensor is still an unrealised loop, which a kernel call would materialise."""
     return isinstance(tensor, ir.TensorBox) and isinstance(_storage_of(tensor), ir.Pointwise)
 
 
@@ -121,9 +124,9 @@ def _readers(node: Node) -> list[Node]:
     """The nodes that use the op's result."""
     if not _writes(node):
         return list(node.users)
-    base: Any = node.args[0]
+    base = node.all_input_nodes[0]
     while _is_view_op(base):
-        base = base.args[0]
+        base = base.all_input_nodes[0]
     # A graph input that was written in place is copied to itself at the end, which costs nothing.
     return [user for user in base.users if user > node and user.args != (base, base)]
 
@@ -137,9 +140,9 @@ def _is_pointwise(node: Node) -> bool:
     return torch.Tag.pointwise in node.target.tags or node.target.overloadpacket in ours
 
 
-def _fusing_wins(operands: list[Any]) -> bool:
+def _fusing_wins(first: ir.TensorBox, *rest: object) -> bool:
     """Whether a loop saves a pass over memory. Where it saves none, our kernel is faster."""
-    count, sizes = operands[0].get_numel(), V.graph.sizevars
+    operands, count, sizes = [first, *rest], first.get_numel(), V.graph.sizevars
     if (
         any(map(_is_slow_to_load, operands))
         and sizes.statically_known_geq(count, SMALLEST_FILL)
@@ -154,8 +157,8 @@ def _can_lower(first: ir.TensorBox) -> bool:
     return first.get_dtype() in _DTYPES and first.get_device_or_error().type != "npu"
 
 
-def _lower(op: Op, body: LoopBody, first: ir.TensorBox, *rest: Any) -> Any:
-    if _can_lower(first) and _fusing_wins([first, *rest]):
+def _lower(op: Op, body: LoopBody, first: ir.TensorBox, *rest: object) -> object:
+    if _can_lower(first) and _fusing_wins(first, *rest):
         result = body(first, *rest)
         if result is not None:
             return result
@@ -163,8 +166,8 @@ def _lower(op: Op, body: LoopBody, first: ir.TensorBox, *rest: Any) -> Any:
 
 
 def _write(target: ir.TensorBox, result: ir.TensorBox) -> None:
-    # Through a buffer, since an operand may overlap the target. The scheduler drops that buffer
-    # wherever each element depends on no other.
+    # Go through a buffer, since an operand may overlap the target. The scheduler removes the buffer
+    # where each element is independent of the others.
     result.realize()
     if isinstance(target.data, ir.StorageBox) and _is_pending(target):
         mutate_to(target, result)
@@ -172,16 +175,16 @@ def _write(target: ir.TensorBox, result: ir.TensorBox) -> None:
         ir.MutationLayoutSHOULDREMOVE.realize_into(result, target.data)
 
 
-def _lower_in_place(op: Op, body: LoopBody, target: ir.TensorBox, *rest: Any) -> None:
+def _lower_in_place(op: Op, body: LoopBody, target: ir.TensorBox, *rest: object) -> None:
     order_writes_strictly(V.graph)
     example = V.graph.current_node.all_input_nodes[0].meta["val"]
     dense = torch._debug_has_internal_overlap(example) == 0
-    if dense and _can_lower(target) and _fusing_wins([target, *rest]):
+    if dense and _can_lower(target) and _fusing_wins(target, *rest):
         result = body(target, *rest)
         if result is not None:
             _write(target, result)
             return
-    # A view that no strides describe is staged in a buffer of its own.
+    # A view that cannot be expressed with strides is copied to a buffer and back.
     staged = ir.TensorBox(ir.ExternKernel.realize_input(target))
     kernel_calls.call_kernel(op, staged, *rest)
     if _storage_of(staged) is not _storage_of(target):

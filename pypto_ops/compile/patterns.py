@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from pypto_ops.compile.nodes import SYMBOLIC, parse, same_layout, value_of
 from pypto_ops.compile.proposals import Finder
@@ -27,7 +28,7 @@ class Match:
     def __getitem__(self, name: str) -> Any:
         return self.names[name]
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: Argument = None) -> Any:
         return self.names.get(name, default)
 
     def dtype(self, name: str) -> torch.dtype:
@@ -35,10 +36,10 @@ class Match:
         return tensor.dtype
 
 
-Pattern = Callable[[Any, Match], Iterator[Match]]
+Pattern = Callable[[Argument, Match], Iterator[Match]]
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: Argument, b: Argument) -> bool:
     """Whether two graph arguments are one tensor, or equal numbers in every call."""
     m, n = value_of(a), value_of(b)
     if isinstance(m, SYMBOLIC) and isinstance(n, SYMBOLIC):
@@ -49,7 +50,7 @@ def same(a: Any, b: Any) -> bool:
 def captured(name: str, pattern: Pattern) -> Pattern:
     """What `pattern` matches, under a name. Each use of one name must match the same thing."""
 
-    def match_captured(arg: Any, match: Match) -> Iterator[Match]:
+    def match_captured(arg: Argument, match: Match) -> Iterator[Match]:
         if name not in match.names:
             yield from pattern(arg, Match({**match.names, name: arg}, match.nodes))
         elif same(match[name], arg):
@@ -58,7 +59,7 @@ def captured(name: str, pattern: Pattern) -> Pattern:
     return match_captured
 
 
-def where(accepts: Callable[[Any], bool]) -> Pattern:
+def where(accepts: Callable[[object], bool]) -> Pattern:
     """An argument whose value passes a test."""
     return lambda arg, match: iter([match] if accepts(value_of(arg)) else [])
 
@@ -79,7 +80,9 @@ def one_of(*patterns: Pattern) -> Pattern:
     return lambda arg, match: (found for pattern in patterns for found in pattern(arg, match))
 
 
-def _match_all(patterns: Sequence[Any], args: Sequence[Any], match: Match) -> Iterator[Match]:
+def _match_all(
+    patterns: Sequence[Pattern | Argument], args: Sequence[Argument], match: Match
+) -> Iterator[Match]:
     if not patterns:
         yield match
     elif callable(patterns[0]):
@@ -89,12 +92,12 @@ def _match_all(patterns: Sequence[Any], args: Sequence[Any], match: Match) -> It
         yield from _match_all(patterns[1:], args[1:], match)
 
 
-def call(name: str, *patterns: Any) -> Pattern:
+def call(name: str, *patterns: Pattern | Argument) -> Pattern:
     """A call of the operation `name`, whose arguments match patterns or equal literals."""
 
-    def match_call(node: Any, match: Match) -> Iterator[Match]:
+    def match_call(node: Argument, match: Match) -> Iterator[Match]:
         args = parse(node, name)
-        if args is None or len(args) != len(patterns):
+        if not isinstance(node, Node) or args is None or len(args) != len(patterns):
             return
         match = Match(match.names, match.nodes | {node})
         yield from _match_all(patterns, args, match)
@@ -104,8 +107,8 @@ def call(name: str, *patterns: Any) -> Pattern:
     return match_call
 
 
-def changes_only_dtype(node: Any) -> bool:
-    if parse(node, "cast") is None or not node.args:
+def changes_only_dtype(node: Argument) -> bool:
+    if not isinstance(node, Node) or parse(node, "cast") is None or not node.args:
         return False
     result, source = value_of(node), value_of(node.args[0])
     return (
@@ -116,22 +119,24 @@ def changes_only_dtype(node: Any) -> bool:
 
 
 def changed_dtype(pattern: Pattern) -> Pattern:
-    """A change of dtype after `pattern`, which may change nothing."""
+    """`pattern` followed by a cast, which may be a no-op."""
     cast = call("cast", pattern)
     return lambda arg, match: cast(arg, match) if changes_only_dtype(arg) else iter(())
 
 
 def maybe_cast(pattern: Pattern) -> Pattern:
-    """`pattern`, with or without a change of dtype after it. The finder checks the dtypes."""
+    """`pattern`, optionally followed by a cast. The finder must check the dtypes."""
     return one_of(changed_dtype(pattern), pattern)
 
 
 def reshaped(pattern: Pattern) -> Pattern:
-    """The elements of `pattern` in their order, under another shape. The finder checks that."""
+    """`pattern` followed by a reshape, view or flatten. The finder must check the shapes."""
     any_axis = where(lambda axis: True)
     forms = one_of(call("reshape", pattern), call("flatten", pattern, any_axis, any_axis))
 
-    def match_reshaped(arg: Any, match: Match) -> Iterator[Match]:
+    def match_reshaped(arg: Argument, match: Match) -> Iterator[Match]:
+        if not isinstance(arg, Node):
+            return
         for found in forms(arg, match):
             if value_of(arg).dtype == value_of(arg.all_input_nodes[0]).dtype:  # Not `view(dtype)`.
                 yield found
@@ -144,15 +149,15 @@ def transposed(pattern: Pattern) -> Pattern:
     return call("transpose", pattern, -2, -1)
 
 
-def formula(finder: Finder, *patterns: Any) -> Pattern:
-    """What another finder finds, or a call of the op of its name, with arguments that match."""
+def formula(finder: Finder, *patterns: Pattern | Argument) -> Pattern:
+    """A formula that `finder` finds, or a direct call of its op, whose arguments match."""
 
-    def match_formula(node: Any, match: Match) -> Iterator[Match]:
+    def match_formula(node: Argument, match: Match) -> Iterator[Match]:
         if not isinstance(node, Node):
             return
         op = OPS[getattr(torch.ops.pypto, finder.__name__).default]
         if node.target in (op.overload, op.overload.overloadpacket) and not node.kwargs:
-            # Autocast lowers the operands of this call, and would not those of a larger op.
+            # Autocast casts this call's operands down, which it would not do for the enclosing op.
             is_lowered = op.autocast and value_of(node).dtype != value_of(node.args[0]).dtype
             calls = [] if is_lowered else [(node.args, frozenset([node]))]
         else:
@@ -165,7 +170,7 @@ def formula(finder: Finder, *patterns: Any) -> Pattern:
 
 
 def downstream(node: Node, distance: int) -> list[Node]:
-    """The nodes that are `distance` uses away, where a formula's other results may be."""
+    """The nodes exactly `distance` uses after `node`: candidates for a formula's other results."""
     nodes = {node}
     for _ in range(distance):
         nodes = {user for each in nodes for user in each.users}

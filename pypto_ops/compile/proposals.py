@@ -1,34 +1,34 @@
-"""What a finder proposes: the nodes to take out of a graph, and the calls to put in."""
+"""A finder's proposal: the nodes to remove from a graph, and the calls that replace them."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import Argument, Target, map_aggregate
 
 from pypto_ops.compile.nodes import hint_of, invoke, value_of
 
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """A call that is not in the graph yet, of a function or of a method by its name.
+    """A call that is not in the graph yet. `target` is a function, or a method's name.
 
     Its arguments are nodes, literals and other expressions.
     """
 
-    target: Callable[..., Any] | str
+    target: Target
     args: tuple[Any, ...]
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    kwargs: Mapping[str, Argument] = field(default_factory=dict)
 
     def operands(self) -> Iterator[Node]:
         """The nodes that it reads, through other expressions too."""
-        leaves: list[Any] = []
+        leaves: list[object] = []
         map_aggregate(self.args, leaves.append)
         for leaf in leaves:
             if isinstance(leaf, Expression):
@@ -45,17 +45,20 @@ class Expression:
             return invoke(self.target, args, self.kwargs)
 
 
-def fake_of(arg: Any) -> Any:
+Operand: TypeAlias = "Argument | Expression | tuple[Operand, ...]"
+
+
+def fake_of(arg: object) -> Any:
     """The value of an expression's argument. A symbolic float is read without a guard."""
     value = arg.value if isinstance(arg, Expression) else value_of(arg)
     return hint_of(value) if isinstance(value, torch.SymFloat) else value
 
 
-def method(name: str, *args: Any) -> Expression:
+def method(name: str, *args: Operand) -> Expression:
     return Expression(name, args)
 
 
-def cast(arg: Any, dtype: torch.dtype) -> Any:
+def cast(arg: Operand, dtype: torch.dtype) -> Operand:
     """`arg` in this dtype, if it is a floating tensor."""
     value = fake_of(arg)
     if isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != dtype:
@@ -65,26 +68,26 @@ def cast(arg: Any, dtype: torch.dtype) -> Any:
 
 @dataclass(frozen=True)
 class Proposal:
-    """`call`, of one of our ops, takes the place of `steps`.
+    """Replaces the nodes in `steps` by `call`, a call of one of our ops.
 
-    `results` has the steps that the rest of the graph may read, and what it will read instead.
+    `results` maps each step that the rest of the graph may read to its replacement.
     """
 
     call: Expression
     steps: frozenset[Node]
     results: Mapping[Node, Expression]
-    # Nodes that stay, and whose arithmetic some steps repeat.
+    # Nodes that stay in the graph, but whose computation some steps duplicate.
     repeated: frozenset[Node] = frozenset()
 
     @property
     def last(self) -> Node:
-        """Where the call goes."""
+        """The node before which the call is inserted."""
         return max(self.results)
 
     def apply(self, graph: Graph) -> None:
         last, emitted = self.last, {}
 
-        def emit(arg: Any) -> Any:
+        def emit(arg: Operand) -> Any:
             if not isinstance(arg, Expression):
                 return arg
             if isinstance(arg.value, (int, torch.dtype)):  # A static size, or a dtype.
@@ -105,14 +108,14 @@ class Proposal:
             graph.erase_node(node)
 
 
-# Yields the ways to replace one op's formula at a node, best first. It has the op's name.
+# Yields the ways to replace one op's formula at a node, best first. Its `__name__` is the op's.
 Finder = Callable[[Node], Iterator[Proposal]]
 
 
 def propose(
-    op: OpOverload, args: tuple[Any, ...], steps: frozenset[Node], *results: Node
+    op: OpOverload, args: tuple[Operand, ...], steps: frozenset[Node], *results: Node
 ) -> Proposal:
-    """The usual proposal, in which the op returns the values of `results` as they are."""
+    """A proposal in which the op's outputs replace `results` directly."""
     call = Expression(op, args)
     if len(results) == 1:
         return Proposal(call, steps, {results[0]: call})

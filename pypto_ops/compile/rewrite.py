@@ -1,4 +1,4 @@
-"""Puts our ops into a Dynamo graph, where they keep its meaning and are faster."""
+"""Replaces formulas in a Dynamo graph by our ops, where that is both safe and faster."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,16 +12,16 @@ from pypto_ops.compile.gains import why_slower
 from pypto_ops.compile.nodes import is_plain, same_layout, same_sizes, value_of
 from pypto_ops.compile.proposals import Finder, Proposal
 
-# Regions whose bodies run as ordinary graphs. Others, such as flex attention's score function,
-# may hold only operations that their own code generator knows.
+# Higher-order ops whose bodies run as ordinary graphs. Other bodies, such as flex attention's score
+# function, may contain only ops that their own code generator supports.
 _ORDINARY_REGIONS = ("tag_activation_checkpoint", "invoke_subgraph")
 
-_OTHER_STRIDES = "the op's result would have other strides"
+_OTHER_STRIDES = "the op's result would have different strides"
 
 
 @dataclass(frozen=True)
 class Decision:
-    """What became of one formula: `reason` says why it was left, or is None."""
+    """The outcome for one formula. `reason` says why it was not rewritten, or is None."""
 
     op: str
     stack_trace: str
@@ -29,7 +29,7 @@ class Decision:
 
 
 def rewrite(module: GraphModule, forced: Mapping[str, Finder] | None = None) -> list[Decision]:
-    """Rewrites `module` in place, with the finders in `forced`, or else with those that gain."""
+    """Rewrites `module` in place: with the `forced` finders, or else wherever it is faster."""
     decisions = []
     for graph_module in _ordinary_graphs(module):
         effects = Effects(graph_module.graph)
@@ -82,7 +82,7 @@ def _op_accepts(proposal: Proposal) -> bool:
     try:
         pairs = [(new.value, value_of(old)) for old, new in proposal.results.items()]
     except (IndexError, RuntimeError, TypeError, ValueError):
-        # The op's fake holds all its checks, so the finders need not repeat them.
+        # The op's fake makes all its argument checks, so the finders need not repeat them.
         return False
     return all(
         (ours.dtype, ours.device) == (theirs.dtype, theirs.device)
@@ -92,10 +92,10 @@ def _op_accepts(proposal: Proposal) -> bool:
 
 
 def _with_queries(proposal: Proposal) -> Proposal:
-    """Counts as steps the nodes that ask for a step's sizes or attributes only for other steps."""
+    """Adds to the steps any node that reads a step's sizes or attributes only for other steps."""
 
     def serving(node: Node) -> set[Node] | None:
-        """The node and the arithmetic after it, or None if that reaches beyond the formula."""
+        """The node and the size arithmetic after it, or None if that is used outside the steps."""
         if node in proposal.steps:
             return set()
         if node.target is getattr and not node.users:  # Dynamo leaves `x.is_cpu` in the graph.
@@ -120,12 +120,12 @@ def _why_unsafe(proposal: Proposal, effects: Effects) -> str | None:
         if outside or node in operands:
             return "an intermediate value is used elsewhere"
     for node in proposal.results:
-        # As a result of the op, it would lack the gradient that flows through the other steps.
+        # As an output of the op, it would miss the gradient that flows through the later steps.
         is_inside = not steps.isdisjoint(node.users) and value_of(node).requires_grad
         if is_inside and any(user.op == "output" for user in node.users):
-            return "the gradient of an intermediate value can be asked for"
+            return "an intermediate value is returned and needs its gradient"
     if effects.interrupt(steps | proposal.repeated):
-        return "a write or a change of mode comes between its steps"
+        return "an in-place write or a grad or autocast mode switch comes between its steps"
     if any(map(effects.is_reshaped, [*operands, *steps])):
         return "a tensor's shape is changed in place"
     if any(value_of(node).requires_grad for node in proposal.results) and any(

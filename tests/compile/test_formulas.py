@@ -373,7 +373,10 @@ def stops_gradient_halfway(x, weight):
 @cases(
     {
         "overwritten": (overwrites_x, "an operand that backward may need is overwritten later"),
-        "no_grad": (stops_gradient_halfway, "a write or a change of mode comes between its steps"),
+        "no_grad": (
+            stops_gradient_halfway,
+            "an in-place write or a grad or autocast mode switch comes between its steps",
+        ),
     }
 )
 def test_gradients_keep_their_meaning(fn, expected):

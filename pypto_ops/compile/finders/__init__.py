@@ -12,7 +12,7 @@ from pypto_ops.compile.finders import (
 )
 from pypto_ops.compile.proposals import Finder
 
-# They run in this order, so a formula comes before those that it is made of.
+# They run in this order, so a formula must come before the smaller ones that it contains.
 FINDERS: dict[str, Finder] = {
     "linear_cross_entropy": loss.linear_cross_entropy,
     "mhc_pre": mhc.mhc_pre,

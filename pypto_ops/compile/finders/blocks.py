@@ -1,9 +1,8 @@
-"""The three runs of steps that make up a decoder layer, apart from attention."""
+"""The fused blocks of a decoder layer: QKV projection, output projection and MLP."""
 
 import itertools
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -35,8 +34,8 @@ def _projection(name: str, x: Pattern) -> Pattern:
     return formula(linear, x, tensor(f"{name}_weight"), anything(f"{name}_bias"))
 
 
-def _weights(match: Match, *names: str) -> Iterator[Any]:
-    """Each projection as the four arguments of a block, which has no scale and no zero point."""
+def _weights(match: Match, *names: str) -> Iterator[Node | None]:
+    """A block's four arguments for each projection: weight, scale, zero point and bias."""
     for name in names:
         yield from (match[f"{name}_weight"], None, None, match[f"{name}_bias"])
 
@@ -72,7 +71,7 @@ def output_block(node: Node) -> Iterator[Proposal]:
 
 
 def qkv_block(node: Node) -> Iterator[Proposal]:
-    """Starts from the keys. The block's caches are new tensors that hold only these tokens."""
+    """Matches from the keys. The op writes keys and values to caches, so give it new tensors."""
     for keys in _KEYS(node, Match()):
         tables = (value_of(keys[name]).shape for name in ("cos", "sin"))
         if not all(len(shape) == 4 and same_sizes(shape[1:2], [1]) for shape in tables):

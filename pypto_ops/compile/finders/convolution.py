@@ -1,4 +1,4 @@
-"""A causal depthwise convolution with SiLU, over a prompt or from a state."""
+"""A causal depthwise convolution with SiLU, over a whole prompt or continuing from a state."""
 
 from collections.abc import Iterator
 
@@ -34,7 +34,7 @@ def _is_depthwise(match: Match) -> bool:
 def _proposal(op: torch._ops.OpOverload, match: Match, node: Node, *leading: Node) -> Proposal:
     weight = method("squeeze", match["weight"], 1)
     fused = Expression(op, (*leading, weight, match["bias"], True))
-    # The op puts channels innermost. Inductor drops this copy where it can read them so.
+    # The op's result is channels-last. Inductor removes this copy if its readers accept that.
     return Proposal(fused, match.nodes, {node: method("contiguous", fused)})
 
 

@@ -1,4 +1,4 @@
-"""Finds the formulas that `patch` finds too: those of the shared table, and users' own ops."""
+"""Finders for the formulas shared with `patch`: `pypto_ops.formulas`, and users' own ops."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,10 +8,17 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx import Node
-from torch.fx.node import map_arg
+from torch.fx import Node, Proxy
+from torch.fx.node import Argument, map_arg
 
-from pypto_ops.compile.nodes import SYMBOLIC, hint_of, is_plain, same_sizes, value_of
+from pypto_ops.compile.nodes import (
+    SYMBOLIC,
+    hint_of,
+    is_plain,
+    is_specialised,
+    same_sizes,
+    value_of,
+)
 from pypto_ops.compile.patterns import changes_only_dtype, downstream
 from pypto_ops.compile.proposals import Expression, Finder, Proposal, fake_of
 from pypto_ops.formulas import terms
@@ -27,13 +34,18 @@ _AXES: dict[str, tuple[int, ...]] = {
     "chunk": (2,),
     "split": (2,),
     "softmax": (1,),
+    "flatten": (1, 2),
+    "stack": (1,),
+    "unsqueeze": (1,),
+    "transpose": (1, 2),
 }
-_AXES |= {"flatten": (1, 2), "stack": (1,), "unsqueeze": (1,), "transpose": (1, 2)}
-_COMPUTE: dict[str, Callable[..., Any]] = {
-    name: getattr(operator, name) for name in ("floordiv", "neg", "sub")
+_COMPUTE: dict[str, Callable[..., object]] = {
+    "floordiv": operator.floordiv,
+    "neg": operator.neg,
+    "sub": operator.sub,
+    "subscript": operator.getitem,
 }
-_COMPUTE["subscript"] = operator.getitem
-# How many uses away from an operand that they share a formula's other result may be.
+# How many uses away from a shared operand to search for a formula's other results.
 _FARTHEST = 4
 
 
@@ -42,10 +54,10 @@ def _either(*choices: Term) -> Term:
 
 
 class _Graph:
-    """The terms of a graph's nodes, each made when a pattern first reaches it.
+    """Converts a graph's nodes to terms, each when a pattern first reaches it.
 
-    Dynamo has put numbers and dtypes in the place of the code that computed them, and knows every
-    rank. So an axis or a slice stands for each way to write it.
+    Dynamo has folded size and dtype computations to constants, and knows every rank. So the term
+    for an axis or a slice can match each equivalent way of writing it.
     """
 
     def __init__(self) -> None:
@@ -55,8 +67,7 @@ class _Graph:
         if node not in self.terms:
             value = value_of(node)
             if isinstance(value, (*SYMBOLIC, int, float, torch.Size)):
-                is_pinned = isinstance(value, SYMBOLIC) and value.node.expr.is_number
-                self.terms[node] = terms.known(hint_of(value) if is_pinned else value)
+                self.terms[node] = terms.known(hint_of(value) if is_specialised(value) else value)
             else:
                 self.terms[node] = _Lazy(self, node)
             self.terms[node].origin = node
@@ -68,7 +79,8 @@ class _Graph:
         if node.op != "call_method" and not (node.op == "call_function" and is_known):
             return Term("unknown")
         if changes_only_dtype(node):
-            return Term("to", (self.term(node.args[0]), terms.known(value_of(node).dtype)))  # type: ignore[arg-type]
+            source = self.term(node.all_input_nodes[0])
+            return Term("to", (source, terms.known(value_of(node).dtype)))
         try:
             term = term_of_call(node, self.term)
         except (AttributeError, TypeError):
@@ -90,7 +102,7 @@ class _Graph:
 
 
 def _indices(x: torch.Tensor, index: Term) -> Iterator[Term]:
-    """Yield an index, and if it slices the last axis alone, its spellings with an ellipsis."""
+    """Yield the index and, if it slices only the last axis, its equivalents with an ellipsis."""
     yield index
     *leading, last = index.args if index.op == "tuple" and index.args else (index,)
     whole = terms.span(*[terms.known(None)] * 3)
@@ -115,7 +127,7 @@ class _Lazy(Term):
     value = property(lambda self: self._term.value)
 
 
-def _argument(term: Term) -> Any:
+def _argument(term: Term) -> Argument:
     """Return the node or the literal that a term stands for."""
     if term.origin is not None and not (term.op == "known" and type(term.value) in (int, float)):
         return term.origin
@@ -124,7 +136,7 @@ def _argument(term: Term) -> Any:
     return tuple(map(_argument, term.args)) if term.op == "tuple" else term.value
 
 
-def _computed(term: Term, met: Mapping[Term, Term]) -> Any:
+def _computed(term: Term, met: Mapping[Term, Term]) -> object:
     """Return a size or a dtype that a pattern computes from its operands."""
     if term in met or term.op == "known":
         return value_of(_argument(met[term])) if term in met else term.value
@@ -156,7 +168,9 @@ def _matches(formula: Formula, graph: _Graph, node: Node) -> Iterator[tuple[Matc
     root, _, shared = formula.pattern
     *others, last = root.args if root.op == "tuple" else (root,)
 
-    def extended(match: Match, nodes: list[Node], rest: Sequence[Term]) -> Iterator[Any]:
+    def extended(
+        match: Match, nodes: list[Node], rest: Sequence[Term]
+    ) -> Iterator[tuple[Match, list[Node]]]:
         if not rest:
             yield match, [*nodes, node, *([match.met[shared].origin] if shared else [])]
             return
@@ -173,12 +187,12 @@ def _matches(formula: Formula, graph: _Graph, node: Node) -> Iterator[tuple[Matc
 
 
 def _proposal(
-    formula: Formula, args: list[Any], steps: frozenset[Node], results: list[Node]
+    formula: Formula, args: list[Argument], steps: frozenset[Node], results: list[Node]
 ) -> Proposal:
-    """Follow `use` on symbols for the nodes among `args`, and on the literals as they are."""
+    """Trace `formula.use`, with proxies for the nodes among `args` and literals as they are."""
     places = [place for place, arg in enumerate(args) if isinstance(arg, Node)]
 
-    def use(*symbols: Any) -> Any:
+    def use(*symbols: Proxy) -> object:
         given = dict(zip(places, symbols, strict=True))
         return formula.use(*(given.get(place, arg) for place, arg in enumerate(args)))
 
@@ -193,7 +207,7 @@ def _proposal(
 
 
 def finder_of(name: str, formulas: Sequence[Formula] | None = None) -> Finder:
-    """Return the finder of these formulas, or by default of the table's for the op of this name."""
+    """Return a finder for `formulas`, which default to those in `FORMULAS` for this op."""
     chosen = [each for each in FORMULAS if each.op == name] if formulas is None else formulas
 
     def find(node: Node) -> Iterator[Proposal]:

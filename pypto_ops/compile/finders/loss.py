@@ -3,10 +3,10 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from pypto_ops.compile.nodes import same_sizes, value_of
 from pypto_ops.compile.patterns import (
@@ -36,7 +36,7 @@ _PRODUCT = one_of(
     call("matmul", tensor("x"), tensor("columns")),
 )
 
-# The steps that may come between the two.
+# The steps that may come between the linear layer and the loss.
 _SOURCE = tensor("source")
 _CAST = changed_dtype(_SOURCE)
 _COPY = call("contiguous", _SOURCE)
@@ -46,7 +46,7 @@ _REGROUP = reshaped(_SOURCE)
 _SELECT = call("getitem", _SOURCE, anything("index"))
 
 
-def _selects_tokens(source: torch.Tensor, index: Any) -> bool:
+def _selects_tokens(source: torch.Tensor, index: Argument) -> bool:
     """Whether `source[index]` keeps the last axis whole."""
     parts = index if isinstance(index, tuple) else (index,)
     if not all(part is ... or isinstance(part, (int, slice)) for part in parts):
@@ -57,13 +57,13 @@ def _selects_tokens(source: torch.Tensor, index: Any) -> bool:
 
 @dataclass
 class _Logits:
-    """Walks back from the loss's operand, for as long as each row stays one token's logits."""
+    """Walks back from the loss's input, through steps that keep each token's logits together."""
 
     node: Node
-    words_are_last: bool
+    vocabulary_is_last: bool
     steps: set[Node] = field(default_factory=set)
-    indices: list[Any] = field(default_factory=list)  # They select tokens, in this order.
-    softcap: Any = None
+    indices: list[Argument] = field(default_factory=list)  # They select tokens, in this order.
+    softcap: Argument = None
 
     def _find(self, pattern: Pattern) -> Match | None:
         return next(pattern(self.node, Match()), None)
@@ -79,10 +79,10 @@ class _Logits:
         if self.softcap is None and (match := self._find(_CAP)):
             self.softcap = match["cap"]
             return match
-        if not self.words_are_last:
-            self.words_are_last = (match := self._find(_SWAP)) is not None
+        if not self.vocabulary_is_last:
+            self.vocabulary_is_last = (match := self._find(_SWAP)) is not None
             return match
-        # An index would mean other tokens without a reshape that came before it.
+        # An index is applied to the layer's input instead, so no reshape may come before it.
         if not self.indices and (match := self._find(_REGROUP)):
             kept = same_sizes(value_of(match["source"]).shape[-1:], result.shape[-1:])
             return match if kept else None
@@ -96,19 +96,19 @@ class _Logits:
         while match := self._last_step():
             self.node = match["source"]
             self.steps |= match.nodes
-        return self._find(_PRODUCT) if self.words_are_last else None
+        return self._find(_PRODUCT) if self.vocabulary_is_last else None
 
 
 def linear_cross_entropy(node: Node) -> Iterator[Proposal]:
     loss = next(_LOSS(node, Match()), None)
     if loss is None or (dims := value_of(loss["logits"]).dim()) > 3:
         return
-    # torch wants the words on axis 1, so logits of three axes have been transposed.
-    logits = _Logits(loss["logits"], words_are_last=dims < 3)
+    # torch expects the vocabulary on axis 1, so 3-D logits have been transposed.
+    logits = _Logits(loss["logits"], vocabulary_is_last=dims < 3)
     product = logits.find_product()
     if product is None or value_of(product.get("weight", product.get("columns"))).dim() != 2:
         return
-    dtype = value_of(logits.node).dtype  # It tells what autocast made of the operands.
+    dtype = value_of(logits.node).dtype  # The dtype to which autocast cast the operands.
     weight = product.get("weight") or method("t", product["columns"])
     x, weight, bias = (cast(arg, dtype) for arg in (product["x"], weight, product.get("bias")))
     for index in logits.indices:

@@ -1,7 +1,6 @@
 """`F.linear` and `F.scaled_dot_product_attention`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -41,13 +40,13 @@ _REPEATED = one_of(
 
 def linear(node: Node) -> Iterator[Proposal]:
     for match in _LINEAR(node, Match()):
-        # The result's dtype tells what autocast made of the operands.
+        # Under autocast, the operands were cast to the result's dtype.
         args = (cast(match[name], value_of(node).dtype) for name in ("x", "weight", "bias"))
         yield propose(torch.ops.pypto.linear.default, tuple(args), match.nodes, node)
 
 
 def _before_repetition(repeated: Node) -> Match | None:
-    """transformers' `repeat_kv` copies each head for its group of queries. The op needs no copy."""
+    """Matches transformers' `repeat_kv`. The op handles GQA itself, so it can skip that copy."""
     for match in _REPEATED(repeated, Match()):
         heads, result = (value_of(node).shape for node in (match["heads"], repeated))
         if len(heads) == 4 and same_sizes((heads[0], *heads[2:]), (result[0], *result[2:])):
@@ -65,11 +64,11 @@ def attention(node: Node) -> Iterator[Proposal]:
     if any(match.dtype(name) != dtype for name in ("query", "key", "value")):  # Under autocast.
         mask = cast(mask, dtype)
 
-    def proposals(key: Any, value: Any, steps: frozenset[Node]) -> Iterator[Proposal]:
+    def proposals(key: Node, value: Node, steps: frozenset[Node]) -> Iterator[Proposal]:
         operands = (cast(operand, dtype) for operand in (match["query"], key, value))
         args = (*operands, mask, match["is_causal"], match["scale"])
         fused = Expression(torch.ops.pypto.attention.default, args)
-        # The op stores its result token by token, and SDPA in the order of its queries.
+        # The op's result is token-major, but SDPA's has the layout of its queries.
         for result in (fused, method("contiguous", fused)):
             yield Proposal(fused, steps, {node: result})
 

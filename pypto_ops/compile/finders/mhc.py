@@ -31,7 +31,7 @@ _PROJECTED = captured("projected", formula(linear, _NORMED, maybe_cast(tensor("w
 
 
 def _logits(part: int) -> Pattern:
-    """Part 0 gates the streams on their way in, part 1 on their way out, and part 2 mixes them."""
+    """Part 0 gates the block's input, part 1 gates its output, and part 2 mixes the streams."""
     projected = call(
         "getitem", captured("parts", call("split", _PROJECTED, anything("sizes"), -1)), part
     )
@@ -65,7 +65,7 @@ def _has_the_ops_layout(match: Match) -> bool:
 
 
 def mhc_pre(node: Node) -> Iterator[Proposal]:
-    """Starts from the collapsed streams, and looks for the other two results."""
+    """Matches from the weighted sum of the streams, then looks for the other two results."""
     for collapsed in _COLLAPSED(node, Match()):
         nearby = downstream(collapsed["parts"], 5)
         gates = ((post, match) for post in nearby for match in _POST_GATES(post, collapsed))

@@ -1,4 +1,4 @@
-"""The fills and axpy."""
+"""`masked_fill`, `masked_fill_gt` and `axpy`."""
 
 from collections.abc import Iterator
 
@@ -18,8 +18,11 @@ from pypto_ops.compile.proposals import Expression, Proposal, propose
 
 
 def _constant(name: str) -> Pattern:
-    """A number fixed in the graph. An op would specialise on one that varies between calls,
-    such as a learning rate, and each new value would then cost a compile."""
+    """A number that is constant in the graph.
+
+    An op would specialise on a number that varies between calls, such as a learning rate, and each
+    new value would then cause a recompile.
+    """
     return captured(name, where(lambda value: isinstance(value, (int, float))))
 
 

@@ -1,10 +1,11 @@
-"""A Sinkhorn loop, which Dynamo hands over unrolled."""
+"""A Sinkhorn loop, which Dynamo has unrolled."""
 
 import itertools
 from collections.abc import Iterator
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Argument
 
 from pypto_ops.compile.nodes import value_of
 from pypto_ops.compile.patterns import (
@@ -22,7 +23,7 @@ _SOFTMAX = call("softmax", tensor("x"), -1)
 
 
 def _plus_eps(term: Pattern) -> Pattern:
-    # In place is as good as not: every value in the loop is its own fresh tensor.
+    # The in-place form is safe too, since every value in the loop is a fresh tensor.
     return one_of(call("add", term, number("eps")), call("add_", term, number("eps")))
 
 
@@ -32,22 +33,22 @@ def _normalisation(axis: int, with_eps: bool) -> Pattern:
     return one_of(*(call(name, tensor("matrix"), divisor) for name in ("div", "div_")))
 
 
-def _next_step(matrix: Node, pattern: Pattern, eps: dict[str, object]) -> Match | None:
+def _next_step(matrix: Node, pattern: Pattern, eps: dict[str, Argument]) -> Match | None:
     start = Match({"matrix": matrix, **eps})
     step = captured("result", pattern)
     return next((match for user in matrix.users for match in step(user, start)), None)
 
 
 def sinkhorn(node: Node) -> Iterator[Proposal]:
-    """Walks forward from a softmax, for as many whole rounds as keep to the formula.
+    """Walks forward from a softmax, through as many whole rounds as match the formula.
 
-    Rounds after one that differs, or after a value that is used elsewhere, stay as they are.
+    The rewrite stops before a round that differs, or at a value that is also used elsewhere.
     """
     softmax = next(_SOFTMAX(node, Match()), None)
     if softmax is None or softmax.dtype("x") != value_of(node).dtype:
         return
     matrix, nodes = node, softmax.nodes
-    eps: dict[str, object] = {}
+    eps: dict[str, Argument] = {}
     if shifted := _next_step(node, _plus_eps(tensor("matrix")), eps):
         matrix, nodes, eps = shifted["result"], nodes | shifted.nodes, {"eps": shifted["eps"]}
 
