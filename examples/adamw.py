@@ -1,12 +1,11 @@
-"""An optimiser's step as one op, whose PyPTO kernel serves several parameters in a launch.
+"""An AdamW step as one custom op, whose PyPTO kernel updates several parameters in each launch.
 
 Test it with `python -m pypto_ops selftest --import examples/adamw.py --device sim`.
 """
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import pypto
 import torch
@@ -14,7 +13,9 @@ import torch
 import pypto_ops
 
 TILE = 4096
-MOST_PARAMETERS = 4  # In one launch. Each count is a variant, and more take longer to compile.
+# The most parameters in one launch. Each count compiles a kernel variant, and larger counts take
+# longer to compile.
+MOST_PARAMETERS = 4
 BETA1, BETA2, EPS = 0.9, 0.999, 1e-8
 
 Flat = pypto.Tensor[[1, pypto.DYNAMIC], pypto.DT_FP32]
@@ -53,31 +54,34 @@ def update(factors: pypto.Tensor, *lists: list[pypto.Tensor]) -> None:
 
 
 @functools.cache
-def kernel_for(count: int) -> Any:
+def kernel_for(count: int) -> Callable[..., None]:
     names = "params", "grads", "means", "squares", "new_params", "new_means", "new_squares"
     lists = {name: [Flat] * count for name in names}
     return pypto_ops.list_kernel(update, {"factors": pypto.Tensor[[1, 3], pypto.DT_FP32], **lists})
 
 
-def check(params: Tensors, grads: Tensors, means: Tensors, squares: Tensors, *numbers: Any) -> None:
+def check(
+    params: Tensors, grads: Tensors, means: Tensors, squares: Tensors,
+    step: int, lr: float, decay: float,
+) -> None:  # fmt: skip
     """The op's fake. The default would run the reference on meta tensors for each new `step`."""
     for name, tensors in ("grads", grads), ("means", means), ("squares", squares):
         if [tensor.shape for tensor in tensors] != [param.shape for param in params]:
             raise ValueError(f"{name} must have a tensor of each parameter's shape")
-    if numbers[0] < 1:
-        raise ValueError(f"step counts from 1, got {numbers[0]}")
+    if step < 1:
+        raise ValueError(f"step counts from 1, got {step}")
 
 
 def on_npu(
     params: Tensors, grads: Tensors, means: Tensors, squares: Tensors,
     step: int, lr: float, decay: float,
 ) -> None:  # fmt: skip
-    # After the first launch it would be too late for the reference to take over.
+    # Check every tensor first: once a launch has written, the op cannot fall back to its reference.
     for tensor in (*params, *grads, *means, *squares):
         if tensor.dtype != torch.float32 or tensor.numel() >= 2**31:
-            raise pypto_ops.Unsupported("the kernel takes fewer than 2^31 float32 values a tensor")
+            raise pypto_ops.Unsupported("the kernel needs float32 tensors of under 2^31 elements")
 
-    # What changes between steps travels in a tensor, since a number would be compiled in.
+    # Pass values that change between steps in a tensor. A Python number would be compiled in.
     values = [1 - lr * decay, math.sqrt(1 - BETA2**step), lr / (1 - BETA1**step)]
     factors = torch.tensor([values], dtype=torch.float32, device=params[0].device)
     filled = [index for index, param in enumerate(params) if param.numel()]
@@ -96,13 +100,13 @@ def on_npu(
                 original.copy_(flat.view(original.shape))
 
 
-def samples(make: Any) -> Iterator[tuple[Any, ...]]:
+def samples(make: Callable[..., torch.Tensor]) -> Iterator[tuple[object, ...]]:
     for shapes in [(3, 5), (TILE + 1,), (), (7,)], [(2, 3)] * 2 + [(0, 2)] + [(9,)] * 3:
         params, grads, means, squares = ([make(*shape) for shape in shapes] for _ in range(4))
         yield params, grads, means, [square.abs() for square in squares], 3, 0.1, 0.01
 
 
-def bad_samples(make: Any) -> Iterator[tuple[str, tuple[Any, ...]]]:
+def bad_samples(make: Callable[..., torch.Tensor]) -> Iterator[tuple[str, tuple[object, ...]]]:
     yield "grads", ([make(3)], [make(4)], [make(3)], [make(3)], 1, 0.1)
     yield "step", ([make(3)], [make(3)], [make(3)], [make(3)], 0, 0.1)
 

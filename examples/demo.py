@@ -1,4 +1,4 @@
-"""Runs three ops on the CPU and as PyPTO kernels on a simulated NPU, against PyTorch."""
+"""Checks three ops against PyTorch, on the CPU and as PyPTO kernels on the simulated NPU."""
 
 import importlib.util
 import timeit
@@ -17,7 +17,7 @@ def plain_sinkhorn(x: torch.Tensor, eps: float = 1e-6) -> torch.Tensor:
     return c
 
 
-# Each op's name, PyTorch's way, and its arguments for a batch size.
+# Each op's name, its PyTorch equivalent, and a function from a batch size to its arguments.
 CASES: list[tuple[str, Callable[..., torch.Tensor], Callable[[int], tuple]]] = [
     (
         "masked_fill_",
@@ -55,9 +55,7 @@ def on_the_cpu() -> None:
 
 
 def on_the_simulated_npu() -> None:
-    print(
-        "Simulated NPU: the kernels' generated code runs on the host, which says nothing of speed"
-    )
+    print("Simulated NPU: the kernels' generated code runs on the host, so it is not timed")
     pypto_ops.sim.enable(engine="code")
     for name, plain, make in CASES:
         with pypto_ops.record() as calls:

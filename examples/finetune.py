@@ -2,8 +2,8 @@
 
 python examples/finetune.py [MODEL] [--steps N] [--tokens N] [--packed]
 
-With --packed, transformers' Trainer gets four documents in a row, and the patched model computes
-its loss without the logits.
+With --packed, it uses transformers' Trainer with four documents packed into each row, and the
+patched model computes its loss without materialising the logits.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import statistics
 import tempfile
 import time
 from itertools import pairwise
-from typing import Any
 
 import datasets
 import peft
@@ -32,18 +31,18 @@ SETTINGS = {
 }
 
 
-def sums(count: int, lines: int) -> Any:
-    """Documents that are made up here, so that nothing needs downloading."""
+def sums(count: int, lines: int) -> datasets.Dataset:
+    """Synthetic documents of additions, so that no data set needs downloading."""
     pairs = ([(7 * d + 3 * i, 11 * i + d) for i in range(lines)] for d in range(count))
     texts = [" ".join(f"{a} plus {b} makes {a + b}." for a, b in each) for each in pairs]
     return datasets.Dataset.from_dict({"text": texts})
 
 
-def lora() -> Any:
+def lora() -> peft.LoraConfig:
     return peft.LoraConfig(r=8, target_modules="all-linear")
 
 
-def make_trainer(name: str, folder: str, steps: int, tokens: int) -> Any:
+def make_trainer(name: str, folder: str, steps: int, tokens: int) -> transformers.Trainer:
     transformers.set_seed(0)
     settings = trl.SFTConfig(
         folder, max_steps=steps, max_length=tokens, per_device_train_batch_size=1, **SETTINGS
@@ -54,7 +53,7 @@ def make_trainer(name: str, folder: str, steps: int, tokens: int) -> Any:
     return trainer
 
 
-def make_packing_trainer(name: str, folder: str, steps: int, tokens: int) -> Any:
+def make_packing_trainer(name: str, folder: str, steps: int, tokens: int) -> transformers.Trainer:
     transformers.set_seed(0)
     settings = transformers.TrainingArguments(
         folder, max_steps=steps, per_device_train_batch_size=4, **SETTINGS
@@ -75,16 +74,24 @@ class Clock(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.times: list[float] = []
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
         self.times.append(time.perf_counter())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default=MODEL, help="default: %(default)s")
-    parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--tokens", type=int, default=256, help="the length of each document")
-    parser.add_argument("--packed", action="store_true", help="pack documents, and fuse the loss")
+    parser.add_argument(
+        "model", nargs="?", default=MODEL, help="a Hub name or a folder (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--steps", type=int, default=6, help="training steps (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--tokens", type=int, default=256, help="tokens in each document (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--packed", action="store_true", help="pack documents and use the fused loss (default: off)"
+    )
     options = parser.parse_args()
     make = make_packing_trainer if options.packed else make_trainer
     if options.steps < 2:

@@ -5,12 +5,11 @@ python examples/generate.py [MODEL] [--prompt TEXT] [--tokens N] [--dtype bfloat
 
 import argparse
 import time
-from typing import Any
 
 import torch
+import transformers
 
 import pypto_ops
-from pypto_ops._extras import require
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -21,20 +20,35 @@ def parse_arguments() -> argparse.Namespace:
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="a name on the Hugging Face Hub, or a folder (default: %(default)s)",
     )
-    parser.add_argument("--prompt", default="Why is the sky blue?")
-    parser.add_argument("--tokens", type=int, default=48, help="the most tokens to generate")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--prompt", default="Why is the sky blue?", help="default: %(default)s")
+    parser.add_argument(
+        "--tokens", type=int, default=48, help="the most tokens to generate (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="default: %(default)s",
+    )
     return parser.parse_args()
 
 
-def encode(tokenizer: Any, prompt: str) -> Any:
+def encode(
+    tokenizer: transformers.PreTrainedTokenizerBase, prompt: str
+) -> transformers.BatchEncoding:
     if tokenizer.chat_template is None:
         return tokenizer(prompt, return_tensors="pt")
     chat = [{"role": "user", "content": prompt}]
     return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 
 
-def answer(label: str, model: Any, tokenizer: Any, inputs: Any, limit: int) -> list[int]:
+def answer(
+    label: str,
+    model: transformers.PreTrainedModel,
+    tokenizer: transformers.PreTrainedTokenizerBase,
+    inputs: transformers.BatchEncoding,
+    limit: int,
+) -> list[int]:
     # The first call also reads the weights from disk, so it is not timed.
     model.generate(**inputs, max_new_tokens=1, do_sample=False)
     start = time.perf_counter()
@@ -48,7 +62,6 @@ def answer(label: str, model: Any, tokenizer: Any, inputs: Any, limit: int) -> l
 
 def main() -> None:
     arguments = parse_arguments()
-    transformers = require("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     dtype = getattr(torch, arguments.dtype)
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
@@ -62,7 +75,7 @@ def main() -> None:
         print("The two answers are the same.")
     else:
         print(
-            "The answers differ. In 16 bits, rounding can tip the choice between two close tokens."
+            "The answers differ. In bf16 or fp16, rounding can swap two tokens with close logits."
         )
 
 

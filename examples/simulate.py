@@ -1,16 +1,15 @@
-"""Generate text on the simulated NPU, with the code that PyPTO writes for a card.
+"""Generate text on the simulated NPU, running the kernel code that PyPTO generates for a real one.
 
 python examples/simulate.py [MODEL] [--prompt TEXT] [--tokens N] [--dtype bfloat16]
 """
 
 import argparse
 import collections
-from typing import Any
 
 import torch
+import transformers
 
 import pypto_ops
-from pypto_ops._extras import require
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -21,13 +20,22 @@ def parse_arguments() -> argparse.Namespace:
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="a chat model on the Hugging Face Hub, or a folder (default: %(default)s)",
     )
-    parser.add_argument("--prompt", default="Why is the sky blue?")
-    parser.add_argument("--tokens", type=int, default=8, help="the most tokens to generate")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    parser.add_argument("--prompt", default="Why is the sky blue?", help="default: %(default)s")
+    parser.add_argument(
+        "--tokens", type=int, default=8, help="the most tokens to generate (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        default="float32",
+        help="default: %(default)s",
+    )
     return parser.parse_args()
 
 
-def answer(model: Any, inputs: Any, limit: int) -> list[int]:
+def answer(
+    model: transformers.PreTrainedModel, inputs: transformers.BatchEncoding, limit: int
+) -> list[int]:
     output = model.generate(**inputs.to(model.device), max_new_tokens=limit, do_sample=False)
     return output[0, inputs["input_ids"].shape[1] :].tolist()
 
@@ -35,7 +43,6 @@ def answer(model: Any, inputs: Any, limit: int) -> list[int]:
 def main() -> None:
     arguments = parse_arguments()
     pypto_ops.sim.enable(engine="code")
-    transformers = require("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     dtype = getattr(torch, arguments.dtype)
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)

@@ -70,7 +70,7 @@ def train(connection: type[HyperConnection], steps: int) -> tuple[list[float], f
     losses, start = [], time.perf_counter()
     for _ in range(steps):
         tokens = torch.randint(VOCABULARY, (BATCH, PERIOD))[:, torch.arange(LENGTH + 1) % PERIOD]
-        # Nothing predicts the first period.
+        # The first period is random, so leave it out of the loss.
         logits, targets = model(tokens[:, :-1])[:, PERIOD - 1 :], tokens[:, PERIOD:]
         loss = F.cross_entropy(logits.mT, targets)
         optimiser.zero_grad()
@@ -82,7 +82,9 @@ def train(connection: type[HyperConnection], steps: int) -> tuple[list[float], f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument(
+        "--steps", type=int, default=60, help="training steps (default: %(default)s)"
+    )
     steps = parser.parse_args().steps
     if steps < 1:
         parser.error(f"--steps must be positive, got {steps}")
