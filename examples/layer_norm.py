@@ -8,8 +8,7 @@ Test it with `python -m pypto_ops selftest --import examples/layer_norm.py --dev
 # mypy: disable-error-code="valid-type, no-untyped-def, attr-defined"
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import pypto
 import torch
@@ -45,7 +44,7 @@ def normalise(tile: pypto.Tensor, eps: float) -> tuple[pypto.Tensor, pypto.Tenso
 
 
 @functools.cache
-def kernels(width: int, eps: float) -> tuple[Any, Any]:
+def kernels(width: int, eps: float) -> tuple[Callable[..., None], Callable[..., None]]:
     Rows, Row = pypto.Tensor[[pypto.DYNAMIC, width], BF16], pypto.Tensor[[1, width], BF16]
     Sums = pypto.Tensor[[pypto.DYNAMIC, width], FP32]
 
@@ -118,7 +117,7 @@ def backward_reference(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> t
     return tuple(each.to(dtype) for each in (dx, *sums))
 
 
-def samples(make: Any) -> Iterator[tuple[Any, ...]]:
+def samples(make: Callable[..., Tensor]) -> Iterator[tuple[object, ...]]:
     yield make(2, ROWS + 3, 64), make(64), make(64), 1e-12  # The last step is ragged.
     yield make(64) + 30, make(64), make(64), 1e-12  # A large mean.
     yield make(0, 64), make(64), make(64), 1e-12
