@@ -1,4 +1,7 @@
-"""The formula of an op from `define_op`, which is its reference."""
+"""Derives a formula from the reference of a user's op, so that `patch` and the compile backend can
+substitute an op from `define_op` as they do our own."""
+
+from __future__ import annotations
 
 import functools
 import re
@@ -14,15 +17,14 @@ from pypto_ops.formulas.terms import Named, Term
 
 _SCALARS = {"float": (float, int), "int": (int,), "bool": (bool,), "str": (str,)}
 _RANDOM = re.compile("dropout|^rand|bernoulli|normal$|multinomial|poisson|rrelu|gumbel")
-# Terms that no device's autocast changes.
+# Operations whose dtype autocast does not change on any device.
 _UNCAST = {"operand", "known", "attribute", "tuple", "to", "add", "sub", "mul", "div", "neg", "abs"}
 _UNCAST |= {"sigmoid", "tanh", "silu", "clamp", "relu", "F.relu", "sqrt"}
 _SCALARS["number"] = _SCALARS["float"]
 
 
-def op_of(thing: Any) -> Op | None:
-    """Return the op for what `define_op` returned, for its entry in `torch.ops`, or for its name
-    with the namespace."""
+def op_of(thing: object) -> Op | None:
+    """Return the `Op` for a result of `define_op`, an entry of `torch.ops`, or a qualified name."""
     if isinstance(thing, str):
         return next((op for op in OPS.values() if op.overload.name() == thing), None)
     if isinstance(thing, torch._ops.OpOverloadPacket):
@@ -32,18 +34,19 @@ def op_of(thing: Any) -> Op | None:
     return thing if isinstance(thing, Op) else None
 
 
-def _fits(op: Op, kind: str, value: Any) -> bool:
+def _fits(op: Op, kind: str, value: object) -> bool:
     if kind.startswith("Optional["):
         return value is None or _fits(op, kind[9:-1], value)
     if kind == "Tensor":
-        is_plain = type(value) in PLAIN_TENSORS and is_ordinary(value)
-        return is_plain and (value.dtype in op.dtypes or not value.is_floating_point())
+        if not (is_ordinary(value) and type(value) in PLAIN_TENSORS):
+            return False
+        return value.dtype in op.dtypes or not value.is_floating_point()
     if kind.startswith("List["):
         return isinstance(value, (tuple, list)) and all([_fits(op, kind[5:-1], v) for v in value])
     return isinstance(value, _SCALARS.get(kind, torch.dtype))
 
 
-def _layout(results: Any) -> list[Any]:
+def _layout(results: object) -> list[tuple[object, ...]]:
     return [(x.dtype, x.shape, x.squeeze().stride()) for x in tensors_in(results)]
 
 
@@ -60,7 +63,7 @@ def _accepts(op: Op, *outline: Any) -> bool:
         return False
 
 
-def _takes(op: Op, kinds: list[str], is_pointwise: bool, args: tuple[Any, ...]) -> bool:
+def _takes(op: Op, kinds: list[str], is_pointwise: bool, args: tuple[object, ...]) -> bool:
     if not all([_fits(op, kind, value) for kind, value in zip(kinds, args, strict=True)]):
         return False
     tensors = [x for x in args if isinstance(x, Tensor)]
@@ -68,7 +71,7 @@ def _takes(op: Op, kinds: list[str], is_pointwise: bool, args: tuple[Any, ...]) 
         return False
     if any([x.device != tensors[0].device for x in tensors]):
         return False
-    # Autocast may change the dtype of other steps, and does not look inside an op.
+    # Autocast could change the dtype of a step of the reference, but not inside the op.
     if torch.is_autocast_enabled(tensors[0].device.type) and not is_pointwise:
         return False
     if torch.compiler.is_compiling() or any(type(x) not in PLAIN_TENSORS[:2] for x in tensors):
@@ -91,7 +94,7 @@ def _parts(term: Term, found: set[Term]) -> set[Term]:
 
 
 def _free_normalised_shapes(root: Term, tensors: list[Term]) -> None:
-    """A norm's weight must have the shape that it normalises, so any spelling of that will do."""
+    """Accept any expression for a norm's `normalized_shape`, since its weight implies the shape."""
     for part in _parts(root, set()):
         if part.op in ("F.layer_norm", "rms_norm") and len(part.args) > 2:
             x, shape, weight, *rest = part.args
@@ -99,17 +102,17 @@ def _free_normalised_shapes(root: Term, tensors: list[Term]) -> None:
                 part.args = (x, Named("operand"), weight, *rest)
 
 
-def _formula(op: Op, fixed: dict[str, Any]) -> Formula:
+def _formula(op: Op, fixed: dict[str, object]) -> Formula:
     """Return the formula with the arguments in `fixed` at those values, or raise ValueError."""
     arguments, overload = op.overload._schema.arguments, op.overload
     everything, kinds = op.argument_names, [str(each.type) for each in arguments]
     names = tuple(name for name in everything if name not in fixed)
 
-    def whole(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    def whole(operands: tuple[object, ...]) -> tuple[object, ...]:
         given = dict(zip(names, operands, strict=True)) | fixed
         return tuple(given[name] for name in everything)
 
-    def use(*operands: Any) -> Any:
+    def use(*operands: object) -> Tensor | tuple[Tensor, ...]:
         result = overload(*whole(operands))
         return result if count == 1 else tuple(result[index] for index in range(count))
 
@@ -123,7 +126,7 @@ def _formula(op: Op, fixed: dict[str, Any]) -> Formula:
     )
     try:
         root, operands, _ = formula.pattern
-    except Exception as error:  # The reference is the user's code, and met symbols.
+    except Exception as error:  # The reference is the user's code, and may fail on symbols.
         raise ValueError(f"its reference is not one formula for all inputs ({error})") from error
     if root.op in ("operand", "known"):
         raise ValueError("its reference computes nothing")
@@ -141,9 +144,9 @@ def _formula(op: Op, fixed: dict[str, Any]) -> Formula:
 
 @functools.cache
 def formulas_of(op: Op) -> list[Formula]:
-    """Return the reference with every argument free, and with the defaults in their place.
+    """Return the op's formulas: one with every argument free, and one with the defaults filled in.
 
-    Raises ValueError, with the reason, if code that computes neither can be looked for.
+    Raises ValueError, with the reason, if neither can be used as a pattern.
     """
     if op.mutated:
         raise ValueError("it writes to an argument")
@@ -161,7 +164,7 @@ def formulas_of(op: Op) -> list[Formula]:
 
 
 def checked_name(op: Op, argument: str) -> str:
-    """Return the name under which `op` is chosen. An error names the caller's `argument`."""
+    """Return the name that selects `op`, or raise a ValueError that names `argument`."""
     try:
         return formulas_of(op)[0].op
     except ValueError as error:

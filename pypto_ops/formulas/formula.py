@@ -1,35 +1,38 @@
-"""A formula, and the pattern that its maths gives when it is called on symbols."""
+"""Defines `Formula`, and traces a formula's maths with torch.fx into a pattern of terms."""
 
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import fx
 
 from pypto_ops.formulas import terms
 from pypto_ops.formulas.terms import Named, Term
 
+T = TypeVar("T")
 Function = Callable[..., Any]
 _FACTS = "shape", "dtype"
 
 
-def either(*spellings: Any) -> Any:
-    """Stand for any of several spellings. They agree in dtype, and may differ in their rounding."""
+def either(*spellings: T) -> T:
+    """Match any of several equivalent spellings. They must agree in dtype, but may round
+    differently."""
     for each in spellings:
         if isinstance(each, fx.Proxy):
-            return each.tracer.create_proxy("call_function", either, spellings, {})
+            proxy: Any = each.tracer.create_proxy("call_function", either, spellings, {})
+            return proxy
     return spellings[0]
 
 
-def spread(sizes: Any) -> Any:
+def spread(sizes: Sequence[int]) -> Sequence[int]:
     """`f(*spread(sizes))` stands for `f(*sizes)`, since a symbol cannot be unpacked."""
     return [sizes.starred()] if isinstance(sizes, fx.Proxy) else sizes
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
-    def create_arg(self, a: Any) -> Any:
+    def create_arg(self, a: object) -> Any:
         return a if isinstance(a, type) else super().create_arg(a)
 
 
@@ -42,7 +45,7 @@ def traced(function: Function, names: Sequence[str]) -> fx.Graph:
     return graph
 
 
-def term_of_argument(arg: Any, term_of_node: Callable[[fx.Node], Term]) -> Term:
+def term_of_argument(arg: object, term_of_node: Callable[[fx.Node], Term]) -> Term:
     if isinstance(arg, fx.Node):
         return term_of_node(arg)
     if isinstance(arg, (tuple, list)):
@@ -62,15 +65,16 @@ def term_of_call(node: fx.Node, term_of_node: Callable[[fx.Node], Term]) -> Term
         return terms.attribute(args[0], args[1].value)
     if node.target is either:
         return Term("either", args)
+    assert callable(node.target)
     return terms.function_call(node.target, args, keywords)
 
 
 class Pattern(NamedTuple):
-    """The graph of some maths."""
+    """A formula's maths as a graph of terms."""
 
     root: Term
     operands: dict[str, Term]
-    # A value on the way to `root` that is a second result.
+    # An intermediate value that the formula also returns, such as the sum in `add_rms_norm`.
     shared: Term | None
 
 
@@ -92,7 +96,8 @@ def pattern_of(maths: Function, names: Sequence[str] | None = None) -> Pattern:
         term = (
             Named("operand") if node.op == "placeholder" else term_of_call(node, made.__getitem__)
         )
-        # Dynamo's graph has constants for a value's sizes, so the search must note that value.
+        # Dynamo's graphs hold sizes as constants. To compare them, a match must record each value
+        # whose size or dtype the formula reads.
         is_measured = any(user.target is getattr and user.args[1] in _FACTS for user in node.users)
         made[node] = (
             Named(term.op, term.args, term.value) if node is shared or is_measured else term
@@ -103,21 +108,23 @@ def pattern_of(maths: Function, names: Sequence[str] | None = None) -> Pattern:
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Code that computes `maths` may call `use` in its place, `when` that takes the operands.
+    """Code that computes `maths` may call `use` instead, if `when` accepts the operands.
 
-    All three have the same parameters. `op` is the name by which users choose it.
+    All three functions have the same parameters. `op` is the name by which users select it.
     """
 
     op: str
     maths: Function
     use: Function
     when: Function
-    # The part of `when` that needs only a module's own settings, by their operands' names. With
-    # it the report can tell that no call will be taken.
+    # The part of `when` that depends only on a module's own attributes, such as `eps`. Its
+    # parameters are named like the operands. The report uses it to tell that every call will fall
+    # back.
     settings: Function | None = None
     # The parameters' names, if `maths` takes `*operands`.
     names: tuple[str, ...] | None = None
-    # Whether `maths` has fewer launches than the code against which an NPU's defaults were found.
+    # Whether `maths` launches fewer kernels than the stock code for which the op's NPU default was
+    # modelled. The op then saves less, so the policy treats it separately.
     is_short: bool = False
 
     @property

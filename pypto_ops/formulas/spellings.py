@@ -1,4 +1,7 @@
-"""The ways in which people write the parts of our formulas."""
+"""The ways in which models write the parts of our formulas, such as RMSNorm and RoPE.
+
+These functions are traced on symbols to make patterns. `either` lists equivalent spellings.
+"""
 
 import math
 
@@ -18,7 +21,7 @@ def narrow(y: Tensor, x: Tensor) -> Tensor:
 
 
 def scaled(y: Tensor, x: Tensor, eps: float) -> Tensor:
-    """`y` over the root mean square of `x`."""
+    """`y` divided by the root mean square of `x`."""
     return either(y * _inverse(x, eps), y / _variance(x, eps).sqrt())
 
 
@@ -53,13 +56,14 @@ def one_plus(x: Tensor, w: Tensor, eps: float) -> Tensor:
 
 
 def grouped_one_plus(x: Tensor, w: Tensor, eps: float, size: int) -> Tensor:
-    """Each run of `size` features is normalised by itself."""
+    """Normalises each group of `size` features separately."""
     y = wide(x)
     groups = either(y.reshape(*spread(y.shape[:-1]), -1, size), y.unflatten(-1, (-1, size)))
     return narrow(scaled(groups, groups, eps).flatten(-2) * (1 + wide(w)), x)
 
 
-# The norms by their `style`. `cast_last` would take `1 + w` for a weight, so it comes later.
+# The norms by their `style`. `one_plus` comes first, or `cast_last` would match it with `1 + w` as
+# the weight.
 NORMS = {"one_plus": one_plus, "cast_last": cast_last, "cast_first": cast_first}
 
 
@@ -86,7 +90,7 @@ def injected(streams: Tensor, x: Tensor, weights: Tensor) -> Tensor:
 
 def halves(x: Tensor) -> Tensor:
     middle = x.shape[-1] // 2
-    # The two cut an odd width in different places, but `rope` takes none.
+    # Slicing and `chunk` split an odd width differently, but `rope` takes only even widths.
     first, second = x.chunk(2, -1)
     return either(
         torch.cat((-x[..., middle:], x[..., :middle]), -1), torch.cat((-second, first), -1)
@@ -102,7 +106,7 @@ def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def part_turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE on as many of the first channels as the tables have."""
+    """RoPE on the leading channels only, as many as `cos` has."""
     count = cos.shape[-1]
     return torch.cat((turned(x[..., :count], cos, sin), x[..., count:]), -1)
 

@@ -1,4 +1,6 @@
-"""The formula of each op. They are tried in this order, so a formula comes before its parts."""
+"""The formula of each op. They are tried in order, so a fused formula precedes its parts."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import product
@@ -25,17 +27,17 @@ ops = torch.ops.pypto
 Pair = tuple[Tensor, Tensor]
 
 
-def _has_eps(eps: Any) -> bool:
+def _has_eps(eps: object) -> bool:
     return is_size(eps)
 
 
-def _are_norms_alike(q_w: Tensor, k_w: Tensor, q_eps: Any, k_eps: Any) -> bool:
+def _are_norms_alike(q_w: Tensor, k_w: Tensor, q_eps: object, k_eps: object) -> bool:
     return is_size(q_eps) and is_size(k_eps) and q_eps == k_eps and q_w.shape == k_w.shape
 
 
 def _qk_norm_rope(style: str, turn: Function, moves_heads: bool, adds_axis: bool) -> Formula:
-    """transformers moves the heads in front of the tokens after their norm, and gives the tables
-    an axis for them. Other code may have done either before."""
+    """transformers transposes heads and tokens after the norm (`moves_heads`), and unsqueezes a
+    head axis into `cos` and `sin` (`adds_axis`). Other code may have done either earlier."""
 
     def moved(x: Tensor) -> Tensor:
         return x.transpose(1, 2) if moves_heads else x
@@ -55,9 +57,16 @@ def _qk_norm_rope(style: str, turn: Function, moves_heads: bool, adds_axis: bool
         return turn(q, cos, sin), turn(k, cos, sin)
 
     def use(
-        q: Tensor, k: Tensor, q_w: Tensor, k_w: Tensor, cos: Tensor, sin: Tensor, eps: float, _: Any
+        q: Tensor,
+        k: Tensor,
+        q_w: Tensor,
+        k_w: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        eps: float,
+        _: float,
     ) -> Pair:
-        if not adds_axis:  # The tables suit the heads where they have been moved to.
+        if not adds_axis:  # `cos` and `sin` already broadcast against the transposed heads.
             both = ops.qk_norm_rope.default(moved(q), moved(k), q_w, k_w, cos, sin, eps, style)
             return both[0], both[1]
         both = ops.qk_norm_rope.default(q, k, q_w, k_w, for_op(cos), for_op(sin), eps, style)
@@ -113,7 +122,7 @@ def _gated_in_one_dtype(x: Tensor, gate: Tensor, w: Tensor, eps: float) -> Tenso
     return either(s.narrow(gated, x), gated)
 
 
-def _is_built_in(x: Tensor, shape: Any, w: Tensor | None, eps: float | None) -> bool:
+def _is_built_in(x: Tensor, shape: object, w: Tensor | None, eps: float | None) -> bool:
     if not (takes(x) and x.dim() > 0 and isinstance(shape, (tuple, list))):
         return False
     has_eps = x.dtype != torch.float64 if eps is None else is_size(eps)
@@ -148,7 +157,7 @@ def _ropes(turn: Function, is_interleaved: bool) -> Iterator[Formula]:
 
 
 def _last_turned(x: Tensor, cos: Tensor, sin: Tensor, n: int) -> Tensor:
-    """DeepSeek-V4 turns the last `n` channels, in fp32."""
+    """DeepSeek-V4 rotates the last `n` channels, in fp32."""
     parts = x.split((x.shape[-1] - n, n), -1)
     rest, last = either(x[..., :-n], parts[0]), either(x[..., -n:], parts[1])
     return torch.cat((rest, s.narrow(s.wide_turned(last, cos, sin), x)), -1)
@@ -175,7 +184,7 @@ def _has_groups(x: Tensor, w: Tensor, eps: float, size: int) -> bool:
 
 
 def _keeps_dtype(streams: Tensor, *others: Tensor) -> bool:
-    """The ops on streams give their dtype, which stock code must not widen."""
+    """These ops return the dtype of `streams`, so stock code must not promote it."""
     return all([x.dtype == streams.dtype or x.itemsize < streams.itemsize for x in others])
 
 
@@ -203,13 +212,13 @@ def _convolved(
     x: Tensor,
     w: Tensor,
     bias: Tensor,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: tuple[int, ...],
+    padding: tuple[int, ...],
+    dilation: tuple[int, ...],
     groups: int,
     n: int,
 ) -> Tensor:
-    # F.conv1d does not take symbols for its settings, so its term is made as a method's.
+    # F.conv1d rejects symbols for its settings. A method call on a symbol gives the same term.
     any_x: Any = x
     return s.silu(any_x.conv1d(w, bias, stride, padding, dilation, groups)[:, :, :n])
 
@@ -218,9 +227,9 @@ def _is_causal(
     x: Tensor,
     w: Tensor,
     bias: Tensor,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: tuple[int, ...],
+    padding: tuple[int, ...],
+    dilation: tuple[int, ...],
     groups: int,
     n: int,
 ) -> bool:

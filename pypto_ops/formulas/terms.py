@@ -1,16 +1,21 @@
-"""A graph of operations in which each has one spelling, and the search for a pattern in it.
+"""A graph of operations in canonical form, and the matching of a pattern against it.
 
 `a + b`, `a.add(b)` and `torch.add(a, other=b)` give the same term, whether they come from a
-function's source, from a graph of Dynamo's or from a formula.
+function's source, from a Dynamo graph or from a formula.
 """
+
+from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+
+if TYPE_CHECKING:
+    from pypto_ops.patching.guards import Fact
 
 
 class Term:
@@ -27,23 +32,23 @@ class Term:
     | unknown   | a value that equals no other                               |
     """
 
-    args: tuple["Term", ...]
-    # For a term that was read from source: code that gives its value in the function being read,
-    # and the facts that reading it relied on.
+    args: tuple[Term, ...]
+    # These two are set for a term that was read from source: an expression that gives its value in
+    # the function being read, and the facts that the reader assumed.
     path: str | None = None
-    needs: tuple[Any, ...] = ()
-    # What was called to give it, or its node in Dynamo's graph.
+    needs: tuple[Fact, ...] = ()
+    # The term of the callee that returned this value, or its node in a Dynamo graph.
     origin: Any = None
 
-    def __init__(self, op: str, args: Sequence["Term"] = (), value: Any = None) -> None:
+    def __init__(self, op: str, args: Sequence[Term] = (), value: Any = None) -> None:
         self.op, self.args, self.value = op, tuple(args), value
 
 
-def known(value: Any) -> Term:
+def known(value: object) -> Term:
     return Term("known", (), value)
 
 
-def _term(part: Any) -> Term:
+def _term(part: object) -> Term:
     if isinstance(part, tuple):
         return Term("tuple", tuple(map(_term, part)))
     return part if isinstance(part, Term) else known(part)
@@ -56,7 +61,7 @@ def attribute(owner: Term, name: str) -> Term:
 
 
 def span(start: Term, stop: Term, step: Term) -> Term:
-    """Return a slice. Its defaults have one spelling."""
+    """Return a slice, with its default start and step in canonical form."""
     start = known(0) if start.op == "known" and start.value is None else start
     return Term("slice", (start, stop, known(None) if is_number(step, 1) else step))
 
@@ -67,33 +72,37 @@ def is_number(term: Term, *values: float) -> bool:
     return is_any and (not values or term.value in values)
 
 
-def _single(axes: Any) -> Any:
-    return axes.args[0] if getattr(axes, "op", "") == "tuple" and len(axes.args) == 1 else axes
+def _single(axes: object) -> object:
+    return (
+        axes.args[0]
+        if isinstance(axes, Term) and (axes.op, len(axes.args)) == ("tuple", 1)
+        else axes
+    )
 
 
-def _size(input: Term, dim: Term | None = None) -> tuple[Any, ...]:
+def _size(input: Term, dim: Term | None = None) -> tuple[object, ...]:
     return ("subscript", attribute(input, "shape"), dim) if dim else ("shape", input)
 
 
-def _reshape(input: Term, *sizes: Term) -> tuple[Any, ...]:
+def _reshape(input: Term, *sizes: Term) -> tuple[object, ...]:
     return "reshape", input, sizes[0] if len(sizes) == 1 and sizes[0].op == "tuple" else sizes
 
 
-def _transpose(input: Term, dim0: Term, dim1: Term) -> tuple[Any, ...]:
+def _transpose(input: Term, dim0: Term, dim1: Term) -> tuple[object, ...]:
     is_reversed = is_number(dim0) and is_number(dim1) and dim0.value > dim1.value
     return ("transpose", input, dim1, dim0) if is_reversed else ("transpose", input, dim0, dim1)
 
 
-def _binary(name: str) -> Callable[..., tuple[Any, ...]]:
+def _binary(name: str) -> Callable[..., tuple[object, ...]]:
     return lambda input, other: (name, input, other)
 
 
-def _reduction(name: str) -> Callable[..., tuple[Any, ...]]:
+def _reduction(name: str) -> Callable[..., tuple[object, ...]]:
     return lambda input, dim=None, keepdim=False: (name, input, _single(dim), keepdim)
 
 
-# For each operation with several spellings, its one name and its arguments in order.
-_FORMS: dict[str, Callable[..., tuple[Any, ...]]] = {
+# For each operation with several spellings, its canonical name and argument order.
+_FORMS: dict[str, Callable[..., tuple[object, ...]]] = {
     **{name: _binary(name) for name in ("add", "sub", "mul", "div", "matmul")},
     **{name: _reduction(name) for name in ("mean", "sum", "amax", "amin")},
     **dict.fromkeys(("view", "reshape"), _reshape),
@@ -131,7 +140,8 @@ def operation(name: str, args: Sequence[Term], keywords: Mapping[str, Term] | No
     if name in _FORMS:
         with contextlib.suppress(TypeError):
             op, *parts = _FORMS[name](*args, **keywords)
-            return attribute(parts[0], op) if op == "shape" else Term(op, tuple(map(_term, parts)))
+            ordered = tuple(map(_term, parts))
+            return attribute(ordered[0], "shape") if op == "shape" else Term(str(op), ordered)
     named = (Term("keyword", (keywords[key],), key) for key in sorted(keywords))
     return Term(name, (*args, *named))
 
@@ -142,7 +152,9 @@ def method_call(name: str, args: Sequence[Term], keywords: Mapping[str, Term]) -
     return operation(name, args, keywords)
 
 
-def function_call(function: Any, args: Sequence[Term], keywords: Mapping[str, Term]) -> Term:
+def function_call(
+    function: Callable[..., object], args: Sequence[Term], keywords: Mapping[str, Term]
+) -> Term:
     """Return the term for a call of a function of torch or of `operator`."""
     name = function.__name__
     if inspect.isfunction(function):
@@ -156,30 +168,32 @@ def function_call(function: Any, args: Sequence[Term], keywords: Mapping[str, Te
 
 
 class Match(NamedTuple):
-    """How far a pattern has been matched."""
+    """The state of a match in progress."""
 
-    # The value that each named term of the pattern has met.
+    # The value that each named term of the pattern has matched.
     met: Mapping[Term, Term]
-    # The values that the pattern stands for.
+    # The values that the pattern computes, and so replaces.
     covered: tuple[Term, ...] = ()
-    # Sizes and dtypes that the pattern computes, each with the constant that it has met.
+    # Sizes and dtypes that the pattern computes, each with the constant that it has matched.
     computed: tuple[tuple[Term, Term], ...] = ()
-    # Arithmetic that covered values repeat. They are equal only if nothing is written in between.
+    # Arithmetic that the matched code evaluates twice. Both results are equal only if no tensor is
+    # modified in between.
     repeated: tuple[Term, ...] = ()
 
 
 class Named(Term):
-    """A term of a pattern whose value is noted: an operand, or a value that is needed again."""
+    """A pattern term whose match is recorded: an operand, or a value that is needed again."""
 
 
-# These give the same whenever they are evaluated, even if a tensor is written in between.
+# In-place writes to a tensor do not change the results of these operations.
 _TIMELESS = ("attribute", "subscript", "slice", "tuple", "floordiv")
 _ARITHMETIC = ("add", "sub", "mul", "div", "neg", "pow", "to")
 _SIZES = ("attribute", "subscript", "floordiv", "neg", "sub")
 
 
 def _repeats(a: Term, b: Term) -> list[tuple[Term, Term]] | None:
-    """Return the arithmetic that `b` repeats of `a`, or None if the two may differ in more."""
+    """Return the arithmetic that `a` and `b` both evaluate, or None if they are not the same
+    expression."""
     if a is b:
         return []
     if (a.op, a.path, len(a.args)) != (b.op, b.path, len(b.args)):
@@ -195,7 +209,7 @@ def _repeats(a: Term, b: Term) -> list[tuple[Term, Term]] | None:
 
 
 def is_same(a: Term, b: Term) -> bool:
-    """Tell whether two terms of one program are sure to have one value."""
+    """Tell whether two terms of one program are certain to have the same value."""
     return _repeats(a, b) == []
 
 
@@ -210,7 +224,7 @@ def _outermost_ops(wanted: Term) -> set[str]:
 
 
 def may_match(wanted: Term, value: Term) -> bool:
-    """A quick test, which is true of every value for which `matches` yields anything."""
+    """A quick filter. It is true for every value that `matches` would accept."""
     ops = _outermost_ops(wanted)
     return value.op in ops or value.op in ("through", "either", "known") or "operand" in ops
 

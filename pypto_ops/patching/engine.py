@@ -1,7 +1,10 @@
-"""`patch`, `unpatch` and `report`."""
+"""The entry points `patch`, `unpatch` and `report`: they check the arguments, install or remove
+each module's plan, and collect the report."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -18,14 +21,18 @@ from pypto_ops.patching.training import lora
 from pypto_ops.patching.training.trainers import models_of
 from pypto_ops.patching.transformers.loss import loss
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 
-def check_model(model: Any) -> None:
+
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
 
 
 def _layers(model: nn.Module) -> dict[str, nn.Module]:
-    """Return all modules but a PEFT adapter's own, which are the same whichever came first."""
+    """Return all modules except the parts of PEFT adapters, so that it does not matter whether PEFT
+    or `patch` came first."""
     adapters = filter(leaves.is_adapter, model.modules())
     parts = {
         m for a in adapters for name, m in a.named_modules() if not name.startswith("base_layer")
@@ -33,7 +40,7 @@ def _layers(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules() if module not in parts}
 
 
-def _names(choice: Any) -> list[str]:
+def _names(choice: object) -> list[str]:
     if op := custom.op_of(choice):
         is_ours = op.overload.namespace == "pypto" and op.name in (*OPS, loss.OP)
         return _names(op.name) if is_ours else [custom.checked_name(op, "ops")]
@@ -47,7 +54,7 @@ def _names(choice: Any) -> list[str]:
     return OPS if choice == "all" else [choice]
 
 
-def _options(ops: Any) -> Options:
+def _options(ops: object) -> Options:
     if ops is None:
         return Options(tuple(OPS))
     if isinstance(ops, str) or custom.op_of(ops):
@@ -64,7 +71,7 @@ def _options(ops: Any) -> Options:
     return Options((*OPS, *names))
 
 
-def options_for(ops: Any, fused_loss: bool) -> Options:
+def options_for(ops: object, fused_loss: bool) -> Options:
     """Return what these arguments of `patch` ask for, or raise if they are bad."""
     options = _options(ops)
     return options._replace(ops=(*options.ops, loss.OP)) if fused_loss else options
@@ -112,8 +119,8 @@ def _report(models: dict[str, nn.Module], options: Options | None = None) -> Rep
 
 
 def patch(
-    model: Any,
-    ops: Any = None,
+    model: nn.Module | Trainer,
+    ops: object = None,
     strict: bool = False,
     fused_loss: bool = False,
 ) -> Report:
@@ -146,14 +153,14 @@ def patch(
     return result
 
 
-def unpatch(model: Any) -> None:
-    """Undo `patch` or `tune`. What other libraries added, before or after, stays."""
+def unpatch(model: nn.Module | Trainer) -> None:
+    """Undo `patch` or `tune`. Whatever other libraries have added, before or after, stays."""
     for each in models_of(model).values():
         state.put_back(each, {})
 
 
 def options_of(model: nn.Module) -> Options | None:
-    """Return all that the parts of `model` were patched with, or None if none is patched."""
+    """Return the union of the options that `model` was patched with, or None if unpatched."""
     held = state.snapshot(model).values()
     used = [each.options if isinstance(each, Plan) else Options(*each) for each in held]
     chosen = dict.fromkeys(op for options in used for op in options.ops)
@@ -161,7 +168,7 @@ def options_of(model: nn.Module) -> Options | None:
     return Options(tuple(chosen), is_named) if used else None
 
 
-def report(model: Any) -> Report:
+def report(model: nn.Module | Trainer) -> Report:
     """Tell what runs on the library's ops now, and why the rest does not. It changes nothing."""
     models = models_of(model)
     plans.forget()

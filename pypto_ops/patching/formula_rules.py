@@ -1,14 +1,16 @@
-"""The rules for ops that the reader finds by their formulas. They tell the report where a user
-would expect each, and why it is not there."""
+"""The rules for ops that the reader finds by their formulas.
+
+Finding such an op needs no rule. These rules tell the report in which modules a user would expect
+the op, so that it can say why the op is missing.
+"""
 
 import ast
 import re
-from typing import Any
 
 import torch
 from torch import nn
 
-from pypto_ops.formulas.operands import takes
+from pypto_ops.formulas.operands import is_ordinary, takes
 from pypto_ops.patching import leaves
 from pypto_ops.patching.classes import declared_class
 from pypto_ops.patching.quantized.stacks import is_quantised
@@ -27,14 +29,14 @@ def _has(module: nn.Module, part: str) -> bool:
 
 
 def is_attention(module: nn.Module) -> bool:
-    """Some models give that name to a container of the attention proper too."""
+    """Tell whether `module` is an attention layer, and not a container that is named like one."""
     return is_named(module, "Attention") and not any(
         is_named(child, "Attention") for child in module.children()
     )
 
 
 class Plain(Rule):
-    """An op that no class is expected to have."""
+    """An op that is reported where it is found, and never reported as missing."""
 
     def __init__(self, op: str) -> None:
         self.op = op
@@ -51,18 +53,20 @@ class Linear(Rule):
         return next(filter(None, (leaves.why_not_weight(w, module) for w in weights)), None)
 
     def is_worth_a_row(self, module: nn.Module, failure: Exception | None) -> bool:
-        """Quantised experts have the row of their own op."""
+        """Quantised experts are reported under their own op."""
         return not is_quantised(module)
 
 
-def _own_copy(x: Any) -> Any:
-    is_saved = takes(x) and x.dtype.itemsize == 2 and torch.is_grad_enabled()
-    return x.clone() if is_saved else x
+def _own_copy(x: object) -> object:
+    if is_ordinary(x) and takes(x) and x.dtype.itemsize == 2 and torch.is_grad_enabled():
+        return x.clone()
+    return x
 
 
 class RmsNorm(Rule):
-    """In 16 bits stock's backward reads a widened copy of the input, and ours the input itself. So
-    a norm gets a copy where its caller may go on to write to that, as in `x += mlp(norm(x))`."""
+    """In 16 bits, the stock backward saves an fp32 copy of the input, while ours saves the input
+    itself. So the norm gets a clone if its caller may modify the input, as in `x += mlp(norm(x))`.
+    """
 
     op, alternatives = "rms_norm", ("gated_rms_norm",)
 

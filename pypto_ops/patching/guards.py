@@ -1,16 +1,18 @@
-"""The facts that patched code relies on, and their check on every call.
+"""The assumptions that patched code relies on, and the check of them on every call.
 
-A model may change at any time after `patch`. So whatever a rule has read, it notes as a `Fact`, and
-its code runs only while a `Check` of them passes. A check is one generated expression: it is cheap,
-and torch.compile follows it and recompiles when it would fail.
+A model may change at any time after `patch`. So each global, closure variable, method, table entry
+and `__code__` that was read becomes a `Fact`, and an op runs only while a `Check` of its facts
+passes. A check is one generated expression, which takes about 4 µs for a hundred facts.
+torch.compile traces it like any other code, and recompiles when its result would change. The report
+asks the same check for the first fact that fails.
 """
 
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable
-from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -19,21 +21,26 @@ from torch.nn.modules import module as everywhere
 from pypto_ops.patching.classes import declared_class, stock_class
 from pypto_ops.patching.reader import source
 
+T = TypeVar("T")
+
 
 class Fact(NamedTuple):
-    """Something that was true when code was read."""
+    """A condition that was true when the code was read."""
 
     # An expression that is false while the fact holds. It may use `self`, the patched module, and
     # `{0}`, `{1}` and so on for the objects in `known`.
     breach: str
-    known: tuple[Any, ...]
-    # What the report says otherwise. The value of `breach` goes in the place of `{}`.
+    known: tuple[object, ...]
+    # What the report says if the fact fails. The value of `breach` replaces `{}`.
     reason: str
 
 
-def _as_in_forward(failed: set[int], module: Any, breach: Any) -> Any:
-    """Checkpointing repeats a layer in the backward pass, and needs the same ops there. So a check
-    that failed in the forward pass fails again, though the hook or the mode may have gone."""
+def _as_in_forward(failed: set[int], module: object, breach: object) -> object:
+    """Make a check that failed in the forward pass fail again during the backward pass.
+
+    Checkpointing recomputes a layer there and needs the same ops, although the hook or mode that
+    made the check fail may be gone.
+    """
     if torch.compiler.is_compiling() or not torch.is_grad_enabled():
         return breach
     if torch._C._current_graph_task_id() != -1:
@@ -42,9 +49,9 @@ def _as_in_forward(failed: set[int], module: Any, breach: Any) -> Any:
     return breach
 
 
-def _has_float(thing: Any) -> bool:
-    if type(thing) in (tuple, list, dict):
-        return any(map(_has_float, thing.values() if type(thing) is dict else thing))
+def _has_float(thing: object) -> bool:
+    if isinstance(thing, (tuple, list, dict)) and type(thing) in (tuple, list, dict):
+        return any(map(_has_float, thing.values() if isinstance(thing, dict) else thing))
     return type(thing) is float
 
 
@@ -53,19 +60,19 @@ def _bytecode(code: str) -> CodeType:
     return compile(code, "<string>", "exec")
 
 
-def _compiled(facts: Iterable[Fact], remembers: bool = False) -> Callable[[Any], Any]:
+def _compiled(facts: Iterable[Fact], remembers: bool = False) -> Callable[[object], object]:
     names: dict[int, str] = {}
     scope: dict[str, Any] = {"failed": set(), "as_in_forward": _as_in_forward}
     tests: dict[str, None] = {}
-    # With `dynamic=True` the compiler starts again until it knows each float by name. It names a
-    # scope anew on each attempt, so what leads to a float is kept in a closure.
-    enclosed: dict[str, Any] = {}
+    # With `dynamic=True`, Dynamo restarts until it has specialised each float by its source name.
+    # It renames a globals dict on each attempt, so objects that hold floats go in a closure.
+    enclosed: dict[str, object] = {}
     for breach, known, _ in facts:
         place = enclosed if _has_float(known) else scope
         for thing in known:
             place[names.setdefault(id(thing), f"k{len(names)}")] = thing
         tests[f"({breach.format(*(names[id(thing)] for thing in known))})"] = None
-    # What a fact speaks of may have been deleted.
+    # An attribute that a fact names may have been deleted.
     code = f"""def make({", ".join(enclosed)}):
         def fails(self):
             try:
@@ -79,7 +86,7 @@ def _compiled(facts: Iterable[Fact], remembers: bool = False) -> Callable[[Any],
     """
     exec(_bytecode(code), scope)
     function: FunctionType = scope["make"](**enclosed)
-    # torch.compile keeps its results on a code object, so no two checks may share one.
+    # torch.compile caches by code object, so no two checks may share one.
     function.__code__ = function.__code__.replace()
     return function
 
@@ -91,18 +98,18 @@ class Check:
         self.facts = list({(f.breach, *map(id, f.known)): f for f in facts}.values())
         self.fails = _compiled(self.facts, remembers=True)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Check":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Check":
         return self
 
     @functools.cached_property
-    def _now(self) -> Callable[[Any], Any]:
+    def _now(self) -> Callable[[object], object]:
         return _compiled(self.facts)
 
     @functools.cached_property
-    def _each(self) -> list[Callable[[Any], Any]]:
+    def _each(self) -> list[Callable[[object], object]]:
         return [_compiled([fact]) for fact in self.facts]
 
-    def why(self, module: Any) -> str | None:
+    def why(self, module: object) -> str | None:
         """Return the reason of the first fact that does not hold, if there is one."""
         if torch.compiler.is_compiling():
             return "some of its code was replaced" if self.fails(module) else None
@@ -112,14 +119,14 @@ class Check:
         return next(fact.reason.replace("{}", str(x)) for fact, f in found if (x := f(module)))
 
 
-# Each check that `proven` has made, with the objects whose ids are its key.
-PROVEN: dict[tuple[int, ...], tuple[Check, Any]] = {}
+# Each check that `proven` has made. The entry keeps alive the objects whose ids are its key.
+PROVEN: dict[tuple[int, ...], tuple[Check, object]] = {}
 
 
-def proven(prove: Callable[[Any], Iterable[Fact]], function: Any) -> Check:
-    """Return a check of the facts from `prove(function)`, which is called once for each code.
+def proven(prove: Callable[[T], Iterable[Fact]], function: T) -> Check:
+    """Return a check of the facts from `prove(function)`, cached for each function and code object.
 
-    If that raises Unreadable, the check fails with its message.
+    If `prove` raises Unreadable, the check always fails, with that message as its reason.
     """
     its_code = getattr(function, "__code__", None)
     if (found := PROVEN.get(key := (id(prove), id(function), id(its_code)))) is None:
@@ -135,20 +142,20 @@ def never(reason: str) -> Fact:
     return Fact("True", (), reason)
 
 
-def asks(why_not: Callable[..., str | None], *known: Any) -> Fact:
-    """`why_not(module, *known)` returns None, and otherwise the reason."""
+def asks(why_not: Callable[..., str | None], *known: object) -> Fact:
+    """The fact that `why_not(module, *known)` returns None. Anything else is the reason."""
     arguments = "".join(f", {{{index + 1}}}" for index in range(len(known)))
     return Fact(f"{{0}}(self{arguments})", (why_not, *known), "{}")
 
 
-def member(owner: Any, name: str) -> Fact:
-    """A module or a class keeps this attribute."""
+def member(owner: type | ModuleType, name: str) -> Fact:
+    """The fact that a Python module or a class keeps this attribute."""
     reason = f"{owner.__name__}.{name} was replaced"
     return Fact(f"{{0}}.{name} is not {{1}}", (owner, getattr(owner, name)), reason)
 
 
 def no_property(cls: type, *names: str) -> list[Fact]:
-    """These attributes of an instance can be read from its own dicts."""
+    """The facts that no class shadows these attributes, so an instance's own dicts hold them."""
     bases = (base for base in cls.__mro__ if base not in nn.Module.__mro__)
     return [
         Fact(f"{name!r} in {{0}}.__dict__", (base,), f"{base.__name__}.{name} was replaced")
@@ -157,43 +164,47 @@ def no_property(cls: type, *names: str) -> list[Fact]:
     ]
 
 
-# By the id of their cell. A check tests a fact only once if it always names the same objects.
+# By the id of their cell. Reusing a reader lets a check recognise duplicate facts.
 _READERS: weakref.WeakValueDictionary[int, FunctionType] = weakref.WeakValueDictionary()
 
 
-def _reader_of(cell: CellType) -> Callable[[], Any]:
-    """torch.compile fails if it meets a cell both as an object and as a function's variable."""
+def _reader_of(cell: CellType) -> Callable[[], object]:
+    """Return a function that reads a cell. torch.compile fails if it sees one cell both as an
+    object and as a closure variable."""
     variable = None
     reader = FunctionType((lambda: variable).__code__, globals(), closure=(cell,))
     return _READERS.setdefault(id(cell), reader)
 
 
 def outer_name(function: FunctionType, name: str) -> Fact:
-    """A variable of a function's closure, or one of its globals, keeps its value."""
+    """The fact that a closure variable or a global of `function` keeps its value."""
     reason, names = f"{name} was replaced", function.__globals__
     if cell := source.cells(function).get(name):
         return Fact("{0}() is not {1}", (_reader_of(cell), cell.cell_contents), reason)
     owner = sys.modules.get(names.get("__name__", ""))
-    if getattr(owner, "__dict__", None) is names:
+    if owner and getattr(owner, "__dict__", None) is names:
         return member(owner, name)._replace(reason=reason)
     return Fact(f"{{0}}[{name!r}] is not {{1}}", (names, names[name]), reason)
 
 
-def entry(table: Any, key: str) -> list[Fact]:
-    """A table keeps this entry. A dict's own class may make a new object from it at each lookup."""
+def entry(table: Mapping[str, object], key: str) -> list[Fact]:
+    """The facts that a table keeps this entry.
+
+    A dict subclass may make a new object at each lookup, so the stored value is compared.
+    """
     reason = f"the {key!r} entry of its {type(table).__name__} was replaced"
     if isinstance(table, dict):
         raw = dict.__getitem__(table, key)
         fact = Fact("dict.__getitem__({0}, {1}) is not {2}", (table, key, raw), reason)
     else:
         fact = Fact("{0}[{1}] is not {2}", (table, key, table[key]), reason)
-    lookup = type(table).__getitem__
-    is_python = isinstance(lookup, FunctionType)
-    return [fact, member(type(table), "__getitem__"), *code(lookup)] if is_python else [fact]
+    if not isinstance(lookup := type(table).__getitem__, FunctionType):
+        return [fact]
+    return [fact, member(type(table), "__getitem__"), *code(lookup)]
 
 
 def code(function: FunctionType) -> list[Fact]:
-    """A function keeps its code and its defaults, which `%autoreload` replaces."""
+    """The facts that a function keeps its code and its defaults, which `%autoreload` replaces."""
     reason = f"the code of {function.__qualname__} was replaced"
     facts = [Fact("{0}.__code__ is not {1}", (function, function.__code__), reason)]
     if not source.is_torchs(function):
@@ -204,8 +215,8 @@ def code(function: FunctionType) -> list[Fact]:
     return facts
 
 
-def decorated(function: Any) -> list[Fact]:
-    """A function and its decorators keep their code, and still call one another."""
+def decorated(function: object) -> list[Fact]:
+    """The facts that a function and its decorators keep their code, and still call one another."""
     facts = []
     for layer in source.layers(function):
         facts += [*code(layer), *(outer_name(layer, name) for name in source.inner_cells(layer))]
@@ -217,7 +228,7 @@ def method(cls: type, name: str) -> list[Fact]:
 
 
 def own_method(path: str, label: str, cls: type, name: str) -> list[Fact]:
-    """The module at `path` finds this method in its class."""
+    """The facts that the module at `path` gets this method from its class."""
     reason = f"its {label}{name} was replaced"
     return [
         Fact(f"{name!r} in {path}.__dict__", (), f"{reason} on this instance"),
@@ -226,7 +237,7 @@ def own_method(path: str, label: str, cls: type, name: str) -> list[Fact]:
     ]
 
 
-def is_kernelized(module: Any) -> bool:
+def is_kernelized(module: nn.Module) -> bool:
     """Tell whether the `kernels` package replaced one of the functions that `module` calls."""
     for function in module.__dict__["_kernel_funcs"].values():
         if "forward" in function.__dict__:
@@ -235,11 +246,14 @@ def is_kernelized(module: Any) -> bool:
 
 
 def why_called(
-    m: Any, cls: type, is_idle: Callable[[Any], bool] | None = None, forward: Any = None
+    m: nn.Module | None,
+    cls: type,
+    is_idle: Callable[[object], bool] | None = None,
+    forward: object = None,
 ) -> str | None:
-    """Return what calling a module would do beside the forward of `cls`, or `forward`, if anything.
+    """Return why calling `m` would do more than run `forward` (by default that of `cls`), or None.
 
-    `is_idle` tells which forward hooks do not matter.
+    `is_idle` tells which forward hooks can be ignored.
     """
     if m is None:
         return "was replaced"
@@ -259,11 +273,11 @@ def why_called(
     # The hook of a `device_map` only moves the inputs, unless it also fetches the weights.
     hook = attributes.get("_hf_hook")
     if type(hook).__name__ == "AlignDevicesHook" and type(own) is functools.partial:
-        if m._hf_hook.offload:
+        if attributes["_hf_hook"].offload:
             return "is offloaded"
-        own = m._old_forward
-    is_own = getattr(own, "__func__", None) is (forward or type(m).forward) and own.__self__ is m
-    return None if is_own else "has another forward"
+        own = attributes["_old_forward"]
+    is_own = getattr(own, "__func__", None) is (forward or type(m).forward)
+    return None if is_own and getattr(own, "__self__", None) is m else "has another forward"
 
 
 def why_every_call_is_seen() -> str | None:
@@ -284,9 +298,9 @@ NO_GLOBAL_HOOKS = Fact("{0}()", (why_every_call_is_seen,), "{}")
 
 
 def plain_calls(cls: type, past: type | None = None) -> list[Fact]:
-    """Calling an instance of `cls` that has no hooks runs its present forward, and no more.
+    """The facts that calling an instance of `cls` without hooks only runs its current forward.
 
-    `past` is a base whose own `__call__` is known to hand the call on.
+    `past` is a base class whose own `__call__` is known to do nothing but pass the call on.
     """
     own_call = f"{cls.__name__} has a __call__ of its own"
     tests = [Fact("{0}.__call__ is not {1}.__call__", (cls, past or nn.Module), own_call)]
@@ -297,25 +311,27 @@ def plain_calls(cls: type, past: type | None = None) -> list[Fact]:
 
 
 def bypassed(
-    module: nn.Module, path: str | None, label: str, is_idle: Callable[[Any], bool] | None = None,
-    past: type | None = None,
+    module: nn.Module, path: str | None, label: str,
+    is_idle: Callable[[object], bool] | None = None, past: type | None = None,
 ) -> list[Fact]:  # fmt: skip
-    """The module at `path` need not be called. Without a path, it is `module` itself."""
+    """The facts under which the module at `path` need not be called. Without a path, they are about
+    `module` itself."""
     cls = declared_class(type(module))
     known = (why_called, cls, is_idle) if path else (why_called, cls, is_idle, module)
     test = Fact(f"{{0}}({path or '{3}'}, {{1}}, {{2}})", known, f"{label} {{}}")
     return [test, *plain_calls(cls, past)]
 
 
-def unwrapped(function: Any) -> list[Fact]:
-    """A function that the `kernels` package has turned into a module still runs that function."""
-    if (inner := source.plain(function)) is function:
+def unwrapped(function: object) -> list[Fact]:
+    """The facts that a function which the `kernels` package has wrapped in a module still runs."""
+    if source.plain(function) is function or not isinstance(function, nn.Module):
         return []
-    held = outer_name(type(function).forward, "func")
-    return [NOT_KERNELIZED, *bypassed(function, None, inner.__name__), held]
+    held = outer_name(forward := source.function_of(type(function).forward), "func")
+    name = source.cells(forward)["func"].cell_contents.__name__
+    return [NOT_KERNELIZED, *bypassed(function, None, name), held]
 
 
-# These libraries' layers, hooks and wrappers write to no tensor that they have not made.
+# The layers, hooks and wrappers of these libraries never modify a tensor that they are given.
 _QUIET: tuple[str, ...] = (
     "torch.",
     "peft.",
@@ -327,7 +343,7 @@ _QUIET: tuple[str, ...] = (
 _QUIET += ("transformers.integrations.", "transformers.distributed.", "bitsandbytes.")
 
 
-def _is_quiet(function: Any) -> bool:
+def _is_quiet(function: object) -> bool:
     while type(function) is functools.partial:
         function = function.func
     if type(function) is MethodType:
@@ -335,12 +351,12 @@ def _is_quiet(function: Any) -> bool:
     return type(function) is FunctionType and function.__globals__["__name__"].startswith(_QUIET)
 
 
-def is_quiet_class(cls: type) -> bool:
+def is_quiet_class(cls: type[nn.Module]) -> bool:
     return _is_quiet(declared_class(cls).forward)
 
 
-def why_it_may_write(module: Any) -> str | None:
-    """Return why a call of this module might write to a tensor that existed before, if it might."""
+def why_it_may_write(module: nn.Module | None) -> str | None:
+    """Return why a call of this module might modify an existing tensor, or None."""
     waiting = [module]
     while waiting:
         if (m := waiting.pop()) is None:
@@ -354,7 +370,7 @@ def why_it_may_write(module: Any) -> str | None:
             for held in (own["forward"], own.get("_old_forward", own["forward"])):
                 if getattr(held, "__func__", None) is not cls.forward and not _is_quiet(held):
                     return "has another forward"
-        # The parts of a LoRA adapter are told at a glance. `nn.Linear.forward` has its own fact.
+        # A shortcut for the parts of a LoRA adapter. `nn.Linear.forward` has its own fact.
         is_usual = cls is nn.Linear or cls is nn.ModuleDict or cls is nn.ParameterDict
         if not is_usual and (own.get("inplace") or not is_quiet_class(cls)):
             return "may write to a tensor"
@@ -366,7 +382,7 @@ def why_it_may_write(module: Any) -> str | None:
 def _why_functions_differ() -> str | None:
     for index in range(torch._C._len_torch_function_stack()):
         cls = type(torch._C._get_function_stack_at(index))
-        # torch's own set a default device, or trace.
+        # torch's own modes only set a default device or trace.
         if not cls.__module__.startswith(("torch.", "pypto_ops.")):
             return f"the TorchFunctionMode {cls.__name__} is active"
     return None

@@ -1,8 +1,16 @@
-"""What a patched parent calls in the place of one of torch's layers, or of an adapter round it."""
+"""The function through which a patched parent calls an `nn.Linear`, an `nn.RMSNorm`, or a PEFT
+adapter that wraps one.
+
+A plain layer is replaced by our op. A layer with hooks or a wrapper is still called, under a
+`TorchFunctionMode` that turns its `F.linear` or `F.rms_norm` into our op.
+"""
+
+from __future__ import annotations
 
 import ast
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,29 +27,37 @@ from pypto_ops.patching.reader.rewrite import Copy, Used, fused
 from pypto_ops.patching.rule import Choice, Options, Rule
 from pypto_ops.patching.training import lora
 
+if TYPE_CHECKING:
+    from pypto_ops.patching.leaves import Mark
+
 _SEQUENTIAL = nn.Sequential.forward if source.is_torchs(nn.Sequential.forward) else None
-# Each by whether its op was named.
+# The key tells whether the user named the op.
 _PRODUCTS = {is_named: fused(LINEAR, is_named) for is_named in (False, True)}
 _NORMS = {is_named: fused(BUILT_IN_RMS_NORM, is_named) for is_named in (False, True)}
 
 
-def _product(mark: Any, x: Any, weight: Any, bias: Any = None) -> Tensor | None:
+def _product(mark: Mark, x: Tensor, weight: object, bias: Tensor | None = None) -> Tensor | None:
     if type(weight) in PLAIN_TENSORS:
         return _PRODUCTS[mark[1]](x, weight, bias) if "linear" in mark[0] else None
     return torchao.product(x, weight, bias) if torchao.OP in mark[0] else None
 
 
 class _Redirect(torch.overrides.TorchFunctionMode):
-    """While a layer runs under its hooks, wrappers or adapter, its own function is our op."""
+    """Turns the layer's own `F.linear` or `F.rms_norm` into our op, while its hooks and wrappers
+    run."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: nn.Module) -> None:
         super().__init__()
         self.mark = layer.__dict__[MARK]
         is_linear = isinstance(layer, nn.Linear)
-        self.function = nn.functional.linear if is_linear else nn.functional.rms_norm
-        self.shape = (layer.out_features, layer.in_features) if is_linear else None
+        self.function: object = nn.functional.linear if is_linear else nn.functional.rms_norm
+        self.shape = (
+            (layer.out_features, layer.in_features) if isinstance(layer, nn.Linear) else None
+        )
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         result, kwargs = None, kwargs or {}
         if func is self.function and self.shape is None:
             result = _NORMS[self.mark[1]](*args, kwargs["weight"], kwargs["eps"])
@@ -51,8 +67,10 @@ class _Redirect(torch.overrides.TorchFunctionMode):
 
 
 @functools.lru_cache(maxsize=1)
-def _caller(linear_fails: Any, norm_fails: Any) -> Any:
-    def call(m: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _caller(
+    linear_fails: Callable[[None], object], norm_fails: Callable[[None], object]
+) -> Callable[..., object]:
+    def call(m: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
         if not isinstance(m, nn.Module):
             return m(*args, **kwargs)
         if type(m) is nn.Sequential and len(args) == 1 and not kwargs and _is_plain_slice(m):
@@ -69,7 +87,7 @@ def _caller(linear_fails: Any, norm_fails: Any) -> Any:
             return m(*args, **kwargs)
         is_linear, cls = isinstance(layer, nn.Linear), type(m)
         if layer is not m:
-            # An adapter's hook from a `device_map` moves inputs that its own matrices may need.
+            # A `device_map` hook on the adapter moves inputs that the adapter's matrices may need.
             is_plain = "_hf_hook" not in m.__dict__ and not torch.compiler.is_compiling()
             if is_plain and _is_bare(m, cls) and (forward := _adapters_forward(cls)):
                 return forward(m, *args, **kwargs)
@@ -90,17 +108,18 @@ def _caller(linear_fails: Any, norm_fails: Any) -> Any:
     return call
 
 
-def caller() -> Any:
-    """Return a function that calls a module with some arguments, on our op if that is marked."""
+def caller() -> Callable[..., object]:
+    """Return `call(module, *args, **kwargs)`, which uses our op if the module is marked."""
     return _caller(stock_check(nn.Linear).fails, stock_check(nn.RMSNorm).fails)
 
 
 def _is_plain_slice(m: nn.Sequential) -> bool:
-    """A slice of a patched `nn.Sequential` is a stock one."""
+    """Slicing a patched `nn.Sequential` gives an unpatched one, whose layers `call` must run
+    itself."""
     return nn.Sequential.forward is _SEQUENTIAL and _is_bare(m, nn.Sequential)
 
 
-def _own(m: nn.Module, name: str) -> Any:
+def _own(m: nn.Module, name: str) -> Tensor | None:
     """Return `getattr(m, name)`, without the detour through `Module.__getattr__` if possible."""
     is_plain = type(m) is nn.Linear and name in m._parameters and name not in m.__dict__
     return m._parameters[name] if is_plain else getattr(m, name)
@@ -112,8 +131,8 @@ def _is_bare(m: nn.Module, cls: type) -> bool:
     return not (guards.why_called(m, cls) or guards.why_every_call_is_seen())
 
 
-def call_forward(m: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Stand in for `m.forward(...)`, which runs no hooks."""
+def call_forward(m: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """Replace `m.forward(...)`, which runs no hooks."""
     if not is_marked(m) or has_quantised_forward(base_of(m)):
         return m.forward(*args, **kwargs)
     with _Redirect(base_of(m)):
@@ -128,13 +147,16 @@ class _CallsOfBase(Rule):
         return None
 
 
-_ADAPTERS: dict[Any, Any] = {}
+_ADAPTERS: dict[
+    tuple[object, type], tuple[Callable[..., object] | None, Callable[[None], object]]
+] = {}
 
 
-def _adapters_forward(cls: Any) -> Any:
-    """Return a copy of an adapter's forward, made at first sight, since PEFT may come later.
+def _adapters_forward(cls: type[nn.Module]) -> Callable[..., object] | None:
+    """Return a copy of an adapter's forward that calls its base layer through `caller`.
 
-    It is only faster than `_Redirect`, so None will do.
+    It is made on first use, since PEFT may be applied after `patch`. With None, the caller falls
+    back to `_Redirect`, which is only slower.
     """
     if (key := (cls.forward, cls)) not in _ADAPTERS:
         try:
@@ -151,7 +173,7 @@ def forget() -> None:
 
 
 def routed(copy: Copy, call: ast.Call) -> ast.Call:
-    # The report must ask the checks that this code holds.
+    # Record the checks that `caller` uses, so that the report asks the same ones.
     copy.use([CALLS, *(Used(kind.__name__, (stock_check(kind),)) for kind in KINDS)])
     call.args, call.func = [call.func, *call.args], source.expression(copy.refer(caller()), call)
     return call

@@ -1,9 +1,9 @@
-"""Finds where a module calls its marked layers, and sends those calls through `leaves`."""
+"""Finds where a module's code calls its marked layers (see `leaves.py`), and rewrites those calls
+to go through `leaf_caller`."""
 
 import ast
 import inspect
 from collections.abc import Iterator
-from typing import Any
 
 from torch import nn
 
@@ -12,19 +12,19 @@ from pypto_ops.patching.reader import source, trees
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Options, Rule
 
-# Under this key a copy notes the layers that it hands to code which we do not follow.
+# The key of `Copy.notes` for layers that are passed to code which we do not read.
 HANDED = "handed layers"
 
 _CONTAINERS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _LISTS = "children", "named_children", "modules", "named_modules", "_modules", "get_submodule"
 
 
-def _has_marked(module: Any) -> bool:
+def _has_marked(module: object) -> bool:
     children = module.children() if isinstance(module, _CONTAINERS) else ()
     return leaves.is_marked(module) or any(map(_has_marked, children))
 
 
-def _child(copy: Copy, node: ast.AST) -> tuple[str, Any]:
+def _child(copy: Copy, node: ast.AST) -> tuple[str, nn.Module | None]:
     """Return the name and the module for code such as `self.a.b`, or else no module."""
     match node:
         case ast.Name("self"):
@@ -43,14 +43,14 @@ def _is_property(copy: Copy, node: ast.AST) -> bool:
 
 
 def _all_children(copy: Copy) -> set[str]:
-    children: Any = getattr(copy.module, "_modules", {})
+    children: dict[str, nn.Module] = getattr(copy.module, "_modules", {})
     return {name for name, child in children.items() if _has_marked(child)}
 
 
 def _indirect(copy: Copy) -> Iterator[str]:
     """Yield the layers and containers that a method may call by a variable, an index or a name."""
     for node in trees.walk(copy.tree):
-        parts: list[Any] = []
+        parts: list[ast.AST] = []
         match node:
             case ast.Call(ast.Name("getattr"), [ast.Name("self"), *_]):
                 yield from _all_children(copy)
@@ -64,7 +64,7 @@ def _indirect(copy: Copy) -> Iterator[str]:
                 if ast.unparse(held) in ("self", "enumerate(self)"):
                     yield from _all_children(copy)
             case ast.List(items) | ast.Tuple(items):
-                parts = items
+                parts = list(items)
             case ast.Subscript(held) | ast.Assign(value=held):
                 parts = [held.body, held.orelse] if isinstance(held, ast.IfExp) else [held]
         for path, module in (_child(copy, part) for part in parts):
@@ -81,7 +81,7 @@ def _handed(copy: Copy, call: ast.Call) -> set[str]:
 
 
 class Calls(Rule):
-    """A copy notes under `leaves.CALLS` the layers and containers whose calls it has found."""
+    """Rewrites the calls, and lists their layers and containers in `copy.notes[leaves.CALLS]`."""
 
     def is_chosen(self, options: Options) -> bool:
         return True
@@ -91,28 +91,31 @@ class Calls(Rule):
             return
         indirect, own = set(_indirect(copy)), source.own_names(copy.inner.__code__) - {"self"}
         called, handed = (copy.notes.setdefault(key, set()) for key in (leaves.CALLS, HANDED))
-        node: Any
         for node in (node for node in trees.walk(copy.tree) if isinstance(node, ast.Call)):
             handed |= _handed(copy, node)
             callee = node.func
-            is_forward = isinstance(callee, ast.Attribute) and callee.attr == "forward"
-            path, module = _child(copy, callee.value if is_forward else callee)
+            owner = (
+                callee.value
+                if isinstance(callee, ast.Attribute) and callee.attr == "forward"
+                else None
+            )
+            path, module = _child(copy, owner or callee)
             is_computed = isinstance(callee, (ast.Subscript, ast.Call)) or _is_property(
                 copy, callee
             )
             if path and leaves.is_marked(module):
                 called.add(path)
-                if is_forward:
+                if owner:
                     copy.use([leaves.CALLS])
-                    node.args.insert(0, callee.value)
+                    node.args.insert(0, owner)
                     node.func = source.expression(copy.refer(leaf_caller.call_forward), callee)
                     continue
             elif indirect and (is_computed or getattr(callee, "id", None) in own):
                 called |= indirect
             else:
                 continue
-            # Formulas are looked for first, and must still find the call as it was written.
-            node.calls_leaf = True
+            # Only flag the call for `swap`. Formulas are matched first, and need it as written.
+            vars(node)["calls_leaf"] = True
 
     def swap(self, copy: Copy, node: ast.Call | ast.Subscript) -> ast.expr | None:
         if isinstance(node, ast.Call) and hasattr(node, "calls_leaf"):

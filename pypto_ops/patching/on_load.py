@@ -1,4 +1,9 @@
-"""`patch_on_load`, which wraps the methods in which transformers makes a model or trains one."""
+"""`patch_on_load`, which wraps the methods in which transformers loads a model or starts training.
+
+The wrappers are removed when the last active call is closed.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import functools
@@ -7,7 +12,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,23 +24,27 @@ from pypto_ops.patching.report import Report
 from pypto_ops.patching.rule import Options
 from pypto_ops.patching.training.trainers import models_of
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, Trainer
+    from transformers.quantizers import HfQuantizer
+
 _MODELS, _TRAINERS = "transformers.modeling_utils", "transformers.trainer"
 _Choice = tuple[frozenset[str], bool] | None
 
 _lock = threading.RLock()
-# The options of each call that is in force; the last one holds. They are not a thread's own,
-# because servers load in worker threads.
+# The arguments of each active call; the latest applies. All threads share them, because servers
+# load models in worker threads.
 _requests: dict[object, dict[str, Any]] = {}
-# By class and name: what the class had, and our wrapper of it.
-_wrapped: dict[tuple[type, str], tuple[Any, Any]] = {}
-# The models that have had their line, with what we left them patched with.
+# By class and method name: the original method, and our wrapper of it.
+_wrapped: dict[tuple[type, str], tuple[object, object]] = {}
+# The models that have been reported on stderr, and the options that we patched them with.
 _told: WeakKeyDictionary[nn.Module, _Choice] = WeakKeyDictionary()
-# The attribute of a trainer that has been patched, so that its evaluations do not patch again.
+# Set on a trainer once it is patched, so that each evaluation does not patch it again.
 _STARTED = "_pypto_started"
 
 
 def patch_on_load(
-    ops: Any = None, strict: bool = False, fused_loss: bool = False
+    ops: object = None, strict: bool = False, fused_loss: bool = False
 ) -> contextlib.ExitStack:
     """Call `patch` with these arguments on each model that transformers loads from now on, in any
     thread, and on each `Trainer` as it starts.
@@ -66,8 +75,8 @@ def wrap_methods() -> None:
     """Wrap the methods of those classes of transformers that exist by now."""
     with _lock:
         for module, class_name, name, wrap in _METHODS if _requests else ():
-            cls: Any = getattr(sys.modules.get(module), class_name, None)
-            if name in getattr(cls, "__dict__", ()) and (cls, name) not in _wrapped:
+            cls = getattr(sys.modules.get(module), class_name, None)
+            if cls and name in vars(cls) and (cls, name) not in _wrapped:
                 stock = vars(cls)[name]
                 _wrapped[cls, name] = stock, (ours := wrap(stock))
                 setattr(cls, name, ours)
@@ -78,15 +87,15 @@ def _end(key: object) -> None:
         del _requests[key]
         while _wrapped and not _requests:
             (cls, name), (stock, ours) = _wrapped.popitem()
-            # Under another library's wrapper ours must stay, where it now does nothing.
+            # If another library has wrapped our wrapper, ours must stay. It now does nothing.
             now = vars(cls)[name]
             if getattr(now, "__func__", now) is getattr(ours, "__func__", ours):
                 setattr(cls, name, stock)
 
 
-def _wrap_maker(stock: Any) -> Any:
+def _wrap_maker(stock: classmethod[PreTrainedModel, ..., PreTrainedModel]) -> object:
     @functools.wraps(stock.__func__)
-    def make(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def make(cls: type[PreTrainedModel], /, *args: object, **kwargs: object) -> object:
         result = stock.__func__(cls, *args, **kwargs)
         if _requests and not _is_part(inspect.currentframe(), stock.__name__ == "_from_config"):
             _patch(result[0] if isinstance(result, tuple) else result)  # `output_loading_info`
@@ -95,16 +104,16 @@ def _wrap_maker(stock: Any) -> Any:
     return classmethod(make)
 
 
-def _wrap_quantizers(stock: Any) -> Any:
+def _wrap_quantizers(stock: classmethod[object, ..., HfQuantizer]) -> object:
     @functools.wraps(stock.__func__)
-    def make(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def make(cls: type, /, *args: object, **kwargs: object) -> HfQuantizer:
         quantizer = stock.__func__(cls, *args, **kwargs)
         with _lock:
             request = next(reversed(_requests.values()), None)
         # A GPU has its own kernels, and older releases of transformers load in another way.
         has_gpu = torch.cuda.is_available() or torch.xpu.is_available()
         if request and not has_gpu and hasattr(quantizer, "get_load_operations"):
-            # It imports transformers.
+            # Imported here, because the module imports transformers.
             from pypto_ops.patching.quantized.loading import keep_quantised
 
             keep_quantised(quantizer, options_for(request["ops"], False).ops, _tell_expanded)
@@ -117,10 +126,10 @@ def _tell_expanded(model: nn.Module, why: str) -> None:
     _tell(model, f"is left to transformers to expand: {why}")
 
 
-def _is_part(making: Any, is_from_config: bool) -> bool:
-    """Tell whether the frame `making` makes a part of another model, such as its vision tower."""
-    frame: FrameType | None = making
-    while frame := frame and frame.f_back:
+def _is_part(making: FrameType | None, is_from_config: bool) -> bool:
+    """Tell whether the frame `making` builds a part of another model, such as its vision tower."""
+    frame = making
+    while making and (frame := frame and frame.f_back):
         if frame.f_code is making.f_code:
             return True
         is_constructor = is_from_config and frame.f_code.co_name == "__init__"
@@ -129,9 +138,9 @@ def _is_part(making: Any, is_from_config: bool) -> bool:
     return False
 
 
-def _wrap_start(stock: Any, is_training: bool = False) -> Any:
+def _wrap_start(stock: Callable[..., object], is_training: bool = False) -> Callable[..., object]:
     @functools.wraps(stock)
-    def start(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def start(trainer: Trainer, /, *args: object, **kwargs: object) -> object:
         if _requests and (is_training or _STARTED not in vars(trainer)):
             _patch(trainer)
             vars(trainer)[_STARTED] = True
@@ -140,7 +149,7 @@ def _wrap_start(stock: Any, is_training: bool = False) -> Any:
     return start
 
 
-_METHODS: list[tuple[str, str, str, Callable[[Any], Any]]] = [
+_METHODS: list[tuple[str, str, str, Callable[[Any], object]]] = [
     (_MODELS, "PreTrainedModel", "from_pretrained", _wrap_maker),
     (_MODELS, "PreTrainedModel", "_from_config", _wrap_maker),
     ("transformers.quantizers.auto", "AutoHfQuantizer", "from_config", _wrap_quantizers),
@@ -153,13 +162,14 @@ _METHODS: list[tuple[str, str, str, Callable[[Any], Any]]] = [
     ),
     (_TRAINERS, "Trainer", "evaluate", _wrap_start),
     (_TRAINERS, "Trainer", "predict", _wrap_start),
-    # These score the reference model while the trainer is built, and must use the policy's head.
+    # These run the reference model while the trainer is built. It must use the same LM head code as
+    # the policy.
     ("trl.trainer.dpo_trainer", "DPOTrainer", "_precompute_ref_logps", _wrap_start),
     ("trl.trainer.kto_trainer", "KTOTrainer", "_precompute_ref_logps", _wrap_start),
 ]
 
 
-def _is_transformers_model(value: Any) -> bool:
+def _is_transformers_model(value: object) -> bool:
     return isinstance(value, sys.modules[_MODELS].PreTrainedModel)
 
 
@@ -172,8 +182,8 @@ def _choice(options: Options | None) -> _Choice:
     return options and (frozenset(options.ops), options.any_device)
 
 
-def _patch(target: Any) -> None:
-    """Patch a model or a trainer, and give each of its models a line unless it has had one."""
+def _patch(target: nn.Module | Trainer) -> None:
+    """Patch a model or a trainer, and report each of its models on stderr once."""
     with _lock:
         if not _requests:
             return

@@ -1,11 +1,16 @@
-"""Works out the methods that a module gets when it is patched. Like modules share one plan."""
+"""Builds a module's plan: the methods that it runs once it is patched.
+
+Modules with the same structure, such as a model's decoder layers, share one plan.
+"""
+
+from __future__ import annotations
 
 import ast
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -20,25 +25,29 @@ from pypto_ops.patching.reader.rewrite import Copy, Used
 from pypto_ops.patching.reader.source import Unreadable
 from pypto_ops.patching.rule import PLAN, Choice, Replacement, Wrapper
 
-# Of torch's own classes, only these hold layers that they call in readable code.
+# Of torch's own classes, only those in these files call child layers in code that we can read.
 _TORCH_PARENTS = "torch.nn.modules.container", "torch.nn.modules.transformer"
 
 
 class Method(NamedTuple):
-    """What runs in the place of the function that was `read`, unless its check `fails`."""
+    """What runs in place of the function that was `read`, unless its check `fails`.
 
-    read: Any
-    fails: Callable[[Any], Any]
-    whole: Callable[..., Any] | None
-    function: Callable[..., Any]
-    wrapper: Callable[..., Any] | None
+    `whole` is a rule's replacement for the forward, and `function` is the rewritten copy, which
+    runs if `whole` declines. `wrapper` runs around either.
+    """
+
+    read: object
+    fails: Callable[[nn.Module], object]
+    whole: Callable[..., object] | None
+    function: Callable[..., object]
+    wrapper: Callable[..., object] | None
 
 
 class Place(NamedTuple):
-    """Where an op stands. With `read` None, that is round whatever function the method has."""
+    """One use of an op in a method. `read` is None for a wrapper, which works with any function."""
 
     method: str
-    read: Any
+    read: object
     used: Used
 
 
@@ -52,7 +61,7 @@ class Plan:
         self.places: list[Place] = []
         self.notes: dict[str, dict[str, set[str]]] = {}
         self.attachments: list[Callable[[nn.Module, bool], None]] = []
-        # Why a rule, by its op, has nothing for the module; and why its forward cannot be read.
+        # Why each rule failed, by its op, and why the module's forward could not be read.
         self.failures: dict[str, Unreadable] = {}
         self.unreadable: str | None = None
         if _can_be_subclassed(module):
@@ -103,7 +112,7 @@ class Plan:
         """Return why a call of the module's method does not get to `place`, if it does not."""
         name, is_installed = place.method, vars(module).get(PLAN) is self
 
-        def is_wanted(function: Any) -> bool:
+        def is_wanted(function: FunctionType) -> bool:
             if not is_installed:
                 return place.read in (None, source.stock(function))
             return function in source.STANDS_FOR and place.read in (None, source.stock(function))
@@ -119,7 +128,7 @@ class Plan:
         """Return, for each place of `op`, why it does not run there now, or None if it does."""
         return [self.why_not_reached(module, p) for p in self.places if p.used.op == op]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
+    def __deepcopy__(self, memo: dict[int, object]) -> Plan:
         return self
 
 
@@ -151,7 +160,7 @@ def _own_methods(cls: type) -> list[str]:
 
 
 def _why_no_subclass(cls: type) -> str | None:
-    """Under any subclass, `super(type(self), self)` would find the same method again."""
+    """Refuse a class that calls `super(type(self), self)`, which recurses in any subclass."""
     for name, function in _own_functions(cls):
         names = set(inspect.unwrap(function).__code__.co_names)
         if "super" in names and names & {"type", "__class__"} and _asks_own_type(function):
@@ -185,12 +194,12 @@ def _is_called(module: nn.Module, name: str) -> bool:
     )
 
 
-def method_for(standing: Standing) -> Any:
-    """Return a method for all instances of a subclass. It finds each one's plan on it."""
+def method_for(standing: Standing) -> FunctionType:
+    """Return the method for our subclass. It finds the plan on each instance."""
     cls, name = standing.cls, standing.name
 
     @functools.wraps(standing.first)
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def method(self: nn.Module, *args: object, **kwargs: object) -> object:
         if (stock := standing.pinned) is None:
             stock = getattr(cls, name)
             if stock is not standing.last and not torch.compiler.is_compiling():
@@ -210,21 +219,23 @@ def method_for(standing: Standing) -> Any:
         return wrapper(function, self, *args, **kwargs)
 
     vars(method)["__signature__"] = inspect.signature(standing.first)
+    assert isinstance(method, FunctionType)
     return method
 
 
-_PLANS: dict[Any, Plan] = {}
+_PLANS: dict[tuple[object, ...], Plan] = {}
 
 
 def forget() -> None:
-    """Have all code read anew. What was read before is still safe, since its facts are checked."""
+    """Clear the caches, so that all code is read again. Existing plans stay safe, since their facts
+    are checked on every call."""
     _PLANS.clear()
     guards.PROVEN.clear()
     leaf_caller.forget()
 
 
-def _outline(module: nn.Module) -> tuple[Any, ...]:
-    """Return what reading takes from a module, apart from its children."""
+def _outline(module: nn.Module) -> tuple[object, ...]:
+    """Return what a plan depends on in one module, apart from its children."""
     cls, attributes = declared_class(type(module)), vars(module)
     settings = (
         (name, getattr(value, "func", value))
@@ -237,7 +248,7 @@ def _outline(module: nn.Module) -> tuple[Any, ...]:
 
 
 def plan_for(module: nn.Module, choice: Choice) -> Plan:
-    """Return the plan for `module`. Its facts catch any difference that the key leaves out."""
+    """Return the plan for `module`. Its facts catch any difference that the cache key misses."""
     concerned = tuple(rule for rule in choice.rules if rule.concerns(module))
     outlines = (_outline(part) for _, part in module.named_modules(remove_duplicate=False))
     if (key := (choice.options, len(choice.formulas), concerned, *outlines)) not in _PLANS:

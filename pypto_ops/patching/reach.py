@@ -1,20 +1,24 @@
-"""Whether a call still gets to a function, through the wrappers that other libraries have added."""
+"""Finds out whether a call still reaches a function through the wrappers of other libraries.
+
+It searches what each wrapper refers to, such as its closure, and runs nothing.
+"""
 
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
-from typing import Any
+
+from torch import nn
 
 from pypto_ops.patching.reader import source
 
 
-def is_dispatcher(thing: Any) -> bool:
-    """Tell whether this is transformers' object that brings tokens to a rank's experts."""
+def is_dispatcher(thing: object) -> bool:
+    """Tell whether this is transformers' dispatcher, which sends tokens to each rank's experts."""
     return "experts_forward" in getattr(thing, "__dict__", ())
 
 
-def _held(thing: Any, module: Any) -> Iterator[Any]:
+def _held(thing: object, module: nn.Module | None) -> Iterator[object]:
     if isinstance(thing, MethodType):
         yield thing.__func__
     elif isinstance(thing, functools.partial):
@@ -27,7 +31,7 @@ def _held(thing: Any, module: Any) -> Iterator[Any]:
         yield from (*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values())
         yield from (thing.__globals__.get(name) for name in names if not source.is_library(thing))
         yield from (vars(module).get(name) for name in names if module is not None)
-        # The module's other methods. Any `forward` that it names is more likely a child's.
+        # The module's other methods. A `forward` in the code more likely belongs to a child.
         methods = (name for name in names if name != "forward" and module is not None)
         yield from (inspect.getattr_static(type(module), name, None) for name in methods)
         if "super" in names and module is not None:
@@ -38,8 +42,8 @@ def _held(thing: Any, module: Any) -> Iterator[Any]:
         yield from (getattr(thing, name, None) for name in ("__wrapped__", "model_forward"))
 
 
-def reached(start: Any, module: Any = None) -> Iterator[Any]:
-    """Yield `start` and each callable that it holds. It may be a method of `module`."""
+def reached(start: object, module: nn.Module | None = None) -> Iterator[object]:
+    """Yield `start` and each callable that it refers to. `start` may be a method of `module`."""
     waiting, seen = [start], set()
     while waiting:
         if id(thing := waiting.pop()) in seen or not callable(thing) or isinstance(thing, type):
@@ -49,6 +53,8 @@ def reached(start: Any, module: Any = None) -> Iterator[Any]:
         waiting += _held(thing, module)
 
 
-def reaches(start: Any, is_wanted: Callable[[Any], bool], module: Any = None) -> bool:
-    """Tell whether `start` is or holds a wanted function."""
+def reaches(
+    start: object, is_wanted: Callable[[FunctionType], bool], module: nn.Module | None = None
+) -> bool:
+    """Tell whether `start` is, or refers to, a function for which `is_wanted` is true."""
     return any(isinstance(x, FunctionType) and is_wanted(x) for x in reached(start, module))

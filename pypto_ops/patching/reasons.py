@@ -1,5 +1,7 @@
-"""Which ops a module runs, and why it does not run the others. It asks the rules and the checks
-that run."""
+"""Works out, for the report, which ops a module runs and why it skips the others.
+
+It asks the same rules and checks that the patched code uses, so the two cannot disagree.
+"""
 
 from collections.abc import Mapping
 
@@ -55,10 +57,10 @@ def _of_parent(module: nn.Module, choice: Choice, is_everything: bool) -> Outcom
 def _why_uncalled(name: str, modules: Mapping[str, nn.Module]) -> str | bool:
     """Return why no patched code calls the layer of this name, or False if some does.
 
-    True says that its parent has no call of it at all.
+    True means that its parent never calls it at all.
     """
     steps, why = name.split("."), "it runs on our op only where a patched parent calls it"
-    # The shortest path that stands for the layer: that of its adapter, or of its container.
+    # The parent may reach the layer by a shorter path: that of its adapter or its container.
     stands_for = {len(steps)}
     nearest: str | bool = False
     for depth in reversed(range(len(steps) if name else 0)):
@@ -114,8 +116,8 @@ def _of_leaf(name: str, modules: Mapping[str, nn.Module], choice: Choice) -> Out
 
 
 def _of_adapter(name: str, modules: Mapping[str, nn.Module], choice: Choice) -> Outcomes:
-    """An adapter that the op does not take still runs over our op for its base layer. So only those
-    who named the op are told."""
+    """Report on a LoRA layer. If `lora_linear` cannot take it, its base layer still runs on our op,
+    so the skip is reported only if the user named `lora_linear`."""
     adapter, base = modules[name], f"{name}.base_layer"
     if leaves.LORA not in choice.options.ops or not name:
         return {}

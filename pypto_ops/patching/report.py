@@ -1,4 +1,4 @@
-"""What `patch` and `tune` return."""
+"""The `Report` that `patch`, `tune` and `report` return."""
 
 import re
 from collections import Counter

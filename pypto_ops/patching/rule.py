@@ -1,8 +1,11 @@
-"""What a rule is: whom it concerns, what stands in its way, and what it does to a module."""
+"""The `Rule` interface. A rule implements one feature of `patch`: it says which modules the feature
+applies to, what prevents it, and how their code changes."""
+
+from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 from torch import nn
 
@@ -12,6 +15,9 @@ from pypto_ops.patching.guards import Check
 if TYPE_CHECKING:
     from pypto_ops.patching.reader.rewrite import Copy
 
+# The kind of module that a rule's `concerns` accepts.
+M = TypeVar("M", bound=nn.Module)
+
 # The attribute in which a patched module keeps its plan.
 PLAN = "_pypto_patch"
 
@@ -20,36 +26,36 @@ class Options(NamedTuple):
     """What a user has asked for."""
 
     ops: tuple[str, ...]
-    # Whether the ops were named, and so run on an NPU even where they are not its default.
+    # Whether the user named the ops. They then run on an NPU even where they are not the default.
     any_device: bool = False
 
 
 class Replacement(NamedTuple):
-    """Code that stands in for a module's whole forward."""
+    """Code that replaces a module's whole forward."""
 
-    # Takes the module and its forward's arguments. NotImplemented leaves the call to that forward.
-    forward: Callable[..., Any]
-    # What `forward` tests before it does anything, so that the report can ask the same.
+    # Takes the module and its forward's arguments. It returns NotImplemented to fall back.
+    forward: Callable[..., object]
+    # The check that `forward` makes first. The report asks it too.
     check: Check
 
 
 class Wrapper(NamedTuple):
-    """Code that runs round a method, whatever that method is by then."""
+    """Code that runs around a method, even if that method is later replaced."""
 
     method: str
     # Takes the function that would have been called, the module, and the method's arguments.
-    call: Callable[..., Any]
+    call: Callable[..., object]
     check: Check
 
 
-class Rule:
+class Rule(Generic[M]):
     """One feature of `patch`. A rule overrides the methods that it needs."""
 
     # The name by which users choose it, and which the report shows.
     op = ""
-    # Ops that would do as well, so that a module which has one of them does not lack this one.
+    # Ops that do the same job. This op is not reported as missing if the module has one of them.
     alternatives: tuple[str, ...] = ()
-    # For one of torch's layers, whether the op runs whoever calls it.
+    # For an `nn.Linear`, whether the op runs even if the layer's parent is not patched.
     needs_no_parent = False
 
     def is_chosen(self, options: Options) -> bool:
@@ -59,37 +65,37 @@ class Rule:
         """Tell whether `module` is of the kind that the op is for."""
         return False
 
-    def obstacle(self, module: nn.Module) -> str | None:
-        """Return what keeps the op from this instance now, whatever its code is."""
+    def obstacle(self, module: M) -> str | None:
+        """Return why this instance cannot use the op now, for a reason other than its code."""
         return None
 
     def why_absent(self, module: nn.Module) -> str | None:
-        """Return why a module that it concerns has no code for the op. None says that the op runs
-        without any."""
+        """Return why the op was not found in the code of a module that the rule concerns. None
+        means that the op needs no change to that code."""
         return f"{type(module).__name__} has no formula that {self.op} computes"
 
     def is_worth_a_row(self, module: nn.Module, failure: Exception | None) -> bool:
-        """Tell whether a skip is reported to those who did not name the op. `failure` is what
+        """Tell whether to report a skip even if the user did not name the op. `failure` is what
         `replace` raised, if anything."""
         return True
 
-    def edit(self, copy: "Copy") -> None:
+    def edit(self, copy: Copy) -> None:
         """Change the copy of a function, before formulas are looked for."""
 
-    def swap(self, copy: "Copy", node: ast.Call | ast.Subscript) -> ast.expr | None:
-        """Return what takes the place of a call or a lookup in the copy of a function."""
+    def swap(self, copy: Copy, node: ast.Call | ast.Subscript) -> ast.expr | None:
+        """Return a replacement for a call or a subscript in the copy of a function, or None."""
         return None
 
-    def replace(self, module: nn.Module, options: Options) -> Replacement | None:
-        """Return the forward for modules like this one. Unreadable says why there is none."""
+    def replace(self, module: M, options: Options) -> Replacement | None:
+        """Return a forward for modules like this one, or raise Unreadable with the reason."""
         return None
 
     def wrap(self, module: nn.Module, options: Options) -> Wrapper | None:
-        """Return what runs round a method of modules like this one, or raise Unreadable."""
+        """Return a wrapper for a method of modules like this one, or raise Unreadable."""
         return None
 
     def attachment(self, module: nn.Module) -> Callable[[nn.Module, bool], None] | None:
-        """Return what to call with True once such a module is patched or copied, and with False
+        """Return a callback. It gets the module and True once that is patched or copied, and False
         before it is unpatched."""
         return None
 

@@ -1,4 +1,18 @@
-"""The list of rules, and those that a user's options choose."""
+"""The list of rules, and the selection from it that a user's options make.
+
+To add an op, add a `Rule` to the list. It says which modules the op concerns and what may prevent
+it. Then give it one of these:
+
+- a `Formula` in `formulas/table.py`, for maths inside any method, such as `swiglu`;
+- `edit` or `swap`, to change a method's code, as `growing.py` does;
+- `replace`, for a whole forward, as `routers.py` does;
+- `wrap`, for code around a method, as `sampling.py` does.
+
+The compile backend finds the same formulas once `compile/finders/` names the op. For both,
+`policy.py` decides where the op is a default on an NPU; an op without modelled cases is off there.
+Add a spelling and a near miss to `tests/test_formula_corpus.py`, and then run `python
+scripts/sweep_models.py --publish`.
+"""
 
 import functools
 
@@ -57,8 +71,11 @@ RULES += [leaf_calls.Calls(), lazy_masks.MasksOfGenerate()]
 
 
 def choose(options: Options) -> Choice:
-    """A user's op comes first, since its reference may hold one of our formulas. A name that means
-    nothing here, as in the pickle of a later release, chooses nothing."""
+    """Return the selected rules and formulas.
+
+    A user's op comes first, since its reference may contain one of our formulas. An unknown name,
+    as in a pickle from a later release, is ignored.
+    """
     own = tuple(filter(None, (custom.op_of(name) for name in options.ops if "::" in name)))
     return _choice(options, own)
 

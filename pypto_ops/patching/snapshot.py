@@ -1,26 +1,28 @@
-"""Remembers what a module and its parts hold, so that what was found out about them can be reused.
+"""Detects cheaply whether a module has changed, so that the results of slower checks can be reused.
 
-It covers each one's class, attributes, parameters, children and forward hooks, and the attributes
-of any other object that it holds, such as a config. It does not cover buffers, the items of a list,
-classes and globals themselves, or a tensor's dtype, shape and values.
+A snapshot compares by identity the class, attributes, parameters, children and forward hooks of the
+module and its submodules, and the attributes of other objects that they hold, such as a config. It
+does not cover buffers, list items, the contents of classes and globals, or a tensor's dtype, shape
+and values.
 """
+
+from __future__ import annotations
 
 import weakref
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
 
 from torch import Tensor, nn
 
 from pypto_ops.core.native import build
 
-# A module's own dicts that are left out. A call without gradients and hooks needs none of them.
+# A module's internal dicts that are not watched. They do not affect a call without gradients.
 _UNREAD = "state_dict", "_hooks_with_kwargs", "_hooks_always_called", "_backward_", "_buffers"
 _OPAQUE = type, FunctionType, MethodType, ModuleType
-# Values that refer to nothing, unlike a list, which might hold the module's own model.
+# Values that are safe to keep alive. A list is not, since it might refer to the model.
 _ATOMS = str, int, float
 
 
-def _is_read(key: Any) -> bool:
+def _is_read(key: object) -> bool:
     return not (type(key) is str and any(part in key for part in _UNREAD))
 
 
@@ -32,10 +34,10 @@ class Snapshot:
     """
 
     def __init__(self, module: nn.Module, wanted: list[Tensor]) -> None:
-        watched: dict[int, Any] = {}
-        others: dict[int, Any] = {}
+        watched: dict[int, object] = {}
+        others: dict[int, object] = {}
 
-        def watch(thing: Any, goes_deeper: bool) -> None:
+        def watch(thing: object, goes_deeper: bool) -> None:
             watched[id(thing)] = thing
             # Another thread may be adding a hook.
             for key, value in list((thing if isinstance(thing, dict) else vars(thing)).items()):
@@ -50,8 +52,8 @@ class Snapshot:
 
         watch(module, True)
         native = build.Snapshot(list(watched.values()), wanted)
-        # A new value could take a freed one's address, so each that a check may have read must live
-        # on or be seen to die.
+        # A new object could reuse a freed one's address. So each watched value is either kept
+        # alive, or has a weak reference that invalidates the snapshot.
         self._kept = [
             each if isinstance(each, _ATOMS) else weakref.ref(each, native.spoil)
             for each in others.values()

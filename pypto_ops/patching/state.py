@@ -1,11 +1,16 @@
-"""Puts a plan on a module, takes it off, and carries it through copies and pickles.
+"""Installs a plan on a module, removes it, and carries it through copies and pickles.
 
-Pickles name this module, `restore` and `Patch`, so their arguments never change.
+Pickles hold no code: a module is patched again as it is loaded, with the transformers that is
+installed then. They name `restore` (or `Patch`, in format 1), the attribute `leaves.MARK`, and the
+ops; the fused loss is stored as one more op. Old pickles must keep loading, so this module's path,
+those names and their arguments never change.
 """
 
+from __future__ import annotations
+
 import functools
+from collections.abc import Callable
 from types import FunctionType, MethodType
-from typing import Any
 
 from torch import nn
 
@@ -17,26 +22,33 @@ from pypto_ops.patching.reader import source
 from pypto_ops.patching.rule import PLAN, Options
 
 # What a patched module holds: a plan, or the mark of one of torch's layers.
-Held = Plan | tuple[tuple[str, ...], bool]
+Held = Plan | leaves.Mark
 
 
-def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
-    """A wrapper on the instance keeps the method that it wraps, in an attribute as accelerate's
-    hooks do, in its closure as TRL's does, or in an object as expert parallelism does. That method
-    changes with the class."""
+def _change_class(module: nn.Module, base: type[nn.Module], plan: Plan) -> None:
+    """Change the module's class, and rebind the methods that wrappers on the instance have saved.
+
+    accelerate's hooks save the method in an attribute, TRL's in a closure, and expert parallelism
+    in a dispatcher object.
+    """
     module.__class__ = classes.with_base(type(module), base)
     methods = {getattr(plan.stock, name): getattr(base, name) for name in plan.methods}
 
     of_classes = [vars(cls).get(name) for cls in type(module).__mro__ for name in plan.methods]
 
-    def rebound(held: Any) -> Any:
-        is_bound = isinstance(held, MethodType) and held.__self__ is module
-        old = held.__func__ if is_bound else held
-        if isinstance(old, FunctionType) and (new := methods.get(source.stock(old))):
-            return MethodType(new, module) if is_bound else new
+    def rebound(held: object) -> object:
+        if isinstance(held, MethodType) and held.__self__ is module:
+            new = (
+                methods.get(source.stock(held.__func__))
+                if isinstance(held.__func__, FunctionType)
+                else None
+            )
+            return MethodType(new, module) if new else held
+        if isinstance(held, FunctionType):
+            return methods.get(source.stock(held), held)
         return held
 
-    def rebind_attributes(holder: Any) -> None:
+    def rebind_attributes(holder: object) -> None:
         vars(holder).update({key: rebound(held) for key, held in vars(holder).items()})
 
     rebind_attributes(module)
@@ -52,18 +64,18 @@ def _change_class(module: nn.Module, base: Any, plan: Plan) -> None:
                 rebind_attributes(each)
 
 
-def _inherited_reduce(cls: type) -> Any:
-    """Return the `__reduce_ex__` below ours. A class that was derived from ours has ours too."""
+def _inherited_reduce(cls: type) -> Callable[[nn.Module, int], object]:
+    """Return the `__reduce_ex__` that ours overrides. Ours may appear more than once in the MRO."""
     found = [vars(base)["__reduce_ex__"] for base in cls.__mro__ if "__reduce_ex__" in vars(base)]
     return next(each for each in found[found.index(_reduce) :] if each is not _reduce)
 
 
-def _reduce(module: Any, protocol: int) -> Any:
-    # No code is stored: a copy is read anew, with the transformers that loads it.
+def _reduce(module: nn.Module, protocol: int) -> object:
+    # The plan is left out, and is rebuilt when the copy is loaded.
     cls, plan = declared_class(type(module)), vars(module).get(PLAN)
     bare = object.__new__(cls)
     vars(bare).update({name: value for name, value in vars(module).items() if name != PLAN})
-    # A class that has its own way to be stored keeps that, and so its copies are stock.
+    # A class with its own pickling keeps it, so its copies are not patched.
     inherited = _inherited_reduce(type(module))
     if cls.__reduce__ is not object.__reduce__ or inherited is not object.__reduce_ex__:
         return inherited(bare, protocol)
@@ -78,7 +90,8 @@ def install(module: nn.Module, held: Held) -> None:
     if not isinstance(held, Plan):
         vars(module)[leaves.MARK] = held
         return
-    subclass = classes.subclass(held.stock, _reduce)
+    stock: type = held.stock
+    subclass = classes.subclass(stock, _reduce)
     for name in held.methods:
         classes.add_method(subclass, name, method_for)
     _change_class(module, subclass, held)
@@ -114,9 +127,9 @@ def has_work(plan: Plan) -> bool:
 
 
 def _adopt(module: nn.Module, options: Options) -> bool:
-    """Patch the modules below `module` that hold patched ones. Tell whether there are any such.
+    """Patch the descendants of `module` that contain patched modules, and tell whether any do.
 
-    The pickles of formats 1 and 2 have nothing for a module that only calls torch's layers or looks
+    Pickles of formats 1 and 2 store no options for a module that only calls torch's layers or looks
     for packed documents.
     """
     found = False
@@ -132,10 +145,10 @@ def _adopt(module: nn.Module, options: Options) -> bool:
 
 
 @functools.cache
-def _loading(cls: Any, options: Options) -> Any:
-    """Return a subclass whose instances patch themselves once their attributes arrive."""
+def _loading(cls: type[nn.Module], options: Options) -> type[nn.Module]:
+    """Return a subclass whose instances patch themselves once their state is restored."""
 
-    def set_state(module: Any, state: dict[str, Any]) -> None:
+    def set_state(module: nn.Module, state: dict[str, object]) -> None:
         module.__class__ = cls
         module.__setstate__({k: v for k, v in state.items() if not isinstance(v, Patch)})
         if not leaves.kind_of(module):
@@ -147,14 +160,14 @@ def _loading(cls: Any, options: Options) -> Any:
     return classes.derived(cls, {"__setstate__": set_state})
 
 
-def restore(cls: Any, ops: tuple[str, ...], any_device: bool) -> nn.Module:
+def restore(cls: type, ops: tuple[str, ...], any_device: bool) -> nn.Module:
     return object.__new__(_loading(cls, Options(ops, any_device)))
 
 
 class Patch:
     """What the pickles of format 1 hold, as a module's `_pypto_patch` and for its methods."""
 
-    def __init__(self, module: Any, ops: tuple[str, ...], any_device: bool) -> None:
+    def __init__(self, module: nn.Module, ops: tuple[str, ...], any_device: bool) -> None:
         self.forward = self._apply_gate = self
-        cls: Any = type(module)
+        cls: type = type(module)
         module.__class__ = _loading(cls, Options(ops, any_device))

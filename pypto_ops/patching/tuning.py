@@ -1,10 +1,12 @@
 """`tune`: keeps the ops that make a model faster on the user's own device and inputs."""
 
+from __future__ import annotations
+
 import copy
 import statistics
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -16,13 +18,15 @@ from pypto_ops.patching.report import Report
 from pypto_ops.patching.rules import OPS
 from pypto_ops.patching.transformers.loss import loss
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _ROUNDS = 5
 
 
-def _run(model: nn.Module, inputs: dict[str, Any]) -> None:
+def _run(model: PreTrainedModel, inputs: dict[str, object]) -> None:
     if "max_new_tokens" in inputs:
-        generate: Any = model.generate
-        generate(**inputs)
+        model.generate(**inputs)
     elif model.training and "labels" in inputs:
         # Unlike backward(), this leaves the parameters' .grad alone.
         weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -34,7 +38,7 @@ def _run(model: nn.Module, inputs: dict[str, Any]) -> None:
 
 
 def _timer(
-    model: nn.Module, inputs: dict[str, Any], fused_loss: bool
+    model: nn.Module, inputs: dict[str, object], fused_loss: bool
 ) -> Callable[[list[str]], float]:
     """Return a function that patches `model` with some ops and times one run."""
     device = next(model.parameters()).device
@@ -61,18 +65,18 @@ def _speed_up(seconds: Callable[[list[str]], float], before: list[str], after: l
     return statistics.median(seconds(before) / seconds(after) for _ in range(_ROUNDS))
 
 
-def _worth_trying(model: nn.Module, candidates: Report, inputs: dict[str, Any]) -> set[str]:
-    """Return the ops that `inputs` reach."""
+def _worth_trying(model: nn.Module, candidates: Report, inputs: dict[str, object]) -> set[str]:
+    """Return the ops that a run on `inputs` would use."""
     usable = {entry.op for entry in candidates.patched}
     if not inputs.keys() & {"max_new_tokens", "cache", "past_key_values"}:
-        usable -= {"growing_cache", "blocks", "latent_attention"}  # They need a cache with a past.
+        usable -= {"growing_cache", "blocks", "latent_attention"}  # They need a filled KV cache.
     samples = getattr(getattr(model, "generation_config", None), "do_sample", False)
     if not ("max_new_tokens" in inputs and inputs.get("do_sample", samples)):
         usable -= {"filter_logits"}
     return usable
 
 
-def tune(model: nn.Module, /, **inputs: Any) -> Report:
+def tune(model: nn.Module, /, **inputs: object) -> Report:
     """Patch `model` with only those ops that make it faster on `inputs`, and report on each.
 
     It times `model(**inputs)`; with a backward pass if the model is training and `inputs` has
@@ -90,7 +94,7 @@ def tune(model: nn.Module, /, **inputs: Any) -> Report:
             return patch(model, "all", fused_loss=fused_loss)
         seconds = _timer(model, inputs, fused_loss)
         usable = _worth_trying(model, candidates, inputs)
-        # One run without these would expand the weights, and compressed-tensors' for good.
+        # A run without these would dequantise the weights, permanently for compressed-tensors.
         kept = ["quantized_linear", *["moe_experts"] * any(map(is_quantised, model.modules()))]
         kept = [op for op in kept if op in usable]
         for op in (op for op in OPS if op in usable and op not in kept):

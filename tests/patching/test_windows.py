@@ -294,6 +294,22 @@ def test_whoever_calls_the_layer_can_read_its_weights(family, pair, calls, close
     assert calls(layer, x, tables, None) == {"attention": 1}
 
 
+@torch.no_grad()
+def test_weights_that_are_read_late_are_those_of_the_call(pair, close):
+    x, mask, results = torch.randn(1, 6, 32), torch.zeros(1, 1, 6, 6), []
+    for model in pair("gpt_oss", "attention", attention_dropout=0.5):
+        layer = model.model.layers[0].self_attn
+        tables = model.model.rotary_emb(x, torch.arange(6)[None])
+        weights = layer(x, tables, mask)[1]
+        layer.train().sinks.add_(3)
+        results.append(weights + 0)
+    close(results[1], results[0])
+    weights = layer.eval()(x, tables, mask)[1]
+    mask[..., 0] = -1e4
+    with pytest.raises(RuntimeError, match="modified in place"):
+        weights + 0
+
+
 def test_dropout_runs_as_stock(pair, step, calls, close):
     results = []
     for model in pair("gpt_oss", "attention", attention_dropout=0.4, **WINDOW):

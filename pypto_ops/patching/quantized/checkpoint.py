@@ -1,4 +1,4 @@
-"""The tensors in a checkpoint's safetensors files."""
+"""Reads the headers and tensors of a checkpoint's safetensors files."""
 
 import contextlib
 from collections.abc import Iterable
@@ -15,8 +15,8 @@ _DTYPES |= {"F8_E4M3": FP8, "I8": torch.int8, "I32": torch.int32, "I64": torch.i
 
 
 class Checkpoint(contextlib.ExitStack):
-    """It reads the files where transformers maps them. The mapped pages of each tensor that was
-    copied into a stack would stay in the process until the end, and double its peak memory."""
+    """Reads the files with `pread`, whereas transformers memory-maps them. The mapped pages of
+    tensors that are copied into stacks would stay resident, and double the peak memory."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         super().__init__()

@@ -1,14 +1,16 @@
-"""Linear layers that compressed-tensors has quantised.
+"""Runs linear layers that compressed-tensors has quantised on `quantized_linear`.
 
-It gives each layer a forward of its own, which needs a dense weight, and gives the model a hook
-that expands every weight at the first call. While the model is patched, that hook is set aside and
-those forwards are ours.
+That library gives each layer a forward that needs a dense weight, and gives the model a hook that
+dequantises every weight on the first call. While the model is patched, we remove that hook and
+replace those forwards. `unpatch` restores both.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -22,15 +24,21 @@ from pypto_ops.patching.quantized.scheme import Scheme
 from pypto_ops.patching.quantized.stored import HELD, OP, why_not_a_layer
 from pypto_ops.patching.rule import Rule
 
-# Where a layer keeps its `_Library`, and a model the hook.
+if TYPE_CHECKING:
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+    from transformers import PreTrainedModel
+
+    from pypto_ops.patching.interfaces import CompressedLinear
+
+# The attributes that hold a layer's `_Library`, and the hook that was removed from a model.
 _LIBRARY, _HOOK = "_pypto_compressed", "_pypto_decompress_hook"
 
 
-def _is_compressed_tensors(module: Any) -> bool:
+def _is_compressed_tensors(module: nn.Module) -> TypeGuard[CompressedLinear]:
     return "quantization_scheme" in vars(module) and isinstance(module, nn.Linear | nn.Embedding)
 
 
-def _block(weights: Any) -> tuple[int, int] | None:
+def _block(weights: QuantizationArgs) -> tuple[int, int] | None:
     if weights.strategy == "block" and weights.type == "float":
         return weights.block_structure[0], weights.block_structure[1]
     if weights.strategy == "tensor" and weights.symmetric:
@@ -40,7 +48,7 @@ def _block(weights: Any) -> tuple[int, int] | None:
     return None
 
 
-def _why_not_inputs(inputs: Any, is_fp8: bool) -> str | None:
+def _why_not_inputs(inputs: QuantizationArgs, is_fp8: bool) -> str | None:
     if is_fp8:
         is_alike = (inputs.type, inputs.num_bits, inputs.symmetric) == ("float", 8, True)
         if not is_alike or (inputs.dynamic is not True and inputs.strategy != "tensor"):
@@ -52,7 +60,7 @@ def _why_not_inputs(inputs: Any, is_fp8: bool) -> str | None:
     return None
 
 
-def scheme_of(theirs: Any, is_packed: bool) -> Scheme | str:
+def scheme_of(theirs: QuantizationScheme, is_packed: bool) -> Scheme | str:
     """Return our form of one of the library's schemes, or why the ops do not take it."""
     weights, inputs = theirs.weights, theirs.input_activations
     if weights is None:
@@ -82,7 +90,7 @@ def scheme_of(theirs: Any, is_packed: bool) -> Scheme | str:
     )
 
 
-def _taken(module: Any) -> Scheme | str:
+def _taken(module: CompressedLinear) -> Scheme | str:
     """Return the layer's scheme, or why the op does not take the layer."""
     tensors = module._parameters
     scheme = scheme_of(module.quantization_scheme, "weight_packed" in tensors)
@@ -101,16 +109,17 @@ def _taken(module: Any) -> Scheme | str:
 
 @dataclass
 class _Library:
-    """A layer's own forward, while that is set aside."""
+    """Holds the library's forward for a layer while ours replaces it."""
 
-    forward: Callable[[Any, Tensor], Tensor]
-    # A copy of the layer that the library has expanded, and the tensors that it was made from.
-    dense: Any = None
-    source: Any = None
+    forward: Callable[[CompressedLinear, Tensor], Tensor]
+    # A dequantised copy of the layer, and the addresses and versions that it was made from.
+    dense: CompressedLinear | None = None
+    source: object = None
 
 
-def _expanded(module: Any) -> Any:
-    """Expand a copy, so that a checkpoint of the model stays wholly compressed."""
+def _expanded(module: CompressedLinear) -> CompressedLinear:
+    """Return a dequantised copy of the layer. The original stays compressed, as must its
+    checkpoint."""
     library = vars(module)[_LIBRARY]
     tensors = [t for t in module._parameters.values() if t is not None]
     source = [(t.data_ptr(), t.is_inference() or t._version) for t in tensors]
@@ -129,7 +138,7 @@ def _expanded(module: Any) -> Any:
 
 
 @torch._disable_dynamo  # `torch.compiler.disable` would import the compiler now.
-def _through_library(module: Any, input: Tensor) -> Tensor:
+def _through_library(module: CompressedLinear, input: Tensor) -> Tensor:
     library: _Library = vars(module)[_LIBRARY]
     if module.quantization_status != "compressed":
         return library.forward(module, input)
@@ -137,16 +146,16 @@ def _through_library(module: Any, input: Tensor) -> Tensor:
     return library.forward(_expanded(module), input)
 
 
-def _dense_weight(module: Any, values: bool) -> Tensor:
+def _dense_weight(module: CompressedLinear, values: bool) -> Tensor:
     if vars(module)[HELD].scheme:
         return held.dense_weight(module, values)
     weight: Tensor = _expanded(module).weight
     return weight.detach()
 
 
-def _forwards(module: Any) -> dict[str, Any]:
-    """Return the library's forward, or ours in its place, by the attributes that hold it. Under a
-    `device_map` that is the one which accelerate's wrapper calls."""
+def _forwards(module: nn.Module) -> dict[str, Callable[..., Tensor]]:
+    """Return the library's forward, or our replacement, keyed by the attribute that holds it. Under
+    a `device_map`, that is the attribute which accelerate's wrapper calls."""
     methods = {k: v.__func__ for k, v in vars(module).items() if isinstance(v, MethodType)}
     return {
         name: function
@@ -155,12 +164,12 @@ def _forwards(module: Any) -> dict[str, Any]:
     }
 
 
-def _show_dense(layer: Any, *_: Any) -> None:
+def _show_dense(layer: CompressedLinear, *_: object) -> None:
     if layer.quantization_status == "compressed":
         held.show_dense(layer, _dense_weight)
 
 
-def _hold(layer: Any) -> None:
+def _hold(layer: CompressedLinear) -> None:
     for name, function in _forwards(layer).items():
         if function is not held.forward:
             scheme = None if isinstance(found := _taken(layer), str) else found
@@ -170,19 +179,19 @@ def _hold(layer: Any) -> None:
             )
 
 
-def _release(layer: Any) -> None:
+def _release(layer: CompressedLinear) -> None:
     if library := vars(layer).pop(_LIBRARY, None):
         vars(layer).update(dict.fromkeys(_forwards(layer), MethodType(library.forward, layer)))
         held.release(layer)
 
 
-def _has_compressed_layers(model: Any) -> bool:
+def _has_compressed_layers(model: nn.Module) -> bool:
     if "ct_decompress_hook" not in vars(model):
         return False
     return any(_is_compressed_tensors(m) and isinstance(_taken(m), Scheme) for m in model.modules())
 
 
-def _keep_compressed(model: Any, is_on: bool) -> None:
+def _keep_compressed(model: PreTrainedModel, is_on: bool) -> None:
     for layer in filter(_is_compressed_tensors, model.modules()):
         (_hold if is_on else _release)(layer)
     hooks, handle = model._forward_pre_hooks, vars(model).get("ct_decompress_hook")
@@ -193,13 +202,13 @@ def _keep_compressed(model: Any, is_on: bool) -> None:
         hooks.move_to_end(handle.id, last=False)
 
 
-class Layers(Rule):
+class Layers(Rule["CompressedLinear"]):
     op, needs_no_parent = OP, True
 
     def concerns(self, module: nn.Module) -> bool:
         return _is_compressed_tensors(module)
 
-    def obstacle(self, module: nn.Module) -> str | None:
+    def obstacle(self, module: CompressedLinear) -> str | None:
         if isinstance(why := _taken(module), str):
             return why
         own: held.Held | None = vars(module).get(HELD)
@@ -207,7 +216,7 @@ class Layers(Rule):
 
 
 class Model(Rule):
-    """The model does the work for its layers, including those that are skipped."""
+    """Installs our forward on all of a model's quantised layers, even the skipped ones."""
 
     op = OP
 

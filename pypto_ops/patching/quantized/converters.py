@@ -1,9 +1,14 @@
-"""The conversions by which transformers loads and saves experts that stay quantised."""
+"""The weight converters with which transformers loads and saves experts that stay quantised.
+
+Loading joins each expert's tensors into stacks, and saving splits them again.
+"""
+
+from __future__ import annotations
 
 import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from transformers import core_model_loading as conversion
@@ -12,11 +17,14 @@ from pypto_ops.patching.quantized.checkpoint import Checkpoint
 from pypto_ops.patching.quantized.dense_weight import READ_ONLY
 from pypto_ops.patching.quantized.kept_experts import LAYOUT, MATRICES, Pieces
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _PATTERN = "pypto_stack"
 
 
 class _ByTable(conversion.WeightConverter):
-    """It finds a key in a table, since layers that match one pattern may differ in their scheme."""
+    """Looks keys up in a table. Layers that match one pattern may differ in their scheme."""
 
     def __init__(self, targets: Mapping[str, str]) -> None:
         super().__init__(_PATTERN, _PATTERN, [conversion.MergeModulelist()])
@@ -25,21 +33,21 @@ class _ByTable(conversion.WeightConverter):
     def rename_source_key(self, key: str) -> tuple[str, str | None]:
         return (self.targets[key], _PATTERN) if key in self.targets else (key, None)
 
-    def __deepcopy__(self, memo: Any) -> "_ByTable":
+    def __deepcopy__(self, memo: dict[int, object]) -> _ByTable:
         """transformers makes a copy for each key."""
         twin = copy.copy(self)
         twin.collected_tensors, twin.layer_targets = defaultdict(list), defaultdict(set)
         return twin
 
 
-def _stack(model: Any, name: str) -> tuple[Any, Pieces]:
+def _stack(model: PreTrainedModel, name: str) -> tuple[Tensor, Pieces]:
     path, _, last = name.rpartition(".")
     module = model.get_submodule(path)
     return module._parameters[last], vars(module)[LAYOUT].pieces[last]
 
 
 def _own_experts(stack: Any) -> range:
-    """Under expert parallelism, each rank has an equal run of them."""
+    """Return this rank's experts. Under expert parallelism, each rank has an equal range."""
     if type(stack).__name__ != "DTensor":
         return range(len(stack))
     count, rank = len(stack.to_local()), stack.device_mesh.get_local_rank()
@@ -47,7 +55,7 @@ def _own_experts(stack: Any) -> range:
 
 
 class Joining(_ByTable):
-    """`keys` has, for each stack, its keys in the checkpoint by part and then by expert."""
+    """Builds the stacks. `keys[stack][part][expert]` is the name of a tensor in the checkpoint."""
 
     def __init__(
         self, targets: Mapping[str, str], keys: Mapping[str, Sequence[Sequence[str]]],
@@ -55,10 +63,10 @@ class Joining(_ByTable):
     ) -> None:  # fmt: skip
         super().__init__(targets)
         self.keys, self.checkpoint = keys, checkpoint
-        # So transformers only maps the pieces, and moves the finished stack to its device.
+        # With this, transformers only maps the pieces, and moves just the stack to its device.
         self.force_cpu = True
 
-    def convert(self, name: str, model: Any, **_: Any) -> dict[str, Tensor]:
+    def convert(self, name: str, model: PreTrainedModel, **_: object) -> dict[str, Tensor]:
         self.collected_tensors.clear()
         (empty, pieces), keys = _stack(model, name), self.keys[name]
 
@@ -72,12 +80,13 @@ class Joining(_ByTable):
 
 
 class Splitting(_ByTable):
-    """A loaded model keeps this one, which `save_pretrained` reverses."""
+    """Splits the stacks. A loaded model keeps it, and `save_pretrained` applies its reverse:
+    itself."""
 
-    def reverse_transform(self) -> "Splitting":
+    def reverse_transform(self) -> Splitting:
         return self
 
-    def convert(self, name: str, model: Any, **_: Any) -> dict[str, Tensor]:
+    def convert(self, name: str, model: PreTrainedModel, **_: object) -> dict[str, Tensor]:
         (stack,), path = self.collected_tensors.pop(_PATTERN), name.rpartition(".")[0]
         if not model.get_submodule(path)._parameters.keys().isdisjoint(MATRICES):
             raise RuntimeError(f"a dense matrix was assigned to {path}, but {READ_ONLY}")

@@ -1,7 +1,13 @@
-"""What a config of compressed-tensors or of `quant_method: fp8` says of a checkpoint's layers."""
+"""Tells from a checkpoint's quantisation config which layers are quantised, and in what scheme.
 
-from collections.abc import Mapping
-from typing import Any
+There is one implementation of `survey.Format` for compressed-tensors, and one for `quant_method:
+fp8`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -11,11 +17,15 @@ from pypto_ops.patching.quantized import compressed, fp8
 from pypto_ops.patching.quantized.scheme import Header, Scheme
 from pypto_ops.patching.quantized.survey import Layer
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.quantizers import HfQuantizer
+
 
 class CompressedTensors:
     keeps_linear_layers = False
 
-    def __init__(self, quantizer: Any) -> None:
+    def __init__(self, quantizer: HfQuantizer) -> None:
         self.config = quantizer.quantization_config.quantization_config
         groups = self.config.config_groups.values()
         self.schemes = {target: scheme for scheme in groups for target in scheme.targets}
@@ -23,14 +33,14 @@ class CompressedTensors:
         # The library matches a layer by its class too.
         self.linear = nn.Linear(1, 1, device="meta")
 
-    def _matches(self, layer: Layer, targets: Any) -> list[str]:
-        """Those by name come first, and the checkpoint's name before the model's."""
+    def _matches(self, layer: Layer, targets: Iterable[str]) -> list[str]:
+        """Return the matching targets: names before classes, and the checkpoint's name first."""
         found = (self.match.match_targets(name, self.linear, targets) for name in layer[:2])
         both = [target for each in found for target in each]
         return sorted(both, key=("Linear", "Module").__contains__)
 
     def add_name(self, layer: Layer, path: str) -> None:
-        """Have the config say of the model's `path` what it says of the checkpoint's `layer`."""
+        """Make the config treat the model's `path` as it treats the checkpoint's `layer`."""
         moved = Layer(path, path, {}, {})
         if self._matches(layer, self.config.ignore):
             if not self._matches(moved, self.config.ignore):
@@ -53,12 +63,12 @@ class CompressedTensors:
         is_packed = (theirs.format or infer(nn.Linear, theirs)) == "pack-quantized"
         return compressed.scheme_of(theirs, is_packed)
 
-    def targets(self, model: Any, layer: Layer) -> bool:
+    def targets(self, model: PreTrainedModel, layer: Layer) -> bool:
         targets = self._matches(layer, self.schemes)
         is_meant = bool(targets) and self.schemes[targets[0]].weights is not None
         return is_meant and not self._matches(layer, self.config.ignore)
 
-    def scale_dtype(self, model: Any) -> torch.dtype:
+    def scale_dtype(self, model: PreTrainedModel) -> torch.dtype:
         dtype: torch.dtype = model.dtype
         return dtype
 
@@ -66,12 +76,12 @@ class CompressedTensors:
 class Fp8:
     keeps_linear_layers = True
 
-    def __init__(self, quantizer: Any) -> None:
+    def __init__(self, quantizer: HfQuantizer) -> None:
         self.quantizer, self.config = quantizer, quantizer.quantization_config
         self.skipped: list[str] | None = None
 
     def is_quantised(self, headers: Mapping[str, Header]) -> bool:
-        """The dtypes that torch lacks here are those of FP4 and of scales that are exponents."""
+        """A dtype that is a string here is FP4, or the exponent format of MX scales."""
         return any(
             name.endswith("scale_inv") or str(header.dtype).startswith(("torch.float8", "F8", "F4"))
             for name, header in headers.items()
@@ -82,12 +92,12 @@ class Fp8:
             return f"the model's experts are {self.config.expert_dtype}"
         return fp8.scheme_of(self.config)
 
-    def targets(self, model: Any, layer: Layer) -> bool:
+    def targets(self, model: PreTrainedModel, layer: Layer) -> bool:
         if self.skipped is None:
             given = self.config.modules_to_not_convert, model._keep_in_fp32_modules
             self.skipped = self.quantizer.get_modules_to_not_convert(model, *given)
         is_meant = require("transformers.quantizers.quantizers_utils").should_convert_module
         return all(is_meant(name, self.skipped) for name in layer[:2])
 
-    def scale_dtype(self, model: Any) -> torch.dtype:
+    def scale_dtype(self, model: PreTrainedModel) -> torch.dtype:
         return torch.float32

@@ -1,13 +1,14 @@
-"""Linear layers of a checkpoint whose `quant_method` is `fp8`.
+"""Runs the linear layers of a `quant_method: fp8` checkpoint on `quantized_linear`.
 
-Without a GPU no library runs them, so they stay ours even when the model is not patched. Each call
-then expands the weight.
+No library runs such layers without a GPU, so they keep our forward even after `unpatch`. Each call
+then dequantises the weight.
 """
 
-from types import MethodType
-from typing import Any
+from __future__ import annotations
 
-import torch
+from types import MethodType
+from typing import TYPE_CHECKING
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,8 +18,11 @@ from pypto_ops.patching.quantized.scheme import Header, Scheme
 from pypto_ops.patching.quantized.stored import HELD, OP, why_not_a_layer
 from pypto_ops.patching.rule import Rule
 
+if TYPE_CHECKING:
+    from transformers import FineGrainedFP8Config
 
-def scheme_of(config: Any) -> Scheme:
+
+def scheme_of(config: FineGrainedFP8Config) -> Scheme:
     rows, columns = config.weight_block_size or (0, 0)
     static = "activation_scale" if config.activation_scheme == "static" else ""
     return Scheme(FP8, 8, (rows, columns), "weight", "weight_scale_inv", input_scale=static)
@@ -39,39 +43,38 @@ class _Binding:
         return _Binding, (self.layer,)
 
 
-def prepare(layer: Any, headers: dict[str, Header]) -> None:
-    """Give a layer on the meta device the checkpoint's parameters, and the forward that a
-    `device_map` may go on to wrap."""
+def prepare(layer: nn.Linear, headers: dict[str, Header]) -> None:
+    """Give a layer on the meta device the checkpoint's parameters and our forward. The forward must
+    be in place before a `device_map` wraps it."""
     vars(layer)[casts.DTYPE] = layer.weight.dtype
     _Binding(layer)
-    for name, (dtype, shape) in headers.items():
-        empty = torch.empty(shape, dtype=dtype, device="meta")
-        layer.register_parameter(name, nn.Parameter(empty, requires_grad=False))
+    for name, header in headers.items():
+        layer.register_parameter(name, nn.Parameter(header.empty("meta"), requires_grad=False))
 
 
-def _expanding(layer: Any, input: Tensor) -> Tensor:
+def _expanding(layer: nn.Linear, input: Tensor) -> Tensor:
     held.check_intact(layer)
     return F.linear(input, held.dense_weight(layer, True), layer.bias)
 
 
-def _show_dense(layer: Any, *_: Any) -> None:
+def _show_dense(layer: nn.Linear, *_: object) -> None:
     held.show_dense(layer)
 
 
-def hold(layer: Any, scheme: Scheme) -> None:
-    """Call it once the parameters are loaded."""
+def hold(layer: nn.Linear, scheme: Scheme) -> None:
+    """Finish setting up a layer, once its parameters are loaded."""
     for name, tensor in layer.named_parameters(recurse=False):
         tensor.requires_grad_(tensor.requires_grad and name == "bias")
     held.hold(layer, scheme, _expanding, _show_dense)
 
 
-class Layers(Rule):
+class Layers(Rule[nn.Linear]):
     op, needs_no_parent = OP, True
 
     def concerns(self, module: nn.Module) -> bool:
         return HELD in vars(module) and "quantization_scheme" not in vars(module)
 
-    def obstacle(self, module: Any) -> str | None:
+    def obstacle(self, module: nn.Linear) -> str | None:
         own = vars(module)[HELD]
         sizes = module.out_features, module.in_features
         why: str | None = own.scheme.why_not(module._parameters, *sizes) or own.check.why(None)

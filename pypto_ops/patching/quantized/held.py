@@ -1,8 +1,12 @@
-"""A linear layer that holds its weight as plain tensors, and has our forward on its instance."""
+"""The forward of a linear layer whose quantised weight is stored as plain tensors.
+
+compressed-tensors and FP8 layers share it. It is set on the instance, so the op runs whether or not
+the layer's parent is patched.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -16,14 +20,18 @@ from pypto_ops.patching.quantized.dense_weight import READ_ONLY, DenseWeight
 from pypto_ops.patching.quantized.scheme import Scheme
 from pypto_ops.patching.quantized.stored import HELD, OP, Stored, by_row
 
+L = TypeVar("L", bound=nn.Linear)
+
 
 @dataclass
 class Held:
+    """What our forward needs to know about one layer."""
+
     scheme: Scheme | None  # None if the op does not take the layer.
-    # The layer's forward without the op.
+    # The fallback: the layer's forward without the op.
     slow: Callable[[Any, Tensor], Tensor]
     on_load: RemovableHandle
-    # That forward ends in `F.linear`, which the op does not call.
+    # The op skips the fallback's call of `F.linear`, so that must not have been replaced.
     check: Check = field(default_factory=lambda: guards.proven(_facts, nn.Linear))
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -31,8 +39,8 @@ class Held:
         return Held, (self.scheme, self.slow, self.on_load)
 
 
-def _stored(layer: Any, scheme: Scheme) -> Stored:
-    tensors = layer._parameters
+def _stored(layer: nn.Linear, scheme: Scheme) -> Stored:
+    tensors = layer.__dict__["_parameters"]
     rounds = scheme.quantize_input and layer.__dict__.get("quantization_enabled", True)
     return Stored(
         tensors[scheme.weight],
@@ -45,18 +53,18 @@ def _stored(layer: Any, scheme: Scheme) -> Stored:
     )
 
 
-def _is_intact(layer: Any, scheme: Scheme) -> bool:
-    """An assignment to a packed layer's `weight` adds that parameter."""
+def _is_intact(layer: nn.Linear, scheme: Scheme) -> bool:
+    """Tell whether no dense weight was assigned. A packed layer would then have a `weight`."""
     weight = layer._parameters.get("weight", layer._parameters.get(scheme.weight))
     return weight is not None and weight.dtype == scheme.dtype
 
 
-def check_intact(layer: Any) -> None:
+def check_intact(layer: nn.Linear) -> None:
     if (scheme := layer.__dict__[HELD].scheme) and not _is_intact(layer, scheme):
         raise RuntimeError(f"a dense weight was assigned to a quantised layer, but {READ_ONLY}")
 
 
-def dense_weight(layer: Any, values: bool) -> Tensor:
+def dense_weight(layer: nn.Linear, values: bool) -> Tensor:
     weight, scale, zero_point, _, bits, *_ = _stored(layer, layer.__dict__[HELD].scheme)
     dtype, scale = layer.__dict__.get(casts.DTYPE, scale.dtype), scale.detach()
     if not values:
@@ -64,21 +72,21 @@ def dense_weight(layer: Any, values: bool) -> Tensor:
     return dequantize(weight, by_row(scale, weight), zero_point, bits, dtype)
 
 
-def _is_ours(layer: Any, held: Held) -> bool:
+def _is_ours(layer: nn.Linear, held: Held) -> bool:
     is_marked = OP in layer.__dict__.get(leaves.MARK, ((),))[0]
     return held.scheme is not None and is_marked and _is_intact(layer, held.scheme)
 
 
-def forward(self: Any, input: Tensor) -> Tensor:
+def forward(self: nn.Linear, input: Tensor) -> Tensor:
     held = self.__dict__[HELD]
     if _is_ours(self, held) and is_ordinary(input) and not held.check.fails(None):
         return _stored(self, held.scheme).product(input)
     return held.slow(self, input)
 
 
-def show_dense(layer: Any, read: Callable[[Any, bool], Tensor] = dense_weight) -> None:
-    """Hide the parameter from attribute access alone. Assigning to it undoes this."""
-    # accelerate fetches an offloaded parameter in the dtype that the attribute has.
+def show_dense(layer: L, read: Callable[[L, bool], Tensor] = dense_weight) -> None:
+    """Shadow the `weight` parameter with a `DenseWeight` attribute. Assigning to it undoes this."""
+    # Not for an offloaded parameter, which accelerate would fetch in the attribute's dtype.
     if (weight := layer._parameters.get("weight")) is None or not weight.is_meta:
         vars(layer)["weight"] = DenseWeight.of(layer, read)
 
@@ -88,10 +96,11 @@ def _facts(kind: type) -> list[Fact]:
 
 
 def hold(
-    layer: Any, scheme: Scheme | None, slow: Callable[[Any, Tensor], Tensor],
+    layer: L, scheme: Scheme | None, slow: Callable[[L, Tensor], Tensor],
     show: Callable[..., None],
 ) -> None:  # fmt: skip
-    """`show(layer, *_)` gives it its `weight` attribute, now and whenever a state is loaded."""
+    """Set up a layer for our forward. `show(layer, *_)` sets its `weight` attribute, now and after
+    each `load_state_dict`."""
     show(layer)
     on_load = layer.register_load_state_dict_post_hook(show)
     vars(layer)[HELD] = Held(scheme, slow, on_load)
@@ -100,14 +109,15 @@ def hold(
         casts.pin(layer, scheme.weight, *[scheme.scale, scheme.input_scale] * has_own_dtype)
 
 
-def release(layer: Any) -> None:
+def release(layer: nn.Module) -> None:
     vars(layer).pop(HELD).on_load.remove()
     vars(layer).pop("weight", None)
     casts.unpin(layer)
 
 
-def operands(layer: Any) -> Stored | None:
-    """Return what a call of the layer would give `quantized_linear`, if it would do no more."""
+def operands(layer: nn.Linear) -> Stored | None:
+    """Return the layer's operands for `quantized_linear`, or None if a call would do more than
+    that."""
     if (held := layer.__dict__.get(HELD)) is None or not _is_ours(layer, held):
         return None
     is_bare = guards.why_called(layer, nn.Linear, forward=forward) is None

@@ -1,14 +1,19 @@
-"""A module of experts that holds a checkpoint's quantised tensors in the place of its matrices.
+"""Makes a module of experts hold a checkpoint's quantised tensors instead of dense matrices.
 
-The checkpoint has tensors for each projection of each expert. The module has one parameter for each
-kind of them, a stack in the form that `moe_experts` takes. Its `gate_up_proj` and `down_proj` can
-still be read, so its own forward is right too, though it expands them in every call.
+The checkpoint has separate tensors (weight, scale and so on) for each projection of each expert.
+The module gets one stack for each kind. Stacks are ordinary parameters in exactly the form that
+`moe_experts` takes, so offloading, expert parallelism and snapshots need nothing special.
+`gate_up_proj` and `down_proj` can still be read, so the stock forward works too, but it dequantises
+them on every call.
+
+The op infers the block size from the number of scales. Where that would be wrong, as for FP8 blocks
+that do not line up in the joined gate and up matrix, the stack has scales for each row.
 """
 
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +43,10 @@ class Pieces(NamedTuple):
     name: str
     header: Header
     shape: tuple[int, ...]  # What the parameter has for each expert.
-    repeats: int = 1  # How many rows each row of a tensor becomes.
+    repeats: int = 1  # How many times each row of a checkpoint tensor is repeated.
+
+    def empty(self, experts: int, device: str) -> Tensor:
+        return Header(self.header.dtype, (experts, *self.shape)).empty(device)
 
     def _places(self, stack: Tensor) -> Sequence[Tensor]:
         """Return each part's view of the stack. The parts share a static input scale."""
@@ -48,7 +56,7 @@ class Pieces(NamedTuple):
 
     def joined(self, experts: range, read: Callable[[int, int], Tensor]) -> Tensor:
         """`read` takes an expert and the index of a part."""
-        stack = torch.empty(len(experts), *self.shape, dtype=self.header.dtype, device="cpu")
+        stack = self.empty(len(experts), "cpu")
         for part, places in enumerate(self._places(stack)):
             for expert, place in zip(experts, places, strict=True):
                 piece = read(expert, part).view(-1, place.shape[1])
@@ -71,7 +79,8 @@ class Pieces(NamedTuple):
 
 
 class Layout(NamedTuple):
-    # For each of `MATRICES`, the parameters that are the fields of a `Stack`. "" names none.
+    # For each of `MATRICES`, the names of the parameters that the op takes: weight, scale, zero
+    # point, bias and input scale. "" marks one that is absent.
     operands: tuple[tuple[str, ...], ...]
     bits: tuple[int, ...]
     shapes: tuple[tuple[int, ...], ...]  # Of an expert's dense matrices.
@@ -84,12 +93,12 @@ def why_not(gate_up: Projection, down: Projection, inner: int) -> str | None:
         return "only one of its projections has int8 inputs"
     scheme = gate_up.scheme
     if scheme.zero_point and scheme.dtype == torch.int32 and inner * scheme.bits % WORD_BITS:
-        return "its packed zero points do not fill whole words"
+        return "its packed zero points do not fill whole int32 words"
     return None
 
 
 def _pieces(projection: Projection, name: str, rows: int) -> Pieces:
-    """`rows` counts those of all the parts."""
+    """Describe the stack for one kind of tensor. `rows` is the total over all parts."""
     parts, scheme, headers = projection
     shape = (header := headers[name]).shape
     if name == scheme.input_scale and scheme.quantize_input:
@@ -105,9 +114,13 @@ def _pieces(projection: Projection, name: str, rows: int) -> Pieces:
     return Pieces(parts, name, header, (rows, across), height)
 
 
-def _dense(index: int, module: Any, values: bool) -> Tensor:
+def _dense(index: int, module: nn.Module, values: bool) -> Tensor:
     layout, dtype = vars(module)[LAYOUT], vars(module)[casts.DTYPE]
-    weight, scale, zero_point, *_ = map(module._parameters.get, layout.operands[index])
+    weight, scale, zero_point = (
+        module._parameters.get(name) for name in layout.operands[index][:3]
+    )
+    assert weight is not None
+    assert scale is not None
     shape = len(weight), *layout.shapes[index]
     if not values:
         return torch.empty((), dtype=dtype, device=weight.device).expand(shape)
@@ -119,8 +132,8 @@ def _dense(index: int, module: Any, values: bool) -> Tensor:
     return dense
 
 
-def _refuse_others(module: Any, state: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """PEFT loads with `strict=False`, so an adapter's matrices would be dropped without a word."""
+def _refuse_others(module: nn.Module, state: Mapping[str, object], prefix: str, *_: object) -> None:
+    """Raise for unknown keys. PEFT loads with `strict=False`, and would miss a lost adapter."""
     own = *module._parameters, *module._buffers, *module._modules
     for key in (key for key in state if key.startswith(prefix)):
         if key.removeprefix(prefix).partition(".")[0] not in own:
@@ -130,9 +143,11 @@ def _refuse_others(module: Any, state: Mapping[str, Any], prefix: str, *_: Any) 
             )
 
 
-def prepare(module: Any, projections: Sequence[Projection]) -> Layout:
-    """Put empty stacks in the place of the matrices of a module on the meta device."""
-    matrices = [module._parameters.pop(name) for name in MATRICES]
+def prepare(module: nn.Module, projections: Sequence[Projection]) -> Layout:
+    """Replace the matrices of a module on the meta device with empty stacks."""
+    matrices = [module.get_parameter(name) for name in MATRICES]
+    for name in MATRICES:
+        del module._parameters[name]
     operands, pieces = [], {}
     for name, matrix, projection in zip(MATRICES, matrices, projections, strict=True):
         scheme = projection.scheme
@@ -142,7 +157,7 @@ def prepare(module: Any, projections: Sequence[Projection]) -> Layout:
         for stored in projection.headers:
             pieces[f"{name}_{stored}"] = _pieces(projection, stored, matrix.shape[1])
     for name, each in pieces.items():
-        empty = torch.empty(len(matrices[0]), *each.shape, dtype=each.header.dtype, device="meta")
+        empty = each.empty(len(matrices[0]), "meta")
         module.register_parameter(name, nn.Parameter(empty, requires_grad=False))
     bits = tuple(projection.scheme.bits for projection in projections)
     shapes = tuple(tuple(matrix.shape[1:]) for matrix in matrices)

@@ -1,15 +1,20 @@
-"""Has transformers load quantised experts and FP8 layers without expanding them.
+"""Makes transformers load quantised experts and FP8 layers without dequantising them.
 
-For the time of one load, its quantiser gets a subclass. Either every such tensor of the checkpoint
-stays quantised, or the quantiser does all that it would have done.
+For the duration of one load, the model's quantiser gets a subclass. That finds each layer's scheme
+(`survey.py`), gives the modules their quantised parameters (`kept_experts.py`, `fp8.py`), and adds
+the converters that fill them (`converters.py`). Either all such tensors of the checkpoint stay
+quantised, or the quantiser does exactly what it would have done without us.
 """
+
+from __future__ import annotations
 
 import functools
 import re
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightTransform
 from transformers.quantizers import HfQuantizer
@@ -29,8 +34,11 @@ from pypto_ops.patching.quantized.survey import (
     parts_of,
 )
 
-# Gets the model, and why its weights are left to transformers.
-Tell = Callable[[Any, str], None]
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# Called with the model and the reason, if its weights are left to transformers.
+Tell = Callable[[nn.Module, str], None]
 
 
 class _Load:
@@ -41,14 +49,14 @@ class _Load:
         self.checkpoint = Checkpoint(())
         self.found = Findings({}, {})
         self.survey: Survey | None = None
-        # The arguments of the quantiser's own steps that were put off.
-        self.environment: dict[str, Any] = {}
+        # The arguments of the quantiser's `validate_environment`, which is deferred.
+        self.environment: dict[str, object] = {}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Load":
+    def __deepcopy__(self, memo: dict[int, object]) -> _Load:
         """transformers copies a conversion for each key, and with it the quantiser."""
         return self
 
-    def find(self, model: Any, conversions: list[Any]) -> bool:
+    def find(self, model: PreTrainedModel, conversions: list[WeightTransform]) -> bool:
         """Tell whether anything stays quantised."""
         if not (self.format.keeps_linear_layers or modules_of_experts(model)):
             return False
@@ -75,7 +83,7 @@ class _Load:
             raise Declined("its weights do not come from safetensors files")
         return survey.of_checkpoint(headers)
 
-    def prepare(self, model: Any) -> Joining:
+    def prepare(self, model: PreTrainedModel) -> Joining:
         """Give the modules their parameters. Return the conversion that fills the experts'."""
         for path, (_, headers) in self.found.linears.items():
             fp8.prepare(model.get_submodule(path), headers)
@@ -92,7 +100,7 @@ class _Load:
         _plan_ranks(model, self.found)
         return Joining(targets, keys, self.checkpoint)
 
-    def finish(self, model: Any) -> None:
+    def finish(self, model: PreTrainedModel) -> None:
         self.checkpoint.close()
         for path, (scheme, _) in self.found.linears.items():
             fp8.hold(model.get_submodule(path), scheme)
@@ -110,8 +118,8 @@ def _in_plans(path: str) -> str:
     return re.sub(r"\.\d+(?=\.)", ".*", path)
 
 
-def _check_ranks(model: Any, found: Findings) -> None:
-    """Whole experts may be spread over ranks. Any other split would cut through blocks."""
+def _check_ranks(model: PreTrainedModel, found: Findings) -> None:
+    """Allow only expert parallelism. Any other sharding would cut through quantisation blocks."""
     ranks = getattr(model.config, "distributed_config", None)
     if ranks is None or not any(found) or ranks.tp_size == ranks.dp_size == ranks.pp_size == 1:
         return
@@ -123,8 +131,8 @@ def _check_ranks(model: Any, found: Findings) -> None:
         raise Declined("it is split over ranks, and not by expert parallelism alone")
 
 
-def _plan_ranks(model: Any, found: Findings) -> None:
-    """The stacks take the places of their matrices in the plan of expert parallelism."""
+def _plan_ranks(model: PreTrainedModel, found: Findings) -> None:
+    """Replace the matrices with their stacks in the model's expert-parallel plan."""
     plan, replaced = dict(model.ep_plan or {}), {}
     for path in found.experts:
         for stack in vars(model.get_submodule(path))[LAYOUT].pieces:
@@ -138,45 +146,54 @@ def _plan_ranks(model: Any, found: Findings) -> None:
 
 
 class _Keeping(HfQuantizer):
-    """Comes before a quantiser's own class."""
+    """A mixin that comes before the quantiser's own class."""
 
     _pypto_load: _Load
-    _pypto_stock: Any
+    _pypto_stock: type[HfQuantizer]
 
-    def preprocess_model(self, model: Any, **settings: Any) -> None:
+    def preprocess_model(self, model: PreTrainedModel, **settings: Any) -> None:
         paths = list(map(str, settings.get("checkpoint_files") or ()))
         if all(path.endswith(".safetensors") for path in paths):
             self._pypto_load.checkpoint = Checkpoint(paths)
         super().preprocess_model(model, **settings)
 
-    def _others(self, conversions: list[Any], model: Any) -> list[Any]:
-        """Return the conversions of all that is not stacked, with no step that expands experts."""
+    def _others(
+        self, conversions: list[WeightTransform], model: PreTrainedModel
+    ) -> list[WeightTransform]:
+        """Return the conversions for everything except the stacks. None of them dequantises
+        experts."""
         raise NotImplementedError
 
-    def _expanding(self, conversions: list[Any], model: Any) -> Any:
+    def _expanding(
+        self, conversions: list[WeightTransform], model: PreTrainedModel
+    ) -> list[WeightTransform]:
         return super().update_weight_conversions(conversions, model)
 
-    def update_weight_conversions(self, conversions: list[Any], model: Any) -> Any:
-        """This is the first step that has all the names of the checkpoint's layers."""
+    def update_weight_conversions(
+        self, conversions: list[WeightTransform], model: PreTrainedModel
+    ) -> list[WeightTransform]:
+        """Decide what stays quantised. No earlier step can map the checkpoint's names."""
         others = self._others(conversions, model)
         if self._pypto_load.find(model, others):
             return [self._pypto_load.prepare(model), *others]
         return self._expanding(conversions, model)
 
-    def postprocess_model(self, model: Any, **settings: Any) -> Any:
+    def postprocess_model(self, model: PreTrainedModel, **settings: object) -> PreTrainedModel:
         self._pypto_load.finish(model)
         del self._pypto_load
         self.__class__ = self._pypto_stock
         return self.postprocess_model(model, **settings)
 
 
-def _expands_experts(conversion: Any) -> bool:
+def _expands_experts(conversion: WeightTransform) -> bool:
     steps = {type(step).__name__ for step in getattr(conversion, "operations", ())}
     return steps >= {"CompressedTensorsDequantize", "MergeModulelist"}
 
 
 class _CompressedTensors(_Keeping):
-    def _process_model_before_weight_loading(self, model: Any, **settings: Any) -> None:
+    def _process_model_before_weight_loading(
+        self, model: PreTrainedModel, **settings: object
+    ) -> None:
         """The config has the checkpoint's names for layers, but the library compares them with
         the model's. A renamed layer would get the wrong form, and so random weights."""
         format = formats.CompressedTensors(self)
@@ -185,25 +202,34 @@ class _CompressedTensors(_Keeping):
             format.add_name(layer, path)
         super()._process_model_before_weight_loading(model, **settings)
 
-    def _sparing(self, is_spared: Callable[[Any], Any], conversions: list[Any], model: Any) -> Any:
+    def _sparing(
+        self,
+        is_spared: Callable[[WeightTransform], object],
+        conversions: list[WeightTransform],
+        model: PreTrainedModel,
+    ) -> list[WeightTransform]:
         rest = [each for each in conversions if not is_spared(each)]
         return [*filter(is_spared, conversions), *super()._expanding(rest, model)]
 
-    def _others(self, conversions: list[Any], model: Any) -> Any:
+    def _others(
+        self, conversions: list[WeightTransform], model: PreTrainedModel
+    ) -> list[WeightTransform]:
         return self._sparing(parts_of, conversions, model)
 
-    def _expanding(self, conversions: list[Any], model: Any) -> Any:
-        """transformers' step that expands experts fails on dense ones."""
+    def _expanding(
+        self, conversions: list[WeightTransform], model: PreTrainedModel
+    ) -> list[WeightTransform]:
+        """Keep dense experts away from transformers' dequantising step, which fails on them."""
         survey = self._pypto_load.survey
         return self._sparing(lambda each: survey and survey.is_dense(each), conversions, model)
 
-    def postprocess_model(self, model: Any, **settings: Any) -> Any:
+    def postprocess_model(self, model: PreTrainedModel, **settings: object) -> PreTrainedModel:
         has_layers = any("quantization_scheme" in vars(module) for module in model.modules())
         if any(self._pypto_load.found) and not has_layers:
-            # It would expand nothing, but would have the config say that it has.
+            # The hook would find nothing to dequantise, yet mark the config as decompressed.
             self.compressor.remove_decompression_hook(model)
         if used := getattr(model, "_weight_conversions", None):
-            # Reversing one would cut dense rows into a packed weight and its scales.
+            # On saving, the reverse of such a step would split dense rows into a weight and scales.
             model._weight_conversions = [each for each in used if not _expands_experts(each)]
         return super().postprocess_model(model, **settings)
 
@@ -213,19 +239,21 @@ def _renames_scales(conversion: WeightTransform) -> bool:
 
 
 class _Fp8(_Keeping):
-    """Without a GPU, the quantiser's first two steps settle that the model is expanded. So they
-    wait until that is known to be needed."""
+    """Without a GPU, the quantiser's first two steps commit to dequantising the model. So they are
+    deferred until we know that this is needed."""
 
-    def validate_environment(self, **settings: Any) -> None:
+    def validate_environment(self, **settings: object) -> None:
         self._pypto_load.environment = settings
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: object) -> None:
         pass
 
-    def get_load_operations(self) -> Any:
+    def get_load_operations(self) -> dict[str, type]:
         return super().get_load_operations() if self.quantization_config.dequantize else {}
 
-    def _others(self, conversions: list[Any], model: Any) -> list[Any]:
+    def _others(
+        self, conversions: list[WeightTransform], model: PreTrainedModel
+    ) -> list[WeightTransform]:
         """The quantiser renames every `.scale` to `.weight_scale_inv`, for checkpoints that use
         that name. In any other it would hit ordinary parameters, such as that of Gemma 4's router,
         and `save_pretrained` would apply its reverse to the real scales."""
@@ -238,7 +266,9 @@ class _Fp8(_Keeping):
             return others
         return [each for each in others if each in conversions or not _renames_scales(each)]
 
-    def _expanding(self, conversions: list[Any], model: Any) -> Any:
+    def _expanding(
+        self, conversions: list[WeightTransform], model: PreTrainedModel
+    ) -> list[WeightTransform]:
         super().validate_environment(**self._pypto_load.environment)
         with torch.device("meta"):
             super()._process_model_before_weight_loading(model)
@@ -251,11 +281,11 @@ def _subclass(mixin: type, stock: type) -> type:
 
 
 def keep_quantised(
-    quantizer: Any, ops: Collection[str], tell: Tell, has_files: bool = True
+    quantizer: HfQuantizer, ops: Collection[str], tell: Tell, has_files: bool = True
 ) -> None:
-    """Call it on a new quantiser of transformers, with the ops that `patch` is to be given.
+    """Make a new quantiser keep weights quantised, if the `ops` for `patch` can run them.
 
-    Without `has_files`, the config alone tells what is quantised.
+    Without `has_files`, as in `preflight`, the config alone tells what is quantised.
     """
     config = quantizer.quantization_config
     if not quantizer.pre_quantized or getattr(config, "dequantize", True):

@@ -1,10 +1,12 @@
-"""Which tensors a checkpoint holds for a quantised matrix, and whether our ops take them."""
+"""Describes a quantisation scheme: which tensors a checkpoint holds for a matrix, and whether our
+ops take them."""
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from pypto_ops.formulas.operands import FLOAT_DTYPES
 from pypto_ops.ops.products._quantized import FP8, MAX_INT8_SUM, WORD_BITS, block_length
@@ -13,8 +15,12 @@ from pypto_ops.ops.products._quantized import FP8, MAX_INT8_SUM, WORD_BITS, bloc
 class Header(NamedTuple):
     """A tensor without its values. A dtype that torch lacks is a string."""
 
-    dtype: Any
+    dtype: torch.dtype | str
     shape: tuple[int, ...]
+
+    def empty(self, device: str) -> Tensor:
+        assert isinstance(self.dtype, torch.dtype), "no scheme has a dtype that torch lacks"
+        return torch.empty(self.shape, dtype=self.dtype, device=device)
 
 
 def has_blocks_of(length: int, size: int) -> bool:
@@ -23,7 +29,7 @@ def has_blocks_of(length: int, size: int) -> bool:
     return count == 1 or block_length(size, count) == length
 
 
-def _fits(found: Any, wanted: Header) -> bool:
+def _fits(found: Header | Tensor, wanted: Header) -> bool:
     """A scale may have any floating dtype, and a single number any shape."""
     is_scale = wanted.dtype in FLOAT_DTYPES and found.dtype in FLOAT_DTYPES
     is_single = wanted.shape == (1,) and math.prod(found.shape) == 1 and len(found.shape) <= 2
@@ -31,17 +37,17 @@ def _fits(found: Any, wanted: Header) -> bool:
 
 
 class Scheme(NamedTuple):
-    """The names are those of the tensors, and are empty for any that it lacks."""
+    """How a matrix is quantised. The strings name its tensors, and are empty for absent ones."""
 
     dtype: torch.dtype  # With int32, the integers are packed.
     bits: int
-    # The rows and the columns that share a scale. 0 stands for all.
+    # The size of the block of rows and columns that shares a scale. 0 means all of them.
     block: tuple[int, int]
     weight: str
     scale: str
     zero_point: str = ""
     input_scale: str = ""
-    # Otherwise the product is weight-only, even if there is an input scale.
+    # Whether inputs are rounded to int8. If not, any input scale is ignored.
     quantize_input: bool = False
 
     def headers(self, rows: int, columns: int, scale_dtype: torch.dtype) -> dict[str, Header]:
@@ -64,13 +70,15 @@ class Scheme(NamedTuple):
                 return None
             return f"its {rows} by {columns} weight is quantised in blocks of {height} by {width}"
         if columns % width or (self.dtype == torch.int32 and width * self.bits % WORD_BITS):
-            return "its weight is quantised in groups that are not whole"
+            return "its weight is quantised in groups that do not divide its rows evenly"
         is_plain = self.dtype == torch.int8 and not self.zero_point and not self.block[1]
         if self.quantize_input and not (is_plain and columns <= MAX_INT8_SUM):
             return f"int8 inputs need symmetric int8 rows of at most {MAX_INT8_SUM} features"
         return None
 
-    def why_not(self, tensors: Mapping[str, Any], rows: int, columns: int) -> str | None:
+    def why_not(
+        self, tensors: Mapping[str, Header | Tensor | None], rows: int, columns: int
+    ) -> str | None:
         """Return why the ops do not take a matrix with these tensors, or their headers."""
         if "weight_g_idx" in tensors:
             return "its weight is quantised in groups of reordered columns"

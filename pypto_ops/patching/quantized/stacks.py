@@ -1,14 +1,19 @@
-"""The matrices of transformers' experts, as `moe_experts` takes them."""
+"""Gets the matrices of a module of experts, dense or quantised, as `moe_experts` takes them."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor, nn
 
 from pypto_ops.formulas.operands import FLOAT_DTYPES, PLAIN_TENSORS, SHARDED
 from pypto_ops.ops.decoding._blocks import Projection
 from pypto_ops.patching.quantized import torchao
 from pypto_ops.patching.quantized.kept_experts import LAYOUT, MATRICES, Layout
 from pypto_ops.patching.quantized.stored import by_row
+
+if TYPE_CHECKING:
+    from pypto_ops.patching.interfaces import ExpertsModule
 
 
 class Stacks(NamedTuple):
@@ -26,8 +31,8 @@ def why_not_for(weight: Tensor) -> str | None:
     return None if is_known and weight.dtype in FLOAT_DTYPES else "its weights are quantised"
 
 
-def _kept(module: Any, layout: Layout) -> Stacks | str:
-    tensors = module._parameters
+def _kept(module: ExpertsModule, layout: Layout) -> Stacks | str:
+    tensors = module.__dict__["_parameters"]
     if MATRICES[0] in tensors or MATRICES[1] in tensors:
         return "a dense matrix was assigned to its quantised experts"
     gate_up, down = (
@@ -36,7 +41,7 @@ def _kept(module: Any, layout: Layout) -> Stacks | str:
     return Stacks(gate_up, down, layout.quantize_input)
 
 
-def _by_torchao(module: Any) -> Stacks | str:
+def _by_torchao(module: ExpertsModule) -> Stacks | str:
     found, rounds = [], []
     for name in MATRICES:
         weight, bias = getattr(module, name), module._parameters.get(f"{name}_bias")
@@ -52,13 +57,13 @@ def _by_torchao(module: Any) -> Stacks | str:
     return Stacks(found[0], found[1], rounds[0])
 
 
-def is_quantised(module: Any) -> bool:
-    """Tell whether the module is one of experts that has quantised matrices."""
+def is_quantised(module: nn.Module) -> bool:
+    """Tell whether this is a module of experts with quantised matrices."""
     weight = module._parameters.get(MATRICES[0])
     return LAYOUT in module.__dict__ or torchao.is_torchao(weight)
 
 
-def stacks(module: Any) -> Stacks | str:
+def stacks(module: ExpertsModule) -> Stacks | str:
     """Return the operands of a module of experts, or why the op cannot take them."""
     if (layout := module.__dict__.get(LAYOUT)) is not None:
         return _kept(module, layout)

@@ -1,6 +1,6 @@
-"""What a quantised linear layer gives `quantized_linear`, whichever library has made it."""
+"""The operands of `quantized_linear`, in one form for every quantisation library."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,14 @@ HELD = "_pypto_quantised"
 
 
 def by_row(scale: Tensor, weight: Tensor) -> Tensor:
-    """No library trains a scale, though transformers loads it as a trainable parameter."""
+    """Expand a single scale to one per row. It is also detached: transformers loads scales as
+    trainable parameters, but no library trains them."""
     scale = scale.detach() if torch.is_grad_enabled() and scale.requires_grad else scale
     return scale.expand(*weight.shape[:-1], 1) if scale.numel() == 1 else scale
 
 
 class Stored(NamedTuple):
-    """The arguments of `quantized_linear` after `x`, but one scale may stand for all the rows."""
+    """The arguments of `quantized_linear` after `x`, except that `scale` may be a single number."""
 
     weight: Tensor
     scale: Tensor
@@ -40,7 +41,7 @@ def has_quantised_forward(layer: nn.Module) -> bool:
     return "quantization_scheme" in layer.__dict__ or HELD in layer.__dict__
 
 
-def why_not_a_layer(module: Any) -> str | None:
+def why_not_a_layer(module: nn.Module) -> str | None:
     if declared_class(type(module)).forward is not nn.Linear.forward:
         return f"it is a quantised {type(module).__name__}, not a plain linear layer"
     for weight in module.parameters(recurse=False):

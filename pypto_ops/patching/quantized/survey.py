@@ -1,12 +1,15 @@
-"""Finds what of a model can stay quantised, from its checkpoint's headers or from its config alone.
+"""Finds which layers of a model can stay quantised, from its checkpoint's headers or from its
+config alone.
 
-transformers' conversions tell which parameter each of the checkpoint's layers belongs to.
+transformers' weight conversions tell which parameter each layer of the checkpoint belongs to.
 """
+
+from __future__ import annotations
 
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -16,15 +19,21 @@ from pypto_ops.patching.quantized import kept_experts
 from pypto_ops.patching.quantized.kept_experts import MATRICES, Projection
 from pypto_ops.patching.quantized.scheme import Header, Scheme
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from pypto_ops.patching.interfaces import ExpertsModule
+
 USUAL_PARTS = "gate_proj", "up_proj", "down_proj"
 
 
 class Declined(Exception):
-    """Some quantised tensors are not what our ops take."""
+    """Our ops do not take some of the quantised tensors."""
 
 
 class Layer(NamedTuple):
-    """A linear layer of a checkpoint. `keys` and `headers` are by the last part of a key."""
+    """A linear layer of a checkpoint. `keys` and `headers` are indexed by tensor name, such as
+    `weight_scale`."""
 
     name: str
     renamed: str  # After transformers' renamings.
@@ -33,7 +42,7 @@ class Layer(NamedTuple):
 
 
 class Format(Protocol):
-    # Otherwise the format's library keeps them.
+    # Whether we must keep the linear layers quantised. Otherwise the format's library does.
     keeps_linear_layers: bool
 
     def is_quantised(self, headers: Mapping[str, Header]) -> bool: ...
@@ -41,27 +50,27 @@ class Format(Protocol):
     def scheme(self, layer: Layer) -> Scheme | str:
         """Return the scheme of a quantised layer, or why the ops do not take it."""
 
-    def targets(self, model: Any, layer: Layer) -> bool:
-        """Tell whether the config has the layer quantised."""
+    def targets(self, model: PreTrainedModel, layer: Layer) -> bool:
+        """Tell whether the config says that the layer is quantised."""
 
-    def scale_dtype(self, model: Any) -> torch.dtype: ...
+    def scale_dtype(self, model: PreTrainedModel) -> torch.dtype: ...
 
 
 class Matrices(NamedTuple):
-    """`gate_up_proj` or `down_proj`, and by part and then by expert the layers that make it."""
+    """`gate_up_proj` or `down_proj`, with its checkpoint layers as `layers[part][expert]`."""
 
     projection: Projection
     layers: list[list[Layer]]
 
 
 class Findings(NamedTuple):
-    """Both are by the module's path."""
+    """The modules that stay quantised, by their paths."""
 
     experts: dict[str, list[Matrices]]
     linears: dict[str, tuple[Scheme, dict[str, Header]]]
 
 
-def parts_of(converter: Any) -> tuple[str, ...]:
+def parts_of(converter: conversion.WeightTransform) -> tuple[str, ...]:
     """Return the names of an expert's layers, if this conversion stacks them and does no more."""
     steps = getattr(converter, "operations", ())
     steps = [(type(step).__name__, getattr(step, "dim", None)) for step in steps]
@@ -74,13 +83,16 @@ def parts_of(converter: Any) -> tuple[str, ...]:
     return tuple(source[-2] for source in sources) if is_usual else ()
 
 
-def _parts(converters: Sequence[Any]) -> dict[str | None, tuple[str, ...]]:
+def _parts(converters: Sequence[conversion.WeightConverter]) -> dict[str | None, tuple[str, ...]]:
     return {pattern: parts_of(each) for each in converters for pattern in each.source_patterns}
 
 
-def _usual_converters() -> list[Any]:
-    """Quantisers write these layers even for a model, such as Qwen3-VL or Gemma 4, whose dense
-    checkpoints hold stacks. transformers has no conversion for them then."""
+def _usual_converters() -> list[conversion.WeightConverter]:
+    """Return converters for experts that are stored as separate layers.
+
+    Quantisers write such layers even for models whose dense checkpoints hold stacks, such as
+    Qwen3-VL and Gemma 4. transformers has no converters for those.
+    """
     gate, up, down = (f".experts.*.{part}.weight" for part in USUAL_PARTS)
     steps = [conversion.MergeModulelist(dim=0), conversion.Concatenate(dim=1)]
     return [
@@ -89,7 +101,7 @@ def _usual_converters() -> list[Any]:
     ]
 
 
-def modules_of_experts(model: Any) -> dict[str, Any]:
+def modules_of_experts(model: PreTrainedModel) -> dict[str, ExpertsModule]:
     return {
         path: module
         for path, module in model.named_modules()
@@ -98,7 +110,12 @@ def modules_of_experts(model: Any) -> dict[str, Any]:
 
 
 class Survey:
-    def __init__(self, model: Any, conversions: Sequence[Any], format: Format) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        conversions: Sequence[conversion.WeightTransform],
+        format: Format,
+    ) -> None:
         self.model, self.format, self.state = model, format, model.state_dict()
         conversions = copy.deepcopy(conversions)  # They remember what they have matched.
         self.renamings = [c for c in conversions if isinstance(c, conversion.WeightRenaming)]
@@ -110,11 +127,11 @@ class Survey:
         self.quantised: set[str | None] | None = None
 
     def needs_usual_converters(self) -> bool:
-        """Tell whether transformers, left to itself, would fill experts with random numbers."""
+        """Tell whether transformers alone would miss the experts, and initialise them randomly."""
         return bool((self.quantised or set()) - {None, *self.own_parts})
 
-    def is_dense(self, converter: Any) -> bool:
-        """Tell whether it stacks layers of which the checkpoint has none quantised."""
+    def is_dense(self, converter: conversion.WeightTransform) -> bool:
+        """Tell whether `converter` stacks layers that are all dense in the checkpoint."""
         is_unused = self.quantised is not None and self.quantised.isdisjoint(_parts([converter]))
         return is_unused and bool(parts_of(converter))
 
@@ -140,7 +157,7 @@ class Survey:
         return list(layers.values())
 
     def _stored(self, layer: Layer, rows: int, columns: int) -> tuple[Scheme, dict[str, Header]]:
-        """Without headers, the layer has those that its scheme gives."""
+        """Return a layer's scheme and tensors. If it has no headers, the scheme supplies them."""
         if isinstance(scheme := self.format.scheme(layer), str):
             raise Declined(f"{layer.name}: {scheme}")
         wanted = scheme.headers(rows, columns, self.format.scale_dtype(self.model))
@@ -219,12 +236,12 @@ class Survey:
         renamed = (self._target(f"{layer.renamed}.{last}")[0] for last in layer.keys)
         return any(name in self.state for name in (*renamed, *layer.keys.values()))
 
-    def _named(self, renamed: str, backwards: Sequence[Any]) -> Layer:
+    def _named(self, renamed: str, backwards: Sequence[conversion.WeightTransform]) -> Layer:
         key = conversion.apply_renamings(f"{renamed}.weight", backwards)
         return Layer(key.rpartition(".")[0], renamed, {}, {})
 
     def of_config(self) -> Findings:
-        """The first expert stands for all."""
+        """Survey without a checkpoint, on the assumption that all experts are like the first."""
         renamings = (r for r in self.renamings if not isinstance(r, conversion.PrefixChange))
         backwards = [renaming.reverse_transform() for renaming in renamings][::-1]
         found, linears = {}, {}

@@ -1,6 +1,8 @@
-"""Linear layers whose weight is one of torchao's tensor subclasses."""
+"""Runs linear layers whose weight is torchao's `Int8Tensor` on `quantized_linear`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +13,17 @@ from pypto_ops.patching.quantized.stored import OP as OP
 from pypto_ops.patching.quantized.stored import Stored, why_not_a_layer
 from pypto_ops.patching.rule import Rule
 
+if TYPE_CHECKING:
+    from torchao.quantization import Int8Tensor
+    from torchao.quantization.quantize_.workflows import QuantizeTensorToInt8Kwargs
 
-def is_torchao(weight: Any) -> bool:
+
+def is_torchao(weight: object) -> bool:
     """Dynamo cannot read the module of a plain tensor's class, so those are ruled out first."""
     return type(weight) not in PLAIN_TENSORS and type(weight).__module__.startswith("torchao.")
 
 
-def _why_not_tensors(weight: Any) -> str | None:
+def _why_not_tensors(weight: Int8Tensor) -> str | None:
     levels, scale, zero_point = weight.qdata, weight.scale, weight.zero_point
     if levels.dtype != torch.int8 or scale.dtype not in FLOAT_DTYPES:
         return f"its weight is stored as {levels.dtype} with scales of {scale.dtype}"
@@ -27,13 +33,13 @@ def _why_not_tensors(weight: Any) -> str | None:
     if not is_by_row:
         return "its weight is quantised in blocks of several rows"
     if scale.shape[-1] * weight.block_size[-1] != levels.shape[-1]:
-        return "its weight is quantised in groups that are not whole"
+        return "its weight is quantised in groups that do not divide its rows evenly"
     if zero_point is not None and (zero_point.dtype, zero_point.shape) != (torch.int8, scale.shape):
         return f"its zero_point is {zero_point.dtype} of shape {list(zero_point.shape)}"
     return None
 
 
-def _why_not_inputs(weight: Any, inputs: Any) -> str | None:
+def _why_not_inputs(weight: Int8Tensor, inputs: QuantizeTensorToInt8Kwargs) -> str | None:
     granularity, static = type(inputs.granularity).__name__, weight.act_quant_scale
     if static is None:
         is_known = granularity == "PerRow"
@@ -50,12 +56,12 @@ def _why_not_inputs(weight: Any, inputs: Any) -> str | None:
     return None
 
 
-def _has_groups(weight: Any) -> bool:
+def _has_groups(weight: Int8Tensor) -> bool:
     return bool(weight.scale.numel() != 1 and weight.scale.shape[-1] != 1)
 
 
-def why_not_int8_tensor(weight: Any) -> str | None:
-    """The weight may have a leading axis of experts."""
+def why_not_int8_tensor(weight: Int8Tensor) -> str | None:
+    """Return why the op cannot take this weight, which may have a leading axis of experts."""
     if type(weight).__name__ != "Int8Tensor":
         return f"its weight is quantised as {type(weight).__name__}, not Int8Tensor"
     if weight.act_pre_scale is not None:
@@ -64,8 +70,8 @@ def why_not_int8_tensor(weight: Any) -> str | None:
     return _why_not_tensors(weight) or (None if inputs is None else _why_not_inputs(weight, inputs))
 
 
-def operands(weight: Any, bias: Tensor | None) -> Stored | None:
-    """Return what `F.linear` means with this weight, if `quantized_linear` computes that."""
+def operands(weight: Int8Tensor, bias: Tensor | None) -> Stored | None:
+    """Return the operands with which `quantized_linear` equals `F.linear` here, or None."""
     if not is_torchao(weight) or why_not_int8_tensor(weight):
         return None
     zero_point = weight.zero_point if _has_groups(weight) else None
@@ -74,7 +80,7 @@ def operands(weight: Any, bias: Tensor | None) -> Stored | None:
     return Stored(weight.qdata, weight.scale, zero_point, bias, 8, rounds, static)
 
 
-def product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
+def product(x: Tensor, weight: Int8Tensor, bias: Tensor | None) -> Tensor | None:
     stored = operands(weight, bias) if takes(x) else None
     # Even under autocast, torchao gives its input's dtype.
     return None if stored is None else stored.product(x).to(x.dtype)

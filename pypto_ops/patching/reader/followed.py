@@ -1,11 +1,14 @@
-"""The facts for a function that an op stands in for as a whole: all that its code refers to."""
+"""Collects the facts for a function that an op replaces as a whole.
+
+The function is no longer called, so a change to anything that its code refers to must turn the op
+off. `followed` walks those references recursively.
+"""
 
 import ast
 import functools
 import inspect
 from collections.abc import Collection
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -21,23 +24,24 @@ _TENSOR_NAMES = frozenset(dir(Tensor))
 _LIBRARIES = ("torch.", "torch_npu.", "transformers.", "kernels.", "math.", "builtins.")
 # These decorators leave a result as it is, unlike `torch.autocast` or `torch.no_grad`.
 _DECORATORS = ("transformers.", "kernels.", "torch._dynamo.", "torch._compile.")
-# Logging and tests of the environment, which do not bear on a result.
+# Logging and tests of the environment, which do not affect a result.
 _ASIDES = ("transformers.utils.", "logging.", "warnings.", "os.", "inspect.", "kernels.")
 
 
-def _is_namesake(function: Any, name: str) -> bool:
-    """One of torch's functions may have been put in the place of another."""
+def _is_namesake(function: object, name: str) -> bool:
+    """Tell whether a torch function is found under its own name, and so was not swapped for
+    another."""
     own = getattr(function, "__name__", name)
     return own in (name, f"linalg_{name}", f"special_{name}") or not inspect.isroutine(function)
 
 
 class _Follower:
-    def __init__(self, but: Collection[str], vouched: Any) -> None:
+    def __init__(self, but: Collection[str], vouched: object) -> None:
         self.but, self.vouched = but, vouched
         self.facts: list[Fact] = []
         self.done: set[tuple[int, str | None]] = set()
 
-    def callable(self, thing: Any, owner: Term | None = None) -> None:
+    def callable(self, thing: object, owner: Term | None = None) -> None:
         """Follow a function, or a method of the module `owner`."""
         if isinstance(thing, functools.partial):
             return self.callable(thing.func)
@@ -97,14 +101,14 @@ class _Follower:
 
 
 def followed(
-    function: Any, owner: Term | None = None, but: Collection[str] = (), is_known: bool = False
+    function: object, owner: Term | None = None, but: Collection[str] = (), is_known: bool = False
 ) -> list[Fact]:
-    """Return the facts under which `function` computes what its library has written.
+    """Return the facts under which `function` still computes what its library wrote.
 
-    They cover every function, global and closure variable that it names, and theirs in turn. For a
-    method of `owner` they cover that module's methods, flags and children too. The names in `but`
-    are left to the caller. Raises Unreadable if some of it is not a library's code. If the caller
-    has recognised the function's own code, that may stand in any file.
+    They cover every function, global and closure variable that it names, recursively. For a method
+    of `owner`, they also cover that module's methods, flags and children. The names in `but` are
+    left to the caller. Raises Unreadable if any of it is not library code. With `is_known`, the
+    caller has recognised the function itself, so that may be defined in any file.
     """
     follower = _Follower(but, source.layers(source.plain(function))[-1] if is_known else None)
     follower.callable(function, owner)

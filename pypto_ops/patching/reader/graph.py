@@ -1,7 +1,7 @@
-"""Reads Python as a graph of operations, without running it.
+"""Reads Python source as a graph of operations, without running it.
 
-Names, comments and the order of lines leave no trace in the graph. Small functions and child
-modules are read through, and each term keeps the facts that reading it relied on.
+The graph does not depend on variable names, comments or the order of lines. Calls of small
+functions and child modules are inlined, and each term records the facts that the reader assumed.
 """
 
 import ast
@@ -10,10 +10,9 @@ import copy
 import inspect
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -25,19 +24,19 @@ from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader import source
 from pypto_ops.patching.reader.source import Unreadable
 
-# The reader's own kinds of term. An "effect" comes from code that may do anything. A "given" is an
-# argument that is not None.
+# Two more kinds of term. An "effect" is the result of code that may do anything. A "given" is an
+# argument that is known not to be None.
 EFFECT, GIVEN = "effect", "given"
 
-OPERATORS: dict[Any, str] = {
+OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"},
     **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul", ast.USub: "neg"},
     **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.Invert: "invert"},
     **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"},
     **{ast.Is: "is_", ast.IsNot: "is_not", ast.Not: "not_"},
 }
-# The tensor's method behind each operator of arithmetic. Some releases of Dynamo cannot tell
-# whether that of a comparison is still the same.
+# The Tensor method behind each arithmetic operator. Comparisons are left out, because some releases
+# of Dynamo cannot check the identity of their methods.
 SPECIAL_METHODS = {
     name: f"__{name}__"
     for name in ("add", "sub", "mul", "truediv", "pow", "floordiv", "mod", "matmul", "neg")
@@ -64,7 +63,7 @@ def _noted(term: Term, needs: Iterable[Fact], path: str | None = None) -> Term:
     return term
 
 
-def constant(value: Any, needs: Iterable[Fact] = (), path: str | None = None) -> Term:
+def constant(value: object, needs: Iterable[Fact] = (), path: str | None = None) -> Term:
     has_literal = type(value) in _LITERALS and value == value and value not in (math.inf, -math.inf)
     return _noted(terms.known(value), needs, repr(value) if has_literal and not path else path)
 
@@ -104,13 +103,13 @@ def _is_none(term: Term) -> Term | None:
 
 
 def _tensor_facts(name: str) -> list[Fact]:
-    """People replace a tensor's methods too, such as `float` to keep a model in 16 bits."""
+    """The facts that a Tensor method is torch's. Users replace `float`, say, to stay in 16 bits."""
     if not source.is_torchs(getattr(Tensor, name)):
         return [guards.never(f"Tensor.{name} was replaced")]
     return [guards.member(Tensor, name)]
 
 
-def _writes(name: str, term: Term, keywords: Mapping[str, Any], function: Any = None) -> bool:
+def _writes(name: str, term: Term, keywords: Mapping[str, Term], function: object = None) -> bool:
     """Tell whether a function or a method of torch writes to an argument."""
     if (name.endswith("_") and not name.endswith("__")) or "out" in keywords:
         return True
@@ -119,21 +118,23 @@ def _writes(name: str, term: Term, keywords: Mapping[str, Any], function: Any = 
 
 
 class Reader:
-    """Reads code of `function`, whose variables have the values in `variables`.
+    """Reads the code of `function`, whose variables have the values in `variables`.
 
     Without a function, it can still follow the attributes and calls of terms that it is given.
     """
 
-    def __init__(self, function: Any, variables: Mapping[str, Term]) -> None:
-        self.function, self.variables = function, dict(variables)
+    def __init__(self, function: FunctionType | None, variables: Mapping[str, Term]) -> None:
+        if function:
+            self.function = function
+        self.variables = dict(variables)
         self.own = source.own_names(function.__code__) if function else set()
         self.depth = 0
         # Every term that has been read, in this function and in those that it calls.
         self.seen: list[Term] = []
 
-    def assign(self, line: Any) -> None:
+    def assign(self, line: ast.stmt) -> None:
         """Follow an assignment to a variable, or to a tuple of them."""
-        whole, names = self.read(line.value), source.targets(line)
+        whole, names = self.read(source.value_of(line)), source.targets(line)
         if not source.unpacks(line):
             parts = [whole]
         elif whole.op == "tuple" and len(whole.args) == len(names):
@@ -142,15 +143,15 @@ class Reader:
             parts = [Term("subscript", (whole, constant(index))) for index in range(len(names))]
         self.variables |= zip(names, parts, strict=True)
 
-    def result(self, lines: list[Any]) -> Term | None:
-        """Follow statements that only compute, and return what they return."""
+    def result(self, lines: list[ast.stmt]) -> Term | None:
+        """Follow statements that have no side effects, and return the value that they return."""
         for line in lines:
             if isinstance(line, ast.Return) and line.value:
                 return self.read(line.value)
             if source.targets(line):
                 self.assign(line)
             elif not isinstance(line, ast.If):
-                raise Unreadable(f"{self.function.__qualname__} does more than compute")
+                raise Unreadable(f"{self.function.__qualname__} may have side effects")
             elif (result := self._branch(line)) is not None:
                 return result
         return None
@@ -175,7 +176,7 @@ class Reader:
         self.seen.append(term := self._read(node))
         return term
 
-    def _read(self, node: Any) -> Term:
+    def _read(self, node: ast.AST) -> Term:
         match node:
             case ast.Constant(value):
                 return constant(value)
@@ -251,7 +252,8 @@ class Reader:
         if not isinstance(holder, nn.Module):
             return terms.attribute(owner, name)
         if not owner.path:
-            # A module that a table has just made, or a global one, which others may change.
+            # A module that is not a child: a global, which may change, or one that a table such as
+            # ACT2FN has just made, whose attributes are fixed.
             value = vars(holder).get(name)
             is_new = isinstance(value, (str, bool, partial)) or inspect.isroutine(value)
             is_fixed = is_new and any("dict.__getitem__" in fact.breach for fact in owner.needs)
@@ -286,7 +288,8 @@ class Reader:
         return _noted(Term("attribute", (owner,), name), owner.needs, path)
 
     def call(self, callee: Term, args: list[Term], keywords: dict[str, Term]) -> Term:
-        """Return the value of a call, which is an effect unless it is known to do no harm."""
+        """Return the value of a call, which is an effect unless it is known to have no side
+        effects."""
         start = len(self.seen)
         try:
             return self._call(callee, args, keywords)
@@ -325,7 +328,7 @@ class Reader:
             return Term(f"python.{name}", args) if is_harmless else Term(EFFECT)
         return self._through(function, args, keywords, needs)
 
-    def _folded(self, function: Any, args: list[Term], needs: list[Fact]) -> Term:
+    def _folded(self, function: Callable[..., object], args: list[Term], needs: list[Fact]) -> Term:
         try:
             value = function(*(arg.value for arg in args))
         except (ArithmeticError, ValueError):
@@ -333,12 +336,12 @@ class Reader:
         return constant(value, (*needs, *(fact for arg in args for fact in arg.needs)))
 
     def _through(
-        self, function: Any, args: list[Term], keywords: dict[str, Term], needs: list[Fact]
+        self, function: object, args: list[Term], keywords: dict[str, Term], needs: list[Fact]
     ) -> Term:
         is_spread = "**" in keywords or any(arg.op == "starred" for arg in args)
-        if is_spread or len(source.layers(function)) > 1 or self.depth == _DEEPEST:
+        if is_spread or len(layers := source.layers(function)) > 1 or self.depth == _DEEPEST:
             return Term(EFFECT)
-        function = source.stock(function)
+        function = layers[0]
         bound = inspect.signature(function).bind(*args, **keywords)
         bound.apply_defaults()
         inside, start = copy.copy(self), len(self.seen)
@@ -349,11 +352,11 @@ class Reader:
         }
         inside.depth += 1
         result = inside.result(source.body(function))
-        # The caller computes the arguments in any case, but what is known of them may be used here.
+        # The caller evaluates the arguments anyway, so only the facts of constant ones are needed.
         given = {term for term in bound.arguments.values() if isinstance(term, Term)}
         read = [term for term in self.seen[start:] if term not in given or term.op == "known"]
         if result is None or any(term.op == EFFECT for term in read):
-            raise Unreadable(f"{function.__qualname__} does more than compute")
+            raise Unreadable(f"{function.__qualname__} may have side effects")
         needs = [*needs, *guards.code(function), *(fact for term in read for fact in term.needs)]
         return _noted(Term("through", [result]), needs)
 
@@ -364,6 +367,9 @@ def _choice(test: Term, yes: Term, no: Term) -> Term:
     return Term(EFFECT if EFFECT in (test.op, yes.op, no.op) else "choose", (test, yes, no))
 
 
-def is_same_partial(found: Any, function: Any, args: Any, keywords: dict[str, Any]) -> bool:
-    is_alike = type(found) is partial and found.func is function
-    return is_alike and found.args == args and found.keywords == keywords
+def is_same_partial(
+    found: object, function: object, args: object, keywords: dict[str, object]
+) -> bool:
+    if not (type(found) is partial and found.func is function):
+        return False
+    return found.args == args and found.keywords == keywords

@@ -1,26 +1,30 @@
-"""Which variables the code after a statement may still read."""
+"""Liveness analysis: which variables the code after a statement may still read or modify.
+
+A fused op does not produce a formula's intermediate values, so nothing else may need them.
+"""
 
 import ast
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pypto_ops.patching.reader import source, trees
 
 
 class Live(NamedTuple):
-    """The variables that may be read, and those of them that do more than enter arithmetic."""
+    """The variables that may be `read`. Those `shown` are used in more than arithmetic, so other
+    code may get hold of their tensors."""
 
     read: frozenset[str] = frozenset()
     shown: frozenset[str] = frozenset()
 
-    def __or__(self, other: Any) -> "Live":
+    def join(self, other: "Live") -> "Live":
         return Live(self.read | other.read, self.shown | other.shown)
 
 
 def _names(node: ast.AST, is_operand: bool = False) -> Iterator[tuple[str, bool]]:
     if isinstance(node, ast.Name):
         yield node.id, is_operand
-    for part in [node.value] if source.targets(node) else trees.children(node):  # type: ignore[attr-defined]
+    for part in [source.value_of(node)] if source.targets(node) else trees.children(node):
         is_added = isinstance(node, ast.AugAssign) and part is node.value
         yield from _names(part, is_added or isinstance(node, ast.BinOp))
 
@@ -35,9 +39,9 @@ def before(line: ast.stmt, after: Live) -> Live:
     """Return what is live before a statement."""
     if isinstance(line, ast.If):
         branches = [before_all(lines, after) for lines in (line.body, line.orelse)]
-        return loads(line.test) | branches[0] | branches[1]
+        return loads(line.test).join(branches[0]).join(branches[1])
     names = frozenset(source.targets(line))
-    return loads(line) | Live(after.read - names, after.shown - names)
+    return loads(line).join(Live(after.read - names, after.shown - names))
 
 
 def before_all(lines: list[ast.stmt], after: Live) -> Live:
@@ -46,7 +50,7 @@ def before_all(lines: list[ast.stmt], after: Live) -> Live:
     return after
 
 
-def _holder(node: Any) -> str | None:
+def _holder(node: ast.AST) -> str | None:
     """Return the variable whose tensor an expression such as `x[0].view(-1)` may be a view of."""
     if isinstance(node, (ast.Attribute, ast.Subscript, ast.Call)):
         return _holder(node.func if isinstance(node, ast.Call) else node.value)

@@ -1,8 +1,11 @@
-"""Proves that a whole child, or a whole function, computes some maths."""
+"""Proves that a whole child module or function computes a given formula.
+
+Rules use this when their op replaces several modules at once, such as a decoder layer's norms.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pypto_ops.formulas import terms
 from pypto_ops.formulas.formula import pattern_of
@@ -24,8 +27,8 @@ class Proof(NamedTuple):
     path: str | None = None
 
 
-def is_maths(value: Term, maths: Callable[..., Any], given: Mapping[str, Term]) -> Proof | None:
-    """Return how `value` is `maths`, with these values for some of its operands."""
+def is_maths(value: Term, maths: Callable[..., object], given: Mapping[str, Term]) -> Proof | None:
+    """Match `value` against `maths`, with the `given` values for some of its operands."""
     root, operands, _ = _pattern_of(maths)
     start = Match({operands[name]: term for name, term in given.items() if name in operands})
     for match in terms.matches(root, value, start):
@@ -36,8 +39,8 @@ def is_maths(value: Term, maths: Callable[..., Any], given: Mapping[str, Term]) 
     return None
 
 
-def call_computes(callee: Term, maths: Callable[..., Any], *names: str) -> Proof | None:
-    """Return how a call of `callee` is `maths`, whose operands of these names are its arguments."""
+def call_computes(callee: Term, maths: Callable[..., object], *names: str) -> Proof | None:
+    """Match a call of `callee` against `maths`. The operands in `names` are its arguments."""
     given = {name: Term(GIVEN) for name in names}
     value = Reader(None, {}).call(callee, list(given.values()), {})
     proof = is_maths(value, maths, given)
@@ -48,13 +51,13 @@ def child(owner: Term, name: str) -> Term:
     return Reader(None, {}).attribute(owner, name)
 
 
-def computes(owner: Term, name: str, maths: Callable[..., Any], *names: str) -> Proof | None:
-    """Return how the child of this name computes `maths` of its arguments."""
+def computes(owner: Term, name: str, maths: Callable[..., object], *names: str) -> Proof | None:
+    """As `call_computes`, for the child of `owner` that has this name."""
     return call_computes(child(owner, name), maths, *names)
 
 
 def own_attribute(proof: Proof, operand: str) -> str:
-    """Return the name of the child's attribute that is this operand, or raise Unreadable."""
+    """Return the name of the child's attribute that holds this operand, or raise Unreadable."""
     holder, _, name = str(proof.operands[operand].path).rpartition(".")
     if holder != proof.path:
         raise Unreadable(f"the {operand} of its {label_of(str(proof.path))} is not its own")

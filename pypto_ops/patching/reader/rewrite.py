@@ -1,4 +1,11 @@
-"""Makes a private copy of a function that uses our ops wherever the facts for them hold."""
+"""Makes a private copy of a function that calls our ops wherever their facts hold.
+
+The copy is made from the installed source, because a forward of our own would go stale as
+transformers changes. Every original line stays, in its order, and runs whenever the op that
+replaces it does not.
+"""
+
+from __future__ import annotations
 
 import ast
 import functools
@@ -8,7 +15,7 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from pypto_ops import policy
 from pypto_ops.formulas.formula import Formula
@@ -26,12 +33,14 @@ _SIMPLE = ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return
 
 
 @functools.cache
-def fused(formula: Formula, is_named: bool, without_gradients: bool = False) -> Callable[..., Any]:
+def fused(
+    formula: Formula, is_named: bool, without_gradients: bool = False
+) -> Callable[..., Tensor | None]:
     """Return a function of a formula's operands that calls its op, or else returns None."""
     use, when = formula.use, formula.when
     op = policy.SHORT if formula.is_short else formula.op
 
-    def call(*operands: Any) -> Any:
+    def call(*operands: Any) -> Tensor | None:
         if not (when(*operands) and policy.uses(op, operands[0], is_named)):
             return None
         may_train = without_gradients and torch.is_grad_enabled()
@@ -43,7 +52,7 @@ def fused(formula: Formula, is_named: bool, without_gradients: bool = False) -> 
 
 
 def _refuse_hidden_names(tree: ast.FunctionDef) -> None:
-    """A copy is compiled outside its class, and has variables of its own."""
+    """Refuse code that would behave differently outside its class, or with our extra variables."""
     for node in (node for line in tree.body for node in trees.walk(line)):
         name = getattr(node, "attr", getattr(node, "id", ""))
         is_private = name.startswith("__") and not name.endswith("__")
@@ -62,15 +71,16 @@ class Used(NamedTuple):
 
 
 class Copy:
-    """`function` with the chosen ops in it. If it is a method, it serves modules like `module`.
+    """A copy of `function` with the chosen ops in it. For a method, it serves modules like
+    `module`.
 
-    Rules edit its `tree` while it is made. The result is `function`, which may be called while
+    Rules edit its `tree` during construction. The result is `function`, which may be called while
     `facts` hold.
     """
 
     def __init__(
-        self, function: Any, choice: Choice, module: nn.Module | None = None,
-        callers: tuple[Any, ...] = (),
+        self, function: Callable[..., object], choice: Choice, module: nn.Module | None = None,
+        callers: tuple[FunctionType, ...] = (),
     ) -> None:  # fmt: skip
         self.inner, self.facts = source.layers(function)[-1], guards.decorated(function)
         self.choice, self.callers = choice, (*callers, self.inner)
@@ -83,34 +93,35 @@ class Copy:
                     setattr(node, field, "self")
         self.written = liveness.overwritten(self.tree)
         self.uses: list[Used] = []
-        # What rules want to remember of it, by their own keys.
+        # Notes that rules keep about the copy, each under its own key.
         self.notes: dict[str, set[str]] = {}
-        # Why a rule, by its op, could not edit it.
+        # Why each rule could not edit the copy, by its op.
         self.failures: dict[str, Unreadable] = {}
-        self._names: dict[str, Any] = {}
+        self._names: dict[str, object] = {}
         _refuse_hidden_names(self.tree)
         for rule in choice.rules:
             rule.edit(self)
         self.tree.body = self._block(self.tree.body, Live())
         self.tree.body = [source.edited(line, self._swap) for line in self.tree.body]
         self.function = source.rebuild(function, self.tree, self._names) if self.uses else function
-        self.module = None  # The copy must not keep it alive.
+        self.module = None  # The copy must not keep the module alive.
 
     def _reader(self) -> Reader:
         return Reader(self.inner, {} if self.module is None else {"self": patched(self.module)})
 
     def read(self, node: ast.AST) -> Term:
-        """Return what a name such as `a.b.c` means wherever it stands in the function."""
+        """Return the term for a dotted name such as `a.b.c`, as it is anywhere in the function."""
         return self._reader().read(node) if source.root(node) else Term("unknown")
 
-    def refer(self, thing: Any) -> str:
+    def refer(self, thing: object) -> str:
         """Return a name under which the copy's code finds `thing`."""
         found = (name for name, known in self._names.items() if known is thing)
         self._names[name := next(found, f"_pypto_k{len(self._names)}")] = thing
         return name
 
     def use(self, ops: Iterable[str | Used], facts: Iterable[Fact] = ()) -> str:
-        """Note that `ops` run while `facts` hold. Return code that is true once they do not."""
+        """Record that `ops` run while `facts` hold. Return an expression that is true once they
+        fail."""
         check = Check(facts)
         for each in ops:
             op, checks = each if isinstance(each, Used) else (each, ())
@@ -119,14 +130,15 @@ class Copy:
         return f"{self.refer(check.fails)}({owner})" if check.facts else "False"
 
     def instead(
-        self, node: ast.expr, ours: Any, ops: Iterable[str | Used], facts: Iterable[Fact]
+        self, node: ast.expr, ours: object, ops: Iterable[str | Used], facts: Iterable[Fact]
     ) -> ast.expr:
         """Return code that gives `ours` while `facts` hold, and otherwise what `node` gives."""
-        choice = source.expression(f"0 if {self.use(ops, facts)} else {self.refer(ours)}", node)
-        choice.body = node
-        return choice
+        fails, name = (source.expression(x, node) for x in (self.use(ops, facts), self.refer(ours)))
+        return ast.copy_location(ast.IfExp(fails, node, name), node)
 
-    def helper(self, function: Any, module: nn.Module | None = None) -> "Copy | None":
+    def helper(
+        self, function: Callable[..., object], module: nn.Module | None = None
+    ) -> Copy | None:
         """Return a copy of a function that this one calls, if that has any of our ops."""
         try:
             if source.layers(function)[-1] in self.callers:
@@ -136,7 +148,7 @@ class Copy:
             return None
         return helper if helper.uses else None
 
-    def _block(self, lines: list[Any], live: Live) -> list[ast.stmt]:
+    def _block(self, lines: list[ast.stmt], live: Live) -> list[ast.stmt]:
         result: list[ast.stmt] = []
         while lines:
             *lines, last = lines
@@ -151,7 +163,7 @@ class Copy:
                 ahead = liveness.before(last, live)
                 if isinstance(last, (ast.If, ast.For, ast.While, ast.With)):
                     # A loop may come back to any of its lines.
-                    inner = live | ahead if isinstance(last, (ast.For, ast.While)) else live
+                    inner = live.join(ahead) if isinstance(last, (ast.For, ast.While)) else live
                     last.body = self._block(last.body, inner)
                     if not isinstance(last, ast.With):
                         last.orelse = self._block(last.orelse, inner)
@@ -171,8 +183,8 @@ class Copy:
             uses.append((use, self.use([used], use.facts), self.refer(call)))
         return run.rewritten(uses) if uses else lines
 
-    def _swap(self, node: Any) -> Any:
-        """Swap only what is called or looked up, since other code may tell a copy apart."""
+    def _swap(self, node: ast.AST) -> ast.AST:
+        """Swap only calls and subscripts. Code that stores a function would notice a copy."""
         if not isinstance(node, (ast.Call, ast.Subscript)):
             return node
         for rule in self.choice.rules:
@@ -198,10 +210,11 @@ class Copy:
             facts += [guards.NOT_KERNELIZED] * hasattr(self.module, "_kernel_funcs")
             call.func = self.instead(call.func, helper.function, helper.uses, facts)
 
-    def _method(self, function: Any) -> "Copy | None":
+    def _method(self, function: object) -> Copy | None:
         """Return a copy of a base class's method, whose notes count as this one's."""
-        is_method = self.module is not None and isinstance(function, FunctionType)
-        if helper := self.helper(function, self.module) if is_method else None:
+        if self.module is None or not isinstance(function, FunctionType):
+            return None
+        if helper := self.helper(function, self.module):
             for key, values in helper.notes.items():
                 self.notes.setdefault(key, set()).update(values)
         return helper
@@ -232,7 +245,7 @@ class Copy:
 
 
 def _checks_of_settings(use: Use) -> tuple[Check, ...]:
-    """These are for the report alone. A call finds the same from the formula's `when`."""
+    """Return checks of a formula's settings, for the report. Calls test the same in `when`."""
     test, op = use.formula.settings, use.formula.op
     names = list(inspect.signature(test).parameters) if test else []
     if not (names and use.settings.keys() >= set(names)):

@@ -1,7 +1,7 @@
-"""Puts formulas into a run: a sequence of statements without a branch.
+"""Substitutes ops for formulas in a run, which is a sequence of statements without a branch.
 
-The run is first written out with one operation a line, each in a variable of its own and in the
-same order. A formula's lines stay, but run only if a fact has failed or the op has declined:
+The run is first flattened to one operation per line, each with its own temporary, in the original
+order. A formula's lines stay, but run only if a fact has failed or the op has declined:
 
     result = None if fails(self) else fused(gate, up)
     if result is None:
@@ -9,10 +9,11 @@ same order. A formula's lines stay, but run only if a fact has failed or the op 
         result = active * up
 """
 
+from __future__ import annotations
+
 import ast
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
@@ -31,9 +32,9 @@ _ARITHMETIC = ("add", "sub", "mul", "div")
 
 
 def _operands(node: ast.AST, is_variable: Callable[[str | None], bool]) -> list[ast.expr]:
-    """Return the expressions that `node` evaluates, if it always evaluates all, in this order.
+    """Return the subexpressions of `node`, if it always evaluates all of them in this order.
 
-    What is called stays in its call, where rules can recognise it.
+    A callee stays inside its call, where rules can recognise it.
     """
     if isinstance(node, ast.Compare) and len(node.ops) == 1:
         return [node.left, *node.comparators]
@@ -61,19 +62,19 @@ def _names_in_choice(node: ast.AST) -> list[ast.Name]:
     return [] if has_scope else [each for each in inside if isinstance(each, ast.Name)]
 
 
-def _flatten(run: list[Any], own: set[str]) -> list[Any]:
+def _flatten(run: list[ast.stmt], own: set[str]) -> list[ast.stmt]:
     lines: list[ast.stmt] = []
     # The temporary that has each variable's value.
     held: dict[str, str] = {}
 
     def add(names: list[str], value: ast.expr, at: ast.AST, unpacks: bool = False) -> None:
-        stored: Any = [ast.Name(name, ast.Store()) for name in names]
+        stored: list[ast.expr] = [ast.Name(name, ast.Store()) for name in names]
         target = ast.Tuple(stored, ast.Store()) if unpacks else stored[0]
         lines.append(ast.copy_location(ast.Assign([target], value), at))
 
-    def hoist(node: Any) -> Any:
+    def hoist(node: ast.expr) -> ast.expr:
         """Add the lines that compute `node`, and return the variable that then holds it."""
-        variable = getattr(node, "id", None)
+        variable = getattr(node, "id", "")
         if isinstance(node, ast.Constant) or variable == "self":
             return node
         if variable not in held:
@@ -87,9 +88,9 @@ def _flatten(run: list[Any], own: set[str]) -> list[Any]:
         return ast.Name(held[variable], ast.Load())
 
     for line in run:
-        value, names = hoist(line.value), source.targets(line)
+        value, names = hoist(source.value_of(line)), source.targets(line)
         if not names:
-            lines.append(trees.copied(line, {line.value: value}))
+            lines.append(trees.copied(line, {source.value_of(line): value}))
             continue
         parts = [value]
         if source.unpacks(line):
@@ -99,13 +100,13 @@ def _flatten(run: list[Any], own: set[str]) -> list[Any]:
         for name, part in zip(names, parts, strict=True):
             add([name], part, line)
             held.pop(name, None)
-            if getattr(part, "id", "").startswith(_TEMPORARY):
+            if isinstance(part, ast.Name) and part.id.startswith(_TEMPORARY):
                 held[name] = part.id
     return lines
 
 
 def _is_metadata(term: Term) -> bool:
-    """Tell whether a term is no tensor that was computed: a constant, a size or a setting."""
+    """Tell whether a term is a constant, a size or a setting, and not a computed tensor."""
     if term.op in ("known", "attribute"):
         return term.op == "known" or bool(term.path) or term.value in ("shape", "dtype", "device")
     is_sum = term.op in ("subscript", "slice", "tuple", "floordiv", "neg", *_ARITHMETIC)
@@ -113,13 +114,13 @@ def _is_metadata(term: Term) -> bool:
 
 
 def _is_torchs_layer(callee: Term | None) -> bool:
-    """Such a layer keeps its class, so only its parent can run an op in its place."""
+    """Tell whether this is one of torch's layers, which only its parent can replace with an op."""
     layer = callee.value if callee and callee.path else None
     return isinstance(layer, nn.Module) and source.is_torchs(type(layer).forward)
 
 
 def _facts_if_harmless(term: Term) -> list[Fact] | None:
-    """Return the facts under which a value's code writes to no tensor, or None if it may."""
+    """Return the facts under which computing `term` modifies no tensor, or None if it may."""
     callee = term.origin
     is_child = callee and callee.path and isinstance(callee.value, nn.Module)
     if is_child and guards.is_quiet_class(type(callee.value)) and guards.is_quiet_class(nn.Linear):
@@ -132,7 +133,7 @@ def _facts_if_harmless(term: Term) -> list[Fact] | None:
 
 @dataclass
 class Use:
-    """A formula that fits some lines."""
+    """A match of a formula to some lines of a run."""
 
     formula: Formula
     # The lines that run only if the op does not. The last gives the result.
@@ -143,11 +144,11 @@ class Use:
     facts: list[Fact]
     # Code for the operands that are known before any call, by their names.
     settings: dict[str, str]
-    # The lines that give a second result to a variable, and so must wait for the op.
+    # The lines that assign the second result to a variable, and so must move after the op.
     waiting: list[int]
-    # Whether the op serves only calls without gradients. That is so if other code gets hold of the
-    # second result, whose gradient would lack the part that flows inside the op; or if it writes to
-    # an operand, which the op's backward may need where stock's does not.
+    # Whether the op may be used only without gradients. One cause is that other code gets the
+    # second result, whose `.grad` would lack the part that flows inside the op. The other is that
+    # later code modifies an operand, which the op's backward may need although stock's does not.
     without_gradients: bool
 
 
@@ -173,7 +174,7 @@ class Run:
             if names:
                 reader.assign(line)
             self.values.append(reader.variables[names[0]] if names else Term(EFFECT))
-            if written & {*names, getattr(line.value, "id", None)}:
+            if written & {*names, getattr(source.value_of(line), "id", None)}:
                 self.written.add(self.values[-1])
             for name in names:
                 self.setters[name] = place
@@ -187,7 +188,7 @@ class Run:
         return names[0] if names and not names[0].startswith(_TEMPORARY) else None
 
     def _is_idle(self, place: int) -> bool:
-        """Tell whether a line only names, packs or measures values."""
+        """Tell whether a line only renames values, packs them, or reads their metadata."""
         value, line = self.values[place], self.lines[place]
         is_name = bool(self._variable(place)) or source.unpacks(line)
         return is_name or value.op == "tuple" or _is_metadata(value)
@@ -197,7 +198,7 @@ class Run:
         return name in self.cells or (name in variables and self.setters[name] == place)
 
     def _group(self, inside: set[int], results: set[int]) -> set[int] | None:
-        """Return `inside` with the lines that serve it, or None if other code sees a value."""
+        """Return the lines that the op replaces, or None if other code needs their values."""
         for place in range(min(inside, default=len(self.lines)), len(self.lines)):
             if self.reads[place] & inside and place not in inside | results:
                 is_in_time = place < max(results) or self._variable(place)
@@ -211,7 +212,8 @@ class Run:
     def _second_result(
         self, shared: int, end: int, group: set[int]
     ) -> tuple[list[int], bool] | None:
-        """Return the lines that wait for it and whether it is shown, or None if they cannot."""
+        """Return the lines that must move after the op because they read its second result, and
+        whether other code gets hold of that result. Return None if they cannot move."""
         holders, waiting, is_shown = {shared}, [], False
         for place in range(shared + 1, len(self.lines)):
             if place in group or not self.reads[place] & holders:
@@ -237,7 +239,7 @@ class Run:
         ends, end = {self.places[value] for value in results}, self.places[root]
         covered = (value for value in match.covered if value in self.places)
         inside = {self.places[value] for value in covered if not _is_metadata(value)} - ends
-        # What lies wholly in another function is put in when that function is rewritten.
+        # A match that lies wholly inside a callee is handled when that callee is rewritten.
         is_elsewhere = root.op == "through" and not inside and not shared
         if is_elsewhere and not (formula.is_users and _is_torchs_layer(root.origin)):
             return None
@@ -246,7 +248,7 @@ class Run:
                 inside.add(place)
         if (group := self._group(inside, ends)) is None:
             return None
-        # The variables inside a formula are never set, so its lines must not need them.
+        # The op skips a formula's assignments to variables, so its lines must not read those.
         if any(self._variable(read) for place in group for read in self.reads[place] & group):
             return None
         second = self._second_result(min(ends), end, group) if shared else ([], False)
@@ -284,7 +286,7 @@ class Run:
         )
 
     def uses(self, formulas: list[Formula]) -> Iterator[Use]:
-        """Yield the formulas that fit, the last and largest first. No two share a line."""
+        """Yield the matches, the last and largest first. No two share a line."""
         taken: set[int] = set()
         for root, end in reversed(self.places.items()):
             if end in taken or _is_metadata(root):
@@ -300,7 +302,7 @@ class Run:
                 yield use
 
     def rewritten(self, uses: list[tuple[Use, str, str]]) -> list[ast.stmt]:
-        """Return the run with these uses, each with the names of its check and of its op's call."""
+        """Return the rewritten run. Each use comes with the code of its check and its op's name."""
         slots: list[list[ast.stmt]] = [[line] for line in self.lines]
         for use, fails, fused in uses:
             self._write(slots, use, fails, fused)
@@ -311,12 +313,12 @@ class Run:
         at, is_off = self.lines[end], f"_pypto_off{end}"
         own = [place for place in use.lines if place <= end and not self._variable(place)]
         others = (p for p in range(own[0], end) if p not in use.lines and not self._is_idle(p))
-        # If a fact has failed, the lines keep their order with the calls between them.
+        # If a fact has failed, the formula's lines keep their order relative to the calls between.
         last_call = max(others, default=-1)
         early = [place for place in own if place < last_call]
 
-        def block(test: str, lines: list[ast.stmt]) -> Any:
-            return ast.copy_location(ast.If(source.expression(test, at), lines, []), at)
+        def block(test: str, lines: list[ast.stmt]) -> ast.If:
+            return source.branch(test, lines, [], at)
 
         for place in (*use.lines, *use.waiting):
             slots[place] = [block(is_off, [self.lines[place]])] if place in early else []

@@ -1,18 +1,29 @@
-"""From a function to its syntax tree, and from an edited tree back to a function."""
+"""Converts a function to its syntax tree, and an edited tree back to a function.
+
+It also sees through decorators, and tells which library a function comes from.
+"""
+
+from __future__ import annotations
 
 import ast
 import functools
 import inspect
 import linecache
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 
 from pypto_ops.patching.reader import trees
 
-# For each method of a patched class, an object whose `function()` is what it stands for.
-STANDS_FOR: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+if TYPE_CHECKING:
+    from pypto_ops.patching.classes import Standing
+
+# For each method of a patched class, the record of which stock function it replaces.
+STANDS_FOR: WeakKeyDictionary[FunctionType, Standing] = WeakKeyDictionary()
+
+N = TypeVar("N", bound=ast.AST)
+T = TypeVar("T")
 
 
 class Unreadable(Exception):
@@ -33,8 +44,8 @@ def _definitions(text: str, by_statement: bool) -> dict[CodeType, ast.FunctionDe
         modules = [compile(unit, "", "exec", dont_inherit=True) for unit in units]
     except (SyntaxError, ValueError):  # The file has changed since its import.
         return {}
-    functions: Any = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    nodes = {(f.name, min(line.lineno for line in (f, *f.decorator_list))): f for f in functions}
+    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    nodes = {(f.name, min([f.lineno, *(d.lineno for d in f.decorator_list)])): f for f in functions}
     # Code objects compare by value, so a function whose text has changed matches nothing.
     codes = (code for module in modules for code in _nested_code(module))
     return {c: nodes[key] for c in codes if (key := (c.co_name, c.co_firstlineno)) in nodes}
@@ -52,7 +63,7 @@ def _definition(code: CodeType, filename: str) -> ast.FunctionDef:
     raise LookupError
 
 
-def definition(function: Any) -> ast.FunctionDef:
+def definition(function: FunctionType) -> ast.FunctionDef:
     """Return the syntax tree of `function`. It is shared, so copy it before editing."""
     try:
         return _definition(function.__code__, function.__code__.co_filename)
@@ -61,16 +72,16 @@ def definition(function: Any) -> ast.FunctionDef:
         raise Unreadable(f"the source of {name} is missing or out of date") from None
 
 
-def body(function: FunctionType) -> list[Any]:
+def body(function: FunctionType) -> list[ast.stmt]:
     tree = definition(function)
     return tree.body[ast.get_docstring(tree) is not None :]
 
 
-def home(thing: Any) -> str:
-    """Return the name of the module whose code `thing` runs, and a dot.
+def home(thing: object) -> str:
+    """Return the name of the module whose code `thing` runs, followed by a dot.
 
-    `functools.wraps` copies a function's `__module__`, but not its globals. A function that was
-    given the code of another file has no home.
+    It uses a function's globals, since `functools.wraps` copies `__module__`. For a function whose
+    `__code__` was replaced by code from another file, the name is empty.
     """
     if isinstance(thing, (functools.partial, MethodType)):
         return home(thing.func if isinstance(thing, functools.partial) else thing.__func__)
@@ -88,12 +99,12 @@ def home(thing: Any) -> str:
     return f"{cls.__module__}."
 
 
-def is_torchs(thing: Any) -> bool:
-    """torch_npu puts functions of its own in torch's place, which mean the same."""
+def is_torchs(thing: object) -> bool:
+    """Tell whether `thing` is torch's, or one of torch_npu's equivalent replacements."""
     return home(thing).startswith(("torch.", "torch_npu."))
 
 
-def is_library(function: Any) -> bool:
+def is_library(function: object) -> bool:
     """Tell whether `function` is a library's, as opposed to a model's own code."""
     place = home(function)
     is_core = place.startswith("transformers.") and not place.startswith("transformers.models.")
@@ -109,20 +120,30 @@ def cells(function: FunctionType) -> dict[str, CellType]:
     return {name: cell for name, cell in _closure(function).items() if cell != CellType()}
 
 
-def plain(function: Any) -> Any:
+def plain(function: T) -> T:
     """Return `function`, or the one that the `kernels` package has turned into this module."""
-    forward: Any = getattr(type(function), "forward", None)
-    is_wrapped = home(forward).startswith("kernels.") and "func" in cells(forward)
-    return cells(forward)["func"].cell_contents if is_wrapped else function
+    forward = getattr(type(function), "forward", None)
+    if isinstance(forward, FunctionType) and home(forward).startswith("kernels."):
+        return cells(forward)["func"].cell_contents if "func" in cells(forward) else function
+    return function
 
 
-def stock(function: Any) -> Any:
-    """Return the function that one of our methods stands for, or any other as it is."""
-    is_ours = isinstance(function, FunctionType) and function in STANDS_FOR
-    return STANDS_FOR[function].function() if is_ours else function
+def stock(function: T) -> T | Callable[..., object]:
+    """Return the stock function that one of our methods replaces. Anything else is returned as it
+    is."""
+    if isinstance(function, FunctionType) and function in STANDS_FOR:
+        return STANDS_FOR[function].function()
+    return function
 
 
-def inner_cells(function: Any) -> list[str]:
+def function_of(thing: object) -> FunctionType:
+    """As `stock`, but raise Unreadable unless the result is a Python function."""
+    if not isinstance(function := stock(thing), FunctionType):
+        raise Unreadable(f"a {type(function).__name__} stands in the place of a function")
+    return function
+
+
+def inner_cells(function: object) -> list[str]:
     """Return the variables in which a decorator's wrapper holds the function that it wraps."""
     if not isinstance(function, FunctionType):
         return []
@@ -134,11 +155,9 @@ def inner_cells(function: Any) -> list[str]:
     return names if len(names) == 1 and is_library(function) else []
 
 
-def layers(function: Any) -> list[FunctionType]:
+def layers(function: object) -> list[FunctionType]:
     """Return `function` and those under its decorators, the outermost first."""
-    function = stock(function)
-    if not isinstance(function, FunctionType):
-        raise Unreadable(f"a {type(function).__name__} stands in the place of a function")
+    function = function_of(function)
     if names := inner_cells(function):
         return [function, *layers(cells(function)[names[0]].cell_contents)]
     if hasattr(function, "__wrapped__"):
@@ -154,7 +173,7 @@ def own_names(code: CodeType) -> set[str]:
 
 
 def self_name(function: FunctionType) -> str | None:
-    """Return the name of a function's first argument, if it means that wherever it appears."""
+    """Return the name of a function's first parameter, unless that name is rebound or shadowed."""
     code = function.__code__
     return _name_if_fixed(definition(function), code.co_varnames[0]) if code.co_argcount else None
 
@@ -170,35 +189,47 @@ def _name_if_fixed(tree: ast.FunctionDef, first: str) -> str | None:
     return first if is_fixed and is_free and given.count(first) == 1 else None
 
 
-def parameters(function: Any) -> list[str]:
+def parameters(function: Callable[..., object]) -> list[str]:
     """Return the names of the parameters that can be given by position."""
     found = inspect.signature(function).parameters.values()
     return [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
-def expression(text: str, at: ast.AST | None = None) -> Any:
-    """Parse `text`. Tracebacks will point at the code that it stands for."""
+def expression(text: str, at: ast.AST | None = None) -> ast.expr:
+    """Parse an expression. Tracebacks will point at the node `at`."""
     node = ast.parse(text, mode="eval").body
     return node if at is None else edited(node, lambda part: ast.copy_location(part, at))
 
 
-def statement(text: str, at: ast.AST) -> Any:
+def statement(text: str, at: ast.AST) -> ast.stmt:
     return edited(ast.parse(text).body[0], lambda node: ast.copy_location(node, at))
 
 
-def edited(node: Any, edit: Callable[[Any], Any]) -> Any:
-    """Put `edit(part)` in the place of each part of a tree, the innermost first."""
+def branch(test: str, body: list[ast.stmt], orelse: list[ast.stmt], at: ast.AST) -> ast.If:
+    return ast.copy_location(ast.If(expression(test, at), body, orelse), at)
+
+
+def edited(node: N, edit: Callable[[ast.AST], ast.AST]) -> N:
+    """Apply `edit` to each node of a tree, the innermost first, and return the root.
+
+    The result of `edit` replaces each node but the root, which it can only change in place.
+    """
+    _replaced(node, edit)
+    return node
+
+
+def _replaced(node: object, edit: Callable[[ast.AST], ast.AST]) -> object:
     if not isinstance(node, ast.AST):
         return node
     for field in node._fields:
         if isinstance(part := getattr(node, field, None), list):
-            setattr(node, field, [edited(each, edit) for each in part])
+            setattr(node, field, [_replaced(each, edit) for each in part])
         elif isinstance(part, ast.AST):
-            setattr(node, field, edited(part, edit))
+            setattr(node, field, _replaced(part, edit))
     return edit(node)
 
 
-def root(node: Any) -> str | None:
+def root(node: ast.AST) -> str | None:
     """Return the name with which an expression such as `a.b.c` starts."""
     return root(node.value) if isinstance(node, ast.Attribute) else getattr(node, "id", None)
 
@@ -218,29 +249,47 @@ def targets(line: ast.AST) -> list[str]:
     return []
 
 
+def value_of(line: ast.AST) -> ast.expr:
+    """Return the expression that a simple statement assigns, returns or evaluates."""
+    if not isinstance(value := getattr(line, "value", None), ast.expr):
+        raise Unreadable(f"`{ast.unparse(line)}` has no value")
+    return value
+
+
+def call_of(line: ast.AST) -> ast.Call:
+    """As `value_of`, for a statement whose value is a call."""
+    if not isinstance(call := value_of(line), ast.Call):
+        raise Unreadable(f"`{ast.unparse(line)}` is not a call")
+    return call
+
+
 def unpacks(line: ast.AST) -> bool:
     return isinstance(line, ast.Assign) and isinstance(line.targets[0], ast.Tuple)
 
 
-def rebuild(function: Any, tree: ast.FunctionDef, names: dict[str, Any]) -> FunctionType:
+def rebuild(function: object, tree: ast.FunctionDef, names: dict[str, object]) -> FunctionType:
     """Return a copy of `function`, decorators included, whose code is `tree` and sees `names`."""
-    function = stock(function)
+    function = function_of(function)
     closure = _closure(function)
     if held := inner_cells(function):
         inner = rebuild(closure[held[0]].cell_contents, tree, names)
         return with_cells(function, function.__code__.replace(), dict.fromkeys(held, inner))
-    # Nesting the tree in a function that takes the names makes them variables of its closure.
-    # Its own name must keep the meaning that it has outside.
+    # Nesting the tree in a function that takes `names` makes them closure variables. The function's
+    # own name must still refer to what it did before.
     declaration = "pass" if tree.name in closure else f"global {tree.name}"
-    module: Any = ast.parse(f"def enclosing({', '.join(closure | names)}): {declaration}")
-    module.body[0].body.append(tree)
+    module = ast.parse(f"def enclosing({', '.join([*(closure | names)])}): {declaration}")
+    enclosing = module.body[0]
+    assert isinstance(enclosing, ast.FunctionDef)
+    enclosing.body.append(tree)
     filename = function.__code__.co_filename
     compiled = compile(ast.fix_missing_locations(module), filename, "exec", dont_inherit=True)
     code = next(code for code in _nested_code(compiled) if code.co_name == tree.name)
     return with_cells(function, code, names)
 
 
-def with_cells(function: FunctionType, code: CodeType, values: dict[str, Any]) -> FunctionType:
+def with_cells(
+    function: FunctionType, code: CodeType, values: Mapping[str, object]
+) -> FunctionType:
     """Return a function like this one, but with `code`, and these `values` in its closure.
 
     It shares the globals and the other variables, so later changes to them reach it too.

@@ -1,12 +1,13 @@
 """Walks and copies syntax trees. `patch` does much of both, and Python's own tools are slower."""
 
+import ast
 from ast import AST
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TypeVar
 
 
 def children(node: AST) -> list[AST]:
-    """As `ast.iter_child_nodes`, but without the marks that say if a name is read or written."""
+    """As `ast.iter_child_nodes`, but without the `Load` and `Store` context nodes."""
     found = []
     for field in node._fields:
         part = getattr(node, field, None)
@@ -25,17 +26,22 @@ def walk(node: AST) -> Iterator[AST]:
         yield each
 
 
-def copied(tree: Any, instead: Mapping[AST, AST] | None = None) -> Any:
-    """Return a copy of a tree, with the nodes that are keys of `instead` replaced."""
-    if type(tree) is list:
-        return [copied(part, instead) for part in tree]
-    if not isinstance(tree, AST):
-        return tree
-    if instead and tree in instead:
-        return instead[tree]
+def _copied_part(part: object, instead: Mapping[ast.expr, ast.expr] | None) -> object:
+    if type(part) is list:
+        return [_copied_part(each, instead) for each in part]
+    if instead and isinstance(part, ast.expr) and part in instead:
+        return instead[part]
+    return copied(part, instead) if isinstance(part, AST) else part
+
+
+N = TypeVar("N", bound=AST)
+
+
+def copied(tree: N, instead: Mapping[ast.expr, ast.expr] | None = None) -> N:
+    """Return a copy of a tree, with the subexpressions that are keys of `instead` replaced."""
     copy = AST.__new__(type(tree))
     copy.__dict__ = {
-        name: copied(part, instead) if isinstance(part, (AST, list)) else part
+        name: _copied_part(part, instead) if isinstance(part, (AST, list)) else part
         for name, part in vars(tree).items()
     }
     return copy

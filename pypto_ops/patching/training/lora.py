@@ -1,6 +1,12 @@
-"""Runs one of PEFT's LoRA layers, with the linear layer under it, as one call of `lora_linear`."""
+"""Runs a PEFT LoRA layer and its base layer as one call of `lora_linear`.
 
-from typing import Any
+The layer's forward is recognised by its digest. `leaf_caller` calls `product` where the patched
+parent would call the layer, so the adapter may be added before or after `patch`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -17,21 +23,26 @@ from pypto_ops.patching.reader import source
 from pypto_ops.patching.rule import Rule
 from pypto_ops.patching.transformers.upstream import digest_of
 
+if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
+
+    from pypto_ops.patching.leaves import Mark
+
 _OP = torch.ops.pypto.lora_linear.default
 # The forward of `peft.tuners.lora.Linear` in PEFT 0.17, and from 0.18 on.
 _DIGESTS = "a02c1924743c864d", "3ea886918b42156f"
-# That forward calls these, which do nothing to a result when they are PEFT's own.
+# Methods that this forward calls. PEFT's own versions do not change the result.
 _HELPERS = "_check_forward_args", "_cast_input_dtype"
-# Our products with the adapter are in fp32. Past this rank, a CPU's bf16 instructions beat them.
+# Our adapter GEMMs are in fp32. Above this rank, PEFT's are faster on a CPU with bf16 instructions.
 _HIGHEST_RANK_IN_BF16 = 32
 
 
-def is_lora(module: Any) -> bool:
+def is_lora(module: nn.Module) -> bool:
     return leaves.is_adapter(module) and "lora_A" in module._modules
 
 
-def _why_not_parts(layer: Any) -> str | None:
-    """Return why a call of the layer would do more than the op, for the way that it is set up."""
+def _why_not_parts(layer: LoraLayer) -> str | None:
+    """Return why the op cannot replace this layer as it is configured now, or None."""
     if why := guards.why_called(layer, type(layer)):
         return f"it {why}"
     own, parts = layer.__dict__, layer._modules
@@ -62,12 +73,12 @@ def _why_not_parts(layer: Any) -> str | None:
     )
 
 
-def _active(layer: Any) -> list[str]:
+def _active(layer: LoraLayer) -> list[str]:
     own = layer._modules["lora_A"]._modules
     return [name for name in layer.active_adapters if name in own]
 
 
-def _facts(cls: Any) -> list[Fact]:
+def _facts(cls: type[nn.Module]) -> list[Fact]:
     if digest_of(cls.forward) not in _DIGESTS or len(source.layers(cls.forward)) > 1:
         raise source.Unreadable("its forward is not a known form of PEFT's for a linear layer")
     facts = [guards.NO_FUNCTION_MODE, *guards.plain_calls(cls), *leaves.stock_facts(nn.Linear)]
@@ -87,14 +98,15 @@ def why_not(layer: nn.Module) -> str | None:
 
 
 def _dtype_of_product(x: Tensor, weight: Tensor) -> torch.dtype | None:
-    """Return the dtype that a base layer gives. A quantised one comes with its integers."""
+    """Return the dtype of the base layer's result. For a quantised layer, `weight` is the stored
+    one."""
     if x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype if weight.dtype == x.dtype or weight.dtype not in FLOAT_DTYPES else None
 
 
 def _is_slower_on_cpu(weight: Tensor, a: Tensor) -> bool:
-    """Tell whether PEFT's code wins, with only the base layer on our op."""
+    """Tell whether it is faster to run PEFT's code, with only the base layer on our op."""
     if weight.dtype in FLOAT_DTYPES and weight.stride(-1) != 1:  # The op would copy it each time.
         return True
     if a.shape[0] <= _HIGHEST_RANK_IN_BF16:
@@ -103,7 +115,7 @@ def _is_slower_on_cpu(weight: Tensor, a: Tensor) -> bool:
     return dtype == torch.bfloat16 and "bf16_dots" in native.extensions()
 
 
-def product(layer: Any, mark: Any, x: Any) -> Tensor | None:
+def product(layer: LoraLayer, mark: Mark | None, x: object) -> Tensor | None:
     """Return `layer(x)`, or None if the layer must be called. `mark` is that of its base layer."""
     if not mark or leaves.LORA not in mark[0] or torch.compiler.is_compiling():
         return None
@@ -113,8 +125,9 @@ def product(layer: Any, mark: Any, x: Any) -> Tensor | None:
         return None
     (name,), parts = _active(layer), layer._modules
     a, b = (parts[part]._modules[name]._parameters["weight"] for part in ("lora_A", "lora_B"))
-    base: Any = parts["base_layer"]
-    stored: Any = quantised(base)
+    base = parts["base_layer"]
+    stored = quantised(base)
+    assert not isinstance(stored, str)  # The check above has ruled that out.
     weight, bias = (stored.weight, stored.bias) if stored else (base.weight, base.bias)
     floats = [x, a, b, *([] if stored else [weight]), *([] if bias is None else [bias])]
     if not (all([type(each) in PLAIN_TENSORS for each in floats]) and takes(*floats)):
@@ -128,9 +141,9 @@ def product(layer: Any, mark: Any, x: Any) -> Tensor | None:
 
     dropout, scaling, keep = parts["lora_dropout"]._modules[name], layer.scaling[name], None
     if dropout.training and (share := getattr(dropout, "p", 0)) and x.numel():
-        if torch._C._are_functorch_transforms_active():  # vmap has its own rules for the draws.
+        if torch._C._are_functorch_transforms_active():  # vmap has its own rules for randomness.
             return None
-        # The draws that `F.dropout` makes on the CPU, so a seed drops the same elements.
+        # The same random draws as `F.dropout` on the CPU, so a seed drops the same elements.
         keep = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - share)
         scaling = scaling / (1 - share)
     out: Tensor
@@ -144,6 +157,7 @@ def product(layer: Any, mark: Any, x: Any) -> Tensor | None:
 
 
 class Lora(Rule):
-    """It concerns no module: a base layer's mark names it, since the adapter may come later."""
+    """Only names the op. It is recorded in each base layer's mark, since the adapter may come
+    later."""
 
     op = leaves.LORA

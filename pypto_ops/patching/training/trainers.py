@@ -1,16 +1,21 @@
-"""The models that a trainer holds."""
+"""Finds the models that a trainer holds, so that `patch` can be given either."""
+
+from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import nn
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 
-def models_of(holder: Any) -> dict[str, nn.Module]:
-    """Return a model, or those of a trainer, each by what its names begin with in a report."""
+
+def models_of(holder: nn.Module | Trainer) -> dict[str, nn.Module]:
+    """Return a model, or those of a trainer, keyed by the prefix of their rows in a report."""
     if isinstance(holder, nn.Module):
         return {"": holder}
-    trainer: Any = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+    trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
     if not isinstance(holder, trainer):
         raise TypeError(
             f"model must be a torch.nn.Module or a Trainer, not {type(holder).__name__}"

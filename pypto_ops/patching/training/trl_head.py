@@ -1,13 +1,16 @@
-"""Runs the head that TRL's trainers add to a model on `linear_log_probs`.
+"""Runs the fused LM head of TRL's trainers on `linear_log_probs`.
 
-TRL makes a forward for each model, which wrappers such as accelerate's may then hold. So that one
-function is given new code while its model is patched. All its lines stay, but for two calls.
+TRL creates a forward function for each model, and wrappers such as accelerate's keep references to
+it. So we replace that function's `__code__` while the model is patched. Only two calls in it
+change, and only after a trial has confirmed what TRL's kernel computes.
 """
+
+from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Callable
-from types import FunctionType
+from collections.abc import Callable, Sequence
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -27,9 +30,9 @@ from pypto_ops.patching.trials import on_own_thread
 OP = "linear_log_probs"
 
 _OP = torch.ops.pypto.linear_log_probs.default
-# TRL's autograd function, and its test of whether to leave out the tokens that do not count.
+# TRL's autograd function, and its test of whether to drop the masked tokens first.
 _FUNCTION, _COMPACTS = "_ChunkedLogProbFunction", "_use_triton"
-# The keyword in whose default the new code finds its `_Head`.
+# The new code gets its `_Head` as the default of this keyword argument.
 _HEAD = "_pypto_head"
 
 
@@ -49,15 +52,15 @@ class _Call(NamedTuple):
     score_ids: Tensor | None = None
 
 
-def _results(op: Callable[..., Any], call: _Call) -> tuple[Tensor | None, ...]:
-    """Return what TRL's function does."""
-    # Autocast lowers these. Without it, TRL computes in the dtype of the hidden states.
+def _results(op: Callable[..., Sequence[Tensor]], call: _Call) -> tuple[Tensor | None, ...]:
+    """Return the results of TRL's function, computed with `op`."""
+    # Under autocast the op casts these. Otherwise TRL uses the dtype of the hidden states.
     weight, bias = call.weight, call.bias
     if not torch.is_autocast_enabled(call.hidden.device.type):
         weight = weight.to(call.hidden.dtype)
         bias = None if bias is None else bias.to(call.hidden.dtype)
 
-    def at(temperature: float, details: bool) -> Any:
+    def at(temperature: float, details: bool) -> Sequence[Tensor]:
         settings = temperature, call.logit_scale, call.final_logit_softcapping, details
         return op(call.hidden, weight, call.targets, bias, -100, *settings)
 
@@ -86,14 +89,14 @@ def _takes(call: _Call) -> bool:
         and call.final_logit_softcapping != 0
         and call.support_ids is None
         and call.score_ids is None
-        # DeepSpeed's ZeRO-3 takes the weight away between the forward and the backward.
+        # DeepSpeed's ZeRO-3 frees the weight between the forward and the backward pass.
         and not hasattr(call.weight, "ds_id")
     )
 
 
 @on_own_thread
-def _try(function: Any) -> None:
-    """Confirm that TRL's function means what `_results` takes it to."""
+def _try(function: type[torch.autograd.Function]) -> None:
+    """Confirm on small inputs that TRL's function agrees with `_results`."""
     numbers = torch.arange(67, dtype=torch.float32, device="cpu").square().sin()
     hidden, weight, bias = numbers[:32].view(8, 4), numbers[32:60].view(7, 4), numbers[60:]
     targets = (hidden @ weight.T + bias).argmax(-1).clamp(min=3)
@@ -107,7 +110,7 @@ def _try(function: Any) -> None:
         raise source.Unreadable("TRL's head gave other numbers in a trial") from None
 
 
-def _facts(function: Any) -> list[Fact]:
+def _facts(function: type[torch.autograd.Function]) -> list[Fact]:
     names = source.parameters(function.forward)[1:]
     if not source.home(function.forward).startswith("trl.") or names != list(_Call._fields):
         raise source.Unreadable("TRL's head is not the one that the op was written for")
@@ -117,21 +120,25 @@ def _facts(function: Any) -> list[Fact]:
 
 
 class _Head(NamedTuple):
-    """What the new code calls. A deep copy of the model shares that code, but not the patch."""
+    """What the new code calls. A deep copy of the model shares the code, so each call checks that
+    its own model is patched."""
 
-    stock_code: Any
+    stock_code: CodeType
     why_not: Callable[[], str | None]
-    models: WeakSet[nn.Module]  # Those that are patched. The last to go takes the new code away.
+    models: WeakSet[nn.Module]  # The patched models. Unpatching the last restores the old code.
 
     def is_on(self, model: nn.Module) -> bool:
         plan = model.__dict__.get(PLAN)
         return plan is not None and OP in plan.options.ops and not self.why_not()
 
     def compacts(self, model: nn.Module, device: torch.device) -> bool:
-        """On an NPU that would wait for the device, and in a graph give a size that varies."""
+        """Tell whether to drop masked tokens first. That would synchronise an NPU, and give a
+        compiled graph a data-dependent size."""
         return device.type == "cpu" and not torch.compiler.is_compiling() and self.is_on(model)
 
-    def apply(self, model: nn.Module, function: Any, *args: Any) -> Any:
+    def apply(
+        self, model: nn.Module, function: type[torch.autograd.Function], *args: Any
+    ) -> object:
         is_ours = self.is_on(model) and _takes(call := _Call(*args))
         if is_ours and policy.uses(OP, call.hidden, model.__dict__[PLAN].options.any_device):
             return _results(_OP, call)
@@ -156,11 +163,11 @@ def _head_of(forward: FunctionType) -> _Head | None:
     return (forward.__kwdefaults__ or {}).get(_HEAD)
 
 
-def _new_code(forward: FunctionType) -> Any:
+def _new_code(forward: FunctionType) -> CodeType:
     tree = trees.copied(source.definition(forward))
     model, swapped = source.self_name(forward), []
 
-    def swap(node: Any) -> Any:
+    def swap(node: ast.AST) -> ast.AST:
         match node:
             case ast.Call(ast.Attribute(ast.Name(name), "apply"), args, []) if name == _FUNCTION:
                 swapped.append(node)
@@ -196,16 +203,19 @@ def _why_not(forward: FunctionType) -> str | None:
 
 
 def _attach(model: nn.Module, is_on: bool) -> None:
-    forward: Any = _forward_of(model)
+    forward = _forward_of(model)
     if forward is None:
         return
     if head := _head_of(forward):
         (head.models.add if is_on else head.models.discard)(model)
         if not head.models:
-            forward.__code__ = forward.__kwdefaults__.pop(_HEAD).stock_code
+            forward.__code__ = head.stock_code
+            forward.__kwdefaults__ = {
+                k: v for k, v in (forward.__kwdefaults__ or {}).items() if k != _HEAD
+            }
     elif is_on and _why_not(forward) is None:
         check = _check_of(forward)
-        # torch.compile cannot trace a comparison of autograd functions, so it asks only once.
+        # torch.compile cannot trace a comparison of autograd functions, so it evaluates this once.
         why_not = torch.compiler.assume_constant_result(lambda: check.why(None))
         head = _Head(forward.__code__, why_not, WeakSet([model]))
         forward.__kwdefaults__ = {**(forward.__kwdefaults__ or {}), _HEAD: head}
@@ -219,7 +229,8 @@ class TrlHead(Rule):
         return _forward_of(module) is not None
 
     def obstacle(self, module: nn.Module) -> str | None:
-        forward: Any = _forward_of(module)
+        if (forward := _forward_of(module)) is None:
+            return None
         head = _head_of(forward)
         is_on = head is not None and head.is_on(module)
         return _why_not(forward) or (

@@ -1,15 +1,17 @@
-"""The code of transformers that our rules stand in for, and cannot know by its structure.
+"""The table of transformers' functions that our rules replace, but cannot recognise by structure.
 
-Each function is known by a digest of its syntax, which ignores comments and the names of variables.
-A function with another digest keeps running as stock, and the report gives that digest. To add it,
-read the new code against the rule named here. `python -m scripts.upstream_digests` prints the table
-for any releases.
+Each function is identified by a digest of its syntax, which ignores comments and variable names. A
+function with an unknown digest keeps running as stock, and the report shows that digest. To add it,
+compare the new code with the rule that the table's comment names. `python -m
+scripts.upstream_digests` prints the table for any releases.
 """
+
+from __future__ import annotations
 
 import ast
 import hashlib
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pypto_ops.formulas.terms import Term
 from pypto_ops.patching import guards
@@ -106,7 +108,7 @@ KNOWN = {
     "create_masks_for_vision_model of Gemma 4": Known(
         _model("gemma4"), {"614c071c0518eb58": "5.20", "c2859d55a882cb57": "5.24"}
     ),
-    # paged.py reads a sliding layer's ring where these say that its keys lie.
+    # paged.py relies on where these put the keys in a sliding layer's ring buffer.
     "SlidingAttentionCacheAllocator.get_read_indices": Known(_RING, {"5dbf55e02efcc44a": "5.20"}),
     "SlidingAttentionCacheAllocator.get_write_indices": Known(_RING, {"69bab6162511362a": "5.20"}),
     "SlidingAttentionCacheAllocator._token_indices_to_physical_indices": Known(
@@ -138,7 +140,7 @@ KNOWN = {
     "build_selection_mask": Known(
         "masking_utils.py", {"16efd4affaf7c127": "5.26", "0e768db4bd27faab": "5.27"}
     ),
-    # indexer.py cuts these at their scores, and selection.py stands in for the rest.
+    # indexer.py replaces these from their scores on, with the functions in selection.py.
     "DeepseekV32Indexer.forward": Known(
         _model("deepseek_v32"), {"a95abc727ddac5dd": "5.26", "4aa5bc4013d9a1b3": "5.27"}
     ),
@@ -183,7 +185,7 @@ def digest(tree: ast.FunctionDef) -> str:
     names += (n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
     variables: dict[str, int] = {}
 
-    def spelled(node: Any) -> Any:
+    def spelled(node: object) -> object:
         if isinstance(node, ast.Name):
             is_own = node.id in names
             return "Name", variables.setdefault(node.id, len(variables)) if is_own else node.id
@@ -195,16 +197,16 @@ def digest(tree: ast.FunctionDef) -> str:
 
     for each in tree.args.args:
         variables[each.arg] = len(variables)
-    words = spelled(tree.body[ast.get_docstring(tree) is not None :])
-    return hashlib.sha256(repr(words).encode()).hexdigest()[:16]
+    syntax = spelled(tree.body[ast.get_docstring(tree) is not None :])
+    return hashlib.sha256(repr(syntax).encode()).hexdigest()[:16]
 
 
-def digest_of(function: Any) -> str:
+def digest_of(function: object) -> str:
     """Return the digest of what lies under a function's decorators."""
     return digest(source.definition(source.layers(source.plain(function))[-1]))
 
 
-def name_among(names: Collection[str], function: Any) -> str | None:
+def name_among(names: Collection[str], function: object) -> str | None:
     """Return which of these known functions `function` is, if any."""
     try:
         found = digest_of(function)
@@ -215,14 +217,15 @@ def name_among(names: Collection[str], function: Any) -> str | None:
 
 def relied_on(
     name: str,
-    function: Any,
+    function: object,
     owner: Term | None = None,
     but: Collection[str] = (),
     since: tuple[int, ...] = (),
 ) -> list[Fact]:
-    """Return the facts under which `function` is the one of this name, or raise Unreadable.
+    """Return the facts under which `function` is the known function `name`, or raise Unreadable.
 
-    Forms that are older than the release `since` do not count. `owner` and `but` are `followed`'s.
+    Versions from before the release `since` are not accepted. `owner` and `but` are passed to
+    `followed`.
     """
     release = KNOWN[name].digests.get(found := digest_of(function))
     if release is None or tuple(map(int, release.split("."))) < since:
@@ -230,7 +233,7 @@ def relied_on(
     return followed(function, owner, but, is_known=True)
 
 
-def called_by(function: Any, name: str) -> list[Fact]:
-    """Return the facts under which the global of this name that `function` calls is a known one."""
+def called_by(function: object, name: str) -> list[Fact]:
+    """Return the facts under which the global `name` that `function` calls is a known one."""
     caller = source.layers(function)[-1]
     return [guards.outer_name(caller, name), *relied_on(name, caller.__globals__[name])]

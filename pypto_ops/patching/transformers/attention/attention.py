@@ -1,9 +1,16 @@
-"""Puts `attention` in the place of SDPA, in a model's own code and in transformers' function."""
+"""Replaces SDPA with `attention`, both in a model's own code and in transformers' SDPA function.
+
+Where a layer looks up its attention function, this rule also substitutes our eager and paged
+versions (`eager.py`, `paged.py`).
+"""
+
+from __future__ import annotations
 
 import ast
 import functools
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +29,9 @@ from pypto_ops.patching.transformers.attention import eager, paged
 from pypto_ops.patching.transformers.masks import masks, unbuilt
 from pypto_ops.patching.trials import on_own_thread
 
+if TYPE_CHECKING:
+    from pypto_ops.formulas.terms import Term
+
 OP = "attention"
 
 ops, _SDPA = torch.ops.pypto, torch._C._nn.scaled_dot_product_attention
@@ -30,8 +40,8 @@ _HOME = "transformers.integrations.sdpa_"
 _PAGED_ENTRY = "paged|sdpa"
 
 
-def _runs(is_named: bool, key: Tensor, mask: Any) -> bool:
-    """Tell whether `attention` is wanted. A batch has our mask only if it is."""
+def _runs(is_named: bool, key: Tensor, mask: object) -> bool:
+    """Tell whether to use `attention`. A lazy mask is made only if the answer is yes."""
     return policy.uses(OP, key, is_named) or masks.causal_in(mask) is not None
 
 
@@ -48,7 +58,7 @@ def _suits(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Any,
+    mask: object,
     form: eager.Form | None = None,
 ) -> bool:
     """Tell whether `attention` is wanted for these heads, and takes them."""
@@ -62,8 +72,8 @@ def _suits(
 
 def _attend(
     is_named: bool, any_layout: bool, query: Tensor, key: Tensor, value: Tensor,
-    attn_mask: Any = None, dropout_p: float = 0.0, is_causal: bool = False, scale: Any = None,
-    enable_gqa: bool = False,
+    attn_mask: Tensor | None = None, dropout_p: float = 0.0, is_causal: bool = False,
+    scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
     causal, out = masks.causal_in(attn_mask), None
     is_suited = dropout_p == 0 and _suits(is_named, query, key, value, attn_mask)
@@ -73,19 +83,21 @@ def _attend(
         elif (mask := unbuilt.plain(attn_mask)) is None or is_ordinary(mask):
             out = ops.attention(query, key, value, mask, is_causal, scale)
     if out is None:
-        named = {"scale": scale, "enable_gqa": enable_gqa}
-        return _SDPA(query, key, value, unbuilt.plain(attn_mask), dropout_p, is_causal, **named)
-    # SDPA orders its result's axes like the query's, and code may rely on that to view it.
+        operands = query, key, value, unbuilt.plain(attn_mask), dropout_p, is_causal
+        return _SDPA(*operands, scale=scale, enable_gqa=enable_gqa)
+    # SDPA's result has the query's memory layout, and code may rely on that to call `view`.
     return out if any_layout or query.stride(1) < query.stride(2) else out.contiguous()
 
 
-def _groups_heads(is_named: bool, stock: Any, mask: Any, key: Tensor, *rest: Any) -> bool:
-    """Stand in for `use_gqa_in_sdpa`: our op never needs its keys repeated."""
+def _groups_heads(
+    is_named: bool, stock: Callable[..., bool], mask: object, key: Tensor, *rest: object
+) -> bool:
+    """Replace `use_gqa_in_sdpa`. Our op never needs the keys repeated for grouped queries."""
     return (_runs(is_named, key, mask) and is_ordinary(key)) or stock(mask, key, *rest)
 
 
 @on_own_thread
-def _try_as_sdpa(function: Any) -> None:
+def _try_as_sdpa(function: Callable[..., object]) -> None:
     random = torch.Generator().manual_seed(0)
     draw = functools.partial(torch.randn, generator=random, dtype=torch.float32, device="cpu")
     module = SimpleNamespace(num_key_value_groups=2, is_causal=True, layer_idx=0)
@@ -100,21 +112,21 @@ def _try_as_sdpa(function: Any) -> None:
             raise source.Unreadable(f"{function.__name__} has an unknown formula") from None
 
 
-def _plain_sdpa(function: Any) -> list[Fact]:
-    """Return the facts under which an entry of the table is SDPA and no more.
+def _plain_sdpa(function: Callable[..., object]) -> list[Fact]:
+    """Return the facts under which an entry of the attention table computes plain SDPA.
 
-    The entry's name fixes its meaning from one release to the next, and a trial confirms it.
+    The entry's name fixes its meaning across releases, and a trial confirms it.
     """
     facts = followed(function)
     _try_as_sdpa(function)
     return facts
 
 
-def plain_sdpa(function: Any) -> Check:
+def plain_sdpa(function: Callable[..., object]) -> Check:
     return guards.proven(_plain_sdpa, function)
 
 
-def is_table(value: Any) -> bool:
+def is_table(value: object) -> bool:
     return type(value).__name__ == "AttentionInterface"
 
 
@@ -147,7 +159,7 @@ class Attention(Rule):
         return None
 
 
-def _swap_call(copy: Copy, call: ast.Call, callee: Any) -> ast.expr | None:
+def _swap_call(copy: Copy, call: ast.Call, callee: Term) -> ast.expr | None:
     is_named = copy.choice.options.any_device
     is_transformers = source.home(copy.inner).startswith(_HOME)
     if callee.value is _SDPA:
@@ -162,25 +174,25 @@ def _swap_call(copy: Copy, call: ast.Call, callee: Any) -> ast.expr | None:
     return None
 
 
-def _swap_lookup(copy: Copy, node: ast.expr, table: Any) -> ast.expr | None:
+def _swap_lookup(copy: Copy, node: ast.expr, table: Term) -> ast.expr | None:
     stock = table.value.get("sdpa")
     if (helper := copy.helper(stock)) is None:
         return None
     is_named = copy.choice.options.any_device
     entry = functools.partial(paged.entry, is_named=is_named)
-    # Each stock entry, what to call in its place, and the check for that.
+    # Each stock function, our replacement, and the check that guards it.
     entries = [(stock, entry(helper.function, plain_sdpa(stock)), Check(helper.facts).fails)]
     if old := table.value.get(_PAGED_ENTRY):
         entries.append((old, entry(old, guards.proven(followed, old)), bool))
     form, check = eager.proof(own := copy.inner.__globals__.get(eager.NAME))
-    if form is not None:
+    if own and form is not None:
         ours = eager.entry(own, form, functools.partial(_suits, is_named, form=form))
         entries.append((own, ours, check.fails))
         if batched := table.value.get(eager.PAGED_ENTRY):
             ours = entry(batched, eager.paged_proof(table.value), is_eager=True)
             entries.append((batched, ours, bool))
 
-    def choose(found: Any) -> Any:
+    def choose(found: object) -> object:
         for known, ours, fails in entries:
             if found is known and not fails(None):
                 return ours

@@ -1,9 +1,14 @@
-"""Finds where an attention layer calls its attention function, for the rules that stand in for
-that call together with the code that prepares its operands."""
+"""Finds where an attention layer calls its attention function.
+
+Sparse and latent attention make some earlier work needless: building the mask, or expanding the
+keys. Their rules defer that work and intercept this call, where all operands are known. If the op
+then declines, the deferred work is done there.
+"""
 
 import ast
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,17 +26,17 @@ from pypto_ops.patching.rule import Rule
 from pypto_ops.patching.transformers import upstream
 from pypto_ops.patching.transformers.attention import attention
 
-# The models that these rules were written for. Where their code is unknown, the report says so.
+# The models that these rules were written for. If their code is not recognised, that is reported.
 _FAMILIES = "Qwen4", "DeepseekV2", "DeepseekV3", "GlmMoeDsa", "Glm5Next"
 _CHOSEN = "config._attn_implementation"
-# With any of these keywords, transformers' SDPA function does more than attend.
+# With any of these keywords, transformers' SDPA function does more than plain attention.
 _HEEDED = "position_bias", "softcap", "s_aux", "cache"
 
 
 class Site(NamedTuple):
     """A call `function(self, query, key, value, mask, ...)`, which is SDPA while `facts` hold."""
 
-    # Its place among the statements of the forward.
+    # Its index among the statements of the forward.
     line: int
     call: ast.Call
     key: str
@@ -39,11 +44,11 @@ class Site(NamedTuple):
     mask: str
     facts: list[Fact]
 
-    def hand_to(self, copy: Copy, ours: Callable[..., Any]) -> None:
-        """Call `ours` instead, with whether the op was named, the function, and its arguments."""
-        bound = f"{copy.refer(partial)}({copy.refer(ours)}, {copy.choice.options.any_device})"
-        function, self.call.func = self.call.func, source.expression(bound, self.call)
-        self.call.func.args.append(function)
+    def hand_to(self, copy: Copy, ours: Callable[..., object]) -> None:
+        """Change the call to `ours(is_named, function, *args, **kwargs)`."""
+        parts = copy.refer(partial), copy.refer(ours), str(copy.choice.options.any_device)
+        make, *first = (source.expression(each, self.call) for each in parts)
+        self.call.func = ast.copy_location(ast.Call(make, [*first, self.call.func], []), self.call)
 
 
 def _sdpa_facts(table: Term, owner: Term) -> list[Fact]:
@@ -54,7 +59,7 @@ def _sdpa_facts(table: Term, owner: Term) -> list[Fact]:
     return [*facts, *attention.plain_sdpa(entries["sdpa"]).facts]
 
 
-def find(function: Any, lines: list[Any], owner: Term) -> Site:
+def find(function: FunctionType, lines: list[ast.stmt], owner: Term) -> Site:
     """Return the call among the `lines` of the forward of `owner`, or raise UnknownCode."""
     tables = {}
     for index, line in enumerate(lines):
@@ -70,17 +75,17 @@ def find(function: Any, lines: list[Any], owner: Term) -> Site:
                     if attention.is_table(tables[name].value):
                         facts = _sdpa_facts(tables[name], owner)
                         return Site(index, call, key, value, mask, facts)
-    raise upstream.UnknownCode("it does not call its attention function in a way that we know")
+    raise upstream.UnknownCode("it does not call its attention function in a recognised way")
 
 
 def is_plain(kwargs: dict[str, Any]) -> bool:
-    """Tell whether the keywords of the call ask for a scale and no more."""
+    """Tell whether the call's keywords ask for nothing but a scale."""
     is_idle = all([kwargs.get(name) is None for name in _HEEDED]) and not kwargs.get("dropout")
     return is_idle and not isinstance(kwargs.get("scaling"), Tensor)
 
 
 def are_alike(*tensors: Tensor) -> bool:
-    """Tell whether these are whole tensors of one dtype, or will be once autocast has cast them."""
+    """Tell whether these are plain, unsharded tensors that have one dtype after autocast."""
     if not (takes(*tensors) and all([type(x) in PLAIN_TENSORS for x in tensors])):
         return False
     is_same = all([x.dtype == tensors[0].dtype for x in tensors])
@@ -107,6 +112,6 @@ class ForwardRule(Rule):
                 copy.failures[self.op] = error.with_traceback(None)
 
     def is_worth_a_row(self, module: nn.Module, failure: Exception | None) -> bool:
-        """A layer that cannot use the op still runs on `attention`, so most are not told."""
+        """Report only unrecognised code in the intended models. Others still run on `attention`."""
         has_changed = isinstance(failure, upstream.UnknownCode)
         return has_changed and type(module).__name__.startswith(_FAMILIES)

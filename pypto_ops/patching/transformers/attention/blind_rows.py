@@ -1,8 +1,9 @@
-"""Under an additive mask, a query that sees no key weighs all keys alike, later ones too.
+"""Reproduces eager attention for "blind" queries, those whose keys are all masked.
 
-That is more than padding's own affair, since the last pad before a text predicts its first token.
-Stock code also gives gradients to such a query's scores, though they make no difference to the
-result. Those take time for every key, and so are computed only for the queries that the loss needs.
+Under an additive mask, such a query gives equal weight to all keys, including future ones. This
+affects the loss, because the last padding token before a text predicts its first token. Stock code
+also propagates gradients through that query's scores. Those cost a pass over every key, so they are
+computed only for the queries whose output gradient is not zero.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 ops = torch.ops.pypto
-# Added to a score in fp32, this leaves no trace of it.
+# In fp32, adding this to any score gives the same number.
 LEAST = torch.finfo(torch.float32).min
 
 
@@ -37,7 +38,7 @@ def _needed_gradients(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float | None,
     softcap: float | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """It is an op since no shape in a compiled graph may depend on values."""
+    """A custom op, because its shapes depend on values, which a compiled graph cannot hold."""
     rows = grad.any(3).any((0, 1)).nonzero()[:, 0]
     if not len(rows):
         return _zeros(grad, query, key)
@@ -46,21 +47,23 @@ def _needed_gradients(
 
 
 @_needed_gradients.register_fake
-def _zeros(grad: Tensor, query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _zeros(grad: Tensor, query: Tensor, key: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
     return query.new_zeros(query.shape), key.new_zeros(key.shape)
 
 
 class _Scores(torch.autograd.Function):
-    """What the scores add to the result of a blind query: zeros, which have gradients."""
+    """The contribution of a blind query's scores to its result: zero, but with gradients."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, *settings: float | None
+    ) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.settings = settings
         return query.new_zeros(*query.shape[:3], value.shape[3])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # A second derivative needs the rows whose gradient is zero too.
         gradients = _gradients if torch.is_grad_enabled() else _needed_gradients
         return *gradients(grad, *ctx.saved_tensors, *ctx.settings), None, None, None

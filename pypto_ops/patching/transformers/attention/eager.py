@@ -1,13 +1,17 @@
-"""Stands in for eager attention, in the models that have it for their sinks or their soft cap.
+"""Replaces eager attention in the models that need it for attention sinks or a soft cap.
 
-That function also returns the attention weights. Where they are asked for it runs as stock, and
-anywhere else they are computed only if some code reads them.
+The eager function also returns the attention weights. If they were requested, it runs as stock.
+Otherwise we return a lazy tensor (`masks/unbuilt.py`) that computes them when it is read, so there
+is no need to prove that the layer discards them.
 """
+
+from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,19 +28,24 @@ from pypto_ops.patching.transformers import captures, upstream
 from pypto_ops.patching.transformers.attention import blind_rows
 from pypto_ops.patching.transformers.masks import masks, unbuilt
 
+if TYPE_CHECKING:
+    from transformers import AttentionInterface
+
 ops = torch.ops.pypto
-# The name of a model's own function, and the entry that continuous batching has in its place.
+# The name of a model's own function, and continuous batching's entry in the attention table.
 NAME, PAGED_ENTRY = "eager_attention_forward", "paged|eager"
+# What the known functions read from their module, apart from its sinks.
+_SETTINGS = "training", "num_key_value_groups", "head_dim"
 _NOT_WEIGHTS = frozenset({"hidden_states", "_hidden_states_layers", "router_logits"})
 
 
 class Form(NamedTuple):
-    """What a known function does beside plain attention."""
+    """What a known eager function adds to plain attention."""
 
-    # Whether it heeds the keyword `softcap`, and the module's `sinks`.
+    # Whether it uses the keyword `softcap`, and the module's `sinks`.
     has_cap: bool = False
     has_sinks: bool = False
-    # Whether autocast lowers its queries and keys.
+    # Whether autocast casts its queries and keys down.
     is_lowered: bool = True
 
     @property
@@ -55,8 +64,8 @@ _FORMS = {
 }
 
 
-def why_seen(module: Any) -> str | None:
-    """Return why an attention module's weights are wanted, or may be, if they are."""
+def why_seen(module: nn.Module) -> str | None:
+    """Return why other code may want an attention module's weights, or None."""
     own = module.__dict__
     if getattr(own.get("config"), "output_attentions", False):
         return "its config asks for the attention weights"
@@ -71,16 +80,16 @@ def why_seen(module: Any) -> str | None:
 UNSEEN = Check([guards.asks(why_seen)])
 
 
-def _facts(name: str, function: Any, settings: list[str]) -> list[Fact]:
-    """A digest knows a function's arguments by their order, and its callers give some by name."""
+def _facts(name: str, function: object, settings: list[str]) -> list[Fact]:
+    """Also check the parameters' names. The digest ignores them, but callers use keywords."""
     facts = upstream.relied_on(name, function, but=["repeat_kv"])
-    if source.parameters(function)[5:] != settings:
+    if source.parameters(source.function_of(function))[5:] != settings:
         raise upstream.UnknownCode(f"its arguments are not those of {name}")
     repeat = Reader(source.layers(function)[-1], {}).name("repeat_kv")
     return [*facts, *repeat.needs, *upstream.relied_on("repeat_kv", repeat.value)]
 
 
-def _own_facts(function: Any) -> list[Fact]:
+def _own_facts(function: object) -> list[Fact]:
     if (name := upstream.name_among(_FORMS, function)) is None:
         digest = upstream.digest_of(function)
         raise upstream.UnknownCode(f"its code is not a known form of {NAME} (digest {digest})")
@@ -88,22 +97,22 @@ def _own_facts(function: Any) -> list[Fact]:
     return _facts(name, function, settings)
 
 
-def proof(function: Any) -> tuple[Form | None, Check]:
+def proof(function: object) -> tuple[Form | None, Check]:
     """Return which form a model's eager function has, and the check that it still does."""
     name = upstream.name_among(_FORMS, function)
     return _FORMS.get(name or ""), guards.proven(_own_facts, function)
 
 
-def _paged_facts(function: Any) -> list[Fact]:
+def _paged_facts(function: Callable[..., object]) -> list[Fact]:
     return _facts("eager_paged_attention_forward", function, ["scaling"])
 
 
-def paged_proof(table: Any) -> Check:
-    """Passes while the paged entry is attention with its module's sinks, if any, and no cap."""
+def paged_proof(table: AttentionInterface) -> Check:
+    """Return the check that the paged entry is attention with sinks and no soft cap."""
     return guards.proven(_paged_facts, table.get(PAGED_ENTRY))
 
 
-def function_of(module: nn.Module) -> Any:
+def function_of(module: nn.Module) -> object:
     """Return the eager function in the file of an attention module's forward, or None."""
     try:
         return source.layers(declared_class(type(module)).forward)[-1].__globals__.get(NAME)
@@ -111,21 +120,44 @@ def function_of(module: nn.Module) -> Any:
         return None
 
 
-def is_for_sinks_or_a_cap(function: Any) -> bool:
-    """Any other eager attention was the user's own choice, and is not meant to be replaced."""
+def is_for_sinks_or_a_cap(function: object) -> bool:
+    """Tell whether a model needs this eager function. Any other is the user's choice, and stays."""
     code = getattr(function, "__code__", None)
     return code is not None and bool({"sinks", "softcap"} & {*code.co_names, *code.co_varnames})
 
 
 class _Weights(unbuilt.Recipe):
-    """The weights that the stock function would have returned for this call."""
+    """The weights that the stock function would have returned for this call.
 
-    def __init__(self, call: Callable[[], Any], device: str) -> None:
+    Like autograd, it uses version counters to detect inputs that were modified in the meantime, and
+    so misses writes through `.data` and to tensors made in inference mode.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., tuple[Tensor, Tensor]],
+        args: Sequence[Any],
+        kwargs: dict[str, object],
+    ) -> None:
         super().__init__()
-        self.call, self.device, self.has_gradients = call, device, torch.is_grad_enabled()
+        module, query, key, value, mask = args
+        # The module may change before the weights are read, as in an optimiser's step.
+        now = SimpleNamespace(**{name: getattr(module, name, None) for name in _SETTINGS})
+        sinks = getattr(module, "sinks", None)
+        # On an NPU a copy would cost a launch in every call.
+        now.sinks = sinks.clone() if isinstance(sinks, Tensor) and sinks.is_cpu else sinks
+        self.call = functools.partial(function, now, query, key, value, mask, **kwargs)
+        inputs = (x for x in (query, key, mask, now.sinks) if type(x) in PLAIN_TENSORS)
+        self.versions = [(x, x._version) for x in inputs if not x.is_inference()]
+        self.device, self.has_gradients = (device := query.device.type), torch.is_grad_enabled()
         self.autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
     def build(self) -> Tensor:
+        if any(x._version != version for x, version in self.versions):
+            raise RuntimeError(
+                "these attention weights are computed when they are first read, but the queries, "
+                "keys, mask or sinks have been modified in place; pass output_attentions=True"
+            )
         with (
             torch.set_grad_enabled(self.has_gradients),
             torch.autocast(self.device, *self.autocast),
@@ -133,7 +165,7 @@ class _Weights(unbuilt.Recipe):
             return self.call()[1]
 
 
-def takes_heads(module: Any, query: Tensor, key: Tensor, sinks: Any) -> bool:
+def takes_heads(module: nn.Module, query: Tensor, key: Tensor, sinks: Tensor | None) -> bool:
     """Tell whether our ops group these heads as the module does, and take its sinks."""
     heads = query.shape[1]
     if heads != key.shape[1] * getattr(module, "num_key_value_groups", 1):
@@ -142,19 +174,19 @@ def takes_heads(module: Any, query: Tensor, key: Tensor, sinks: Any) -> bool:
     return sinks is None or (is_plain and sinks.shape == (heads,))
 
 
-def _bias(mask: Any, query: Tensor, key: Tensor) -> Tensor | None:
-    """Return a mask that has no description as the op takes it, or None if it does not."""
+def _bias(mask: object, query: Tensor, key: Tensor) -> Tensor | None:
+    """Convert an ordinary additive mask for the op, or return None if the op cannot take it."""
     if not (is_ordinary(mask) and takes(query, mask) and mask.dim() == 4) or mask.requires_grad:
         return None
     sizes = zip(mask.shape, (*query.shape[:3], key.shape[2]), strict=True)
     if not all([size == 1 or size == whole for size, whole in sizes]):
         return None
-    if mask.dtype == torch.float16:  # Its least number swallows a score only in 16 bits.
+    if mask.dtype == torch.float16:  # fp16's minimum absorbs a score only in 16-bit arithmetic.
         return mask.float().masked_fill(mask == torch.finfo(mask.dtype).min, blind_rows.LEAST)
     return mask if mask.dtype in (torch.float32, query.dtype) else None
 
 
-def _attend(heads: list[Tensor], mask: Any, *settings: Any) -> Tensor | None:
+def _attend(heads: list[Tensor], mask: Tensor | None, *settings: Any) -> Tensor | None:
     query, key, value = heads
     if (causal := masks.causal_in(mask)) and causal.dtype != torch.bool and causal.fits(query, key):
         return causal.attend(query, key, value, *settings)
@@ -164,8 +196,8 @@ def _attend(heads: list[Tensor], mask: Any, *settings: Any) -> Tensor | None:
     return ops.attention(*heads, mask, False, scale, None, None, sinks, softcap)
 
 
-def _result(form: Form, args: Any, named: dict[str, Any]) -> Tensor | None:
-    """Return the first result of a function of this form, or None if the op does not take it."""
+def _result(form: Form, args: Sequence[Any], named: dict[str, Any]) -> Tensor | None:
+    """Return the attention output for a function of this form, or None if the op declines."""
     module, *heads, mask = args
     if named.get("output_attentions") or (named.get("dropout") and module.training):
         return None
@@ -185,20 +217,23 @@ def _result(form: Form, args: Any, named: dict[str, Any]) -> Tensor | None:
     kinds = (low, torch.float32) if form.is_lowered else (low,)
     if not all([x.dtype in kinds for x in heads]):
         return None
-    # The op's own rule would lower the mask too, and turn its least number into -inf.
+    # The op's autocast rule would cast the mask too, and turn its minimum into -inf.
     with torch.autocast(device, enabled=False):
         return _attend([x.to(low) for x in heads], mask, scale, sinks, softcap)
 
 
-def entry(function: Any, form: Form, suits: Callable[..., bool]) -> Callable[..., Any]:
-    """Return what to call in the place of `function`, while it is proven to have this form.
+def entry(
+    function: Callable[..., tuple[Tensor, Tensor]], form: Form, suits: Callable[..., bool]
+) -> Callable[..., object]:
+    """Return the replacement for `function`, which is valid while that has this form.
 
-    `suits(query, key, value, mask)` tells whether the op is wanted for these heads, and takes them.
+    `suits(query, key, value, mask)` tells whether the op is wanted for these tensors, and takes
+    them.
     """
     parameters = inspect.signature(function).parameters.values()
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
 
-    def attend(*args: Any, **kwargs: Any) -> Any:
+    def attend(*args: Any, **kwargs: object) -> tuple[Tensor, Tensor]:
         # torch.export would keep the code for the weights, though nothing reads them.
         is_ours = len(args) == 5 and not torch.compiler.is_exporting() and suits(*args[1:])
         is_ours = is_ours and not UNSEEN.fails(args[0])
@@ -207,7 +242,7 @@ def entry(function: Any, form: Form, suits: Callable[..., bool]) -> Callable[...
         if torch.compiler.is_compiling():  # The compiler drops them, if nothing reads them.
             weights = function(*args, **kwargs)[1]
         else:
-            recipe = _Weights(functools.partial(function, *args, **kwargs), out.device.type)
+            recipe = _Weights(function, args, kwargs)
             weights = recipe.tensor(out, (*out.shape[:3], args[2].shape[2]), out.dtype)
         return out.transpose(1, 2).contiguous(), weights
 

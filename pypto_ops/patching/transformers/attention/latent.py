@@ -1,11 +1,15 @@
-"""Puts `latent_attention` in the place of `expand_kv` and SDPA, where that takes fewer operations.
+"""Replaces `expand_kv` and SDPA with `latent_attention`, where that takes fewer FLOPs.
 
-The layer's code gets a `Latents` for its keys and values. If the op then declines the call, they
-are expanded after all. A paged cache's update is put off with them, since it gathers every key.
+The layer's code gets a `Latents` instead of its expanded keys and values. If the op then declines
+the call, they are expanded after all. The update of a paged cache is deferred too, since it gathers
+every key.
 """
 
+from __future__ import annotations
+
 import ast
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +21,19 @@ from pypto_ops.patching import leaves
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.quantized.layers import quantised
 from pypto_ops.patching.quantized.stored import Stored
-from pypto_ops.patching.reader import source
+from pypto_ops.patching.reader import source, trees
 from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.reader.source import names_in
 from pypto_ops.patching.transformers import upstream
 from pypto_ops.patching.transformers.attention import attention_calls, paged
 from pypto_ops.patching.transformers.attention.attention_calls import ForwardRule, Site
 from pypto_ops.patching.transformers.attention.sparse import Chosen
+
+if TYPE_CHECKING:
+    from transformers import Cache
+    from transformers.generation.continuous_batching.cache import PagedAttentionCache
+
+    from pypto_ops.patching.interfaces import LatentAttention
 
 OP = "latent_attention"
 
@@ -33,24 +43,24 @@ _IS_OFF = "_pypto_expands"
 
 
 class Latents:
-    """The arguments of `expand_kv`, and the paged cache that has yet to get them, if any."""
+    """The arguments of a deferred `expand_kv`, and the paged cache that still needs them."""
 
-    def __init__(self, latents: Tensor, rotary: Tensor, cache: Any) -> None:
+    def __init__(self, latents: Tensor, rotary: Tensor, cache: Cache | None) -> None:
         self.latents, self.rotary = latents, rotary
-        self.cache: Any = cache if paged.is_paged(cache) else None
+        self.cache: PagedAttentionCache | None = cache if paged.is_paged(cache) else None
         self.shape = latents.shape  # The layer's code reads only the number of keys.
 
 
-def _put_off(latents: Tensor, rotary: Tensor, cache: Any) -> tuple[Latents, None]:
+def _put_off(latents: Tensor, rotary: Tensor, cache: Cache | None) -> tuple[Latents, None]:
     return Latents(latents, rotary, cache), None
 
 
-def _stored(module: Any) -> Stored | None:
+def _stored(module: nn.Module) -> Stored | None:
     found = quantised(module._modules.get(_UP))
     return found if isinstance(found, Stored) else None
 
 
-def _why_not_product(module: Any, name: str) -> str | None:
+def _why_not_product(module: nn.Module, name: str) -> str | None:
     if name in module.__dict__ or (stored := _stored(module)) is None:
         return leaves.why_not_product(module, name)
     if stored.quantize_input:
@@ -58,20 +68,22 @@ def _why_not_product(module: Any, name: str) -> str | None:
     return None if stored.bias is None else "has a bias"
 
 
-def _values(module: Any, weight: Tensor) -> Tensor:
-    """A quantised weight is expanded for each call, as its product with the identity."""
+def _values(module: nn.Module, weight: Tensor) -> Tensor:
+    """Return the dense weight. A quantised one is dequantised by multiplying the identity by it."""
     if (stored := _stored(module)) is None:
         return weight
     return stored.product(torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)).T
 
 
-def _weight(module: Any, query: Tensor, given: Latents, kwargs: dict[str, Any]) -> Tensor | None:
-    """Return the up-projection's weight, if the ops take it with these operands. That of a
-    quantised layer has no values yet."""
+def _weight(
+    module: LatentAttention, query: Tensor, given: Latents, kwargs: dict[str, Any]
+) -> Tensor | None:
+    """Return the up-projection's weight, or None if the ops do not take these operands. For a
+    quantised layer, it is a placeholder with only the right shape and dtype."""
+    up = module.kv_b_proj
     if _stored(module) is None:
-        weight = module._modules[_UP].weight
+        weight: Tensor = up.weight
     else:
-        up = module._modules[_UP]
         weight = given.latents.new_empty(()).expand(up.out_features, up.in_features)
     operands = query, given.latents, given.rotary, weight
     if not (attention_calls.is_plain(kwargs) and attention_calls.are_alike(*operands)):
@@ -103,11 +115,12 @@ def _sparse_on_latents(
 
 
 def _is_cheaper(
-    module: Any, weight: Tensor, queries: int, keys: int, ours: int, stock: int
+    module: LatentAttention, weight: Tensor, queries: int, keys: int, ours: int, stock: int
 ) -> bool:
-    """Compare a head's products, if a query meets `ours` of the latents or `stock` of the keys.
+    """Compare the FLOPs per head, if each query attends to `ours` latents or to `stock` keys.
 
-    Absorbing projects each query, and expanding each key. But a latent is wider than a key.
+    The op projects each query into the latent space, while stock code expands each key. But a
+    latent is wider than a key, so each score costs the op more.
     """
     is_plain = _stored(module) is None
     if is_plain and policy.holds(queries == 1):
@@ -121,7 +134,12 @@ def _is_cheaper(
 
 
 def _absorbed(
-    is_named: bool, module: Any, query: Tensor, given: Latents, mask: Any, kwargs: dict[str, Any]
+    is_named: bool,
+    module: LatentAttention,
+    query: Tensor,
+    given: Latents,
+    mask: Tensor | Chosen | None,
+    kwargs: dict[str, Any],
 ) -> Tensor | None:
     if (weight := _weight(module, query, given, kwargs)) is None:
         return None
@@ -131,10 +149,11 @@ def _absorbed(
         fits = mask.fits(query, keys)
         seen = torch.sym_min(keys, mask.indices.shape[2]) if fits else keys
     elif mask is None:
-        fits = policy.holds(queries == 1)  # SDPA would take several queries for the first keys.
+        # With no mask, SDPA aligns several queries with the first keys.
+        fits = policy.holds(queries == 1)
     else:
-        fits = type(mask) in PLAIN_TENSORS and mask.dtype == torch.bool and mask.dim() == 4
-        fits = fits and mask.shape[1:] == (1, queries, keys) and mask.shape[0] in (1, batch)
+        is_plain = type(mask) in PLAIN_TENSORS and mask.dtype == torch.bool and mask.dim() == 4
+        fits = is_plain and mask.shape[1:] == (1, queries, keys) and mask.shape[0] in (1, batch)
     trains = _trains(query, given, weight)
     if fits and isinstance(mask, Chosen) and is_named and not query.is_cpu:
         # An NPU gathers the chosen keys once for each KV head, which costs far more than the
@@ -153,7 +172,7 @@ def _absorbed(
 
 
 def _on_pages(
-    is_named: bool, module: Any, query: Tensor, given: Latents, kwargs: dict[str, Any]
+    is_named: bool, module: LatentAttention, query: Tensor, given: Latents, kwargs: dict[str, Any]
 ) -> Tensor | None:
     """Update the cache and attend, or else do neither and return None."""
     weight, layer = _weight(module, query, given, kwargs), module.layer_idx
@@ -166,7 +185,7 @@ def _on_pages(
         return None
     if (pages := paged.pages_for(given.cache, layer, query, *new)) is None:
         return None
-    # Stock code has each query meet the keys of all requests.
+    # In stock code, each query is scored against the keys of all requests.
     keys = kwargs["read_index"][pages.group].shape[0] or query.shape[2]
     is_cheaper = _is_cheaper(module, weight, query.shape[2], keys, paged.longest(kwargs), keys)
     size = policy.paged_expansion(query.shape[1], query.shape[2], keys)
@@ -179,19 +198,20 @@ def _on_pages(
 
 
 def _attend_paged(
-    is_named: bool, function: Any, module: Any, query: Any, given: Latents, mask: Any,
-    kwargs: dict[str, Any],
-) -> Any:  # fmt: skip
+    is_named: bool, function: Callable[..., object], module: LatentAttention, query: Tensor,
+    given: Latents, mask: object, kwargs: dict[str, Any],
+) -> object:  # fmt: skip
     if (out := _on_pages(is_named, module, query, given, kwargs)) is not None:
         return out, None
+    assert given.cache is not None
     every = given.cache.update(given.latents, given.rotary, module.layer_idx, kwargs=kwargs)
     return function(module, query, *module.expand_kv(*every), mask, **kwargs)
 
 
 def _attend(
-    is_named: bool, function: Any, module: Any, query: Any, key: Any, value: Any, mask: Any, /,
-    **kwargs: Any,
-) -> Any:  # fmt: skip
+    is_named: bool, function: Callable[..., object], module: LatentAttention, query: Tensor,
+    key: Tensor | Latents, value: Tensor | None, mask: Tensor | Chosen | None, /, **kwargs: Any,
+) -> object:  # fmt: skip
     if isinstance(key, Latents):
         if key.cache is not None:
             attend = paged.uncompiled(_attend_paged)
@@ -203,15 +223,16 @@ def _attend(
 
 
 def _facts(expand: Term) -> list[Fact]:
-    """Return the facts under which `expand_kv` is a product with one weight, and no more."""
+    """Return the facts under which `expand_kv` only multiplies by one weight."""
     known = upstream.relied_on(
         "DeepseekV3Attention.expand_kv", getattr(expand.value, "__func__", None)
     )
     return [*expand.needs, *known, *leaves.plain_product(_UP, _why_not_product)]
 
 
-def _expansion(lines: list[Any], site: Site) -> int:
-    """Return the place of the line whose keys and values reach `site` alone, but for a length."""
+def _expansion(lines: list[ast.stmt], site: Site) -> int:
+    """Return the index of the `expand_kv` line. Apart from their length, its results must be used
+    only by the call at `site`."""
     lengths = f"{site.key}.shape[2]", f"{site.key}.shape[-2]"
     for index, line in enumerate(lines[: site.line]):
         match line:
@@ -224,12 +245,13 @@ def _expansion(lines: list[Any], site: Site) -> int:
                 is_private = names.count(site.key) == 1 + reads and names.count(site.value) == 1
                 if is_private and source.targets(line) == [site.key, site.value]:
                     return index
-    raise upstream.UnknownCode("it does not use its expanded keys in a way that we know")
+    raise upstream.UnknownCode("it does not use its expanded keys in a recognised way")
 
 
-def _update(lines: list[Any], expansion: int, site: Site) -> tuple[int, str] | None:
-    """Return the place of the cache's update and the cache's name, if it can wait for `site`."""
-    given = names_in(lines[expansion].value.args)
+def _update(lines: list[ast.stmt], expansion: int, site: Site) -> tuple[int, str] | None:
+    """Return the index of the cache's update and the cache's name, if the update can be deferred to
+    `site`."""
+    given = names_in(source.call_of(lines[expansion]).args)
     spread = names_in(each for each in site.call.keywords if each.arg is None)
     for index, line in enumerate(lines[:expansion]):
         if (found := paged.update_in(line)) and list(found[1:]) == [*given, *spread]:
@@ -246,17 +268,19 @@ class Latent(ForwardRule):
         return _UP in module._modules and hasattr(type(module), "expand_kv")
 
     def edit_forward(self, copy: Copy, owner: Term) -> None:
-        lines: list[Any] = copy.tree.body
+        lines = copy.tree.body
         site = attention_calls.find(copy.inner, lines, owner)
         line = lines[place := _expansion(lines, site)]
-        is_off = copy.use([OP], [*site.facts, *_facts(copy.read(line.value.func))])
+        expand = source.call_of(line)
+        is_off = copy.use([OP], [*site.facts, *_facts(copy.read(expand.func))])
         first, cache = _update(lines, place, site) or (place, None)
-        if cache:
+        if cache and isinstance(update := lines[first], ast.If):
             test = (
                 f"{cache} is not None and ({_IS_OFF} or not {copy.refer(paged.is_paged)}({cache}))"
             )
-            lines[first].test = source.expression(test, lines[first])
-        ours = f"{copy.refer(_put_off)}({', '.join(names_in(line.value.args))}, {cache})"
-        line.value = source.expression(f"{ast.unparse(line.value)} if {_IS_OFF} else {ours}", line)
+            update.test = source.expression(test, update)
+        ours = f"{copy.refer(_put_off)}({', '.join(names_in(expand.args))}, {cache})"
+        choice = source.expression(f"{ast.unparse(expand)} if {_IS_OFF} else {ours}", line)
+        lines[place] = trees.copied(line, {expand: choice})
         lines.insert(first, source.statement(f"{_IS_OFF} = {is_off}", lines[first]))
         site.hand_to(copy, _attend)

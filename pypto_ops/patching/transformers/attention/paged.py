@@ -1,20 +1,23 @@
-"""Puts transformers' continuous batching on `write_paged_cache` and `paged_attention`.
+"""Runs transformers' continuous batching on `write_paged_cache` and `paged_attention`.
 
 Stock code updates the cache, which gathers every key of every request, and then attends to those.
-Both steps are replaced together, so neither can meet the other's stock form. From transformers 5.24
-on the attention layer makes the update, and before that the attention function does.
+We replace both steps together, since neither works with the other's stock form. From transformers
+5.24 on, the attention layer makes the update; before that, the attention function does.
 
-A sliding layer keeps each request's keys in a ring as long as its window. Their order makes no
-difference to a token that sees them all, so it attends to the ring as it lies. A chunk of a prompt
-that would overwrite keys which it still needs gets a copy of them, and `attention`.
+A sliding-window layer keeps each request's keys in a ring buffer as long as the window. A token
+that sees all of them does not depend on their order, so it attends to the ring in place. A prompt
+chunk that would overwrite keys which it still needs (an "overrun") gets a copy of them, and runs on
+`attention`.
 """
+
+from __future__ import annotations
 
 import ast
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,6 +35,12 @@ from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.transformers import upstream
 from pypto_ops.patching.transformers.attention import eager
 
+if TYPE_CHECKING:
+    from transformers.generation.continuous_batching.cache import PagedAttentionCache
+    from transformers.generation.continuous_batching.cache_allocators.cache_allocator import (
+        CacheAllocator,
+    )
+
 ops = torch.ops.pypto
 _LATENT = "MLACacheAllocator"
 _RING = "SlidingAttentionCacheAllocator"
@@ -39,25 +48,25 @@ _RING_METHODS = "get_read_indices", "get_write_indices", "_token_indices_to_phys
 
 
 class Pages(NamedTuple):
-    """Where one layer's keys and values lie."""
+    """Where one layer's keys and values are stored."""
 
     keys: Tensor
     values: Tensor
-    # Which of the batch's lists of slots is this layer's.
+    # The layer's group, which is its index into the batch's lists of slots.
     group: int
     # The tensor that an NPU's kernel must be able to index.
     memory: Tensor
-    allocator: Any = None
-    # The keys in a sliding layer's ring.
+    allocator: CacheAllocator | None = None
+    # The length of a sliding layer's ring buffer.
     window: int | None = None
 
 
-def _is_stock(owner: Any) -> bool:
+def _is_stock(owner: PagedAttentionCache | CacheAllocator) -> bool:
     check = guards.proven(followed, type(owner).update)
     return "update" not in vars(owner) and not check.fails(None)
 
 
-def _ring_facts(cls: Any) -> list[Fact]:
+def _ring_facts(cls: type[CacheAllocator]) -> list[Fact]:
     facts = []
     for name in _RING_METHODS:
         facts += [
@@ -67,8 +76,9 @@ def _ring_facts(cls: Any) -> list[Fact]:
     return facts
 
 
-def _blocks(allocator: Any, layer: int) -> Any:
-    """A ring is read from any of its keys on, so it is cut into blocks that it fills evenly."""
+def _blocks(allocator: CacheAllocator, layer: int) -> tuple[Tensor, ...]:
+    """Return a layer's keys and values as blocks. A ring buffer can wrap around at any key, so its
+    block size must divide the window."""
     if type(allocator).__name__ == _LATENT:
         shape = -1, allocator.tokens_per_page, 1
         return tuple(each.unflatten(0, shape) for each in allocator._latent_token_views[layer])
@@ -81,7 +91,7 @@ def _blocks(allocator: Any, layer: int) -> Any:
     return tuple(each.view(-1, math.gcd(window, size), *each.shape[2:]) for each in both)
 
 
-def _pages(cache: Any, layer: int) -> Pages | None:
+def _pages(cache: PagedAttentionCache, layer: int) -> Pages | None:
     if not _is_stock(cache):
         return None
     if hasattr(cache, "layer_to_allocator"):
@@ -106,7 +116,7 @@ def _pages(cache: Any, layer: int) -> Pages | None:
 
 
 class _Batch(NamedTuple):
-    """What the layers of one forward pass share, and the last of them that has used it."""
+    """The batch's layout, shared by the layers of one pass, and the last layer to use it."""
 
     layer: int
     slots: Tensor
@@ -143,7 +153,7 @@ def _described(pages: Pages, layer: int, kwargs: dict[str, Any]) -> _Batch:
     listed, size, tokens = read if read.numel() else slots, pages.keys.shape[1], slots.shape[0]
     most, lengths, overruns = int(_keyword(kwargs, "max_length_k", pages)), ends.diff(), []
     is_decoding = _keyword(kwargs, "max_length_q") == 1
-    if window := pages.window:
+    if (window := pages.window) and pages.allocator:
         listed = listed.masked_scatter(listed == pages.allocator.sentinel_index, slots)
         if most > window and not is_decoding:
             bounds = pairwise(zip(starts.tolist(), ends.tolist(), strict=True))
@@ -161,16 +171,16 @@ def _described(pages: Pages, layer: int, kwargs: dict[str, Any]) -> _Batch:
     return _Batch(layer, slots, table.int(), lengths, starts, overruns)
 
 
-def describe(pages: Pages, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-    """Return the slots, the table, the lengths and the starts of the queries, for a layer that
-    writes all keys and then attends without a window. None says that a request overruns its ring.
-    """
+def describe(pages: Pages, kwargs: dict[str, Any]) -> tuple[Tensor | None, ...] | None:
+    """Return the slots, block table, lengths and query starts, for a layer that writes all its keys
+    and then attends without a window. Return None if a request overruns its ring buffer."""
     batch = _described(pages, 0, kwargs)
     return None if batch.overruns else batch[1:5]
 
 
 def batch_of(pages: Pages, layer: int, kwargs: dict[str, Any]) -> _Batch:
-    """A pass may be repeated on the same tensors with new values, as a graph's capture is."""
+    """Return the batch's layout, computed once per pass. A layer index that does not increase
+    starts a new pass, since graph capture reuses the same tensors with new values."""
     known = _BATCHES.get(key := kwargs["write_index"][pages.group])
     is_known = known and known.layer < layer
     batch = known._replace(layer=layer) if is_known else _described(pages, layer, kwargs)
@@ -179,14 +189,14 @@ def batch_of(pages: Pages, layer: int, kwargs: dict[str, Any]) -> _Batch:
 
 
 def is_plain(kwargs: dict[str, Any]) -> bool:
-    """Tell whether a pass has continuous batching's usual keywords, and no others that count."""
+    """Tell whether a pass has continuous batching's usual keywords, and none that the ops lack."""
     is_idle = all(
         [kwargs.get(name) is None for name in ("block_table", "position_bias", "softcap")]
     )
     return is_idle and "write_index" in kwargs and not kwargs.get("dropout")
 
 
-def pages_for(cache: Any, layer: int, *inputs: Tensor) -> Pages | None:
+def pages_for(cache: PagedAttentionCache, layer: int, *inputs: Tensor) -> Pages | None:
     """Return the layer's pages, if the paged ops take them together with these tensors."""
     pages = _pages(cache, layer)
     if pages is None or pages.keys.shape[-1] > LARGEST_HEAD:
@@ -197,10 +207,12 @@ def pages_for(cache: Any, layer: int, *inputs: Tensor) -> Pages | None:
     return pages if all(alike) else None
 
 
-def among(groups: dict[int, Pages], cache: Any, layer: int, x: Tensor) -> tuple[int, Any] | None:
+def among(
+    groups: dict[int, Pages], cache: PagedAttentionCache, layer: int, x: Tensor
+) -> tuple[int, Sequence[Tensor]] | None:
     """As `pages_for`, but return the layer's group, and its keys and values.
 
-    `groups` has the pages of a layer of each group so far. They spare later layers the checks.
+    `groups` caches the pages of one layer in each group, so that later layers skip the checks.
     """
     for known in groups.values():
         if known.allocator is not None and cache.layer_to_allocator[layer] is known.allocator:
@@ -217,13 +229,13 @@ def _after_past(cache: Tensor, past: Tensor, new: Tensor) -> Tensor:
 
 
 def _attend(
-    check: Check, is_named: bool, is_eager: bool, cache: Any, layer: int, args: Any,
-    kwargs: dict[str, Any],
-) -> Any:  # fmt: skip
-    """Return what the update and the attention function would for `args`, or else None.
+    check: Check, is_named: bool, is_eager: bool, cache: PagedAttentionCache, layer: int,
+    args: Sequence[Any], kwargs: dict[str, Any],
+) -> tuple[Tensor, None] | None:  # fmt: skip
+    """Update the cache and attend, with the attention function's `args`. Return None to decline.
 
-    `check` passes while that function is SDPA and no more, or else the eager one. That has its
-    module's sinks, and ignores a soft cap.
+    `check` passes while that function is plain SDPA or, with `is_eager`, the paged eager function.
+    The latter uses its module's sinks, and ignores a soft cap.
     """
     if check.fails(None) or len(args) not in (4, 5):
         return None
@@ -252,21 +264,26 @@ def _attend(
     return out[None], None
 
 
-def is_paged(cache: Any) -> bool:
+def is_paged(cache: object) -> bool:
     return type(cache).__name__ == "PagedAttentionCache"
 
 
-def uncompiled(function: Any) -> Any:
-    """As transformers' own update, ours is not compiled: the caches are views of one tensor."""
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep `function` out of compiled graphs, like transformers' own update, because all layers'
+    caches are views of one tensor."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def entry(
-    function: Any, check: Check, is_named: bool, is_eager: bool = False
-) -> Callable[..., Any]:
+    function: Callable[..., object], check: Check, is_named: bool, is_eager: bool = False
+) -> Callable[..., object]:
     """Return an attention function that calls `function`, unless it is given a paged cache."""
 
-    def attend(*args: Any, **kwargs: Any) -> Any:
+    def attend(*args: Any, **kwargs: Any) -> object:
         result = None
         if is_paged(cache := kwargs.get("cache")):
             how = check, is_named, is_eager
@@ -277,7 +294,13 @@ def entry(
     return attend
 
 
-def _update_and_attend(function: Any, cache: Any, layer: int, *args: Any, **kwargs: Any) -> Any:
+def _update_and_attend(
+    function: Callable[..., object],
+    cache: PagedAttentionCache,
+    layer: int,
+    *args: object,
+    **kwargs: object,
+) -> object:
     ours = getattr(function, "pypto_paged", None)
     if ours and (result := ours(cache, layer, args, kwargs)):
         return result
@@ -286,7 +309,9 @@ def _update_and_attend(function: Any, cache: Any, layer: int, *args: Any, **kwar
     return function(module, query, key, value, *rest, **kwargs)
 
 
-def _with_update(function: Any, cache: Any, layer: int) -> Any:
+def _with_update(
+    function: Callable[..., object], cache: PagedAttentionCache, layer: int
+) -> Callable[..., object]:
     return functools.partial(uncompiled(_update_and_attend), function, cache, layer)
 
 
@@ -313,19 +338,20 @@ def _flag_of(line: ast.stmt) -> str | None:
 
 
 def redirect_cache_update(copy: Copy) -> None:
-    """Edit a forward in which the updated keys and values reach the attention function alone.
+    """Move the cache update into the attention call, if only that call uses the updated keys and
+    values.
 
     Some of Gemma's layers share theirs with later layers. Flags tell which, and those stay stock.
     """
-    lines: list[Any] = copy.tree.body
+    lines = copy.tree.body
     for index, outer in enumerate(lines):
-        is_nested = _flag_of(outer) and outer.orelse
-        line, flags = (outer.orelse[-1], [outer]) if is_nested else (outer, [])
-        if (found := update_in(line)) is None:
+        orelse = outer.orelse if isinstance(outer, ast.If) and _flag_of(outer) else []
+        line, flags = (orelse[-1], [outer]) if orelse else (outer, [])
+        if not isinstance(line, ast.If) or (found := update_in(line)) is None:
             continue
         (cache, key, value, named), later = found, lines[index + 1 :]
-        for each in [each for each in later if _flag_of(each) and not each.orelse]:
-            if {key, value} & {*source.names_in([each])}:
+        for each in [each for each in later if isinstance(each, ast.If) and not each.orelse]:
+            if _flag_of(each) and {key, value} & {*source.names_in([each])}:
                 flags.append(each)
                 later.remove(each)
         if [source.names_in(later).count(name) for name in found] != [0, 1, 1, 1]:

@@ -1,14 +1,17 @@
-"""Puts `sparse_attention` in the place of SDPA under a mask that was built from chosen keys.
+"""Replaces SDPA with `sparse_attention`, where the mask is built from an indexer's chosen keys.
 
-The layer's code gets a `Chosen` where it would build that mask. If the op then declines the call,
-the mask is built after all.
+The layer's code gets a `Chosen` instead of that mask. If the op then declines the call, the mask is
+built after all.
 """
+
+from __future__ import annotations
 
 import ast
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +32,9 @@ from pypto_ops.patching.transformers.attention.attention import are_heads
 from pypto_ops.patching.transformers.attention.attention_calls import ForwardRule, Site
 from pypto_ops.patching.transformers.indexers import selection
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 OP = "sparse_attention"
 # The argument in which a layer gets an earlier one's indices.
 PREVIOUS = "prev_topk_indices"
@@ -38,15 +44,20 @@ _KEYWORDS = ["topk_indices", "query_states", "kv_length"]
 
 
 class Chosen:
-    """A call of transformers' builder of the mask, which has been put off."""
+    """A deferred call of transformers' mask builder."""
 
     def __init__(
-        self, build: Any, config: Any, topk_indices: Any, query_states: Any, kv_length: Any
+        self,
+        build: Callable[..., Tensor],
+        config: PreTrainedConfig,
+        topk_indices: Tensor,
+        query_states: Tensor,
+        kv_length: int,
     ) -> None:
         self.build, self.config = build, config
         self.indices, self.query, self.keys = topk_indices, query_states, kv_length
 
-    def mask(self) -> Any:
+    def mask(self) -> Tensor:
         return self.build(self.config, self.indices, self.query, self.keys)
 
     def fits(self, query: Tensor, keys: int) -> bool:
@@ -58,7 +69,8 @@ class Chosen:
         return is_shaped and self.keys == keys and indices.device == query.device
 
     def in_range(self) -> Tensor:
-        """The mask ignores an index past the keys, which the ops would refuse."""
+        """Return the indices with -1 for any beyond the keys. The mask ignores those, but the ops
+        refuse them."""
         if selection.are_below(self.indices, self.keys):
             return self.indices
         return self.indices.masked_fill(self.indices >= self.keys, -1)
@@ -69,9 +81,9 @@ def _size(query: Tensor, key: Tensor) -> int:
 
 
 def _attend(
-    is_named: bool, function: Any, module: Any, query: Any, key: Any, value: Any, mask: Any, /,
-    **kwargs: Any,
-) -> Any:  # fmt: skip
+    is_named: bool, function: Callable[..., object], module: nn.Module, query: Tensor, key: Tensor,
+    value: Tensor, mask: Tensor | Chosen | None, /, **kwargs: Any,
+) -> object:  # fmt: skip
     if isinstance(mask, Chosen):
         is_taken = attention_calls.is_plain(kwargs) and attention_calls.are_alike(query, key, value)
         is_taken = is_taken and are_heads(query, key, value) and mask.fits(query, key.shape[2])
@@ -84,15 +96,19 @@ def _attend(
     return function(module, query, key, value, mask, **kwargs)
 
 
-def _with_later(lines: list[Any], after: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+def _with_later(
+    lines: list[ast.stmt], after: list[ast.stmt]
+) -> Iterator[tuple[ast.stmt, list[ast.stmt]]]:
     """Yield each statement, those in an `if` too, with the ones that run after it."""
     for index, line in enumerate(lines):
         later = [*lines[index + 1 :], *after]
         yield from _with_later(line.body, later) if isinstance(line, ast.If) else [(line, later)]
 
 
-def builder(function: Any, lines: list[Any], site: Site) -> tuple[ast.Call, list[Fact]]:
-    """Return the call that builds a mask for `site` alone, and the facts of what it builds."""
+def builder(
+    function: FunctionType, lines: list[ast.stmt], site: Site
+) -> tuple[ast.Call, list[Fact]]:
+    """Return the call that builds the mask, which only `site` may use, and the builder's facts."""
     for line, later in _with_later(lines[: site.line], lines[site.line :]):
         match line:
             case ast.Assign([ast.Name(site.mask)], ast.Call(callee, [config], named) as call):
@@ -103,7 +119,7 @@ def builder(function: Any, lines: list[Any], site: Site) -> tuple[ast.Call, list
                     facts = upstream.relied_on(BUILDER, found.value)
                     facts += upstream.called_by(found.value, _SCATTER)
                     return call, [*found.needs, *facts]
-    raise upstream.UnknownCode("it does not build its mask in a way that we know")
+    raise upstream.UnknownCode("it does not build its mask in a recognised way")
 
 
 def reuses(module: nn.Module) -> bool:

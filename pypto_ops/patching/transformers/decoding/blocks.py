@@ -1,12 +1,24 @@
-"""Runs decoder layers on `decoder_layers`, when they decode a few tokens from a cache.
+"""The `blocks` rule: runs decoder layers on `decoder_layers` when they decode a few tokens.
 
-A model's loop over its layers hands them to a `Stack`, which gathers as many as it can into one
-call. A layer that must be called, as for a hook of its own, still runs on the op by itself.
+It rewrites the model's loop over its layers to hand each one to a `Stack`. The stack defers layers
+for as long as they can share one call of the op, and makes that call before any other code can see
+the hidden states. A layer that must really be called, because it has a hook for example, still runs
+on the op by itself.
+
+- `layer_proofs.py` proves, once for each kind of layer, that it computes what the op does.
+- `layer_operands.py` collects a layer's weights and settings, whenever the layer has changed.
+- `layer_memos.py` caches those behind a snapshot, which is checked for each token.
+- `layer_runs.py` checks the facts on one layer of each kind for each token, and calls the op.
+- `growing.py`, `layer_states.py` and `attention/paged.py` find what the op writes in the cache.
+- `layer_indexers.py` calls Qwen4's indexers after the op.
 """
+
+from __future__ import annotations
 
 import ast
 import copy as copying
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -29,18 +41,21 @@ from pypto_ops.patching.transformers.decoding.layer_runs import (
     suits,
 )
 
-# Marks the loop over the layers. Unlike an op, it is not chosen or reported.
+if TYPE_CHECKING:
+    from pypto_ops.patching.interfaces import DecoderLayer
+
+# Labels the loop over the layers. Unlike an op, it is not selected or reported.
 _LOOP = "the loop over decoder layers"
-# The layers that the op was written for. Where their code is unknown, the report says so.
-_FAMILIES = "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"
-_FAMILIES += "Gemma", "Gemma2", "Gemma3"  # type: ignore[assignment]
+# The layers that the op was written for. If their code is not recognised, that is reported.
+_FAMILIES: tuple[str, ...] = "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe"
+_FAMILIES += "Gemma", "Gemma2", "Gemma3"
 _LAYERS = {f"{family}DecoderLayer" for family in (*_FAMILIES, "Qwen3_5", "Qwen3_5Moe")}
 _TYPES = "self.config.layer_types"
 _SLICE = nn.ModuleList.__getitem__
 
 
-def _first_layers(layers: Any, stop: Any) -> Any:
-    """Stand in for `layers[:stop]`, which takes long to build a ModuleList."""
+def _first_layers(layers: nn.ModuleList, stop: int) -> Iterable[nn.Module | None]:
+    """Replace `layers[:stop]`, which is slow because it builds a new ModuleList."""
     is_plain = stock_class(layers) is nn.ModuleList and nn.ModuleList.__getitem__ is _SLICE
     return list(layers._modules.values())[:stop] if is_plain else layers[:stop]
 
@@ -50,30 +65,35 @@ def _names_in(node: ast.AST) -> set[str]:
 
 
 def _is_lookup(node: ast.AST) -> bool:
-    """Tell whether code such as `masks[self.config.types[i]]` cannot depend on a layer's work."""
+    """Tell whether code such as `masks[self.config.types[i]]` is independent of earlier layers."""
     kinds = ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load, ast.Tuple, ast.Slice
     tests = ast.IfExp, ast.Compare, ast.Eq, ast.IsNot
     is_plain = all(isinstance(each, (*kinds, *tests)) for each in ast.walk(node))
     return is_plain and _names_in(node).isdisjoint(joints.CACHE_NAMES)
 
 
-def _assigned(line: Any, x: str) -> set[str] | None:
-    """Return the variables but `x` that a line before the layer's call sets, if it is a lookup.
+def _assigned(line: ast.stmt, x: str) -> set[str] | None:
+    """Return the variables other than `x` that a line before the layer's call sets.
 
-    It may also be a branch on a lookup, which then has the layers before it run first.
+    The line must assign a lookup, or branch on one; otherwise return None. Taking such a branch
+    makes the deferred layers run first.
     """
     if isinstance(line, ast.If):
         is_plain = not line.orelse and all(map(source.targets, line.body))
         is_plain = is_plain and _is_lookup(line.test) and x not in _names_in(line.test)
         assigned = {name for each in line.body for name in source.targets(each)}
         return assigned - {x} if is_plain else None
-    is_plain = bool(source.targets(line)) and _is_lookup(line.value) and x not in _names_in(line)
+    is_plain = (
+        bool(source.targets(line))
+        and _is_lookup(source.value_of(line))
+        and x not in _names_in(line)
+    )
     return set(source.targets(line)) if is_plain else None
 
 
-def _states_of(loop: Any) -> str | None:
-    """Return the hidden states' name, if the loop only takes them through one layer after another,
-    with the same keywords but for the mask and the tables."""
+def _states_of(loop: ast.stmt) -> str | None:
+    """Return the name of the hidden states, if `loop` only passes them through each layer in turn.
+    Only the mask and the RoPE tables may differ between the layers' keywords."""
     match loop:
         case ast.For(
             target,
@@ -99,8 +119,8 @@ def _states_of(loop: Any) -> str | None:
     return None
 
 
-def _read_once(node: Any) -> Any:
-    """A config's attributes are slow to read, and only a layer that is called could change one."""
+def _read_once(node: ast.AST) -> ast.AST:
+    """Cache `config.layer_types`, which is slow to read. Only calling a layer could change it."""
     match node:
         case ast.Subscript(types) if ast.unparse(types) == _TYPES:
             node.value = source.expression(
@@ -109,10 +129,10 @@ def _read_once(node: Any) -> Any:
     return node
 
 
-def _stacked(copy: Copy, loop: Any, x: str) -> list[ast.stmt]:
+def _stacked(copy: Copy, loop: ast.For, x: str) -> list[ast.stmt]:
     """Return the code that hands the loop's layers to a `Stack`."""
     ours = copying.deepcopy(loop)
-    call = ours.body[-1].value
+    call = source.call_of(ours.body[-1])
     named = {each.arg: each.value for each in call.keywords}
     same = ", ".join(ast.unparse(each) for each in call.keywords if each.arg not in (MASK, TABLES))
     own = ", ".join(map(ast.unparse, (call.func, named[MASK], named[TABLES], *call.args[1:])))
@@ -123,7 +143,7 @@ def _stacked(copy: Copy, loop: Any, x: str) -> list[ast.stmt]:
     ours.body[-1] = source.statement(added, call)
     ours.body = [source.edited(line, _read_once) for line in ours.body]
 
-    def unsliced(node: Any) -> Any:
+    def unsliced(node: ast.expr) -> ast.expr:
         match node:
             case ast.Subscript(layers, ast.Slice(None, ast.expr() as stop, None)):
                 parts = f"{ast.unparse(layers)}, {ast.unparse(stop)}"
@@ -139,17 +159,17 @@ def _stacked(copy: Copy, loop: Any, x: str) -> list[ast.stmt]:
     return [source.statement(start, loop), ours, source.statement(end, loop)]
 
 
-def _why_not_norms(layer: Any, half: Half) -> str | None:
-    """Ask for the report what a call would find about the norms and the convolution."""
+def _why_not_norms(layer: DecoderLayer, half: Half) -> str | None:
+    """For the report, find out whether a call would decline the norms or the convolution."""
     try:
         norm = layer.attn_hyper_connection.hc_norm if half.gates else layer.input_layernorm
         layer_operands.Collector(norm.weight).norms_and_taps(layer, half)
     except layer_operands.Declined:
-        return "the blocks do not take its eps, or a weight of its norms or its convolution"
+        return "decoder_layers does not take its eps, or a weight of its norms or its convolution"
     return None
 
 
-class Blocks(Rule):
+class Blocks(Rule["DecoderLayer"]):
     op = OP
 
     def concerns(self, module: nn.Module) -> bool:
@@ -168,11 +188,11 @@ class Blocks(Rule):
         return None
 
     def is_worth_a_row(self, module: nn.Module, failure: Exception | None) -> bool:
-        """A layer that cannot use the blocks still runs on our ops, so most are not told."""
+        """Report only unrecognised code in the intended models. Others run on separate ops."""
         is_ours = declared_class(type(module)).__name__ in _LAYERS
         return is_ours and isinstance(failure, upstream.UnknownCode)
 
-    def replace(self, module: nn.Module, options: Options) -> Replacement:
+    def replace(self, module: DecoderLayer, options: Options) -> Replacement:
         proofs = layer_proofs.of_layer(module)
         parameters = source.parameters(declared_class(type(module)).forward)
         cache_name = next(name for name in joints.CACHE_NAMES if name in parameters)
@@ -188,7 +208,7 @@ class Blocks(Rule):
             return
         lines = copy.tree.body
         for index, loop in enumerate(lines):
-            if (x := _states_of(loop)) is not None:
+            if isinstance(loop, ast.For) and (x := _states_of(loop)) is not None:
                 copy.use([_LOOP])
-                choice = source.statement(f"if {copy.refer(suits)}({x}): pass", loop)
-                choice.body, choice.orelse, lines[index] = _stacked(copy, loop, x), [loop], choice
+                test = f"{copy.refer(suits)}({x})"
+                lines[index] = source.branch(test, _stacked(copy, loop, x), [loop], loop)

@@ -1,14 +1,18 @@
-"""Lets transformers' dynamic caches grow in place, where they would copy themselves for each token.
+"""Lets transformers' dynamic KV caches grow in place, instead of being copied for each token.
 
-The cache stays a stock object. Its keys and values become some rows of larger buffers, which their
-strides describe. A buffer is written to only while the cache holds the one tensor that uses it, so
-nobody else can tell that a step made no copy. Its other rows are zero, since a pickle holds
-them too. csrc/ops/decoding/growing.cpp knows the buffers, and lengthens their rows.
+The cache stays a stock object, but its keys and values become strided windows into larger buffers.
+A buffer is written in place only while the cache holds the sole reference to it, so no other code
+can tell that no copy was made. Unused rows are kept zero, since a pickle stores them too. On an
+NPU, zeroing the rows that leave a sliding window takes two small ATen ops per layer and token.
+csrc/ops/decoding/growing.cpp tracks the buffers and extends the windows.
 """
+
+from __future__ import annotations
 
 import ast
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -23,6 +27,10 @@ from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.rule import Rule
 from pypto_ops.patching.transformers import upstream
 
+if TYPE_CHECKING:
+    from transformers import Cache
+    from transformers.cache_utils import DynamicLayer
+
 OP = "growing_cache"
 
 # What `getrefcount` finds for an item of a list that has one other holder.
@@ -31,25 +39,25 @@ _USE_COUNT = Tensor._use_count  # type: ignore[attr-defined]
 _TRACKING_VIEWS = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
 
 
-def _cache_facts(update: Any) -> list[Fact]:
+def _cache_facts(update: object) -> list[Fact]:
     return upstream.relied_on("Cache.update", update)
 
 
-def _full_facts(update: Any) -> list[Fact]:
+def _full_facts(update: object) -> list[Fact]:
     return upstream.relied_on("DynamicLayer.update", update)
 
 
-def _sliding_facts(update: Any) -> list[Fact]:
+def _sliding_facts(update: object) -> list[Fact]:
     return upstream.relied_on("DynamicSlidingWindowLayer.update", update)
 
 
-def _recording_facts(update: Any) -> list[Fact]:
+def _recording_facts(update: object) -> list[Fact]:
     """Before transformers 5.18, a sliding layer that keeps its past returns all of it."""
     return upstream.relied_on("DynamicSlidingWindowLayer.update", update, since=(5, 18))
 
 
 def is_plain_inference() -> bool:
-    """Tell whether nothing records or transforms this call."""
+    """Tell whether this call runs without autograd, compilation, tracing or functorch."""
     return not (
         torch.compiler.is_compiling()
         or torch.is_grad_enabled()
@@ -60,45 +68,47 @@ def is_plain_inference() -> bool:
 
 
 def _in_new_buffer(past: Tensor, count: int) -> Tensor:
-    """Views must not be tracked during this call."""
+    """Copy `past` into a buffer with spare rows, and return it `count` rows longer. The caller must
+    have turned view tracking off."""
     batch, heads, length, size = past.shape
     # An NPU's kernels read whole tiles, so the spare rows are many and hold no NaN.
     step = 16 if past.is_cpu else 256
     room = -(-(length + count) * 9 // (8 * step)) * step - length
     buffer = torch.cat((past, past.new_zeros(batch, heads, room, size)), 2)[:, :, : length + count]
-    buffer.untyped_storage()  # Once Python has an object for a storage, that stays one of its uses.
+    # Create the storage's Python object now. It adds to the use count for good.
+    buffer.untyped_storage()
     native.adopt_buffer.default(buffer)
     return buffer
 
 
 def _are_private(pasts: list[Tensor]) -> bool:
-    """Tell whether only its layer holds each of these tensors, and none of them has a base."""
+    """Tell whether only the cache refers to each of these tensors, and none of them is a view."""
     is_shared = max(map(sys.getrefcount, pasts)) > _HELD_ONCE
     is_shared = is_shared or max(map(_USE_COUNT, pasts)) > 1
     return not (is_shared or any(map(Tensor._is_view, pasts)))
 
 
-def _layers_of(cache: Any) -> Any:
-    """Return the cache's layers, if its update does no more than theirs."""
+def _layers_of(cache: Cache) -> Sequence[DynamicLayer]:
+    """Return the cache's layers if its `update` only calls theirs, and otherwise none."""
     is_known = not guards.proven(_cache_facts, getattr(type(cache), "update", None)).fails(None)
     is_plain = is_known and "update" not in cache.__dict__ and not cache.offloading
     return cache.layers if is_plain else ()
 
 
 class Growth:
-    """One update of some layers of a cache, by `count` rows: `add` each, and then `extend`."""
+    """Extends some layers of a cache by `count` rows. Call `add` for each layer, then `extend`."""
 
-    def __init__(self, cache: Any, count: int) -> None:
+    def __init__(self, cache: Cache, count: int) -> None:
         self.all, self.count = _layers_of(cache), count
-        self.layers: list[Any] = []
+        self.layers: list[DynamicLayer] = []
         # The keys and the values of each layer in turn.
         self.pasts: list[Tensor] = []
-        self.longer: list[Any] = []
-        # The places in `layers` of the sliding ones.
+        self.longer: list[Tensor] = []
+        # The indices in `layers` of those with a sliding window.
         self.sliding: list[int] = []
         # The classes that have passed each check, and the shape that the last layer had.
-        self.known: set[tuple[type, Any]] = set()
-        self.shape: Any = None
+        self.known: set[tuple[type, object]] = set()
+        self.shape: torch.Size | None = None
 
     def add(self, index: int) -> bool:
         """Take this layer of the cache, if it can grow."""
@@ -132,8 +142,8 @@ class Growth:
         """
         layers, pasts, count = self.layers, self.pasts, self.count
         if not _are_private(pasts):
-            # A new tensor takes the old one's place, so that whoever still has that, or its base,
-            # counts as a user of the storage.
+            # Store new tensor objects, so that anyone who holds an old one, or its base, shows up
+            # in the storage's use count.
             pasts[:] = map(Tensor.detach, pasts)
             self._store(pasts)
         # A view would have a base, which is one more user.
@@ -141,7 +151,7 @@ class Growth:
             self.longer = longer = native.lengthen.default(pasts, count)
             for place in [place for place, rows in enumerate(longer) if rows is None]:
                 longer[place] = rows = _in_new_buffer(pasts[place], count)
-                # The old buffer goes at once, so the cache is never held twice.
+                # Free the old buffer now, so that the whole cache never exists twice.
                 pasts[place] = rows[:, :, :-count]
                 setattr(layers[place // 2], ("keys", "values")[place % 2], pasts[place])
             seen, kept = longer[:], longer[:]
@@ -154,11 +164,11 @@ class Growth:
                     else:
                         kept[each] = longer[each][:, :, first:]
         self._store(kept)
-        pasts.clear()  # They are much quicker to free before the weights have been read.
+        pasts.clear()  # Freeing them is much faster now than after the op has read the weights.
         return seen
 
     def undo(self) -> None:
-        """Take `extend` back."""
+        """Reverse `extend`."""
         for place in self.sliding:
             self.layers[place].cumulative_length -= self.count
         self._store([rows[:, :, : -self.count] for rows in self.longer])
@@ -168,14 +178,15 @@ class Growth:
             layer.keys, layer.values = keys, values
 
 
-def _continues(past: Tensor, new: Any, count: int) -> bool:
+def _continues(past: Tensor, new: object, count: int) -> bool:
+    if type(new) is not Tensor or new.dtype is not past.dtype or new.device != past.device:
+        return False
     batch, heads, _, size = past.shape
-    alike = type(new) is Tensor and new.dtype is past.dtype and new.device == past.device
-    return alike and new.shape == (batch, heads, count, size)
+    return new.shape == (batch, heads, count, size)
 
 
-def _update(cache: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Stand in for `cache.update(keys, values, index, ...)`."""
+def _update(cache: Cache, /, *args: Any, **kwargs: object) -> tuple[Tensor, Tensor]:
+    """Replace `cache.update(keys, values, index, ...)`."""
     if is_plain_inference() and len(args) >= 3 and type(args[0]) is Tensor and args[0].dim() == 4:
         new_keys, new_values, index = args[:3]
         count = new_keys.shape[2]
@@ -199,7 +210,7 @@ class GrowingCache(Rule):
     op = OP
 
     def edit(self, copy: Copy) -> None:
-        def edit(node: Any) -> Any:
+        def edit(node: ast.AST) -> ast.AST:
             match node:
                 case ast.Call(
                     ast.Attribute(ast.Name("cache" | "past_key_values") as cache, "update"),

@@ -1,9 +1,11 @@
-"""Knows the code that joins a decoder layer's parts by its structure.
+"""Recognises, by its structure, the code that joins the parts of a decoder layer.
 
-That code is read for one decoding step, with each call of a part, of the cache and of the attention
-function as one operation. So names, decorators, the order of lines and the keywords that only pass
-through may change from one release of transformers to the next.
+The forward is read as for one decoding step. Each call of a child, of the cache or of the attention
+function counts as one operation, and the graph is matched against the forms below. So a release of
+transformers may change names, decorators, the order of lines and pass-through keywords.
 """
+
+from __future__ import annotations
 
 import ast
 import inspect
@@ -12,7 +14,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from pypto_ops.formulas import spellings, terms
 from pypto_ops.formulas.formula import either
@@ -29,16 +31,16 @@ from pypto_ops.patching.transformers.upstream import UnknownCode
 
 MIXERS = "self_attn", "linear_attn"
 CACHE_NAMES = "cache", "past_key_values", "cache_params"
-# Keywords that reach a layer, and that make no difference to one token or to a step with a mask.
+# Keywords of a layer that do not affect a single token, or a step that has a mask.
 IDLE_KEYWORDS = {"position_ids", "use_cache", "output_hidden_states", "output_router_logits"}
-IDLE_KEYWORDS |= {"is_causal", "tokenizer"}  # `generate` hands on the one for its stop strings.
+IDLE_KEYWORDS |= {"is_causal", "tokenizer"}  # `generate` passes it on, for its stop strings.
 # Gemma 4's dict in which some layers leave their keys and values for later ones.
 SHARED = "shared_kv_states"
 # Qwen4's layers have a gated residual before each half, and a mask of this name for the delta rule.
 STREAM_READERS, CONV_MASK = ("attn_hyper_connection", "mlp_hyper_connection"), "conv_mask"
-# Its layers have an input of their own unless this size is 0.
+# Gemma 4's layers have a per-layer input unless this size is 0.
 _INPUT_SIZE = "hidden_size_per_layer_input"
-# Stands among a forward's variables for what it has put in a dict.
+# A pseudo-variable for the item that a forward stores in a dict.
 _STORED = "the stored item"
 
 
@@ -67,10 +69,10 @@ class _Joints(Reader):
         super().__init__(function, variables)
         self.owner, self.parts, self.calls = owner, parts, list[Term]()
         self.facts = guards.method(cls, "forward")
-        # What the attention function's call has shown, apart from the operands of a form.
+        # Arguments of the attention function's call that are not operands of a form.
         self.found: dict[str, Term] = {}
 
-    def result(self, lines: list[Any]) -> Term | None:
+    def result(self, lines: list[ast.stmt]) -> Term | None:
         """Also follows two statements that write: `x *= y`, and one `table[key] = value`."""
         for line in lines:
             match line:
@@ -120,8 +122,11 @@ class _Joints(Reader):
             return Term("rotate", [callee, *args])
         return None
 
-    def _mixer(self, name: str, part: Any, args: list[Term], keywords: dict[str, Term]) -> Term:
-        """The module must hand its own arguments on, each in its role."""
+    def _mixer(
+        self, name: str, part: nn.Module, args: list[Term], keywords: dict[str, Term]
+    ) -> Term:
+        """Read a call of attention or the delta rule, which must get the layer's arguments
+        unchanged."""
         later = [*source.parameters(declared_class(type(part)).forward)][2:]
         named = *zip(later, args[1:], strict=False), *keywords.items()
         rest = {_role(key): value for key, value in named}
@@ -152,7 +157,7 @@ class _Joints(Reader):
         self.facts += attention.plain_sdpa(table["sdpa"]).facts
         return Term("attend", [lookup, *args, *settings])
 
-    def prove(self, *forms: Callable[..., Any]) -> "Joined":
+    def prove(self, *forms: Callable[..., object]) -> Joined:
         """Return the first of these forms that the forward has, or raise UnknownCode."""
         try:
             result = self.result(source.body(self.function))
@@ -160,15 +165,15 @@ class _Joints(Reader):
             result = None
         if result and _STORED in self.variables:
             result = Term("after", [self.given["x"], result, self.variables[_STORED]])
-        is_pure = result and all(term.op != EFFECT for term in self.seen)
+        is_pure = all(term.op != EFFECT for term in self.seen)
         has_each_once = len({term.op for term in self.calls}) == len(self.calls)
-        for index, form in enumerate(forms if result and is_pure and has_each_once else ()):
-            proof = is_maths(result, form, self.given)  # type: ignore[arg-type]
+        for index, form in enumerate(forms if is_pure and has_each_once else ()):
+            proof = is_maths(result, form, self.given) if result else None
             if proof and set(self.calls) <= set(proof.covered):
                 facts = [*self.facts, *(fact for term in self.seen for fact in term.needs)]
                 return Joined(index, proof.operands | self.found, facts)
         name = declared_class(type(self.owner.value)).__name__
-        raise UnknownCode(f"{name} does not join its parts as the blocks do")
+        raise UnknownCode(f"{name} does not join its parts as decoder_layers does")
 
 
 class Joined(NamedTuple):
@@ -179,12 +184,12 @@ class Joined(NamedTuple):
     facts: list[Fact]
 
 
-# In these forms `self`, `x`, `cache` and so on are symbols, and a method that torch lacks stands
-# for the term of that name.
+# The forms below are traced, so `self`, `x`, `cache` and so on are symbols, which accept any
+# operation. A method that torch lacks, such as `attend`, matches the term of that name.
 
 
 class LayerForm(NamedTuple):
-    """How a layer joins its two halves."""
+    """The structure of a decoder layer. `mixer` names its attention or its delta rule."""
 
     mixer: str
     has_post_norms: bool = False
@@ -197,7 +202,7 @@ class LayerForm(NamedTuple):
     def mlp_norm(self) -> str:
         return "pre_feedforward_layernorm" if self.has_post_norms else "post_attention_layernorm"
 
-    def maths(self) -> Callable[..., Any]:
+    def maths(self) -> Callable[..., object]:
         form = self
 
         def layer(self: Any, x: Any, per_layer_input: Any) -> Any:
@@ -227,7 +232,7 @@ class LayerForm(NamedTuple):
 
 
 def _attended(self: Any, table: Any, tokens: Any, *operands: Any) -> tuple[Any, Any]:
-    """The attention function's result as rows, and its weights."""
+    """The attention function's output, reshaped to a row for each token, and its weights."""
     dropout = either(self.training.choose(self.attention_dropout, 0.0), 0.0)
     function = table.get_interface(self.config._attn_implementation)
     attended = function.attend(self, *operands, self.scaling, dropout)
@@ -236,7 +241,7 @@ def _attended(self: Any, table: Any, tokens: Any, *operands: Any) -> tuple[Any, 
 
 
 class AttentionForm(NamedTuple):
-    """What an attention module has. From `has_value_norm` to `borrows` it is Gemma 4's."""
+    """An attention module's features. Those from `has_value_norm` to `borrows` are Gemma's."""
 
     has_head_norms: bool = False
     is_gated: bool = False
@@ -247,11 +252,11 @@ class AttentionForm(NamedTuple):
     borrows: bool = False
     has_indexer: bool = False
 
-    def maths(self) -> Callable[..., Any]:
+    def maths(self) -> Callable[..., object]:
         return (_sharing_attention if self.has_value_norm or self.borrows else _attention)(self)
 
 
-def _attention(form: AttentionForm) -> Callable[..., Any]:
+def _attention(form: AttentionForm) -> Callable[..., object]:
     def maths(
         self: Any, x: Any, position_embeddings: Any, attention_mask: Any, cache: Any,
         rotary: Any, table: Any,
@@ -276,7 +281,7 @@ def _attention(form: AttentionForm) -> Callable[..., Any]:
     return maths
 
 
-def _sharing_attention(form: AttentionForm) -> Callable[..., Any]:
+def _sharing_attention(form: AttentionForm) -> Callable[..., object]:
     def maths(
         self: Any, x: Any, position_embeddings: Any, attention_mask: Any, cache: Any,
         shared_kv_states: Any, kind: Any, table: Any,
@@ -305,7 +310,7 @@ def _sharing_attention(form: AttentionForm) -> Callable[..., Any]:
     return maths
 
 
-def _mlp(activation: Callable[[Any], Any]) -> Callable[..., Any]:
+def _mlp(activation: Callable[[Tensor], Tensor]) -> Callable[..., object]:
     return lambda self, x: self.down_proj(activation(self.gate_proj(x)) * self.up_proj(x))
 
 
@@ -325,7 +330,7 @@ ATTENTION_FORMS = [
     AttentionForm(has_head_norms=True, is_gated=True, has_indexer=True),
 ]
 # By their names in the op.
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": spellings.silu,
     "gelu": lambda x: F.gelu(x),
     "gelu_tanh": spellings.tanh_gelu,
@@ -336,17 +341,19 @@ _MLPS = [*map(_mlp, ACTIVATIONS.values())]
 
 
 def of_layer(layer: Term) -> Joined:
-    """The form is a place in `LAYER_FORMS`."""
+    """Match a decoder layer. The result's `form` is an index into `LAYER_FORMS`."""
     return _Joints(layer, layer.value._modules).prove(*_LAYERS)
 
 
 def of_attention(module: Term) -> Joined:
-    """The form is a place in `ATTENTION_FORMS`. Among the operands, `rotary` turns the heads unless
-    the form spells that out, `kind` is a key of the shared dict, and `eager` the model's own
-    attention function."""
+    """Match an attention module. The result's `form` is an index into `ATTENTION_FORMS`.
+
+    Among the operands, `rotary` is the RoPE function unless the form spells RoPE out, `kind` is the
+    key in the shared KV dict, and `eager` is the model's own attention function.
+    """
     return _Joints(module, module.value._modules).prove(*_ATTENTIONS)
 
 
 def of_mlp(module: Term, products: Collection[str]) -> Joined:
-    """The form is a place in `ACTIVATIONS`."""
+    """Match a gated MLP. The result's `form` is an index into `ACTIVATIONS`."""
     return _Joints(module, products).prove(*_MLPS)

@@ -1,11 +1,13 @@
-"""Lets Qwen4's attention layers join a run of layers, for as long as they see every key.
+"""Lets Qwen4's attention layers run in `decoder_layers` while they attend to every key.
 
-Until the keys outgrow its budget, an indexer chooses them all, so attention need not wait for it.
-The op leaves what the indexer would have read in a tensor, and the indexer is called afterwards, to
-bring its part of the cache up to date.
+Until the keys exceed its budget, an indexer chooses all of them, so attention does not need its
+result. The op saves the indexer's input, and the indexer is called afterwards only to update its
+part of the cache.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -19,9 +21,14 @@ from pypto_ops.patching.reader.proofs import child
 from pypto_ops.patching.transformers.attention import attention_calls, sparse
 from pypto_ops.patching.transformers.indexers import indexer, indexer_steps
 
+if TYPE_CHECKING:
+    from transformers import Cache
+
+    from pypto_ops.patching.interfaces import Part
+
 
 def facts_of(attention: Term) -> list[Fact]:
-    """Return the facts under which the module's mask is of the keys that Qwen4's indexer chose."""
+    """Return the facts under which the module's mask holds the keys that Qwen4's indexer chose."""
     function = source.layers(declared_class(type(attention.value)).forward)[-1]
     lines, part = source.definition(function).body, child(attention, "indexer")
     _, facts = sparse.builder(function, lines, attention_calls.find(function, lines, attention))
@@ -32,7 +39,7 @@ def facts_of(attention: Term) -> list[Fact]:
     return [*facts, *indexer.facts_of(forward)]
 
 
-def takes(counts: Any, x: Tensor, most_keys: int) -> bool:
+def takes(counts: object, x: Tensor, most_keys: int) -> bool:
     """`counts` is the model's mask: how many real tokens lie before each key, and in all."""
     if type(counts) is not Tensor or (counts.dtype, counts.device) != (torch.int64, x.device):
         return False
@@ -46,6 +53,6 @@ def visible(counts: Tensor, tokens: int) -> Tensor:
     return mask if tokens == 1 else mask.tril(mask.shape[3] - tokens)
 
 
-def catch_up(layer: Any, mixed: Tensor, tables: Any, counts: Tensor, cache: Any) -> None:
+def catch_up(layer: Part, mixed: Tensor, tables: object, counts: object, cache: Cache) -> None:
     part = layer._modules["self_attn"]._modules["indexer"]
     part(mixed, tables, counts, cache, **{indexer.KEYWORD: True, indexer.UNREAD: True})

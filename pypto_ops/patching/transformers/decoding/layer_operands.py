@@ -1,9 +1,12 @@
-"""Collects a decoder layer's weights and settings, as `decoder_layers` takes them.
+"""Collects a decoder layer's weights and settings, in the form that `decoder_layers` takes.
 
-It reads the modules' `__dict__`, which the layer's facts have shown to be what they use.
+It reads the modules' `__dict__` directly. The layer's facts guarantee that no property shadows it.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from types import UnionType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +46,9 @@ from pypto_ops.patching.transformers.decoding.layer_proofs import (
 from pypto_ops.patching.transformers.hyper_connections import stream_proofs
 from pypto_ops.patching.transformers.indexers import indexer_steps
 
+if TYPE_CHECKING:
+    from pypto_ops.patching.interfaces import Part
+
 _WIDEST_NPU_EXPERT = 8192
 
 
@@ -51,32 +57,33 @@ class Declined(Exception):
 
 
 class Unsuited(Declined):
-    """The reason is a tensor's dtype, shape, strides or device, whose change no snapshot sees."""
+    """Declined for a tensor's dtype, shape, strides or device. A snapshot would miss a change to
+    those, so this result is not cached."""
 
 
 class Form(NamedTuple):
     """What the op needs of a layer, apart from its tensors and its place in the cache."""
 
     names: str
-    # Those of the op's arguments that this layer has a need for, which a run must agree on.
-    settings: tuple[tuple[str, Any], ...]
+    # The op's arguments that this layer needs. All the layers in one call must agree on them.
+    settings: tuple[tuple[str, object], ...]
     is_whole: bool  # Otherwise the op stops before the MLP.
     head_size: int  # Attention's, or else 0.
     turning: Turning
     implementation: str  # Of its attention.
-    # Whether it takes tensors that no snapshot vouches for: some of `has_scalar`, `has_input`,
-    # `lends` and `borrows` hold.
+    # Whether it takes tensors that the snapshot does not cover, because of `has_scalar`,
+    # `has_input`, `lends` or `borrows`.
     takes_more: bool
-    most_keys: int  # If it has an indexer, up to how many keys that chooses all. Otherwise 0.
+    most_keys: int  # With an indexer, the most keys of which that chooses all. Otherwise 0.
     streams: int
 
 
 class Operands(NamedTuple):
-    """With no form, the op takes none of the layer."""
+    """What was collected from a layer. `form` is None if the op takes no part of it."""
 
     form: Form | None
-    place: int  # Of its layer in the cache.
-    is_lasting: bool  # Whether all this holds for as long as a snapshot of the layer does.
+    place: int  # The layer's index in the cache.
+    is_lasting: bool  # Whether this stays valid while the layer's snapshot does.
 
 
 def _suit_npu(weights: dict[str, Tensor]) -> bool:
@@ -90,14 +97,15 @@ def _suit_npu(weights: dict[str, Tensor]) -> bool:
     return max(sizes) <= _WIDEST_NPU_EXPERT and count * features * hidden <= MAX_ELEMENTS
 
 
-def _setting(module: Any, name: str, kinds: Any = int) -> Any:
-    """The op takes a copy of the value, so it must be of a kind that cannot change."""
+def _setting(module: nn.Module, name: str, kinds: type | UnionType = int) -> Any:
+    """Return an attribute of an immutable type. The value is cached, so it must not change in
+    place."""
     if not isinstance(value := module.__dict__.get(name), kinds):
         raise Declined
     return value
 
 
-def _most_keys(indexer: Any) -> int:
+def _most_keys(indexer: nn.Module) -> int:
     budget, ratio = _setting(indexer, "token_budget"), _setting(indexer, "compress_ratio")
     if min(budget, ratio) < 1:
         raise Declined
@@ -105,21 +113,23 @@ def _most_keys(indexer: Any) -> int:
 
 
 class Collector:
-    """Takes only operands that suit the hidden states `x`."""
+    """Gathers the op's operands, and raises Declined for any that do not suit the hidden states
+    `x`."""
 
     def __init__(self, x: Tensor) -> None:
         self.dtype, self.device, self.width = x.dtype, x.device, x.shape[-1]
         self.weights: dict[str, Any] = {}
-        self.settings: dict[str, Any] = {}
+        self.settings: dict[str, object] = {}
 
-    def set(self, name: str, value: Any) -> None:
+    def set(self, name: str, value: object) -> None:
         if self.settings.setdefault(name, value) != value:
             raise Declined
 
     def parameter(
-        self, module: Any, name: str, size: int | None = None, any_float: bool = False
-    ) -> Any:
-        """A vector must have this `size`. Stock code would broadcast one of a single element."""
+        self, module: nn.Module, name: str, size: int | None = None, any_float: bool = False
+    ) -> Tensor:
+        """Return a parameter. A vector must have exactly `size` elements: the op does not
+        broadcast."""
         tensor = module.__dict__["_parameters"].get(name)
         if type(tensor) is not nn.Parameter or name in module.__dict__:
             raise Declined
@@ -137,17 +147,17 @@ class Collector:
         self.weights |= zip((prefix + name for name in PARTS), parts, strict=True)
         self.set("quantize_input", bool(quantize_input))
 
-    def products(self, parent: Any, names: tuple[str, ...], prefixes: tuple[str, ...]) -> None:
+    def products(self, parent: Part, names: tuple[str, ...], prefixes: tuple[str, ...]) -> None:
         for name, prefix in zip(names, prefixes, strict=True):
             stored = quantised(module := parent._modules.get(name))
+            if module is None or isinstance(stored, str):
+                raise Declined
             if stored is None:
                 weight = self.parameter(module, "weight")
-                # The op would copy it for each token, where `linear` reads it as it lies.
+                # The op would copy a transposed weight for each token, whereas `linear` does not.
                 if weight.dim() == 2 and weight.shape[1] > 1 and weight.stride(1) != 1:
                     raise Unsuited
                 self.weights[f"{prefix}weight"] = weight
-            elif isinstance(stored, str):
-                raise Declined
             else:
                 weight = stored.weight
                 self.quantised(
@@ -156,7 +166,7 @@ class Collector:
             if module.__dict__["_parameters"].get("bias", False) is not None:
                 self.weights[f"{prefix}bias"] = self.parameter(module, "bias", len(weight))
 
-    def norm(self, half: Half, parent: Any, name: str, argument: str, size: int) -> None:
+    def norm(self, half: Half, parent: Part, name: str, argument: str, size: int) -> None:
         module = parent._modules[name]
         if argument:
             self.weights[argument] = self.parameter(module, "weight", size)
@@ -164,9 +174,9 @@ class Collector:
         self.set("style", half.style)
 
     def gated_residual(
-        self, module: Any, gates: stream_proofs.Gates, norm_name: str, prefixes: tuple[str, ...]
+        self, module: Part, gates: stream_proofs.Gates, norm_name: str, prefixes: tuple[str, ...]
     ) -> int:
-        """Return the number of its streams."""
+        """Collect a gated residual, and return its number of streams."""
         norm = module._modules[stream_proofs.NORM]
         count, hidden = _setting(module, "hc_count"), _setting(module, "hidden_size")
         if _setting(norm, gates.group_size) != hidden or count * hidden != self.width:
@@ -177,8 +187,8 @@ class Collector:
         self.products(module, gates.products, prefixes[: len(gates.products)])
         return int(count)
 
-    def input(self, layer: Any, half: Half) -> None:
-        """The norm or the gated residual that a half begins with."""
+    def input(self, layer: Part, half: Half) -> None:
+        """Collect the norm or the gated residual at the start of a half."""
         index = int(half.name == "mlp")
         if half.gates:
             reader = layer._modules[joints.STREAM_READERS[index]]
@@ -187,8 +197,8 @@ class Collector:
             name = half.layer.mlp_norm if index else "input_layernorm"
             self.norm(half, layer, name, NORMS[index], self.width)
 
-    def norms_and_taps(self, layer: Any, half: Half) -> None:
-        """All of the first half but its products."""
+    def norms_and_taps(self, layer: Part, half: Half) -> None:
+        """Collect the first half's norms and convolution: everything but its linear layers."""
         mixer = layer._modules[half.name]
         self.input(layer, half)
         if half.name == "self_attn":
@@ -211,8 +221,8 @@ class Collector:
         self.norm(half, mixer, "norm", DELTA_REST[3], _setting(mixer, "head_v_dim"))
         self.set("head_activation", half.activation)
 
-    def scoring(self, mixer: Any, half: Half) -> None:
-        """Takes the soft cap and the sinks that the layer's attention function heeds."""
+    def scoring(self, mixer: nn.Module, half: Half) -> None:
+        """Collect the soft cap and the sinks, if the layer's attention function uses them."""
         cap = _setting(mixer, half.cap, int | float | None) if half.cap else None
         chosen = implementation(mixer)
         if chosen == "sdpa" and cap is not None and not half.sdpa_ignores_cap:
@@ -223,7 +233,7 @@ class Collector:
         if form.has_sinks and getattr(mixer, "sinks", None) is not None:
             self.weights["sinks"] = self.parameter(mixer, "sinks", any_float=True)
 
-    def first_half(self, layer: Any, half: Half) -> None:
+    def first_half(self, layer: Part, half: Half) -> None:
         mixer, attends = layer._modules[half.name], half.name == "self_attn"
         self.norms_and_taps(layer, half)
         inputs = (QKV if attends else DELTA)[: len(half.products) - 1]
@@ -239,14 +249,14 @@ class Collector:
             if not half.attention.borrows:
                 self.set("value_norm", half.attention.has_value_norm)
 
-    def after_mlp(self, layer: Any, half: Half) -> None:
+    def after_mlp(self, layer: Part, half: Half) -> None:
         if half.layer.has_post_norms:
             self.norm(half, layer, POST_NORM_MODULES[1], POST_NORMS[1], self.width)
         if half.layer.has_input:
             self.products(layer, INPUT_PRODUCTS, LAYER_INPUT)
             self.norm(half, layer, POST_NORM_MODULES[2], POST_NORMS[2], self.width)
         if half.layer.has_scalar and "layer_scalar" in (*layer.__dict__, *layer._parameters):
-            raise Declined  # Each call takes it from among the buffers.
+            raise Declined  # Each call looks for it among the buffers.
 
     def stacks(self, module: Any) -> None:
         if not is_quantised(module):
@@ -258,7 +268,7 @@ class Collector:
             for prefix, stack in zip(STACKS, found[:2], strict=True):
                 self.quantised(prefix, stack.parts, found.quantize_input)
 
-    def second_half(self, layer: Any, half: Half) -> None:
+    def second_half(self, layer: Part, half: Half) -> None:
         mlp = layer._modules["mlp"]
         self.input(layer, half)
         self.set("activation", half.activation)
@@ -283,7 +293,7 @@ class Collector:
 
 
 def collect(
-    layer: Any, first: Half, second: Half | None, x: Tensor
+    layer: Part, first: Half, second: Half | None, x: Tensor
 ) -> tuple[Operands, list[Tensor]]:
     """Return what the op takes of a layer: all of it, its first half, or nothing."""
     take, mixer = Collector(x), layer._modules[first.name]
@@ -300,11 +310,15 @@ def collect(
     except Declined as error:
         second, is_lasting = None, not isinstance(error, Unsuited)
         take.weights, take.settings = half
-    # What follows the MLP of these cannot be left to the caller.
+    # `_add_mlp` cannot finish these layers, which have more steps after the MLP.
     if (first.layer.has_scalar or first.layer.has_streams) and not second:
         return Operands(None, 0, is_lasting), []
     weights, names, _ = flattened([Layer(take.weights, ())])
-    size, chosen = (mixer.head_dim, implementation(mixer)) if first.name == "self_attn" else (0, "")
+    size, chosen = (
+        (_setting(mixer, "head_dim"), implementation(mixer))
+        if first.name == "self_attn"
+        else (0, "")
+    )
     takes_more = first.layer.has_scalar or bool(first.shared_as)
     settings = tuple(take.settings.items())
     rest = first.turning, chosen, takes_more, most_keys, Layer(take.weights, ()).streams

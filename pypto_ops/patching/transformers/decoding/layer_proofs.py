@@ -1,14 +1,19 @@
-"""Proves that a decoder layer computes what `decoder_layers` does.
+"""Proves that a decoder layer computes what `decoder_layers` does, and lists the facts for that.
 
-Its norms, RoPE and MLP are read as formulas, and the code that joins them by its structure. The
-forwards of the delta rule and of a mixture of experts are known by their digests.
+A layer has two halves: attention or a delta rule, and then the MLP. The op can run the first alone.
+Norms, RoPE and the MLP are matched as formulas, and the code that joins them by its structure
+(`joints.py`). The forwards of the delta rule and of a mixture of experts are recognised by their
+digests.
 """
+
+from __future__ import annotations
 
 import ast
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +35,11 @@ from pypto_ops.patching.transformers.experts import experts, routers
 from pypto_ops.patching.transformers.hyper_connections import stream_proofs
 from pypto_ops.patching.transformers.linear_attention import delta_rule
 
+if TYPE_CHECKING:
+    from transformers import AttentionInterface
+
+    from pypto_ops.patching.interfaces import DecoderLayer, Part
+
 ATTENTION_PRODUCTS = "q_proj", "k_proj", "v_proj", "o_proj"
 DELTA_PRODUCTS = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"
 MLP_PRODUCTS = "gate_proj", "up_proj", "down_proj"
@@ -40,13 +50,16 @@ POST_NORM_MODULES = (
     "post_feedforward_layernorm",
     "post_per_layer_input_norm",
 )
-# What a delta rule's step calls, in one release or another: helpers that are known by their
-# digests, and functions that are known by their names.
+# What a delta rule's step calls, depending on the release. Helpers are recognised by their digests,
+# and steps by their names.
 _DELTA_HELPERS = "apply_mask_to_padding_states", "causal_conv1d_forward"
-_DELTA_STEPS = "causal_conv1d_update", "torch_recurrent_gated_delta_rule"
-_DELTA_STEPS += ("recurrent_gated_delta_rule",)  # type: ignore[assignment]
+_DELTA_STEPS = (
+    "causal_conv1d_update",
+    "torch_recurrent_gated_delta_rule",
+    "recurrent_gated_delta_rule",
+)
 _SOFTMAX_ROUTERS = [f"{each}TopKRouter.forward" for each in ("Qwen3Moe", "Qwen3_5Moe", "Mixtral")]
-# The forwards of mixtures of experts, each with the layer that weighs its shared expert.
+# The known forwards of mixtures of experts, each with the gate of its shared expert, if any.
 _MIXTURES: dict[str, tuple[str, ...]] = {
     "Qwen3MoeSparseMoeBlock.forward": (),
     "MixtralSparseMoeBlock.forward": (),
@@ -62,7 +75,7 @@ class Turning(Enum):
     """How many channels of a head `cos` and `sin` have."""
 
     WHOLE = auto()
-    PART = auto()  # Those that are turned.
+    PART = auto()  # Only the leading channels, which are the ones that are rotated.
     HALF = auto()  # One for each pair.
 
 
@@ -71,7 +84,7 @@ class Half:
     """What was found about half of a layer: a norm, and the child `name` that follows it."""
 
     name: str
-    # The child's linear layers. Each call looks at them, since they may be quantised at any time.
+    # The child's linear layers. They are checked at run time, since they may be quantised later.
     products: tuple[str, ...]
     layer: joints.LayerForm
     facts: list[Fact] = field(default_factory=list)
@@ -80,7 +93,7 @@ class Half:
     eps: dict[str, str] = field(default_factory=dict)
     attention: joints.AttentionForm = field(default_factory=joints.AttentionForm)
     turning: Turning = Turning.WHOLE
-    shared_as: str = ""  # Its key in the dict of keys and values, if it lends or borrows those.
+    shared_as: str = ""  # Its key in the shared KV dict, if it writes or reads that.
     cap: str = ""  # The attribute that it gives the attention function as `softcap`.
     sdpa_ignores_cap: bool = True
     eager_form: eager.Form | None = None
@@ -89,8 +102,10 @@ class Half:
     router: str = ""  # The name of its router's code, if it is a mixture of experts.
     check: Check = field(init=False)
 
-    def add_norm(self, owner: Term, name: str, maths: Any = None, *inputs: str) -> None:
-        """A block has one style for all its norms but the gated one."""
+    def add_norm(
+        self, owner: Term, name: str, maths: Callable[..., Tensor] | None = None, *inputs: str
+    ) -> None:
+        """Match a norm. The op has one `style` for all of a half's norms, except the gated one."""
         styles = [self.style] if self.style else list(spellings.NORMS)
         for style in styles:
             if proof := computes(owner, name, maths or spellings.NORMS[style], "x", *inputs):
@@ -101,10 +116,10 @@ class Half:
                 self.facts += [*proof.facts, *guards.no_property(cls, "weight", self.eps[name])]
                 return
         label = label_of(f"{owner.path}.{name}")
-        raise Unreadable(f"its {label} is not a norm that the blocks compute")
+        raise Unreadable(f"its {label} is not a norm that decoder_layers computes")
 
     def add_input(self, layer: Term) -> None:
-        """Note what the child reads: the layer's norm for this half, or its gated residual."""
+        """Match what precedes the child: the layer's norm for this half, or its gated residual."""
         is_second = self.name == "mlp"
         if not self.layer.has_streams:
             return self.add_norm(layer, self.layer.mlp_norm if is_second else "input_layernorm")
@@ -113,12 +128,12 @@ class Half:
             raise Unreadable(f"its {name} is not a gated residual")
         self.gates, self.style = stream_proofs.of_gated_residual(reader), stream_proofs.STYLE
         if self.gates.products != stream_proofs.PRODUCTS:
-            raise Unreadable(f"its {name} gives no weights")
+            raise Unreadable(f"its {name} does not return injection weights")
         self.facts += [*reader.needs, *guards.bypassed(reader.value, reader.path, f"its {name}")]
         self.facts += self.gates.facts
         return None
 
-    def add_child(self, layer: Term, is_idle: Callable[[Any], bool] | None = None) -> Term:
+    def add_child(self, layer: Term, is_idle: Callable[[object], bool] | None = None) -> Term:
         part = child(layer, self.name)
         self.facts += [
             *part.needs,
@@ -134,7 +149,7 @@ def _own(part: Term, *names: str) -> list[Fact]:
     return guards.no_property(declared_class(type(part.value)), *names)
 
 
-def _rotation(turn: Any) -> Callable[..., Any]:
+def _rotation(turn: Callable[..., Tensor]) -> Callable[..., object]:
     def maths(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
         return turn(q, cos, sin), turn(k, cos, sin)
@@ -151,14 +166,14 @@ _TURNS = spellings.turned, spellings.part_turned, _turned_by_pair
 _ROTATIONS = dict(zip(Turning, map(_rotation, _TURNS), strict=True))
 
 
-def implementation(attention: Any) -> Any:
+def implementation(attention: nn.Module) -> str:
     # Reading any attribute of a config, even `__dict__`, goes through two layers of Python.
     settings = object.__getattribute__(attention.config, "__dict__")
     return settings.get("_attn_implementation_internal")
 
 
-def _why_other_attention(layer: Any, table: Any, own: Check | None) -> str | None:
-    """`own` is the check of the model's eager function, if that is one that we stand in for."""
+def _why_other_attention(layer: Part, table: AttentionInterface, own: Check | None) -> str | None:
+    """`own` is the check of the model's eager function, if that is one that we can replace."""
     chosen = implementation(attention := layer._modules["self_attn"])
     if chosen == "sdpa":
         return None
@@ -173,7 +188,7 @@ def _add_scoring(half: Half, module: Term, operands: dict[str, Term]) -> None:
     if (cap := operands["softcap"]).op != "known" or cap.value is not None:
         holder, _, half.cap = str(cap.path).rpartition(".")
         if holder != module.path:
-            raise Unreadable("its soft cap is not its own")
+            raise Unreadable("its soft cap is not an attribute of its attention")
         half.facts += _own(module, half.cap)
     half.sdpa_ignores_cap, check = operands["sdpa_ignores_cap"].value, None
     if "eager" in operands and eager.is_for_sinks_or_a_cap(operands["eager"].value):
@@ -187,7 +202,7 @@ def _add_turning(half: Half, rotary: Term) -> None:
         if proof := call_computes(rotary, maths, "q", "k", "cos", "sin"):
             half.facts += proof.facts
             return
-    raise Unreadable("its rotary embedding is not one that the blocks compute")
+    raise Unreadable("its rotary embedding is not one that decoder_layers computes")
 
 
 def _attention(layer: Term, layer_form: joints.LayerForm) -> Half:
@@ -196,7 +211,7 @@ def _attention(layer: Term, layer_form: joints.LayerForm) -> Half:
     lacks = 2 if form.borrows else form.has_keys_as_values
     products = *ATTENTION_PRODUCTS[: 3 - lacks], ATTENTION_PRODUCTS[3]
     if form.has_indexer != layer_form.has_streams:
-        raise Unreadable("the blocks take an indexer and residual streams only together")
+        raise Unreadable("decoder_layers takes an indexer and residual streams only together")
     half = Half("self_attn", products, layer_form, facts, attention=form)
     module = half.add_child(layer, is_capturing)
     half.facts += _own(module, "layer_idx", "head_dim", "scaling", "attention_dropout", "config")
@@ -219,7 +234,7 @@ def _attention(layer: Term, layer_form: joints.LayerForm) -> Half:
     return half
 
 
-def _delta_facts(name: str, function: Any, owner: Term | None) -> list[Fact]:
+def _delta_facts(name: str, function: object, owner: Term | None) -> list[Fact]:
     apart = *DELTA_PRODUCTS, "norm", *_DELTA_HELPERS, *_DELTA_STEPS, *_PREFILL
     facts = upstream.relied_on(name, function, owner, but=apart)
     inner = source.layers(source.plain(function))[-1]
@@ -257,7 +272,7 @@ def _first_half(module: nn.Module) -> Half:
     return half
 
 
-def _why_jittered(layer: Any) -> str | None:
+def _why_jittered(layer: Part) -> str | None:
     own = layer._modules["mlp"].__dict__
     return "its inputs get noise" if own["training"] and own.get("jitter_noise") else None
 
@@ -282,14 +297,14 @@ def _mixture(layer: Term, form: joints.LayerForm) -> Half:
     found = upstream.digest_of(forward)
     name = next((name for name in _MIXTURES if found in upstream.KNOWN[name].digests), None)
     if name is None:
-        raise Unreadable("its mixture of experts is not one that the blocks compute")
+        raise Unreadable("its mixture of experts is not one that decoder_layers computes")
     half = Half("mlp", _MIXTURES[name], form)
     mlp = half.add_child(layer, is_capturing)
     router, matrices = (_add_part(half, mlp, part) for part in ("gate", "experts"))
     half.router = routers.code_name(router.value) or ""
     check, gate = experts.proof(matrices.value)
     if half.router not in _SOFTMAX_ROUTERS or gate != experts.Gate():
-        raise Unreadable("its router or its activation is not one that the blocks compute")
+        raise Unreadable("its router or its activation is not one that decoder_layers computes")
     parts = "gate", "experts", "shared_expert", *half.products, "training"
     half.facts += upstream.relied_on(name, forward, mlp, but=parts)
     half.facts += upstream.relied_on(half.router, declared_class(type(router.value)).forward)
@@ -303,7 +318,7 @@ def _mixture(layer: Term, form: joints.LayerForm) -> Half:
         half.facts += (fact for each in MLP_PRODUCTS for fact in child(shared, each).needs)
         _add_mlp(half, shared)
     if half.activation != "silu" or form.has_post_norms:
-        raise Unreadable("its mixture of experts is not one that the blocks compute")
+        raise Unreadable("its mixture of experts is not one that decoder_layers computes")
     return half
 
 
@@ -315,13 +330,13 @@ def _add_input(half: Half, layer: Term) -> None:
     half.add_norm(layer, POST_NORM_MODULES[2])
 
 
-def _second_half(module: nn.Module, form: joints.LayerForm) -> Half | None:
+def _second_half(module: DecoderLayer, form: joints.LayerForm) -> Half | None:
     """Return None for an MLP that the op does not compute."""
     if form.has_pair_from_mlp:
         return None
     layer = patched(module)
     try:
-        if "experts" in module.mlp._modules:  # type: ignore[union-attr]
+        if "experts" in module.mlp._modules:
             half = _mixture(layer, form)
         else:
             half = Half("mlp", MLP_PRODUCTS, form)
@@ -339,9 +354,9 @@ def _second_half(module: nn.Module, form: joints.LayerForm) -> Half | None:
     return half
 
 
-def _only_checkpoints(call: Any) -> bool:
+def _only_checkpoints(call: object) -> bool:
     """Tell whether a `__call__` is that of transformers' older layers, which checkpoint in it."""
-    if source.home(call) != "transformers.modeling_layers.":
+    if not isinstance(call, FunctionType) or source.home(call) != "transformers.modeling_layers.":
         return False
     match source.body(call):
         case [ast.If(test, _, []), ast.Return(ast.Call() as rest)]:
@@ -370,13 +385,13 @@ class Proofs(NamedTuple):
 
     first: Half
     second: Half | None
-    # Passes while the op may stand in for a call of the whole layer.
+    # Passes while the op may replace a call of the whole layer, and not only its forward.
     call: Check
 
 
-def of_layer(module: nn.Module) -> Proofs:
+def of_layer(module: DecoderLayer) -> Proofs:
     """Raises Unreadable, with the reason, unless the op computes the layer up to its MLP."""
     first = _first_half(module)
     if (second := _second_half(module, first.layer)) is None:
-        return Proofs(first, None, Check([guards.never("its MLP is another")]))
+        return Proofs(first, None, Check([guards.never("decoder_layers does not compute its MLP")]))
     return Proofs(first, second, Check([*_only_forward(module), *first.check.facts, *second.facts]))

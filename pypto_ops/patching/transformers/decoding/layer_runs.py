@@ -1,10 +1,17 @@
-"""Gathers decoder layers into runs, each of which is one call of `decoder_layers`."""
+"""Groups consecutive decoder layers into runs, each of which is one call of `decoder_layers`.
 
+The layers of a run may differ in their masks, RoPE tables and groups of cache pages, and each then
+gets its own. This code runs for every token, so it avoids Python overhead where it can.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pypto_ops import policy
 from pypto_ops.core.op import OPS
@@ -17,8 +24,11 @@ from pypto_ops.patching.transformers.decoding.layer_operands import Form
 from pypto_ops.patching.transformers.decoding.layer_proofs import Half, Proofs, Turning
 from pypto_ops.patching.transformers.decoding.layer_states import States
 
+if TYPE_CHECKING:
+    from pypto_ops.patching.interfaces import DecoderLayer, Part
+
 OP = "blocks"
-# With more rows than this the products take all the time, and the single ops do as well.
+# With more tokens than this the GEMMs dominate, and the separate ops are as fast.
 MOST_ROWS = 16
 MASK, TABLES = "attention_mask", "position_embeddings"
 
@@ -26,13 +36,13 @@ _OP = torch.ops.pypto.decoder_layers.default
 _FAKE = OPS[_OP].fake
 _DEFAULTS = {each.name: each.default_value for each in _OP._schema.arguments[4:]}
 _READ = {*joints.IDLE_KEYWORDS, joints.SHARED, MASK, TABLES}
-_READ |= {joints.CONV_MASK, "ple_input_ids"}  # Only a part that the op lacks reads the second.
+_READ |= {joints.CONV_MASK, "ple_input_ids"}  # Only a part that the op never runs reads the latter.
 _SHARED_TYPES = "dict", "UserDict", "KVSharingDict"
-_new = tuple.__new__  # A named tuple's own is written in Python.
+_new = tuple.__new__  # Faster than a NamedTuple's constructor, which is written in Python.
 
 
-def suits(x: Any, most_rows: float = MOST_ROWS) -> bool:
-    """Tell whether these hidden states are few, and nothing records or transforms the call."""
+def suits(x: object, most_rows: float = MOST_ROWS) -> bool:
+    """Tell whether `x` holds the hidden states of a few tokens, in plain inference."""
     if not growing.is_plain_inference() or type(x) is not Tensor or len(shape := x.shape) != 3:
         return False
     is_few = 0 < shape[0] * shape[1] <= most_rows
@@ -40,11 +50,11 @@ def suits(x: Any, most_rows: float = MOST_ROWS) -> bool:
 
 
 def _is_lowered_already(x: Tensor) -> bool:
-    """Trainers generate under autocast. On the CPU that leaves a model of its own dtype alone."""
+    """Trainers generate under autocast. On the CPU, that changes nothing if `x` has its dtype."""
     return x.is_cpu and x.dtype == torch.get_autocast_dtype("cpu")
 
 
-def is_refusal(fake: Any, arguments: Any) -> bool:
+def is_refusal(fake: Callable[..., object], arguments: Iterable[object]) -> bool:
     """Tell whether an op refuses these arguments, which it does before it writes anything."""
     try:
         fake(*arguments)
@@ -56,27 +66,27 @@ def is_refusal(fake: Any, arguments: Any) -> bool:
 class _Call(NamedTuple):
     """A layer, and those of its arguments that may differ from the other layers'."""
 
-    layer: Any
-    mask: Any
+    layer: Part
+    mask: Tensor | None
     tables: Any
-    more: tuple[Any, ...]  # What follows the hidden states, by position.
+    more: tuple[Tensor, ...]  # What follows the hidden states, by position.
 
 
 class _Admitted(NamedTuple):
     """The mask and the tables with which a kind of layer has passed its checks."""
 
-    mask: Any
-    tables: Any
+    mask: Tensor | None
+    tables: object
     inputs: dict[str, Tensor]  # What the op takes of them.
 
 
 class _Run:
-    """The layers that are to follow one another on `x`, all called with these keywords.
+    """Layers that will run in sequence on `x`, all with the same keywords.
 
     Nothing is written before `finish`.
     """
 
-    def __init__(self, x: Tensor, keywords: dict[str, Any], forward: "Forward") -> None:
+    def __init__(self, x: Tensor, keywords: dict[str, Any], forward: Forward) -> None:
         self.x, self.keywords, self.forward = x, keywords, forward
         self.batch, self.tokens, width = x.shape
         self.like = x.dtype, x.device, width
@@ -90,28 +100,28 @@ class _Run:
         self.admitted: dict[Kind, _Admitted] = {}
         # One object for all the kinds that have the same tensors.
         self.inputs: dict[tuple[int, ...], dict[str, Tensor]] = {}
-        self.settings: dict[str, Any] = {}
-        # By the layer's place in the cache.
+        self.settings: dict[str, object] = {}
+        # By the layer's index in the cache.
         self.calls: dict[int, _Call] = {}
         self.names: list[str] = []
         self.weights: list[list[Tensor]] = []
-        # For each layer with attention, by its place in the run: its inputs and its group of pages.
+        # For each attention layer, by its index in the run: its inputs and its group of pages.
         self.attending: dict[int, tuple[dict[str, Tensor], int | None]] = {}
-        # How many caches the op gets, and by their place among them, those not from `growth`.
+        # The number of cache tensors for the op, and by position, those not from `growth`.
         self.written = 0
-        self.caches: dict[int, Any] = {}
-        # The place there of the keys that are to be left in the shared dict under each name.
+        self.caches: dict[int, Sequence[Tensor]] = {}
+        # For each key of the shared KV dict, the position of the cache tensors to store there.
         self.lent: dict[str, int] = {}
-        # The layers with an indexer, each with the tensor that gets what the indexer reads.
+        # The layers with an indexer, each with the tensor in which the op saves its input.
         self.indexed: list[tuple[_Call, Tensor]] = []
         self.growth: growing.Growth | None = None
         self.states: States | None = None
         self.pages: dict[int, paged.Pages] = {}
 
-    def _is_like_x(self, tensor: Any) -> bool:
+    def _is_like_x(self, tensor: object) -> bool:
         return type(tensor) is Tensor and (tensor.dtype, tensor.device) == self.like[:2]
 
-    def _are_like_x(self, pair: Any) -> bool:
+    def _are_like_x(self, pair: object) -> bool:
         return isinstance(pair, tuple | list) and list(map(self._is_like_x, pair)) == [True, True]
 
     def _tables(self, form: Form, tables: Any) -> dict[str, Tensor] | None:
@@ -125,7 +135,7 @@ class _Run:
         is_wide = form.turning is Turning.PART or cos.shape[2] == form.head_size
         return {"cos": cos, "sin": sin} if is_wide else None
 
-    def _takes_mask(self, form: Form, mask: Any) -> bool:
+    def _takes_mask(self, form: Form, mask: object) -> bool:
         if form.most_keys:
             is_plain = not self.is_paged and "include_tail" not in self.keywords
             return is_plain and layer_indexers.takes(mask, self.x, form.most_keys)
@@ -141,8 +151,8 @@ class _Run:
         is_usual = mask.dtype is dtype and mask.device == self.like[1]
         return is_usual and mask.shape[:-1] in ((1, 1, self.tokens), (self.batch, 1, self.tokens))
 
-    def admit(self, kind: Kind, mask: Any, tables: Any) -> _Admitted | None:
-        """Let layers of this kind, which have just passed their checks, join with these inputs."""
+    def admit(self, kind: Kind, mask: Tensor | None, tables: object) -> _Admitted | None:
+        """Let layers of this kind, which has just passed its checks, join with these inputs."""
         if not self.is_possible or (form := kind.form) is None:
             return None
         has_conv_mask = kind.proofs.first.gates and not form.head_size
@@ -163,8 +173,9 @@ class _Run:
         return admitted
 
     def _more(self, call: _Call, half: Half) -> dict[str, Any] | None:
-        """Return the tensors that a layer of Gemma 4 takes beside its weights, if they suit."""
-        found, shared = {}, self.keywords.get(joints.SHARED)
+        """Return the tensors that a Gemma 4 layer takes besides its weights, or None if they are
+        unsuitable."""
+        found, shared = {}, self.keywords.get(joints.SHARED, ())
         if half.layer.has_scalar:
             found["layer_scalar"] = call.layer.__dict__["_buffers"].get("layer_scalar")
         if half.layer.has_input:
@@ -172,15 +183,16 @@ class _Run:
         if half.shared_as and (self.is_paged or type(shared).__name__ not in _SHARED_TYPES):
             return None
         if half.attention.borrows:
-            # What this run is to lend is not there yet.
-            if self.lent or not self._are_like_x(pair := shared.get(half.shared_as)):  # type: ignore[union-attr]
+            # Keys that an earlier layer of this run will share do not exist yet.
+            if self.lent or not self._are_like_x(pair := shared.get(half.shared_as)):
                 return None
             found |= zip(CACHES, pair, strict=True)
         return found if all(map(self._is_like_x, found.values())) else None
 
     def add(self, call: _Call, memo: Memo, weights: list[Tensor], admitted: _Admitted) -> bool:
         """Take a layer of a kind that was admitted, if its part of the cache allows."""
-        form: Any = memo.kind.form
+        form = memo.kind.form
+        assert form is not None  # `admit` has checked it.
         names, group, writes = form.names, None, True
         if (index := memo.place) in self.calls or len(call.more) > self.forward.positional:
             return False
@@ -233,12 +245,13 @@ class _Run:
             keys = self.tokens + max((past.keys.shape[2] for past in pasts), default=0)
         return policy.layers_win(layers, self.batch * self.tokens, keys)
 
-    def _place_inputs(self) -> dict[str, Any] | None:
-        """Return the inputs of attention if all layers have the same, or else give each its own.
+    def _place_inputs(self) -> dict[str, Tensor] | None:
+        """Return attention's inputs if all layers share them. Otherwise add each layer's inputs to
+        its weights, and return {}.
 
-        None says that the op cannot serve a group of pages.
+        None means that the op cannot serve a group of pages.
         """
-        inputs: dict[Any, dict[str, Any]] = {None: {}}
+        inputs: dict[int | None, dict[str, Tensor]] = {None: {}}
         group: int | None
         for group, pages in self.pages.items():
             if (paging := paged.describe(pages, self.keywords)) is None:
@@ -255,13 +268,14 @@ class _Run:
 
     def finish(self) -> Tensor | None:
         """Return the last layer's result, or None if the layers must be called after all."""
-        # It holds the cache's tensors, which layers that are called would then have to copy.
+        # Drop our reference to the cache's tensors, or a fallback would have to copy them.
         growth, self.growth = self.growth if self.growth and self.growth.layers else None, None
         if not (self.x.is_cpu or self.forward.is_named or self._wins_on_npu(growth)):
             return None
         for kind, admitted in self.admitted.items():
-            if kind.form.most_keys and admitted.inputs["mask"] is admitted.mask:  # type: ignore[union-attr]
-                admitted.inputs["mask"] = layer_indexers.visible(admitted.mask, self.tokens)
+            form, mask = kind.form, admitted.mask
+            if form and form.most_keys and mask is not None and admitted.inputs["mask"] is mask:
+                admitted.inputs["mask"] = layer_indexers.visible(mask, self.tokens)
         if (inputs := self._place_inputs()) is None:
             return None
         settings = _DEFAULTS | self.settings | inputs
@@ -277,8 +291,8 @@ class _Run:
                 growth.undo()
             if not (isinstance(error, RuntimeError) and is_refusal(_FAKE, arguments)):
                 raise
-            # Stock code may take what the op does not: a cache of another dtype, say, or a weight
-            # with new `data`, which no snapshot sees.
+            # Stock code may accept what the op refuses, such as a cache of another dtype, or a
+            # weight with new `data`, which a snapshot misses.
             for call in self.calls.values():
                 MEMOS.pop(id(call.layer), None)
             return None
@@ -291,7 +305,7 @@ class _Run:
         return out
 
 
-def _add_mlp(layer: Any, x: Tensor, form: joints.LayerForm) -> Any:
+def _add_mlp(layer: DecoderLayer, x: Tensor, form: joints.LayerForm) -> Tensor:
     out = layer.mlp(getattr(layer, form.mlp_norm)(x))
     if form.has_post_norms:
         return x + layer.post_feedforward_layernorm(out)
@@ -299,14 +313,16 @@ def _add_mlp(layer: Any, x: Tensor, form: joints.LayerForm) -> Any:
 
 
 class Forward(NamedTuple):
-    """Stands in for the forward of a layer that is called, as for a hook of its own."""
+    """Replaces the forward of a layer that is called on its own, as when it has a hook."""
 
     proofs: Proofs
     cache_name: str
     is_named: bool
     positional: int  # 1 if the layer's own input follows the hidden states, and otherwise 0.
 
-    def __call__(self, layer: Any, x: Any = None, /, *more: Any, **keywords: Any) -> Any:
+    def __call__(
+        self, layer: DecoderLayer, x: Any = None, /, *more: Tensor, **keywords: Any
+    ) -> object:
         if not suits(x) or not (run := _Run(x, keywords, self)).is_possible:
             return NotImplemented
         memo = MEMOS.get(id(layer))
@@ -325,7 +341,7 @@ class Forward(NamedTuple):
         return _add_mlp(layer, x, first.layer)
 
 
-def _forward_of(layer: Any) -> Forward | None:
+def _forward_of(layer: nn.Module) -> Forward | None:
     try:
         whole = layer.__dict__[PLAN].methods["forward"].whole
     except (AttributeError, KeyError):
@@ -334,20 +350,21 @@ def _forward_of(layer: Any) -> Forward | None:
 
 
 class Stack:
-    """Takes hidden states through the layers of one pass, and puts each layer off if it can."""
+    """Takes the hidden states through the layers of one forward pass, deferring each layer that can
+    join a run."""
 
-    def __init__(self, x: Tensor, /, **keywords: Any) -> None:
+    def __init__(self, x: Tensor, /, **keywords: object) -> None:
         self.x, self.keywords = x, keywords
         self.run: _Run | None = None
         # The config's `layer_types`, if they have been read since a layer was last called.
-        self.types: Any = None
+        self.types: list[str] | None = None
 
-    def keep(self, types: Any) -> Any:
+    def keep(self, types: Sequence[str]) -> Sequence[str]:
         self.types = types if type(types) is list else None
         return types
 
-    def add(self, layer: Any, mask: Any, tables: Any, *more: Any) -> None:
-        """Stand in for the layer's call on `x`, with this mask and these tables as keywords."""
+    def add(self, layer: Part, mask: Tensor | None, tables: object, *more: Tensor) -> None:
+        """Replace the layer's call on `x`, with this mask and these RoPE tables as its keywords."""
         memo, run, call = MEMOS.get(id(layer)), self.run, _new(_Call, (layer, mask, tables, more))
         weights = memo.weights(layer) if memo else None
         if run and memo and weights and (known := run.admitted.get(memo.kind)):
@@ -388,7 +405,7 @@ class Stack:
         return self._join(call, memo, weights)
 
     def finish(self) -> Tensor:
-        """Run the layers that were put off, and return the hidden states."""
+        """Run the deferred layers, and return the hidden states."""
         run, self.run, self.types = self.run, None, None
         if run and (out := run.finish()) is not None:
             self.x = out

@@ -1,6 +1,9 @@
-"""Finds a delta rule's two states in transformers' cache, for `decoder_layers` to advance."""
+"""Finds a delta rule's convolution state and recurrent state in transformers' cache, so that
+`decoder_layers` can update them."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,17 +13,25 @@ from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.reader.followed import followed
 from pypto_ops.patching.transformers import upstream
 
-# The methods of the cache and of its layer that a delta rule's step calls. These are known by their
-# digests, and the others need only be transformers' own.
+if TYPE_CHECKING:
+    from transformers import Cache
+
+# The methods of the cache and of its layers that a delta rule's step calls. The updates are
+# recognised by their digests, and the others need only be transformers' own.
 _UPDATES = "update_recurrent_state", "increase_count"
-_OTHERS = "has_previous_state", "get_conv_state", "get_recurrent_state", "is_recording_past"
-_OTHERS += "update_conv_state", "get_recurrent_states_to_keep"  # type: ignore[assignment]
-# A layer of the cache has a flag of the first one's name.
+_OTHERS: tuple[str, ...] = (
+    "has_previous_state",
+    "get_conv_state",
+    "get_recurrent_state",
+    "is_recording_past",
+)
+_OTHERS += "update_conv_state", "get_recurrent_states_to_keep"
+# `has_previous_state` is left out, because a cache layer has a flag of that name.
 _METHODS = frozenset((*_UPDATES, *_OTHERS[1:]))
 
 
-def _facts(cls: Any, *names: str) -> list[Fact]:
-    """`names` are those under which the updates are known."""
+def _facts(cls: type, *names: str) -> list[Fact]:
+    """`names` are the updates' entries in `upstream.KNOWN`."""
     facts = upstream.relied_on(names[0], getattr(cls, _UPDATES[0], None))
     if hasattr(cls, _UPDATES[1]):
         facts += upstream.relied_on(names[1], getattr(cls, _UPDATES[1]))
@@ -30,11 +41,11 @@ def _facts(cls: Any, *names: str) -> list[Fact]:
     return [*facts, *(guards.member(cls, each) for each in methods)]
 
 
-def _cache_facts(cls: Any) -> list[Fact]:
+def _cache_facts(cls: type) -> list[Fact]:
     return _facts(cls, "Cache.update_recurrent_state", "Cache.increase_count")
 
 
-def _layer_facts(cls: Any) -> list[Fact]:
+def _layer_facts(cls: type) -> list[Fact]:
     names = (
         "LinearAttentionLayer.update_recurrent_state",
         "LinearAttentionCacheLayerMixin.increase_count",
@@ -42,29 +53,32 @@ def _layer_facts(cls: Any) -> list[Fact]:
     return _facts(cls, *names)
 
 
-def _first(value: Any) -> Any:
+T = TypeVar("T")
+
+
+def _first(value: T | dict[int, T]) -> T:
     """From transformers 5.14 on, a layer of the cache may have several states."""
     return value[0] if isinstance(value, dict) else value
 
 
 class States:
-    """Serves one call of the op on the hidden states `x`.
+    """The states for one call of the op on the hidden states `x`.
 
-    One token advances the states in place. Several, or one whose past is recorded, advance copies,
-    which then go through the cache's own updates.
+    For one token, the op updates the states in place. For several, or if the cache records its
+    past, it updates copies, which `commit` passes to the cache's own methods.
     """
 
-    def __init__(self, cache: Any, x: Tensor) -> None:
+    def __init__(self, cache: Cache, x: Tensor) -> None:
         self.cache, self.tokens = cache, x.shape[1]
         self.dtypes = x.dtype, x.dtype if x.dtype is torch.float64 else torch.float32
         is_known = not guards.proven(_cache_facts, type(cache)).fails(None)
         self.layers = cache.layers if is_known and _METHODS.isdisjoint(vars(cache)) else ()
-        # Before transformers 5.25 nothing is counted, and each release treats several tokens in its
-        # own way.
+        # Before transformers 5.25 the cache has no token count, and releases differ in how they
+        # treat several tokens.
         self.is_recent = hasattr(cache, _UPDATES[1])
         self.known_class: type | None = None
         self.counts: list[Tensor] = []
-        self.copies: list[tuple[int, int, Tensor, Any]] = []
+        self.copies: list[tuple[int, int, Tensor, Tensor | list[Tensor]]] = []
 
     def of(self, index: int) -> list[Tensor] | None:
         """Return what the op is to write for this layer of the cache, or None if it cannot."""
@@ -90,7 +104,7 @@ class States:
         taps = _first(self.cache.layers[index].conv_kernel_size)
         conv_state = torch.nn.functional.pad(conv_state[..., -taps:], (max(self.tokens, taps), 0))
         kept = min(self.cache.get_recurrent_states_to_keep(index), self.tokens)
-        last: Any
+        last: Tensor | list[Tensor]
         if kept and self.tokens > 1:
             states = state.new_empty(self.tokens + 1, *state.shape)
             states[0] = state

@@ -1,10 +1,13 @@
-"""Puts `moe_experts` in the place of what transformers' `ExpertsInterface` would call.
+"""Replaces the forward of transformers' experts modules with `moe_experts`.
 
-The interface chooses by a config that many models may share, so its choice is left as it is. What
-it fixes is the maths: a few flags tell the products' form, and `_apply_gate` the activation.
+`ExpertsInterface` picks an implementation from a config that models may share, so we leave that
+setting alone. The interface fixes the maths: a few flags give the form of the GEMMs, and
+`_apply_gate` gives the activation, which a trial identifies.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +26,12 @@ from pypto_ops.patching.reader.proofs import child
 from pypto_ops.patching.reader.source import Unreadable
 from pypto_ops.patching.rule import Options, Replacement, Rule
 
-# The interface's own forms. Any other was asked for, and may compute something else.
+if TYPE_CHECKING:
+    from types import NotImplementedType
+
+    from pypto_ops.patching.interfaces import ExpertsModule
+
+# The interface's built-in implementations. Any other is the user's, and may compute anything.
 _STOCK_FORMS = (None, "auto", "eager", "batched_mm", "grouped_mm")
 _OTHER_MATHS = {
     ("has_gate", False): "its experts have no gate",
@@ -31,8 +39,8 @@ _OTHER_MATHS = {
 }
 
 
-# The names that models have for a gate's settings, and their values in the trial. Layers share what
-# that finds, so it must not rest on one layer's own values.
+# The names that models use for the activation's settings, with the values for the trial. Layers
+# share the trial's result, so it must not depend on one layer's values.
 _LIMITS = {"limit": 2.5, "swiglu_limit": 3.5}
 _ALPHAS = {"alpha": 1.25, "swiglu_alpha": 1.5}
 
@@ -46,7 +54,7 @@ class Gate(NamedTuple):
     interleaved: bool = False
 
 
-def _likeness(module: Any) -> Any:
+def _likeness(module: ExpertsModule) -> ExpertsModule:
     """Return a copy of the module that does not run the hooks of its activation."""
     likeness = object.__new__(declared_class(type(module)))
     vars(likeness).update(vars(module), _modules={})
@@ -56,15 +64,15 @@ def _likeness(module: Any) -> Any:
     return likeness
 
 
-def _set_for_trial(likeness: Any, values: dict[str, float]) -> list[str]:
-    """Return the names of the settings that the module has."""
+def _set_for_trial(likeness: nn.Module, values: dict[str, float]) -> list[str]:
+    """Set the trial's values on the copy, and return the names of the settings that it has."""
     names = [name for name in values if is_size(vars(likeness).get(name))]
     vars(likeness).update({name: values[name] for name in names})
     return names
 
 
-def _try_gate(module: Any) -> Gate:
-    """Return the gate that agrees with `_apply_gate` at any scale."""
+def _try_gate(module: ExpertsModule) -> Gate:
+    """Return the `Gate` that agrees with `_apply_gate` on inputs of all magnitudes."""
     scales = torch.logspace(-2, 4, 25, dtype=torch.float32, device="cpu")
     pairs = torch.cartesian_prod(*[torch.cat([scales, -scales])] * 2)
     likeness, (gate, up) = _likeness(module), pairs.view(-1, 2, 2).unbind(2)
@@ -82,26 +90,26 @@ def _try_gate(module: Any) -> Gate:
     raise Unreadable("its activation is not one that moe_experts computes")
 
 
-def _why_other_maths(module: Any) -> str | None:
+def _why_other_maths(module: nn.Module) -> str | None:
     for (flag, value), reason in _OTHER_MATHS.items():
         if module.__dict__.get(flag) is value:
             return reason
     return None
 
 
-def _why_not_form(module: Any, forms: dict[str | None, Check]) -> str | None:
+def _why_not_form(module: ExpertsModule, forms: dict[str | None, Check]) -> str | None:
     if (form := module.config._experts_implementation) not in forms:
         return f"the model uses the {form!r} form of its experts"
     return forms[form].why(None)
 
 
-def _why_not_positive(module: Any, name: str) -> str | None:
+def _why_not_positive(module: nn.Module, name: str) -> str | None:
     value = module.__dict__.get(name)
     return None if is_size(value) and value > 0 else f"its {name} is not a positive number"
 
 
-def _form_facts(forward: Any) -> tuple[list[Fact], dict[str | None, Check]]:
-    """Return the facts about the interface, and for each form a check of what it would call."""
+def _form_facts(forward: object) -> tuple[list[Fact], dict[str | None, Check]]:
+    """Return the facts about the interface, and a check for each of its implementations."""
     layers = source.layers(forward)
     cell = source.cells(layers[0]).get("experts_interface")
     if cell is None or not source.is_library(layers[0]):
@@ -118,8 +126,8 @@ def _form_facts(forward: Any) -> tuple[list[Fact], dict[str | None, Check]]:
     return [guards.outer_name(layers[0], "experts_interface"), *lookup], forms
 
 
-def proof(module: nn.Module) -> tuple[Check, Gate]:
-    """Return the check under which the module is `moe_experts`, and its gate, or raise."""
+def proof(module: ExpertsModule) -> tuple[Check, Gate]:
+    """Return the check that the module computes `moe_experts`, and its gate, or raise."""
     facts, forms = _form_facts(declared_class(type(module)).forward)
     if why := _why_other_maths(module):
         raise Unreadable(why)
@@ -146,8 +154,8 @@ def _dtype_for(found: Stacks, x: Tensor) -> torch.dtype | None:
 
 
 def run(
-    module: Any, gate: Gate, is_named: bool, x: Tensor, experts: Tensor, weights: Tensor
-) -> Any:
+    module: ExpertsModule, gate: Gate, is_named: bool, x: Tensor, experts: Tensor, weights: Tensor
+) -> Tensor | NotImplementedType:
     """Return the module's result, or NotImplemented if the op declines this call."""
     if isinstance(found := stacks(module), str):
         return NotImplemented
@@ -155,7 +163,7 @@ def run(
     if not takes(x, weights) or (dtype := _dtype_for(found, x)) is None:
         return NotImplemented
     products = experts.numel() * down.shape[1] * down.shape[2]
-    # Without the op, quantised matrices would be expanded in every call.
+    # Quantised experts always use the op, or they would be dequantised on every call.
     if found.down.scale is None and not policy.uses(Experts.op, x, is_named, products):
         return NotImplemented
     mixture = Mixture.of(
@@ -172,28 +180,28 @@ def run(
     rest = experts.long(), weights, *mixture
     if x.dtype == dtype and not torch._C._is_any_autocast_enabled():
         return torch.ops.pypto.moe_experts(x, *rest)
-    # Like transformers' default form, it keeps the matrices' dtype: autocast would cast them all.
+    # As transformers' default does, keep the matrices' dtype. Autocast would cast them all.
     with torch.autocast(x.device.type, enabled=False):
         return torch.ops.pypto.moe_experts(x.to(dtype), *rest).to(x.dtype)
 
 
-class Experts(Rule):
+class Experts(Rule["ExpertsModule"]):
     op = "moe_experts"
 
     def concerns(self, module: nn.Module) -> bool:
         return {"has_gate", "is_transposed", "config"} <= vars(module).keys()
 
-    def obstacle(self, module: Any) -> str | None:
+    def obstacle(self, module: ExpertsModule) -> str | None:
         found = _why_other_maths(module) or stacks(module)
         return found if isinstance(found, str) else None
 
-    def replace(self, module: nn.Module, options: Options) -> Replacement:
+    def replace(self, module: ExpertsModule, options: Options) -> Replacement:
         check, gate = proof(module)
 
         def forward(
-            self: Any, hidden_states: Any = None, top_k_index: Any = None,
-            top_k_weights: Any = None, **named: Any,
-        ) -> Any:  # fmt: skip
+            self: ExpertsModule, hidden_states: Any = None, top_k_index: Any = None,
+            top_k_weights: Any = None, **named: object,
+        ) -> object:  # fmt: skip
             if named or check.fails(self):
                 return NotImplemented
             return run(self, gate, options.any_device, hidden_states, top_k_index, top_k_weights)

@@ -1,10 +1,13 @@
-"""Puts `moe_route` into the routers of transformers that compute it.
+"""Replaces the forward of transformers' MoE routers with a GEMM and `moe_route`.
 
-They branch, and renormalise in place, so each is known by the digest of its forward.
+Routers branch and renormalise in place, which a formula cannot express. So each is recognised by
+the digest of its forward, and has its equivalent here.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,43 +22,49 @@ from pypto_ops.patching.reader.source import Unreadable
 from pypto_ops.patching.rule import Options, Replacement, Rule
 from pypto_ops.patching.transformers import upstream
 
+if TYPE_CHECKING:
+    from pypto_ops.patching.interfaces import Router
+
 ops = torch.ops.pypto
 _Product = Callable[..., Tensor]
+# The logits, the chosen experts' weights, and their indices.
+_Routing = tuple[Tensor, ...]
 
 
-def _qwen3_5(self: Any, x: Tensor, product: _Product, renormalize: bool = True) -> Any:
+def _qwen3_5(self: Router, x: Tensor, product: _Product, renormalize: bool = True) -> _Routing:
     logits = product(x, self.weight)
     return logits, *ops.moe_route(logits, self.top_k, "softmax", renormalize)
 
 
-def _qwen3(self: Any, x: Tensor, product: _Product) -> Any:
+def _qwen3(self: Router, x: Tensor, product: _Product) -> _Routing:
     return _qwen3_5(self, x, product, bool(self.norm_topk_prob))
 
 
-def _mixtral(self: Any, x: Tensor, product: _Product) -> Any:
+def _mixtral(self: Router, x: Tensor, product: _Product) -> _Routing:
     logits = product(x, self.weight)
     return logits, *ops.moe_route(logits.float(), self.top_k)
 
 
-def _gpt_oss(self: Any, x: Tensor, product: _Product) -> Any:
+def _gpt_oss(self: Router, x: Tensor, product: _Product) -> _Routing:
     """A softmax over the chosen logits is the renormalised softmax over all."""
     logits = product(x, self.weight, self.bias)
     return logits, *ops.moe_route(logits, self.top_k)
 
 
-def _privacy_filter(self: Any, x: Tensor, product: _Product) -> Any:
+def _privacy_filter(self: Router, x: Tensor, product: _Product) -> _Routing:
     logits = product(x.float(), self.weight.float(), self.bias.float())
     weights, experts = ops.moe_route(logits, self.top_k)
     return logits, weights / self.top_k, experts
 
 
-def _groups(self: Any, group_top: int = 2) -> tuple[int, ...]:
-    """Return the op's arguments for groups. GLM-4.5 and Kimi K2 allow all, and so need none."""
+def _groups(self: Router, group_top: int = 2) -> tuple[int, ...]:
+    """Return the op's arguments for expert groups. GLM-4.5 and Kimi K2 choose all groups, so they
+    need none."""
     is_free = self.num_group == self.topk_group or (group_top == 1 and self.topk_method == "greedy")
     return () if is_free else (self.num_group, self.topk_group, group_top)
 
 
-def _why_not_groups(self: Any, group_top: int) -> str | None:
+def _why_not_groups(self: Router, group_top: int) -> str | None:
     if group_top == 1 and self.topk_method not in ("greedy", "group_limited_greedy"):
         return "its topk_method is unknown"
     if not _groups(self, group_top):
@@ -67,50 +76,50 @@ def _why_not_groups(self: Any, group_top: int) -> str | None:
     return None if fits else "its chosen groups have too few experts"
 
 
-def _scaled(self: Any, logits: Tensor, *options: Any) -> Any:
+def _scaled(self: Router, logits: Tensor, *options: object) -> tuple[Tensor, Tensor]:
     weights, experts = ops.moe_route(logits, self.top_k, *options)
     return weights * self.routed_scaling_factor, experts
 
 
-def _deepseek_v3(self: Any, x: Tensor, product: _Product) -> Any:
+def _deepseek_v3(self: Router, x: Tensor, product: _Product) -> _Routing:
     logits = product(x.float(), self.weight.float())
     options = "sigmoid", bool(self.norm_topk_prob), self.e_score_correction_bias
     return logits, *_scaled(self, logits, *options, *_groups(self))
 
 
-def _minicpm5(self: Any, x: Tensor, product: _Product) -> Any:
+def _minicpm5(self: Router, x: Tensor, product: _Product) -> _Routing:
     with torch.autocast(x.device.type, enabled=False):
         return _deepseek_v3(self, x, product)
 
 
-def _beam(self: Any, x: Tensor, product: _Product) -> Any:
+def _beam(self: Router, x: Tensor, product: _Product) -> _Routing:
     logits = product(x.float(), self.weight.float())
     options = "sigmoid", bool(self.norm_topk_prob), self.e_score_correction_bias
     return logits, *ops.moe_route(logits, self.top_k, *options, *_groups(self))
 
 
-def _deepseek_v2(self: Any, x: Tensor, product: _Product) -> Any:
+def _deepseek_v2(self: Router, x: Tensor, product: _Product) -> _Routing:
     logits = product(x.float(), self.weight.float())
     return logits, *_scaled(self, logits.float(), "softmax", False, None, *_groups(self, 1))
 
 
-def _mistral4(self: Any, x: Tensor, product: _Product) -> Any:
+def _mistral4(self: Router, x: Tensor, product: _Product) -> _Routing:
     logits = product(x, self.weight)
     options = "softmax", bool(self.norm_topk_prob), None
     return logits, *_scaled(self, logits, *options, *_groups(self))
 
 
-def _mistral_large4(self: Any, x: Tensor, product: _Product) -> Any:
+def _mistral_large4(self: Router, x: Tensor, product: _Product) -> _Routing:
     logits = product(x.float(), self.weight.float())
     return logits, *_scaled(self, logits, "softmax", True, None, *_groups(self))
 
 
 class _Router(NamedTuple):
-    # Takes the module, its input's rows and a product. It returns logits, weights and experts.
-    route: Callable[[Any, Tensor, _Product], Any]
+    # Takes the module, its 2-D input, and the function to use as `F.linear`.
+    route: Callable[[Router, Tensor, _Product], _Routing]
     # How many of a group's best experts make its score, if it chooses groups.
     group_top: int = 0
-    # Whether its code flattens an input with other axes than tokens and features.
+    # Whether its forward flattens the input to [tokens, features].
     flattens: bool = True
 
 
@@ -141,13 +150,13 @@ def code_name(module: nn.Module) -> str | None:
     return names[0] if names else None
 
 
-class Routers(Rule):
+class Routers(Rule["Router"]):
     op = "moe_route"
 
     def concerns(self, module: nn.Module) -> bool:
         return {"top_k", "hidden_dim"} <= vars(module).keys() and code_name(module) is not None
 
-    def obstacle(self, module: Any) -> str | None:
+    def obstacle(self, module: Router) -> str | None:
         return why_not_for(module.weight)
 
     def replace(self, module: nn.Module, options: Options) -> Replacement:
@@ -161,7 +170,7 @@ class Routers(Rule):
                 return ops.linear(x, *operands)
             return nn.functional.linear(x, *operands)
 
-        def forward(self: Any, hidden_states: Any = None, **named: Any) -> Any:
+        def forward(self: Router, hidden_states: Any = None, **named: object) -> object:
             if named or not takes(hidden_states, self.weight) or check.fails(self):
                 return NotImplemented
             x = hidden_states.reshape(-1, self.hidden_dim) if flattens else hidden_states

@@ -1,11 +1,13 @@
-"""Runs Qwen4's gated residual on `gated_residual`, in inference.
+"""Runs Qwen4's gated residual as one call of `gated_residual`, in inference.
 
-In training, for a prompt on an NPU, and with a hook or an adapter inside, its parts run on the
-single ops.
+Its parts run on separate ops instead in training, for a prompt on an NPU, and if one of them has a
+hook or an adapter.
 """
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -23,8 +25,11 @@ from pypto_ops.patching.transformers.decoding.layer_operands import Collector, D
 from pypto_ops.patching.transformers.decoding.layer_runs import MOST_ROWS, is_refusal, suits
 from pypto_ops.patching.transformers.hyper_connections import stream_proofs
 
+if TYPE_CHECKING:
+    from pypto_ops.patching.interfaces import Part
 
-def _arguments(module: Any, gates: stream_proofs.Gates, x: torch.Tensor) -> list[Any]:
+
+def _arguments(module: Part, gates: stream_proofs.Gates, x: torch.Tensor) -> list[object]:
     take = Collector(x)
     count = take.gated_residual(module, gates, "norm_weight", PREFIXES)
     if any(take.weights.get(f"{prefix}input_scale") is not None for prefix in PREFIXES):
@@ -53,14 +58,14 @@ class GatedResidual(Rule):
         return None
 
     def is_worth_a_row(self, module: nn.Module, failure: Exception | None) -> bool:
-        """Without the op its parts still run on ours."""
+        """Report only unrecognised code. Without this op, the parts still run on our other ops."""
         return isinstance(failure, upstream.UnknownCode)
 
     def replace(self, module: nn.Module, options: Options) -> Replacement:
         gates = stream_proofs.of_gated_residual(patched(module))
         check = Check(gates.facts)
 
-        def forward(self: Any, x: Any = None, /, *more: Any, **named: Any) -> Any:
+        def forward(self: Part, x: Any = None, /, *more: object, **named: object) -> object:
             most_rows = math.inf if getattr(x, "is_cpu", False) else MOST_ROWS
             if more or named or not suits(x, most_rows) or check.fails(self):
                 return NotImplemented

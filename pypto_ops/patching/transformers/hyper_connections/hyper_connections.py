@@ -1,6 +1,11 @@
-"""Puts `mhc_pre` in the place of DeepSeek-V4's hyper-connection, whose loop no formula covers."""
+"""Replaces the forward of DeepSeek-V4's hyper-connection with `mhc_pre`.
 
-from typing import Any
+That forward has a loop, which a formula cannot express, so it is recognised by its digest.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -15,6 +20,9 @@ from pypto_ops.patching.reader.proofs import computes, own_attribute
 from pypto_ops.patching.reader.source import Unreadable
 from pypto_ops.patching.rule import Options, Replacement, Rule
 from pypto_ops.patching.transformers import upstream
+
+if TYPE_CHECKING:
+    from pypto_ops.patching.interfaces import HyperConnection
 
 
 class MhcPre(Rule):
@@ -31,7 +39,7 @@ class MhcPre(Rule):
             raise Unreadable("its input_norm is not a plain RMSNorm")
         check, eps_name = Check([*facts, *norm.facts]), own_attribute(norm, "eps")
 
-        def forward(self: Any, streams: Any = None, **named: Any) -> Any:
+        def forward(self: HyperConnection, streams: Any = None, **named: object) -> object:
             if named or not takes(streams, self.fn) or streams.dim() != 4 or check.fails(self):
                 return NotImplemented
             eps, rounds = getattr(self.input_norm, eps_name), self.hc_sinkhorn_iters

@@ -1,4 +1,7 @@
-"""Proves that a module is Qwen4's gated residual. Its forward raises, so it has a digest."""
+"""Proves that a module is Qwen4's gated residual, for the `gated_residual` and `blocks` rules.
+
+Its forward has a `raise`, which the reader cannot follow, so it is recognised by its digest.
+"""
 
 from typing import NamedTuple
 
@@ -14,17 +17,17 @@ from pypto_ops.patching.reader.source import Unreadable
 from pypto_ops.patching.transformers import upstream
 
 NORM = "hc_norm"
-# The model's last one lacks the third.
+# The model's final gated residual lacks the third.
 PRODUCTS = "input_mix_weight_down", "input_mix_weight_up", "block_inject_weight"
 STYLE = "one_plus"
 
 
 class Gates(NamedTuple):
-    """What was found about a gated residual. Each call looks at its linear layers."""
+    """What was proven about a gated residual. Its linear layers are checked at run time."""
 
     facts: list[Fact]
     products: tuple[str, ...]
-    # The attributes of its norm that hold these.
+    # The names of the norm's attributes that hold these settings.
     eps: str
     group_size: str
 

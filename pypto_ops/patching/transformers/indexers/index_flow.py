@@ -1,14 +1,17 @@
-"""Tells an indexer when nobody can see the order of its indices.
+"""Proves that no code depends on the order of an indexer's indices, so that it may use `top_keys`.
 
-That is so if they reach only the builder of the mask, and SDPA, which ignores them. Some attention
-layers return them for later layers to reuse. Then only the stack of layers can be sure, and its
-word travels in the layers' arguments, so that checkpointing gives a layer the same again.
+That holds if the indices reach only the mask builder, and SDPA, which ignores them. Some attention
+layers also return them for later layers to reuse, so the proof then follows them through the
+decoder layers and the model's loop. While no hook or wrapper lies on that path, the outermost of
+these modules passes a keyword down to the indexer. It is an argument and not module state, so that
+checkpointing recomputes a layer with the same value.
 """
 
 import ast
 import functools
 import re
-from typing import Any
+from collections.abc import Callable
+from types import FunctionType
 
 import torch
 from torch import nn
@@ -36,11 +39,11 @@ _LAYERS = re.compile(r"(enumerate\()?self\.layers(\[:[\w.]*\])?\)?")
 _SEEN = "other code may see the order of its indices"
 
 
-def _forward(module: nn.Module) -> Any:
+def _forward(module: nn.Module) -> FunctionType:
     return source.layers(declared_class(type(module)).forward)[-1]
 
 
-def _calls(tree: ast.AST, is_wanted: Any) -> list[ast.Call]:
+def _calls(tree: ast.AST, is_wanted: Callable[[ast.Call], bool]) -> list[ast.Call]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Call) and is_wanted(node)]
 
 
@@ -53,10 +56,11 @@ def _of_indexer(tree: ast.AST) -> list[ast.Call]:
 
 
 def _returned(tree: ast.FunctionDef, sources: list[ast.Call], takers: list[ast.Call]) -> int | None:
-    """Return the place of the indices in a function's result, which can only be the last, or None.
+    """Return the position of the indices in a function's result, or None if it does not return
+    them.
 
-    They come from its argument and from `sources`, and may go to `takers` by keyword. Raises
-    UnknownCode if they go anywhere else.
+    They come from its argument and from the `sources` calls. They may be passed to `takers` by
+    keyword, or returned last. Raises UnknownCode if they go anywhere else.
     """
     nodes, names, kept = list(ast.walk(tree)), {PREVIOUS}, 0
     for line in (n for n in nodes if isinstance(n, ast.Assign) and n.value in sources):
@@ -65,7 +69,7 @@ def _returned(tree: ast.FunctionDef, sources: list[ast.Call], takers: list[ast.C
             names.add(source.targets(line)[-1])
             kept += 1
     words = PREVIOUS, "topk_indices", "indices"
-    blind: list[Any] = [k.value for call in takers for k in call.keywords if k.arg in words]
+    blind: list[ast.expr] = [k.value for call in takers for k in call.keywords if k.arg in words]
     for node in nodes:
         match node:
             case ast.Compare(value, [ast.Is() | ast.IsNot()]):
@@ -85,15 +89,19 @@ def _returned(tree: ast.FunctionDef, sources: list[ast.Call], takers: list[ast.C
     return place
 
 
-def _captures_before(place: int, hook: Any) -> bool:
+def _captures_before(place: int, hook: object) -> bool:
     """Tell whether `hook` is transformers' own, and collects a result before the one at `place`."""
-    if torch.compiler.is_compiling() or not captures.is_capturing(hook):
+    if (
+        torch.compiler.is_compiling()
+        or not isinstance(hook, FunctionType)
+        or not captures.is_capturing(hook)
+    ):
         return False
     return getattr(source.cells(hook).get("index"), "cell_contents", None) in range(place)
 
 
 def _unwatched(part: Term, place: int) -> list[Fact]:
-    """Return the facts under which only its caller gets what a child returns at `place`."""
+    """Return the facts under which only the caller sees item `place` of a child's result."""
     cls, label = declared_class(type(part.value)), f"its {label_of(str(part.path))}"
     if not all(source.home(f).startswith(_DECORATORS) for f in source.layers(cls.forward)[:-1]):
         raise source.Unreadable(f"{label} has another forward")
@@ -104,8 +112,9 @@ def _unwatched(part: Term, place: int) -> list[Fact]:
     return [*part.needs, *guards.bypassed(part.value, part.path, label, is_idle, past)]
 
 
-def _of_attention(owner: Term, function: Any) -> tuple[list[Fact], int | None]:
-    """Return the facts under which a layer shows no indices, unless at this place of its result."""
+def _of_attention(owner: Term, function: FunctionType) -> tuple[list[Fact], int | None]:
+    """Return the facts under which an attention layer keeps its indices private, and their position
+    in its result if it returns them."""
     tree = source.definition(function)
     site = attention_calls.find(function, tree.body, owner)
     build, facts = sparse.builder(function, tree.body, site)

@@ -1,13 +1,14 @@
-"""Puts `top_keys` in the place of an indexer's scores and their top-k.
+"""Replaces an indexer's scores and their top-k with `top_keys`.
 
-The op orders a query's keys by index, and stock code by score. So an indexer uses it only when it
-is given `KEYWORD`, which index_flow.py sends where nobody can see that order.
+The op sorts a query's keys by index, while stock code sorts them by score. So an indexer uses the
+op only when it is given `KEYWORD`, which `index_flow.py` passes if nothing depends on that order.
 """
+
+from __future__ import annotations
 
 import ast
 import contextlib
 import copy as copying
-from typing import Any
 
 from torch import nn
 
@@ -25,9 +26,9 @@ from pypto_ops.patching.transformers.decoding.growing import is_plain_inference
 from pypto_ops.patching.transformers.indexers import indexer_steps, selection
 
 KEYWORD = "pypto_any_order"
-# With this one too, the caller wants only the cache to be written.
+# With this keyword too, the caller needs no indices, only the update of the cache.
 UNREAD = "pypto_unread"
-# Marks the code that was edited so. The report has the op's row where the keyword comes from.
+# Labels the edited code. The report lists the op under the module that passes the keyword.
 MARK = "an indexer on top_keys"
 _STEP = "the short cuts of an indexer"
 
@@ -39,12 +40,12 @@ _STAND_INS = {
 }
 
 
-def _scoring(lines: list[Any]) -> int:
-    """Return the place of `scores = torch.matmul(q.float(), k...)`, in one of the known forms."""
+def _scoring(lines: list[ast.stmt]) -> int:
+    """Return the index of the line `scores = torch.matmul(q.float(), k...)` in a known forward."""
     return next(index for index, line in enumerate(lines) if "torch.matmul(" in ast.unparse(line))
 
 
-def form_of(forward: Any) -> str:
+def form_of(forward: object) -> str:
     tree = source.definition(source.layers(forward)[-1])
     if tree.args.kwarg and (name := upstream.name_among(_FORMS, forward)):
         return name
@@ -60,29 +61,31 @@ def is_known(module: nn.Module) -> bool:
         return False
 
 
-def facts_of(forward: Any) -> list[Fact]:
-    """Return the facts under which the end of an indexer's forward is what the op stands in for."""
+def facts_of(forward: object) -> list[Fact]:
+    """Return the facts under which the op can replace the end of an indexer's forward."""
     function, form = source.layers(forward)[-1], form_of(forward)
     lines = source.body(function)
     # What comes before the scores still runs.
     apart = {*names_in(lines)} - {*names_in(lines[_scoring(lines) :])}
     facts = upstream.relied_on(form, function, but=apart)
-    select = lines[-1].value.func.id
+    select = ast.unparse(source.call_of(lines[-1]).func)
     facts += upstream.called_by(function, select)
     return facts + upstream.called_by(function.__globals__[select], "select_topk_indices")
 
 
 def _keywords(copy: Copy) -> str:
-    return str(copy.tree.args.kwarg.arg)
+    assert copy.tree.args.kwarg is not None  # `form_of` has checked it.
+    return copy.tree.args.kwarg.arg
 
 
 def _add_short_cuts(copy: Copy, owner: Term, scoring: list[Fact]) -> None:
-    """Add a decoded token's step, and leave one head of queries where their scores are idle."""
+    """Add the fast path for one decoded token, and project just one query head while all keys fit
+    the budget, since the scores then decide nothing."""
     step, facts = indexer_steps.read(copy, owner)
     _, x, tables, mask, cache = source.parameters(copy.inner)
     named, ours, fails = _keywords(copy), copy.refer(step), copy.use([_STEP], [*scoring, *facts])
 
-    def narrowed(node: Any) -> Any:
+    def narrowed(node: ast.AST) -> ast.AST:
         other = {"self.index_n_heads": "1", f"self.index_qk_proj({x})": "_pypto_heads"}
         if not isinstance(node, ast.Attribute | ast.Call) or ast.unparse(node) not in other:
             return node
@@ -101,7 +104,7 @@ def _add_short_cuts(copy: Copy, owner: Term, scoring: list[Fact]) -> None:
 
 
 class Indexer(ForwardRule):
-    """It has no name of its own, and so no row in the report."""
+    """Edits the indexer itself. `index_flow.TopKeys` reports the op, so this rule has no name."""
 
     def is_chosen(self, options: Options) -> bool:
         return selection.OP in options.ops
@@ -111,21 +114,20 @@ class Indexer(ForwardRule):
 
     def edit_forward(self, copy: Copy, owner: Term) -> None:
         facts = facts_of(copy.inner)
-        lines: list[Any] = copy.tree.body
+        lines = copy.tree.body
         first, *scoring, last = copying.deepcopy(lines[(place := _scoring(lines)) :])
-        query, key = (names_in([operand])[0] for operand in first.value.args)
+        query, key = (names_in([operand])[0] for operand in source.call_of(first).args)
         # Between the ReLU and the sum come the lines that compute the heads' weights, if any.
-        weighing, call = scoring[1:-1], last.value
+        weighing, call = scoring[1:-1], source.call_of(last)
         if weighing:
             facts.append(Fact("not self.softmax_scale > 0", (), "its scale is not positive"))
         weights = source.targets(weighing[-1])[0] if weighing else "None"
         operands = f"{copy.choice.options.any_device}, {query}, {key}, {ast.unparse(call.args[1])}"
         test = f"{_keywords(copy)}.get({KEYWORD!r})"
         test += f" and not {copy.use([MARK], facts)} and {copy.refer(selection.takes)}({operands})"
-        call.func = source.expression(copy.refer(_STAND_INS[call.func.id]), call)
+        call.func = source.expression(copy.refer(_STAND_INS[ast.unparse(call.func)]), call)
         call.args[:1] = (source.expression(name, call) for name in (query, key, weights))
-        lines.insert(place, choice := source.statement(f"if {test}: pass", first))
-        choice.body = [*weighing, last]
+        lines.insert(place, source.branch(test, [*weighing, last], [], first))
         if form_of(copy.inner) == indexer_steps.FORM:
             unread = f"if {_keywords(copy)}.get({UNREAD!r}): return None"
             lines.insert(place, source.statement(unread, first))

@@ -1,10 +1,13 @@
-"""Short cuts for Qwen4's indexer in inference. The cache ends up as stock code leaves it.
+"""Fast paths for Qwen4's indexer in inference. They leave the cache exactly as stock code does.
 
-While all keys fit the budget, the queries make no difference to the choice.
+One handles a decoded token in few operations. The other skips most of the query projection while
+all keys fit the budget, since the queries then do not affect the choice.
 """
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -18,31 +21,37 @@ from pypto_ops.patching.reader.rewrite import Copy
 from pypto_ops.patching.transformers import upstream
 from pypto_ops.patching.transformers.indexers import selection
 
+if TYPE_CHECKING:
+    from transformers import Cache
+    from transformers.cache_utils import DynamicCompressedLayer
+
+    from pypto_ops.patching.interfaces import IndexerModule
+
 FORM = "Qwen4TextQSAIndexer.forward"
 
 _STREAM = "indexer"
 _OF_CACHE = "get_compression_tail", "update_compressed_states"
 
 
-def _cache_facts(cls: Any) -> list[Fact]:
+def _cache_facts(cls: type[Cache]) -> list[Fact]:
     known = (upstream.relied_on(f"Cache.{name}", getattr(cls, name, None)) for name in _OF_CACHE)
     members = (guards.member(cls, name) for name in _OF_CACHE)
     return [*(fact for facts in known for fact in facts), *members]
 
 
-def _layer_facts(cls: Any) -> list[Fact]:
+def _layer_facts(cls: type[DynamicCompressedLayer]) -> list[Fact]:
     update = getattr(cls, _OF_CACHE[1], None)
     facts = upstream.relied_on("DynamicCompressedLayer.update_compressed_states", update)
     return [*facts, guards.member(cls, _OF_CACHE[1])]
 
 
-def _is_stock(prove: Callable[[Any], list[Fact]], owner: Any) -> bool:
+def _is_stock(prove: Callable[[type], list[Fact]], owner: object) -> bool:
     is_known = not guards.proven(prove, type(owner)).fails(None)
     return is_known and owner.__dict__.keys().isdisjoint(_OF_CACHE)
 
 
-def _layer_with_past(cache: Any, index: int) -> Any:
-    """Return the cache's layer, if it is a dynamic one that holds a tail and records nothing."""
+def _layer_with_past(cache: Cache, index: int) -> DynamicCompressedLayer | None:
+    """Return the cache's layer, if it is dynamic, has indexer state, and records no past."""
     if not (
         _is_stock(_cache_facts, cache) and _is_stock(_layer_facts, layer := cache.layers[index])
     ):
@@ -51,11 +60,11 @@ def _layer_with_past(cache: Any, index: int) -> Any:
 
 
 def most_keys(budget: int, ratio: int) -> int:
-    """Return up to how many keys an indexer chooses all. Its budget counts only whole groups."""
+    """Return the most keys of which an indexer chooses all. Its budget counts only whole groups."""
     return (budget // ratio + 1) * ratio - 1
 
 
-def _has_one_key_head(indexer: Any) -> bool:
+def _has_one_key_head(indexer: IndexerModule) -> bool:
     rows = (indexer.index_n_heads + 1) * indexer.index_head_dim
     return bool(len(indexer.index_qk_proj.weight) == rows)
 
@@ -66,7 +75,7 @@ class Steps:
     def __init__(self, product: Callable[..., Tensor], rotate: Callable[..., Tensor]) -> None:
         self.product, self.rotate = product, rotate
 
-    def last_heads(self, indexer: Any, x: Any, mask: Any) -> Tensor | None:
+    def last_heads(self, indexer: IndexerModule, x: Tensor, mask: Tensor) -> Tensor | None:
         """Return the projection of one head of queries and of the keys, if all keys fit."""
         if not (type(x) is type(mask) is Tensor and mask.dim() == 2 and _has_one_key_head(indexer)):
             return None
@@ -76,12 +85,18 @@ class Steps:
         return product(x, indexer.index_qk_proj.weight[-2 * indexer.index_head_dim :])
 
     def token(
-        self, indexer: Any, x: Any, tables: Any, mask: Any, cache: Any, kwargs: dict[str, Any]
+        self,
+        indexer: IndexerModule,
+        x: Tensor,
+        tables: Iterable[Tensor],
+        mask: Tensor,
+        cache: Cache | None,
+        kwargs: dict[str, object],
     ) -> Tensor | None:
         """Return the indices for one decoded token, in a batch without padding.
 
-        Stock code finds each token's group from the mask, in some ninety small operations. Here
-        the token's place is a number.
+        Stock code finds each token's group from the mask, in about ninety small operations. Without
+        padding, the token's position is a Python int.
         """
         is_token = x.shape[1] == 1 and cache is not None and "include_tail" not in kwargs
         if not (is_token and selection.is_unpadded(mask)):

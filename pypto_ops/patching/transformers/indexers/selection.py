@@ -1,11 +1,10 @@
-"""Stand-ins for the functions with which an indexer of transformers turns scores into indices.
+"""Replaces the functions with which transformers' indexers turn scores into indices.
 
-They choose the same keys from the scores' operands. The order of a query's indices is another, and
-there may be fewer unused slots. A mask here holds the count of real tokens before each key and
-after the last. The indexer's keys are those tokens, or groups of them, without any padding.
+Ours take the queries and keys instead of the scores, and choose the same keys. The indices come in
+a different order, and may have fewer unused slots. A "mask" here is a running count: the number of
+real tokens before each key, and then the total. The indexer's keys are the real tokens, or groups
+of them, without padding.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from pypto_ops.patching.transformers.decoding.growing import is_plain_inference
 OP = "top_keys"
 
 
-def takes(is_named: bool, query: Tensor, key: Tensor, mask: Any) -> bool:
+def takes(is_named: bool, query: Tensor, key: Tensor, mask: Tensor) -> bool:
     if type(mask) not in PLAIN_TENSORS or mask.dtype != torch.int64 or mask.dim() not in (1, 2):
         return False
     if not (attention_calls.are_alike(query, key) and query.dim() == 4 and key.dim() == 3):
@@ -30,14 +29,16 @@ def takes(is_named: bool, query: Tensor, key: Tensor, mask: Any) -> bool:
 
 
 def is_unpadded(mask: Tensor) -> bool:
-    """Tell whether each key is a real token of one document, if that can be seen without a wait."""
+    """Tell whether each row is one document without padding, if that needs no device
+    synchronisation."""
     if not (is_plain_inference() and type(mask) is Tensor and mask.is_cpu):
         return False
     return mask.equal(torch.arange(mask.shape[-1], device="cpu").expand_as(mask))
 
 
 def below(indices: Tensor, keys: int) -> Tensor:
-    """Note that these indices are into so many keys. A compiled graph would guard on the number."""
+    """Record that all these indices are below `keys`. Skipped in compiled code, which would
+    specialise on the number."""
     if not torch.compiler.is_compiling():
         indices.pypto_keys = keys  # type: ignore[attr-defined]
     return indices
@@ -63,9 +64,9 @@ def _tail(ends: Tensor, size: int) -> Tensor:
 @torch.no_grad()
 def select_groups(
     query: Tensor, key: Tensor, weights: Tensor | None, mask: Tensor, budget: int, /,
-    group_size: int, include_tail: bool = True, **unused: Any,
+    group_size: int, include_tail: bool = True, **unused: object,
 ) -> Tensor:  # fmt: skip
-    """Stand in for `select_compression_indices`."""
+    """Replace `select_compression_indices`."""
     mask = mask if mask.dim() == 2 else mask[None]
     queries, count = query.shape[1], budget // group_size
     starts, ends, keys = None, mask[:, -queries:], mask.shape[1] - 1
@@ -92,14 +93,20 @@ def select_groups(
 
 
 def select_tokens(
-    query: Tensor, key: Tensor, weights: Tensor | None, mask: Tensor, budget: int, /, **unused: Any
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor | None,
+    mask: Tensor,
+    budget: int,
+    /,
+    **unused: object,
 ) -> Tensor:
-    """Stand in for `select_indexer_tokens`."""
+    """Replace `select_indexer_tokens`."""
     return select_groups(query, key, weights, mask, budget, 1)
 
 
 def select_for_last(query: Tensor, key: Tensor, tokens: int, budget: int, size: int) -> Tensor:
-    """Return what `select_groups` does for the last of so many tokens, none of them padding."""
+    """Return what `select_groups` would for the last of `tokens` tokens, without padding."""
     whole = tokens // size
     groups = torch.ops.pypto.top_keys(query, key[:, :whole], None, None, None, budget // size)
     tail = torch.arange(whole * size, tokens, dtype=torch.int32, device=query.device)

@@ -1,12 +1,13 @@
-"""Stand-ins for transformers' fallbacks for the gated delta rule and its convolution.
+"""Replaces transformers' PyTorch fallbacks for the gated delta rule and its causal convolution.
 
-transformers swaps each of these for the kernel of FLA or causal-conv1d, so its name fixes its
-meaning from one release to the next. A trial on small inputs confirms that.
+transformers itself swaps these functions for the kernels of FLA and causal-conv1d, so their names
+fix their meaning across releases. A trial on small inputs confirms it.
 """
 
 import ast
 import functools
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -28,45 +29,45 @@ from pypto_ops.patching.trials import on_own_thread
 
 ops = torch.ops.pypto
 _SILU = "silu", "swish"
-# With a log-decay this low, nothing of the state is left in any dtype that a model runs in.
+# A log-decay this low erases the state completely, in every dtype that a model runs in.
 _FORGET = -200.0
 
 
 def with_documents(op: str) -> str:
-    """Return the mark for a call of `op` that gets the keywords of its layer, and so documents."""
+    """Return the label for a call of `op` that gets its layer's `**kwargs` with the documents."""
     return f"{op} with documents"
 
 
-def _is_plain(activation: Any = None, dilation: int = 1, **kwargs: Any) -> bool:
+def _is_plain(activation: object = None, dilation: int = 1, **kwargs: object) -> bool:
     is_packed = kwargs.get("cu_seqlens") is not None or kwargs.get("seq_idx") is not None
     is_understood = not is_packed or KEYWORD in kwargs
     return activation in (*_SILU, None) and dilation == 1 and is_understood
 
 
 def _for_stock(more: dict[str, Any]) -> dict[str, Any]:
-    """Name the documents so that transformers keeps them apart, or raises."""
+    """Add the documents as `seq_idx`, so that stock code either keeps them apart or raises."""
     return more | {"seq_idx": more[KEYWORD].index.int()} if KEYWORD in more else more
 
 
 def _convolve(
-    stock: Any, any_size: bool, x: Tensor, w: Tensor, bias: Any = None, activation: Any = None,
-    **more: Any,
+    stock: Callable[..., Tensor], any_size: bool, x: Tensor, w: Tensor, bias: Tensor | None = None,
+    activation: str | None = None, **more: Any,
 ) -> Tensor:  # fmt: skip
     is_taken = takes(x, w) and _is_plain(activation, **more)
-    # Only our ops keep documents apart, so those get them at any size.
+    # Only our ops keep documents apart, so a packed batch uses them at any size.
     if not (is_taken and policy.uses("causal_conv1d", x, any_size or KEYWORD in more)):
         return stock(x, w, bias, activation=activation, **_for_stock(more))
     if (documents := more.get(KEYWORD)) is None:
         return ops.causal_conv1d(x, w, bias, activation is not None)
-    # A new cache puts zeros in front of fewer tokens than there are taps.
+    # A new cache left-pads an input that is shorter than the convolution's kernel.
     offsets, zeros = documents.offsets, x.shape[2] - documents.index.shape[1]
     offsets = offsets + zeros * (offsets > 0) if zeros else offsets
     return ops.causal_conv1d(x, w, bias, activation is not None, offsets)
 
 
 def _update(
-    stock: Any, any_size: bool, x: Tensor, state: Tensor, w: Tensor, bias: Any = None,
-    activation: Any = None,
+    stock: Callable[..., Tensor], any_size: bool, x: Tensor, state: Tensor, w: Tensor,
+    bias: Tensor | None = None, activation: str | None = None,
 ) -> Tensor:  # fmt: skip
     is_taken = takes(x, state, w) and _is_plain(activation)
     if is_taken and policy.uses("causal_conv1d_update", x, any_size):
@@ -75,16 +76,23 @@ def _update(
 
 
 def _update_with_silu(
-    stock: Any, any_size: bool, x: Tensor, state: Tensor, w: Tensor, bias: Any = None,
-    activation: Any = None,
+    stock: Callable[..., Tensor], any_size: bool, x: Tensor, state: Tensor, w: Tensor,
+    bias: Tensor | None = None, activation: str | None = None,
 ) -> Tensor:  # fmt: skip
-    """Up to transformers 5.14, the update applies SiLU whatever it is told."""
+    """Up to transformers 5.14, the update applies SiLU regardless of `activation`."""
     return _update(stock, any_size, x, state, w, bias, "silu")
 
 
 def _delta(
-    stock: Any, any_size: bool, q: Tensor, k: Tensor, v: Tensor, g: Any, beta: Any, **more: Any
-) -> Any:
+    stock: Callable[..., tuple[Tensor, Tensor | None]],
+    any_size: bool,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    **more: Any,
+) -> tuple[Tensor, Tensor | None]:
     is_taken = takes(q, k, v) and q.dtype == k.dtype == v.dtype and _is_plain(**more)
     if not (is_taken and policy.uses_delta_rule(v, any_size or KEYWORD in more)):
         return stock(q, k, v, g=g, beta=beta, **_for_stock(more))
@@ -104,7 +112,7 @@ def _delta(
 
 class _Declared(NamedTuple):
     op: str
-    ours: Callable[..., Any]
+    ours: Callable[..., object]
     # The shapes of the inputs for its trial.
     shapes: list[tuple[int, ...]]
 
@@ -120,7 +128,7 @@ _DECLARED = {
 }
 
 
-def _trial(function: Any, shapes: list[Any], is_on: bool) -> list[Tensor]:
+def _trial(function: Callable[..., object], shapes: list[tuple[int, ...]], is_on: bool) -> object:
     random = torch.Generator().manual_seed(0)
     draw = functools.partial(torch.rand, generator=random, dtype=torch.float32, device="cpu")
     inputs = [draw(shape) - 0.5 for shape in shapes]
@@ -132,18 +140,20 @@ def _trial(function: Any, shapes: list[Any], is_on: bool) -> list[Tensor]:
 
 
 @on_own_thread
-def _compare(ours: Any, stock: Any, shapes: list[Any]) -> None:
+def _compare(
+    ours: Callable[..., object], stock: Callable[..., object], shapes: list[tuple[int, ...]]
+) -> None:
     for is_on in (False, True):
         torch.testing.assert_close(_trial(ours, shapes, is_on), _trial(stock, shapes, is_on))
 
 
-def _declared(called: Any) -> _Declared | None:
+def _declared(called: object) -> _Declared | None:
     return _DECLARED.get(getattr(source.plain(called), "__name__", ""))
 
 
-def _activation_facts(function: Any) -> list[Fact]:
-    """The convolutions look their activation up by a name that only the call gives."""
-    table, facts = function.__globals__.get("ACT2FN"), []
+def _activation_facts(function: FunctionType) -> list[Fact]:
+    """The facts that ACT2FN still maps to SiLU. The convolutions look it up on each call."""
+    table, facts = function.__globals__.get("ACT2FN", {}), []
     for name in _SILU if "ACT2FN" in function.__code__.co_names else ():
         cls = type(table[name])
         if cls not in (nn.SiLU, require("transformers.activations").SiLUActivation):
@@ -153,7 +163,7 @@ def _activation_facts(function: Any) -> list[Fact]:
     return facts
 
 
-def _prove(called: Any) -> list[Fact]:
+def _prove(called: object) -> list[Fact]:
     declared, layers = _declared(called), source.layers(source.plain(called))
     assert declared is not None
     facts = [*followed(called), *_activation_facts(layers[-1])]
@@ -165,8 +175,8 @@ def _prove(called: Any) -> list[Fact]:
     return facts
 
 
-def check_of(called: Any) -> Check:
-    """Return the check under which one of these functions means what its name says."""
+def check_of(called: object) -> Check:
+    """Return the check that one of these functions computes what its name says."""
     if _declared(called) is None:
         return Check([guards.never(f"{getattr(called, '__name__', called)} is not transformers'")])
     return guards.proven(_prove, called)

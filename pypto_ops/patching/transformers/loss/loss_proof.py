@@ -1,9 +1,16 @@
-"""Proves that only the loss reads a model's logits, and edits its forward to do without them."""
+"""Proves that only the loss needs a model's logits, and edits its forward so that they are never
+materialised.
+
+The forward may only scale, cap and return its logits, and pass them to `ForCausalLMLoss`. `loss.py`
+has the code that the edited forward calls.
+"""
+
+from __future__ import annotations
 
 import ast
 import contextlib
 import inspect
-from typing import Any
+from types import FunctionType
 
 from torch import nn
 
@@ -34,7 +41,7 @@ def _facts(head: str) -> list[Fact]:
     ]
 
 
-def _operand(node: Any, reader: Reader) -> Any:
+def _operand(node: ast.expr, reader: Reader) -> ast.expr | None:
     """Return what `node` scales, caps or converts, if it is a step that `Logits` can take."""
     match node:
         case ast.BinOp(ast.Attribute() | ast.Constant(), ast.Mult(), part):
@@ -49,8 +56,8 @@ def _operand(node: Any, reader: Reader) -> Any:
     return None
 
 
-def _loss_call(tree: ast.FunctionDef) -> tuple[int, Any, ast.Name]:
-    """Return the place of `if labels is not None`, the loss's call in it, and its logits."""
+def _loss_call(tree: ast.FunctionDef) -> tuple[int, ast.Call, ast.Name]:
+    """Return the index of `if labels is not None`, the loss call in it, and the logits' name."""
     for place, branch in enumerate(tree.body):
         if isinstance(branch, ast.If) and ast.unparse(branch.test) == "labels is not None":
             for call in (line.value for line in branch.body if isinstance(line, ast.Assign)):
@@ -61,7 +68,7 @@ def _loss_call(tree: ast.FunctionDef) -> tuple[int, Any, ast.Name]:
     raise Unreadable("its forward does not hand its logits to self.loss_function")
 
 
-def _nodes(lines: list[ast.stmt]) -> list[Any]:
+def _nodes(lines: list[ast.stmt]) -> list[ast.AST]:
     return [node for line in lines for node in ast.walk(line)]
 
 
@@ -87,59 +94,62 @@ def _outputs(lines: list[ast.stmt]) -> list[ast.expr]:
 class Proof:
     """The nodes of a forward that make its logits and use them. Raises Unreadable without them."""
 
-    def __init__(self, tree: ast.FunctionDef, function: Any) -> None:
+    def __init__(self, tree: ast.FunctionDef, function: FunctionType) -> None:
         self.tree, reader = tree, Reader(function, {})
         place, self.loss, logits = _loss_call(tree)
-        self.steps: list[Any] = []
+        self.steps: list[ast.expr] = []
         heads, self.outputs = [], _outputs(tree.body[place + 1 :])
         allowed, before = [logits, *self.outputs], _nodes(tree.body[:place])
         for node in before:
             if source.targets(node) == [logits.id]:
-                value = node.value
+                value = source.value_of(node)
                 while part := _operand(value, reader):
                     self.steps.append(value)
                     value = part
                 allowed.append(value)
                 match value:
-                    case ast.Call(ast.Attribute(ast.Name("self")), [hidden], []):
-                        heads += [] if isinstance(hidden, ast.Starred) else [value]
+                    case ast.Call(ast.Attribute(ast.Name("self"), name), [hidden], []):
+                        heads += [] if isinstance(hidden, ast.Starred) else [(value, name)]
             elif isinstance(node, ast.AugAssign) and isinstance(node.op, (ast.Mult, ast.Div)):
                 allowed.append(node.target)
         if len(heads) != 1:
             raise Unreadable("its logits are not one layer's result, scaled or capped")
-        self.head: Any = heads[0]
+        self.head, self.head_name = heads[0]
         self.facts = [fact for term in reader.seen for fact in term.needs]
-        for node in _reads(tree, logits.id):
-            if node not in allowed:
-                raise Unreadable(f"line {node.lineno} of its forward reads the logits")
-        # The head must not be put off for a loss that is then left out.
-        if any("labels" in source.targets(n) and n.lineno > self.head.lineno for n in before):
+        for read in _reads(tree, logits.id):
+            if read not in allowed:
+                raise Unreadable(f"line {read.lineno} of its forward reads the logits")
+        # If the labels could become None after the head was deferred, no loss would be computed.
+        assignments = (
+            n for n in before if isinstance(n, ast.stmt) and "labels" in source.targets(n)
+        )
+        if any(n.lineno > self.head.lineno for n in assignments):
             raise Unreadable("its forward replaces the labels after its head has run")
 
     def fuse(self, copy: Copy) -> None:
-        """Put the head off while the facts hold, in a call that is training and has labels."""
-        name = self.head.func.attr
+        """Defer the head in calls that are training and have labels, while the facts hold."""
+        name = self.head_name
         facts = [*_facts(name), *self.facts]
         is_due = f"self.training and labels is not None and not {copy.use([loss.OP], facts)}"
 
-        def call(function: Any, *args: ast.expr) -> ast.Call:
+        def call(function: object, *args: ast.expr) -> ast.Call:
             return ast.Call(ast.Name(copy.refer(function), ast.Load()), list(args), [])
 
-        def edit(node: Any) -> Any:
+        def edit(node: ast.AST) -> ast.AST:
             new: ast.expr
             if node is self.head:
                 logits, fits = copy.refer(loss.Logits), copy.refer(loss.fits)
                 head, hidden = f"self.{name}", "_pypto_hidden"
-                given = f"({hidden} := {ast.unparse(node.args[0])}) is not None"
+                given = f"({hidden} := {ast.unparse(self.head.args[0])}) is not None"
                 test = f"{given} and {is_due} and {fits}({head}, {hidden})"
                 code = f"{logits}({head}, {hidden}) if {test} else {head}({hidden})"
                 new = source.expression(code, node)
             elif node is self.loss:
-                new = call(loss.compute, node.func, *node.args)
-                new.keywords = node.keywords
-            elif node in self.outputs:
+                new = call(loss.compute, self.loss.func, *self.loss.args)
+                new.keywords = self.loss.keywords
+            elif isinstance(node, ast.expr) and node in self.outputs:
                 new = call(loss.returned, node)
-            elif node in self.steps and getattr(node, "args", None):
+            elif isinstance(node, ast.Call) and node in self.steps and node.args:
                 new = ast.Call(ast.Attribute(node.args[0], "tanh", ast.Load()), [], [])
             else:
                 return node
@@ -167,17 +177,17 @@ class FusedLoss(Rule):
 
     def obstacle(self, module: nn.Module) -> str | None:
         try:
-            name = _proof(module).head.func.attr
+            name = _proof(module).head_name
         except Unreadable:
             return None
         head = getattr(module, name, None)
         weight = getattr(head, "_parameters", {}).get("weight")
-        why = None if weight is None else leaves.why_not_weight(weight, head)  # type: ignore[arg-type]
+        why = None if head is None or weight is None else leaves.why_not_weight(weight, head)
         return loss.why_head_is_called(module, name) or (why and f"in its {name}, {why}")
 
     def why_absent(self, module: nn.Module) -> str | None:
         try:
-            _facts(_proof(module).head.func.attr)
+            _facts(_proof(module).head_name)
         except Unreadable as error:
             return str(error)
         return super().why_absent(module)

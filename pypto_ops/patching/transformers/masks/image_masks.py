@@ -1,6 +1,7 @@
-"""Gemma's mask for a prompt with images, whose tokens also see the later ones of their image."""
+"""Gemma's lazy mask for a prompt with images. It is causal, except that the tokens of one image all
+see each other."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ class Span(NamedTuple):
 
 
 def spans_of(images: Tensor) -> list[list[Span]] | None:
-    """Return each row's spans, or None if the tokens of some image do not lie together.
+    """Return each row's spans, or None if the tokens of some image are not contiguous.
 
     `images` has the number of each token's image, and is negative for text.
     """
@@ -32,7 +33,7 @@ def spans_of(images: Tensor) -> list[list[Span]] | None:
 
 
 class WithImages(Causal):
-    """The bool mask `text` of a whole prompt, with its images. The window bounds those too."""
+    """The boolean mask `text` of a whole prompt, plus its images. The window applies to both."""
 
     def __init__(self, text: Causal, images: Tensor, spans: list[list[Span]]) -> None:
         super().__init__(images, torch.bool, text.kept, text.window, keys=text.keys)
@@ -44,10 +45,12 @@ class WithImages(Causal):
         return super().is_early(keys) | ((own == self.images[:, None, None]) & (own >= 0))
 
     def fits(self, query: Tensor, key: Tensor) -> bool:
-        """A compiled graph would serve only these very spans."""
+        """Decline while compiling, since the graph would be specialised to these exact spans."""
         return not torch.compiler.is_compiling() and super().fits(query, key)
 
-    def _of_image(self, span: Span, kept: Any, heads: list[Tensor], scale: float | None) -> Tensor:
+    def _of_image(
+        self, span: Span, kept: Tensor | None, heads: list[Tensor], scale: float | None
+    ) -> Tensor:
         query, key, value = heads
         first = 0 if self.window is None else max(span.start - self.window + 1, 0)
         mask = None if kept is None else kept[:, None, None, first : span.end]
@@ -63,7 +66,7 @@ class WithImages(Causal):
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None,
         sinks: Tensor | None = None, softcap: float | None = None,
     ) -> Tensor:  # fmt: skip
-        """Each span is a call of its own. Bool masks are SDPA's, which has no sinks or cap."""
+        """Call the op once per span. A boolean mask implies SDPA, which has no sinks or cap."""
         rows: list[Tensor] = []
         past = int(self.past)
         by_row = zip(*(x.split(1) for x in (query, key, value)), strict=True)

@@ -1,15 +1,19 @@
-"""Stands in for transformers' makers of causal masks, with masks that are only described.
+"""Replaces transformers' functions that make causal masks with ones that return lazy masks.
 
-A private copy of each maker still works out the sizes, from whatever cache the call has. It hands
-them to us where it would hand them to the function that builds the mask.
+A private copy of each function still works out the sizes, from whatever cache the call has. It
+returns them to us instead of building the mask, and we describe the mask as a `masks.Causal`. A
+call with at most `FEW_QUERIES` tokens keeps the stock mask.
 """
+
+from __future__ import annotations
 
 import ast
 import contextlib
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +34,11 @@ from pypto_ops.patching.transformers.masks.masks import Causal, unread
 from pypto_ops.patching.transformers.packing import documents
 from pypto_ops.patching.transformers.packing.documents import Documents
 
+if TYPE_CHECKING:
+    from types import NotImplementedType
+
+    from transformers import PreTrainedConfig
+
 CAUSAL, SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
 # These make a mask for each kind of layer.
 OF_ALL_LAYERS = FOR_GENERATE, _FOR_VISION = (
@@ -37,7 +46,7 @@ OF_ALL_LAYERS = FOR_GENERATE, _FOR_VISION = (
     "create_masks_for_vision_model",
 )
 CACHES = "cache", "past_key_values"
-# A mask for so few queries is small, and the decoding op reads it.
+# A mask for this few queries is small, and `decoder_layers` needs its values.
 FEW_QUERIES = 16
 
 _TABLE = "ALL_MASK_ATTENTION_FUNCTIONS"
@@ -52,12 +61,12 @@ _PLAIN = {"config", "inputs_embeds", "attention_mask", "position_ids", "layer_id
 _PLAIN |= {"allow_is_causal_skip"}
 
 
-def _utilities() -> Any:
+def _utilities() -> ModuleType:
     return require("transformers.masking_utils")
 
 
-def _maker_facts(maker: Any) -> list[Fact]:
-    """Our mask means what transformers' own code builds."""
+def _maker_facts(maker: object) -> list[Fact]:
+    """The facts that transformers' mask code is unchanged, so that our description matches it."""
     table, facts = getattr(_utilities(), _TABLE), followed(maker)
     for form in _FORMS:
         facts += [*guards.entry(table, form), *followed(table[form])]
@@ -68,18 +77,18 @@ def _any_key(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
     return torch.ones_like(key, dtype=torch.bool)
 
 
-def _arguments(**given: Any) -> dict[str, Any]:
+def _arguments(**given: object) -> dict[str, object]:
     return given
 
 
-def _probe(maker: Any) -> Any:
+def _probe(maker: object) -> FunctionType:
     """Return a copy of `maker` that returns the arguments for the function that builds its mask."""
     tree = trees.copied(source.definition(source.layers(maker)[-1]))
     return source.rebuild(maker, tree, {_TABLE: dict.fromkeys(_FORMS, _arguments)})
 
 
-def _may_be_written(model: Any) -> bool:
-    """Compiled code cannot tell afterwards whether a layer's hook has written to its mask."""
+def _may_be_written(model: nn.Module) -> bool:
+    """Tell whether compiled code has pre-hooks. It could not detect one that modifies the mask."""
     roots = [model]
     if not torch.compiler.is_compiling():
         parts = model.modules()
@@ -97,19 +106,19 @@ def _stocks_documents(named: dict[str, Any]) -> Documents | None:
 
 
 class Maker(NamedTuple):
-    """Makes our mask where the function `stock` would build its own."""
+    """Makes a lazy mask where the function `stock` would build a real one."""
 
-    stock: Any
+    stock: Callable[..., Tensor | None]
     is_sliding: bool
-    probe: Any
+    probe: FunctionType
     check: Check
     # The function that builds SDPA's mask.
-    sdpa: Any
+    sdpa: Callable[..., Tensor | None]
     is_named: bool
-    # The forms of attention that run on our op, each with its name in the NPU's policy.
+    # The attention implementations that run on our op, each with its name in the NPU's policy.
     forms: dict[str, str]
 
-    def _knows(self, model: Any, named: dict[str, Any]) -> bool:
+    def _knows(self, model: nn.Module, named: dict[str, Any]) -> bool:
         config = named["config"]
         if config._attn_implementation not in self.forms or not getattr(config, "is_causal", True):
             return False
@@ -120,7 +129,14 @@ class Maker(NamedTuple):
         is_plain = all([named[key] is None for key in named if key not in _PLAIN])
         return is_plain and not (self.check.fails(None) or _may_be_written(model))
 
-    def _mask(self, named: dict[str, Any], kept: Any, found: Any, past: Any, keys: int) -> Tensor:
+    def _mask(
+        self,
+        named: dict[str, Any],
+        kept: Tensor | None,
+        found: Documents | None,
+        past: int | Tensor,
+        keys: int,
+    ) -> Tensor:
         config, like = named["config"], named["inputs_embeds"]
         dtype = torch.bool if config._attn_implementation == "sdpa" else like.dtype
         window = config.sliding_window if self.is_sliding else None
@@ -129,18 +145,20 @@ class Maker(NamedTuple):
             window = None
         return Causal(like, dtype, kept, window, found, past, keys).mask()
 
-    def packed(self, model: Any, named: dict[str, Any], found: Documents, kept: Any) -> Any:
-        """Return our mask for these documents, or None if `attention` cannot do without stock's."""
+    def packed(
+        self, model: nn.Module, named: dict[str, Any], found: Documents, kept: Tensor | None
+    ) -> Tensor | None:
+        """Return a lazy mask for these documents, or None if the stock mask is needed."""
         is_wanted = policy.uses_on_documents(named["inputs_embeds"], found.offsets, self.is_named)
         is_ours = is_wanted and self._knows(model, named)
         return self._mask(named, kept, found, 0, found.index.shape[1]) if is_ours else None
 
-    def make(self, model: Any, /, *args: Any, **named: Any) -> Any:
-        """Stand in for a call of `stock`."""
+    def make(self, model: nn.Module, /, *args: object, **named: Any) -> Tensor | None:
+        """Replace a call of `stock`."""
         ours = NotImplemented if args or not _is_wanted(named) else self._described(model, named)
         return self.stock(*args, **named) if ours is NotImplemented else ours
 
-    def with_images(self, model: Any, named: dict[str, Any]) -> Any:
+    def with_images(self, model: nn.Module, named: dict[str, Any]) -> Tensor | NotImplementedType:
         """Return Gemma's mask for a prompt with images, or else NotImplemented."""
         like, images = named["inputs_embeds"], named[_BLOCKS]
         if torch.compiler.is_compiling() or not documents.is_real(images):
@@ -148,7 +166,7 @@ class Maker(NamedTuple):
         has_past = any(named[x].get_seq_length() for x in CACHES if named.get(x) is not None)
         if has_past or images.shape != like.shape[:2] or images.device != like.device:
             return NotImplemented
-        # Each image takes launches of its own, which an NPU's defaults do not allow for.
+        # Each image needs its own launches, which the NPU's default limits do not account for.
         if not policy.uses("attention", like, self.is_named):
             return NotImplemented
         text = unread(self._described(model, named | {_BLOCKS: None}, may_skip=False))
@@ -157,7 +175,9 @@ class Maker(NamedTuple):
         spans = image_masks.spans_of(images)
         return image_masks.WithImages(text, images, spans).mask() if spans else NotImplemented
 
-    def _described(self, model: Any, named: dict[str, Any], may_skip: bool = True) -> Any:
+    def _described(
+        self, model: nn.Module, named: dict[str, Any], may_skip: bool = True
+    ) -> Tensor | NotImplementedType | None:
         """Return our mask, None where stock has none, or else NotImplemented."""
         like, positions = named["inputs_embeds"], named.get("position_ids")
         may_skip = may_skip and named["config"]._attn_implementation == "sdpa"
@@ -179,7 +199,7 @@ class Maker(NamedTuple):
         is_ours = self._wins(named["config"], like, sizes["kv_length"])
         return self._from_sizes(named, sizes, may_skip) if is_ours else NotImplemented
 
-    def _wins(self, config: Any, like: Tensor, keys: int) -> bool:
+    def _wins(self, config: PreTrainedConfig, like: Tensor, keys: int) -> bool:
         if policy.uses("attention", like, self.is_named):
             return True
         form = self.forms[config._attn_implementation]
@@ -187,7 +207,9 @@ class Maker(NamedTuple):
         window = config.sliding_window if self.is_sliding else None
         return policy.uses_on_prompt(form, like, keys, window, head)
 
-    def _from_sizes(self, named: dict[str, Any], sizes: dict[str, Any], may_skip: bool) -> Any:
+    def _from_sizes(
+        self, named: dict[str, Any], sizes: dict[str, Any], may_skip: bool
+    ) -> Tensor | NotImplementedType | None:
         past, keys = sizes["q_offset"] - sizes["kv_offset"], sizes["kv_length"]
         # A static cache counts its tokens in a tensor.
         if isinstance(past, Tensor) and torch.compiler.is_compiling():
@@ -197,7 +219,8 @@ class Maker(NamedTuple):
             past = int(past) if isinstance(past, Tensor) else past
             if past < 0 or past + sizes["q_length"] > keys:
                 return NotImplemented
-        # Without the causal rule, the mask is a view of one row, or None wherever stock's is.
+        # Build the mask without its causal part. That is a cheap view of the padding mask, or None
+        # wherever the stock mask is None.
         may_skip = may_skip and sizes["allow_is_causal_skip"]
         rows = self.sdpa(**sizes | {"mask_function": _any_key, "allow_is_causal_skip": may_skip})
         if rows is None:
@@ -207,8 +230,8 @@ class Maker(NamedTuple):
 
 
 def _is_text(named: dict[str, Any]) -> bool:
-    """Tell whether a call numbers its images, whose tokens see one another, and has none."""
-    blocks: Any = named.get(_BLOCKS)
+    """Tell whether a call has image ids for its tokens, but all of them are text."""
+    blocks = named.get(_BLOCKS)
     return (
         not torch.compiler.is_compiling() and documents.is_real(blocks) and not (blocks >= 0).any()
     )
@@ -216,7 +239,7 @@ def _is_text(named: dict[str, Any]) -> bool:
 
 def _is_wanted(named: dict[str, Any]) -> bool:
     """Tell whether a mask is long, and for a model with a window or with eager attention."""
-    like: Any = named.get("inputs_embeds")
+    like = named.get("inputs_embeds")
     given = named.get("attention_mask")
     if not documents.is_real(like) or policy.holds(like.shape[1] <= FEW_QUERIES):
         return False
@@ -228,8 +251,9 @@ def _is_wanted(named: dict[str, Any]) -> bool:
     return config._attn_implementation == "eager" or bool(getattr(config, "sliding_window", None))
 
 
-def _for_all_layers(stock: Any, route: Callable[..., Any]) -> Any:
-    """Return a copy of `stock` that takes `_pypto_model`, and asks `route` for each maker."""
+def _for_all_layers(stock: object, route: Callable[..., object]) -> FunctionType:
+    """Return a copy of `stock` that takes `_pypto_model`, and calls each mask function through
+    `route`."""
     tree = trees.copied(source.definition(source.layers(stock)[-1]))
     for node in list(ast.walk(tree)):
         match node:
@@ -242,12 +266,13 @@ def _for_all_layers(stock: Any, route: Callable[..., Any]) -> Any:
 
 
 class Makers:
-    """What stands in for transformers' functions that make masks, in models like this one."""
+    """The replacements for transformers' mask functions, for models like this one."""
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         self.makers: list[Maker] = []
-        # Other functions, each with a check of its code, and ours, which takes `_pypto_model`.
-        self.others: list[tuple[Any, Check, Any]] = []
+        # Functions that make all layers' masks: the stock one, its check, and our replacement,
+        # which takes `_pypto_model`.
+        self.others: list[tuple[object, Check, Callable[..., object]]] = []
         if "attention" not in options.ops:
             return
         functions = {eager.function_of(part) for part in model.modules() if is_attention(part)}
@@ -260,9 +285,9 @@ class Makers:
                 parts = _probe(stock), check, sdpa, options.any_device, forms
                 self.makers.append(Maker(stock, name == SLIDING, *parts))
 
-    def add(self, name: str, stock: Any) -> None:
-        """Stand in for the function of this name too, if it makes the masks of all layers."""
-        if len(self.makers) < 2 or name not in OF_ALL_LAYERS:
+    def add(self, name: str, stock: object) -> None:
+        """Replace the function of this name too, if it makes the masks of all layers."""
+        if len(self.makers) < 2 or name not in OF_ALL_LAYERS or not callable(stock):
             return
         if name == FOR_GENERATE:
             if not (check := guards.proven(guards.decorated, stock)).why(None):
@@ -273,13 +298,13 @@ class Makers:
             ours = functools.partial(_for_vision, stock, self.makers, is_causal)
             self.others.append((stock, check, ours))
 
-    def maker_of(self, stock: Any) -> Maker | None:
+    def maker_of(self, stock: object) -> Maker | None:
         for maker in self.makers:
             if maker.stock is stock:
                 return maker
         return None
 
-    def instead_of(self, model: Any, stock: Any) -> Any:
+    def instead_of(self, model: nn.Module, stock: object) -> object:
         """Return what `model` should call in the place of `stock`."""
         if (maker := self.maker_of(stock)) is not None:
             return functools.partial(maker.make, model)
@@ -289,23 +314,30 @@ class Makers:
         return stock
 
 
-def _vision_form(function: Any) -> str:
+def _vision_form(function: object) -> str:
     return upstream.name_among(_VISION_FORMS, function) or _VISION_FORMS[0]
 
 
-def _vision_facts(function: Any) -> list[Fact]:
+def _vision_facts(function: object) -> list[Fact]:
     return upstream.relied_on(_vision_form(function), function)
 
 
 def _for_vision(
-    stock: Any, makers: list[Maker], is_causal: bool, /, *args: Any, _pypto_model: Any, **named: Any
-) -> Any:
-    """Gemma's masks for text are the usual ones. With `is_causal` its full layers ignore images."""
+    stock: Callable[..., object],
+    makers: list[Maker],
+    is_causal: bool,
+    /,
+    *args: object,
+    _pypto_model: nn.Module,
+    **named: Any,
+) -> object:
+    """Replace Gemma's function for multimodal masks. A text-only prompt gets the usual masks. With
+    `is_causal`, the full-attention layers ignore images."""
     if args or not _is_wanted(named):
         return stock(*args, **named)
     is_text = _is_text(named)
 
-    def make(maker: Maker) -> Any:
+    def make(maker: Maker) -> Tensor | None:
         if is_causal and not maker.is_sliding:
             return maker.make(_pypto_model, **named | {_BLOCKS: None})
         return (
@@ -319,17 +351,17 @@ def _for_vision(
     return {"full_attention": full, "sliding_attention": sliding}
 
 
-def _preparing(functions: list[Any], route: Callable[..., Any]) -> Any:
-    """Return a copy of the first of these methods, each of which inherits the next, that asks
-    `route` for the maker of its masks."""
+def _preparing(functions: list[object], route: Callable[..., object]) -> FunctionType:
+    """Return a copy of `prepare_inputs_for_generation` that gets its mask function from `route`.
+    `functions` lists that method along the MRO, and each is copied."""
     stock, *inherited = functions
-    base: Any = _preparing(inherited, route) if inherited else None
+    base = _preparing(inherited, route) if inherited else None
 
-    def of_base(model: Any, method: Any) -> Any:
+    def of_base(model: nn.Module, method: object) -> object:
         is_known = inherited and getattr(method, "__func__", None) is inherited[0]
-        return functools.partial(base, model) if is_known else method
+        return functools.partial(base, model) if base and is_known else method
 
-    def swap(node: Any) -> Any:
+    def swap(node: ast.AST) -> ast.AST:
         is_part = isinstance(node, (ast.Call, ast.Attribute))
         if is_part and (code := ast.unparse(node)) in (_LOOKUP, _INHERITED):
             helper = "_pypto_route" if code == _LOOKUP else "_pypto_base"
@@ -341,7 +373,8 @@ def _preparing(functions: list[Any], route: Callable[..., Any]) -> Any:
 
 
 class MasksOfGenerate(Rule):
-    """With a static cache it is `generate` that makes the masks, before it calls the model."""
+    """With a static cache, `generate` makes the masks before it calls the model. This rule makes
+    those lazy too."""
 
     def is_chosen(self, options: Options) -> bool:
         return "attention" in options.ops
@@ -371,7 +404,9 @@ class MasksOfGenerate(Rule):
         check = Check(fact for each in functions for fact in guards.decorated(each))
         ours = _preparing(functions, makers.instead_of)
 
-        def call(function: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def call(
+            function: Callable[..., object], model: nn.Module, *args: object, **kwargs: object
+        ) -> object:
             is_ours = function is stock and not (torch.compiler.is_compiling() or check.fails(None))
             return (ours if is_ours else function)(model, *args, **kwargs)
 

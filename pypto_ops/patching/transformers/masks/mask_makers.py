@@ -1,7 +1,11 @@
-"""Has a model make our masks, and masks that keep a packed batch's documents apart.
+"""Edits a model's forward to make lazy masks, and masks that keep packed documents apart.
 
-The documents travel in the layers' arguments, so checkpointing gives a layer the same again.
+A "maker" is one of transformers' functions that make a mask. The documents are attached to the
+mask, which is an argument of each layer, so checkpointing recomputes a layer with the same
+documents.
 """
+
+from __future__ import annotations
 
 import ast
 import functools
@@ -9,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from pypto_ops.formulas.terms import Term
 from pypto_ops.patching.reader import source
@@ -17,36 +22,46 @@ from pypto_ops.patching.transformers.masks import lazy_masks, unbuilt
 from pypto_ops.patching.transformers.masks.lazy_masks import Maker, Makers
 from pypto_ops.patching.transformers.packing.documents import Documents
 
-# Marks the code that was edited so. Under this key it notes whether it gives the makers positions.
+# Labels the edited code. It is also the key of the note that the makers get `position_ids`.
 MAKERS = "makers of masks"
-# The forms of attention that learn of documents from their mask. Flash attention finds its own.
+# The attention implementations that see documents through their mask. Flash attention finds them
+# itself.
 MASKED = "sdpa", "eager", "flex_attention"
-# The keyword by which a forward that was edited gets the documents. It does not reach the layers.
+# The keyword in which an edited forward gets the documents. It is not passed on to the layers.
 PASS = "pypto_pass"
 
-# Marks a forward that only has its masks described. Unlike an op, it is not chosen or reported.
+# Labels a forward whose masks are only made lazy. Unlike an op, it is not selected or reported.
 _LAZY = "lazy masks"
 # The method with which Gemma 4 drops queries before its layers with shared keys.
 _SLICER = "_maybe_slice_kv_shared_inputs"
 _NAMES = lazy_masks.CAUSAL, lazy_masks.SLIDING, "create_chunked_causal_mask"
 
 
-def _stock_mask(stock: Any, named: dict[str, Any], found: Documents, kept: Any) -> Any:
+def _stock_mask(
+    stock: Callable[..., object], named: dict[str, Any], found: Documents, kept: Tensor | None
+) -> object:
     """Have transformers build a mask that keeps the documents apart."""
     if kept is None:
         caches = {name: None for name in lazy_masks.CACHES if name in named}
         return stock(**named | caches | {"attention_mask": None, "position_ids": found.positions()})
     index, more = found.index, named.get("and_mask_function")
 
-    def is_together(row: Any, head: Any, query: Any, key: Any) -> Any:
+    def is_together(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         same = index[row, query] == index[row, key]
         return same if more is None else same & more(row, head, query, key)
 
     return stock(**named | {"and_mask_function": is_together})
 
 
-def _mask(maker: Maker | None, model: Any, found: Documents, stock: Any, /, **named: Any) -> Any:
-    """Stand in for one of transformers' functions that make a mask."""
+def _mask(
+    maker: Maker | None,
+    model: nn.Module,
+    found: Documents,
+    stock: Callable[..., object],
+    /,
+    **named: Any,
+) -> object:
+    """Replace a call of a maker, for a packed batch."""
     like, given = named["inputs_embeds"], named["attention_mask"]
     is_ready = given is not None and getattr(given, "shape", None) != like.shape[:2]
     if is_ready or like.shape[:2] != found.index.shape:
@@ -54,12 +69,14 @@ def _mask(maker: Maker | None, model: Any, found: Documents, stock: Any, /, **na
     kept = None if given is None else given.to(like.device, torch.bool)
     if maker is not None and (ours := maker.packed(model, named, found, kept)) is not None:
         return ours
-    # A forward may make up a mask of ones, and the maker then reads no positions.
+    # A forward may supply a mask of ones, in which case the maker ignores the positions.
     is_stocks = found.are_stocks and given is None and named.get("position_ids") is not None
     return stock(**named) if is_stocks else _stock_mask(stock, named, found, kept)
 
 
-def _maker(makers: Makers, model: Any, found: Documents | None, stock: Any) -> Any:
+def _maker(
+    makers: Makers, model: nn.Module, found: Documents | None, stock: Callable[..., object]
+) -> object:
     if found is None:
         return makers.instead_of(model, stock)
     return functools.partial(_mask, makers.maker_of(stock), model, found, stock)
@@ -97,9 +114,9 @@ def _takes_documents(copy: Copy, names: dict[ast.Name, Term]) -> bool:
 
 
 def _keep_descriptions(copy: Copy) -> None:
-    """Have the last rows of a mask stay described in compiled code."""
+    """Keep a mask lazy when compiled code slices its last rows."""
 
-    def swap(node: Any) -> Any:
+    def swap(node: ast.AST) -> ast.AST:
         match node:
             case ast.Subscript(
                 ast.Name(mask), ast.Tuple([_, _, ast.Name(rows), _]), ast.Load()
@@ -112,7 +129,7 @@ def _keep_descriptions(copy: Copy) -> None:
     source.edited(copy.tree, swap)
 
 
-def edit(copy: Copy, is_decoder: Callable[[Any], bool]) -> None:
+def edit(copy: Copy, is_decoder: Callable[[nn.Module], bool]) -> None:
     """Edit a model's forward that makes masks with transformers' functions."""
     tree, options = copy.tree, copy.choice.options
     if tree.name == _SLICER and "attention" in options.ops:
@@ -132,8 +149,8 @@ def edit(copy: Copy, is_decoder: Callable[[Any], bool]) -> None:
         copy.use([_LAZY])
     maker = copy.refer(functools.partial(_maker, makers))
 
-    def swap(node: Any) -> Any:
-        if node not in names and node not in others:
+    def swap(node: ast.AST) -> ast.AST:
+        if not isinstance(node, ast.Name) or (node not in names and node not in others):
             return node
         found = "_pypto_found" if node in names else None
         return source.expression(f"{maker}(self, {found}, {node.id})", node)

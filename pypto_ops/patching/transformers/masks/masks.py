@@ -1,11 +1,12 @@
-"""A causal mask, of which `attention` needs only a description.
+"""A lazy causal mask: `attention` needs only its description, and not its T x T values.
 
-A model hands its layers a tensor as ever, with a `Causal` attached. Our attention reads only that.
-Any other code, such as a hook or a layer that is not patched, finds the real mask's values.
+The model still passes a tensor to its layers, with a `Causal` attached, and our attention reads
+only that. Any other code, such as a hook or an unpatched layer, gets the real values. Under
+torch.compile, a graph break before the layers makes the mask a graph output, so it is then built
+although attention does not read it.
 """
 
 import copy
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from pypto_ops.patching.transformers.masks.unbuilt import Recipe, recipe_of
 from pypto_ops.patching.transformers.packing.documents import Documents
 
 ops = torch.ops.pypto
-# A window that hides no past key.
+# A window so large that it hides no past key.
 _ENDLESS = 2**31 - 1
 
 
@@ -44,45 +45,46 @@ def _attend_after_count(
     past: Tensor, query: Tensor, key: Tensor, value: Tensor, kept: Tensor | None,
     window: int | None, scale: float | None, sinks: Tensor | None, softcap: float | None,
 ) -> Tensor:  # fmt: skip
-    """A static cache counts its tokens in a tensor, which compiled code can read only in an op."""
+    """A static cache keeps its length in a tensor, which compiled code can read only in an op."""
     return attend_after(int(past), query, key, value, kept, window, scale, sinks, softcap)
 
 
 @_attend_after_count.register_fake
-def _(past: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+def _(past: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: object) -> Tensor:
     return fake(query, key, value)
 
 
 class Causal(Recipe):
-    """Each query sees the keys up to its own that are `kept`, in the `window` and in its document.
+    """Describes a mask in which each query sees the keys up to its own position that are `kept`
+    (not padding), within the `window`, and in its own document.
 
-    The queries come after `past` of the `keys`, and are the last unless a static cache has room.
-    `like` has the queries' shape and device. With a floating `dtype` this is eager attention's
-    mask, which is added to the scores.
+    The queries follow the first `past` of the `keys`. They are the last ones, unless a static cache
+    has unused slots. `like` gives the queries' shape and device. With a floating-point `dtype`,
+    this is eager attention's additive mask.
     """
 
-    # A `device_map` sends a layer's inputs to where they mostly are already, and `generate` makes
-    # a static cache's masks contiguous.
+    # A `device_map` calls `to` on a layer's inputs, mostly to no effect, and `generate` calls
+    # `contiguous` on a static cache's masks.
     facts, moves = FACTS, ("to", "contiguous")
 
     def __init__(
         self, like: Tensor, dtype: torch.dtype, kept: Tensor | None, window: int | None,
-        documents: Documents | None = None, past: Any = 0, keys: int | None = None,
+        documents: Documents | None = None, past: int | Tensor = 0, keys: int | None = None,
     ) -> None:  # fmt: skip
         super().__init__()
         self.dtype, self.window, self.documents = dtype, window, documents
         self.past = past.cpu() if isinstance(past, Tensor) else past
         self.keys = like.shape[1] if keys is None else keys
-        # [batch, queries]: each query's place among the keys.
+        # [batch, queries]: each query's position among the keys.
         places = torch.arange(like.shape[1], device=like.device) + past
         self.places = places.expand(like.shape[0], -1)
         is_traced = torch.compiler.is_compiling()
         self.kept = kept if kept is not None and (is_traced or not kept.all()) else None
-        # Whether other code had read the mask when the first attention came to it.
+        # Whether other code had already read the mask when attention first used it.
         self.was_read_first: bool | None = None
         # The mask of which this one is the last rows, if any.
         self.larger: Causal | None = None
-        # The queries that see no key, if there may be any and an additive mask hides the keys.
+        # For an additive mask, the queries that see no key (see `blind_rows.py`), or None.
         self.blind = None
         if self.kept is not None and dtype != torch.bool:
             blind = ~self.sees_before(self.places + 1)
@@ -95,10 +97,11 @@ class Causal(Recipe):
     def mask(self) -> Tensor:
         return self.tensor(self.places, self.shape(), self.dtype)
 
-    def part(self, index: Any) -> Tensor | None:
-        """Gemma 4's last layers take the rows of the last queries, or of all."""
-        is_sliced = type(index) is tuple and all(type(each) is slice for each in index)
-        if not (is_sliced and len(index) == 4 and type(start := index[2].start) is int):
+    def part(self, index: object) -> Tensor | None:
+        """Slice off the rows of the last queries lazily, as Gemma 4's last layers do."""
+        if type(index) is not tuple or not all(type(each) is slice for each in index):
+            return None
+        if not (len(index) == 4 and type(start := index[2].start) is int):
             return None
         whole = slice(None)
         if index != (whole, whole, slice(start, None), whole) or start > 0 or self.larger:
@@ -130,7 +133,7 @@ class Causal(Recipe):
         return counts.gather(1, self._firsts()) < counts.gather(1, ends)
 
     def is_early(self, keys: Tensor) -> Tensor:
-        """Tell for each query and each of these keys whether the key comes early enough."""
+        """Tell for each query and each of these keys whether causality allows the pair."""
         return keys <= self.places[:, None, :, None]
 
     def build(self) -> Tensor:
@@ -145,7 +148,7 @@ class Causal(Recipe):
         return torch.where(sees, sees.new_zeros((), dtype=self.dtype), torch.finfo(self.dtype).min)
 
     def fits(self, query: Tensor, key: Tensor) -> bool:
-        """Tell whether this is still the mask, and one for these heads."""
+        """Tell whether the mask is unmodified, and has the shape and device for these tensors."""
         if (built := self.values()) is not None and built._version:
             return False
         batch, _, queries, keys = self.shape()
@@ -170,17 +173,17 @@ class Causal(Recipe):
         return blind_rows.filled(out, self.blind, query, key, value, scale, softcap)
 
 
-def unread(mask: Any) -> Causal | None:
+def unread(mask: object) -> Causal | None:
     """Return the description of `mask`, if it has one and no code has asked for its values."""
     causal = recipe_of(mask)
     return causal if isinstance(causal, Causal) and causal.values() is None else None
 
 
-def causal_in(mask: Any) -> Causal | None:
-    """Return what attention should use in the place of `mask`, if anything.
+def causal_in(mask: object) -> Causal | None:
+    """Return the description that attention should use instead of `mask`, or None.
 
-    Checkpointing that offloads a layer's inputs copies the mask before the layer runs, and repeats
-    the layer with that plain copy. Both runs must call the same ops, so neither uses the `Causal`.
+    Checkpointing with offloading copies the mask before the layer runs, and recomputes the layer
+    with that plain copy. Both runs must call the same ops, so neither then uses the description.
     """
     causal = recipe_of(mask)
     if not isinstance(causal, Causal) or torch.compiler.is_compiling():

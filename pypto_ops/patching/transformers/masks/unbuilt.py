@@ -1,8 +1,13 @@
-"""Tensors that a model hands on as ever, and that are computed only if some code reads them."""
+"""Lazy tensors, which are computed only if some code reads their values.
+
+A lazy tensor has the full shape but one element of storage, and carries a `Recipe`. Any torch
+function that needs its values runs the recipe. In compiled code the real tensor is used instead,
+and the compiler drops it if nothing reads it.
+"""
 
 import math
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +19,8 @@ from pypto_ops.patching.quantized.dense_weight import name_of
 class Recipe:
     """Says how to compute a tensor, and keeps it once that is done."""
 
-    # The attributes and methods that can answer without the tensor, and the methods that need not
-    # compute it where they would change nothing.
+    # `facts` are attributes and methods that need no values. `moves` are methods, such as `to`,
+    # that need none if they would return the tensor unchanged.
     facts: Collection[str] = ()
     moves: Collection[str] = ()
 
@@ -25,8 +30,8 @@ class Recipe:
     def build(self) -> Tensor:
         raise NotImplementedError
 
-    def part(self, index: Any) -> Tensor | None:
-        """Return what stands for `tensor[index]`, if that need not be computed either."""
+    def part(self, index: object) -> Tensor | None:
+        """Return a lazy `tensor[index]`, or None if indexing needs the values."""
         return None
 
     def whole(self) -> Tensor:
@@ -34,12 +39,12 @@ class Recipe:
             return self.built
         if torch.compiler.is_compiling():
             return self.build()
-        with torch.inference_mode(False):  # Only then has it a version.
+        with torch.inference_mode(False):  # Inference tensors have no version counter.
             self.built = self.build()
         return self.built
 
     def tensor(self, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Return a tensor that stands for this one, on the device of `like`."""
+        """Return the lazy tensor for this recipe, on the device of `like`."""
         result: Any
         if torch.compiler.is_compiling():
             result = self.whole()  # The compiler drops it, if nothing reads it.
@@ -47,23 +52,25 @@ class Recipe:
             filler = math.nan if dtype.is_floating_point else 0
             one = torch.full((), filler, dtype=dtype, device=like.device)
             result = one.expand(shape).as_subclass(_Dispatched)
-            # The compiler refuses a class with this method, and the dispatcher asks the instance.
+            # Dynamo refuses a class with this method, but the dispatcher finds it on the instance.
             result.__class__, result.__torch_dispatch__ = _Unbuilt, _Dispatched.__torch_dispatch__
         result.pypto_recipe = self
         return result
 
 
 class _Unbuilt(Tensor):
-    """Its own memory is one element."""
+    """A lazy tensor."""
 
     pypto_recipe: Recipe
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         if not torch.compiler.is_dynamo_compiling():
             with torch._C.DisableTorchFunctionSubclass():
-                # A compiler itself looks at the layout of its inputs, and never at their values.
+                # The compiler only inspects the layout of its inputs, and never their values.
                 if torch.compiler.is_compiling():
                     return func(*args, **kwargs)
                 if args and isinstance(args[0], cls):
@@ -81,29 +88,36 @@ class _Unbuilt(Tensor):
 
 
 class _Dispatched(Tensor):
-    """Some functions, such as `torch.tensor`, pass over `__torch_function__`."""
+    """Catches functions that bypass `__torch_function__`, such as `torch.tensor`."""
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., object], types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         return _on_values(func, args, kwargs or {})
 
 
-def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _on_values(
+    func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+) -> object:
     args, kwargs = tree_map_only(_Unbuilt, plain, (args, kwargs))
     return func(*args, **kwargs)
 
 
-def recipe_of(x: Any) -> Recipe | None:
+def recipe_of(x: object) -> Recipe | None:
     return getattr(x, "pypto_recipe", None)
 
 
-def plain(x: Any) -> Any:
+T = TypeVar("T")
+
+
+def plain(x: T) -> T | Tensor:
     """Return `x` as an ordinary tensor."""
     return x.pypto_recipe.whole() if isinstance(x, _Unbuilt) else x
 
 
-def indexed(x: Tensor, index: Any) -> Tensor:
-    """Return `x[index]`. In a compiled graph, where `x` is ordinary, that would lose its recipe."""
+def indexed(x: Tensor, index: tuple[slice, ...]) -> Tensor:
+    """Return `x[index]`, and keep its recipe, which plain indexing in compiled code would lose."""
     recipe = recipe_of(x) if torch.compiler.is_compiling() else None
     part = None if recipe is None else recipe.part(index)
     return x[index] if part is None else part

@@ -1,10 +1,13 @@
-"""Which of a call's arguments say where a packed batch's documents begin.
+"""Decides which of a call's arguments say where the documents of a packed batch begin.
 
-Boundaries that the call declares always count. Where stock's attention reads them from the
-positions, we read the same. Anywhere else, positions count only in a row that is plainly packed.
+Explicit boundaries (`cu_seq_lens_q` or `seq_idx`) always count. Where stock attention derives
+boundaries from `position_ids`, we derive the same. Elsewhere, positions count only in a row that is
+clearly packed.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,9 +17,12 @@ from pypto_ops.patching.transformers.masks import mask_makers, masks
 from pypto_ops.patching.transformers.packing import documents
 from pypto_ops.patching.transformers.packing.documents import Documents
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 def _keeps_apart(mask: Tensor, starts: Tensor) -> Tensor:
-    """Tell whether a mask of four axes lets no token see another document."""
+    """Tell whether a 4-D mask keeps every token from seeing another document."""
     index = documents.index_of(starts)
     if (causal := masks.unread(mask)) and causal.shape() == (len(index), 1, *2 * index.shape[1:]):
         marked = torch.where(torch.nn.functional.pad(starts, (1, 0)), causal.places, 0)
@@ -30,12 +36,12 @@ def _under_mask(starts: Tensor, mask: Tensor) -> Tensor:
     """Return the starts that positions give, if the call's mask agrees that they are documents."""
     if mask.dim() == 4:
         return starts & _keeps_apart(mask, starts)
-    # The positions of padding mean nothing, so a start counts only between two kept tokens.
+    # Padding has arbitrary positions, so a start counts only between two real tokens.
     kept = (mask.to(starts.device) != 0).cumsum(1)
     return starts & (kept[:, :-1] > 0) & (kept[:, :-1] < kept[:, -1:])
 
 
-def makes_cache(model: Any, named: dict[str, Any]) -> bool:
+def makes_cache(model: PreTrainedModel, named: dict[str, Any]) -> bool:
     if (
         getattr(model, "gradient_checkpointing", False)
         and model.training
@@ -46,12 +52,14 @@ def makes_cache(model: Any, named: dict[str, Any]) -> bool:
     return bool(getattr(model.config, "use_cache", False) if wanted is None else wanted)
 
 
-def _from_positions(model: Any, named: dict[str, Any], like: Tensor) -> tuple[Tensor, bool] | None:
+def _from_positions(
+    model: PreTrainedModel, named: dict[str, Any], like: Tensor
+) -> tuple[Tensor, bool] | None:
     """Return the starts that `position_ids` show, and whether stock's attention reads the same."""
     positions, mask = named["position_ids"], named.get("attention_mask")
     if not (documents.has_values(positions) and positions.shape[-1] == like.shape[1]):
         return None
-    # Of the multimodal positions, stock's masks read only those with a row for the text.
+    # Stock masks read multimodal positions only if those include a row for the text.
     is_read = mask is None and (positions.dim() == 2 or positions.shape[0] == 4)
     positions = positions[0] if positions.dim() == 3 else positions
     if positions.dim() != 2 or positions.shape[0] not in (1, like.shape[0]):
@@ -61,7 +69,7 @@ def _from_positions(model: Any, named: dict[str, Any], like: Tensor) -> tuple[Te
     is_read = is_read and model.config._attn_implementation in mask_makers.MASKED
     if is_read and not makes_cache(model, named):
         return positions.diff() != 1, True
-    # A model that holds this one may have made the masks, one for each kind of layer.
+    # An enclosing model may already have made the masks, one for each kind of layer.
     given = [x for x in (mask.values() if isinstance(mask, dict) else [mask]) if x is not None]
     if given and not (model.training and all([_is_for(each, like) for each in given])):
         return None
@@ -71,16 +79,16 @@ def _from_positions(model: Any, named: dict[str, Any], like: Tensor) -> tuple[Te
     return starts, False
 
 
-def _is_for(mask: Any, like: Tensor) -> bool:
+def _is_for(mask: object, like: Tensor) -> bool:
     if not isinstance(mask, Tensor):
         return False
     tokens = like.shape[1]
     return mask.shape == like.shape[:2] or (mask.dim() == 4 and mask.shape[2:] == (tokens, tokens))
 
 
-def find(model: Any, named: dict[str, Any]) -> Documents | None:
+def find(model: PreTrainedModel, named: dict[str, Any]) -> Documents | None:
     """Return the documents in a call's arguments, or None if each row is known to be one."""
-    like: Any = named.get("input_ids" if named.get("inputs_embeds") is None else "inputs_embeds")
+    like = named.get("input_ids" if named.get("inputs_embeds") is None else "inputs_embeds")
     if not documents.has_values(like) or named.get("is_causal") is False:
         return None
     if documents.are_declared(named):
@@ -88,19 +96,21 @@ def find(model: Any, named: dict[str, Any]) -> Documents | None:
     if (found := _from_positions(model, named, like)) is None:
         return None
     # Under vmap, only the tensor of all samples can be branched on.
+    # Under vmap, Python can branch only on the underlying tensor of all samples.
     if not torch.compiler.is_compiling() and not torch.func.debug_unwrap(found[0]).any():
         return None
     return Documents(found[0], like.shape[1], found[1])
 
 
-def masks_will_do(mask: Any, found: Documents) -> bool:
-    """A model makes no masks where its caller has. Then those must keep the documents apart."""
+def masks_will_do(mask: object, found: Documents) -> bool:
+    """Tell whether any masks that the caller built keep the documents apart. The model uses those
+    as they are."""
     if torch.compiler.is_compiling():
         return True
     for each in mask.values() if isinstance(mask, dict) else [mask]:
         is_made = isinstance(mask, dict) or getattr(each, "ndim", 0) == 4
-        if is_made and not (isinstance(each, Tensor) and each.dim() == 4):
-            return False
-        if is_made and not _keeps_apart(each, found.starts):
+        if not is_made:
+            continue
+        if not (isinstance(each, Tensor) and each.dim() == 4 and _keeps_apart(each, found.starts)):
             return False
     return True

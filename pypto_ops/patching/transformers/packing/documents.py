@@ -1,26 +1,27 @@
-"""Where the documents of a packed batch begin, from whichever input says so."""
+"""Represents the documents of a packed batch, and derives them from `cu_seq_lens_q`, `seq_idx` or
+`position_ids`."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from pypto_ops.formulas.operands import is_ordinary
 
-# The keyword by which a model hands its `Documents` to the layers of a delta rule.
+# The keyword in which a model passes its `Documents` to its delta rule layers.
 KEYWORD = "pypto_documents"
 # The keywords with which a caller declares the documents.
 DECLARING = "cu_seq_lens_q", "seq_idx"
 
 
-def is_real(x: Any) -> bool:
+def is_real(x: object) -> TypeGuard[Tensor]:
     """Tell whether `x` is a plain tensor, now or in a compiled graph."""
     is_plain = type(x) is Tensor and not torch.jit.is_tracing()
     return (is_plain or torch.compiler.is_compiling()) and is_ordinary(x)
 
 
-def has_values(like: Any) -> bool:
-    """Tell whether these inputs' documents can be found."""
+def has_values(like: object) -> TypeGuard[Tensor]:
+    """Tell whether `like` is a non-empty batch of tokens, whose documents can be found."""
     return is_real(like) and like.dim() >= 2 and like.numel() > 0
 
 
@@ -29,9 +30,10 @@ def index_of(starts: Tensor) -> Tensor:
 
 
 class Documents:
-    """The documents of a batch whose rows have a new one wherever `starts[:, token - 1]` is true.
+    """The documents of a batch. A new one begins wherever `starts[row, token - 1]` is true.
 
-    Traced code has room for `most` documents in a row. Without that, it waits to count them.
+    Compiled code allocates for `most` documents per row. If that is None, it reads the count from
+    the tensor.
     """
 
     def __init__(self, starts: Tensor, most: int | None, are_stocks: bool = False) -> None:
@@ -40,13 +42,13 @@ class Documents:
         self.are_stocks = are_stocks
         # [batch, tokens]: each token's document within its row.
         self.index = index_of(starts)
-        # The ops read offsets on the host, so one copy here spares each layer a wait.
+        # The ops read offsets on the host. One copy here saves a synchronisation in each layer.
         index = self.index.cpu()
         count: Any = most if most and torch.compiler.is_compiling() else index.max().item() + 1
         torch._check(count >= 1)
         lengths = index.new_zeros(index.shape[0], count + 1)
         self.offsets = lengths.scatter_add(1, index + 1, torch.ones_like(index)).cumsum(1)
-        self.runs: tuple[Documents, Tensor | None] = None  # type: ignore[assignment]
+        self.runs: tuple[Documents, Tensor | None] | None = None
 
     def is_single(self) -> Tensor:
         """Tell for each token whether it is a whole document."""
@@ -54,16 +56,18 @@ class Documents:
         return edges[:, :-1] & edges[:, 1:]
 
     def find_runs(self) -> None:
-        """Set `runs` to fewer documents for a delta rule, and the tokens inside them that restart.
+        """Set `runs` to merged documents for the delta rule, and a mask of the restarts inside
+        them.
 
-        The rule has a state for each document, and padding whose positions are all 0 is a document
-        a token. So such documents are joined, and the state forgets all at each of their tokens.
+        The op keeps a state for each document, and padding whose positions are all 0 counts as one
+        document per token. So consecutive one-token documents are merged, and the state is erased
+        at each of their tokens instead.
         """
         is_single = self.is_single()
         joined = is_single[:, :-1] & is_single[:, 1:]
         restarts = torch.nn.functional.pad(joined, (1, 0))
         is_needed = torch.compiler.is_compiling() or bool(joined.any())
-        # With room for a document a token, a traced rule would have as many states.
+        # If `most` allows one document per token, compiled code would allocate that many states.
         most = self.most if self.most is not None and self.most < self.index.shape[1] else None
         self.runs = Documents(self.starts & ~joined, most), restarts if is_needed else None
 
@@ -74,8 +78,8 @@ class Documents:
 
 
 def _starts_from_lengths(ends: Tensor, batch: int, tokens: int) -> Tensor:
-    """`ends` counts the tokens of all rows in turn. A document that spans rows is cut there, and
-    what follows the last, such as padding, is one more."""
+    """`ends` counts tokens across all rows. A document that spans rows is split at the row's end,
+    and any tokens after the last document, such as padding, form one more."""
     rule = "cu_seq_lens_q must rise from 0 to at most the number of tokens in the batch"
     if ends.dim() != 1 or ends.shape[0] < 2 or ends.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{rule}, as a vector of integers; got {ends.dtype} {list(ends.shape)}")
@@ -93,7 +97,7 @@ def are_declared(keywords: dict[str, Any]) -> bool:
 
 
 def declared_starts(keywords: dict[str, Any], like: Tensor) -> tuple[Tensor, int]:
-    """Return the starts that `keywords` name for inputs `like` these, and the most in a row."""
+    """Return the starts that `keywords` declare, and an upper bound on the documents in a row."""
     batch, tokens = like.shape[:2]
     for name in DECLARING:
         if not isinstance(keywords.get(name), (Tensor, type(None))):
@@ -107,8 +111,8 @@ def declared_starts(keywords: dict[str, Any], like: Tensor) -> tuple[Tensor, int
 
 
 def plain_starts(positions: Tensor, is_training: bool) -> Tensor:
-    """Return the starts in the rows that are plainly packed: each step is +1, or a return to the
-    row's least position. Outside training the row must also fall at least once."""
+    """Return the starts in rows that are clearly packed: each position is the previous one plus 1,
+    or the row's minimum. Outside training, the positions must also decrease at least once."""
     steps = positions.diff()
     returns = positions[:, 1:] == positions.amin(1, keepdim=True)
     is_plain = (returns | (steps == 1)).all(1, keepdim=True)

@@ -1,14 +1,17 @@
-"""Which way a model can keep the documents of a packed batch apart.
+"""Decides how a model can keep the documents of a packed batch apart.
 
-It can do so in one row only if we are sure of every module: that it treats each token alone, or
-heeds the attention mask, or is a delta rule that gets the documents. Any other is unpacked.
+Documents can stay in one row only if every module is known not to mix them: it treats each token
+separately, obeys the attention mask, or is a delta rule that is given the documents. For any other
+model, the batch is unpacked to one document per row.
 """
+
+from __future__ import annotations
 
 import ast
 import enum
 import re
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import torch
@@ -27,9 +30,12 @@ from pypto_ops.patching.transformers.linear_attention import delta_rule
 from pypto_ops.patching.transformers.masks.mask_makers import MAKERS, MASKED
 from pypto_ops.patching.transformers.packing import indexed_packing
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 
 class Way(enum.IntEnum):
-    # The model is not causal, or another library does its attention and the rest needs no help.
+    # Nothing to do: the model is not causal, or another library's attention is all that mixes.
     AS_STOCK = 0
     MASKS = 1
     MASKS_AND_DELTA_RULES = 2
@@ -41,7 +47,7 @@ class Way(enum.IntEnum):
     COUNTS_AND_DELTA_RULES = 6
 
 
-# How the names of transformers' own classes end, where these mix tokens only through attention.
+# Name endings of transformers' classes that mix tokens only through attention, if at all.
 _UNDERSTOOD = re.compile(
     r"(Model|Layer|Block|Decoder|Attention|MLP|Mlp|FeedForward|FFN|Intermediate|Output|Norm|NormGated"
     r"|Embeddings?|Experts?|Router|Gate|Gating|Mo[Ee]\w*|Activation|Tanh|Conv1D|Linear|Pooler"
@@ -71,10 +77,10 @@ _BY_TOKEN |= {"softplus", "linear"}
 _CROSS = re.compile("cross|encoder_attn|src_attn")
 
 
-def is_decoder(module: nn.Module) -> bool:
-    """Tell whether `module` is the stack of layers of a model that generates text."""
+def is_decoder(module: PreTrainedModel) -> bool:
+    """Tell whether `module` is the backbone of a text generator, which loops over layers."""
     cls = declared_class(type(module))
-    if not hasattr(cls, "base_model_prefix") or module.can_generate():  # type: ignore[operator]
+    if not hasattr(cls, "base_model_prefix") or module.can_generate():
         return False
     names = (name for base in cls.__mro__ for name in dir(sys.modules.get(base.__module__)))
     generates = any(
@@ -87,7 +93,7 @@ def is_decoder(module: nn.Module) -> bool:
     return generates and is_innermost and takes_tokens
 
 
-def _is_causal(model: Any) -> bool:
+def _is_causal(model: PreTrainedModel) -> bool:
     config = model.config
     if any(getattr(config, name, None) is False for name in ("is_causal", "causal", "is_decoder")):
         return False
@@ -95,7 +101,7 @@ def _is_causal(model: Any) -> bool:
         return False
     if getattr(config, "is_encoder_decoder", False) or config.model_type in _BIDIRECTIONAL:
         return False
-    # Under these two a layer's own flag means nothing, since the model always builds a mask.
+    # These two implementations ignore a layer's `is_causal`, and always get a mask.
     if config._attn_implementation in ("eager", "flex_attention"):
         return True
     layers = (m for name, m in model.named_modules() if is_attention(m) and not _CROSS.search(name))
@@ -124,14 +130,14 @@ def _is_understood(module: nn.Module) -> bool:
 
 
 def runs(module: nn.Module, mark: str) -> bool:
-    """Tell whether all the code with this mark in the module runs, and there is some."""
+    """Tell whether the module has code with this label, and all of that code runs."""
     plan = vars(module).get(PLAN)
     reasons = plan.reasons(module, mark) if plan else []
     return bool(reasons) and not any(reasons)
 
 
 def _is_unwrapped(module: nn.Module) -> bool:
-    """A wrapper might drop the keyword that it does not know, or mix the tokens itself."""
+    """Tell whether the forward has no wrapper that might drop our keyword or mix tokens."""
     has_own = "forward" in vars(module) and "_hf_hook" not in vars(module)
     layers = source.layers(declared_class(type(module)).forward)
     return not has_own and all(
@@ -142,7 +148,7 @@ def _is_unwrapped(module: nn.Module) -> bool:
 def _takes_documents(parent: nn.Module, name: str) -> bool:
     """Tell whether a child is a delta rule on both our ops, and gets its parent's keywords."""
     marks = map(delta_rule.with_documents, ("gated_delta_rule", "causal_conv1d"))
-    module: Any = parent._modules[name]
+    module = parent.get_submodule(name)
     try:
         if not all(runs(module, mark) for mark in marks):
             return False
@@ -178,7 +184,7 @@ def _is_transformers_attention(form: str | None) -> bool:
     return reaches(table.get(form), lambda f: source.home(f).startswith("transformers."))
 
 
-def _way_of(model: Any, is_edited: bool) -> int:
+def _way_of(model: PreTrainedModel, is_edited: bool) -> int:
     if not _is_causal(model):
         return Way.AS_STOCK
     form, kinds = (
@@ -188,7 +194,7 @@ def _way_of(model: Any, is_edited: bool) -> int:
     has_indexers = indexed_packing.LAYER_TYPE in kinds
     usual = {indexed_packing.LAYER_TYPE, "linear_attention"} if has_indexers else _ATTENTION_TYPES
     count = _delta_rules(model) if set(kinds) <= usual else None
-    # Linear attention of another kind may have no part that gives it away.
+    # Another kind of linear attention might consist only of modules that look harmless.
     is_sure = count is not None and (count > 0) == ("linear_attention" in kinds)
     is_known = _is_transformers_attention(form)
     if has_indexers and not (is_known and form in MASKED):
@@ -197,7 +203,7 @@ def _way_of(model: Any, is_edited: bool) -> int:
         if is_sure:
             return Way.DELTA_RULES if count else Way.AS_STOCK
         return Way.UNPACKED if is_known else Way.AS_STOCK
-    # A model that counts positions by itself would count on through the row.
+    # A model that numbers positions itself would not restart them for each document.
     takes_positions = "position_ids" in source.parameters(declared_class(type(model)).forward)
     mark = indexed_packing.COUNTS if has_indexers else MAKERS
     if is_sure and is_edited and takes_positions and runs(model, mark):
@@ -215,18 +221,18 @@ def note_model(model: nn.Module, is_on: bool) -> None:
     _MODELS[id(model)] = model
 
 
-def _traced_way(identity: int, is_edited: bool, *flags: Any) -> int:
+def _traced_way(identity: int, is_edited: bool, *flags: bool) -> int:
     return _way_of(_MODELS[identity], is_edited)
 
 
-# Dynamo calls it as it traces. It guards the layers' classes and code as it traces those.
+# Dynamo evaluates it once while tracing. It guards the layers' classes and code as it traces them.
 _traced_way._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def way_of(model: Any, is_edited: bool) -> int:
+def way_of(model: PreTrainedModel, is_edited: bool) -> int:
     """`is_edited` tells whether our copy of the model's forward is about to run."""
     if not torch.compiler.is_dynamo_compiling():
         return _way_of(model, is_edited)
-    # Attention does not read these flags once it has a mask. Reading them here adds their guards.
+    # Attention does not read these flags once it has a mask, so read them here to add guards.
     flags = [bool(module.__dict__.get("is_causal", True)) for module in model.modules()]
     return _traced_way(id(model), is_edited, all(flags))

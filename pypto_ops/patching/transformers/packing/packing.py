@@ -1,13 +1,21 @@
-"""Has a model find the documents of a packed batch, once in a pass, and keep them apart.
+"""Makes a model find the documents of a packed batch, once per forward pass, and keep them apart.
 
-This runs round the forward of the model's stack of layers, so it depends neither on the chosen ops
-nor on readable source.
+This wraps the forward of the model's backbone, so it works with any choice of ops and without
+readable source. `boundaries.py` finds the documents, and `mixing.py` decides whether every layer
+can take them. If so, a delta rule gets them as a keyword, attention gets them with its mask, and an
+indexer gets them from `indexed_packing.py`. Otherwise `unpacking.py` gives each document its own
+row.
+
+The documents travel in the layers' arguments and are never stored on a module, because
+checkpointing may recompute a layer on another thread, after another batch's forward pass.
 """
+
+from __future__ import annotations
 
 import ast
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -29,26 +37,32 @@ from pypto_ops.patching.transformers.packing import (
 from pypto_ops.patching.transformers.packing.documents import Documents
 from pypto_ops.patching.transformers.packing.mixing import Way
 
-# Unlike an op, it is not chosen, and has a row in the report only where it is missing.
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# Unlike an op, it is always on, and appears in the report only where it is missing.
 PACKING = "packing"
 
-Forward = Callable[..., Any]
+Forward = Callable[..., object]
 
-# A call with its own cache may have a past, or hold many requests.
+# A call that brings its own cache may continue a sequence or hold many requests, so it is left
+# alone.
 _CACHES = "cache", "past_key_values", "cache_params", "state", "past_buckets_states"
 _SOURCES = "position_ids", *documents.DECLARING
 # Keywords that describe the packed rows.
 _ROW_KEYWORDS = {*documents.DECLARING, "cu_seq_lens_k", "max_length_q", "max_length_k"}
 _UNTRACEABLE = "this model must unpack a packed batch, which it cannot do inside one graph"
-# What the model round the stack of layers was given. Some, such as Mamba, do not pass it on.
-_OUTER: ContextVar[dict[str, Any] | None] = ContextVar("pypto_boundaries", default=None)
+# The boundaries that the enclosing model was given. Some, such as Mamba, do not pass them on.
+_OUTER: ContextVar[dict[str, object] | None] = ContextVar("pypto_boundaries", default=None)
 
 
-def _without_rows(named: dict[str, Any]) -> dict[str, Any]:
+def _without_rows(named: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in named.items() if name not in _ROW_KEYWORDS}
 
 
-def _unpack(forward: Forward, model: Any, named: dict[str, Any], found: Documents) -> Any:
+def _unpack(
+    forward: Forward, model: PreTrainedModel, named: dict[str, object], found: Documents
+) -> object:
     if not found.starts.any():
         return forward(model, **_without_rows(named))
     outer = _OUTER.set(None)
@@ -58,7 +72,9 @@ def _unpack(forward: Forward, model: Any, named: dict[str, Any], found: Document
         _OUTER.reset(outer)
 
 
-def _keep_apart(forward: Forward, model: Any, named: dict[str, Any], found: Documents) -> Any:
+def _keep_apart(
+    forward: Forward, model: PreTrainedModel, named: dict[str, object], found: Documents
+) -> object:
     way = mixing.way_of(model, forward is model.__dict__[PLAN].methods["forward"].function)
     has_masks = way in (Way.MASKS, Way.MASKS_AND_DELTA_RULES)
     if has_masks and not boundaries.masks_will_do(named.get("attention_mask"), found):
@@ -81,18 +97,18 @@ def _keep_apart(forward: Forward, model: Any, named: dict[str, Any], found: Docu
     return forward(model, **named)
 
 
-def _sources(named: dict[str, Any]) -> dict[str, Any]:
+def _sources(named: dict[str, object]) -> dict[str, object]:
     return {name: named[name] for name in _SOURCES if named.get(name) is not None}
 
 
 def _round_layers(names: list[str], looks_outside: bool) -> Forward:
-    def call(forward: Forward, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(forward: Forward, model: PreTrainedModel, *args: object, **kwargs: object) -> object:
         named = dict(zip(names, args, strict=False)) | kwargs
         if len(named) == len(args) + len(kwargs) and all([named.get(x) is None for x in _CACHES]):
             given = _sources(named)
             if (looks_outside and not given) or not torch.compiler.is_compiling():
                 outer = _OUTER.get() or {}
-                # The model round the layers may pass on the positions, and drop the other keywords.
+                # The enclosing model may pass on the positions but drop the other keywords.
                 if all([outer.get(name) is value for name, value in given.items()]):
                     given = outer
             if given and (found := boundaries.find(model, named | given)) is not None:
@@ -103,7 +119,7 @@ def _round_layers(names: list[str], looks_outside: bool) -> Forward:
 
 
 def _round_model(names: list[str]) -> Forward:
-    def call(forward: Forward, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(forward: Forward, model: PreTrainedModel, *args: object, **kwargs: object) -> object:
         if not (given := _sources(dict(zip(names, args, strict=False)) | kwargs)):
             return forward(model, *args, **kwargs)
         outer = _OUTER.set(given)
@@ -115,8 +131,8 @@ def _round_model(names: list[str]) -> Forward:
     return call
 
 
-def _passes_keywords(cls: Any) -> bool:
-    """Tell whether a model's forward hands the keywords that it does not know to a part of it."""
+def _passes_keywords(cls: type[nn.Module]) -> bool:
+    """Tell whether a model's forward passes its `**kwargs` on to a submodule."""
     try:
         tree = source.definition(source.layers(cls.forward)[-1])
     except source.Unreadable:
@@ -152,5 +168,5 @@ class Packing(Rule):
         names = source.parameters(declared_class(type(module)).forward)[1:]
         if not mixing.is_decoder(module):
             return Wrapper("forward", _round_model(names), Check([]))
-        # Compiled code reads the context only for a stack that takes no positions itself.
+        # Compiled code reads the context variable only if the backbone takes no positions itself.
         return Wrapper("forward", _round_layers(names, "position_ids" not in names), Check([]))

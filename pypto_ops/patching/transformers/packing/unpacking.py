@@ -1,16 +1,22 @@
-"""Runs a packed batch with a document in each row, padded on the right, and packs the results.
+"""Runs a packed batch with one document per row, padded on the right, and packs the results again.
 
-In a causal model no token sees the padding that follows it, so that needs no mask.
+This is the fallback for models that cannot keep documents apart within a row. In a causal model no
+token sees the padding that follows it, so the padding needs no mask.
 """
+
+from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pypto_ops.patching.transformers.packing.documents import Documents
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class _Batch(NamedTuple):
@@ -18,7 +24,7 @@ class _Batch(NamedTuple):
 
     # [documents, 1]: the packed row of each.
     rows: Tensor
-    # [documents, tokens]: each token's place in that row. Padding repeats the last.
+    # [documents, tokens]: each token's position in that row. Padding repeats the last one.
     columns: Tensor
     # [documents, tokens]: how far each token is past its document's end.
     beyond: Tensor
@@ -29,21 +35,22 @@ class _Layout(NamedTuple):
 
     batches: list[_Batch]
     shape: torch.Size
-    # For each packed token, the place of its result among those of the batches' real tokens.
+    # For each packed token, the index of its result among the batches' real tokens.
     order: Tensor
 
 
-def _sources(named: dict[str, Any], found: Documents) -> list[int]:
-    """Return for each packed token the one whose result it shares, which is mostly itself.
+def _sources(named: dict[str, object], found: Documents) -> list[int]:
+    """Return for each packed token the token whose result it shares, which is usually itself.
 
-    Padding whose positions are all 0 is a document a token. Equal ones are run only once.
+    Padding whose positions are all 0 counts as one document per token. Identical one-token
+    documents are run only once.
     """
     shape, sources = found.index.shape, list(range(found.index.numel()))
     given = [x for x in named.values() if isinstance(x, Tensor) and x.dim()]
-    are_words = all(
+    are_ids = all(
         x.dim() == 2 and x.shape[1] == shape[1] and not x.is_floating_point() for x in given
     )
-    if are_words and not named.get("output_attentions"):
+    if are_ids and not named.get("output_attentions"):
         keys = torch.stack([x.expand(shape).flatten().long().cpu() for x in given], 1)
         firsts: dict[tuple[int, ...], int] = {}
         for place in found.is_single().flatten().nonzero()[:, 0].tolist():
@@ -52,7 +59,8 @@ def _sources(named: dict[str, Any], found: Documents) -> list[int]:
 
 
 def _layout(found: Documents, sources: list[int], may_split: bool) -> _Layout:
-    """Short documents get a batch of their own once padding would be most of the work."""
+    """Group the documents into batches. Short ones get their own once padding would be most of the
+    work."""
     shape = found.index.shape
     spans = [
         (end - start, row, start)
@@ -84,7 +92,7 @@ def _layout(found: Documents, sources: list[int], may_split: bool) -> _Layout:
     return _Layout(batches, shape, order[places.new_tensor(sources)])
 
 
-def _unpacked_mask(mask: Any, batch: _Batch, shape: torch.Size) -> Any:
+def _unpacked_mask(mask: object, batch: _Batch, shape: torch.Size) -> object:
     if isinstance(mask, dict):
         return {kind: _unpacked_mask(each, batch, shape) for kind, each in mask.items()}
     if mask is None:
@@ -101,7 +109,7 @@ def _unpacked_mask(mask: Any, batch: _Batch, shape: torch.Size) -> Any:
     return blocks.masked_fill(~is_real[:, None, None], hidden)
 
 
-def _unpacked(name: str, value: Any, batch: _Batch, shape: torch.Size) -> Any:
+def _unpacked(name: str, value: object, batch: _Batch, shape: torch.Size) -> object:
     """Return an argument for `batch`. The packed inputs have this `shape`."""
     if name == "attention_mask":
         return _unpacked_mask(value, batch, shape)
@@ -109,16 +117,16 @@ def _unpacked(name: str, value: Any, batch: _Batch, shape: torch.Size) -> Any:
         return value
     rows, columns, beyond = (each.to(value.device) for each in batch)
     if name == "position_ids":
-        # Padding counts on, or transformers would take it for more documents.
+        # Positions keep rising through the padding, or transformers would see more documents.
         return value.expand(*value.shape[:-2], *shape)[..., rows, columns] + beyond
     if value.shape[:2] == shape and not name.startswith(("encoder_", "cross_")):
         found = value[rows, columns]
-        # Other arguments may hold a value for each token that such a mask picks.
+        # Clear a boolean mask in the padding. Other arguments may have a value for each true.
         return found & (beyond == 0) if found.dtype == torch.bool and found.dim() == 2 else found
     return value[rows[:, 0]] if value.shape[0] == shape[0] else value
 
 
-def _packed(name: str, parts: Sequence[Tensor], layout: _Layout) -> Any:
+def _packed(name: str, parts: Sequence[Tensor], layout: _Layout) -> Tensor:
     """Return one of the model's outputs, from each batch's part of it."""
     if not (first := parts[0]).dim():
         return torch.stack(list(parts)).mean()
@@ -150,7 +158,7 @@ def _packed(name: str, parts: Sequence[Tensor], layout: _Layout) -> Any:
     return result.movedim(2, 1) if is_weights else result[:, 0] if "pooler" in name else result
 
 
-def _packed_outputs(name: str, parts: Sequence[Any], layout: _Layout) -> Any:
+def _packed_outputs(name: str, parts: Sequence[Any], layout: _Layout) -> object:
     """Return what a model returns, with the same structure."""
     if isinstance(first := parts[0], dict):
         fields = {key: [part[key] for part in parts] for key in first}
@@ -158,12 +166,13 @@ def _packed_outputs(name: str, parts: Sequence[Any], layout: _Layout) -> Any:
     if isinstance(first, (tuple, list)):
         items = zip(*parts, strict=True)
         return type(first)(_packed_outputs(name, item, layout) for item in items)
-    # A cache would hold the documents in rows that the caller never had.
+    # Drop a cache: its rows would be the documents, and not the caller's rows.
     return _packed(name, parts, layout) if isinstance(first, Tensor) else None
 
 
-def _is_sharded(model: Any) -> bool:
-    """Such a model communicates in each call, so every rank must make the same number of them."""
+def _is_sharded(model: nn.Module) -> bool:
+    """Tell whether the model communicates in each call. All ranks must then make equally many
+    calls."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
     marks = "_is_fsdp_managed_module", "_is_expert_parallel"
@@ -173,11 +182,16 @@ def _is_sharded(model: Any) -> bool:
     return any(type(w).__name__ == "DTensor" or hasattr(w, "ds_id") for w in model.parameters())
 
 
-def run(forward: Callable[..., Any], model: Any, named: dict[str, Any], found: Documents) -> Any:
+def run(
+    forward: Callable[..., object],
+    model: PreTrainedModel,
+    named: dict[str, object],
+    found: Documents,
+) -> object:
     """Return what `forward` gives for the arguments in `named`, with each document run alone."""
     shape = found.index.shape
     named = named | {"use_cache": False}
-    # A list may hold values for some tokens, in their order.
+    # A list may hold values for some tokens in order, so the batch must not be split.
     has_lists = any(isinstance(value, (list, tuple)) for value in named.values())
     may_split = not (has_lists or _is_sharded(model))
     asks_weights = {"output_attentions": getattr(model.config, "output_attentions", False)}
