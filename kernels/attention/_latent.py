@@ -53,8 +53,8 @@ from pypto_ops.ops.attention._attention_reference import scale_or_default
 
 # The tokens of a chunk, if there are no more than the first, and otherwise.
 FEW_TOKENS, MANY_TOKENS = 16, 128
-# The most heads in a step of the first and last stage.
-MAPPED_HEADS = 128
+# The most heads in a step of the first and last stage, and the most heads times tokens.
+MAPPED_HEADS, MAPPED_ROWS = 128, 4096
 
 
 @dataclass(frozen=True)
@@ -96,11 +96,18 @@ class Latent:
         return heads_at_once(self.heads)
 
     @property
+    def mapped_heads(self) -> int:
+        """The heads in a step of the first and last stage."""
+        most = MAPPED_HEADS, MAPPED_ROWS // self.chunk, MAX_MATMUL_ROW // (self.plain + self.rope)
+        return largest_divisor(self.heads, min(most))
+
+    @property
     def step_bytes(self) -> int:
         """What a step passes between its tasks, fitted to what PyPTO asks for."""
         itemsize, rows = self.dtype.itemsize, aligned(self.rows)
         copied = 3 * self.copies * self.keys * (self.rank + self.rope) * itemsize
-        queries = self.chunk * min(self.heads, MAPPED_HEADS) * (self.plain + self.rope) * itemsize
+        width = max(3 * self.plain, 2 * (self.plain + self.rope))
+        queries = self.chunk * self.mapped_heads * width * itemsize
         return max(rows * (12 * self.keys + 32 * self.rank) + copied, queries)
 
 
@@ -200,9 +207,7 @@ def head_sets(spec: Latent) -> Iterator[pypto.SymInt]:
 
 def run_stages(spec: Latent, tensors: Stages, attend: Callable[[Chunk], None]) -> None:
     """PyPTO does not know that two tensors are one, so each stage is told to wait."""
-    heads = largest_divisor(
-        spec.heads, min(MAPPED_HEADS, MAX_MATMUL_ROW // (spec.plain + spec.rope))
-    )
+    heads = spec.mapped_heads
     merged = {-1: -(-heads // CUBE_TASKS)}
     mapping = {"cube_nbuffer_setting": merged, "vec_nbuffer_setting": {-1: 1}}
     pypto.experimental.set_operation_options(combine_axis=True)

@@ -102,3 +102,20 @@ def test_the_parts_of_one_paged_cache_are_used_in_place(npu):
     with capture() as launches:
         step(*moved)
     assert all(moved[0].data_ptr() in map(torch.Tensor.data_ptr, c.tensors) for c in launches)
+
+
+@pytest.mark.parametrize(
+    ("heads", "plain", "value_size"),
+    [
+        pytest.param(64, 192, 256, id="GLM-5"),
+        pytest.param(128, 128, 128, id="DeepSeek-V3.2", marks=pytest.mark.slow),
+    ],
+)
+def test_many_tokens_on_chosen_latents_fit_a_card(heads, plain, value_size, npu, fits_a_card):
+    shapes = (1, heads, 17, plain + 64), (1, 1, 99, 512), (1, 1, 99, 64)
+    shapes += ((heads * (plain + value_size), 512),)
+    tensors = [torch.empty(shape, dtype=torch.bfloat16, device=npu) for shape in shapes]
+    indices = torch.zeros(1, 17, 99, dtype=torch.int32, device=npu)
+    with capture() as launches:
+        ops.latent_attention(*tensors, None, None, indices)
+    fits_a_card(*launches)
