@@ -37,7 +37,7 @@ def _home_takes_pypto() -> bool:
 
 
 def spare_home() -> Path:
-    """A folder for files whose own place is read-only. It lasts until the process ends."""
+    """A folder for files whose usual folder is read-only. It lasts until the process ends."""
     return Path(_temporary_folder().name)
 
 

@@ -100,7 +100,7 @@ def after_import(name: str, callback: Callable[[], object]) -> None:
 
 
 def during_import(name: str, context: Context) -> None:
-    """Has a module that is yet to be imported run inside `context()`."""
+    """Wraps the future import of a module in `context()`."""
     sys.meta_path.insert(0, _Watcher(name, context))
 
 

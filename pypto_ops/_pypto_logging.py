@@ -28,14 +28,14 @@ def _is_as_pypto_leaves_it() -> bool:
 
 
 def _program_names_debug() -> bool:
-    """A program that has asked for the same itself leaves no other trace."""
+    """Whether the program may have turned on debug logging itself, which looks the same."""
     codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
     others = (code for code in codes if code.co_filename != __file__)
     return any("DEBUG" in (*code.co_names, *code.co_consts) for code in others)
 
 
 def keep_quiet() -> None:
-    """Prevents that, or undoes it if pypto was imported first."""
+    """Keeps pypto from turning on debug logging, or undoes it if pypto was imported first."""
     if "pypto" not in sys.modules:
         during_import("pypto", _placeholder)
     elif _is_as_pypto_leaves_it() and not _program_names_debug():

@@ -1,4 +1,4 @@
-"""What a card is assumed to charge beyond the cycles of PyPTO's cost model.
+"""The overheads that an NPU is assumed to add to the cycles of PyPTO's cost model.
 
 None of these figures was measured by this project. On a card, `selftest` measures them.
 """
@@ -44,7 +44,7 @@ class AtenOp(NamedTuple):
 
     @property
     def microseconds(self) -> float:
-        """The host, the memory and the matrix unit work side by side, so the slowest decides."""
+        """The host, the memory and the matrix unit work concurrently, so the slowest decides."""
         return max(SMALLEST_ATEN_US, self.traffic / BYTES_PER_US, self.flops / FLOPS_PER_US)
 
 
@@ -72,6 +72,6 @@ class Bill:
 
     @property
     def microseconds(self) -> float:
-        """The modelled time, with one thing after another."""
+        """The modelled time, if nothing overlaps."""
         kernels = self.launches * LAUNCH_US + self.cycles / CYCLES_PER_US + self.steps * STEP_US
         return kernels + self.aten_microseconds

@@ -49,7 +49,7 @@ class HyperConnection(nn.Module):
     def reset_parameters(self) -> None:
         """Starts close to a plain residual connection. The block is left as it is."""
         n = self.num_streams
-        # The block reads the streams' mean and adds to each in full; each mostly keeps to itself.
+        # The block reads the streams' mean and adds to each in full; the streams barely mix.
         pre, post = [-math.log(n - 1)] * n, [0.0] * n
         comb = [4.0 * (i == j) for i in range(n) for j in range(n)]
         self.bias.copy_(self.bias.new_tensor(pre + post + comb))

@@ -1,8 +1,8 @@
 """Sends ATen's `masked_fill` to our kernels for the length of a `with` block.
 
 The kernels go in at the BackendSelect key, which these ops otherwise skip. That is below autograd
-and tensor subclasses, and just above the device's own kernel, which stays registered and within
-reach. A `TorchFunctionMode` would instead slow down every other torch call in the block.
+and tensor subclasses, and just above the device's own kernel, which can still be called. A
+`TorchFunctionMode` would instead slow down every other torch call in the block.
 """
 
 import threading

@@ -1,7 +1,7 @@
-"""Which ops run on an NPU unasked. `patch` and the compile backend both ask here.
+"""Which ops run on an NPU by default. `patch` and the compile backend both ask here.
 
-An op is a default at the sizes where it beats the code that it replaces, after a card's charges.
-`npu_wins` has those sizes. Whoever names an op gets it everywhere, and so does the CPU.
+An op is a default at the sizes where it beats the code that it replaces, launch overheads included.
+`npu_wins` has those sizes. On the CPU, or if the user names it, an op runs at every size.
 """
 
 from collections.abc import Sequence
@@ -18,9 +18,10 @@ PACKED, DELTA_STEP = "attention on documents", "gated_delta_rule on one token"
 WINDOWED, SINKS, CAPPED = "attention in a window", "attention with sinks", "attention with a cap"
 # Eager attention has a form of its own for one token.
 STEPS = {form: f"{form}, on one token" for form in (SINKS, CAPPED)}
-# Stands for an op in a formula with too few launches to lose, such as a norm without a weight.
+# The key for a formula that stock runs in too few launches for an op to win, such as a norm without
+# a weight.
 SHORT = "a short formula"
-# Sinkhorn's limits hold from so many rounds on. With fewer, stock has too few launches to lose.
+# Sinkhorn's limits hold from so many rounds on. With fewer, stock's few launches are faster.
 FEWEST_SINKHORN_ROUNDS = 4
 # A step of our attention takes no less time for fewer queries or keys, or for narrower heads.
 _STEP_QUERIES, _STEP_KEYS, _STEP_HEAD = 256, 512, 128
@@ -37,7 +38,7 @@ _ALWAYS = "growing_cache", "quantized_linear", "linear_cross_entropy"
 
 
 class Work(NamedTuple):
-    """What has limits of its own in `npu_wins.OPS`."""
+    """A key of `npu_wins.OPS`: each has its own ranges of sizes."""
 
     op: str
     trains: bool = False
@@ -87,7 +88,7 @@ def uses(op: str, x: Tensor, is_named: bool, size: int | None = None) -> bool:
 
 
 def uses_delta_rule(values: Tensor, is_named: bool) -> bool:
-    """Stock takes a sequence's chunks in turn and all sequences at once, so length is ignored."""
+    """Length is ignored: stock loops over a sequence's chunks too, and batches the sequences."""
     batch, tokens, heads, size = values.shape
     op = DELTA_STEP if holds(tokens == 1) else "gated_delta_rule"
     return uses(op, values, is_named, batch * heads * size)
@@ -111,7 +112,7 @@ def is_ever_on_npu(op: str) -> bool:
 
 
 def packed_size(offsets: Tensor) -> int:
-    """Return how many times as many scores the square masks of a batch have as its documents."""
+    """Return the ratio of the scores under dense T x T masks to those within the documents."""
     lengths = offsets.diff()
     ours = lengths[lengths > 0].clamp(min=_STEP_KEYS).square().sum()
     return int(offsets[:, -1].square().sum() // ours.clamp(min=1))
@@ -120,7 +121,8 @@ def packed_size(offsets: Tensor) -> int:
 def uses_on_documents(x: Tensor, offsets: Tensor, is_named: bool) -> bool:
     """Tell whether a packed batch with these embeddings runs on `attention`.
 
-    Frozen embeddings say nothing of the layers' gradients, and traced code cannot read `offsets`.
+    Grad mode stands for training, since the embeddings may be frozen. Traced code cannot read
+    `offsets`, so there the op is not a default on an NPU.
     """
     if is_named or x.is_cpu or torch.compiler.is_compiling():
         return is_named or x.is_cpu

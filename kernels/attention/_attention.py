@@ -13,7 +13,8 @@ from pypto_ops.npu.records import Unsupported
 
 # fp32 elements in a vector tile.
 TILE_ELEMENTS = 16384
-# The most bytes of an operand that a cube core loads at once; more if the other has few rows.
+# The most bytes of an operand that a cube core loads at once, which is more if the other operand
+# has few rows.
 LOAD_BYTES, LONG_LOAD_BYTES, FEW_ROWS = 128 << 10, 384 << 10, 16
 
 MAX_HEAD_SIZE = 1024
@@ -107,7 +108,7 @@ def first_key(
 
 
 def exceeds(number: pypto.SymbolicScalar, limit: pypto.SymInt) -> pypto.SymbolicScalar:
-    """1 or 0, with no negative value on the way: see `excess`."""
+    """``number > limit`` as 1 or 0, with no negative intermediate value: see `excess`."""
     return number.min(limit + 1) - number.min(limit)
 
 
@@ -123,12 +124,12 @@ def is_ragged(*sizes: int) -> bool:
 
 
 def holds(matrix: pypto.Tensor, first: pypto.SymInt, rows: int) -> pypto.SymbolicScalar:
-    """1 if a matrix has so many rows from ``first`` on, and otherwise 0."""
+    """1 if a matrix has ``rows`` rows from ``first`` on, and otherwise 0."""
     return exceeds(matrix.shape[0] - first, rows - 1)
 
 
 def operand(heads: pypto.Tensor, size: int, rows_exist: bool) -> pypto.Tensor:
-    """A window on heads of ``size``, for `product`: in place if all its tile is in the tensor."""
+    """An operand for `product`: the view itself if its whole tile is in the tensor, else a copy."""
     return heads if rows_exist and not is_ragged(size) else staged(heads)
 
 
@@ -218,11 +219,11 @@ class Band:
         return excess(query + self.lead + 1, self.lag + self.window)
 
     def reach(self, queries: pypto.SymInt) -> pypto.SymbolicScalar:
-        """Where the keys that the first so many queries see end."""
+        """The end of the keys that the first ``queries`` queries see."""
         return excess(queries + self.lead, self.lag)
 
     def first_query(self, key: pypto.SymInt) -> pypto.SymbolicScalar:
-        """The first that sees a key."""
+        """The first query that sees a key."""
         return excess(key + self.lag, self.lead)
 
     def hide_future(
@@ -241,7 +242,7 @@ class Band:
         key: pypto.SymInt,
         valid: list[pypto.SymInt],
     ) -> pypto.Tensor:
-        """Hides the keys that the window has left behind."""
+        """Masks the keys that lie before the window."""
         if self.window is None:
             return scores
         places = query + self.lead, key + self.lag + self.window
@@ -250,5 +251,6 @@ class Band:
 
 
 def shares(parts: pypto.Tensor, total: pypto.Tensor) -> pypto.Tensor:
-    """``parts / total``. The top score weighs 1, so only a row that sees nothing has less."""
+    """``parts / total``. The top score has weight 1, so only a fully masked row has a total below
+    1."""
     return parts / pypto.maximum(total, pypto.Element(FP32, 1.0))

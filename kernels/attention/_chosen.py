@@ -1,7 +1,7 @@
 """The keys that one query has chosen, which the cube cores gather row by row.
 
-A vector core first sorts the query's indices. That puts a repeated one beside its twin, and brings
-each into range before anything is read at it. Indices are held in fp32, which those cores sort.
+A vector core first sorts the query's indices. That makes duplicates adjacent, and each index is
+clamped before it is used. Indices are held in fp32, which those cores sort.
 """
 
 import math
@@ -19,7 +19,7 @@ from pypto_ops.npu.records import Unsupported
 
 # A query's slots are sorted in one tile.
 MOST_SLOTS = 4096
-# fp32 tells this many keys apart, and an index that is beyond them.
+# fp32 represents this many indices exactly, and one more that is out of range.
 MOST_KEYS = 2**24 - 2
 _FEWEST_SLOTS, _COMMON_SLOTS = 128, 2048
 # PyPTO's gather looks each row up in a table of blocks. Ours has one block, which is the cache.
@@ -62,7 +62,7 @@ def filled(width: int, number: pypto.SymInt) -> pypto.Tensor:
 def emptiness(indices: pypto.Tensor, token: pypto.SymInt) -> Iterator[bool]:
     """Opens two loops, of which one takes a step, and yields whether the query may have no key.
 
-    Most queries use their first slot, and are spared the task of `Chosen.unless_empty`.
+    Most queries use their first slot, and can skip the task of `Chosen.unless_empty`.
     """
     is_used = 1 + indices[token, 0].min(0).max(-1)
     for may_be_empty, turns in (False, is_used), (True, 1 - is_used):
@@ -73,7 +73,7 @@ def emptiness(indices: pypto.Tensor, token: pypto.SymInt) -> Iterator[bool]:
 class Chosen:
     """A slot that is unused reads the query's last key again, and so counts as a repeat.
 
-    A query with no key reads the first one, and `unless_empty` drops what comes of that.
+    A query with no key reads the first one, and `unless_empty` zeroes its result.
     """
 
     def __init__(
@@ -130,7 +130,7 @@ class Chosen:
             return self._places + filled(self.capacity, first)
 
     def targets(self, places: pypto.Tensor) -> pypto.Tensor:
-        """A list of ``places``, each one row on. Row 0 takes those of a query with no key."""
+        """``places`` plus 1, as a vector. A query with no key gets row 0, which is discarded."""
         pypto.set_vec_tile_shapes(1, self.capacity)
         kept = pypto.cast(pypto.where(self._has_key(self.capacity), 1.0, 0.0), pypto.DT_INT32)
         return pypto.reshape(places * kept + kept, [self.capacity])
@@ -138,7 +138,7 @@ class Chosen:
     def gather(
         self, cache: pypto.Tensor, places: pypto.Tensor, rows: int, transposed: bool = False
     ) -> pypto.Tensor:
-        """The right operand of one `product` with so many ``rows``. It never leaves the chip."""
+        """The right operand of one `product` with ``rows`` rows. It never leaves the chip."""
         size = cache.shape[1]
         depth, columns = (size, self.capacity) if transposed else (self.capacity, size)
         # A gather reads garbage if its indices are only a part of a computed tile.

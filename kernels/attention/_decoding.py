@@ -1,10 +1,10 @@
-"""Attention for one query a sequence, wherever its keys lie.
+"""Attention for one query per sequence, on a dense or a paged KV cache.
 
 A loop step takes the queries that share a key head through one span of keys: a product, a softmax
 and a product. No step waits for another. If a sequence has several spans, each leaves its sums, top
 score and total in a *slot* of scratch memory, and a last loop merges them.
 
-A sequence with more spans than slots takes the two halves of the slots in turn. Each half is
+A sequence with more spans than slots alternates between the two halves of the slots. Each half is
 *folded* into one further slot while the other is being filled, and the last loop merges those.
 """
 
@@ -68,14 +68,14 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class HeadSpec:
-    """What is compiled in of the heads. The scale is too: filling a tensor would be a launch."""
+    """The heads' compile-time parameters. The scale is one: filling a tensor would be a launch."""
 
     dtype: torch.dtype
     group: int
     size: int
     value_size: int
     scale: float
-    fill_a_tile: bool  # Whether one sequence's queries do.
+    fill_a_tile: bool  # Whether one sequence's queries fill a cube tile.
     together: int = 1  # The sets of `rows` queries in a loop step. They belong to one token.
     softcap: float | None = None
 
@@ -126,7 +126,7 @@ class HeadSpec:
 def scratch(
     query: torch.Tensor, heads: HeadSpec, splits: Sequence[Split], most_keys: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Room for the spans' results: with a row for each query, and again with one for each slot."""
+    """Scratch for the spans' results, viewed with a row for each query and for each slot."""
     if most_keys > splits[-1].reach:
         raise Unsupported(f"the kernel merges the spans of at most {splits[-1].reach} keys")
     spans = max(min(math.ceil(most_keys / split.keys), split.spans) for split in splits)
@@ -148,7 +148,7 @@ def sink_column(sinks: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor
 class Decoder(ABC):
     """Queries and results have a row for each head of each sequence.
 
-    A sequence takes the first of ``splits`` that reaches its end. Those with one span come first.
+    A sequence takes the first of ``splits`` that reaches its end. Splits with one span come first.
     """
 
     heads: HeadSpec
@@ -157,7 +157,7 @@ class Decoder(ABC):
     by_query: pypto.Tensor
     by_span: pypto.Tensor
     out: pypto.Tensor
-    # A query sees only so many of its last keys.
+    # A query sees only this many of its last keys.
     window: pypto.SymbolicScalar | None = field(default=None, kw_only=True)
     # A row for each of a token's queries, from `sink_column`.
     sinks: pypto.Tensor | None = field(default=None, kw_only=True)
@@ -225,7 +225,8 @@ class Decoder(ABC):
     def _with_sinks(
         self, row: pypto.SymInt, top: pypto.Tensor, total: pypto.Tensor
     ) -> pypto.Tensor:
-        """The total of the queries from ``row`` on. If it overflows, their keys rightly weigh 0."""
+        """The total of the queries from ``row`` on. If it overflows, the keys' weights are 0, as
+        they should be."""
         if self.sinks is None:
             return total
         sinks = window(self.sinks, [row % self.sinks.shape[0], 0], top.shape, top.shape)
@@ -308,7 +309,7 @@ class Decoder(ABC):
         yield from pypto.loop(0, self.query.shape[0], step)
 
     def run(self) -> None:
-        """Loops of no step or one stand for branches, which a helper cannot have."""
+        """Loops of zero or one step serve as branches, which PyPTO does not allow in a helper."""
         for row in self.queries(self.heads.step_rows.stop):
             self.attend_all(row)
         # PyPTO does not know that the two scratch tensors are one, so it must be told to wait.

@@ -51,7 +51,7 @@ from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.records import Unsupported
 from pypto_ops.ops.attention._attention_reference import scale_or_default
 
-# The tokens of a chunk, if there are no more than the first, and otherwise.
+# The tokens of a chunk: FEW_TOKENS if that holds them all, and otherwise MANY_TOKENS.
 FEW_TOKENS, MANY_TOKENS = 16, 128
 # The most heads in a step of the first and last stage, and the most heads times tokens.
 MAPPED_HEADS, MAPPED_ROWS = 128, 4096
@@ -69,8 +69,8 @@ class Latent:
     rank: int
     scale: float
     chunk: int
-    keys: int = 0  # Those of a loop step.
-    is_short: bool = False  # Whether one step holds all the keys, which spares three loop bodies.
+    keys: int = 0  # The keys of a loop step.
+    is_short: bool = False  # Whether one step holds all the keys, which saves three loop bodies.
     copies: bool = True  # Whether a step may copy its keys to the workspace.
 
     @classmethod
@@ -206,7 +206,7 @@ def head_sets(spec: Latent) -> Iterator[pypto.SymInt]:
 
 
 def run_stages(spec: Latent, tensors: Stages, attend: Callable[[Chunk], None]) -> None:
-    """PyPTO does not know that two tensors are one, so each stage is told to wait."""
+    """PyPTO does not know that two tensors alias, so each stage needs a barrier."""
     heads = spec.mapped_heads
     merged = {-1: -(-heads // CUBE_TASKS)}
     mapping = {"cube_nbuffer_setting": merged, "vec_nbuffer_setting": {-1: 1}}

@@ -1,4 +1,4 @@
-"""Attention for many queries, by online softmax over blocks of keys, wherever those lie."""
+"""Attention for many queries, by online softmax over blocks of a dense or a paged KV cache."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -56,7 +56,8 @@ class Rows(ABC):
         """
 
     def lies_inside(self) -> pypto.SymbolicScalar | None:
-        """Whether the first step's tiles all end inside their tensors, if that is worth a body."""
+        """Whether the first step's tiles all end inside their tensors. None skips that fast
+        path."""
         return None
 
     @abstractmethod
@@ -111,7 +112,7 @@ class Rows(ABC):
         return self.queries
 
     def attend(self, count: pypto.SymbolicScalar, first: pypto.SymInt = 0) -> None:
-        """Take in ``count`` keys from ``first`` on, a block at a step."""
+        """Attends to ``count`` keys from ``first`` on, one block in each step."""
         size = self.block.keys
         for step in pypto.loop((count + size - 1) // size):
             offset, keys = self.extent(step, count)
@@ -133,7 +134,7 @@ class Rows(ABC):
             self._lone_step(first, count)
 
     def _lone_step(self, start: pypto.SymInt, keys: pypto.SymInt) -> None:
-        """Staging would cost it more than half as much again, with no other step to share that."""
+        """A single step reads in place if it can, since staging would add over half to its cost."""
         inside = self.lies_inside()
         if inside is not None and pypto.cond(inside > 0):
             self._step(start, keys, is_first=True, is_last=True, in_place=True)

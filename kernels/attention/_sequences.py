@@ -1,4 +1,5 @@
-"""What attention's prefill and backward share: which queries meet which keys, and their masks."""
+"""What attention's prefill and backward share: which queries attend to which keys, and their
+masks."""
 
 from dataclasses import dataclass
 
@@ -146,7 +147,8 @@ class Batch:
     def seen(
         self, sequence: SequenceBounds, row: pypto.SymInt, rows: int
     ) -> tuple[pypto.SymInt, pypto.SymbolicScalar]:
-        """The first key that a block of queries sees, and how many. A blind block is given one."""
+        """The first key that a block of queries sees, and how many. A block that sees none is given
+        one."""
         if not self.variant.has_window:
             return 0, sequence.keys.min(row + rows) if self.variant.is_causal else sequence.keys
         reach, begin = self.band.reach(row + rows), self.band.begin(row)

@@ -1,4 +1,4 @@
-"""`Rows` for the heads of one token that share their keys, where no two tokens need share any."""
+"""`Rows` for the heads of one token that share their keys. Each token may have its own keys."""
 
 import pypto
 import torch
@@ -42,7 +42,7 @@ def alike_rows(*caches: torch.Tensor) -> list[torch.Tensor]:
 
 
 def sizes_of(rows: torch.Tensor, batch: int, keys: int) -> torch.Tensor:
-    """A view of `cache_rows` that is never read, and brings these two sizes into a kernel."""
+    """A view of `cache_rows` that is never read. Its shape passes these two sizes to a kernel."""
     return rows.as_strided((batch, keys), (keys, 1))
 
 

@@ -5,7 +5,7 @@ that it sees lie in one block, and *far* otherwise.
 
 1. Each block of far queries goes through its keys, for the queries' gradients.
 2. Each block of keys goes through its queries, for the keys' and values' gradients. A near query
-   meets all its keys in one step here, and so gets its gradient too.
+   sees all its keys in one step here, and so gets its gradient too.
 
 A window's keys begin anywhere, so its queries all count as far. With sinks, a last loop adds up
 their gradients from what the stages have left for each query.
@@ -123,7 +123,7 @@ class _Block(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    """A block's weights, their gradients, and the slope of the cap at each score."""
+    """A block's weights, their gradients, and the soft cap's derivative at each score."""
 
     weights: pypto.Tensor
     grads: pypto.Tensor
@@ -259,7 +259,7 @@ class _Gradients:
         return [cast_to(block.weights, self.dtype), cast_to(block.uncapped(grads), self.dtype)]
 
     def _guess(self, rows: _Span) -> tuple[pypto.Tensor, pypto.Tensor | None]:
-        """The guess of the rows' means, and their sinks' share of its error."""
+        """An estimate of each row's mean from the result, and the sinks' part of its error."""
         tensors = self.tensors
         grad, out = (rows.read(each, self.value_size) for each in (tensors.grad, tensors.out))
         self._tile_with_scores(out)
@@ -274,9 +274,10 @@ class _Gradients:
     def _far_queries(self, rows: _Span, first: pypto.SymInt, count: pypto.SymbolicScalar) -> None:
         """Writes their gradient, and each row's weighted mean of the weights' gradients.
 
-        Every step needs that mean, so it is first guessed from the rounded result. The guess alone
-        would lose a sharp row's gradient. But the scores' gradients add up to the guess's error,
-        so the sums are corrected at the end by that error times the weighted keys.
+        Every step needs that mean, so it is first estimated from the rounded result. The estimate
+        alone would lose the gradient of a row with a peaked softmax. But the scores' gradients add
+        up to the estimate's error, so the sums are corrected at the end by that error times the
+        weighted keys.
         """
         tensors, steps = self.tensors, (count + KEYS - 1) // KEYS
         guesses, errors = _Sum(rows), _Sum(rows)

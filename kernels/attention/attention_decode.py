@@ -1,4 +1,4 @@
-"""`attention` for one query, in one launch that reads the cache where it lies.
+"""`attention` for one query, in one launch that reads the KV cache in place.
 
 A cube core loads whole tiles, which must not pass the end of a tensor's storage. So of several
 spans the first is the short one. A lone span whose tile would pass the end is staged, as is every
@@ -98,7 +98,7 @@ class Slices(Decoder):
         return 1 - exceeds(key.min(value) + self.spare, self.begin(row) + split.keys - 1)
 
     def spans(self, row: pypto.SymInt, which: int) -> pypto.SymbolicScalar:
-        """Those that are read in place."""
+        """The spans that are read in place."""
         spans, split = super().spans(row, which), self.splits[which]
         return spans if split.spans > 1 else spans * (1 - self._passes_the_end(row, split))
 

@@ -1,4 +1,4 @@
-"""Latent attention on the NPU, on latents that lie one after another or that a query has chosen."""
+"""Latent attention on the NPU, on a dense cache or on the latents that indices choose."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class _Cache(NamedTuple):
     sizes: pypto.Tensor  # From `sizes_of`.
 
     def queries(self, chunk: Chunk) -> pypto.SymbolicScalar:
-        """How many an entry of the batch has."""
+        """The number of queries in one entry of the batch."""
         return chunk.tensors.query.shape[0] // self.sizes.shape[0]
 
     def first_key(self, chunk: Chunk, token: pypto.SymInt) -> pypto.SymInt:

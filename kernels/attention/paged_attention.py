@@ -1,4 +1,4 @@
-"""Attention over a paged cache on the NPU: `attention`'s two bodies, on keys found by a table.
+"""Attention over a paged cache on the NPU: `attention`'s prefill and decoding, with a block table.
 
 A launch cannot raise an error, so every number that it reads is first brought into its range. A
 last loop then overwrites with NaN the result of each sequence that had one outside it.
@@ -67,7 +67,7 @@ class Layout:
         return largest_divisor(self.block_size, self.heads.fitted(PIECE_KEYS))
 
     def pieces_of(self, keys: int) -> int:
-        """Whole pieces, with about so many keys."""
+        """``keys`` rounded down to whole pieces, and at most MOST_PIECES of them."""
         return self.piece * min(keys // self.piece, MOST_PIECES)
 
     def span(self, keys: int) -> int:
@@ -78,7 +78,7 @@ class Layout:
         return [Split(self.span(split.keys), split.spans) for split in SPLITS]
 
     def most_covered(self, keys: int, window: int | None) -> int:
-        """The most that `Pages.covered` can be, with a table for so many keys."""
+        """The most that `Pages.covered` can be, with a table that holds ``keys`` keys."""
         return keys if window is None else min(keys, window + self.piece - 1)
 
     @property
@@ -117,7 +117,8 @@ def within(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.SymbolicSc
 
 
 def _is_outside(number: pypto.SymbolicScalar, most: pypto.SymInt) -> pypto.SymbolicScalar:
-    """1 unless ``number`` is from 0 to ``most``. Only the control flow, which is signed, asks."""
+    """1 unless ``number`` is from 0 to ``most``. Only the scheduler evaluates it, in signed
+    integers."""
     return excess(number, most).min(1) - number.min(0).max(-1)
 
 
@@ -156,8 +157,8 @@ class Cache:
         """Sets a sequence's rows of the result to NaN, if its length or a used entry is bad.
 
         Its keys are used from ``begin`` on, and it has rows in each of the result's ``planes``.
-        Only the control flow works for a good sequence. It carries no value from step to step, so
-        it writes once for each run of bad entries, each time after all earlier tasks.
+        For a valid sequence only the scheduler runs. It carries no value from step to step, so the
+        NaNs are written once for each run of bad entries, each time after all earlier tasks.
         """
         block_size = self.layout.block_size
         skipped = begin // block_size
@@ -182,7 +183,7 @@ class Cache:
         span: int,
         skipped: pypto.SymbolicScalar | None = None,
     ) -> list[pypto.Tensor]:
-        """A key head's keys and values, side by side as a product needs them.
+        """A key head's keys and values, each gathered into one matrix for a product.
 
         ``start`` begins a piece. The first ``skipped`` of the ``keys`` are left out.
         """

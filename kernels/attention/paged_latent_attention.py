@@ -1,4 +1,4 @@
-"""Latent attention on the NPU, on latents that a table finds, as in `paged_attention`."""
+"""Latent attention on the NPU, on a paged cache, as in `paged_attention`."""
 
 from dataclasses import replace
 
@@ -33,7 +33,7 @@ PIECE_BYTES = 144 << 10
 
 
 class _Layout(Layout):
-    """A latent is as long as four keys, and a step would take too few of them."""
+    """A latent is as large as four keys, so the usual piece would hold too few of them."""
 
     @property
     def piece(self) -> int:

@@ -44,7 +44,7 @@ from pypto_ops.npu.records import Unsupported
 # The scores that are sorted in one tile, which must hold the chosen ones.
 SORTED_TILE = MOST_COUNT = 4096
 FEWEST_KEYS, MOST_KEYS = 512, 1 << 18
-# A step scores so many keys, for at most so many queries, and so many heads in all.
+# A step scores KEYS keys, for at most QUERIES queries and ROWS heads in all.
 KEYS, QUERIES, ROWS = 4096, 16, 256
 TILES_PER_TASK = 4
 

@@ -5,6 +5,7 @@ import functools
 import pypto
 import torch
 
+from pypto_ops.core.overlap import check_apart
 from pypto_ops.kernels.shared.common import (
     MOST_STEPS_IN_FLIGHT,
     aligned,
@@ -26,7 +27,7 @@ def _is_inside(
 ) -> pypto.SymInt:
     """1 if a token's slot exists, and otherwise 0.
 
-    Only the control flow evaluates it. Each word is clamped first, or the sums could overflow.
+    Only the scheduler evaluates it. Each word is clamped first, or the sums could overflow.
     """
     slot = words[token, 0].max(-1).min(slots)
     inside = (slot + 1).min(1) * (slots - slot).min(1)
@@ -55,7 +56,8 @@ def write_tokens(rows: list[pypto.Tensor], slots: pypto.Tensor, caches: list[pyp
 
 
 def slot_words(slots: torch.Tensor) -> torch.Tensor:
-    """A row for each slot, low words first: an offset can be read only from int32."""
+    """Each slot as a row of int32 words, the low one first: an offset can be read only from
+    int32."""
     return slots.contiguous().as_strided((len(slots), 1), (1, 1)).view(torch.int32)
 
 
@@ -111,6 +113,7 @@ def write_paged_cache(
     value: torch.Tensor,
     slots: torch.Tensor,
 ) -> None:
+    check_apart([("key_cache", key_cache), ("value_cache", value_cache)])
     pto_dtype(key.dtype)
     widths = token_widths(key_cache, value_cache)
     check_size(key_cache, value_cache, key, value)

@@ -1,4 +1,4 @@
-"""What the block kernels share: how features are dealt out to the cores, the norm, the residual.
+"""What the block kernels share: how features are divided among the cores, the norm, the residual.
 
 A loop step is a chain of its own: it prepares the tokens, multiplies them by some features of a
 weight, and finishes those. The scheduler pays for every dependency between tasks, one after
@@ -47,7 +47,7 @@ ROWS = 16
 CUBE_CORES = 24
 VECTOR_CORES = 48
 LEAST_STEP = 16
-# The steps that a stage aims at instead, where they are to be few.
+# The number of steps that a stage aims at with `few_steps`.
 FEW_STEPS = 1
 # Up to this many tiles a step, a vector core multiplies one token faster than it can be handed to a
 # cube core and back.
@@ -136,8 +136,8 @@ class Stage:
         return self.products[0].rows
 
     def each_step(self, write: Callable[[Step], None]) -> None:
-        """Opens the loops over the features. A step is a function, so that its values die with it:
-        PyPTO stores whatever a variable still holds when a loop closes."""
+        """Opens the loops over the features. A step is a function, so that its values go out of
+        scope: PyPTO stores whatever a variable still holds when a loop closes."""
         for step in steps(self.products[0].features, self.step, self.tail):
             keep_cube_tasks_apart()
             write(step)
@@ -158,7 +158,7 @@ def steps_in_flight(*stages: Stage) -> int:
 def load_fp32(
     tensor: pypto.Tensor, corner: Sequence[pypto.SymInt], shape: Sequence[int], rows: pypto.SymInt
 ) -> pypto.Tensor:
-    """A part of a matrix with that many valid rows, in fp32."""
+    """A part of a matrix with ``rows`` valid rows, in fp32."""
     part = pypto.view(tensor, list(shape), list(corner), valid_shape=[rows, shape[1]])
     return cast_to(part, FP32)
 
@@ -201,7 +201,7 @@ class Norm:
 
 @dataclass(frozen=True)
 class NoNorm(Norm):
-    """Stands for the input norm of a block that reads a mix of streams, which has slack."""
+    """Replaces the input norm of a block that reads a mix of streams, from `empty_with_slack`."""
 
     def tokens(self, x: pypto.Tensor, weight: pypto.Tensor) -> Tokens:
         pypto.set_vec_tile_shapes(*token_tile(x))

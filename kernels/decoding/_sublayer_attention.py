@@ -92,8 +92,8 @@ class _ListedPages(paged_attention.Pages):
                 if self.window is None:
                     yield first * self.count + row
                     continue
-                # PyPTO spells a value out at each use, and a window's spans use this one so often
-                # that the code would take megabytes. As a loop's variable it has a name.
+                # PyPTO inlines an expression at each use, and a window's spans use this one so
+                # often that the code would take megabytes. A loop variable is not inlined.
                 for self._length in pypto.loop(length, length + 1):
                     yield first * self.count + row
 
@@ -170,7 +170,7 @@ class _Paged(_Attention):
 
 
 def _buffers(caches: list[torch.Tensor]) -> tuple[list[torch.Tensor], int] | None:
-    """The contiguous tensors of which both caches are the same rows, and the first of those."""
+    """The contiguous buffers that both caches are slices of, and the row where both begin."""
     (batch, heads, _, size), capacity = caches[0].shape, capacity_of(caches[0])
     if capacity is None or capacity != capacity_of(caches[1]):
         return None
@@ -223,7 +223,7 @@ def _dense_arguments(host: Host, layer: Layer, mask: torch.Tensor | None) -> dic
         reached = buffers[0].as_strided((first + keys - host.tokens + 1,), (1,), 0)
         arguments |= _named(_NEW, [buffer.view(shape) for buffer in buffers], 2)
         arguments |= _named(("reached",), [reached], 1)
-    # Each layer has its own lengths, so that caches of others need no other variant.
+    # Each layer has its own lengths, so that caches of different lengths share one variant.
     rows = [*map(cache_rows, caches)]
     lengths = [rows[0].as_strided((keys,), (1,)), attention_decode.room_after(rows)]
     return arguments | _named(CACHES, rows, 1) | _named(("keys", "room"), lengths, 1)

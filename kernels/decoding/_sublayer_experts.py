@@ -1,10 +1,11 @@
 """The sublayer of `decoder_layers` with a router, its experts and perhaps a shared one.
 
-The scheduler sets up a loop step before the logits exist, so it cannot tell a task where an expert
-lies. The task reads that from a table in the workspace. PyPTO takes tasks that differ only in how
-they compute an offset from such an entry for the same code, so each *piece*, the rows of a matrix
-that one task reads, needs an entry or a loop step of its own. For small plain experts the table has
-the finished offset of every piece. For others it has the experts, and a step takes a piece of each.
+The scheduler sets up a loop step before the logits exist, so it cannot give a task an expert's
+address. The task reads that from a table in the workspace. PyPTO wrongly gives the same code to
+tasks that differ only in how they compute an offset from such an entry, so each *piece*, the rows
+of a matrix that one task reads, needs an entry or a loop step of its own. For small plain experts
+the table has the finished offset of every piece. For others it has the experts, and a step takes a
+piece of each.
 """
 
 import itertools
@@ -112,7 +113,7 @@ class _Experts(Sublayer):
         return min(_blocks.steps_in_flight(*stages), own)
 
     def _pieces(self) -> list[list[_Piece]]:
-        """Those of gate, up and down."""
+        """The pieces of gate, up and down."""
         (hidden, inner), numbers = (self.layer.hidden, self.layer.inner), itertools.count()
 
         def cut(start: int, features: int, size: int) -> Iterator[_Piece]:
@@ -231,7 +232,7 @@ class _Experts(Sublayer):
 
 def experts(host: Host, layer: Layer) -> Bound[Sublayer]:
     at, (gate_up, down) = host.settings, map(layer.projection, STACKS)
-    if down.scale is None:  # The pieces are rows as they lie.
+    if down.scale is None:  # A piece is a range of rows in memory.
         gate_up, down = (Projection(each.weight.contiguous()) for each in (gate_up, down))
     mixture = Mixture.of(gate_up, down, quantize_input=at.quantize_input and down.scale is not None)
     spec = MoeLayer.of(host.x[..., : host.hidden], at.top_k, mixture, is_sorted=False)

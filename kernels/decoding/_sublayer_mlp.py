@@ -1,4 +1,4 @@
-"""The MLP sublayer of `decoder_layers`, and the like one for a layer's own input."""
+"""The MLP sublayer of `decoder_layers`, and the similar one for a layer's own input."""
 
 from dataclasses import dataclass
 

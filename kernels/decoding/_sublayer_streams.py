@@ -46,7 +46,7 @@ class _OnStreams(Sublayer):
 
 
 def _input(host: Host) -> dict[str, Argument]:
-    """New room for the mix of the streams, by its names for the sublayer and for the gates."""
+    """A new buffer for the mix of the streams, under the sublayer's name and the gates' name."""
     slack = _blocks.ROWS * 2 * aligned(host.hidden, 1)
     rows = empty_with_slack(host.x, (host.rows, host.hidden), slack)
     return {"input": Argument(rows, 1), "mixed": Argument(as_streams(rows, 1), 1)}
@@ -77,7 +77,7 @@ def on_streams(host: Host, layer: Layer, bound: Bound[Sublayer], half: int) -> B
         host.copies.append((layer.mixed, own["input"].tensor.view(layer.mixed.shape)))
     for prefix, known in zip(prefixes, PREFIXES, strict=True):
         own |= _renamed(operands, prefix, known)
-    if not (half and layer.has_experts):  # Those write their result as they would their sum.
+    if not (half and layer.has_experts):  # Experts write straight to `out`.
         arguments["branch"] = own["result"]
     prefix = f"gates{half}_"
     return _OnStreams(inner, gates, prefix), arguments | _renamed(own, "", prefix)

@@ -28,7 +28,7 @@ _OPERANDS = "words", "scale", "zeros", "bias", "input_scale"
 
 
 class Sublayer(ABC):
-    """All that is compiled in of a sublayer. It is hashable."""
+    """The compile-time parameters of a sublayer. It is hashable."""
 
     # Whether its loops pass values to one another in the workspace. PyPTO reserves room for those
     # in every layer anew, and for every step in flight.
@@ -36,7 +36,7 @@ class Sublayer(ABC):
 
     @abstractmethod
     def steps_in_flight(self) -> int:
-        """The most that keep its workspace within the limit."""
+        """The most steps in flight that keep its workspace within the limit."""
 
     @abstractmethod
     def write(self, tensors: Tensors, x: pypto.Tensor, out: pypto.Tensor) -> None:
@@ -51,10 +51,10 @@ class Host:
         self.norm, self.block_rows = Norm(settings.eps, settings.style), _blocks.block_rows(x)
         self.batch, self.tokens, width = x.shape
         self.streams, self.hidden = streams, width // streams
-        # What stands before a sublayer's first products.
+        # The norm before a sublayer's first products.
         self.input_norm = self.norm if streams == 1 else NoNorm(settings.eps, settings.style)
         self.rows = self.batch * self.tokens
-        # For each tensor that cannot be written where it lies: it, and the copy that is written.
+        # Each tensor that the kernel cannot write in place, and the copy that it writes instead.
         self.copies: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._made: dict[Hashable, Any] = {}
 

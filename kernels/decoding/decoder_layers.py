@@ -1,8 +1,9 @@
 """Several whole layers in one launch, made of the block kernels' loops.
 
-Each weight and cache is an argument of its own, so like groups of layers share one variant. A
-barrier parts each stage from the next, and values pass between them in tensors that all the layers
-share. Stages take few loop steps, which costs cycles and saves a card more than those.
+Each weight and cache is an argument of its own, so equal groups of layers share one variant. A
+barrier separates each stage from the next, and values pass between them in tensors that all the
+layers share. Stages take few loop steps: that costs some cycles, but saves more in scheduling
+overhead.
 """
 
 import functools
@@ -14,6 +15,7 @@ import pypto
 import torch
 
 from pypto_ops.core.op import tensors_in
+from pypto_ops.core.overlap import check_apart
 from pypto_ops.kernels.decoding._sublayer_attention import attention
 from pypto_ops.kernels.decoding._sublayer_delta import delta_rule
 from pypto_ops.kernels.decoding._sublayer_experts import experts
@@ -31,7 +33,8 @@ from pypto_ops.ops.decoding._layers import POST_NORMS, Layer, Paging, Settings, 
 # The fewest layers in a launch, unless the call has fewer. Compile time grows with them, so a
 # launch has at most twice as many.
 LAYERS = 4
-# The same with quantised experts, which take longer to compile, and longest if they are expanded.
+# The same for layers with quantised experts, which take longer to compile, and longest if they are
+# expanded.
 INT8_EXPERT_LAYERS, EXPANDED_EXPERT_LAYERS = 2, 1
 
 # A sublayer, and for each of its tensors' names the position among the kernel's parameters.
@@ -42,7 +45,8 @@ _Own = tuple[Layer, Settings]
 
 @functools.lru_cache(maxsize=64)
 def group_sizes(kinds: tuple[int, ...], fewest: int = LAYERS) -> list[int]:
-    """Cuts layers of these kinds so that the fewest are compiled: like groups share a variant."""
+    """Groups layers of these kinds so that the fewest are compiled: equal groups share a
+    variant."""
 
     def cut(size: int) -> list[int]:
         """The last group takes the rest, unless that is enough for another."""
@@ -63,7 +67,7 @@ def _kernel(placed: tuple[_Placed, ...], parameters: tuple[tuple[str, Parameter]
         no_combine_axis()
         x, *states = tensors[:3]
         for index, (sublayer, places) in enumerate(placed):
-            # The hidden states take two tensors in turn, and end in the first.
+            # The hidden states alternate between two tensors, and end in the first.
             out = states[(len(placed) - 1 - index) % 2]
             for _ in barrier():
                 sublayer.write({name: tensors[place] for name, place in places}, x, out)
@@ -115,6 +119,7 @@ def decoder_layers(
     quantize_input: bool, top_k: int, renormalize: bool, windows: Sequence[int] | None,
     softcap: float | None, value_norm: bool, activation: str, head_activation: str,
 ) -> torch.Tensor:  # fmt: skip
+    check_apart((f"caches[{i}]", cache) for i, cache in enumerate(caches))
     settings = Settings(
         cos, sin, mask, Paging(slots, block_table, lengths, query_starts), scale, gated, eps, style,
         quantize_input, top_k, renormalize, windows, softcap, value_norm, activation,
@@ -126,7 +131,7 @@ def decoder_layers(
         raise Unsupported("the kernel takes layers that have the same number of streams")
     host = Host(x, settings, *streams)
     marks = ((at.window, *map(id, (at.cos, at.mask, at.paging.slots))) for _, at in layers)
-    # Once a cache is written no fallback is right, so all that can refuse comes first.
+    # Once a cache is written, a fallback would be wrong. So all that may raise comes first.
     check_formats(tensors_in([*weights, *caches, *settings]))
     calls, remaining = [], iter(layers)
     fewest = LAYERS

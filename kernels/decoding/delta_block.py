@@ -6,6 +6,7 @@ import functools
 import pypto
 import torch
 
+from pypto_ops.core.overlap import check_apart
 from pypto_ops.kernels.decoding import _blocks
 from pypto_ops.kernels.decoding._blocks import Norm, Stage
 from pypto_ops.kernels.linear_attention import _delta_step as rule
@@ -196,7 +197,8 @@ def _recurrence_kernel(dtype: pypto.DataType, heads: DeltaHeads, eps: float) -> 
 
 
 def heads_of(conv_state: torch.Tensor, state: torch.Tensor) -> DeltaHeads:
-    """Raises now what a later launch would: after a state is written, no fallback is right."""
+    """Checks the later launches' limits too: once a state is written, it is too late to fall
+    back."""
     count, sizes = state.shape[-3], state.shape[-2:]
     key_size, value_size = sizes
     if sizes != tuple(map(aligned, sizes)) or sizes.numel() > rule.STEP_TASK_ELEMENTS:
@@ -220,6 +222,7 @@ def delta_block(
     dt_bias: torch.Tensor, head_norm_weight: torch.Tensor, conv_state: torch.Tensor,
     state: torch.Tensor, eps: float, style: str, quantize_input: bool,
 ) -> torch.Tensor:  # fmt: skip
+    check_apart([("conv_state", conv_state), ("state", state)])
     layers = [
         Projection(qkv_weight, qkv_scale, qkv_zero_point, qkv_bias),
         Projection(z_weight, z_scale, z_zero_point, z_bias),

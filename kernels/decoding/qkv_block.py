@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pypto
 import torch
 
+from pypto_ops.core.overlap import check_apart
 from pypto_ops.kernels.decoding import _blocks
 from pypto_ops.kernels.decoding._blocks import Norm, Stage, load_fp32
 from pypto_ops.kernels.norms import _heads
@@ -40,7 +41,7 @@ class Heads:
 
     norm: Norm
     size: int
-    channels: int  # How many of a head's channels RoPE turns.
+    channels: int  # How many of a head's channels RoPE rotates.
     gated: bool
     normed: tuple[bool, bool]  # Whether the queries' heads, and the keys', have a norm.
     table_rows: int  # The rows of cos and sin for a block: one a token, or one for all.
@@ -118,14 +119,14 @@ class _TokenBlock:
 
         stage.each_step(write_step)
 
-    def turned(
+    def rotated(
         self, head: pypto.Tensor, weight: pypto.Tensor | None, tables: Sequence[pypto.Tensor]
     ) -> Pieces:
         heads = self.heads
         wide = head if weight is None else cast_to(heads.norm.of(head, weight), FP32)
         corner, shape = [self.row % tables[0].shape[0], 0], [heads.table_rows, heads.channels]
         valid = 1 if heads.table_rows == 1 else self.valid
-        return _heads.turn(wide, *(load_fp32(table, corner, shape, valid) for table in tables))
+        return _heads.rotate(wide, *(load_fp32(table, corner, shape, valid) for table in tables))
 
 
 def _store(pieces: Pieces, row: pypto.SymInt, column: pypto.SymInt, out: pypto.Tensor) -> None:
@@ -164,13 +165,13 @@ def write_heads(
         return element // pitch, element % pitch
 
     def write_query(block: _TokenBlock, head: pypto.SymInt, values: pypto.Tensor) -> None:
-        turned = block.turned(part_of(values, 1, 0, size), q_weight, [cos, sin])
-        _store(turned, block.row, head * size, query)
+        rotated = block.rotated(part_of(values, 1, 0, size), q_weight, [cos, sin])
+        _store(rotated, block.row, head * size, query)
         if heads.gated:
             _store(_copied(part_of(values, 1, size, size)), block.row, head * size, gate)
 
     def write_key(block: _TokenBlock, head: pypto.SymInt, values: pypto.Tensor) -> None:
-        _store(block.turned(values, k_weight, [cos, sin]), *place(block.row, head), key_cache)
+        _store(block.rotated(values, k_weight, [cos, sin]), *place(block.row, head), key_cache)
 
     def write_value(block: _TokenBlock, head: pypto.SymInt, values: pypto.Tensor) -> None:
         pieces = {0: heads.norm.unit(values)} if heads.value_norm else _copied(values)
@@ -187,8 +188,8 @@ def write_heads(
 
 
 def cache_layout(batch: int, tokens: int, size: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The tokens of a sequence and those that are equally spaced in a cache, and the shape in
-    which these go to consecutive rows of it."""
+    """Returns (tokens in a sequence, tokens that are equally spaced in a cache), and the shape of a
+    view of the cache in which the latter are consecutive rows."""
     return ((1, batch), (batch, -1)) if tokens == 1 else ((tokens, tokens), (-1, size))
 
 
@@ -249,6 +250,7 @@ def qkv_block(
     q_norm_weight: torch.Tensor | None, k_norm_weight: torch.Tensor | None, gated: bool, eps: float,
     style: str, quantize_input: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
+    check_apart([("key_cache", key_cache), ("value_cache", value_cache)])
     layers = [
         Projection(q_weight, q_scale, q_zero_point, q_bias),
         Projection(k_weight, k_scale, k_zero_point, k_bias),

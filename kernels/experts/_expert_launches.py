@@ -1,9 +1,9 @@
 """Lays out the tensors of `moe_experts` or its backward, and packs its stages into launches.
 
-A *stage* is a function that opens some loops, and a barrier parts it from the next. As a rule all
-stages share one launch. There are more for two reasons: a stack that is too large for PyPTO is
-taken a *shelf* of experts at a time, and many tokens on large quantised experts would compile
-too slowly.
+A *stage* is a function that opens some loops, and a barrier separates it from the next. As a rule
+all stages share one launch. There are more for two reasons: a stack that is too large for PyPTO is
+taken a *shelf* of experts at a time, and many tokens on large quantised experts would compile too
+slowly.
 """
 
 import functools
@@ -28,7 +28,8 @@ from pypto_ops.ops.experts._experts import Mixture
 
 Stage = Callable[[MoeLayer, Tensors], None]
 
-# The seats take at most this much memory, and this share of the experts. There is always one.
+# The buffers for dequantised experts (*seats*) take at most this much memory, and hold at most 1 /
+# SEAT_SHARE of the experts. There is always one.
 SEAT_BYTES = 128 << 20
 SEAT_SHARE = 4
 
@@ -70,11 +71,11 @@ class Launches:
         self._name, self._layer, self._x = name, layer, x
         self._pairs = x.numel() // layer.hidden * layer.top_k
         self._starts: torch.Tensor | None = None
-        # Adding a bias, or parting the gate from up, can pass a product's result once more.
+        # Adding a bias, or splitting gate from up, can pass a product's result between tasks again.
         passes_twice = layer.interleaved or any(each.bias is not None for each in mixture.stacks)
         self.step_bytes = _step_bytes(layer) * (2 if passes_twice else 1)
         self.tensors: dict[str, Argument] = {}
-        # Those with a first axis of experts, which a stage finds joined to their second.
+        # The tensors with a leading axis of experts. A stage sees their first two axes flattened.
         self.stacks: dict[str, torch.Tensor] = {}
         for stack, given in zip((layer.gate_up, layer.down), mixture.stacks, strict=True):
             self.stacks |= stack.operands(given)
@@ -111,7 +112,7 @@ class Launches:
             named[name] = Argument(stack[first : first + layer.shelf].flatten(0, 1))
         if self._starts is not None:
             named["starts"] = Argument(self._starts[first : first + layer.shelf + 1])
-        elif layer.shelf < layer.count:  # The number travels as a size, which needs no filling.
+        elif layer.shelf < layer.count:  # Passed as a size, so that no launch fills a tensor.
             named["shelf"] = Argument(self._x.new_empty(first + 1, dtype=torch.int8), 1)
         parameters = tuple((name, each.parameter) for name, each in named.items())
         kernel = _kernel(self._name, layer, stages, parameters, self.step_bytes)

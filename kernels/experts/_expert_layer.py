@@ -1,4 +1,4 @@
-"""What is compiled in of a mixture of experts, and the maths of one expert."""
+"""The compile-time parameters of a mixture of experts, and the maths of one expert."""
 
 import functools
 from dataclasses import dataclass

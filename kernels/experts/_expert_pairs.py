@@ -63,7 +63,7 @@ def sort_pairs(layer: MoeLayer, experts: torch.Tensor, weights: torch.Tensor) ->
 
 
 class Block(NamedTuple):
-    expert: pypto.SymInt  # Among those of this launch.
+    expert: pypto.SymInt  # Its index among the experts of this launch.
     start: pypto.SymInt
     valid: pypto.SymInt
     rows: int

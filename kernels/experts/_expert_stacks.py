@@ -1,8 +1,9 @@
 """One projection of all the experts, plain or quantised, and the products with one expert's matrix.
 
-A few tokens meet a quantised matrix as in `quantized_linear`, and so do int8 ones. For many other
-tokens, and for gradients, a matrix is first expanded into a *seat* of scratch memory, once for all
-its tokens. The products there are plain ones, with the columns in the order of planes.
+A few tokens, or int8 ones, are multiplied by a quantised matrix as in `quantized_linear`. For many
+other tokens, and for gradients, a matrix is first expanded (dequantised) into a scratch buffer, its
+*seat*, once for all its tokens. The products there are plain ones, with the columns in the order of
+planes.
 """
 
 import math
@@ -46,7 +47,7 @@ def _first_expert(given: Projection) -> Projection:
 
 @dataclass(frozen=True)
 class Stack:
-    """What is compiled in of matrices of ``[features, size]``, of which a launch has ``count``."""
+    """The compile-time parameters of ``count`` matrices of shape ``[features, size]``."""
 
     prefix: str
     count: int
@@ -61,7 +62,7 @@ class Stack:
         cls, prefix: str, given: Projection, count: int, size: int, dtype: torch.dtype,
         quantize_input: bool, rows: int, top_k: int,
     ) -> "Stack":  # fmt: skip
-        """Blocks of ``rows`` tokens meet it, at least ``top_k`` of them side by side."""
+        """For products with blocks of ``rows`` tokens, of which at least ``top_k`` run at once."""
         weight, features = given.weight, given.weight.shape[1]
         check_matmul_row(max(features, size))
         sizes = prefix, count, features, size, pto_dtype(dtype)
@@ -97,7 +98,7 @@ class Stack:
 
     @property
     def form(self) -> Format:
-        """That of a quantised stack."""
+        """The format of a quantised stack."""
         assert self.product is not None
         assert self.product.form is not None
         return self.product.form
@@ -119,7 +120,7 @@ class Stack:
         return step_length(self.features, EXPANDING_TASKS * self.form.task_rows)
 
     def expanded_bytes(self, rows: int) -> int:
-        """The workspace that PyPTO reserves for so many expanded rows: up to twice their size."""
+        """The workspace that PyPTO reserves for ``rows`` expanded rows: up to twice their size."""
         return 2 * rows * self.size * int(pypto.bytes_of(self.dtype))
 
     def steps(self, *, back: bool = False, expanding: bool = False) -> Iterator[Step]:
@@ -159,7 +160,7 @@ class Matrix:
     def _plain_product(
         self, left: pypto.Tensor, step: Step, dtype: pypto.DataType, by_rows: bool
     ) -> pypto.Tensor:
-        """The step is over the rows of the matrix as it lies, or else over its columns."""
+        """The step is over the rows of the matrix as it is stored, or else over its columns."""
         if self.seat is None:
             whole = self.part("weight")
         else:

@@ -57,7 +57,7 @@ def _write_tokens(
     """Writes each token's weighted sum of the ``results`` of its unsorted pairs."""
 
     def write(token: pypto.SymInt) -> None:
-        # Out of the way of the last task, which would otherwise load two more operands.
+        # A task apart from the last one, which would otherwise load two more operands.
         with own_task(2) if layer.down.quantize_input else nullcontext():
             shares = _shares(layer, tensors, token)
         total = weighted_sum(results(token), shares)

@@ -74,7 +74,7 @@ def _weight_gradients(
 
 
 def _pull_through_gate(layer: MoeLayer, tensors: Tensors) -> None:
-    """The gate's gradients stand before up's, even if the two are interleaved."""
+    """The gate's gradients are stored before up's, even if the two are interleaved."""
 
     def write(block: Block) -> None:
         no_combine_axis()
@@ -166,7 +166,7 @@ class _Part:
 
 
 def _interleave(runs: torch.Tensor, count: int, out: torch.Tensor) -> torch.Tensor:
-    """Each row has ``count`` runs side by side, whose entries take turns in ``out``."""
+    """Each row has ``count`` runs side by side, whose entries are interleaved in ``out``."""
     out.view(len(runs), -1, count).copy_(runs.view(len(runs), count, -1).mT)
     return out
 

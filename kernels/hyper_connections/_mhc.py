@@ -12,6 +12,7 @@ from pypto_ops.kernels.shared.common import (
     check_size,
     combine_axis,
     part_of,
+    power_of_two_within,
     shared,
     sigmoid_divisor,
 )
@@ -62,11 +63,6 @@ def post_operands(
     ]
 
 
-def power_of_two(limit: int) -> int:
-    """The largest that does not exceed ``limit``."""
-    return 1 << (limit.bit_length() - 1)
-
-
 def equal_part(size: int, most: int) -> int:
     """The aligned width that cuts ``size`` into the fewest equal parts of at most ``most``."""
     return aligned(math.ceil(size / math.ceil(size / most)))
@@ -74,9 +70,9 @@ def equal_part(size: int, most: int) -> int:
 
 def stream_tile(n: int, hidden: int) -> tuple[int, int, int]:
     """Tokens, streams and channels. Rows that are too long are cut into equal parts."""
-    widest = min(MAX_TILE_CHANNELS, power_of_two(TILE_ELEMENTS // n))
+    widest = min(MAX_TILE_CHANNELS, power_of_two_within(TILE_ELEMENTS // n))
     channels = equal_part(hidden, widest)
-    return min(power_of_two(widest // channels), MAX_TILE_TOKENS), n, channels
+    return min(power_of_two_within(widest // channels), MAX_TILE_TOKENS), n, channels
 
 
 # Inside a kernel
@@ -121,7 +117,7 @@ class StreamBlock:
         return pypto.view(tensor, shape, self.corner, valid_shape=valid)
 
     def spread(self, stream: pypto.Tensor) -> pypto.Tensor:
-        """One stream in the place of each."""
+        """One stream, broadcast over the axis of streams."""
         if self.shape[1] == 1:
             return stream
         return pypto.expand_clone(stream, self.shape, valid_shape=self.valid)
@@ -137,7 +133,7 @@ def each_token(column: pypto.Tensor, like: pypto.Tensor) -> pypto.Tensor:
 def logits(
     projected: pypto.Tensor, scale: pypto.Tensor, bias: pypto.Tensor, n: int
 ) -> list[pypto.Tensor]:
-    """Those of pre, post and comb. All have the tokens on their last axis."""
+    """The logits of pre, post and comb. All have the tokens on their last axis."""
     return [
         part_of(projected, 0, part * n, count) * part_of(scale, 0, part, 1)
         + part_of(bias, 0, part * n, count)

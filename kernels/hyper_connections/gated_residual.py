@@ -49,7 +49,7 @@ def _write_product(
 
 @dataclass(frozen=True)
 class Gates:
-    """All that is compiled in of a gated residual."""
+    """The compile-time parameters of a gated residual."""
 
     norm: Norm
     count: int

@@ -83,7 +83,7 @@ def _multiply(weight: pypto.Tensor, flat: pypto.Tensor) -> list[pypto.Tensor]:
     """The terms of ``weight @ flat.T``, each fp32 ``[rows, tokens]``."""
     (tokens, width), rows = flat.shape, weight.shape[0]
     side = aligned(rows)
-    load = _mhc.power_of_two(_CUBE_LOAD_BYTES // ((side + tokens) * pypto.bytes_of(flat.dtype)))
+    load = power_of_two_within(_CUBE_LOAD_BYTES // ((side + tokens) * pypto.bytes_of(flat.dtype)))
     pypto.set_cube_tile_shapes([side, side], [_CUBE_DEPTH, load], [tokens, tokens])
     terms = []
     for first in range(0, width, CUBE_TASK_WIDTH):
@@ -130,7 +130,7 @@ def _step(
 ) -> None:
     """``whole`` says that all of the step's ``tokens`` exist."""
     _, n, hidden = io.streams.shape
-    task_tokens = _mhc.power_of_two(max(1, min(tokens, tokens * WIDTH_PER_TASK // (n * hidden))))
+    task_tokens = power_of_two_within(max(1, min(tokens, tokens * WIDTH_PER_TASK // (n * hidden))))
     flat = load_rows(io.flat, start, tokens)
     wide, squares = _widen(flat, task_tokens)
     if flat.dtype != io.weight.dtype:
@@ -157,7 +157,7 @@ def _kernel(
 ) -> Kernel:
     rows, short = n * (n + 2), SHORT_STEP
     long = min(LONG_STEP, sinkhorn.BLOCK_ELEMENTS // n**2, STEP_ELEMENTS // (n * hidden))
-    long = _mhc.power_of_two(long)
+    long = power_of_two_within(long)
     copies = 1 if n * hidden == aligned(n * hidden) else 2  # Ragged streams take twice the room.
     steps = min(ELEMENTS_IN_FLIGHT // (copies * long * n * hidden), MOST_STEPS_IN_FLIGHT)
 

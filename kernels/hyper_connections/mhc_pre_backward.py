@@ -30,6 +30,7 @@ from pypto_ops.kernels.shared.common import (
     on_chip,
     own_task,
     part_of,
+    power_of_two_within,
     pto_dtype,
     shared,
     steps_within_workspace,
@@ -70,18 +71,18 @@ class _Layout:
     def of(cls, n: int, hidden: int, most_channels: int, most_in_a_tile: int) -> "_Layout":
         channels = _mhc.equal_part(hidden, most_channels)
         columns = _mhc.equal_part(channels, most_in_a_tile)
-        tokens = min(PIECE_TOKENS, _mhc.power_of_two(PIECE_ELEMENTS // channels))
-        rows = min(MAX_TILE_TOKENS, _mhc.power_of_two(TILE_ELEMENTS // columns))
+        tokens = min(PIECE_TOKENS, power_of_two_within(PIECE_ELEMENTS // channels))
+        rows = min(MAX_TILE_TOKENS, power_of_two_within(TILE_ELEMENTS // columns))
         return cls(n, hidden, tokens, channels, (rows, columns))
 
     @property
     def rows(self) -> int:
-        """Of the weight."""
+        """The rows of the weight."""
         return self.n * (self.n + 2)
 
     @property
     def pieces(self) -> int:
-        """Of a token's streams."""
+        """The pieces of a token's streams."""
         return self.n * math.ceil(self.hidden / self.channels)
 
 
@@ -257,7 +258,7 @@ def _spread(io: _Tensors, piece: _Piece) -> None:
         )
         total = grad * pre - wide * radial + through_weight
         pypto.assemble(cast_to(total, io.flat.dtype), [piece.start, piece.column], io.grad_flat)
-    columns = min(layout.channels, _mhc.power_of_two(_CUBE_RESULT_ELEMENTS // side))
+    columns = min(layout.channels, power_of_two_within(_CUBE_RESULT_ELEMENTS // side))
     pypto.set_cube_tile_shapes([side, side], [16, _CUBE_TOKENS], [columns, columns])
     share = pypto.matmul(pulled, wide, FP32, a_trans=True)
     pypto.assemble(share, [piece.start // layout.tokens * side, piece.column], io.weight_shares)

@@ -1,4 +1,4 @@
-"""What the causal convolution's kernels share: weights, and tiles that keep to one document.
+"""What the causal convolution's kernels share: weights, and tiles that stay within one document.
 
 Tokens are rows. A tile's window starts with the ``taps - 1`` rows before it, which are zeros at the
 start of a document. Rows of another document are never loaded, so not even a NaN gets across.
@@ -72,7 +72,8 @@ def ragged_view(
 
 
 def shifted(window: pypto.Tensor, first: int, like: pypto.Tensor) -> pypto.Tensor:
-    """Rows of ``window`` from ``first``. Only the interpreter heeds that they end with ``like``.
+    """Rows of ``window`` from ``first``. Only the interpreter gives them the valid shape of
+    ``like``.
 
     On chip they run to the window's end, so they must not be an operation's first operand.
     """

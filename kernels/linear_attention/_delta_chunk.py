@@ -200,7 +200,7 @@ class Chunk:
         return Keys(given, lengths, from_start, across, recalling, writing, weights)
 
     def system(self, kk: pypto.Tensor, keys: Keys) -> tuple[pypto.Tensor, pypto.Tensor]:
-        """The strictly lower matrix that ties the residuals, and the inverse of it plus one."""
+        """The strictly lower triangular matrix L that couples the residuals, and (I + L)^-1."""
         with self.task():
             lower = divided(kk * keys.weights, keys.lengths) * self.mask(BEFORE)
             inverse = self._invert_leaves(lower)

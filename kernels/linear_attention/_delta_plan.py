@@ -100,7 +100,7 @@ def document_starts(offsets: torch.Tensor | None, v: torch.Tensor) -> torch.Tens
 
 @once_per_device
 def stacked_masks(device: torch.device) -> torch.Tensor:
-    """Entry ``[i, j]`` of each tells how token j stands to token i."""
+    """Entry ``[i, j]`` of each compares the positions of tokens j and i."""
     j = torch.arange(CHUNK, dtype=torch.int32, device=device)
     i = j[:, None]
     blocks = [i // (LEAF << level) == j // (LEAF << level) for level in range(JOINS + 1)]

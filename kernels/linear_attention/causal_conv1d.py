@@ -55,7 +55,7 @@ def _convolve_tile(
         shape, extent = [TILE_TOKENS, window.shape[1]], [valid, window.valid_shape[1]]
         return window.view(shape, [tap, 0], valid_shape=extent)  # pypto: ignore[computed-view]
 
-    # Only the interpreter heeds that valid_shape. On chip each view runs to the window's end, which
+    # Only the interpreter uses that valid_shape. On chip each view runs to the window's end, which
     # is right for the last tap alone.
     total = _conv.convolve([term(tap) for tap in range(taps)], weights)
     return silu(total) if activate else total
@@ -190,7 +190,7 @@ def advance_sequence(
         total = pypto.sum(terms, 1, keepdim=True)
         if shift is not None:
             total = total + shift
-        # A view cannot be reshaped where it lies.
+        # A view cannot be reshaped in place.
         kept = on_chip(part_of(window, 1, 1, size))
         _store_packs(silu(total) if activate else total, row, valid, out)
         _store_packs(kept, state_row, valid, next_state)

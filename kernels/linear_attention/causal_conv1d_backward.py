@@ -1,7 +1,8 @@
 """The causal convolution's backward on the NPU.
 
-A token's gradient comes from the ``taps - 1`` results after it too, so a tile computes the slope of
-those again. Each tile stores its share of the weight's gradient: one total would serialise them.
+A token's gradient comes from the ``taps - 1`` results after it too, so a tile computes SiLU's
+derivative at those again. Each tile stores its share of the weight's gradient: one total would
+serialise them.
 """
 
 import functools

@@ -58,7 +58,7 @@ def _advance_quickly(
     with chunk.task():
         missing = cast_to(v - recalled, narrow)
     with chunk.task():
-        state = on_chip(state)  # Ties its two uses into one task.
+        state = on_chip(state)  # Connects its two uses, so that they are one task.
         rounded = cast_to(state, narrow)
         return shares, missing, rounded, state * keys.across + written - erased
 
@@ -101,7 +101,7 @@ def _run_chunk(
     ((_, scale, reading), keys), (qk, kk) = loaded, products
     lower, inverse = chunk.system(kk, keys)
     with chunk.task():
-        ones = pypto.full([CHUNK, 1], 1.0, FP32)  # Ties the values to the rest of this task.
+        ones = pypto.full([CHUNK, 1], 1.0, FP32)  # Connects the values to this task.
         scores = qk * keys.weights * (scale * ones)
         v = None if out.dtype == FP32 else chunk.load_values(chunk.operands.v) * ones
     if v is None:

@@ -1,12 +1,13 @@
 """What the kernels of `linear_cross_entropy` and `linear_log_probs` share.
 
-Each holds a block of one operand's rows while the other's go by, a loop step at a time: the tokens
-past the words for the weight's gradient, and otherwise the words past the tokens. A step multiplies
-the two into logits, turns those into factors, and adds up the passing rows by those factors.
+Each has two nested loops, over blocks of tokens and blocks of the vocabulary. The outer loop's
+block is *held*, and the inner loop's blocks are *passing*. The weight's gradient holds the
+vocabulary, and the other kernels hold tokens. A step multiplies the two blocks into logits,
+computes a factor from each logit, and sums the passing rows weighted by those factors.
 
 A cube core loads a whole block however little of it is valid. So the short block is an operand's
 first, and the last one ends with the operand. That leaves an operand that is shorter than a block,
-or whose rows need padding: such words are staged in each step. Tokens come from `Counted`, which
+or whose rows need padding: such a weight is staged in each step. Tokens come from `Counted`, which
 leaves room after them.
 """
 
@@ -47,12 +48,12 @@ TILE_ELEMENTS, TILE_COLUMNS = 8192, 1024
 TASK_DEPTH_BYTES = 8 << 10
 
 MAX_HIDDEN = 16_384
-# Words are numbered in fp32, which the vector cores compare.
-MAX_WORDS = 1 << 24
+# Indices into the vocabulary are held in fp32, which the vector cores can compare.
+MAX_VOCAB = 1 << 24
 
 
 class Counted:
-    """Moves the tokens that count to the front, without waiting for the device.
+    """Moves the tokens that are not ignored to the front, without waiting for the device.
 
     Only the scheduler reads their number. One more place, at the end, takes all the ignored ones.
     """
@@ -69,7 +70,8 @@ class Counted:
         return tensor.reshape(len(self.target), *tensor.shape[len(self.shape) :])
 
     def rows(self, x: torch.Tensor, step: int) -> torch.Tensor:
-        """If no token counts, a kernel takes the first row, so that it still writes its results."""
+        """If all tokens are ignored, a kernel takes the first row, so that it still writes its
+        results."""
         hidden = x.shape[-1]
         slack = max(step - self.room, 0) * hidden + aligned(1)
         rows = empty_with_slack(x, (self.room, hidden), slack)
@@ -87,7 +89,7 @@ class Counted:
 
 
 class Operand(NamedTuple):
-    """The tokens or the words in a kernel, with a table of some numbers for each of them."""
+    """The tokens or the vocabulary in a kernel, with a table of some numbers for each of them."""
 
     matrix: pypto.Tensor
     table: pypto.Tensor
@@ -121,11 +123,11 @@ class Block:
 def checked(head: Head) -> Head:
     """With a contiguous weight. Raises `Unsupported` for operands beyond the kernels' limits."""
     pto_dtype(head.input.dtype)
-    words, hidden = head.weight.shape
+    vocab, hidden = head.weight.shape
     if not 0 < hidden <= MAX_HIDDEN:
         raise Unsupported(f"the kernel takes hidden sizes of 1 to {MAX_HIDDEN}, not {hidden}")
-    if words > MAX_WORDS:
-        raise Unsupported(f"the kernel takes at most {MAX_WORDS} words, not {words}")
+    if vocab > MAX_VOCAB:
+        raise Unsupported(f"the kernel takes a vocabulary of at most {MAX_VOCAB}, not {vocab}")
     check_size(torch.empty(head.target.numel() + 1, hidden, device="meta"))
     return head._replace(weight=as_rows(head.weight))
 
@@ -145,8 +147,8 @@ class Sweep:
     hidden: int
     held: int
     passing: int
-    holds_words: bool
-    stages_words: bool
+    holds_vocab: bool
+    stages_vocab: bool
     has_bias: bool
     scales: bool
     smooths: bool
@@ -156,16 +158,16 @@ class Sweep:
 
     @classmethod
     def of(
-        cls, head: Head, scale: float, *, holds_words: bool, adds_up: bool, has_details: bool
+        cls, head: Head, scale: float, *, holds_vocab: bool, adds_up: bool, has_details: bool
     ) -> "Sweep":
-        (words, hidden), tokens = head.weight.shape, head.target.numel()
+        (vocab, hidden), tokens = head.weight.shape, head.target.numel()
         most = max(CARRIED_ELEMENTS // hidden // SHORT_STEP, 1) * SHORT_STEP
-        rows, columns = (words, tokens) if holds_words else (tokens, words)
+        rows, columns = (vocab, tokens) if holds_vocab else (tokens, vocab)
         held, passing = _step(rows, min(HELD, most)), _step(columns, PASSING)
-        stages = hidden != aligned(hidden) or words < (held if holds_words else passing)
-        if stages and not holds_words:
+        stages = hidden != aligned(hidden) or vocab < (held if holds_vocab else passing)
+        if stages and not holds_vocab:
             passing = min(passing, power_of_two_within(most))
-        sizes = pto_dtype(head.input.dtype), hidden, held, passing, holds_words, stages
+        sizes = pto_dtype(head.input.dtype), hidden, held, passing, holds_vocab, stages
         options = head.bias is not None, scale != 1, head.label_smoothing > 0, head.softcap
         return cls(*sizes, *options, adds_up, has_details)
 
@@ -175,45 +177,45 @@ class Sweep:
 
     @property
     def token_step(self) -> int:
-        return self.passing if self.holds_words else self.held
+        return self.passing if self.holds_vocab else self.held
 
     @property
-    def word_step(self) -> int:
-        return self.held if self.holds_words else self.passing
+    def vocab_step(self) -> int:
+        return self.held if self.holds_vocab else self.passing
 
     @property
-    def word_names(self) -> tuple[str, ...]:
+    def vocab_names(self) -> tuple[str, ...]:
         return "number", *["bias"] * self.has_bias, *["scale"] * self.scales
 
-    def table_shape(self, names: tuple[str, ...], of_words: bool) -> list[int]:
+    def table_shape(self, names: tuple[str, ...], of_vocab: bool) -> list[int]:
         """The held operand's table is one long column."""
-        return [pypto.DYNAMIC, 1] if of_words == self.holds_words else [len(names), pypto.DYNAMIC]
+        return [pypto.DYNAMIC, 1] if of_vocab == self.holds_vocab else [len(names), pypto.DYNAMIC]
 
     def operands(
         self, head: Head, scale: float, counted: Counted, of_tokens: Mapping[str, torch.Tensor]
     ) -> tuple[torch.Tensor, ...]:
-        """A kernel's first arguments: the tokens, their table and count, the words and theirs."""
+        """A kernel's first arguments: the tokens, their table and count, the weight, its table."""
         weight = head.weight
         numbers = torch.arange(len(weight), dtype=torch.float32, device=weight.device)
         rows = [numbers, *([] if head.bias is None else [head.bias.float()])]
         rows += [torch.full_like(numbers, scale)] if self.scales else []
-        by_word = _stacked(rows)
+        by_vocab = _stacked(rows)
         by_token = counted.table(_stacked([*of_tokens.values()]))
-        if self.holds_words:
-            by_word = by_word.view(-1, 1)
+        if self.holds_vocab:
+            by_vocab = by_vocab.view(-1, 1)
         else:
             by_token = by_token.view(-1, 1)
-        return counted.rows(head.input, self.token_step), by_token, counted.count, weight, by_word
+        return counted.rows(head.input, self.token_step), by_token, counted.count, weight, by_vocab
 
     def steps_in_flight(self, carried: int, written: int) -> int:
-        """For a kernel that carries so many matrices of sums, and writes so many tensors.
+        """For a kernel that carries ``carried`` matrices of sums, and writes ``written`` tensors.
 
         For each of those tensors, a step reserves as much as the largest value that is carried.
         """
         matrices = 2 * carried + written if carried else 0
         itemsize = pypto.bytes_of(self.dtype)
         logits = self.passing * (4 + 2 * itemsize) * max(carried, 1)
-        copied = self.word_step * self.width if self.stages_words else 0
+        copied = self.vocab_step * self.width if self.stages_vocab else 0
         return steps_within_workspace(
             self.held * (logits + 4 * matrices * self.width) + copied * itemsize
         )
@@ -221,11 +223,11 @@ class Sweep:
     def held_and_passing(
         self, names: tuple[str, ...], *operands: pypto.Tensor
     ) -> tuple[Operand, Operand]:
-        """``names`` are those of the tokens' table, and the rest are from `operands`."""
-        x, by_token, count, weight, by_word = operands
+        """``names`` name the rows of the tokens' table, and the rest are from `operands`."""
+        x, by_token, count, weight, by_vocab = operands
         tokens = Operand(x, by_token, names, count[0].max(1))
-        words = Operand(weight, by_word, self.word_names, weight.shape[0])
-        return (words, tokens) if self.holds_words else (tokens, words)
+        vocab = Operand(weight, by_vocab, self.vocab_names, weight.shape[0])
+        return (vocab, tokens) if self.holds_vocab else (tokens, vocab)
 
     def blocks(self, operand: Operand, is_held: bool) -> Iterator[Block]:
         size = self.held if is_held else self.passing
@@ -238,7 +240,7 @@ class Sweep:
     def rows(self, block: Block) -> pypto.Tensor:
         shape, valid = [block.size, self.width], [block.valid, self.hidden]
         rows = pypto.view(block.operand.matrix, shape, [block.start, 0], valid_shape=valid)
-        return staged(rows) if self.stages_words and block.is_held == self.holds_words else rows
+        return staged(rows) if self.stages_vocab and block.is_held == self.holds_vocab else rows
 
     def tile(self, columns: int) -> None:
         """All tiles get one height: under `combine_axis`, PyPTO misplaces part of a column."""
@@ -264,15 +266,15 @@ class Sweep:
         )
 
     def logits(
-        self, held: pypto.Tensor, passing: pypto.Tensor, words: Block
+        self, held: pypto.Tensor, passing: pypto.Tensor, vocab: Block
     ) -> tuple[pypto.Tensor, pypto.Tensor | None]:
         """After the scale and the cap, and the cap's derivative."""
         logits = tiled_matmul(held, passing, FP32, b_trans=True)
         self.tile(self.passing)
         if self.has_bias:
-            logits = logits + words["bias"]
+            logits = logits + vocab["bias"]
         if self.scales:
-            logits = logits * words["scale"]
+            logits = logits * vocab["scale"]
         if self.softcap is None:
             return logits, None
         share = tanh(logits / self.softcap)
@@ -312,10 +314,10 @@ def _stacked(rows: list[torch.Tensor]) -> torch.Tensor:
 
 
 def distances(along: pypto.Tensor, down: pypto.Tensor, like: pypto.Tensor) -> pypto.Tensor:
-    """A row of numbers less a column of them. Hardware broadcasts one axis at a time."""
+    """A row of numbers minus a column of them. Hardware broadcasts one axis at a time."""
     return pypto.expand_clone(along, like.shape, valid_shape=like.valid_shape) - down
 
 
 def finite(logs: pypto.Tensor) -> pypto.Tensor:
-    """A word whose probability is 0 adds nothing to the entropy."""
+    """A logit whose probability is 0 adds nothing to the entropy."""
     return pypto.maximum(logs, LEAST_LOG)

@@ -1,7 +1,7 @@
-"""Each token's loss on the NPU, and its gradient by the token's input.
+"""Each token's loss on the NPU, and its gradient with respect to the token's input.
 
-The kernel tallies each block of words apart, and leaves the target out, as the CPU's does. ATen
-merges the tallies, which are a few numbers for each token and block.
+The kernel computes softmax statistics (*tallies*) for each token and each block of the vocabulary,
+leaving the target out as the CPU kernel does. ATen merges the blocks' tallies.
 """
 
 import functools
@@ -17,7 +17,7 @@ from pypto_ops.npu.launch import Kernel, launch
 from pypto_ops.npu.limits import TASK_OPERATIONS
 from pypto_ops.ops.loss._softmax import LEAST_LOG, Head
 
-# Terms of at most 1 are lifted by this before they are rounded to fp16, whose range is short.
+# Terms of at most 1 are scaled by this before they are rounded to fp16, to avoid underflow.
 FP16_LIFT = 2.0**15
 TILE_OPERATIONS = 29
 # Each step's sums wait for those of the step before. Short tasks spread them over more cores.
@@ -29,13 +29,13 @@ _TOKEN_NAMES = ("target",)
 
 
 def _tally_names(sweep: Sweep) -> tuple[str, ...]:
-    """`top`, `total` and `moment` are of the words other than the target."""
+    """`top`, `total` and `moment` are of the entries other than the target."""
     sums = ["logit_sum"] * (sweep.smooths or sweep.has_details)
     return "top", "total", "target_logit", *sums, *["moment", "earlier_top"] * sweep.has_details
 
 
 class _Tokens:
-    """A block of tokens, and the sums that it carries from one block of words to the next."""
+    """A block of tokens, and the sums that it carries from one vocabulary block to the next."""
 
     def __init__(self, sweep: Sweep, block: Block) -> None:
         self.sweep, self.block, self.valid = sweep, block, block.valid
@@ -44,17 +44,17 @@ class _Tokens:
         if _has_even_sums(sweep):
             self.even_sums = sweep.carry(sweep.width)
 
-    def take(self, words: Block, tallies: pypto.Tensor, kept: pypto.Tensor | None) -> None:
+    def take(self, vocab: Block, tallies: pypto.Tensor, kept: pypto.Tensor | None) -> None:
         sweep, tokens, names = self.sweep, self.block, _tally_names(self.sweep)
 
         def tally(name: str, values: pypto.Tensor) -> None:
-            row = words.number * len(names) + names.index(name)
+            row = vocab.number * len(names) + names.index(name)
             first = row * tokens.operand.matrix.shape[0] + tokens.start
             pypto.assemble(values, [first, 0], tallies)
 
-        weight, never = sweep.rows(words), pypto.Element(FP32, -math.inf)
-        logits, derivative = sweep.logits(sweep.rows(tokens), weight, words)
-        past_target = distances(words["number"], tokens["target"], logits)
+        weight, never = sweep.rows(vocab), pypto.Element(FP32, -math.inf)
+        logits, derivative = sweep.logits(sweep.rows(tokens), weight, vocab)
+        past_target = distances(vocab["number"], tokens["target"], logits)
         is_target = pypto.eq(past_target, 0.0)
         tally("target_logit", _sum(pypto.where(is_target, logits, 0.0)))
         if "logit_sum" in names:
@@ -72,7 +72,7 @@ class _Tokens:
         if derivative is not None and (sweep.adds_up or kept is not None):
             terms = terms * derivative
         if kept is not None:
-            corner = [tokens.start, sweep.hidden * sweep.adds_up + words.start]
+            corner = [tokens.start, sweep.hidden * sweep.adds_up + vocab.start]
             pypto.assemble(cast_to(terms, sweep.dtype), corner, kept)
         if sweep.adds_up:
             self._add(sweep.added_up(_lifted(sweep, terms), weight), top)
@@ -120,8 +120,8 @@ def _kernel(sweep: Sweep, keeps_logits: bool) -> Kernel:
         by_token: pypto.Tensor([dynamic, 1], FP32),
         count: pypto.Tensor([1], pypto.DT_INT32),
         weight: pypto.Tensor([dynamic, hidden], dtype),
-        by_word: pypto.Tensor([len(sweep.word_names), dynamic], FP32),
-        # For each block of words, each of `_tally_names`, and each token.
+        by_vocab: pypto.Tensor([len(sweep.vocab_names), dynamic], FP32),
+        # For each vocabulary block, each of `_tally_names`, and each token.
         tallies: pypto.Tensor([dynamic, 1], FP32),
         sums: pypto.Tensor([dynamic, hidden], FP32),
         even_sums: pypto.Tensor([dynamic, hidden], FP32),
@@ -129,11 +129,11 @@ def _kernel(sweep: Sweep, keeps_logits: bool) -> Kernel:
     ):
         most_tiles = CHAINED_TILES if sweep.adds_up else TASK_OPERATIONS
         sweep.begin(TILE_OPERATIONS + 2 * keeps_logits, most_tiles)
-        held, passing = sweep.held_and_passing(_TOKEN_NAMES, x, by_token, count, weight, by_word)
+        held, passing = sweep.held_and_passing(_TOKEN_NAMES, x, by_token, count, weight, by_vocab)
         for block in sweep.blocks(held, True):
             tokens = _Tokens(sweep, block)
-            for words in sweep.blocks(passing, False):
-                tokens.take(words, tallies, kept if keeps_logits else None)
+            for vocab in sweep.blocks(passing, False):
+                tokens.take(vocab, tallies, kept if keeps_logits else None)
             if sweep.adds_up:
                 sweep.write(tokens.sums, block, sums)
             if _has_even_sums(sweep):
@@ -143,18 +143,18 @@ def _kernel(sweep: Sweep, keeps_logits: bool) -> Kernel:
 
 
 class _Merged:
-    """Each token's softmax, from its tallies. It is all NaN for a target that is no word."""
+    """Each token's softmax, from its tallies. It is all NaN for a target out of range."""
 
     def __init__(self, sweep: Sweep, head: Head, counted: Counted, tallies: torch.Tensor) -> None:
-        self.sweep, self.head, self.words = sweep, head, len(head.weight)
+        self.sweep, self.head, self.vocab = sweep, head, len(head.weight)
         tallies = tallies.index_select(2, counted.places)
         # By name: the blocks' own tallies, their sum and their greatest.
         self.own, self.sums, self.tops = (
             dict(zip(_tally_names(sweep), each.unbind(-2), strict=True))
             for each in (tallies, tallies.sum(0), tallies.amax(0))
         )
-        self.word = counted.target.clamp(0, self.words - 1)
-        self.logit = self.sums["target_logit"].masked_fill_(self.word != counted.target, math.nan)
+        self.index = counted.target.clamp(0, self.vocab - 1)
+        self.logit = self.sums["target_logit"].masked_fill_(self.index != counted.target, math.nan)
         self.top = self.tops["top"].maximum(self.logit)
         self.lags, self.lag = self.own["top"] - self.top, self.logit - self.top
         self.terms = self.lags.exp()
@@ -169,7 +169,7 @@ class _Merged:
         losses, smoothing = self.log_total - self.lag, self.head.label_smoothing
         if not smoothing:
             return losses
-        even = self.top.sub(self.sums["logit_sum"], alpha=1 / self.words) + self.log_total
+        even = self.top.sub(self.sums["logit_sum"], alpha=1 / self.vocab) + self.log_total
         return losses.mul_(1 - smoothing).add_(even, alpha=smoothing)
 
     def statistics(self) -> torch.Tensor:
@@ -180,11 +180,11 @@ class _Merged:
             moment = moments.mul_(self.terms).sum(0).addcmul_(lag, lag.exp())
             is_argmax = (self.lag == 0) & (self.logit > self.tops["earlier_top"])
             entropy = self.log_total.addcdiv(moment, self.total, value=-1)
-            columns += [entropy, self.sums["logit_sum"] / self.words, is_argmax.float()]
+            columns += [entropy, self.sums["logit_sum"] / self.vocab, is_argmax.float()]
         return torch.stack(columns, 1)
 
     def factors(self, scale: float) -> tuple[torch.Tensor, torch.Tensor]:
-        """The loss's gradient by a logit whose term is 1 under `top`, and that by the target's."""
+        """The loss's gradient with respect to a logit equal to `top`, and to the target's logit."""
         unit = self.total.reciprocal() if scale == 1 else scale / self.total
         excess = torch.rsub(self.others * unit, scale * self.head.label_smoothing)
         if self.head.softcap is not None:
@@ -195,7 +195,7 @@ class _Merged:
 def _spread_logits(
     kept: torch.Tensor, places: torch.Tensor, factors: torch.Tensor, step: int
 ) -> None:
-    """Gives each token its own row of terms, times its factor for each block of words."""
+    """Gives each token its own row of terms, times its factor for each vocabulary block."""
     kept[-1].zero_()
     (tokens, blocks), at_once = factors.shape, max(SPREAD_LOGITS // (len(kept) * step), 1)
     short = kept.shape[1] - (blocks - 1) * step
@@ -214,16 +214,16 @@ def linear_cross_entropy(
 ) -> tuple[torch.Tensor, ...]:  # fmt: skip
     head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     head, x = checked(head), head.input
-    sweep = Sweep.of(head, scale, holds_words=False, adds_up=with_slope, has_details=with_details)
-    (words, hidden), counted = head.weight.shape, Counted(head)
+    sweep = Sweep.of(head, scale, holds_vocab=False, adds_up=with_slope, has_details=with_details)
+    (vocab, hidden), counted = head.weight.shape, Counted(head)
     empty = functools.partial(x.new_empty, dtype=torch.float32)
-    tallies = empty(-(-words // sweep.passing), len(_tally_names(sweep)), counted.room)
+    tallies = empty(-(-vocab // sweep.passing), len(_tally_names(sweep)), counted.room)
     # PyPTO takes no empty tensor, so a result that is not wanted has one row.
     sums, even_sums = (
         empty(counted.room if on else 1, hidden) for on in (with_slope, _has_even_sums(sweep))
     )
     width = hidden * with_slope
-    kept = x.new_empty((counted.room, width + words) if keeps_logits else (1, 1))
+    kept = x.new_empty((counted.room, width + vocab) if keeps_logits else (1, 1))
     check_size(tallies, kept)
     operands = sweep.operands(head, scale, counted, {"target": counted.target.float()})
     launch(_kernel(sweep, keeps_logits), *operands, tallies.view(-1, 1), sums, even_sums, kept)
@@ -238,10 +238,10 @@ def linear_cross_entropy(
         if x.dtype == torch.float16:
             factor /= FP16_LIFT
         slope = sums.index_select(0, counted.places).mul_(factor[:, None])
-        slope.addcmul_(head.weight.index_select(0, merged.word), excess[:, None])
+        slope.addcmul_(head.weight.index_select(0, merged.index), excess[:, None])
         even = scale * head.label_smoothing
         if _has_even_sums(sweep):
-            slope.sub_(even_sums.index_select(0, counted.places), alpha=even / words)
+            slope.sub_(even_sums.index_select(0, counted.places), alpha=even / vocab)
         elif even:
             # In the weight's dtype: asked for fp32, ATen may first convert all of the weight.
             slope.sub_(head.weight.mean(0), alpha=even)
@@ -252,7 +252,7 @@ def linear_cross_entropy(
     factors = (merged.terms * unit).masked_fill_(counted.ignored, 0).T
     _spread_logits(kept[:, width:], counted.places, factors, sweep.passing)
     excess = excess.masked_fill_(counted.ignored, 0).to(x.dtype)
-    kept[:-1, width:].scatter_(1, merged.word[:, None], excess[:, None])
+    kept[:-1, width:].scatter_(1, merged.index[:, None], excess[:, None])
     if with_slope:
         kept[:-1, :width] = counted.flat(slope)
-    return *results, kept[:-1].view(*counted.shape, width + words)
+    return *results, kept[:-1].view(*counted.shape, width + vocab)

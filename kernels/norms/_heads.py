@@ -1,4 +1,4 @@
-"""What the rotary kernels share: tensors as ``[tokens, heads, width]``, and the turn itself."""
+"""What the rotary kernels share: tensors as ``[tokens, heads, width]``, and the rotation."""
 
 import math
 from dataclasses import dataclass
@@ -67,7 +67,7 @@ def pair_mask(device: torch.device) -> torch.Tensor:
 # Inside a kernel
 
 
-def _turn_halves(
+def _rotate_halves(
     part: pypto.Tensor, cos: pypto.Tensor, sin: pypto.Tensor, transposed: bool
 ) -> tuple[pypto.Tensor, pypto.Tensor]:
     half = part.shape[-1] // 2
@@ -79,7 +79,7 @@ def _turn_halves(
     return a * cos_a - b * sin_a, b * cos_b + a * sin_b
 
 
-def _turn_neighbours(block: pypto.Tensor, is_first: pypto.Tensor) -> pypto.Tensor:
+def _rotate_neighbours(block: pypto.Tensor, is_first: pypto.Tensor) -> pypto.Tensor:
     """Takes neighbouring channels (a, b) to (-b, a).
 
     The vector unit cannot move single lanes, and `gather` is a scalar loop. Transposed, each
@@ -105,14 +105,14 @@ def _turn_neighbours(block: pypto.Tensor, is_first: pypto.Tensor) -> pypto.Tenso
         pypto.expand_clone(side, paired.shape, valid_shape=[pairs, 2, valid])
         for side in (firsts, b * -1.0, a)
     )
-    turned = pypto.reshape(pypto.where(*choices), [channels, rows], valid_shape=[channels, valid])
+    rotated = pypto.reshape(pypto.where(*choices), [channels, rows], valid_shape=[channels, valid])
     pypto.set_vec_tile_shapes(columns, lanes)
-    flat = pypto.transpose(turned, 0, 1)
+    flat = pypto.transpose(rotated, 0, 1)
     pypto.set_vec_tile_shapes(*tile)
     return pypto.reshape(flat, block.shape, valid_shape=block.valid_shape)
 
 
-def turn(
+def rotate(
     x: pypto.Tensor,
     cos: pypto.Tensor,
     sin: pypto.Tensor,
@@ -122,19 +122,19 @@ def turn(
 ) -> Pieces:
     """The rotary embedding of an fp32 block, or the transposed map, which takes gradients back.
 
-    Given a `pair_mask`, it turns neighbouring channels, and otherwise the two halves.
+    Given a `pair_mask`, it pairs neighbouring channels, and otherwise the two halves.
     """
     channels, width = cos.shape[-1], x.shape[-1]
     part, end = part_of(x, -1, offset, channels), offset + channels
     if pairs is None:
-        a, b = _turn_halves(part, cos, sin, transposed)
+        a, b = _rotate_halves(part, cos, sin, transposed)
         pieces = {offset: a, offset + channels // 2: b}
     elif transposed:
-        pieces = {offset: part * cos - _turn_neighbours(part * sin, pairs)}
+        pieces = {offset: part * cos - _rotate_neighbours(part * sin, pairs)}
     else:
         # The reshape gets a copy. PyPTO can give away the buffer of a reshaped value that is used
         # again, and writes code that does not compile for a reshape of a view of some columns.
-        pieces = {offset: part * cos + _turn_neighbours(on_chip(part), pairs) * sin}
+        pieces = {offset: part * cos + _rotate_neighbours(on_chip(part), pairs) * sin}
     for first, count in (0, offset), (end, width - end):
         if count:
             # PyPTO would store a mere view in one piece, however large. It cuts a copy into tiles.

@@ -30,7 +30,7 @@ from pypto_ops.npu.records import Unsupported
 COMBINE_AXIS = True  # The modelled benchmarks also try it off.
 # With fewer groups of tiles than this, too many cores would stand idle.
 MIN_GROUPS = 24
-# Groups multiply compile time, which rows narrower than any real model's do not repay.
+# Groups multiply compile time, so rows narrower than any real model's are not grouped.
 MIN_GROUPED_WIDTH = 128
 
 # A reduction's tile has at most 255 rows.
@@ -149,7 +149,7 @@ def _even_share(size: int, most: int) -> int:
 
 
 def empty_partial_sums(x: torch.Tensor, row_shape: Sequence[int], tiling: Tiling) -> torch.Tensor:
-    """Room for each block's share of a weight's gradient, so that none waits for another."""
+    """A buffer for each block's share of a weight's gradient, so that none waits for another."""
     blocks = tiling.block_count(x.numel() // math.prod(row_shape))
     return x.new_empty(blocks, *row_shape, dtype=torch.float32)
 

@@ -55,7 +55,7 @@ def _forward_block(
     x, weight, cos, sin = inputs
     normed = Normed(block.load(x), side.dtype, weight, side.eps, side.style)
     narrow = rounded(normed.result(), side.normed_dtype)
-    block.store_pieces(_heads.turn(narrow, block.load_table(cos), block.load_table(sin)), out)
+    block.store_pieces(_heads.rotate(narrow, block.load_table(cos), block.load_table(sin)), out)
 
 
 def _backward_block(
@@ -65,8 +65,8 @@ def _backward_block(
     grad_x, partial_sums = outputs
     normed = Normed(block.load(x), side.dtype, weight, side.eps, side.style)
     tables = block.load_table(cos), block.load_table(sin)
-    unturned = _heads.turn(block.load(grad), *tables, transposed=True)
-    block.store_pieces(normed.backward(unturned, block, partial_sums), grad_x)
+    unrotated = _heads.rotate(block.load(grad), *tables, transposed=True)
+    block.store_pieces(normed.backward(unrotated, block, partial_sums), grad_x)
 
 
 @functools.cache

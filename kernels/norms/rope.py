@@ -16,7 +16,7 @@ from pypto_ops.ops.norms.rope import result_dtype
 
 TILE_ELEMENTS = 12288
 TILES_PER_TASK = 8
-# Turning neighbours takes many more operations, and the more the wider they are.
+# Interleaved rotation takes many more operations, and their number grows with the channels.
 INTERLEAVED_TILES_PER_TASK = 2
 MAX_FUSED_CHANNELS = 512
 
@@ -33,18 +33,18 @@ class Rotation:
     transposed: bool
 
 
-def _turn_block(
+def _rotate_block(
     rotation: Rotation, block: RowBlock, inputs: list[pypto.Tensor], out: pypto.Tensor
 ) -> None:
     x, (cos, sin) = block.load(inputs[0]), map(block.load_table, inputs[1:3])
     pairs = inputs[3] if rotation.interleaved else None
-    block.store_pieces(_heads.turn(x, cos, sin, rotation.offset, pairs, rotation.transposed), out)
+    block.store_pieces(_heads.rotate(x, cos, sin, rotation.offset, pairs, rotation.transposed), out)
 
 
-def _turn_tiles(
+def _rotate_tiles(
     rotation: Rotation, block: RowBlock, inputs: list[pypto.Tensor], out: pypto.Tensor
 ) -> None:
-    """Turns neighbours, and stores each tile of tokens and heads apart.
+    """Rotates interleaved pairs, and stores each tile of tokens and heads separately.
 
     Reshaping several tiles joins them on chip, as a `concat` would, which a spill corrupts.
     """
@@ -59,7 +59,7 @@ def _turn_tiles(
             tile = pypto.view(
                 x, [tokens, *shape], [part.start, head, 0], valid_shape=[valid, *shape]
             )
-            pieces = _heads.turn(
+            pieces = _heads.rotate(
                 cast_to(tile, FP32), cos, sin, rotation.offset, pairs, rotation.transposed
             )
             for first, piece in pieces.items():
@@ -71,11 +71,11 @@ def _kernel(rotation: Rotation, *dtypes: pypto.DataType) -> Kernel:
     x_dtype, cos_dtype, sin_dtype, out_dtype = dtypes
     heads, width, channels = rotation.heads, rotation.width, rotation.channels
     tiles = INTERLEAVED_TILES_PER_TASK if rotation.interleaved else TILES_PER_TASK
-    turn, tiling = _turn_block, Tiling.of((heads, width), TILE_ELEMENTS, tiles)
+    rotate, tiling = _rotate_block, Tiling.of((heads, width), TILE_ELEMENTS, tiles)
     if rotation.interleaved and channels > MAX_FUSED_CHANNELS:
         tiling = replace(tiling, fused=False)
     elif rotation.interleaved:
-        turn, tiling = _turn_tiles, Tiling.of((heads, width), _heads.TRANSPOSE_ELEMENTS, tiles)
+        rotate, tiling = _rotate_tiles, Tiling.of((heads, width), _heads.TRANSPOSE_ELEMENTS, tiles)
 
     @pypto.frontend.jit(**jit_options())
     def rope_kernel(
@@ -86,7 +86,7 @@ def _kernel(rotation: Rotation, *dtypes: pypto.DataType) -> Kernel:
         out: pypto.Tensor([pypto.DYNAMIC, heads, width], out_dtype),
     ):
         for block in tiling.blocks(x.shape[0]):
-            turn(rotation, block, [x, cos, sin, pairs], out)
+            rotate(rotation, block, [x, cos, sin, pairs], out)
 
     return rope_kernel
 
@@ -95,7 +95,7 @@ def rope(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int, *, transposed: bool = False
 ) -> Tensor:
     if cos.shape[-1] == 0:
-        raise Unsupported("no channel is turned, so the op is a copy")
+        raise Unsupported("no channel is rotated, so the op is a copy")
     axis = HeadAxis.of(cos, x)
     folded = axis.fold(x)
     out = torch.empty_like(folded, dtype=result_dtype(x.dtype, cos, sin))

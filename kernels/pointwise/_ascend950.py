@@ -13,7 +13,7 @@ axpy = host_wrapper("pointwise.axpy_950", "axpy")
 
 
 def serves(y: torch.Tensor, alpha: float) -> bool:
-    """Whether this call goes to ``vf.axpy``. Raises if that was asked for and cannot be had."""
+    """Whether this call goes to ``vf.axpy``. Raises if it is requested but unavailable."""
     setting = os.environ.get(SWITCH) or "0"
     if setting not in ("0", "1"):
         raise ValueError(f"{SWITCH} must be 0 or 1, got '{setting}'")

@@ -1,7 +1,8 @@
 """A block of tokens times a layer's weight, plain or quantised, inside a larger kernel.
 
 With int8 tokens the cube cores multiply integers. For any other quantised weight the vector cores
-expand a loop step's rows for them. The weight's shape is compiled in, so only tokens are ragged.
+first *expand* (dequantise) a loop step's rows. The weight's shape is compiled in, so only tokens
+are ragged.
 
 A cube core loads whole blocks of rows and columns. What the vector cores pass it therefore lies in
 a padded tensor, and an argument that such a load would run past goes through them too.
@@ -116,9 +117,9 @@ class Product:
     has_bias: bool
     dtype: pypto.DataType
     rows: int
-    input_scale_dtype: pypto.DataType | None = None  # None unless the tokens' step is static.
+    input_scale_dtype: pypto.DataType | None = None  # None unless the input scale is static.
     block: int = 0  # The features of one cube task.
-    # One token can instead meet the weight on a vector core, in the task that prepared it.
+    # A single token can instead be multiplied on a vector core, in the task that prepared it.
     on_vector_core: bool = False
 
     @classmethod
@@ -178,7 +179,7 @@ class Product:
         return aligned(1, min(self.itemsize, 2))
 
     def loaded_shape(self, rows: int) -> list[int]:
-        """What a cube core reads of an operand with that many rows."""
+        """The shape that a cube core reads of an operand with ``rows`` rows."""
         return [-(-length // self.unit) * self.unit for length in (rows, self.size)]
 
     def overruns(self, first: int, count: int) -> bool:
@@ -262,7 +263,7 @@ class Product:
 
 
 class Source(enum.Enum):
-    """Where a block of tokens lies."""
+    """Where a block of tokens comes from."""
 
     COMPUTED = enum.auto()
     FROM_SUMS = enum.auto()  # Computed from a product, in a task that their rounding may join.
@@ -272,7 +273,7 @@ class Source(enum.Enum):
 
 
 class Tokens:
-    """A block of tokens. Each form of them is made once, for all the weights that it meets."""
+    """A block of tokens. Each form of them is made once, for all the weights that multiply it."""
 
     def __init__(self, values: pypto.Tensor, source: Source = Source.COMPUTED) -> None:
         self.values, self._source = values, source

@@ -1,4 +1,4 @@
-"""Sub-kernels for quantised weights: expanding their rows, and making tokens ready to meet them.
+"""Sub-kernels for quantised weights: expanding (dequantising) their rows, and preparing tokens.
 
 A packed weight is read as int16, the one dtype that PyPTO can shift. Field `p` of every word makes
 up plane `p`, and the planes of a row are left side by side: interleaving them would cost more than
@@ -77,7 +77,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
-    """All that a kernel is compiled for, of one weight."""
+    """The compile-time parameters of one weight."""
 
     features: int
     size: int
@@ -217,7 +217,7 @@ class Format:
         return rows if rows >= ROW_UNIT else 0
 
     def _operations(self, part: "Part") -> int:
-        """At least as many as it takes to expand a part whose scales are broadcast."""
+        """An upper bound on the operations that expand a part whose scales are broadcast."""
         rows, columns = self.tile
         tiles = -(-part.rows // rows) * -(-part.groups * self.group // columns)
         zero_points = 7 + 4 * min(part.rows, ROW_UNIT) if self.has_zero_point else 0
@@ -331,7 +331,7 @@ class Weight:
         return levels if form.has_zero_point else levels - 2.0 ** (form.bits - 1)
 
     def _ones(self, count: int) -> pypto.Tensor:
-        """What one of the `_levels` is worth before its scale.
+        """A row of the factor that `_levels` needs besides its scale: 1, except for FP8.
 
         All of a task's scales are multiplied by this row, which connects their tiles.
         """
@@ -489,11 +489,11 @@ def write_in_plane_order(tokens: pypto.Tensor, planes: int, out: pypto.Tensor) -
 def quantize_tokens(
     tokens: pypto.Tensor, step: pypto.Tensor | None = None, apart: bool = True
 ) -> tuple[pypto.Tensor, pypto.Tensor]:
-    """Each row's int8 levels, and a column of what one level is worth.
+    """Each row quantised to int8, and a column of the rows' scales.
 
-    That is the one element of ``step``, if given, and otherwise follows from the row's peak. It is
-    NaN for a row with a NaN, and without ``step`` also for one with an infinity. Unless the work
-    is to be ``apart``, PyPTO cuts it into tasks, and may join it to what computed the tokens.
+    A scale is the one element of ``step``, if given, and otherwise follows from the row's peak. It
+    is NaN for a row with a NaN, and without ``step`` also for one with an infinity. Without
+    ``apart``, PyPTO cuts the work into tasks, and may join it to what computed the tokens.
     """
     rows, columns = token_tile(tokens)
     if step is not None and step.dtype != FP32 and tokens.shape[0] > rows * TOKEN_TILES_PER_TASK:

@@ -30,7 +30,7 @@ def tile_for(shape: list[int], arrays: int = 1) -> None:
 
 
 def row_tile_for(shape: list[int], elements: int) -> None:
-    """Sets a vector tile of about so many elements: whole rows, or an even part of one.
+    """Sets a vector tile of about ``elements`` elements: whole rows, or an even part of one.
 
     Rounding tokens, or putting them in the order of planes, takes whole rows. Its task also takes
     in every tile that computes part of them, with all of that tile's other rows.

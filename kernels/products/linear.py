@@ -1,8 +1,9 @@
 """A few rows times a transposed weight on the NPU's cube cores.
 
-A cube core loads whole tiles, whatever is valid. So x is first copied to a tensor with room after
-it, and the weight is walked from its end, which leaves the ragged tile at its start. Only a weight
-that is smaller than a tile, or a last row that ends inside a block, has to be `staged`.
+A cube core loads whole tiles, whatever is valid. So x is first copied to a tensor with spare
+storage after it, and the weight is walked from its end, which leaves the ragged tile at its start.
+Only a weight that is smaller than a tile, or a last row that ends inside a block, has to be
+`staged`.
 """
 
 import functools

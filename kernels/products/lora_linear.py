@@ -1,6 +1,6 @@
 """A LoRA adapter's products on the NPU, in one launch each way.
 
-The base layer's product is the vendor's matmul, or `quantized_linear`'s. The kernel adds the
+The base layer's product is ATen's matmul, or `quantized_linear`'s. The kernel adds the
 adapter's part to that result in place. It multiplies in fp32, a block of tokens at a time.
 """
 
@@ -87,7 +87,7 @@ class _Adapter:
         return pypto.view(room, self.padded(like), [0, 0], valid_shape=like.shape)
 
     def options(self, copies: int) -> dict[str, Any]:
-        """A step passes so many fp32 copies of its input and result between its tasks."""
+        """A step passes ``copies`` fp32 copies of its input and result between its tasks."""
         width = self.width(self.size) + self.width(self.features)
         step_bytes = 4 * width * (copies * self.rows + 8 * self.width(self.rank))
         return jit_options(steps_within_workspace(step_bytes))
@@ -135,7 +135,7 @@ class _Step:
     valid: pypto.SymbolicScalar
 
     def rows(self, tensor: pypto.Tensor) -> pypto.Tensor:
-        """It sets the tile."""
+        """The step's rows of ``tensor``. It also sets the vector tile."""
         shape, valid = [self.adapter.rows, self.adapter.width(tensor.shape[1])], self.valid
         _tile(shape)
         return pypto.view(tensor, shape, [self.start, 0], valid_shape=[valid, tensor.shape[1]])

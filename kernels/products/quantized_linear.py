@@ -130,7 +130,7 @@ def quantized_linear(
 
 @dataclass(frozen=True)
 class _Panels:
-    """What is compiled in of the gradient. Two panels take turns in one tensor."""
+    """The backward's compile-time parameters. Two panels alternate in one tensor."""
 
     form: Format
     dtype: pypto.DataType

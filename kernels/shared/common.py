@@ -117,7 +117,8 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
 def empty_with_slack(
     like: torch.Tensor, shape: Sequence[int], slack: int, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    """A new tensor with ``slack`` more elements in its storage, which a cube load may run into."""
+    """A new tensor with ``slack`` spare elements after it, since a cube load may read past the
+    end."""
     count = math.prod(shape)
     return like.new_empty(count + slack, dtype=dtype)[:count].view(*shape)
 
@@ -168,7 +169,7 @@ class TaskChain:
 
 
 def barrier() -> Iterator[pypto.SymInt]:
-    """A loop of one turn, whose tasks begin when all earlier ones have ended."""
+    """A loop of one step, whose tasks begin when all earlier ones have ended."""
     yield from pypto.loop(1, submit_before_loop=True)  # pypto: ignore[single-loop]
 
 

@@ -20,7 +20,7 @@ _INTEGERS = {
 
 
 class Parameter(NamedTuple):
-    """What is compiled in of a tensor: how many of its first axes are dynamic, and the others."""
+    """A tensor's compile-time type: the number of its dynamic first axes, and its other sizes."""
 
     dynamic: int
     sizes: tuple[int, ...]
@@ -32,7 +32,7 @@ class Parameter(NamedTuple):
 
 
 class Argument(NamedTuple):
-    """A tensor for a launch. So many of its first axes are dynamic."""
+    """A tensor for a launch, and how many of its first axes are dynamic."""
 
     tensor: torch.Tensor
     dynamic: int = 0

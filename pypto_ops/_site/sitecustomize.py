@@ -32,7 +32,7 @@ def _start() -> None:
 
 
 def _reach_trainer() -> None:
-    """Its module is the one that imports the models' in some programs, and so is complete later."""
+    """Wraps `Trainer` once its module has loaded, which may be after `_start` has run."""
     on_load = sys.modules.get("pypto_ops.patching.on_load")
     if on_load is not None:
         on_load.wrap_methods()

@@ -26,7 +26,7 @@ def register(op: Op, signature: Signature) -> None:
 
 def _rule(op: Op, signature: Signature, *given: Any) -> Any:
     args, level = op.with_defaults(given), _functorch.current_level()
-    tensors = tensors_in(args)  # Dictionaries here have places among these as keys.
+    tensors = tensors_in(args)  # The dictionaries below are keyed by position in this.
     stacks: dict[int, tuple[Tensor, Any]] = {
         n: _functorch._unwrap_batched(tensor, level)
         for n, tensor in enumerate(tensors)
@@ -93,7 +93,7 @@ def _unbatched(tensor: Tensor) -> Tensor:
 
 
 def _run_reference(op: Op, args: Args) -> Any:
-    """Each sample has weights or sums of its own, which no kernel gives. ATen batches the maths."""
+    """For mapped weights, or results that are summed over the batch, which no kernel can map."""
     if not op.differentiable:
         check_differentiable(op, map_tensors(_unbatched, args))
     with torch._C._DisableAutocast():

@@ -62,7 +62,7 @@ def kernel_for(op: Op) -> Function:
 
 
 class _Lists:
-    """Where some values are lists of tensors, into which a `Function` does not look."""
+    """Records which values are lists of tensors. `autograd.Function` needs those flattened."""
 
     def __init__(self, values: Sequence[Any]) -> None:
         self._lengths = [
@@ -92,7 +92,7 @@ class _Lists:
 
 
 class _Saved:
-    """Carries values past `Function.apply`, which would take their tensors for inputs."""
+    """Passes values through `Function.apply`, which would treat bare tensors as inputs."""
 
     def __init__(self, values: Sequence[Any], argument_lists: _Lists) -> None:
         self.values, self.argument_lists = values, argument_lists
@@ -103,7 +103,8 @@ class _WriteWatch:
 
     def __init__(self, result: Tensor) -> None:
         self._writes = result._version
-        # The witness shares the counter of writes, but not the memory, which checkpointing frees.
+        # This shares the version counter, but not the memory, which checkpointing must be able to
+        # free.
         with torch._C._DisableTorchDispatch():
             self._witness = result.detach()
             self._witness.data = result.new_empty(0)
@@ -126,7 +127,7 @@ def _function_for(op: Op) -> Any:
         ctx.argument_lists, saved = inputs[-1].argument_lists, inputs[-1].values
         args = ctx.argument_lists.gather(inputs[:-1])
         if op.in_place:
-            # The compiler takes a write made with grad mode off for one that autograd must not see.
+            # With grad mode off, the compiler would hide this write from autograd.
             with torch.enable_grad():
                 _below_autograd(op, args)
             ctx.mark_dirty(args[0])
@@ -194,7 +195,7 @@ def backward_of_reference(op: Op, needs: Sequence[Any], *values: Any) -> Args:
     needs = lists.spread(needs)
     higher_order = torch.is_grad_enabled()
     with torch.enable_grad():
-        # A view of its own keeps each argument's gradient apart when two of them are related.
+        # A separate view of each argument keeps the gradients apart if one depends on another.
         pairs = zip(lists.spread(args), needs, strict=True)
         flat = [arg.view_as(arg) if need else arg for arg, need in pairs]
         copies = with_copies(lists.gather(flat), op.mutated)
@@ -216,7 +217,7 @@ def backward_of_reference(op: Op, needs: Sequence[Any], *values: Any) -> Args:
 
 
 def _check_may_mutate(name: str, tensor: Tensor) -> None:
-    """Autograd's own checks, which a `Function` would meet only after it had written."""
+    """Autograd's own checks, which a `Function` would run only after it had written."""
     if not torch.is_grad_enabled():
         return
     if tensor._base is not None:

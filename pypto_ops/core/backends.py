@@ -49,7 +49,7 @@ def as_meta(arg: Any) -> Any:
 def fake_from_reference(name: str, reference: Function, allocates: bool, *args: Any) -> Any:
     """An op that `allocates` no result needs a fake only for its checks."""
     if not allocates and any(isinstance(t, FakeTensor) for t in tensors_in(args)):
-        return None  # A value that it read would be a symbol here. The call itself is checked.
+        return None  # Values are symbolic here, so the checks wait for the real call.
     device = next((t.device for t in tensors_in(args) if not t.is_cpu), "cpu")
     try:
         results = reference(*map_tensors(lambda t: torch.empty_like(t, device="meta"), args))
@@ -109,7 +109,7 @@ def prepare(op: Op, args: Sequence[Any]) -> tuple[Args, Any]:
 
 
 class _Tensors(NamedTuple):
-    """A list may hold hundreds of tensors, but a model has few kinds."""
+    """The signature of a tensor or a list. A list may be long, but it has few distinct layouts."""
 
     kinds: tuple[Any, ...]
     order: tuple[int, ...] | None  # The kind of each one in the list. None for a lone tensor.
@@ -141,7 +141,7 @@ def _example_of_kind(dtype: torch.dtype, *rest: Any) -> Tensor:
 
 
 def _example(signature: Any) -> Any:
-    """Like tensors of a list become one object, so that a fake can skip what it has seen."""
+    """Tensors of a list that have one layout become one object, so that a fake can skip repeats."""
     if isinstance(signature, _Tensors):
         made = [_example_of_kind(*kind) for kind in signature.kinds]
         return made[0] if signature.order is None else [made[i] for i in signature.order]
@@ -193,7 +193,7 @@ def conform(op: Op, results: Any, expected: Any, args: Args) -> Any:
 
 
 def _same_order(a: Tensor, b: Tensor) -> bool:
-    """The stride of an axis of one element places nothing."""
+    """Compares strides, but ignores those of axes of size 1."""
     if a.stride() == b.stride():
         return True
     return all(

@@ -1,6 +1,6 @@
 """`torch.func.functionalize` over the ops that write.
 
-A kernel at the Functionalize key would serve, but the compiler would then use it too, and copy
+A kernel at the Functionalize key would work too, but the compiler would then use it too, and copy
 where it now writes in place. So these kernels sit at the key that only `torch.func` reaches.
 """
 

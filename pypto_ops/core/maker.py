@@ -13,7 +13,7 @@ class FallsBack(tuple[Any, ...]):
 
 
 class Against(tuple[Any, ...]):
-    """A workload's arguments, with what a user would call on them in the op's stead."""
+    """A workload's arguments, with the function that a user would call instead of the op."""
 
     stock: Callable[..., Any]
 
@@ -52,7 +52,8 @@ class Maker:
         return FallsBack(args)
 
     def against(self, stock: Callable[..., Any], *args: Any) -> Against:
-        """Marks a workload to be timed against `stock`: the reference would be too easy a rival."""
+        """Marks a workload to be timed against `stock`: the reference would be too slow a
+        baseline."""
         marked = Against(args)
         marked.stock = stock
         return marked

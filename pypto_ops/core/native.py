@@ -22,7 +22,8 @@ if build.torch_version.partition("+")[0] != torch.__version__.partition("+")[0]:
 
 torch.ops.load_library(str(Path(build.__file__).with_name("libpypto_ops.so")))
 
-# Or an AOTInductor package that is loaded later would abort the process. csrc/symbols.h says why.
+# Otherwise an AOTInductor package that is loaded later would abort the process. csrc/symbols.h says
+# why.
 after_import("pypto", lambda: build.hide_standard_templates("libtile_fwk_"))
 
 # Private entry points: those of isa.cpp and dispatch.cpp in csrc/ops, and hooks for tests.

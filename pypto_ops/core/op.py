@@ -93,7 +93,7 @@ class Op:
         return tensors_in([args[i] for i in self.mutated if i < len(args)])
 
     def named_tensors(self, args: Sequence[Any]) -> Iterator[tuple[int, str, Tensor]]:
-        """Each of `tensors_in(args)`, after its argument's position and a name such as `xs[2]`."""
+        """Yields each tensor's argument position, a name such as `xs[2]`, and the tensor."""
         for i, (name, arg) in enumerate(zip(self.argument_names, args, strict=False)):
             for index, tensor in enumerate(tensors_in(arg)):
                 yield i, name if tensor is arg else f"{name}[{index}]", tensor

@@ -3,13 +3,14 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 from torch import Tensor
 
 
 @lru_cache(maxsize=256)
 def _reach(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, bool]:
-    """The elements from the first to the last, and whether two might have one address."""
+    """How many elements of storage a layout spans, and whether two elements might overlap."""
     if 0 in shape:
         return 0, False
     last, folded = 0, False
@@ -48,3 +49,16 @@ class Footprint:
         start, end = _addresses(tensor)
         after = bisect_right(self._ends, start)
         return start < end and after < len(self._starts) and self._starts[after] < end
+
+
+def check_apart(written: Iterable[tuple[str, Tensor]]) -> None:
+    """Refuses named tensors that start at one address, or that are contiguous and overlap.
+
+    Views that interleave pass. Mirrors `check_apart` in csrc/ops/shared.
+    """
+    spans = sorted(
+        (t.data_ptr(), name, t.nbytes * t.is_contiguous()) for name, t in written if t.numel()
+    )
+    for (start, name, size), (later, other, other_size) in pairwise(spans):
+        if later == start or (other_size and later < start + size):
+            raise RuntimeError(f"{other} shares memory with {name}, but both are written")

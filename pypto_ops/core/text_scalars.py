@@ -1,4 +1,4 @@
-"""A twin of each op that takes its floating scalars as text.
+"""A second form of each op, its *twin*, which takes the floating scalars as strings.
 
 An AOTInductor package stores a custom op's scalars as JSON numbers, and so cannot load with an inf
 or a NaN among them. It calls the twin instead, which must therefore exist wherever the op does.

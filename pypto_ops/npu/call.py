@@ -14,7 +14,7 @@ Kernel = Any
 
 MAX_ELEMENTS = 2**31 - 1
 
-# The shape and dtype that each of a kernel's parameters last took. Most are the same in every call.
+# The last shape and dtype that passed the checks, for each parameter. Most never change.
 _passed: WeakKeyDictionary[Kernel, dict[int, tuple[torch.Size, torch.dtype]]] = WeakKeyDictionary()
 
 
@@ -120,7 +120,7 @@ class KernelCall:
 
     @property
     def names(self) -> list[str]:
-        """Those of the kernel's parameters for `tensors`."""
+        """The names of the kernel's tensor parameters."""
         return [parameter.name for parameter in self.kernel._cached_signature[0]]
 
     def regions(self) -> list[Region]:
@@ -140,7 +140,7 @@ class KernelCall:
 
     @property
     def variant(self) -> tuple[Hashable, ...]:
-        """Equal for two calls exactly when PyPTO serves both from one compile on hardware."""
+        """Equal for two calls exactly when PyPTO runs the same compiled kernel for both."""
         layouts = []
         for parameter, tensor in zip(self.kernel._cached_signature[0], self.tensors, strict=True):
             dynamic = {axis for axis, size in enumerate(parameter.shape) if _is_dynamic(size)}

@@ -38,7 +38,8 @@ def simulate_with(simulator: Launcher, watcher: WrapperCaller) -> None:
 
 
 def call_wrapper(wrapper: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """An interceptor may leave outputs unwritten, so nothing is watched under one."""
+    """The simulator checks for unwritten outputs, but not under an interceptor, which leaves
+    some."""
     if _watcher and _simulator and not _interceptor:
         return _watcher(wrapper, args)
     return wrapper(*args)
@@ -84,7 +85,7 @@ def launch(kernel: Kernel, *args: Any) -> None:
 
 
 def submit(call: KernelCall) -> None:
-    """`launch` without its checks, which know only kernels of ``pypto.frontend.jit``."""
+    """`launch` without its checks, which apply only to kernels of ``pypto.frontend.jit``."""
     with one_launch() if is_recording() else contextlib.nullcontext():
         (_interceptor or execute)(call)
 

@@ -1,4 +1,4 @@
-"""What this library's kernels may ask of a card. The simulator holds every launch to it."""
+"""The hardware limits that kernels must keep. The simulator checks every launch against them."""
 
 # CANN refuses a task whose stack passes 32 KB, and each tile operation adds to it.
 TASK_OPERATIONS = 250

@@ -65,7 +65,7 @@ def note(op: str, fallback: str | None) -> None:
 
 @contextmanager
 def counting_launches() -> Iterator[None]:
-    """Gives the call that is noted inside the block this thread's launches, before and after."""
+    """Counts this thread's launches in the block, for the call that `note` records there."""
     tally = _Tally()
     _push_mode(tally)  # `with` also sets process-wide flags, which two threads would leave wrong.
     try:
@@ -90,7 +90,7 @@ def one_launch() -> Iterator[None]:
 
 @contextmanager
 def below_the_count(mode: TorchDispatchMode) -> Iterator[None]:
-    """Runs the block under `mode`, and leaves the count of launches on top, where it is sought."""
+    """Runs the block under `mode`, and keeps the launch counter on top of the mode stack."""
     tallies = [_pop_mode()] if isinstance(_get_current_dispatch_mode(), _Tally) else []
     for each in (mode, *tallies):
         _push_mode(each)
@@ -109,7 +109,7 @@ class _Tally(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first record would import the compiler.
+        return False  # Otherwise the first record would import the compiler.
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None

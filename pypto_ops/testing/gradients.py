@@ -94,7 +94,8 @@ def check_gradients(op: Op, device: torch.device | str, dtype: torch.dtype) -> N
 
 
 def _finite(op: Op, function: Function, args: Args, *tensors: Tensor) -> tuple[Tensor, ...]:
-    """As `pure` on these tensors, with zeros for infinities, which mask and have no slope."""
+    """As `pure` on these tensors, with zeros for infinities, which are masked entries and have no
+    derivative."""
     outputs = pure(op, function, *with_tensors(args, tensors))
     return tuple(t.masked_fill(t.isinf(), 0) for t in outputs if t.dtype != torch.bool)
 

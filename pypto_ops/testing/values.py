@@ -44,7 +44,7 @@ def about(op: Op, args: Args) -> Iterator[None]:
 
 
 def effects(op: Op, function: Function, args: Args) -> tuple[Tensor, ...]:
-    """Calls `function` in the op's stead. Returns its results, then the tensors it wrote to."""
+    """Calls `function` instead of the op. Returns its results, then the tensors it wrote to."""
     results = function(*args)
     return (tensors_in(results) if op.inner._schema.returns else ()) + op.written(args)
 

@@ -42,6 +42,15 @@ def test_no_host_wrapper_waits_for_the_device_or_copies_from_the_host(op, stand_
     assert calls
 
 
+@pytest.mark.parametrize("op", [op for op in CAPTURABLE if op.read_on_host], ids=lambda op: op.name)
+def test_a_capture_refuses_offsets(op, stand_in):
+    (at,) = op.read_on_host
+    args = next(args for args in samples(op, op.dtypes[0]) if args[at] is not None)
+    moved = [*copy_to(args[:at], "npu"), args[at]]
+    with pytest.raises(RuntimeError, match="offsets are read on the host"), stand_in.graph():
+        op(*moved)
+
+
 def test_a_table_made_in_a_capture_is_not_kept(backend):
     table = once_per_device(lambda device: torch.arange(4.0, device=device))
     device = torch.device("npu", 0)

@@ -18,7 +18,7 @@ from pypto_ops.ops.shared.offsets import (
 )
 
 Tensors = tuple[Tensor, ...]
-# A document's entry of the batch, or None if all entries share it, its first token and its end.
+# A document: its batch index (None if all rows share it), its first token and its end.
 Span = tuple[int | None, int, int]
 
 
@@ -125,7 +125,7 @@ def _bias_gradient(tensors: Sequence[Any], how: Scoring) -> Tensor:
 
 
 def _spans(rows: Tensor) -> list[list[Span]] | None:
-    """Each row's documents. None if the offsets are traced, or mapped by vmap."""
+    """Each row's non-empty documents. None if the offsets are traced, or mapped by vmap."""
     if (values := offset_values(rows)) is None or len(values) != rows.shape[0]:
         return None
     return [

@@ -267,8 +267,9 @@ _ARGUMENTS = "Tensor query, Tensor key, Tensor value, Tensor? mask, bool is_caus
 _KEPT = "Tensor? out=None, Tensor? top=None, Tensor? total=None"
 SCORING = "int? window=None, Tensor? sinks=None, float? softcap=None"
 
-# Returns the result, top and total: a row's weights are exp(score - top) / total. They are not one
-# number, top + log(total), because a huge bias would swallow the second term.
+# Returns the result, each row's maximum score (top) and its softmax denominator (total): a row's
+# weights are exp(score - top) / total. They are not combined into a log-sum-exp, because next to a
+# huge bias log(total) would be rounded away.
 _attention_forward = define_op(
     f"pypto::_attention_forward({_ARGUMENTS}, Tensor? offsets, {SCORING})"
     " -> (Tensor, Tensor, Tensor)",

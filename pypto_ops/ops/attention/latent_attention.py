@@ -1,4 +1,4 @@
-"""Multi-head latent attention, on the compressed cache as it lies.
+"""Multi-head latent attention, directly on the compressed KV cache.
 
 Each head's keys and values are linear maps of one latent. So the key's map moves into the query,
 the value's moves to the result, and between them all heads attend to the same latents.
@@ -21,7 +21,8 @@ from pypto_ops.ops.shared.workloads import HEAD, HEADS, TOKENS
 
 
 def _absorbed(query: Tensor, rope: int, weight: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-    """Calls `attend` on queries that meet the latents. Heads are the second axis, as in `query`."""
+    """Calls `attend` on the queries projected into the latent space. Heads are the second axis, as
+    in `query`."""
     heads, plain = query.shape[1], query.shape[-1] - rope
     maps = weight.unflatten(0, (heads, -1))
     absorbed = torch.einsum("bh...n,hnr->bh...r", query[..., :plain], maps[:, :plain])

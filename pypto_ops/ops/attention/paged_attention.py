@@ -50,7 +50,7 @@ def _used_blocks(cache: Tensor, is_used: Tensor) -> Tensor:
 def _gathered(cache: Tensor, block_table: Tensor, is_used: Tensor) -> Tensor:
     """[sequences, heads, keys, size], with zeros for the keys that no query sees."""
     blocks = block_table.where(_used_blocks(cache, is_used), 0)
-    if not cache.is_cpu:  # Other devices cannot raise an error without being waited for.
+    if not cache.is_cpu:  # On other devices, raising an error would need a synchronisation.
         blocks = blocks.clamp(0, cache.shape[0] - 1)
     keys = cache.index_select(0, blocks.flatten()).reshape(*is_used.shape, *cache.shape[2:])
     return keys.where(is_used[..., None, None], 0).transpose(1, 2)
@@ -92,7 +92,7 @@ def reference(
 
     if query_starts is None:
         return attend(query[:, :, None], is_used[:, None, None])[:, :, 0]
-    # Every token meets every sequence, and keeps the result of its own.
+    # Every token attends to every sequence, and keeps only the result for its own sequence.
     tokens, ends = torch.arange(query.shape[0], device=query.device), query_starts[1:, None]
     is_own = (query_starts[:-1, None] <= tokens) & (tokens < ends)
     keys = torch.arange(is_used.shape[1], device=query.device)
@@ -113,7 +113,7 @@ def write_reference(
     source = order.where(is_live[order], order[-1:])
     is_live = is_live[source]
     slot = slots[source].where(is_live, 0).long()
-    # An index from the end would pass for a good one.
+    # A negative index would wrap around, so it is moved out of range.
     place = (slot // block_size).where(slot >= 0, blocks), slot % block_size
     for cache, new in (key_cache, key), (value_cache, value):
         rows = new[source].where(is_live[:, None, None], cache[place])

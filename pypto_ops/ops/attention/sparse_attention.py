@@ -21,7 +21,7 @@ Tensors = tuple[Tensor, ...]
 
 
 class _Gathered:
-    """Gives each query a copy of its keys, and an entry of a dense batch to itself."""
+    """Turns the problem into dense attention: each query is a batch entry, with its own keys."""
 
     def __init__(self, indices: Tensor, keys: int) -> None:
         self.batch, self.queries, self.slots = indices.shape
@@ -31,7 +31,7 @@ class _Gathered:
         self.mask = is_used.flatten(0, 1)[:, None, None]
         # Unused slots read a row of zeros, which comes before the keys.
         self.rows = (ordered + 1).where(is_used, 0).flatten(1)[:, None, :, None]
-        if not indices.is_cpu:  # Other devices cannot raise an error without being waited for.
+        if not indices.is_cpu:  # On other devices, raising an error would need a synchronisation.
             self.rows = self.rows.clamp(0, keys)
 
     def apart(self, per_query: Tensor) -> Tensor:

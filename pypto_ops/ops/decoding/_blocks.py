@@ -22,7 +22,7 @@ from pypto_ops.ops.products._quantized import (
 from pypto_ops.ops.shared.common import check, check_dtype, check_float, check_shape
 
 PROJECTION_AXES = "_ _, _ _, _ _, _"
-# The ends of a projection's names. The block ops have no argument for the last.
+# The suffixes of a projection's argument names. The block ops have no input_scale.
 PARTS = "weight", "scale", "zero_point", "bias", "input_scale"
 
 
@@ -53,7 +53,7 @@ class Projection:
         return [Projection(*parts) for parts in zip(*columns, strict=True)]
 
     def bits(self, depth: int) -> int:
-        """The width of a quantised weight's integers, which its shape tells."""
+        """The bit width of a quantised weight, inferred from its shape."""
         packed = self.weight.dtype == torch.int32
         return 4 if packed and self.weight.shape[-1] * WORD_BITS == 4 * depth else 8
 

@@ -152,7 +152,7 @@ def paging() -> dict[str, Tensor]:
 
 
 def _gemmas(make: Maker, x: Tensor, size: int) -> list[Layer]:
-    """Two layers with all that Gemma's may have. The first has keys as values."""
+    """Two layers with every option of Gemma's. The first uses its keys as its values."""
     batch, tokens, hidden = x.shape
     first = without(attention(make, hidden, (2, 1), size, normed=True), "v_") | {"sinks": make(2)}
     first |= mlp(make, hidden, 2 * size) | post_norms(make, hidden) | layer_input(make, x, size)

@@ -51,7 +51,7 @@ class Layer(NamedTuple):
 
     @property
     def streams(self) -> int:
-        """How many lie side by side in its hidden states."""
+        """The number of residual streams that are concatenated in its hidden states."""
         return len(self.weights["inject_weight"]) if self.has_streams else 1
 
     @property
@@ -74,7 +74,8 @@ class Layer(NamedTuple):
 
     @property
     def qkv(self) -> tuple[str, ...]:
-        """The prefixes of its queries' product, and then of its own keys' and values'."""
+        """The prefixes of its query projection, and of its key and value projections if it has
+        any."""
         if self.borrows:
             return QKV[:1]
         return QKV if "v_weight" in self.weights else ("q_", "k_", "k_")
@@ -130,11 +131,11 @@ class Settings(NamedTuple):
 
     @property
     def window(self) -> int | None:
-        """That of the first layer."""
+        """The first layer's window."""
         return self.windows[0] or None if self.windows else None
 
     def for_layers(self, layers: Sequence[Layer]) -> Iterator[tuple[Layer, "Settings"]]:
-        """Each layer, and the settings with its own entries in their places."""
+        """Each layer, with the settings overridden by the layer's own entries."""
         windows = [0] * len(layers) if self.windows is None else self.windows
         check(
             len(windows) == len(layers) and min(windows) >= 0,
@@ -154,7 +155,7 @@ OWN_SETTINGS = "cos", "sin", "mask", *Paging._fields
 
 
 def _wanted(given: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The names that a layer which has these must have, and those that it may have besides."""
+    """The required and the optional weight names of the kind of layer that has these."""
     prefixes, needed, optional = ["out_"], ["norm_weight"], [POST_NORMS[0]]
     if "qkv_weight" in given:
         prefixes += DELTA

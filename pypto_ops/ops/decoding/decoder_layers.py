@@ -56,7 +56,7 @@ def _delta_operands(layer: Layer, state: Tensor) -> list[Any]:
 
 
 def _new_rows(x: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
-    """Room for the keys and values of x, before they go into a paged cache."""
+    """Buffers for the keys and values of x, before they go into a paged cache."""
     shape = x.shape[0], cache.shape[2], x.shape[1], cache.shape[3]
     return x.new_zeros(shape), x.new_zeros(shape)
 
@@ -218,7 +218,7 @@ def _checked_query(x: Tensor, layer: Layer, at: Settings, caches: Sequence[Tenso
 
 
 def _check_paging(x: Tensor, layer: Layer, at: Settings) -> int:
-    """Returns the heads of its queries."""
+    """Returns the number of query heads."""
     check(at.mask is None, lambda: "mask must be None with a paged cache")
     check(not layer.borrows, lambda: "slots must be None for a layer that is given key_cache")
     for name in ("block_table", "lengths"):
@@ -238,7 +238,7 @@ def _check_paging(x: Tensor, layer: Layer, at: Settings) -> int:
 
 
 def _check_rows(x: Tensor, layer: Layer, at: Settings) -> int:
-    """Returns the heads of its queries."""
+    """Returns the number of query heads."""
     (key_cache, value_cache), (batch, tokens, _) = layer.keys_and_values, x.shape
     check(
         key_cache.dim() != 4 or key_cache.shape[2] >= tokens,
@@ -272,7 +272,7 @@ def _check_rows(x: Tensor, layer: Layer, at: Settings) -> int:
 
 
 def _check_attention(x: Tensor, layer: Layer, at: Settings) -> int:
-    """Returns the features of its result."""
+    """Returns the width of its result."""
     for name, table in (("cos", at.cos), ("sin", at.sin)):
         check(table is not None, lambda name=name: f"attention needs {name}")  # type: ignore[misc]
     heads = (_check_paging if at.is_paged else _check_rows)(x, layer, at)
@@ -280,7 +280,7 @@ def _check_attention(x: Tensor, layer: Layer, at: Settings) -> int:
 
 
 def _check_delta(x: Tensor, layer: Layer, at: Settings) -> int:
-    """Returns the features of its result."""
+    """Returns the width of its result."""
     check(not at.is_paged, lambda: "slots must be None for a layer with the delta rule")
     check(not at.window, lambda: "windows must have 0 for a layer with the delta rule")
     state = layer.caches[1]
@@ -381,7 +381,7 @@ def _fake(
     gated_rms_norm.check_activation(head_activation, "head_activation")
     checked = set()
     for index, (layer, at) in enumerate(settings.for_layers(layers_of(weights, names, caches))):
-        # Before a launch, like tensors come as one object, so that like layers are checked once.
+        # Before a launch, tensors of one layout are one object, so equal layers are checked once.
         kind = at.window, *layer.weights, *map(id, (*layer.weights.values(), *layer.caches))
         if kind in checked:
             continue

@@ -127,7 +127,7 @@ def _gate_gradients(
 
 
 class _Groups:
-    """Sorts out the rows of a `[..., top_k, size]` tensor by their experts. Those of other ranks'
+    """Groups the rows of a `[..., top_k, size]` tensor by their experts. Those of other ranks'
     experts form a last group, whose results are zeros.
 
     `torch.func` takes no shape that depends on values. There, every expert gets all the rows, with

@@ -1,4 +1,4 @@
-"""What the ops on residual streams that lie side by side share. Mirrors the C++ streams.h."""
+"""What the ops on concatenated residual streams share. Mirrors the C++ streams.h."""
 
 from torch import Tensor
 

@@ -1,5 +1,5 @@
-"""How a half of Qwen4's layer reads the residual streams: their norm, the products that gate them,
-their mean, and the weights with which the half's result goes back into them."""
+"""How a sublayer of Qwen4 reads the residual streams. It normalises them, gates them, and returns
+their mean and the weights with which the sublayer's result is added back to them."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -28,7 +28,7 @@ def _backward_reference(grad: Tensor, x: Tensor, weights: Tensor) -> tuple[Tenso
 
 
 def _check(x: Tensor, streams: Tensor, name: str, weights: Tensor) -> None:
-    """`name` is that of `streams`, for which their gradient may stand."""
+    """`name` is what errors call `streams`: the backward passes their gradient here."""
 
     def message() -> str:
         return f"weights must have shape [..., count], with count >= 1, got {list(weights.shape)}"

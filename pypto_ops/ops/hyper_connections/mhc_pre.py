@@ -37,7 +37,7 @@ def _per_logit(scale: Tensor, n: int) -> Tensor:
 
 
 def _logits(projected: Tensor, bias: Tensor, scale: Tensor, n: int) -> tuple[Tensor, ...]:
-    """Those of pre, post and comb."""
+    """The logits of pre, post and comb."""
     logits = projected * _per_logit(scale, n).to(projected.dtype) + bias.to(projected.dtype)
     pre, post, comb = logits.split([n, n, n * n], -1)
     return pre, post, comb.unflatten(-1, (n, n))

@@ -173,7 +173,7 @@ def _update_samples(make: Maker) -> Iterator[Args]:
     yield make(2, 3, 1), make(2, 3, 0), make(3, 1)
     yield make(2, 3, 0), make(2, 3, 4), make(3, 4)
     if make.long:
-        for channels in 131, 16 * 131:  # One to a row of the kernel, and sixteen.
+        for channels in 131, 16 * 131:  # One channel to a row of the kernel, and sixteen.
             yield make(3, 1, channels).mT, make(3, channels, 4), make(channels, 4), make(channels)
         yield make(2, 32, 1), make(2, 32, 5), make(32, 3), None, False
 

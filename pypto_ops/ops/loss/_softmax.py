@@ -26,12 +26,12 @@ class Head(NamedTuple):
     softcap: float | None
 
 
-def check_targets(target: Tensor, words: int, ignore_index: int) -> None:
-    outside = target[((target < 0) | (target >= words)) & (target != ignore_index)]
+def check_targets(target: Tensor, vocab: int, ignore_index: int) -> None:
+    outside = target[((target < 0) | (target >= vocab)) & (target != ignore_index)]
     check(
         not len(outside),
         lambda: (
-            f"target must be from 0 to {words - 1} or the ignore_index of {ignore_index}, "
+            f"target must be from 0 to {vocab - 1} or the ignore_index of {ignore_index}, "
             f"got {int(outside[0])}"
         ),
     )
@@ -42,10 +42,10 @@ class Softmax:
 
     def __init__(self, head: Head, scale: float = 1.0) -> None:
         input, self.weight, target, bias, ignore_index, self.smoothing, self.softcap = head
-        self.words, self.scale = self.weight.shape[0], scale
+        self.vocab, self.scale = self.weight.shape[0], scale
         # A transform or the ONNX exporter hides the values. There `gather` refuses a bad target.
         if type(target) is Tensor and not torch._C._are_functorch_transforms_active():
-            check_targets(target, self.words, ignore_index)
+            check_targets(target, self.vocab, ignore_index)
         self.kept = (target != ignore_index)[..., None]
         self.input = input.where(self.kept, 0)
         self.target = target[..., None].where(self.kept, 0)
@@ -78,16 +78,16 @@ class Softmax:
     def grad_logits(
         self, grad: Tensor | float, statistics: Tensor, grad_details: Tensor | None = None
     ) -> Tensor:
-        """The gradient by the logits before their scale and cap. `grad` is that of the losses, and
-        `grad_details` has those of ENTROPY and MEAN_LOGIT."""
+        """The gradient with respect to the logits before their scale and cap. `grad` is that of the
+        losses, and `grad_details` has those of ENTROPY and MEAN_LOGIT."""
         logs = self.logits - statistics[..., TOP, None] - statistics[..., LOG_TOTAL, None]
         shares = logs.exp()
-        is_target = torch.arange(self.words, device=self.target.device) == self.target
-        wanted = is_target.to(logs.dtype) * (1 - self.smoothing) + self.smoothing / self.words
+        is_target = torch.arange(self.vocab, device=self.target.device) == self.target
+        wanted = is_target.to(logs.dtype) * (1 - self.smoothing) + self.smoothing / self.vocab
         grads = (shares - wanted) * grad
         if grad_details is not None:
             by_entropy = -shares * (_finite(logs) + statistics[..., ENTROPY, None])
-            grads = grads + by_entropy * grad_details[..., :1] + grad_details[..., 1:] / self.words
+            grads = grads + by_entropy * grad_details[..., :1] + grad_details[..., 1:] / self.vocab
         grads = grads.where(self.kept, 0) * self.scale
         return grads if self.softcap is None else grads * (1 - (self.logits / self.softcap) ** 2)
 
@@ -96,5 +96,5 @@ class Softmax:
 
 
 def _finite(logs: Tensor) -> Tensor:
-    """A word whose probability is 0 adds nothing to the entropy."""
+    """A logit whose probability is 0 adds nothing to the entropy."""
     return logs.masked_fill(logs == -torch.inf, LEAST_LOG)

@@ -1,9 +1,10 @@
 """The inner ops of `linear_cross_entropy` and `linear_log_probs`: a loss for each token.
 
-A token's loss depends on no other row of the input. So the forward can already find its `slope`,
-the gradient by that row, from the logits at hand, and the backward only scales it. The weight's
-gradient sums over tokens whose gradients are not yet known. It computes the logits again, unless
-there was room to keep each loss's gradient by them, which then follows the slope in its row.
+A token's loss depends on no other row of the input. So the forward already computes `slope`, the
+loss's gradient with respect to that row, and the backward only scales it. The weight's gradient is
+a sum over tokens whose upstream gradients the forward does not know, so the backward computes the
+logits again. If memory allows (`keeps_logits`), the forward instead appends each loss's gradient
+with respect to its logits to its row of `slope`.
 """
 
 from collections.abc import Sequence
@@ -45,7 +46,7 @@ def token_losses(head: Head, scale: float = 1.0, with_details: bool = False) -> 
 
 
 def _has_room_for_logits(head: Head) -> bool:
-    """fp32 would take over a fifth of stock's memory, and fp16 would lose the unlikely words."""
+    """fp32 would take over a fifth of stock's memory, and small gradients underflow in fp16."""
     if head.input.dtype != torch.bfloat16 or head.label_smoothing:
         return False
     fits = head.target.numel() * head.weight.shape[:1].numel() <= MOST_KEPT_LOGITS
@@ -147,9 +148,12 @@ def _check(head: Head, scale: float) -> None:
     check_dtype(weight, "weight", input.dtype)
     check(
         weight.dim() == 2 and weight.shape[0] > 0,
-        lambda: f"weight must have shape [words, hidden], with a word, got {list(weight.shape)}",
+        lambda: (
+            "weight must have shape [vocabulary, hidden], with at least one row, "
+            f"got {list(weight.shape)}"
+        ),
     )
-    words, hidden = weight.shape
+    vocab, hidden = weight.shape
     check(
         input.dim() >= 1 and input.shape[-1] == hidden,
         lambda: f"input must have shape [..., {hidden}] to match weight, got {list(input.shape)}",
@@ -159,7 +163,7 @@ def _check(head: Head, scale: float) -> None:
     check_shape(target, "target", tokens)
     if bias is not None:
         check_dtype(bias, "bias", input.dtype)
-        check_shape(bias, "bias", [words])
+        check_shape(bias, "bias", [vocab])
     check(
         0 <= label_smoothing <= 1,
         lambda: f"label_smoothing must be from 0 to 1, got {label_smoothing}",
@@ -176,14 +180,14 @@ def _forward_fake(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     head = Head(input, weight, target, bias, ignore_index, label_smoothing, softcap)
     _check(head, scale)
-    words, hidden = weight.shape
+    vocab, hidden = weight.shape
     slope = _per_token(head, hidden if with_slope else 0)
     if keeps_logits:
         check(
             input.dtype == torch.bfloat16 and not label_smoothing,
             lambda: "keeps_logits needs bf16 and no label_smoothing",
         )
-        slope = input.new_empty(*slope.shape[:-1], slope.shape[-1] + words)
+        slope = input.new_empty(*slope.shape[:-1], slope.shape[-1] + vocab)
     return _per_token(head), _per_token(head, IS_ARGMAX + 1 if with_details else ENTROPY), slope
 
 
@@ -205,16 +209,16 @@ def _backward_fake(
     _check(head, scale)
     check_grad(grad, "grad", _per_token(head))
     _check_statistics(head, statistics, grad_details)
-    words, hidden = weight.shape
+    vocab, hidden = weight.shape
     if logit_slope is not None:
         check(
             input.dtype == torch.bfloat16 and grad_details is None,
             lambda: "logit_slope needs bf16 and no grad_details",
         )
-        check_grad(logit_slope, "logit_slope", input.new_empty(*grad.shape, words))
+        check_grad(logit_slope, "logit_slope", input.new_empty(*grad.shape, vocab))
     return (
-        weight.new_empty(0 if frozen else words, hidden),
-        weight.new_empty(0 if bias is None else words),
+        weight.new_empty(0 if frozen else vocab, hidden),
+        weight.new_empty(0 if bias is None else vocab),
     )
 
 

@@ -1,7 +1,7 @@
 """The cross-entropy of a linear layer's logits, which are never held all at once in fp32.
 
 The kernels give a loss for each token, and ATen reduces those: tokens are independent, but a mean
-over the ones that count is not a sum of parts.
+over those that are not ignored cannot be summed across shards.
 """
 
 import math
@@ -41,22 +41,22 @@ def _reduced(
     return losses.sum() if reduction == "sum" else losses.sum() / (target != ignore_index).sum()
 
 
-def make_head(make: Maker, *tokens: int, words: int = 37, hidden: int = 48) -> Args:
+def make_head(make: Maker, *tokens: int, vocab: int = 37, hidden: int = 48) -> Args:
     """An input, a weight and targets, of which every third is ignored."""
-    target = make(*tokens, dtype=torch.int64) % words
+    target = make(*tokens, dtype=torch.int64) % vocab
     target.view(-1)[1::3] = -100
-    return make(*tokens, hidden), make(words, hidden) * (2 / math.sqrt(hidden or 1)), target
+    return make(*tokens, hidden), make(vocab, hidden) * (2 / math.sqrt(hidden or 1)), target
 
 
 def _samples(make: Maker) -> Iterator[Args]:
     yield *make_head(make, 2, make.size(2, 9)), None, "none"
     yield *make_head(make, make.size(3, 12)), make(37), "mean", -100, 0.1, 3.0
-    x, weight, target = make_head(make, make.size(65, 80), words=make.size(3, 70))
+    x, weight, target = make_head(make, make.size(65, 80), vocab=make.size(3, 70))
     yield x, weight, target.where(target >= 0, 2), None, "sum", 2
     yield make_head(make)
     yield *make_head(make, 0), None, "sum"
     if make.long:
-        yield *make_head(make, 450, words=300), make(300), "none", -100, 0.1, 3.0
+        yield *make_head(make, 450, vocab=300), make(300), "none", -100, 0.1, 3.0
 
 
 def bad_heads(make: Maker) -> Iterator[tuple[str, Args]]:
@@ -93,5 +93,5 @@ define_op(
     axes=f"{AXES} -> ...",
     autocast=("input", "weight", "bias"),
     flops=product_flops,
-    workload=lambda make: make_head(make, TOKENS, words=8 * HIDDEN, hidden=HIDDEN),
+    workload=lambda make: make_head(make, TOKENS, vocab=8 * HIDDEN, hidden=HIDDEN),
 )

@@ -52,7 +52,7 @@ def _results(
 def _samples(make: Maker) -> Iterator[Args]:
     yield *make_head(make, 2, make.size(2, 9)), None, -100, 0.7, 1.0, None, True
     yield *make_head(make, make.size(3, 12)), make(37), -100, 1.3, 2.0, 3.0, True
-    yield make_head(make, make.size(65, 80), words=make.size(3, 70))
+    yield make_head(make, make.size(65, 80), vocab=make.size(3, 70))
     yield *make_head(make), None, -100, 0.7, 1.0, None, True
     yield *make_head(make, 0), None, -100, 0.7, 1.0, None, True
 
@@ -68,7 +68,7 @@ def _bad_samples(make: Maker) -> Iterator[tuple[str, Args]]:
 
 
 def _workload(make: Maker) -> Args:
-    head = make_head(make, TOKENS, words=8 * HIDDEN, hidden=HIDDEN)
+    head = make_head(make, TOKENS, vocab=8 * HIDDEN, hidden=HIDDEN)
     return *head, None, -100, 0.7, 1.0, None, True
 
 

@@ -26,7 +26,7 @@ STYLES = ("cast_first", "cast_last", "one_plus")
 
 
 def _mean(values: Tensor, group_size: int | None) -> Tensor:
-    """That of each element's group, or of its row."""
+    """The mean of each element's group, or of its row."""
     if group_size is None:
         return values.mean(-1, keepdim=True)
     groups = values.unflatten(-1, (values.shape[-1] // group_size, group_size))

@@ -15,8 +15,8 @@ from pypto_ops.ops.shared.long_shapes import GROUPED_ROWS, NARROW_ROWS, WIDE_ROW
 from pypto_ops.ops.shared.workloads import HEADS, make_heads, make_tables
 
 
-def _quarter_turn(x: Tensor, interleaved: bool) -> Tensor:
-    """Takes each pair of channels (a, b) to (-b, a)."""
+def _rotate_pairs(x: Tensor, interleaved: bool) -> Tensor:
+    """Rotates each pair of channels (a, b) to (-b, a)."""
     half = x.shape[-1] // 2
     axis, pairs = (-1, (half, 2)) if interleaved else (-2, (2, half))
     a, b = x.unflatten(-1, pairs).unbind(axis)
@@ -40,7 +40,7 @@ def _with_part(x: Tensor, part: Tensor, offset: int, dtype: torch.dtype) -> Tens
 
 def reference(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int) -> Tensor:
     part = _rotated_part(x, cos, sin, offset)
-    part = part * cos + _quarter_turn(part, interleaved) * sin
+    part = part * cos + _rotate_pairs(part, interleaved) * sin
     return _with_part(x, part, offset, result_dtype(x.dtype, cos, sin))
 
 
@@ -48,7 +48,7 @@ def backward_reference(
     grad: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: int
 ) -> Tensor:
     part = _rotated_part(grad, cos, sin, offset)
-    part = part * cos - _quarter_turn(part * sin, interleaved)
+    part = part * cos - _rotate_pairs(part * sin, interleaved)
     return _with_part(grad, part, offset, result_dtype(grad.dtype, cos, sin))
 
 
@@ -57,8 +57,8 @@ def table_gradients(
 ) -> tuple[Tensor, Tensor]:
     """The gradients of cos and sin. Tables are seldom learned, so no kernel computes these."""
     grad, x = _rotated_part(grad, cos, sin, offset), _rotated_part(x, cos, sin, offset)
-    turned = _quarter_turn(x, interleaved)
-    return (grad * x).sum_to_size(cos.shape), (grad * turned).sum_to_size(sin.shape)
+    rotated = _rotate_pairs(x, interleaved)
+    return (grad * x).sum_to_size(cos.shape), (grad * rotated).sum_to_size(sin.shape)
 
 
 def check_tables(x: Tensor, name: str, cos: Tensor, sin: Tensor, offset: int) -> None:

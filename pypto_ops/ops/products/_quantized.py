@@ -19,7 +19,7 @@ WORD_BITS = 32
 FP8 = torch.float8_e4m3fn
 # The side of the blocks in published FP8 checkpoints.
 FP8_BLOCK = 128
-# Half the span of int8, onto which both libraries map a token's largest magnitude.
+# Half the span of int8, onto which torchao and compressed-tensors map a token's largest magnitude.
 HALF_SPAN = 127.5
 # The most columns whose products of two bytes, one perhaps unsigned, add up within int32.
 MAX_INT8_SUM = 1 << 16
@@ -162,8 +162,8 @@ def dequantize(
 
 
 def input_steps(x: Tensor, input_scale: Tensor | None = None) -> Tensor:
-    """What one int8 level is worth in each token. Like the levels, it is found in fp32 whatever
-    the dtype, so that a tie falls the same way in every precision."""
+    """Each token's int8 quantisation scale. Like the int8 values, it is computed in fp32 whatever
+    the dtype, so that ties round the same way in every precision."""
     if input_scale is None:
         peak = x.detach().float().abs().amax(-1, keepdim=True)
         # Some devices divide by a Python number through its reciprocal.
@@ -174,7 +174,8 @@ def input_steps(x: Tensor, input_scale: Tensor | None = None) -> Tensor:
 
 
 def round_tokens(x: Tensor, input_scale: Tensor | None = None) -> Tensor:
-    """Each token on 256 levels. Derivatives pass straight through the rounding."""
+    """Each token quantised to int8 and dequantised again. Derivatives pass straight through the
+    rounding."""
     if x.shape[-1] == 0:
         return x
     steps, wide = input_steps(x, input_scale), widen(x)

@@ -141,7 +141,7 @@ def _gradients(needs: Sequence[bool], grad: Tensor, *args: Any) -> Args:
 
 
 def _flops(layer: Layer, bases: int, of_input: int, of_output: int) -> int:
-    """For so many products with the weight, with `lora_a` and with `lora_b`."""
+    """The counts are of the GEMMs with the weight, with `lora_a` and with `lora_b`."""
     (features, rank), tokens = layer.lora_b.shape, layer.x.shape[:-1].numel()
     size = layer.x.shape[-1]
     return 2 * tokens * (bases * size * features + rank * (of_input * size + of_output * features))

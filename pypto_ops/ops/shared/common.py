@@ -123,7 +123,8 @@ def check_writable(tensor: Tensor, name: str) -> None:
 
 
 def check_fits(value: Any, name: str, dtype: torch.dtype) -> None:
-    """ATen's rule for converting a scalar. A symbolic one is checked when the op runs."""
+    """Checks a scalar by ATen's rule for conversion to `dtype`. A symbolic one is checked when the
+    op runs."""
     if not isinstance(value, int | float | complex) or dtype == torch.bool:
         return
     if dtype.is_floating_point or dtype.is_complex:

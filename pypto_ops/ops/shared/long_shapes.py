@@ -5,8 +5,8 @@ Each gives one loop a first, a middle and a last step, with as few elements as i
 
 # A row so wide that every kernel's tile holds only one.
 WIDE_ROW = 6160
-# Counts of such rows. `Tiling` (kernels/norms/_rows.py) takes the first in its largest groups of
-# tiles and the second in pairs, each with single tiles left over.
+# Counts of such rows. `Tiling` (kernels/norms/_rows.py) uses its largest groups of tiles for the
+# first count and pairs for the second, each with single tiles left over.
 GROUPED_ROWS = (195, 51)
 # A count of narrow rows that makes three tiles: one takes up to 248.
 NARROW_ROWS = 510

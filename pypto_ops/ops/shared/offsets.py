@@ -90,6 +90,8 @@ def read_offsets(offsets: Tensor, batch: int, tokens: int) -> Tensor:
 
 def send_table(table: Tensor, device: torch.device) -> Tensor:
     """Integers from the host as a kernel takes them: contiguous int32, copied without a wait."""
+    if torch.get_device_module("npu").is_current_stream_capturing():
+        raise RuntimeError("offsets are read on the host, so a graph cannot capture this call")
     pinned = torch.empty(table.shape, dtype=torch.int32, device="cpu", pin_memory=True)
     return pinned.copy_(table).to(device, non_blocking=True)
 

@@ -57,7 +57,7 @@ def in_fp64(args):
 
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize(
-    ("tokens", "words", "hidden", "options"),
+    ("tokens", "vocab", "hidden", "options"),
     [
         (1700, 75, 17, ("none", -100, 0.2, 2.0)),
         (21, 3301, 33, ("mean", -100, 0.1)),
@@ -65,25 +65,25 @@ def in_fp64(args):
         (1700, 2301, 9, ("none", -100, 0.0, 2.0)),
     ],
 )
-def test_several_blocks_of_each_axis(product_path, dtype, tokens, words, hidden, options):
+def test_several_blocks_of_each_axis(product_path, dtype, tokens, vocab, hidden, options):
     make = Maker(dtype)
-    head = make_head(make, tokens, words=words, hidden=hidden)
-    assert_steps_like_stock((*head, make(words), *options))
+    head = make_head(make, tokens, vocab=vocab, hidden=hidden)
+    assert_steps_like_stock((*head, make(vocab), *options))
 
 
 def test_on_the_librarys_products(matrix_units):
-    assert_steps_like_stock(make_head(Maker(BF16), 70, words=600, hidden=64))
+    assert_steps_like_stock(make_head(Maker(BF16), 70, vocab=600, hidden=64))
 
 
 @pytest.mark.parametrize("threads", [1, 7, 21])
 def test_any_number_of_threads(with_threads, threads):
     make = Maker(FP32)
-    args = *make_head(make, 1700, words=300), make(300), "none", -100, 0.1
+    args = *make_head(make, 1700, vocab=300), make(300), "none", -100, 0.1
     with_threads(threads, lambda: assert_steps_like_stock(args))
 
 
 def test_holds_no_logits_and_no_gradient_for_a_frozen_weight(largest_allocation):
-    x, weight, target = make_head(Maker(BF16), 100, words=20_000, hidden=16)
+    x, weight, target = make_head(Maker(BF16), 100, vocab=20_000, hidden=16)
     x.requires_grad_()
     assert largest_allocation(lambda: loss(x, weight, target).backward()) < weight.nbytes / 4
 
@@ -103,7 +103,7 @@ def test_a_trained_head_keeps_its_logits_only_in_bf16_and_within_a_limit(
     monkeypatch, dtype, room, products
 ):
     monkeypatch.setattr(_token_losses, "MOST_KEPT_LOGITS", room)
-    head = make_head(Maker(dtype), 100, words=1000, hidden=16)
+    head = make_head(Maker(dtype), 100, vocab=1000, hidden=16)
     with FlopCounterMode(display=False) as counter:
         step(loss, *head)
     assert counter.get_total_flops() == products * 2 * 10**5 * 16
@@ -111,7 +111,7 @@ def test_a_trained_head_keeps_its_logits_only_in_bf16_and_within_a_limit(
 
 
 def test_many_threads_take_no_more_memory_than_eight(with_threads, largest_allocation):
-    x, weight, target = make_head(Maker(FP32), 1536, words=4096, hidden=32)
+    x, weight, target = make_head(Maker(FP32), 1536, vocab=4096, hidden=32)
     x.requires_grad_()
     few, many = (
         with_threads(count, lambda: largest_allocation(lambda: loss(x, weight, target)))
@@ -132,7 +132,7 @@ def test_the_npu_holds_no_logits_and_no_gradient_for_a_frozen_weight(npu):
 
 def test_ignored_tokens_cost_no_product_on_the_cpu(with_threads):
     """One token in 256 counts, so a quarter of the time leaves a wide margin."""
-    x, weight, target = make_head(Maker(FP32), 2048, words=4096, hidden=32)
+    x, weight, target = make_head(Maker(FP32), 2048, vocab=4096, hidden=32)
     few = target.where(torch.arange(2048) % 256 == 0, -100)
 
     def seconds(target):
@@ -160,7 +160,7 @@ def test_ignored_tokens_cost_no_step_on_the_npu(npu):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_gradients_are_as_accurate_as_stocks(device, dtype):
-    """Many blocks of tokens add to each word, and a loss scale lifts fp16's small numbers."""
+    """Many blocks of tokens add to each row, and a loss scale lifts fp16's small numbers."""
     head = make_head(Maker(dtype), 3000 if device == "cpu" else 570)
     truth = step(stock, *in_fp64(head), scale=1024)
     ours = step(loss, *copy_to(head, device), scale=1024)
@@ -171,7 +171,7 @@ def test_gradients_are_as_accurate_as_stocks(device, dtype):
         assert next(errors) <= next(errors)
 
 
-def test_a_loss_scale_rescues_fp16s_unlikely_words(device):
+def test_a_loss_scale_rescues_fp16s_unlikely_logits(device):
     """Their probabilities near 1e-7 have no digits in fp16 until they are scaled."""
     x, weight, target = make_head(Maker(FP16), 4)
     x[:, 0], weight[:, 0], weight[0, 0] = 20, 0, 1
@@ -222,13 +222,13 @@ def test_no_token_counts_under_a_large_bias(device, dtype):
 
 
 @pytest.mark.parametrize("options", [(-100, 0.1), (-100, 0.1, 3.0)])
-def test_words_that_the_bias_forbids(device, options):
+def test_logits_that_the_bias_forbids(device, options):
     """Whole blocks of them come first. One token's target is among them."""
     make = Maker(FP32)
-    words = 1500 if device == "cpu" else 380
-    x, weight, target = make_head(make, 6, words=words)
-    target[0], target[2] = words - 1, 7
-    bias = make(words).index_fill(0, torch.arange(words - 100), -math.inf)
+    vocab = 1500 if device == "cpu" else 380
+    x, weight, target = make_head(make, 6, vocab=vocab)
+    target[0], target[2] = vocab - 1, 7
+    bias = make(vocab).index_fill(0, torch.arange(vocab - 100), -math.inf)
     losses, *grads = assert_steps_like_stock((x, weight, target, bias, "none", *options), device)
     assert losses[2].isinf() == (len(options) < 3)
     assert all(grad.isfinite().all() for grad in grads)
@@ -291,8 +291,8 @@ def test_a_program_exported_for_inference_trains():
 def test_one_compiled_graph_takes_any_sizes():
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(lambda *at: loss(*at), backend=counter, dynamic=True, fullgraph=True)
-    for tokens, words in (9, 37), (14, 50):
-        head = make_head(Maker(FP32), tokens, words=words)
+    for tokens, vocab in (9, 37), (14, 50):
+        head = make_head(Maker(FP32), tokens, vocab=vocab)
         torch.testing.assert_close(step(compiled, *head), step(stock, *head))
     assert counter.frame_count == 1
 
@@ -309,14 +309,14 @@ def test_autocast_lowers_the_product_but_not_the_loss(device):
 
 def test_the_npus_longest_steps_with_a_ragged_second_one(npu):
     make = Maker(FP16)
-    x, weight, target = make_head(make, 3100, words=2101, hidden=41)
+    x, weight, target = make_head(make, 3100, vocab=2101, hidden=41)
     target[0] = 2100
     assert_steps_like_stock((x, weight, target, make(2101), "none", -100, 0.1), npu)
 
 
-def test_words_that_are_read_in_place_and_fill_no_whole_block(npu):
-    x, weight, target = make_head(Maker(BF16), 5, words=2101)
-    target[0], target[2], target[3] = 52, 53, 2100  # The first block has 53 words.
+def test_a_weight_that_is_read_in_place_and_fills_no_whole_block(npu):
+    x, weight, target = make_head(Maker(BF16), 5, vocab=2101)
+    target[0], target[2], target[3] = 52, 53, 2100  # The first block has 53 rows.
     assert_steps_like_stock((x, weight, target, None, "none"), npu)
 
 
@@ -324,11 +324,11 @@ def test_kept_logits_return_to_their_rows_in_several_parts(npu, monkeypatch):
     from pypto_ops.kernels.loss import linear_cross_entropy
 
     monkeypatch.setattr(linear_cross_entropy, "SPREAD_LOGITS", 1)
-    assert_steps_like_stock((*make_head(Maker(BF16), 200, words=380), None, "none"), npu)
+    assert_steps_like_stock((*make_head(Maker(BF16), 200, vocab=380), None, "none"), npu)
 
 
 def test_a_real_vocabulary(device):
-    assert_steps_like_stock(make_head(Maker(BF16), 4, words=151_936, hidden=8), device)
+    assert_steps_like_stock(make_head(Maker(BF16), 4, vocab=151_936, hidden=8), device)
 
 
 def test_a_weight_beyond_the_npus_indices_is_declined(npu):
@@ -341,11 +341,11 @@ def test_a_weight_beyond_the_npus_indices_is_declined(npu):
         )
 
 
-def launches_of_a_step(npu, tokens, hidden, words, smoothing=0.0):
+def launches_of_a_step(npu, tokens, hidden, vocab, smoothing=0.0):
     """With smoothing there is a bias too."""
-    x, weight = (torch.empty(rows, hidden, dtype=BF16, device=npu) for rows in (tokens, words))
+    x, weight = (torch.empty(rows, hidden, dtype=BF16, device=npu) for rows in (tokens, vocab))
     target = torch.zeros(tokens, dtype=torch.int64, device=npu)
-    bias = weight.new_empty(words) if smoothing else None
+    bias = weight.new_empty(vocab) if smoothing else None
     with hollow(), capture() as calls:
         step(loss, x, weight, target, bias, "mean", -100, smoothing)
     return calls
@@ -355,8 +355,8 @@ def launches_of_a_step(npu, tokens, hidden, words, smoothing=0.0):
 def test_a_real_head_fits_a_card(npu, fits_a_card, monkeypatch, room, launches):
     monkeypatch.setattr(_token_losses, "MOST_KEPT_LOGITS", room)
     real, short = (
-        launches_of_a_step(npu, tokens, 1024, words)
-        for tokens, words in ((2048, 151_936), (1100, 2129))
+        launches_of_a_step(npu, tokens, 1024, vocab)
+        for tokens, vocab in ((2048, 151_936), (1100, 2129))
     )
     assert len(real) == launches
     assert [call.variant for call in real] == [call.variant for call in short]

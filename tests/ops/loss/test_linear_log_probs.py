@@ -24,8 +24,8 @@ def plain(x, weight, target, bias, ignored, temperature, scale, cap, details):
     if cap is not None:
         logits = (logits / cap).tanh() * cap
     logits, counts = logits / temperature, target != ignored
-    words = torch.distributions.Categorical(logits=logits)
-    own, entropy = words.log_prob(target * counts), words.entropy()
+    vocab = torch.distributions.Categorical(logits=logits)
+    own, entropy = vocab.log_prob(target * counts), vocab.entropy()
     return own * counts, entropy * counts, logits.argmax(-1) == target, logits.mean(-1) * counts
 
 
@@ -49,30 +49,30 @@ def assert_steps_like_plain(used, args, device="cpu"):
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 1, 3)])
 @pytest.mark.parametrize(
-    ("tokens", "words", "hidden", "cap"),
+    ("tokens", "vocab", "hidden", "cap"),
     [(1700, 75, 17, 2.0), (21, 3301, 33, None), (45, 131, 1091, None)],
 )
-def test_several_blocks_of_each_axis(product_path, dtype, used, tokens, words, hidden, cap):
+def test_several_blocks_of_each_axis(product_path, dtype, used, tokens, vocab, hidden, cap):
     make = Maker(dtype)
-    head = make_head(make, tokens, words=words, hidden=hidden)
-    assert_steps_like_plain(used, (*head, make(words), -100, 0.7, 1.5, cap, True))
+    head = make_head(make, tokens, vocab=vocab, hidden=hidden)
+    assert_steps_like_plain(used, (*head, make(vocab), -100, 0.7, 1.5, cap, True))
 
 
 @pytest.mark.parametrize("used", [(0,), (0, 1, 3)])
 def test_several_blocks_of_each_axis_on_the_npu(npu, used):
     make = Maker(BF16)
-    head = make_head(make, 250, words=300)
+    head = make_head(make, 250, vocab=300)
     assert_steps_like_plain(used, (*head, make(300), -100, 0.7, 1.5, None, True), npu)
 
 
-def assert_the_first_of_equal_words_is_the_argmax(tokens, words, hidden, device="cpu"):
-    """Whole numbers tie exactly, within a block of words and across blocks and threads."""
-    weight, x = torch.zeros(words, hidden), torch.zeros(tokens, hidden)
-    weight[:, :4], x[:, :4] = torch.randint(-1, 2, (words, 4)), torch.randint(-2, 3, (tokens, 4))
+def assert_the_first_of_equal_logits_is_the_argmax(tokens, vocab, hidden, device="cpu"):
+    """Whole numbers tie exactly, within a vocabulary block and across blocks and threads."""
+    weight, x = torch.zeros(vocab, hidden), torch.zeros(tokens, hidden)
+    weight[:, :4], x[:, :4] = torch.randint(-1, 2, (vocab, 4)), torch.randint(-2, 3, (tokens, 4))
     logits = x @ weight.T
     is_top = logits == logits.amax(-1, keepdim=True)
     first, any_top = logits.argmax(-1), is_top.float().multinomial(1)[:, 0]
-    target = torch.stack([first, any_top, torch.randint(words, [tokens])]).gather(
+    target = torch.stack([first, any_top, torch.randint(vocab, [tokens])]).gather(
         0, torch.arange(tokens)[None] % 3
     )[0]
     results = log_probs(*copy_to((x, weight, target), device), temperature=0.5, details=True)
@@ -80,17 +80,17 @@ def assert_the_first_of_equal_words_is_the_argmax(tokens, words, hidden, device=
 
 
 @pytest.mark.parametrize("threads", [1, 7])
-def test_of_equal_words_the_first_is_the_argmax(with_threads, threads):
-    with_threads(threads, lambda: assert_the_first_of_equal_words_is_the_argmax(600, 4000, 4))
+def test_of_equal_logits_the_first_is_the_argmax(with_threads, threads):
+    with_threads(threads, lambda: assert_the_first_of_equal_logits_is_the_argmax(600, 4000, 4))
 
 
-def test_of_equal_words_the_first_is_the_argmax_on_the_npu(npu):
-    assert_the_first_of_equal_words_is_the_argmax(200, 380, 48, npu)
+def test_of_equal_logits_the_first_is_the_argmax_on_the_npu(npu):
+    assert_the_first_of_equal_logits_is_the_argmax(200, 380, 48, npu)
 
 
-def test_forbidden_words_add_nothing_to_the_entropy(device):
+def test_forbidden_logits_add_nothing_to_the_entropy(device):
     make = Maker(FP32)
-    x, weight, target = make_head(make, 6, words=380)
+    x, weight, target = make_head(make, 6, vocab=380)
     bias = make(380).index_fill(0, torch.arange(300), -math.inf)
     target = target.abs() % 80
 
@@ -128,8 +128,8 @@ def test_without_details_they_are_empty():
     assert [each.shape for each in details] == [(2, 5, 0)] * 3
 
 
-def launches_of_a_step(npu, tokens, hidden, words, temperature=0.7):
-    x, weight = (torch.empty(rows, hidden, dtype=BF16, device=npu) for rows in (tokens, words))
+def launches_of_a_step(npu, tokens, hidden, vocab, temperature=0.7):
+    x, weight = (torch.empty(rows, hidden, dtype=BF16, device=npu) for rows in (tokens, vocab))
     target = torch.zeros(tokens, dtype=torch.int64, device=npu)
     with capture() as calls:
         step(log_probs, (0, 1), x, weight, target, None, -100, temperature, 1.0, None, True)
@@ -146,8 +146,8 @@ def test_a_new_temperature_needs_no_new_compile(npu):
 def test_a_real_head_fits_a_card(npu, fits_a_card):
     with hollow():
         real, short = (
-            launches_of_a_step(npu, tokens, 1024, words)
-            for tokens, words in ((2048, 151_936), (1100, 2129))
+            launches_of_a_step(npu, tokens, 1024, vocab)
+            for tokens, vocab in ((2048, 151_936), (1100, 2129))
         )
     assert [call.variant for call in real] == [call.variant for call in short]
     assert all(demands(call).workspace <= 256 << 20 for call in real)
