@@ -111,6 +111,18 @@ def _call(host: Host, layers: Sequence[_Own], x: torch.Tensor, out: torch.Tensor
     return [kernel, *(each.tensor for _, each in named)]
 
 
+def _check_caches_apart(layers: Sequence[_Own]) -> None:
+    """Paged layers may share their caches with other layers, since each can have its own slots."""
+    numbers, dense = itertools.count(), []
+    for layer, at in layers:
+        named = [(f"caches[{next(numbers)}]", cache) for cache in layer.caches]
+        if at.is_paged:
+            check_apart(named)
+        else:
+            dense += named
+    check_apart(dense)
+
+
 def decoder_layers(
     x: torch.Tensor, weights: Sequence[torch.Tensor], names: str, caches: Sequence[torch.Tensor],
     cos: torch.Tensor | None, sin: torch.Tensor | None, mask: torch.Tensor | None,
@@ -119,7 +131,6 @@ def decoder_layers(
     quantize_input: bool, top_k: int, renormalize: bool, windows: Sequence[int] | None,
     softcap: float | None, value_norm: bool, activation: str, head_activation: str,
 ) -> torch.Tensor:  # fmt: skip
-    check_apart((f"caches[{i}]", cache) for i, cache in enumerate(caches))
     settings = Settings(
         cos, sin, mask, Paging(slots, block_table, lengths, query_starts), scale, gated, eps, style,
         quantize_input, top_k, renormalize, windows, softcap, value_norm, activation,
@@ -127,6 +138,7 @@ def decoder_layers(
     )  # fmt: skip
     seen: dict[Hashable, int] = {}
     layers = [*settings.for_layers(layers_of(weights, names, caches))]
+    _check_caches_apart(layers)
     if len(streams := {layer.streams for layer, _ in layers}) > 1:
         raise Unsupported("the kernel takes layers that have the same number of streams")
     host = Host(x, settings, *streams)

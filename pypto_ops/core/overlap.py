@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import pairwise
 
 from torch import Tensor
 
@@ -52,13 +51,12 @@ class Footprint:
 
 
 def check_apart(written: Iterable[tuple[str, Tensor]]) -> None:
-    """Refuses named tensors that start at one address, or that are contiguous and overlap.
+    """Refuses named tensors that start at one address, as when one tensor is passed twice.
 
-    Views that interleave pass. Mirrors `check_apart` in csrc/ops/shared.
+    Other overlaps pass: transformers' paged caches are overlapping views of one pool, and the block
+    table keeps their writes apart.
     """
-    spans = sorted(
-        (t.data_ptr(), name, t.nbytes * t.is_contiguous()) for name, t in written if t.numel()
-    )
-    for (start, name, size), (later, other, other_size) in pairwise(spans):
-        if later == start or (other_size and later < start + size):
-            raise RuntimeError(f"{other} shares memory with {name}, but both are written")
+    names: dict[int, str] = {}
+    for name, tensor in written:
+        if tensor.numel() and (first := names.setdefault(tensor.data_ptr(), name)) != name:
+            raise RuntimeError(f"{name} shares memory with {first}, but both are written")

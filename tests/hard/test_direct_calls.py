@@ -106,8 +106,7 @@ def test_an_npu_refuses_to_write_two_tensors_that_share_memory(name, npu):
     op = OPS[getattr(torch.ops.pypto, name).default]
     args = copy_to(samples(op, torch.float32)[0], npu)
     written, memory = op.written(args), torch.zeros(1 << 16, device=npu)
-    for step in 0, 1:
-        views = {id(t): memory[i * step :][: t.numel()].view_as(t) for i, t in enumerate(written)}
-        with pytest.raises(RuntimeError, match="shares memory with"):
-            op(*with_tensors(args, [views.get(id(t), t) for t in tensors_in(args)]))
+    views = {id(t): memory[: t.numel()].view_as(t) for t in written}
+    with pytest.raises(RuntimeError, match="shares memory with"):
+        op(*with_tensors(args, [views.get(id(t), t) for t in tensors_in(args)]))
     assert not memory.cpu().any()
