@@ -117,7 +117,7 @@ def _likeness(stock: FunctionType, method: FunctionType) -> FunctionType:
     tree = copy.copy(source.definition(inner))
     given = tree.args
     if not (given.posonlyargs or given.args):
-        raise source.Unreadable(f"{tree.name} does not name its module")
+        raise source.Unreadable(f"{tree.name} has no named parameter for its module")
     first, *names = (each.arg for each in (*given.posonlyargs, *given.args))
     by_position = given.vararg or len(given.posonlyargs) > 1
     args = [first, *(name if by_position else f"{name}={name}" for name in names)]

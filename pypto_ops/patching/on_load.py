@@ -123,7 +123,7 @@ def _wrap_quantizers(stock: classmethod[object, ..., HfQuantizer]) -> object:
 
 
 def _tell_expanded(model: nn.Module, why: str) -> None:
-    _tell(model, f"is left to transformers to expand: {why}")
+    _tell(model, f"is left to transformers to dequantise: {why}")
 
 
 def _is_part(making: FrameType | None, is_from_config: bool) -> bool:

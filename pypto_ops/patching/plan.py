@@ -164,7 +164,7 @@ def _why_no_subclass(cls: type) -> str | None:
     for name, function in _own_functions(cls):
         names = set(inspect.unwrap(function).__code__.co_names)
         if "super" in names and names & {"type", "__class__"} and _asks_own_type(function):
-            return f"its {name} calls super with its own type"
+            return f"its {name} calls super(type(self), self)"
     return None
 
 

@@ -95,7 +95,7 @@ def _why_parent_lacks_it(parent: nn.Module, paths: set[str]) -> str | bool:
     if any(paths & notes.get(leaves.CALLS, set()) for notes in plan.notes.values()):
         return "its parent is not patched; call patch"
     is_handed = any(paths & notes.get(leaf_calls.HANDED, set()) for notes in plan.notes.values())
-    return "its parent hands it to other code" if is_handed else True
+    return "its parent passes it to other code" if is_handed else True
 
 
 def _of_leaf(name: str, modules: Mapping[str, nn.Module], choice: Choice) -> Outcomes:

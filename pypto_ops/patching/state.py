@@ -4,6 +4,9 @@ Pickles hold no code: a module is patched again as it is loaded, with the transf
 installed then. They name `restore` (or `Patch`, in format 1), the attribute `leaves.MARK`, and the
 ops; the fused loss is stored as one more op. Old pickles must keep loading, so this module's path,
 those names and their arguments never change.
+
+A model with FP8 layers or quantised experts also pickles classes from `quantized/`, so it is only
+certain to load in the release that saved it.
 """
 
 from __future__ import annotations

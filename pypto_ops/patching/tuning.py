@@ -102,7 +102,7 @@ def tune(model: nn.Module, /, **inputs: object) -> Report:
             if ratio > 1:
                 kept.append(op)
             else:
-                reasons[op] = f"the model ran at {ratio:.2f} times its speed without it"
+                reasons[op] = f"it did not make the model faster (speed-up {ratio:.2f}x)"
     except BaseException:
         state.put_back(model, earlier)
         raise

@@ -138,7 +138,7 @@ def test_layers_in_containers(calls, close):
         "rest.1",
         "heads.a",
     ]
-    assert report.skipped == (("handed", "linear", "its parent hands it to other code"),)
+    assert report.skipped == (("handed", "linear", "its parent passes it to other code"),)
     assert calls(model, x) == {"linear": 4, "rms_norm": 1}
     close(model(x), stock(x))
     model.first[1].register_forward_hook(lambda *_: None)
@@ -186,8 +186,8 @@ class Mine(Base):
         ("def forward(self, x): return Base.forward(self, x)", None),
         ("def forward(self, x): return super(Mine, self).forward(x)", None),
         ("def __call__(self, x): return self.a(self.net(x))", None),
-        ("def forward(self, x): return self.net(run(self, x))", "hands it to other code"),
-        ("def forward(self, x): return super(type(self), self).forward(x)", "its own type"),
+        ("def forward(self, x): return self.net(run(self, x))", "passes it to other code"),
+        ("def forward(self, x): return super(type(self), self).forward(x)", "calls super(type"),
     ],
 )
 def test_ways_to_call_a_layer(code, why, tmp_path, calls, close):

@@ -240,7 +240,7 @@ class Wrapping(transformers.PhiForCausalLM):
         (Scaled, {"first": torch.linspace(1, 2, 96)}, None, False),
         (Penalised, {}, "of its forward reads the logits", False),
         (Shifted, {}, "of its forward reads the logits", False),
-        (Wrapping, {}, "does not hand its logits to self.loss_function", False),
+        (Wrapping, {}, "does not pass its logits to self.loss_function", False),
     ],
 )
 def test_a_class_of_ones_own(cls, factors, why, fuses, tiny, tokens, step, is_fused, close):

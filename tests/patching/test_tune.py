@@ -34,7 +34,7 @@ def test_keeps_only_the_ops_that_win(tiny, tokens, logits, calls, clock):
     model = tiny("llama", num_hidden_layers=1)
     report = pypto_ops.tune(model, input_ids=tokens)
     assert {entry.op for entry in report.skipped} == clock.slow
-    assert "times its speed without it" in report.skipped[0].reason
+    assert "did not make the model faster" in report.skipped[0].reason
     kept = {"linear", "rms_norm", "rope", "swiglu"}
     assert {entry.op for entry in report.patched} == set(calls(logits, model)) == kept
 

@@ -99,7 +99,7 @@ def _taken(module: CompressedLinear) -> Scheme | str:
     if why := found.why_not_sizes(module.out_features, module.in_features):
         return why
     if module.quantization_status == "decompressed":
-        return "compressed-tensors has expanded its weight; patch before the model's first call"
+        return "compressed-tensors has dequantised its weight; patch before the model's first call"
     if module.quantization_status != "compressed":
         return "its weight is not compressed"
     if why := found.why_not(tensors, module.out_features, module.in_features):

@@ -28,7 +28,7 @@ LAYOUT = "_pypto_experts"
 MATRICES = "gate_up_proj", "down_proj"
 
 
-class Projection(NamedTuple):
+class StoredMatrix(NamedTuple):
     """How a checkpoint stores one of `MATRICES`."""
 
     parts: tuple[str, ...]  # An expert's layers, such as `gate_proj` and `up_proj`.
@@ -88,7 +88,7 @@ class Layout(NamedTuple):
     pieces: Mapping[str, Pieces]  # By parameter.
 
 
-def why_not(gate_up: Projection, down: Projection, inner: int) -> str | None:
+def why_not(gate_up: StoredMatrix, down: StoredMatrix, inner: int) -> str | None:
     if gate_up.scheme.quantize_input != down.scheme.quantize_input:
         return "only one of its projections has int8 inputs"
     scheme = gate_up.scheme
@@ -97,7 +97,7 @@ def why_not(gate_up: Projection, down: Projection, inner: int) -> str | None:
     return None
 
 
-def _pieces(projection: Projection, name: str, rows: int) -> Pieces:
+def _pieces(projection: StoredMatrix, name: str, rows: int) -> Pieces:
     """Describe the stack for one kind of tensor. `rows` is the total over all parts."""
     parts, scheme, headers = projection
     shape = (header := headers[name]).shape
@@ -143,7 +143,7 @@ def _refuse_others(module: nn.Module, state: Mapping[str, object], prefix: str, 
             )
 
 
-def prepare(module: nn.Module, projections: Sequence[Projection]) -> Layout:
+def prepare(module: nn.Module, projections: Sequence[StoredMatrix]) -> Layout:
     """Replace the matrices of a module on the meta device with empty stacks."""
     matrices = [module.get_parameter(name) for name in MATRICES]
     for name in MATRICES:

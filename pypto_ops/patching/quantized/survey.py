@@ -16,7 +16,7 @@ from torch import nn
 from transformers import core_model_loading as conversion
 
 from pypto_ops.patching.quantized import kept_experts
-from pypto_ops.patching.quantized.kept_experts import MATRICES, Projection
+from pypto_ops.patching.quantized.kept_experts import MATRICES, StoredMatrix
 from pypto_ops.patching.quantized.scheme import Header, Scheme
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Format(Protocol):
 class Matrices(NamedTuple):
     """`gate_up_proj` or `down_proj`, with its checkpoint layers as `layers[part][expert]`."""
 
-    projection: Projection
+    projection: StoredMatrix
     layers: list[list[Layer]]
 
 
@@ -177,7 +177,7 @@ class Survey:
         )
         if any(other != first for other in others):
             raise Declined(f"the layers of {target} are not all quantised alike")
-        return Matrices(Projection(parts, *first), layers)
+        return Matrices(StoredMatrix(parts, *first), layers)
 
     def _paired(self, found: Mapping[str, Matrices]) -> dict[str, list[Matrices]]:
         experts = {}

@@ -113,5 +113,5 @@ def followed(
     follower = _Follower(but, source.layers(source.plain(function))[-1] if is_known else None)
     follower.callable(function, owner)
     if not follower.facts:
-        raise Unreadable(f"a {type(function).__name__} stands in the place of a function")
+        raise Unreadable(f"a {type(function).__name__} was found where a function was expected")
     return follower.facts

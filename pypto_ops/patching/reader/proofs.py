@@ -60,5 +60,7 @@ def own_attribute(proof: Proof, operand: str) -> str:
     """Return the name of the child's attribute that holds this operand, or raise Unreadable."""
     holder, _, name = str(proof.operands[operand].path).rpartition(".")
     if holder != proof.path:
-        raise Unreadable(f"the {operand} of its {label_of(str(proof.path))} is not its own")
+        raise Unreadable(
+            f"the {operand} of its {label_of(str(proof.path))} is not an attribute of that module"
+        )
     return name

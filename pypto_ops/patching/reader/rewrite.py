@@ -60,7 +60,7 @@ def _refuse_hidden_names(tree: ast.FunctionDef) -> None:
             raise Unreadable(f"{tree.name} has global, nonlocal or private names")
         match node:
             case ast.Call(ast.Name("locals" | "eval" | "exec")) | ast.Call(ast.Name("vars"), []):
-                raise Unreadable(f"{tree.name} looks at its own variables")
+                raise Unreadable(f"{tree.name} inspects its own local variables")
 
 
 class Used(NamedTuple):

@@ -139,7 +139,7 @@ def stock(function: T) -> T | Callable[..., object]:
 def function_of(thing: object) -> FunctionType:
     """As `stock`, but raise Unreadable unless the result is a Python function."""
     if not isinstance(function := stock(thing), FunctionType):
-        raise Unreadable(f"a {type(function).__name__} stands in the place of a function")
+        raise Unreadable(f"a {type(function).__name__} was found where a function was expected")
     return function
 
 

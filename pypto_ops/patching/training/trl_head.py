@@ -107,7 +107,9 @@ def _try(function: type[torch.autograd.Function]) -> None:
     try:
         torch.testing.assert_close(theirs, ours, rtol=1e-3, atol=1e-3)
     except AssertionError:
-        raise source.Unreadable("TRL's head gave other numbers in a trial") from None
+        raise source.Unreadable(
+            "TRL's head gave different results from the op in a trial"
+        ) from None
 
 
 def _facts(function: type[torch.autograd.Function]) -> list[Fact]:

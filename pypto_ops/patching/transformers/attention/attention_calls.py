@@ -101,7 +101,7 @@ class ForwardRule(Rule):
     """Edits the forward of the modules that it concerns."""
 
     def edit_forward(self, copy: Copy, owner: Term) -> None:
-        """Raises Unreadable, before any change, if the code is not what the op stands in for."""
+        """Raises Unreadable, before any change, if the code is not what the op replaces."""
         raise NotImplementedError
 
     def edit(self, copy: Copy) -> None:

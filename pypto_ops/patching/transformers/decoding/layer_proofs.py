@@ -274,7 +274,11 @@ def _first_half(module: nn.Module) -> Half:
 
 def _why_jittered(layer: Part) -> str | None:
     own = layer._modules["mlp"].__dict__
-    return "its inputs get noise" if own["training"] and own.get("jitter_noise") else None
+    return (
+        "it adds jitter noise to its inputs"
+        if own["training"] and own.get("jitter_noise")
+        else None
+    )
 
 
 def _add_part(half: Half, owner: Term, name: str) -> Term:

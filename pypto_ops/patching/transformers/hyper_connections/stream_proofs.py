@@ -43,7 +43,7 @@ def of_gated_residual(owner: Term) -> Gates:
     facts = upstream.relied_on(name, cls.forward, owner, but=[NORM, *PRODUCTS])
     norm = computes(owner, NORM, spellings.grouped_one_plus, "x")
     if norm is None or own_attribute(norm, "w") != "weight":
-        raise Unreadable(f"its {NORM} is not a norm of each stream")
+        raise Unreadable(f"its {NORM} does not normalise each stream separately")
     settings = own_attribute(norm, "eps"), own_attribute(norm, "size")
     facts += norm.facts
     facts += guards.no_property(declared_class(type(module._modules[NORM])), "weight", *settings)

@@ -97,7 +97,7 @@ def fits(head: nn.Linear, hidden: Tensor) -> bool:
 
 
 def _between_hooks(head: nn.Linear, hidden: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return `function(hidden)`, run in the place of the forward of a head that FSDP2 shards."""
+    """Return `function(hidden)`, run instead of the forward of a head that FSDP2 shards."""
     results = []
 
     def forward(hidden: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def _loss_call(tree: ast.FunctionDef) -> tuple[int, ast.Call, ast.Name]:
                     given = [*call.args, *(k.value for k in call.keywords if k.arg == "logits")]
                     if given and isinstance(given[0], ast.Name):
                         return place, call, given[0]
-    raise Unreadable("its forward does not hand its logits to self.loss_function")
+    raise Unreadable("its forward does not pass its logits to self.loss_function")
 
 
 def _nodes(lines: list[ast.stmt]) -> list[ast.AST]:
@@ -113,7 +113,9 @@ class Proof:
             elif isinstance(node, ast.AugAssign) and isinstance(node.op, (ast.Mult, ast.Div)):
                 allowed.append(node.target)
         if len(heads) != 1:
-            raise Unreadable("its logits are not one layer's result, scaled or capped")
+            raise Unreadable(
+                "its logits are not just one layer's output, optionally scaled or capped"
+            )
         self.head, self.head_name = heads[0]
         self.facts = [fact for term in reader.seen for fact in term.needs]
         for read in _reads(tree, logits.id):

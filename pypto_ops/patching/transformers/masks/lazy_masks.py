@@ -305,7 +305,7 @@ class Makers:
         return None
 
     def instead_of(self, model: nn.Module, stock: object) -> object:
-        """Return what `model` should call in the place of `stock`."""
+        """Return what `model` should call instead of `stock`."""
         if (maker := self.maker_of(stock)) is not None:
             return functools.partial(maker.make, model)
         for known, check, ours in self.others:
