@@ -5,8 +5,9 @@ installed then. They name `restore` (or `Patch`, in format 1), the attribute `le
 ops; the fused loss is stored as one more op. Old pickles must keep loading, so this module's path,
 those names and their arguments never change.
 
-A model with FP8 layers or quantised experts also pickles classes from `quantized/`, so it is only
-certain to load in the release that saved it.
+A model with FP8 layers or quantised experts also pickles some classes and functions of
+`quantized/` by name (format 3). Those keep their names and fields too. tests/patching/data has a
+pickle of each format.
 """
 
 from __future__ import annotations

@@ -131,6 +131,20 @@ def test_opens_a_whole_model_that_the_second_release_pickled(calls, close):
     close(patched, model(tokens).logits)
 
 
+@pytest.mark.parametrize(("name", "linear"), [("fp8", True), ("compressed_experts", False)])
+def test_opens_a_quantised_model_of_format_3(name, linear, calls, close, tmp_path):
+    model, logits = torch.load(Path(__file__).parent / "data" / f"{name}.pt", weights_only=False)
+    tokens = torch.tensor([[1, 5, 2, 7]])
+    counts = calls(model, tokens)
+    assert (counts["moe_experts"], "quantized_linear" in counts) == (1, linear)
+    close(model(tokens).logits, logits)
+    model.load_state_dict(model.state_dict())
+    model.save_pretrained(tmp_path)
+    assert b"experts.1.down_proj.weight_scale" in (tmp_path / "model.safetensors").read_bytes()
+    pypto_ops.unpatch(model)
+    close(model.float()(tokens).logits, logits)
+
+
 @pytest.mark.parametrize("release", ["first", "second"])
 def test_an_earlier_pickle_packs_once_it_is_patched_again(release, close):
     model = torch.load(Path(__file__).parent / "data" / f"{release}_release.pt", weights_only=False)
