@@ -28,7 +28,8 @@ target_link_directories(libtorch INTERFACE ${TORCH_LIBRARY_DIRS})
 target_link_libraries(libtorch INTERFACE c10 torch_cpu)
 target_compile_options(libtorch INTERFACE -fopenmp)
 
-# Lowest first: of an inline function that several objects define, the linker keeps the first.
+# The oldest instruction set comes first. Where several objects define one inline function, the
+# linker keeps the first copy, which must run on every processor.
 set(ISAS baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   list(APPEND ISAS avx2 avx512)
@@ -42,7 +43,7 @@ file(GLOB LOOP_SOURCES CONFIGURE_DEPENDS csrc/cpu/*/*.cpp)
 # These need an extension, and are compiled only for it.
 set(PRODUCTS ${CMAKE_SOURCE_DIR}/csrc/cpu/products)
 set(BF16_SOURCES ${PRODUCTS}/bfloat16.cpp ${PRODUCTS}/picked_rows.cpp)
-list(REMOVE_ITEM LOOP_SOURCES ${BF16_SOURCES})
+list(REMOVE_ITEM LOOP_SOURCES ${BF16_SOURCES} ${PRODUCTS}/fp8_lookup.cpp)
 file(GLOB SIM_SOURCES CONFIGURE_DEPENDS csrc/sim/*.cpp)
 
 add_library(pypto_ops MODULE ${OP_SOURCES})
@@ -69,6 +70,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   add_loops(int8_avx512 avx512 ${PRODUCTS}/integers.cpp FLAGS -mavx512vnni -DPYPTO_INT8_DOTS)
   add_loops(bf16_avx512 avx512 ${BF16_SOURCES} csrc/cpu/loss/linear_cross_entropy.cpp
     csrc/cpu/loss/linear_cross_entropy_backward.cpp FLAGS -mavx512bf16)
+  add_loops(fp8_avx512 avx512 ${PRODUCTS}/fp8_lookup.cpp FLAGS -mavx512bf16 -mavx512vbmi)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
   add_loops(int8_neon baseline ${PRODUCTS}/integers.cpp
     FLAGS -march=armv8.2-a+dotprod -DPYPTO_INT8_DOTS)

@@ -1,4 +1,4 @@
-// Tells in a few microseconds that some Python objects and dicts still hold what they held.
+// Checks in a few microseconds that some Python objects' attributes and dicts' items are unchanged.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -9,8 +9,8 @@
 // object was found in an earlier one, and is looked at only once that has proved unchanged.
 class Snapshot {
  public:
-  // `watched` begins with the root. Unless the others, and the `wanted`, are among the values
-  // of earlier ones, the snapshot counts as changed.
+  // `watched` begins with the root. Each later object, and each of `wanted`, must be a value in an
+  // earlier watched object. Otherwise the snapshot always counts as changed.
   Snapshot(const pybind11::list& watched, const pybind11::list& wanted);
 
   // Returns the wanted objects, or None if anything has changed.

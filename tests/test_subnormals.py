@@ -1,10 +1,11 @@
 """No CPU kernel stalls on subnormal numbers, and none loses accuracy by flushing them.
 
 Nothing here is timed. x86 raises a flag whenever it computes with a subnormal number, whether or
-not that is slow on this processor, and a kernel that flushes leaves the flags as it found them.
+not that is slow on this processor. It raises none for the numbers that a kernel flushes.
 """
 
 import ctypes
+import math
 import platform
 from functools import cache
 
@@ -23,9 +24,14 @@ libm = ctypes.CDLL("libm.so.6")
 ON_X86 = platform.machine() == "x86_64"  # Other processors have no such stall.
 SUBNORMAL_OPERAND, UNDERFLOW = 0x02, 0x10
 # These give the very bits of ATen or transformers, so subnormal inputs must keep their values.
-UNFLUSHED = ("axpy", "masked_fill", "filter_logits")
-CHECKED = [op for op in library_ops() if not any(name in op.name for name in UNFLUSHED)]
-every_op = pytest.mark.parametrize("op", CHECKED, ids=lambda op: op.name)
+EXACT = ("axpy", "masked_fill", "filter_logits")
+# These keep subnormal numbers too. csrc/ops/shared/flushing.h and top_keys.cpp say why.
+UNFLUSHED = (*EXACT, "_block", "decoder_layers", "gated_residual", "conv1d_update", "top_keys")
+
+
+def every_op_but(names):
+    chosen = [op for op in library_ops() if not any(name in op.name for name in names)]
+    return pytest.mark.parametrize("op", chosen, ids=lambda op: op.name)
 
 
 def meets_subnormals(function, *args):
@@ -40,6 +46,18 @@ def meets_subnormals(function, *args):
 
 def has_subnormals(x):
     return bool(((x != 0) & (x.abs() < torch.finfo(x.dtype).tiny)).any())
+
+
+def has_a_tiny_result(kernel, args):
+    """Such a call must keep its subnormal numbers. Its operands may magnify them by 2^60."""
+    return any(out.numel() and out.abs().max() < 2**-30 for out in tensors_in(kernel(*args)))
+
+
+def count_checks(function):
+    """How often the function's ops read their operands again, to see if flushing did harm."""
+    with torch.autograd.profiler.profile() as profile:
+        function()
+    return sum(event.name == "pypto_ops::check_flushing" for event in profile.function_events)
 
 
 def is_compiled(overload):
@@ -73,7 +91,7 @@ def variants(op, args, change):
 
 
 def all_but_first(x, factors):
-    """One element stays ordinary, since a tensor that is tiny throughout is not flushed."""
+    """One element stays ordinary, since a call whose results are all tiny is not flushed."""
     factors.view(-1)[0] = 1
     return x.double() * factors
 
@@ -96,7 +114,7 @@ if ON_X86:
         assert meets_subnormals(torch.mul, x * 1e-10, 1e10)
         assert not meets_subnormals(torch.mul, x, 1e10)
 
-    @every_op
+    @every_op_but(UNFLUSHED)
     def test_no_kernel_computes_with_subnormals(op, isa, with_threads):
         stalls = {
             (kernel.name, change.__name__, name, dtype)
@@ -106,6 +124,7 @@ if ON_X86:
             for change in (sharp, faded)
             for name, changed in variants(kernel, args, change)
             if with_threads(1, lambda: meets_subnormals(kernel, *changed))  # noqa: B023
+            and not has_a_tiny_result(kernel, changed)
         }
         assert not stalls
 
@@ -129,6 +148,18 @@ if ON_X86:
         assert not has_subnormals(with_threads(23, lambda: ops.swiglu(gate, up)))
         assert (torch.full((1 << 20,), 1e-30) * 1e-10).all()
 
+    def test_only_a_call_that_has_flushed_is_checked(isa):
+        calls = [
+            call
+            for op in library_ops()
+            for dtype in {torch.float32, torch.bfloat16} & set(op.dtypes)
+            if not any(name in op.name for name in UNFLUSHED)
+            for call in kernel_calls(op, dtype)
+        ]
+        assert count_checks(lambda: [kernel(*args) for kernel, args in calls]) == 0
+        x = torch.tensor([1, 1e-30])
+        assert count_checks(lambda: ops.linear(x, x.diag())) == 1
+
     def test_one_ordinary_element_is_found_among_tiny_ones():
         grad = torch.full((64, 1000), 1e-37)
         assert has_subnormals(ops.linear(grad, torch.eye(1000) / 100))
@@ -136,7 +167,7 @@ if ON_X86:
         assert not has_subnormals(ops.linear(grad, torch.eye(1000) / 100))
 
 
-@every_op
+@every_op_but(EXACT)
 @pytest.mark.parametrize(
     "change",
     [faded, lambda x: x * 2.0**-85, lambda x: x * 2.0**-124],
@@ -151,6 +182,55 @@ def test_results_stay_within_the_bound(op, change):
             with about(kernel, (name, *changed)):
                 actual = effects(kernel, kernel, copy_to(changed, "cpu"))
                 assert_matches_reference(kernel, changed, actual)
+
+
+def products_with_one_subnormal(tiny, large):
+    """Calls that multiply the last element of `tiny`, and otherwise only zeros, by `large`."""
+    size, ones, one = len(tiny), torch.ones_like(tiny), torch.ones(1, 1)
+    picks = torch.zeros_like(tiny).index_fill(0, torch.tensor(size - 1), large)
+    for rows in 1, 40:
+        yield ops.linear, tiny.repeat(rows, 1), picks[None]
+        yield ops.linear, picks.repeat(rows, 1), tiny[None]
+    yield ops.quantized_linear, tiny, picks[None].sign().to(torch.int8), large * one
+    yield ops.lora_linear, tiny, 0 * ones[None], picks[None].sign(), large * one
+    yield ops.output_block, tiny, torch.zeros(1), picks[None]
+    yield ops.swiglu, tiny, picks
+    yield ops.rms_norm, tiny, picks
+    yield ops.rope, tiny, picks, 0 * ones
+    yield ops.inject_streams, tiny[1:] * picks[1:].sign(), 0 * ones[1:], large * one[0]
+    yield ops.causal_conv1d, tiny.view(1, size, 1), picks[:, None]
+    gate_up, down = torch.stack([picks.sign(), ones])[None], large * ones.view(1, size, 1)
+    yield ops.moe_experts, tiny[None], 0 * one.long(), one, gate_up, down
+
+
+@pytest.mark.parametrize("size", [2, 100], ids=["sampled", "past the sample"])
+@pytest.mark.parametrize("large", [1e4, 1e30])
+def test_a_subnormal_operand_counts_if_a_large_one_magnifies_it(size, large):
+    tiny = torch.tensor([1.0] * (size - 1) + [1e-39])
+    for packet, *given in products_with_one_subnormal(tiny, large):
+        op = OPS[packet.default]
+        args = op.with_defaults(tuple(given))
+        with about(op, args):
+            actual = effects(op, op, args)
+            assert actual[0].any()
+            assert_matches_reference(op, args, actual)
+
+
+def test_an_ordinary_result_does_not_hide_the_loss():
+    out = ops.linear(torch.tensor([1, 2.0**-130]), torch.tensor([[1, 2.0**127]]))
+    assert out.item() == 1.125
+
+
+def test_a_subnormal_weight_of_attention_counts_if_its_value_is_huge():
+    query, key = torch.ones(1, 1, 1, 1), torch.tensor([0.0, -88]).view(1, 1, 2, 1)
+    value, blocks = torch.tensor([0, 1e38]).view(1, 1, 2, 1), torch.tensor([[0, 1]]).int()
+    caches = key.view(2, 1, 1, 1), value.view(2, 1, 1, 1)
+    for out in (
+        ops.attention(query, key, value),
+        ops.sparse_attention(query, key, value, blocks[None]),
+        ops.paged_attention(query[0], *caches, blocks, torch.tensor([2]).int()),
+    ):
+        assert out.item() == pytest.approx(math.exp(-88) * 1e38, rel=1e-5)
 
 
 @pytest.mark.parametrize("gate", [-30, -60, -80, -87.5])

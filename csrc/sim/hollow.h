@@ -39,11 +39,11 @@ inline c10::DataPtr allocate(size_t bytes, c10::Device device) {
   return {data, new Mapping{data, bytes}, unmap, device};
 }
 
-// Floats are kept up to a size that holds the keys by which an MoE's tokens are sorted.
+// The limit for floats is high enough for the keys by which an MoE sorts its tokens.
 inline bool is_large(const at::Tensor& tensor) {
   const at::ScalarType dtype = tensor.scalar_type();
-  const bool steers = dtype == at::kInt || dtype == at::kLong || dtype == at::kBool;
-  return tensor.numel() > (steers ? 1 << 22 : 1 << 17);
+  const bool is_index = dtype == at::kInt || dtype == at::kLong || dtype == at::kBool;
+  return tensor.numel() > (is_index ? 1 << 22 : 1 << 17);
 }
 
 // The value, with `change` applied to each tensor that it is or lists.

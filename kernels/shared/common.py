@@ -297,7 +297,7 @@ def silu(x: pypto.Tensor) -> pypto.Tensor:
 
 
 def tanh(x: pypto.Tensor) -> pypto.Tensor:
-    """PyPTO has none. csrc/cpu/loss/linear_cross_entropy.cpp has the same two forms."""
+    """PyPTO has none. csrc/cpu/shared/cap.h has the same two forms."""
     square = x * x
     near = ((square + 105.0) * square + 945.0) * x / ((square * 15.0 + 420.0) * square + 945.0)
     growth = pypto.exp(pypto.minimum(x, 20.0) * 2.0)

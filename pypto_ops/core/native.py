@@ -26,5 +26,5 @@ torch.ops.load_library(str(Path(build.__file__).with_name("libpypto_ops.so")))
 # why.
 after_import("pypto", lambda: build.hide_standard_templates("libtile_fwk_"))
 
-# Private entry points: those of isa.cpp and dispatch.cpp in csrc/ops, and hooks for tests.
+# Private entry points: those of processor.cpp and dispatch.cpp in csrc/ops, and hooks for tests.
 native = torch.ops._pypto_ops

@@ -22,7 +22,7 @@ REFUSALS = (RuntimeError, ValueError, IndexError, TypeError)
 # An element of a tensor, which no fake can see.
 BAD_NUMBER = re.compile(
     r"^(lengths|block_table|slots|indices)\[|^indices has|^query_starts must rise"
-    r"|^offsets must (start|never|end)|^target must be from"
+    r"|^offsets must (start|not|end)|^target must be from"
 )
 
 
@@ -102,10 +102,10 @@ def test_mixed_devices_are_refused(op, npu):
 @pytest.mark.parametrize(
     "name", ["write_paged_cache", "qkv_block", "delta_block", "decoder_layers"]
 )
-def test_an_npu_refuses_to_write_two_tensors_that_share_memory(name, npu):
+def test_two_written_tensors_must_not_share_memory(name, device):
     op = OPS[getattr(torch.ops.pypto, name).default]
-    args = copy_to(samples(op, torch.float32)[0], npu)
-    written, memory = op.written(args), torch.zeros(1 << 16, device=npu)
+    args = copy_to(samples(op, torch.float32)[0], device)
+    written, memory = op.written(args), torch.zeros(1 << 16, device=device)
     views = {id(t): memory[: t.numel()].view_as(t) for t in written}
     with pytest.raises(RuntimeError, match="shares memory with"):
         op(*with_tensors(args, [views.get(id(t), t) for t in tensors_in(args)]))

@@ -17,10 +17,10 @@ class Tile {
   static constexpr int64_t kLine = 64 / sizeof(T);
 
  public:
-  // Backward packs the keys, and must find the very same scores.
+  // Backward packs the keys and must get bit-identical scores, so a forward for it packs them too.
   Tile(const AttentionArgs& args, int64_t rows, bool for_backward)
       : args(args),
-        packs_keys((for_backward || repays_packing(args)) && !multiplies_picked(args)),
+        packs_keys((for_backward || is_worth_packing(args)) && !multiplies_picked(args)),
         packs_values(packs_keys || args.value_size % kLanes<T> != 0),
         queries(rows, words_in<W>(args.head_size)),
         keys(packs_keys ? words_in<W>(args.head_size) + 2 * kLanes<T> : 0, kKeyBlock),
@@ -30,15 +30,15 @@ class Tile {
         totals(rows, kLanes<T>),
         scores(std::min(rows, kScoredRows), kKeyBlock) {}
 
-  // Takes `count` rows from `first` through a share of the keys.
+  // Runs `count` rows from `first` against a range of the keys.
   void run(const Head<T>& head, int64_t first, int64_t count, Range share, bool takes_sinks) {
     head.read_queries(queries, first, count);
     sums.clear(count);
     totals.clear(count);
-    std::fill_n(tops, count, kHidden<A>);
+    std::fill_n(tops, count, kMasked<A>);
     for (int64_t i = 0; takes_sinks && i < count; ++i) {
       tops[i] = head.sink(first + i);
-      totals[i][0] = tops[i] == kHidden<A> ? 0 : 1 + (tops[i] - tops[i]);  // NaN, unless finite.
+      totals[i][0] = tops[i] == kMasked<A> ? 0 : 1 + (tops[i] - tops[i]);  // NaN, unless finite.
     }
     const Range seen = head.seen_by(first, count);
     const int64_t end = std::min(share.end, seen.end);
@@ -122,13 +122,13 @@ class Tile {
     }
   }
 
-  // Turns scores into weights, and moves the sums to each row's new largest score.
+  // Turns scores into weights, and rescales the sums for each row's new largest score.
   void weigh(int64_t row, int64_t rows, int64_t size) {
     A new_tops[kScoredRows];
     for (int64_t i = 0; i < rows; ++i) new_tops[i] = largest_score(scores[i], size, tops[row + i]);
     for (int64_t i = 0; i < rows; ++i, ++row) {
       Vec<T> total = load(totals[row]);
-      if (new_tops[i] != tops[row] && tops[row] != kHidden<A>) {
+      if (new_tops[i] != tops[row] && tops[row] != kMasked<A>) {
         const Vec<T> fade = exp(splat<T>(tops[row] - new_tops[i]));
         total *= fade;
         scale_row(sums[row], args.value_size, fade[0]);
@@ -206,9 +206,9 @@ PYPTO_SHARED void merge(const AttentionArgs& args, const AttentionOutput& output
     Head<T>(args, index).each_row(output.out, 0, args.queries * args.group, [&](int64_t i, T* out) {
       const View<A> parts = partials_of<A>(args, output, index, i);
       A *const weight = weights[0], total = 0;
-      std::fill_n(weight, weights.pitch, kHidden<A>);
+      std::fill_n(weight, weights.pitch, kMasked<A>);
       for (int64_t s = 0; s < output.splits; ++s) weight[s] = parts[s][0];
-      exponentiate(weight, output.splits, largest_score(weight, output.splits, kHidden<A>));
+      exponentiate(weight, output.splits, largest_score(weight, output.splits, kMasked<A>));
       for (int64_t s = 0; s < output.splits; ++s) total += weight[s] * parts[s][1];
       for_each_vec<T>(args.value_size, [&](int64_t j, int64_t n) {
         Vec<T> sum{};

@@ -28,7 +28,8 @@ struct AttentionArgs {
   int64_t window = 0;           // If not 0, the causal mask shows only this many of its last keys.
   const void* sinks = nullptr;  // One fp32 (or fp64) logit for each head of the queries.
   double softcap = 0;
-  // Key j is token picks[j]. They rise, and are followed by kKeyBlock more that may be read.
+  // Key j is token picks[j]. They are ascending, and are followed by kKeyBlock more that may be
+  // read.
   const int32_t* picks = nullptr;
   // Forward only. If it has data, each key is its value, a zero if that makes the size even, and
   // then `rotary_size` elements of this.
@@ -57,7 +58,7 @@ constexpr int64_t kKeyBlock = 128;
 // A task takes a tile of rows through the keys. Halving the largest gives the other sizes.
 constexpr int64_t kAttentionRows = 192, kFewestAttentionRows = 24;
 
-// With several splits, each takes a share of the keys and leaves a row of value_size + 2 fp32 (or
+// With several splits, each takes a range of the keys and leaves a row of value_size + 2 fp32 (or
 // fp64) numbers in `partials` for every row of the result.
 struct AttentionOutput {
   Heads out;
@@ -68,9 +69,9 @@ struct AttentionOutput {
 };
 
 struct AttentionGradients {
-  Heads out, top, total;  // The result's gradient, and what the forward left.
+  Heads out, top, total;  // The result's gradient, and what the forward saved.
   Heads query, key, value;
-  Heads sinks;  // Optional: each row's share of its sink's gradient, shaped like `top`.
+  Heads sinks;  // Optional: each row's term of its sink's gradient, shaped like `top`.
   int64_t strip_rows;
   // If these are null, a task is a whole key head. Otherwise it is one strip of its rows, and the
   // strips take turns to add to the head's sums, so that the result is the same.
@@ -84,7 +85,7 @@ struct AttentionGradients {
 
 constexpr int32_t kAllPassed = INT32_MAX;
 
-// Threads call these together, and draw tasks from `next`, which starts at 0.
+// All threads call these at once, and take tasks from the counter `next`, which starts at 0.
 
 template <Isa>
 void attention(const AttentionArgs& args, const AttentionOutput& output,

@@ -1,5 +1,6 @@
-// A strip of rows goes through its keys twice: for the weights and their gradients, and then back
-// through the products. Memory is linear in the sequence.
+// A strip of query rows makes two passes over its keys. The first computes the attention weights
+// and their gradients, and the second the gradients of queries, keys and values. Memory is linear
+// in the sequence.
 //
 // The softmax's gradient needs each row's mean of the weights' gradients. Flash kernels take it
 // from the rounded result, and lose the gradient of a sharp row. Here the first pass adds it up.
@@ -41,7 +42,7 @@ int64_t most_blocks(const AttentionArgs& args, const AttentionGradients& grads) 
 // One block of keys, in the second pass of a strip.
 struct Block {
   int64_t start, size;  // The strip sees `size` of its keys.
-  bool is_done;         // No later strip comes to it.
+  bool is_done;         // No later strip adds to its gradients.
 };
 
 template <class T, class W>
@@ -88,7 +89,8 @@ class Strip {
     for (int64_t i = 0; i < count; ++i) means()[i] = reduce_sum(load(weighted[i]));
     if (grads.sinks.data) back_to_sinks(head, first, count);
     query_grads.clear(count);
-    // The first and the last strip also come to the blocks that no strip sees.
+    // The first and the last strip also visit the blocks that no strip sees, whose gradients are
+    // zero.
     const bool is_last = first + count == args.queries * args.group;
     const int64_t end = is_last ? divide_up(args.keys, kKeyBlock) : blocks.end;
     const int64_t done = is_last ? end : head.seen_by(first + count, 1).begin / kKeyBlock;
@@ -115,7 +117,7 @@ class Strip {
     }
   }
 
-  // What the keys' sums still lack.
+  // The factor that the keys' sums have yet to be multiplied by.
   A key_factor() const { return kIsWide ? 1 : args.scale; }
 
  private:
@@ -272,8 +274,8 @@ void add_rows(Picked<A> to, View<A> from, int64_t rows, int64_t width, A factor)
   }
 }
 
-// A strip waits only for one that was drawn before it. Nothing is allocated once a task is drawn,
-// so every turn is passed on.
+// This cannot deadlock. A strip waits only for one that was started before it, and nothing is
+// allocated, and so nothing throws, once a task has started.
 template <class T, class W>
 PYPTO_SHARED void backward_by_strips(const AttentionArgs& args, const AttentionGradients& grads,
                                      std::atomic<int64_t>& next) {

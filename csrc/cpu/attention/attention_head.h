@@ -8,15 +8,15 @@
 namespace pypto_ops::cpu {
 namespace {
 
-// Up to this many rows, keys and values are read where they lie. More repay a packed copy of each
-// block.
+// Up to this many rows, keys and values are read in place. With more, a packed copy of each block
+// pays off.
 constexpr int64_t kFewRows = 8;
 
 template <class A>
-constexpr A kHidden = -std::numeric_limits<A>::infinity();
+constexpr A kMasked = -std::numeric_limits<A>::infinity();
 
-// A latent key lies in two places, so it is always packed.
-inline bool repays_packing(const AttentionArgs& args) {
+// A latent key is split between two tensors, so it is always packed.
+inline bool is_worth_packing(const AttentionArgs& args) {
   return args.queries * args.group > kFewRows || args.rotary.data;
 }
 
@@ -29,7 +29,7 @@ inline bool multiplies_picked(const AttentionArgs& args) {
 
 template <class Body>
 void with_types(const AttentionArgs& args, Body&& body) {
-  with_words(args.dtype, repays_packing(args) || multiplies_picked(args), body);
+  with_words(args.dtype, is_worth_packing(args) || multiplies_picked(args), body);
 }
 
 template <class A>
@@ -84,7 +84,7 @@ struct Head {
         args.pages ? start % args.page_size : start);
   }
 
-  // The same to read from, and by way of the picks.
+  // The same, read-only, and indexed by the picks if there are any.
   Picked<const T> keys_of(const Heads& tensor, int64_t start) const {
     if (!args.picks) return {per_key(tensor, start).read_only(), nullptr};
     return {per_key(tensor, 0).read_only(), args.picks + start};
@@ -114,7 +114,8 @@ struct Head {
     return args.past + row / args.group + 1 - start;
   }
 
-  // Queries in floats take the scale. In bf16 that would round them, so it is left to the scores.
+  // Queries in floats are scaled here. In bf16 that would round them, so the scores are scaled
+  // instead.
   template <class W>
   void read_queries(View<W> to, int64_t first, int64_t count) const {
     each_row(args.query, first, count, [&](int64_t i, const T* query) {
@@ -199,7 +200,7 @@ struct Head {
       each_mask_row<uint8_t>(first, count, start, size, [&](int64_t i, const uint8_t* keep) {
         A* const row = scores[i];
 #pragma omp simd
-        for (int64_t j = 0; j < size; ++j) row[j] = keep[j] ? row[j] : kHidden<A>;
+        for (int64_t j = 0; j < size; ++j) row[j] = keep[j] ? row[j] : kMasked<A>;
       });
     } else if (args.mask.data) {
       const auto add = [&](int64_t i, const auto* bias) {
@@ -218,14 +219,14 @@ struct Head {
       const int64_t seen =
           on_diagonal ? std::clamp<int64_t>(shown(first + i, start), 0, size) : size;
       for (int64_t j = seen / kLanes<T> * kLanes<T>; j < size; j += kLanes<T>) {
-        store(scores[i] + j, first_lanes(load(scores[i] + j), seen - j, kHidden<A>));
+        store(scores[i] + j, first_lanes(load(scores[i] + j), seen - j, kMasked<A>));
       }
     }
     if (!args.window || shown(first + count - 1, start) <= args.window) return;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t passed = std::min(shown(first + i, start) - args.window, size);
       for (int64_t j = 0; j < passed; j += kLanes<T>) {
-        store(scores[i] + j, splat<T>(kHidden<A>), std::min<int64_t>(passed - j, kLanes<T>));
+        store(scores[i] + j, splat<T>(kMasked<A>), std::min<int64_t>(passed - j, kLanes<T>));
       }
     }
   }
@@ -248,7 +249,7 @@ struct Head {
   }
 };
 
-// The largest of `so_far` and the masked scores. It passes over NaN, which exponentiate spreads.
+// The largest of `so_far` and the masked scores. It ignores NaN, which `exponentiate` propagates.
 template <class A>
 PYPTO_INLINE A largest_score(const A* scores, int64_t size, A so_far) {
   Vec<A> top = splat<A>(so_far);
@@ -256,10 +257,11 @@ PYPTO_INLINE A largest_score(const A* scores, int64_t size, A so_far) {
   return reduce_max(top);
 }
 
-// Replaces masked scores by exp(score - top), and returns their sum. A hidden row becomes zeros.
+// Replaces masked scores by exp(score - top), and returns their sum. A fully masked row becomes
+// zeros.
 template <class A>
 PYPTO_SHARED Vec<A> exponentiate(A* scores, int64_t size, A top) {
-  const A shift = top == kHidden<A> ? 0 : top;
+  const A shift = top == kMasked<A> ? 0 : top;
   Vec<A> total{};
   for (int64_t j = 0; j < size; j += kLanes<A>) {
     const Vec<A> weight = exp(load(scores + j) - shift);

@@ -40,7 +40,8 @@ PYPTO_SHARED void score(const KeyScoresArgs& args) {
   }
 }
 
-// Turns the scores into integer ranks, and bisects for the least that is taken. No pass branches.
+// Turns the scores into integer ranks, and bisects for the lowest rank that is chosen. No pass
+// branches.
 template <class A, class Rank>
 PYPTO_SHARED void choose(char* memory, int64_t size, int64_t count, int32_t first, int32_t* to) {
   using Alias [[gnu::may_alias]] = Rank;

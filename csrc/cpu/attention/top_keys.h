@@ -16,8 +16,8 @@ struct KeyScoresArgs {
 template <Isa>
 void score_keys(const KeyScoresArgs& args);
 
-// Writes `first` plus the places of the best `count` of `size` scores, where count < size. They
-// rise, the earlier of equal scores wins, and NaN is the best. It overwrites the scores.
+// Writes `first` plus the indices of the best `count` of `size` scores, where count < size. They
+// are ascending, the earlier of equal scores wins, and NaN is the best. It overwrites the scores.
 template <Isa>
 void best_keys(Rows scores, int64_t size, int64_t count, int32_t first, int32_t* to);
 

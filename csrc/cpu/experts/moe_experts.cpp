@@ -6,8 +6,8 @@
 namespace pypto_ops::cpu {
 
 template <>
-void moe_add_up<kIsa>(int64_t size, Rows pairs, const int64_t* places, const double* weights,
-                      int64_t terms_count, Rows out) {
+void moe_sum<kIsa>(int64_t size, Rows pairs, const int64_t* places, const double* weights,
+                   int64_t terms_count, Rows out) {
   with_float(out.dtype, [&]<class T>(T) {
     const View<T> terms = typed<T>(pairs);
     T* const sums = typed<T>(out).data;
@@ -38,7 +38,7 @@ double moe_dot<kIsa>(int64_t size, Rows a, Rows b) {
 }
 
 template <>
-void moe_weigh<kIsa>(int64_t size, double weight, Rows row) {
+void moe_scale<kIsa>(int64_t size, double weight, Rows row) {
   with_float(row.dtype, [&]<class T>(T) {
     T* const values = typed<T>(row).data;
     for_each_vec<T>(
@@ -49,7 +49,7 @@ void moe_weigh<kIsa>(int64_t size, double weight, Rows row) {
 }
 
 template <>
-void moe_unzip<kIsa>(int64_t size, Rows both, Rows halves, bool back) {
+void moe_deinterleave<kIsa>(int64_t size, Rows both, Rows halves, bool back) {
   with_float(both.dtype, [&]<class T>(T) {
     using Element = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
     Element* __restrict const zipped = typed<Element>(both).data;

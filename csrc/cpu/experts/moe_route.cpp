@@ -10,9 +10,6 @@
 namespace pypto_ops::cpu {
 namespace {
 
-// Added to the sum that renormalises: every chosen sigmoid may be 0.
-constexpr double kTiny = 1e-20;
-
 template <class Row, class Real = typename Row::Real>
 void find_scores(const Routing& routing, Row logits, Real* scores) {
   const int64_t size = routing.count;
@@ -91,7 +88,7 @@ Real gather(const Routing& routing, const Real* scores, const int64_t* experts, 
   Real total = 0;
   for (int64_t slot = 0; slot < routing.top_k; ++slot)
     total += chosen[slot] = scores[experts[slot]];
-  return routing.renormalize ? total + Real(kTiny) : 1;
+  return routing.renormalize ? total + Real(kRoutingEps) : 1;
 }
 
 template <class Row>

@@ -4,6 +4,9 @@
 
 namespace pypto_ops::cpu {
 
+// Added to the sum that renormalises, since every chosen sigmoid may be 0.
+constexpr double kRoutingEps = 1e-20;
+
 // What the forward and backward loops share. Every operand has a row for each token.
 struct Routing {
   Rows logits;

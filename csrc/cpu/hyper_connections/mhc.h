@@ -2,17 +2,13 @@
 // if the streams are, and otherwise fp32; the others have the streams' dtype.
 #pragma once
 
-#include "cpu/shared/types.h"
+#include "cpu/shared/rows.h"
 
 namespace pypto_ops::cpu {
 
 constexpr int64_t kMhcMostStreams = 32;
 // The projection runs fastest on whole groups of tokens and of the weight's rows.
 constexpr int64_t kMhcTokenGroup = 6, kMhcRowGroup = 4;
-
-struct MhcRange {
-  int64_t begin, end;
-};
 
 struct MhcStreams {
   const void* data;  // [tokens, n, hidden]
@@ -50,18 +46,18 @@ struct MhcPreGrads {
 
 // Fills those rows of `products`; the call that has row 0 also writes the sum of squares.
 template <Isa>
-void mhc_project(const MhcPreArgs& args, MhcRange tokens, MhcRange rows);
+void mhc_project(const MhcPreArgs& args, Range tokens, Range rows);
 
 template <Isa>
-void mhc_gates(const MhcPreArgs& args, const MhcPreResults& results, MhcRange tokens);
+void mhc_gates(const MhcPreArgs& args, const MhcPreResults& results, Range tokens);
 
 template <Isa>
-void mhc_gates_backward(const MhcPreArgs& args, const MhcPreGrads& grads, MhcRange tokens);
+void mhc_gates_backward(const MhcPreArgs& args, const MhcPreGrads& grads, Range tokens);
 
 // The gradients of the streams and the weight, in some channels of one stream, for all tokens.
 template <Isa>
 void mhc_project_backward(const MhcPreArgs& args, const MhcPreGrads& grads, int64_t stream,
-                          MhcRange channels);
+                          Range channels);
 
 // The gradients of the bias and the scale.
 template <Isa>
@@ -80,9 +76,9 @@ struct MhcPostGrads {
 };
 
 template <Isa>
-void mhc_post(const MhcPostArgs& args, void* result, MhcRange tokens);
+void mhc_post(const MhcPostArgs& args, void* result, Range tokens);
 
 template <Isa>
-void mhc_post_backward(const MhcPostArgs& args, const MhcPostGrads& grads, MhcRange tokens);
+void mhc_post_backward(const MhcPostArgs& args, const MhcPostGrads& grads, Range tokens);
 
 }  // namespace pypto_ops::cpu

@@ -43,7 +43,7 @@ struct Token {
 };
 
 template <class A>
-SinkhornArgs in_place(const MhcPreArgs& args, A* matrices, const A* grad, MhcRange tokens) {
+SinkhornArgs in_place(const MhcPreArgs& args, A* matrices, const A* grad, Range tokens) {
   return {.x = matrices,
           .grad = grad,
           .out = matrices,
@@ -55,7 +55,7 @@ SinkhornArgs in_place(const MhcPreArgs& args, A* matrices, const A* grad, MhcRan
 }
 
 template <class T>
-void gates(const MhcPreArgs& args, const MhcPreResults& results, MhcRange tokens) {
+void gates(const MhcPreArgs& args, const MhcPreResults& results, Range tokens) {
   using A = Acc<T>;
   const int64_t n = args.streams.n, hidden = args.streams.hidden;
   const T* streams[kMhcMostStreams];
@@ -77,7 +77,7 @@ void gates(const MhcPreArgs& args, const MhcPreResults& results, MhcRange tokens
 }
 
 template <class T>
-void gates_backward(const MhcPreArgs& args, const MhcPreGrads& grads, MhcRange tokens) {
+void gates_backward(const MhcPreArgs& args, const MhcPreGrads& grads, Range tokens) {
   using A = Acc<T>;
   const int64_t n = args.streams.n, hidden = args.streams.hidden, rows = args.rows;
   const auto comb = std::make_unique_for_overwrite<A[]>((tokens.end - tokens.begin) * n * n);
@@ -131,12 +131,12 @@ void affine_backward(const MhcPreArgs& args, const MhcPreGrads& grads) {
 }  // namespace
 
 template <>
-void mhc_gates<kIsa>(const MhcPreArgs& args, const MhcPreResults& results, MhcRange tokens) {
+void mhc_gates<kIsa>(const MhcPreArgs& args, const MhcPreResults& results, Range tokens) {
   with_float(args.streams.dtype, [&]<class T>(T) { gates<T>(args, results, tokens); });
 }
 
 template <>
-void mhc_gates_backward<kIsa>(const MhcPreArgs& args, const MhcPreGrads& grads, MhcRange tokens) {
+void mhc_gates_backward<kIsa>(const MhcPreArgs& args, const MhcPreGrads& grads, Range tokens) {
   with_float(args.streams.dtype, [&]<class T>(T) { gates_backward<T>(args, grads, tokens); });
 }
 

@@ -5,7 +5,7 @@ namespace pypto_ops::cpu {
 
 // The block's output is taken for one more stream, and post for one more row of comb.
 template <>
-void mhc_post<kIsa>(const MhcPostArgs& args, void* result, MhcRange tokens) {
+void mhc_post<kIsa>(const MhcPostArgs& args, void* result, Range tokens) {
   with_float(args.streams.dtype, [&]<class T>(T) {
     const int64_t n = args.streams.n, hidden = args.streams.hidden;
     const T* inputs[kMhcMostStreams + 1];
@@ -22,7 +22,7 @@ void mhc_post<kIsa>(const MhcPostArgs& args, void* result, MhcRange tokens) {
 }
 
 template <>
-void mhc_post_backward<kIsa>(const MhcPostArgs& args, const MhcPostGrads& grads, MhcRange tokens) {
+void mhc_post_backward<kIsa>(const MhcPostArgs& args, const MhcPostGrads& grads, Range tokens) {
   with_float(args.streams.dtype, [&]<class T>(T) {
     using A = Acc<T>;
     const int64_t n = args.streams.n, hidden = args.streams.hidden;

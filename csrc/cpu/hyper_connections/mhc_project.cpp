@@ -60,7 +60,7 @@ void with_types(const MhcPreArgs& args, Body body) {
 // tokens stays in L1. Each sum runs in the same order whatever the ranges, so a token's result
 // does not depend on its batch or on the number of threads.
 template <class T, class W>
-void project(const MhcPreArgs& args, MhcRange tokens, MhcRange rows) {
+void project(const MhcPreArgs& args, Range tokens, Range rows) {
   using A = Acc<T>;
   constexpr int64_t kChunk = 512, kBlock = 8 * kMhcTokenGroup;
   constexpr int kGroup = kRegisters == 32 ? kMhcTokenGroup : kMhcTokenGroup / 2;
@@ -112,7 +112,7 @@ void project(const MhcPreArgs& args, MhcRange tokens, MhcRange rows) {
 
 template <class T, class W>
 void project_backward(const MhcPreArgs& args, const MhcPreGrads& grads, int64_t stream,
-                      MhcRange channels) {
+                      Range channels) {
   using A = Acc<T>;
   constexpr int64_t kBlock = 32, kGroup = 4;
   const auto [data, tokens, n, hidden, dtype] = args.streams;
@@ -161,13 +161,13 @@ void project_backward(const MhcPreArgs& args, const MhcPreGrads& grads, int64_t 
 }  // namespace
 
 template <>
-void mhc_project<kIsa>(const MhcPreArgs& args, MhcRange tokens, MhcRange rows) {
+void mhc_project<kIsa>(const MhcPreArgs& args, Range tokens, Range rows) {
   with_types(args, [&]<class T, class W>(T, W) { project<T, W>(args, tokens, rows); });
 }
 
 template <>
 void mhc_project_backward<kIsa>(const MhcPreArgs& args, const MhcPreGrads& grads, int64_t stream,
-                                MhcRange channels) {
+                                Range channels) {
   with_types(
       args, [&]<class T, class W>(T, W) { project_backward<T, W>(args, grads, stream, channels); });
 }

@@ -89,7 +89,7 @@ PYPTO_INLINE bool has_nan_weight(const Mix<T>& mix) {
 // A strip of the inputs stays in the L1 cache while every output takes its turn.
 template <class T>
 void mix_rows(const Mix<T> mix, int64_t size, int64_t column = 0) {
-  // A weight's NaN may have any bits, which `interleave_bf16` does not take.
+  // A NaN weight may have any payload, which `interleave_bf16` does not handle.
   const int64_t fast = Strip<kWidth, T>::kEvenOdd && has_nan_weight(mix) ? 0 : size;
   for (; column + kWidth * kLanes<T> <= fast; column += kWidth * kLanes<T>) {
     int64_t o = 0;

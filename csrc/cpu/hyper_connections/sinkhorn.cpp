@@ -96,7 +96,7 @@ struct Rounds {
     }
   }
 
-  // Takes g back through c = b / sum(b), all but for the division by that sum.
+  // The backward of c = b / sum(b), without its final division by that sum.
   template <bool Rows>
   PYPTO_INLINE void centre(Cell* __restrict g, const Cell* c, Cell* __restrict line) const {
     sum<Rows>(line, Cell{}, [&](int64_t index) { return g[index] * c[index]; });

@@ -7,7 +7,7 @@
 namespace pypto_ops::cpu {
 namespace {
 
-// A place in rows of one dtype, two registers wide.
+// Loads and stores two registers at one column of rows that have one dtype.
 template <class Row>
 struct TwoRegisters {
   static constexpr int kWidth = 2;
@@ -28,7 +28,7 @@ struct TwoRegisters {
   int64_t first;
 };
 
-// A place in any rows, at most one register wide.
+// The same for at most one register, and any dtypes.
 template <class Row>
 struct OneRegister {
   static constexpr int kWidth = 1;

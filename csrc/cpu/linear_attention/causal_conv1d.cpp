@@ -18,7 +18,7 @@ class Ring {
   A* operator[](int64_t tap) const { return rows_[tap]; }
 
   // Makes the oldest row the newest, and returns it.
-  A* turn() {
+  A* advance() {
     A* const oldest = rows_[0];
     std::copy(&rows_[1], &rows_[taps_], &rows_[0]);
     return rows_[taps_ - 1] = oldest;
@@ -52,7 +52,7 @@ struct Window {
     read_row(to, from.along(1, batch, channel, token), channels);
   }
 
-  void slide(int64_t batch, int64_t token) { read(ring.turn(), in.x, batch, token); }
+  void slide(int64_t batch, int64_t token) { read(ring.advance(), in.x, batch, token); }
 
   void convolve(A* out) const {
     set_scaled(out, A{1}, weights[in.taps], channels);
@@ -100,7 +100,7 @@ void forward(const ConvInputs& in, const ConvState& state, const Strided& out,
       window.slide(tile.batch, token);
     } else if (state.size > 0) {
       const Row earlier = state.tokens.along(1, tile.batch, tile.channel, state.size + token);
-      read_row(window.ring.turn(), earlier, channels);
+      read_row(window.ring.advance(), earlier, channels);
     }
   }
   for (int64_t token = tile.token; token < tile.end_token; ++token) {
@@ -139,7 +139,7 @@ void backward(const ConvInputs& in, const ConvGradients& grads, int64_t channel)
     window.ring.clear();
     // The gradient of a token is complete taps - 1 tokens later.
     for (int64_t token = begin; token < end + taps - 1; ++token) {
-      std::fill_n(d_x.turn(), channels, A{});
+      std::fill_n(d_x.advance(), channels, A{});
       if (token < end) {
         window.slide(batch, token);
         window.read(grad, grads.out, batch, token);

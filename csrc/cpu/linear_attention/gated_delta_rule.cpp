@@ -14,7 +14,7 @@ constexpr int kWidth = kIsa == Isa::avx512 ? 2 : 4;
 template <class A>
 constexpr int64_t kStrip = kWidth * kLanes<A>;
 
-// Tokens that a strip takes before the next has its turn.
+// Tokens that are run on one strip before moving to the next.
 constexpr int64_t kBlock = 64;
 
 // Some of the columns of one value head.
@@ -96,8 +96,8 @@ class Recurrence {
     const int64_t key_head = part.head / (in_.value_heads / in_.key_heads);
     const A scale = query_scale<A>(in_);
     for (int64_t t = 0; t < count; ++t) {
-      read_direction(q_[t], in_, in_.q, part.batch, token + t, key_head, scale);
-      read_direction(k_[t], in_, in_.k, part.batch, token + t, key_head, A{1});
+      read_query_or_key(q_[t], in_, in_.q, part.batch, token + t, key_head, scale);
+      read_query_or_key(k_[t], in_, in_.k, part.batch, token + t, key_head, A{1});
       read_head(values_[t], in_, in_.v, part.batch, token + t, part.head, part.columns,
                 part.column);
     }
@@ -147,7 +147,7 @@ class Recurrence {
     }
   }
 
-  // Decoding is bound by memory, so it takes whole rows where they lie and packs nothing.
+  // Decoding is bound by memory, so it reads whole rows in place and packs nothing.
   void step_once(A* to, const A* from, int64_t columns) const {
     constexpr int64_t kRowsAhead = 12;
     const int64_t stride = in_.value_size;

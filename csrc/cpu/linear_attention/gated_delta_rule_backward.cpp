@@ -41,20 +41,20 @@ class Backward {
       read_state(d_state(), grads_.final_state);
     }
     for (chunk_ = 0; chunk_ < chunks_; ++chunk_) {
-      read_directions(false);
+      read_queries_and_keys(false);
       for (member_ = 0; member_ < group_; ++member_) advance();
     }
     for (chunk_ = chunks_ - 1; chunk_ >= 0; --chunk_) {
-      read_directions(true);
+      read_queries_and_keys(true);
       clear(d_qk_);
       for (member_ = 0; member_ < group_; ++member_) differentiate();
-      write_directions();
+      write_qk_gradients();
     }
     for (member_ = 0; member_ < group_; ++member_) write_state(grads_.initial_state, d_state());
   }
 
  private:
-  // ---- The chunk and the value head in hand
+  // ---- The current chunk and value head
 
   int64_t head() const { return key_head_ * group_ + member_; }
   int64_t token() const { return span_.begin + chunk_ * kChunk; }
@@ -78,44 +78,44 @@ class Backward {
   void read_state(Matrix<A> to, const void* states) const {
     if (!states) return clear(to);
     const A* const from = static_cast<const A*>(states) + state_offset();
-    clear(upright_);
+    clear(untransposed_);
     for (int64_t row = 0; row < in_.key_size; ++row) {
-      std::copy_n(from + row * in_.value_size, in_.value_size, upright_[row]);
+      std::copy_n(from + row * in_.value_size, in_.value_size, untransposed_[row]);
     }
-    transpose<A>(to, upright_);
+    transpose<A>(to, untransposed_);
   }
 
   void write_state(void* states, Matrix<A> from) const {
     A* const to = static_cast<A*>(states) + state_offset();
-    transpose<A>(upright_, from);
+    transpose<A>(untransposed_, from);
     for (int64_t row = 0; row < in_.key_size; ++row) {
-      std::copy_n(upright_[row], in_.value_size, to + row * in_.value_size);
+      std::copy_n(untransposed_[row], in_.value_size, to + row * in_.value_size);
     }
   }
 
-  void read_directions(bool with_queries) {
+  void read_queries_and_keys(bool with_queries) {
     if (count() < kChunk) clear(qk_);
     const A scale = query_scale<A>(in_);
     for (int64_t t = 0; t < count(); ++t) {
       const int64_t at = token() + t, key = kChunk + t;
       if (with_queries)
-        factors_[t] = read_direction(qk_[t], in_, in_.q, batch_, at, key_head_, scale);
-      factors_[key] = read_direction(qk_[key], in_, in_.k, batch_, at, key_head_, A{1});
+        factors_[t] = read_query_or_key(qk_[t], in_, in_.q, batch_, at, key_head_, scale);
+      factors_[key] = read_query_or_key(qk_[key], in_, in_.k, batch_, at, key_head_, A{1});
     }
     transpose<A>(k_transposed_, key_half(qk_));
     if (with_queries) multiply<A>(query_half(products_), query_half(qk_), k_transposed_);
     multiply<A>(key_half(products_), key_half(qk_), k_transposed_);
   }
 
-  void write_directions() const {
+  void write_qk_gradients() const {
     for (int64_t t = 0; t < count(); ++t) {
-      write_direction(grads_.q, t, t, in_.key_size);
-      write_direction(grads_.k, t, kChunk + t, 1);
+      write_qk_gradient(grads_.q, t, t, in_.key_size);
+      write_qk_gradient(grads_.k, t, kChunk + t, 1);
     }
   }
 
   // The row was scaled by 1 / sqrt(`shrunk`) after it was normalised.
-  void write_direction(const Strided& to, int64_t t, int64_t row, int64_t shrunk) const {
+  void write_qk_gradient(const Strided& to, int64_t t, int64_t row, int64_t shrunk) const {
     A* const grad = d_qk_[row];
     if (in_.l2norm) add_scaled(grad, -shrunk * dot(grad, qk_[row], keys_), qk_[row], keys_);
     set_scaled(grad, factors_[row], grad, keys_);
@@ -280,7 +280,7 @@ class Backward {
   const OwnedMatrix<A> updates_{kChunk, values_};
   const OwnedMatrix<A> d_reads_{2 * kChunk, values_};  // of what each query and key reads
   const OwnedMatrix<A> via_state_{2 * kChunk, keys_};
-  const OwnedMatrix<A> by_column_{values_, kChunk}, upright_{keys_, values_};
+  const OwnedMatrix<A> by_column_{values_, kChunk}, untransposed_{keys_, values_};
 };
 
 template <class A>

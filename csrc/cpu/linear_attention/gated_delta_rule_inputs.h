@@ -1,4 +1,4 @@
-// How both directions of the gated delta rule read their inputs.
+// How the forward and the backward of the gated delta rule read their inputs.
 #pragma once
 
 #include "cpu/linear_attention/gated_delta_rule.h"
@@ -38,8 +38,8 @@ PYPTO_INLINE A query_scale(const DeltaInputs& in) {
 
 // Reads a query or key, normalised if asked and times `scale`. Returns what it was multiplied by.
 template <class A>
-A read_direction(A* to, const DeltaInputs& in, const Strided& x, int64_t batch, int64_t token,
-                 int64_t head, A scale) {
+A read_query_or_key(A* to, const DeltaInputs& in, const Strided& x, int64_t batch, int64_t token,
+                    int64_t head, A scale) {
   read_head(to, in, x, batch, token, head, in.key_size);
   if (in.l2norm) scale /= std::sqrt(dot(to, to, in.key_size) + A(1e-6));
   for_each_vec<A>(in.key_size,

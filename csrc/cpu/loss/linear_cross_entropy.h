@@ -1,60 +1,65 @@
-// The loss of a linear layer's logits, a block of them at a time.
+// The cross entropy of a linear layer's logits, which are computed a block at a time.
 #pragma once
 
 #include "cpu/products/products.h"
 
 namespace pypto_ops::cpu {
 
-// Only the tokens that count. A "wide" operand is fp32, or fp64 if the input is.
+// Ignored tokens have been removed. A "wide" operand is fp32, or fp64 if the input is.
 struct LossArgs {
   Rows input, weight;
   const void* bias;  // Wide, and optional.
   const int64_t* target;
-  int64_t tokens, words, hidden;
+  int64_t tokens, vocabulary, hidden;
   double smoothing, softcap;  // Zero for none.
   double scale;               // Of the logits, before their cap.
   bool has_details;
-  int64_t held_rows;  // The most tokens, or in the backward words, that a thread holds.
+  int64_t held_rows;  // The most tokens, or in backward rows of the weight, that a thread holds.
 };
 
-// What some of the words tell of one token. `top` and `total` leave its target out, so that the
-// share of all other words stays accurate when the target's is nearly 1.
-struct Tally {
+// One token's softmax statistics over a part of the vocabulary. `top` and `total` leave out the
+// target, so that the other entries' probability stays accurate when the target's is nearly 1.
+struct SoftmaxState {
   double top;           // The largest logit.
   double total;         // The sum of exp(logit - top).
-  double target_logit;  // Zero if the target is not among the words.
+  double target_logit;  // Zero if the target is not in this part.
   double logit_sum;
   // For the details:
   double moment;       // The sum of exp(logit - top) (logit - top).
-  double earlier_top;  // `top` for the words before the target, if that is among them.
+  double earlier_top;  // `top` for the entries before the target, if that is in this part.
 };
 
 // The columns of a token's statistics. The last three are its details.
 enum Statistic { kTop, kLogTotal, kEntropy, kMeanLogit, kIsArgmax };
 
-// Each token's gradient by its logits, in bf16. Its row is number `places[token]`.
+// The gradient of each token's loss with respect to its logits, in bf16. Its row is number
+// `places[token]`.
 struct LogitSlopes {
   Rows rows;
   const int64_t* places;
 };
 
-// A sweep takes the words in blocks of this many.
-constexpr int64_t kWordBlock = 256;
+// The vocabulary is processed in blocks of this size.
+constexpr int64_t kVocabularyBlock = 256;
 
-// What a range of words gives for a block of tokens. For a slope, `sums` has wide rows: for each
-// token, the weight's rows summed with the terms of `total` and the cap's derivative. Then come
-// `even_rows`, summed with that derivative alone. If there are `kept` slopes, the terms are left in
-// them too, and `tops` has a row for each token with what its top was in each block of words.
+// The partial results of a block of tokens over a range of the vocabulary.
+//
+// A "slope" is the gradient of a token's own loss, which the forward computes and the backward only
+// scales. For the slope of the input, `sums` has a wide row for each token: the sum of the weight's
+// rows, each times its exp(logit - top) and the cap's derivative. `smoothing_rows` follow, which
+// are summed with that derivative alone. If the logits' slopes are `kept`, the same factors are
+// stored there, and `tops` has each token's running `top` at each block of the vocabulary.
 struct LossPart {
-  Range words;
-  Tally* tallies;
+  Range entries;
+  SoftmaxState* states;
   Rows sums;
   LogitSlopes kept;
   Rows tops;
 };
 
-// Smoothing adds a term that is the same for all words, and without a cap for all tokens too.
-inline int64_t even_rows(const LossArgs& args, int64_t tokens) {
+// Smoothing adds a term that is the same for the whole vocabulary, and without a cap for all tokens
+// too.
+inline int64_t smoothing_rows(const LossArgs& args, int64_t tokens) {
   return args.smoothing == 0 ? 0 : args.softcap == 0 ? 1 : tokens;
 }
 
@@ -71,26 +76,28 @@ struct LossGradients {
   void* bias;        // Wide.
 };
 
-// Tallies the words of `part` for at most `held_rows` tokens.
+// Computes `part` for at most `held_rows` tokens.
 template <Isa>
-void tally_words(const LossArgs& args, Range tokens, const LossPart& part);
+void softmax_part(const LossArgs& args, Range tokens, const LossPart& part);
 
-// Merges `count` parts, which cover the words, into the results of the token at `row` of `tokens`.
+// Merges `count` parts, which cover the vocabulary, into the results of the token at `row` of
+// `tokens`.
 template <Isa>
 void finish_token(const LossArgs& args, Range tokens, int64_t row, const LossPart* parts,
                   int64_t count, TokenResults results);
 
-// Writes the gradients of these words. Each is summed over all tokens before it is rounded.
+// Writes these rows of the weight's and the bias's gradients. Each is summed over all tokens before
+// it is rounded.
 template <Isa>
-void word_gradients(const LossArgs& args, Range words, const LossGradients& gradients);
+void weight_gradients(const LossArgs& args, Range entries, const LossGradients& gradients);
 
-// Writes the wide gradients of these tokens' inputs through their details, to rows of `out`.
+// Writes to `out` the wide gradients that the entropy and the mean logit give these tokens' inputs.
 template <Isa>
 void token_gradients(const LossArgs& args, Range tokens, const LossGradients& gradients, Rows out);
 
-// What the three sweeps call for bf16 on Extension::bf16_dots.
-void tally_words_bf16(const LossArgs& args, Range tokens, const LossPart& part);
-void word_gradients_bf16(const LossArgs& args, Range words, const LossGradients& gradients);
+// The same loops for bf16 on Extension::bf16_dots.
+void softmax_part_bf16(const LossArgs& args, Range tokens, const LossPart& part);
+void weight_gradients_bf16(const LossArgs& args, Range entries, const LossGradients& gradients);
 void token_gradients_bf16(const LossArgs& args, Range tokens, const LossGradients& gradients,
                           Rows out);
 

@@ -77,8 +77,8 @@ PYPTO_INLINE Real sum_of_squares(Row x, int64_t width) {
   return reduce_sum(total);
 }
 
-// Calls body(row, 1 / rms). Short rows go in groups that stay in the cache, and share one root and
-// one division: a row alone would wait for them.
+// Calls body(row, 1 / rms). Short rows go in groups that stay in the cache, and share one vector
+// square root and division, whose latency would dominate a single row.
 template <class Row, class Body, class Real = typename Row::Real>
 PYPTO_INLINE void for_each_normed_row(Extent extent, Rows x, Real eps, Body&& body) {
   constexpr int64_t kMost = kLanes<Real>;
@@ -181,7 +181,7 @@ void rms_norm_backward<kIsa>(const Norm& norm, Extent extent, const NormGradient
 }
 
 template <>
-void widen_weight<kIsa>(int64_t width, Rows weights, double shift, Rows scale) {
+void widen_row<kIsa>(int64_t width, Rows weights, double shift, Rows scale) {
   with_row_type({weights}, scale.dtype == DType::f64, [=]<class Row>() {
     using Real = typename Row::Real;
     const Row weight(weights, 0);

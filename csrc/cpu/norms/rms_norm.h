@@ -29,9 +29,9 @@ struct NormGradients {
 template <Isa>
 void rms_norm_backward(const Norm& norm, Extent extent, const NormGradients& operands);
 
-// scale = weight + shift
+// scale = weight + shift, in fp32 or fp64. Other ops use it to convert any row.
 template <Isa>
-void widen_weight(int64_t width, Rows weight, double shift, Rows scale);
+void widen_row(int64_t width, Rows weight, double shift, Rows scale);
 
 template <Isa>
 void add_rows(Extent extent, Rows a, Rows b, Rows sum);

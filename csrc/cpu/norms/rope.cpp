@@ -6,7 +6,7 @@ namespace pypto_ops::cpu {
 namespace {
 
 template <class Row, class Real = typename Row::Real>
-PYPTO_INLINE void turn_halves(Rotation rotation, Row x, Row cos, Row sin, Row out) {
+PYPTO_INLINE void rotate_halves(Rotation rotation, Row x, Row cos, Row sin, Row out) {
   const int64_t half = rotation.channels / 2, low = rotation.offset, high = low + half;
   // The two halves of a table need not be equal, so the transpose swaps sin's.
   const int64_t sin_low = rotation.transposed ? half : 0, sin_high = half - sin_low;
@@ -21,7 +21,7 @@ PYPTO_INLINE void turn_halves(Rotation rotation, Row x, Row cos, Row sin, Row ou
 }
 
 template <class Row, class Real = typename Row::Real>
-PYPTO_INLINE void turn_neighbours(Rotation rotation, Row x, Row cos, Row sin, Row out) {
+PYPTO_INLINE void rotate_pairs(Rotation rotation, Row x, Row cos, Row sin, Row out) {
   using V = Vec<Real>;
   const auto swapped = [](V v) { return shuffle(v, v, [](int i) { return i ^ 1; }); };
   const V signs =
@@ -46,14 +46,14 @@ PYPTO_INLINE void copy(Row x, Row out, int64_t begin, int64_t end) {
 }
 
 template <class Row>
-void turn(const Rotation rotation, Extent extent, Rows xs, Rows coses, Rows sines, Rows outs) {
+void rotate(const Rotation rotation, Extent extent, Rows xs, Rows coses, Rows sines, Rows outs) {
   for (int64_t row = 0; row < extent.rows; ++row) {
     const Row x(xs, row), cos(coses, row), sin(sines, row), out(outs, row);
     copy(x, out, 0, rotation.offset);
     if (rotation.interleaved) {
-      turn_neighbours(rotation, x, cos, sin, out);
+      rotate_pairs(rotation, x, cos, sin, out);
     } else {
-      turn_halves(rotation, x, cos, sin, out);
+      rotate_halves(rotation, x, cos, sin, out);
     }
     copy(x, out, rotation.offset + rotation.channels, extent.width);
   }
@@ -64,7 +64,7 @@ void turn(const Rotation rotation, Extent extent, Rows xs, Rows coses, Rows sine
 template <>
 void rope<kIsa>(const Rotation& rotation, Extent extent, Rows x, Rows cos, Rows sin, Rows out) {
   with_row_type({x, cos, sin, out}, false,
-                [&]<class Row>() { turn<Row>(rotation, extent, x, cos, sin, out); });
+                [&]<class Row>() { rotate<Row>(rotation, extent, x, cos, sin, out); });
 }
 
 }  // namespace pypto_ops::cpu

@@ -5,9 +5,9 @@
 namespace pypto_ops::cpu {
 
 struct Rotation {
-  int64_t offset, channels;  // The range of each row that turns. The rest is copied.
+  int64_t offset, channels;  // The range of each row that is rotated. The rest is copied.
   bool interleaved;
-  bool transposed;  // Apply the transposed map, which takes gradients back.
+  bool transposed;  // Apply the transposed rotation, for the backward pass.
 };
 
 template <Isa>

@@ -1,4 +1,4 @@
-// GELU is x times a share of it between 0 and 1, as SiLU is x times the sigmoid.
+// GELU is x times the normal distribution's CDF. These give that CDF and its derivative.
 #pragma once
 
 #include "cpu/shared/vec.h"
@@ -7,22 +7,22 @@ namespace pypto_ops::cpu {
 namespace {
 
 template <Register V>
-struct Share {
+struct Cdf {
   V value, slope;
 };
 
 // The tanh form, since (1 + tanh(u)) / 2 is sigmoid(2u).
 template <Register V>
-PYPTO_INLINE Share<V> tanh_gelu_share(V x) {
+PYPTO_INLINE Cdf<V> tanh_gelu_cdf(V x) {
   constexpr Lane<V> kLinear = 1.5957691216057308, kCubic = 0.07135481627260025;
-  const V square = x * x, share = sigmoid(x * (kLinear + kCubic * square));
-  return {share, share * (1 - share) * (kLinear + 3 * kCubic * square)};
+  const V square = x * x, cdf = sigmoid(x * (kLinear + kCubic * square));
+  return {cdf, cdf * (1 - cdf) * (kLinear + 3 * kCubic * square)};
 }
 
 // The normal distribution's tail is exp(-x^2 / 2) times a polynomial in 1 / (1 + 0.3 |x|), which
 // is a minimax fit with a relative error of 1.5e-7 up to |x| = 14. Past 13 it counts as zero, since
 // subnormal numbers are slow.
-PYPTO_INLINE Share<F32> gelu_share(F32 x) {
+PYPTO_INLINE Cdf<F32> gelu_cdf(F32 x) {
   const F32 size = max(x, -x), t = 1 / (1 + 0.3f * size);
   const F32 bell = exp(size > 13.f ? splat<float>(-INFINITY) : -0.5f * x * x);
   F32 p = splat<float>(0.0356787207f);
@@ -34,11 +34,10 @@ PYPTO_INLINE Share<F32> gelu_share(F32 x) {
   return {x > 0.f ? 1 - tail : tail, bell * 0.3989422804f};
 }
 
-PYPTO_INLINE Share<F64> gelu_share(F64 x) {
-  F64 share;
-  for (int lane = 0; lane < kLanes<double>; ++lane)
-    share[lane] = std::erfc(-x[lane] * M_SQRT1_2) / 2;
-  return {share, exp(-0.5 * x * x) * 0.3989422804014327};
+PYPTO_INLINE Cdf<F64> gelu_cdf(F64 x) {
+  F64 cdf;
+  for (int lane = 0; lane < kLanes<double>; ++lane) cdf[lane] = std::erfc(-x[lane] * M_SQRT1_2) / 2;
+  return {cdf, exp(-0.5 * x * x) * 0.3989422804014327};
 }
 
 }  // namespace

@@ -37,7 +37,8 @@ void fill(void* out_bytes, const void* in_bytes, const uint8_t* mask, int64_t si
   const T value = element<T>(value_bytes);
   int64_t i = 0;
   for (; i + kBlock <= size; i += kBlock) {
-    // In place, memory that the mask passes over is not even read: half of it, under a causal mask.
+    // In place, blocks with nothing to fill are not even read. Under a causal mask that is half of
+    // them.
     if (out != in || any_in_block(mask + i)) blend(out + i, in + i, mask + i, kBlock, value);
   }
   blend(out + i, in + i, mask + i, size - i, value);

@@ -47,7 +47,7 @@ template <class Row>
 void gelu_forward(int64_t size, bool tanh, Row gate, Row up, Row out) {
   using V = Vec<typename Row::Real>;
   combine(size, gate, up, out, [&](V g, V u) __attribute__((always_inline)) {
-    return g * (tanh ? tanh_gelu_share(g) : gelu_share(g)).value * u;
+    return g * (tanh ? tanh_gelu_cdf(g) : gelu_cdf(g)).value * u;
   });
 }
 
@@ -57,7 +57,7 @@ void gelu_backward(int64_t size, bool tanh, Row grad, Row gate, Row up, Row grad
   for_each_vec<typename Row::Real>(
       size, PYPTO_VEC_BODY(i, count) {
         const auto g = gate.get(i, count), incoming = grad.get(i, count);
-        const auto share = tanh ? tanh_gelu_share(g) : gelu_share(g);
+        const auto share = tanh ? tanh_gelu_cdf(g) : gelu_cdf(g);
         grad_gate.set(i, count, (share.value + g * share.slope) * up.get(i, count) * incoming);
         grad_up.set(i, count, g * share.value * incoming);
       });

@@ -13,6 +13,9 @@ void product_of_bf16(const Product& product, Range rows, Range features) {
                ? few_rows_grouped<NibblesToBF16<true>>(product, rows, features)
                : few_rows_grouped<NibblesToBF16<false>>(product, rows, features);
   }
+  if (suits_few_rows_fp8(product) && uses(Extension::byte_lookups)) {
+    return product_of_fp8_by_lookup(product, rows, features);
+  }
   // With so few rows, making pairs of bf16 would cost more than it saves.
   if (suits_few_rows_transposed(product) ||
       (product.rows <= 5 && (suits_few_rows_fp8(product) || suits_few_rows_grouped(product)))) {

@@ -1,4 +1,5 @@
-// How `few_rows_grouped` multiplies a register of quantised weights. Its lanes meet one step of x.
+// How `few_rows_grouped` multiplies a register of quantised weights. A step of x is the elements
+// that one such register multiplies.
 //
 // `store_step` takes a step of x as one register of floats for each field of the weights, and
 // stores it as kParts registers of words. `multiply` finds each row's sums of that step, less the

@@ -1,4 +1,4 @@
-// Dot products of a few rows with a matrix that is read once, where it lies.
+// Dot products of a few rows with a matrix that is read once, in place.
 #pragma once
 
 #include "cpu/products/products.h"
@@ -7,9 +7,8 @@
 namespace pypto_ops::cpu {
 namespace {
 
-// One row of that matrix, of elements that become words as they are loaded. Other streams have the
-// same members: they are read kStep elements or kStepBytes at a time, for at most kMostRows rows of
-// x.
+// A stream reads one row of that matrix. Every kind of stream has these members: it reads kStep
+// elements (kStepBytes) at a time, and multiplies them by at most kMostRows rows of x.
 template <class W, class T>
 struct Stream {
   using Word = W;

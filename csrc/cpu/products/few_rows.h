@@ -3,6 +3,7 @@
 
 #include "cpu/products/dots.h"
 #include "cpu/products/formats.h"
+#include "cpu/products/routines.h"
 
 namespace pypto_ops::cpu {
 namespace {
@@ -18,15 +19,17 @@ bool has_few_rows(const Product& product) {
   return product.rows <= 8 || (product.rows <= 32 && bytes <= kCachedBytes);
 }
 
-// The streams of weights that need no scales. Other sources have the same members.
+// A source makes the streams that read the weights, and every source has these members. This one is
+// for weights that need no scales.
 template <class W, class T>
 struct PlainSource {
-  // Bytes. Zen 3, which has AVX2, reads fastest at the shorter distance, and Zen 5 at the longer.
+  // The prefetch distance in bytes. Zen 3, which has AVX2, reads fastest at the shorter distance,
+  // and Zen 5 at the longer.
   static constexpr int64_t kAhead = kIsa == Isa::avx512 ? 1024 : 256;
 
   Rows weights;
 
-  // Asks for whatever lies apart from the weights of these features.
+  // Prefetches the scales, or whatever else these features have besides their weights.
   void fetch(Range) const {}
   // Announces the features that stream `s` is about to read.
   void start(int, Range) const {}
@@ -36,14 +39,19 @@ struct PlainSource {
   }
 };
 
-// `x` holds the part's rows as the source's streams want them. Calls finish(sums, features).
+// read_x(to, row) converts a row of x to the words that the source's streams want, with zeros up to
+// a whole step. finish(sums, rows, features) takes each run of results.
 //
 // The features are cut into kStreams long stretches that advance together. Neighbouring rows would
 // share pages, where the hardware prefetcher follows only one stream.
-template <class W, class Source, class Finish>
-void few_rows(const Product& product, View<const W> x, int64_t rows, Range features,
-              const Source& source, Finish finish) {
+template <class Source, class ReadX, class Finish>
+void few_rows(const Product& product, Range part, Range features, const Source& source,
+              ReadX read_x, Finish finish) {
   using S = decltype(source.stream(0, 0, 0));
+  using W = typename S::Word;
+  const int64_t rows = part.size();
+  const Scratch<W> x(rows, words_in<W>(round_up(product.depth, S::kStep)));
+  for (int64_t row = 0; row < rows; ++row) read_x(x[row], part.begin + row);
   // With more than two rows there may be several passes, which fetch the next feature meanwhile.
   const int64_t stride = product.weight.rows.stride;
   const int64_t ahead = rows > 2 ? std::max(stride, Source::kAhead) : Source::kAhead;
@@ -73,15 +81,31 @@ void few_rows(const Product& product, View<const W> x, int64_t rows, Range featu
         streams[s] = source.stream(live, step, feature);
         source.fetch({feature + kRun, feature + kRun + 1});
       }
-      dot_rows(sums.from(0, step * kStreams), x, rows, streams, product.depth, ahead);
+      dot_rows(sums.from(0, step * kStreams), x.read_only(), rows, streams, product.depth, ahead);
     }
     for (int s = 0; s < kStreams && runs[s].size() > 0; ++s) {
       for (int64_t row = 0; row < rows; ++row) {
         for (int64_t i = 0; i < runs[s].size(); ++i) in_order[row][i] = sums[row][i * kStreams + s];
       }
-      finish(in_order, runs[s]);
+      finish(in_order, part, runs[s]);
     }
   }
+}
+
+// The same, for an object that has both functions as members.
+template <class Source, class Operands>
+void few_rows(const Product& product, Range rows, Range features, const Source& source,
+              const Operands& operands) {
+  few_rows(
+      product, rows, features, source, [&](auto* to, int64_t row) { operands.read_x(to, row); },
+      [&](auto sums, Range part, Range run) { operands.finish(sums, part, run); });
+}
+
+// A `finish` for fp32 sums that need only the product's epilogue.
+inline auto epilogue_of(const Product& product) {
+  return [&](View<float> sums, Range rows, Range features) {
+    finish_product<kIsa>(product, untyped(sums), rows, features);
+  };
 }
 
 }  // namespace

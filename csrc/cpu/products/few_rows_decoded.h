@@ -41,11 +41,7 @@ bool suits_few_rows_decoded(const Product& product) {
 
 template <class W>
 void few_rows_decoded(const Product& product, Range rows, Range features) {
-  const FloatingOperands<W> operands(product);
-  const Scratch<W> x(rows.size(), words_in<W>(product.depth));
-  for (int64_t row = 0; row < rows.size(); ++row) operands.read_x(x[row], rows.begin + row);
-  few_rows(product, x.read_only(), rows.size(), features, DecodedSource<W>(product),
-           [&](View<float> sums, Range run) { operands.finish(sums, rows, run); });
+  few_rows(product, rows, features, DecodedSource<W>(product), FloatingOperands<W>(product));
 }
 
 }  // namespace

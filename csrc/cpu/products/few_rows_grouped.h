@@ -6,7 +6,6 @@
 
 #include "cpu/products/decoders.h"
 #include "cpu/products/few_rows.h"
-#include "cpu/products/routines.h"
 #include "cpu/shared/transpose.h"
 
 namespace pypto_ops::cpu {
@@ -129,7 +128,7 @@ class GroupedSource {
 };
 
 // Whether the weights are integers, no word of them straddles two groups, and there are too few
-// rows to repay a decoded copy of each block.
+// rows for a decoded copy of each block to pay off.
 inline bool suits_few_rows_grouped(const Product& product) {
   const Weight& weight = product.weight;
   if (weight.format == Format::plain || weight.format == Format::fp8 || weight.transposed)
@@ -144,20 +143,17 @@ void few_rows_grouped(const Product& product, Range rows, Range features) {
   constexpr int L = kLanes<float>;
   const int64_t padded = round_up(product.depth, S::kStep);
   const Zeros<float> wide(1, padded);
-  const Scratch<W> x(rows.size(), words_in<W>(padded));
-  for (int64_t row = 0; row < rows.size(); ++row) {
-    read_floats(wide[0], row_of(product.x, rows.begin + row), product.x.dtype, product.depth);
+  const auto read_x = [&](W* to, int64_t row) {
+    read_floats(wide[0], row_of(product.x, row), product.x.dtype, product.depth);
     for (int64_t i = 0; i < padded; i += S::kStep) {
       F32 by_field[S::kFields];
       for (int v = 0; v < S::kFields; ++v) by_field[v] = load(wide[0] + i + v * L);
       transpose<S::kFields, true>(by_field);
-      Decoder::store_step(x[row] + words_in<W>(i), by_field);
+      Decoder::store_step(to + words_in<W>(i), by_field);
     }
-  }
-  few_rows(product, x.read_only(), rows.size(), features,
-           GroupedSource<Decoder>(product.weight, product.depth), [&](View<float> sums, Range run) {
-             finish_product<kIsa>(product, untyped(sums), rows, run);
-           });
+  };
+  few_rows(product, rows, features, GroupedSource<Decoder>(product.weight, product.depth), read_x,
+           epilogue_of(product));
 }
 
 }  // namespace

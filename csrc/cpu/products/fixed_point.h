@@ -1,9 +1,9 @@
-// bf16 x against 4-bit weights in bytes, for x86 processors without the bf16 instructions. That
-// takes half the instructions of decoding each weight to a float.
+// Multiplies bf16 x by 4-bit weights in 8-bit integer arithmetic, for x86 processors without the
+// bf16 instructions. That takes half the instructions of decoding each weight to a float.
 //
-// The eight elements of x that meet one word of weights share a power of two. Each is then a whole
-// number of three digits in base 128, unless it is over 8,192 times smaller than a neighbour. A
-// step with such an element stays in floats, so x is never rounded.
+// The eight elements of x that multiply one 32-bit word of weights share a power of two. Each is
+// then a whole number of three digits in base 128, unless it is over 8,192 times smaller than a
+// neighbour. A step with such an element stays in floats, so x is never rounded.
 #pragma once
 
 #include "cpu/products/decoders.h"

@@ -68,8 +68,8 @@ class FloatingOperands {
 
   void finish(View<Sum<W>> sums, Range rows, Range features) const {
     const Epilogue& e = product.epilogue;
-    if (e.scale.data || e.bias.data || e.activation != Activation::none || e.factor.data ||
-        e.residual.data || e.low_rank.rank || product.out.dtype != product.x.dtype) {
+    if (e.scale != 1 || e.bias.data || e.residual.data || e.low_rank.rank ||
+        product.out.dtype != product.x.dtype) {
       return finish_product<kIsa>(product, untyped(sums), rows, features);
     }
     // A shallow product, such as a weight's gradient over a few tokens, spends its time here.
@@ -137,7 +137,7 @@ void transposed_product(const Product& product, Range rows, Range features) {
         Ahead ahead = spread<W>(row_of(weight.rows, streams ? depth.end : k),
                                 streams ? depth.size() * bytes_of(weight, part.size()) : 0,
                                 block.size(), block_words, part.size());
-        multiply_block<W>(library_has_amx, sums, k == 0 ? Write::assign : Write::add,
+        multiply_block<W>(onednn_has_amx, sums, k == 0 ? Write::assign : Write::add,
                           product.x_transposed ? transposed<W>(x) : plain<W>(x),
                           weights.read_only(), block.size(), words_in<W>(depth.size()), part.size(),
                           ahead);
@@ -157,11 +157,8 @@ void floating_product(const Product& product, Range rows, Range features) {
   if (weight.format != Format::plain || !has_few_rows<W>(product)) {
     return ManyRows(product, operands, rows.size()).run(rows, features);
   }
-  const Scratch<W> x(rows.size(), words_in<W>(product.depth));
-  for (int64_t row = 0; row < rows.size(); ++row) operands.read_x(x[row], rows.begin + row);
   operands.with_stored(weight.rows.dtype, [&]<class T>(T) {
-    few_rows(product, x.read_only(), rows.size(), features, PlainSource<W, T>{weight.rows},
-             [&](View<Sum<W>> sums, Range run) { operands.finish(sums, rows, run); });
+    few_rows(product, rows, features, PlainSource<W, T>{weight.rows}, operands);
   });
 }
 

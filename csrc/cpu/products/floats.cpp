@@ -10,7 +10,7 @@ namespace pypto_ops::cpu {
 template <>
 void product_of_floats<kIsa>(const Product& product, Range rows, Range features) {
   if (suits_few_rows_transposed(product)) return few_rows_transposed(product, rows, features);
-  if (suits_few_rows_fp8(product)) return few_rows_fp8(product, rows, features);
+  if (suits_few_rows_fp8(product)) return few_rows_fp8<Fp8ToFloats>(product, rows, features);
   if (!suits_few_rows_grouped(product)) return floating_product<float>(product, rows, features);
   if (product.weight.format == Format::packed4) {
 #if defined(__AVX2__)

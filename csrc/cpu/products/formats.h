@@ -57,11 +57,17 @@ PYPTO_INLINE std::array<F32, 2> load_fp8(const char* from, int64_t count) {
   using Halves = uint16_t __attribute__((vector_size(kBytes)));
   const Halves codes = Halves(load_words<I16x2>(reinterpret_cast<const int8_t*>(from), count)) << 7;
   const Halves halves = codes ^ ((codes + 0x80) & 0x4000);
+#if __has_builtin(__builtin_shufflevector)
   const auto from_lane = [&]<int First, size_t... I>(std::index_sequence<I...>) {
     return from_f16(__builtin_shufflevector(halves, halves, (First + I)...));
   };
   constexpr auto kHalf = std::make_index_sequence<kLanes<float>>{};
   return {from_lane.operator()<0>(kHalf), from_lane.operator()<kLanes<float>>(kHalf)};
+#else  // g++ 11
+  U16 parts[2];
+  std::memcpy(parts, &halves, sizeof parts);
+  return {from_f16(parts[0]), from_f16(parts[1])};
+#endif
 }
 
 // A code is q plus half of its range, so that it is never negative. This one stands for zero.

@@ -14,8 +14,8 @@ constexpr bool kDots = true;
 constexpr bool kDots = false;
 #endif
 
-// The step between the integers that a row is rounded to. It is NaN if the row has a NaN, or an
-// infinity and no `given` step.
+// A row's quantisation scale, which is the step between its integers. It is NaN if the row has a
+// NaN, or an infinity and no `given` step.
 float step_of(const float* row, int64_t size, Rows given) {
   I32 peaks{};  // As integers, sizes keep their order, and NaN comes after infinity.
   for (int64_t i = 0; i < size; i += kLanes<float>) {
@@ -46,7 +46,7 @@ class IntegerOperands {
   void read_x(Word* to, int64_t row) const {
     const float* const x = wide[0];
     read_floats(wide[0], row_of(product.x, row), product.x.dtype, product.depth);
-    const float step = step_of(x, product.depth, product.x_step);
+    const float step = step_of(x, product.depth, product.x_scale);
     I32 totals{};
     for (int64_t i = 0, end = padded; i < end; i += L) {
       // A reciprocal would round ties differently, and a negative peak is always one.
@@ -110,11 +110,7 @@ void product_of_integers<kIsa, kDots>(const Product& product, Range rows, Range 
   const IntegerOperands operands(product, rows);
   if (!has_few_rows<W>(product))
     return ManyRows(product, operands, rows.size()).run(rows, features);
-  const Scratch<W> x(rows.size(), words_in<W>(product.depth));
-  for (int64_t row = 0; row < rows.size(); ++row) operands.read_x(x[row], rows.begin + row);
-  few_rows(product, x.read_only(), rows.size(), features,
-           PlainSource<W, int8_t>{product.weight.rows},
-           [&](View<int32_t> sums, Range run) { operands.finish(sums, rows, run); });
+  few_rows(product, rows, features, PlainSource<W, int8_t>{product.weight.rows}, operands);
 }
 
 }  // namespace pypto_ops::cpu

@@ -5,7 +5,7 @@
 namespace pypto_ops::cpu {
 
 template <>
-void transpose_wide<kIsa>(Extent extent, Rows from, Rows to) {
+void transpose_and_widen<kIsa>(Extent extent, Rows from, Rows to) {
   with_float(from.dtype, [&]<class T>(T) {
     pack_transposed(typed<Acc<T>>(to), typed<const T>(from), extent.rows, extent.width);
   });

@@ -12,8 +12,9 @@ namespace {
 // A block of weights is turned into words once for this many rows, or fewer if they are very deep.
 constexpr int64_t kBlockRows = 512, kMostPackedBytes = 4 << 20;
 constexpr int64_t kBlockFeatures = 96, kBlockWords = 256;
-// From here on, oneDNN is as fast as our tiles on weights that need a copy, even without AMX.
-constexpr int64_t kLibraryRows = 256;
+// From here on, oneDNN is as fast as our tiles on weights that need a copy, even without AMX. With
+// fewer rows or plain weights ours are mostly faster, since they prefetch the next weights.
+constexpr int64_t kOnednnRows = 256;
 
 // The size of the fewest equal blocks of at most `largest` that cover `size`.
 constexpr int64_t block_size(int64_t size, int64_t largest, int64_t multiple) {
@@ -32,9 +33,10 @@ class ManyRows {
       : product(product),
         operands(operands),
         // AMX's tiles and smaller caches need the odd pitch of a copy.
-        stored(kIsa == Isa::avx512 && !library_has_amx ? operands.stored_words() : View<const W>{}),
+        stored(kIsa == Isa::avx512 && !onednn_has_amx ? operands.stored_words() : View<const W>{}),
         words(words_in<W>(product.depth)),
-        // Plain weights seldom take a copy's room in the cache. Where they lie changes no sum.
+        // Plain weights are usually read in place, which leaves cache for deeper blocks. The depth
+        // is the same if they are copied, so that their layout changes no sum.
         block_words(kIsa == Isa::avx512 && product.weight.format == Format::plain ? 2 * kBlockWords
                                                                                   : kBlockWords),
         block_rows(block_size(rows, most_rows(words), kPanel)),
@@ -63,7 +65,7 @@ class ManyRows {
     return std::clamp(fitting * kPanel, kPanel, kBlockRows);
   }
 
-  // The words of kPanel rows from `row` on, a step of the depth after another.
+  // The packed words of kPanel rows from `row` on, as [depth, kPanel].
   View<W> panel(int64_t row) const { return {panels[row / kPanel] + row % kPanel, kPanel}; }
 
   void pack_x(Range rows) const {
@@ -87,7 +89,7 @@ class ManyRows {
   // Meanwhile prefetches the block of weights that begins with feature `next`.
   void multiply(Range rows, Range features, int64_t next) const {
     const Weight& weight = product.weight;
-    const bool on_library = library_has_amx || (product.rows >= kLibraryRows && !stored.data);
+    const bool on_onednn = onednn_has_amx || (product.rows >= kOnednnRows && !stored.data);
     Ahead ahead =
         spread<W>(row_of(weight.rows, next), block_features * bytes_of(weight, product.depth),
                   features.size(), words, rows.size());
@@ -96,7 +98,7 @@ class ManyRows {
       for (int64_t row = 0; row < rows.size(); row += kPanel) {
         const Range part{rows.begin + row, std::min(rows.end, rows.begin + row + kPanel)};
         const View<Sum<W>> sums = by_feature.from(0, words > block_words ? row : 0);
-        multiply_block(on_library, sums, k == 0 ? Write::assign : Write::add, factors,
+        multiply_block(on_onednn, sums, k == 0 ? Write::assign : Write::add, factors,
                        panel(row).from(k).read_only(), features.size(),
                        std::min(block_words, words - k), part.size(), ahead);
         // A panel's sums are still in the first-level cache.

@@ -1,6 +1,6 @@
-// Products of a few rows with scattered bf16 rows, which are read once, where they lie. They need
-// Extension::bf16_dots. The hardware cannot guess the next rows, so each fetches `ahead` meanwhile,
-// which must have `count` rows too.
+// Products of a few rows with scattered bf16 rows, which are read once, in place. They need
+// Extension::bf16_dots. The hardware cannot guess the next rows, so each function prefetches
+// `ahead`, which must have `count` rows too.
 #pragma once
 
 #include "cpu/products/words.h"

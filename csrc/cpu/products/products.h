@@ -1,6 +1,12 @@
-// The matrix products of every op: out = epilogue(x weight^T), on the weights where they lie.
-// The routine is chosen at run time, from the weights' format, the number of rows and what the
-// processor can multiply. Their sources are in cpu/products/.
+// The matrix products (GEMMs) of every op: out = epilogue(x weight^T). The weights are read in
+// place, and no packed or decoded copy is kept between calls. "Depth" is the axis that is summed
+// over.
+//
+// choice.cpp picks the arithmetic from the operands and the processor. The shape then picks a
+// routine:
+// - few_rows.h, for up to 32 rows, takes dot products at the speed of reading the weights.
+// - many_rows.h packs x, and multiplies it by blocks of weights in tiles.
+// - `transposed_product` in floating.h serves gradients, and weights whose columns are contiguous.
 #pragma once
 
 #include "cpu/shared/rows.h"
@@ -28,8 +34,6 @@ struct Weight {
   Rows zero_points;
 };
 
-enum class Activation { none, silu, gelu, tanh_gelu };
-
 // The matrix left^T right, with zeros wherever the optional `dropped` has a byte that is not zero.
 // Both factors have `rank` rows, of the dtype of the sums. A register may be read from any place in
 // a row of `right`.
@@ -38,13 +42,12 @@ struct LowRank {
   int64_t rank = 0;
 };
 
-// out = activation(sum * scale + bias) * factor + residual + low_rank, rounded once. Each part is
-// optional and has any floating dtype. `factor` and `residual` may be `out` itself.
+// out = sum * scale + bias + residual + low_rank, rounded once. Each term is optional, and `bias`
+// and `residual` have any floating dtype. `residual` may be `out` itself.
 struct Epilogue {
-  Rows scale;  // One number for each row.
-  Rows bias;   // One row, with a stride of zero.
-  Activation activation = Activation::none;
-  Rows factor, residual;
+  double scale = 1;
+  Rows bias;  // One row, with a stride of zero.
+  Rows residual;
   LowRank low_rank;
 };
 
@@ -59,7 +62,7 @@ struct Product {
   // Rounds each row of x to int8, and sums exactly. For int8 weights that are not transposed, have
   // one group and no zero points, and are at most 65,536 deep.
   bool quantize_x = false;
-  Rows x_step;  // Optional. One number, which is then what a level is worth in every row of x.
+  Rows x_scale;  // Optional. A static quantisation scale for all rows of x.
   Epilogue epilogue;
 };
 
@@ -69,9 +72,10 @@ constexpr int64_t kRowStep = 64, kFeatureStep = 32;
 // For a few rows, a part's features are cut into this many stretches that are read side by side.
 constexpr int kStreams = 4;
 
-// Computes one part of a product, on the calling thread. No bit of the result depends on how the
-// product is cut into parts. Each call converts its rows of x anew, so give it many features.
-// Transposed packed4 weights must be cut at even features.
+// Computes one part of a product, on the calling thread. The depth is never cut, and the routine
+// depends only on the whole product, so no bit of the result depends on the parts or on the number
+// of threads. Each call converts its rows of x anew, so give it many features. Transposed packed4
+// weights must be cut at even features.
 template <Isa>
 void run_product(const Product& product, Range rows, Range features);
 

@@ -16,6 +16,9 @@ void product_of_doubles(const Product& product, Range rows, Range features);
 // Needs Extension::bf16_dots.
 void product_of_bf16(const Product& product, Range rows, Range features);
 
+// Needs Extension::byte_lookups too. For bf16 x, where `suits_few_rows_fp8`.
+void product_of_fp8_by_lookup(const Product& product, Range rows, Range features);
+
 // For `quantize_x`. With Dots, it needs Extension::int8_dots.
 template <Isa, bool Dots>
 void product_of_integers(const Product& product, Range rows, Range features);

@@ -1,4 +1,5 @@
-// The product of two matrices of words in the cache: the heart of every many-row routine.
+// The product of two matrices of words in the cache. It is the microkernel of every many-row
+// routine.
 #pragma once
 
 #include "cpu/products/words.h"
@@ -31,7 +32,7 @@ struct Ahead {
 };
 
 // c = a b, or c += a b, for a of [rows, depth] words. The rows of b and c are whole registers.
-// This and the next lend Extension::bf16_dots to sources that are not compiled for it.
+// This and the next let sources that are not compiled for Extension::bf16_dots use it.
 void multiply_bf16(View<float> c, Write write, Factors<BF16x2> a, View<const BF16x2> b,
                    int64_t rows, int64_t depth, int64_t columns);
 
@@ -92,26 +93,25 @@ PYPTO_SHARED void multiply_tiles(View<Sum<W>> c, Write write, Factors<W> a, B b,
   }
 }
 
-// As multiply_tiles, but on oneDNN's kernels if `on_library` and they take the shape. They prefetch
+// As multiply_tiles, but on oneDNN's kernels if `on_onednn` and they take the shape. They prefetch
 // nothing for us, and each new shape is compiled and kept.
 template <class W>
-PYPTO_INLINE void multiply_block(bool on_library, View<Sum<W>> c, Write write, Factors<W> a,
+PYPTO_INLINE void multiply_block(bool on_onednn, View<Sum<W>> c, Write write, Factors<W> a,
                                  View<const W> b, int64_t rows, int64_t depth, int64_t columns,
                                  Ahead& ahead) {
   if constexpr (kIsa == Isa::avx512 && (std::is_same_v<W, BF16x2> || std::is_same_v<W, I8x4>)) {
-    const auto library = library_product.load(std::memory_order_relaxed);
-    if (on_library && library && a.depth_step == 1 && depth > 0 && depth % kLanes<W> == 0 &&
-        library({.a = a.data,
-                 .b = b.data,
-                 .c = c.data,
-                 .a_pitch = a.row_step,
-                 .b_pitch = b.pitch,
-                 .c_pitch = c.pitch,
-                 .rows = rows,
-                 .depth = depth,
-                 .columns = round_up(columns, kLanes<W>),
-                 .is_int8 = kIsInteger<W>,
-                 .adds = write == Write::add})) {
+    if (on_onednn && a.depth_step == 1 && depth > 0 && depth % kLanes<W> == 0 &&
+        multiply_on_onednn({.a = a.data,
+                            .b = b.data,
+                            .c = c.data,
+                            .a_pitch = a.row_step,
+                            .b_pitch = b.pitch,
+                            .c_pitch = c.pitch,
+                            .rows = rows,
+                            .depth = depth,
+                            .columns = round_up(columns, kLanes<W>),
+                            .is_int8 = kIsInteger<W>,
+                            .adds = write == Write::add})) {
       return;
     }
   }

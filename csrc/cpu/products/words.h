@@ -1,5 +1,6 @@
-// What the processor multiplies. A word fills one lane: a float, a double, or several narrow
-// numbers that are neighbours along the depth, whose products one instruction adds up.
+// The operands of the multiply instructions. A "word" is what fills one lane of a register: a
+// float, a double, or 32 bits of narrow numbers (two bf16, two int16 or four int8) that are
+// neighbours along the depth. One instruction multiplies two such words and adds up the products.
 #pragma once
 
 #include "cpu/shared/scratch.h"

@@ -31,11 +31,11 @@ struct Cap {
     return limit ? tanh(logits / limit) * limit : logits;
   }
 
-  // From the capped logits. It is finite for -inf, which stands for a logit that is left out.
+  // The derivative, given the capped logits. It is finite for a masked logit of -inf.
   PYPTO_INLINE Vec<A> derivative(Vec<A> capped) const {
     if (!limit) return splat<A>(scale);
-    const Vec<A> share = capped / limit;
-    return max(Vec<A>{}, (1 - share) * (1 + share)) * scale;
+    const Vec<A> ratio = capped / limit;
+    return max(Vec<A>{}, (1 - ratio) * (1 + ratio)) * scale;
   }
 
   A limit, scale;

@@ -1,4 +1,5 @@
-// Instructions that only matrix products use. They come and go independently of the `Isa`.
+// Instructions that only matrix products use. A processor may have an `Isa` without them.
+// `torch.ops._pypto_ops.extensions()` lists those in use.
 #pragma once
 
 #include <atomic>
@@ -7,11 +8,12 @@
 namespace pypto_ops::cpu {
 
 enum class Extension : unsigned {
-  int8_dots = 1,  // VNNI at the active Isa's width, or Arm's dot product.
-  bf16_dots = 2,  // AVX-512 BF16.
+  int8_dots = 1,     // VNNI at the active Isa's width, or Arm's dot product.
+  bf16_dots = 2,     // AVX-512 BF16. It takes subnormal numbers for zero, as it does under ATen.
+  byte_lookups = 4,  // AVX-512 VBMI.
 };
 
-// A bit for each extension in use. csrc/ops/shared/isa.cpp sets it.
+// A bit for each extension in use. csrc/ops/shared/processor.cpp sets it.
 inline std::atomic<unsigned> active_extensions{0};
 
 inline bool uses(Extension extension) {
@@ -27,9 +29,10 @@ struct WordProduct {
   bool is_int8, adds;
 };
 
-// Runs such a product on oneDNN's kernels, and tells whether it could. They use AMX if there is
-// one. csrc/ops/shared/matrix_units.cpp sets both.
-inline std::atomic<bool (*)(const WordProduct&)> library_product{nullptr};
-inline std::atomic<bool> library_has_amx{false};
+// Runs such a product on oneDNN's kernels, and returns whether it could.
+bool multiply_on_onednn(const WordProduct& product);
+
+// Whether those kernels use AMX.
+inline std::atomic<bool> onednn_has_amx{false};
 
 }  // namespace pypto_ops::cpu

@@ -20,7 +20,7 @@ constexpr int64_t round_up(int64_t size, int64_t multiple) {
   return divide_up(size, multiple) * multiple;
 }
 
-// Asks for memory that will soon be read. Any address is harmless.
+// Prefetches memory that will soon be read. Any address is harmless.
 PYPTO_INLINE void prefetch(const void* from, int64_t bytes) {
   for (int64_t byte = 0; byte < bytes; byte += kLineBytes) {
     __builtin_prefetch(static_cast<const char*>(from) + byte, 0, 2);

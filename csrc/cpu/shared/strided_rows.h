@@ -60,7 +60,7 @@ PYPTO_INLINE void prefetch_row(Row row, int64_t size) {
   if (row.stride <= 8) prefetch(row.data, size * row.stride);
 }
 
-// The rest take scratch rows, and so may run on to the end of the last register.
+// The functions below take scratch rows, and so may touch all of the last register.
 
 template <class A>
 PYPTO_INLINE void set_scaled(A* to, A factor, const A* from, int64_t size) {

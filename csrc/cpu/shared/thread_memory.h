@@ -6,7 +6,7 @@
 
 namespace pypto_ops::cpu {
 
-// The same thread must give it back. csrc/ops/shared/memory.cpp has the pools.
+// Memory must be returned by the thread that took it. csrc/ops/shared/memory.cpp has the pools.
 void* take_memory(size_t bytes);
 void give_back_memory(void* memory, size_t bytes);
 

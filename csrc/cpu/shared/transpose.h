@@ -6,9 +6,9 @@
 namespace pypto_ops::cpu {
 namespace {
 
-// Turns Count registers that hold whole matrices into registers of one entry each, or back.
-// With Count = kLanes, that transposes a square.
-// Each pass rotates the bits of an element's index by one.
+// Rearranges Count registers of consecutive matrices, each of Count entries, so that register i has
+// entry i of every matrix. Without ToCells it does the reverse. With Count = kLanes, that
+// transposes a square. Each pass rotates the bits of an element's index by one.
 template <int Count, bool ToCells, Register V>
 PYPTO_INLINE void transpose(V* v) {
   constexpr int L = kLanes<Lane<V>>;

@@ -1,4 +1,4 @@
-// The vocabulary that csrc/ops and the inner loops share. Nothing in csrc/cpu includes torch.
+// The types that csrc/ops and the inner loops share. Nothing in csrc/cpu includes torch.
 #pragma once
 
 #include <cstdint>

@@ -276,7 +276,7 @@ PYPTO_INLINE Lane<V> reduce_max(V v) {
 
 // Within an ulp or so, with subnormal results, infinities and NaN.
 PYPTO_INLINE F32 exp(F32 x) {
-  // Lanes that underflow are set aside: arithmetic that underflows is slow on x86.
+  // Lanes that would underflow to zero are not computed: arithmetic that underflows is slow on x86.
   const I32 vanishes = x < -104.f;
   x = vanishes ? F32{} : min(splat<float>(89.f), x);
   constexpr float kRounder = 0x1.8p23f;

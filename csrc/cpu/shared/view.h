@@ -15,7 +15,7 @@ struct View {
   View<const T> read_only() const { return {data, pitch}; }
 };
 
-// Some rows of a View, by their numbers. Without `picks`, all of them.
+// The rows of a View whose indices are in `picks`, or all of them if that is null.
 template <class T>
 struct Picked {
   View<T> all;

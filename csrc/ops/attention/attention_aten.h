@@ -1,30 +1,30 @@
-// The parts of `attention` that are left to ATen's flash kernel, which has the matrix units.
+// The calls of `attention` that go to ATen's flash kernel, which uses the matrix units.
+//
+// Training never does. ATen's backward takes each row's mean gradient from the rounded result,
+// which ruins the gradients of query and key if the values have a large mean or the softmax is
+// sharp. Our backward must recompute the very scores of the forward, so that is ours too.
 #pragma once
 
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 
 #include "ops/attention/attention_jobs.h"
 #include "ops/attention/attention_problem.h"
-#include "ops/shared/matrix_units.h"
+#include "ops/shared/processor.h"
 
 namespace pypto_ops::attention {
 
 // With fewer keys than fill a register, ATen's kernel turns a row of NaN into zeros.
 constexpr int64_t kFewestAtenKeys = 16;
 
-// ATen's kernel scales after its causal mask, whose -inf only a positive scale preserves. Its
-// gradient is wrong for a row whose every key has a huge negative bias.
-inline bool suits_aten(const Problem& problem, const Part& part, bool for_backward) {
+// ATen's kernel scales after its causal mask, whose -inf only a positive scale preserves.
+inline bool suits_aten(const Problem& problem, const Part& part) {
   const cpu::AttentionArgs& args = part.args;
-  const bool is_additive = problem.mask.defined() && args.mask_dtype != cpu::DType::u8;
   const bool is_plain =
       !args.window && !args.sinks && !args.softcap && !(args.is_causal && args.past);
   return has_matrix_units(problem.query.scalar_type()) && is_plain && part.rows() >= kManyRows &&
-         args.keys >= kFewestAtenKeys && args.head_size == args.value_size &&
-         float(args.scale) > 0 && !(for_backward && is_additive);
+         args.keys >= kFewestAtenKeys && args.head_size == args.value_size && float(args.scale) > 0;
 }
 
 // ATen's kernel takes an additive mask of four axes, with its keys side by side.
@@ -41,37 +41,16 @@ inline OptionalTensor aten_mask(const Problem& problem, const Part& part) {
   return with_contiguous_rows(bias);
 }
 
-// Puts a part's result into `whole`, or in its place if it has the very same layout.
-inline void deliver(Tensor& whole, const Tensor& share, const Tensor& result) {
-  if (result.sizes() == whole.sizes() && result.strides() == whole.strides()) {
-    whole = result;
-  } else {
-    share.copy_(result);
-  }
-}
-
-inline void aten_forward(const Problem& problem, const Part& part, Results& results) {
-  const auto [out, logsumexp] = at::_scaled_dot_product_flash_attention_for_cpu(
+// Writes the part's share of `out`, or replaces `out` by a result that has the very same layout.
+inline void aten_forward(const Problem& problem, const Part& part, Tensor& out) {
+  const Tensor result = std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(
       part.of_queries(problem.query), part.of_keys(problem.key), part.of_keys(problem.value), 0,
-      part.args.is_causal, aten_mask(problem, part), part.args.scale);
-  deliver(results.out, part.of_queries(results.out), out);
-  if (results.top.defined()) {
-    part.of_queries(results.top).copy_(logsumexp);
-    part.of_queries(results.total).fill_(1);
+      part.args.is_causal, aten_mask(problem, part), part.args.scale));
+  if (result.sizes() == out.sizes() && result.strides() == out.strides()) {
+    out = result;
+  } else {
+    part.of_queries(out).copy_(result);
   }
-}
-
-inline void aten_backward(const Problem& problem, const Part& part, const Tensor& grad,
-                          const Results& kept, std::array<Tensor, 3>& grads) {
-  const Tensor logsumexp =
-      part.of_queries(kept.top).add(part.of_queries(kept.total).clamp_min(1).log());
-  const auto [dq, dk, dv] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-      part.of_queries(grad), part.of_queries(problem.query), part.of_keys(problem.key),
-      part.of_keys(problem.value), with_contiguous_rows(part.of_queries(kept.out)), logsumexp, 0,
-      part.args.is_causal, aten_mask(problem, part), part.args.scale);
-  deliver(grads[0], part.of_queries(grads[0]), dq);
-  deliver(grads[1], part.of_keys(grads[1]), dk);
-  deliver(grads[2], part.of_keys(grads[2]), dv);
 }
 
 }  // namespace pypto_ops::attention

@@ -7,7 +7,7 @@
 namespace pypto_ops::attention {
 namespace {
 
-// The time of one key, in that of its products with one row. For a few rows it is not packed.
+// The cost of one key, in units of its products with one row. For a few rows, keys are not packed.
 constexpr int64_t key_cost(int64_t rows) {
   return rows <= 16 ? rows + 3 : rows + rows / 8 + 12;
 }
@@ -15,7 +15,7 @@ constexpr int64_t key_cost(int64_t rows) {
 // Bundles are made for about this many slots at a time, which bounds their memory.
 constexpr int64_t kSlabSlots = 1 << 20;
 
-// Cuts a span of queries into the cheapest bundles that halving can reach.
+// Halves a span of queries recursively, and picks the cheapest bundles among those parts.
 template <class Index>
 class Bundler {
  public:
@@ -25,17 +25,17 @@ class Bundler {
         slots_(indices.size(2)),
         keys_(whole.keys),
         group_(whole.group),
-        words_(at::divup(keys_, 64)) {}
+        set_words_(at::divup(keys_, 64)) {}
 
   std::vector<Bundle> cut(cpu::Range span) {
     std::vector<Bundle> bundles;
-    // Among so many keys, sets of bits cost more than attention does.
-    if (words_ > 4 * slots_) {
+    // With so many keys, the bit sets would cost more than attention does.
+    if (set_words_ > 4 * slots_) {
       for (int64_t query = span.begin; query < span.end; ++query) bundles.push_back(alone(query));
       return bundles;
     }
     span_ = span;
-    bits_.assign((2 * span.size() - 1) * words_, 0);
+    bits_.assign((2 * span.size() - 1) * set_words_, 0);
     nodes_.resize(2 * span.size() - 1);
     plan(span);
     collect(span, bundles);
@@ -55,7 +55,7 @@ class Bundler {
     return part.size() == 1 ? 2 * (part.begin - span_.begin) : 2 * (middle(part) - span_.begin) - 1;
   }
 
-  uint64_t* bits_of(cpu::Range part) { return bits_.data() + node_of(part) * words_; }
+  uint64_t* bits_of(cpu::Range part) { return bits_.data() + node_of(part) * set_words_; }
 
   template <class Body>
   void each_key(int64_t query, Body body) const {
@@ -76,9 +76,10 @@ class Bundler {
     } else {
       const cpu::Range left{part.begin, middle(part)}, right{middle(part), part.end};
       apart = plan(left) + plan(right);
-      std::transform(bits_of(left), bits_of(left) + words_, bits_of(right), bits, std::bit_or());
+      std::transform(bits_of(left), bits_of(left) + set_words_, bits_of(right), bits,
+                     std::bit_or());
     }
-    for (int64_t word = 0; word < words_; ++word)
+    for (int64_t word = 0; word < set_words_; ++word)
       keys += bits[word] ? std::popcount(bits[word]) : 0;
     const int64_t together = (keys + 1) * key_cost(part.size() * group_);
     return (nodes_[node_of(part)] = {keys, std::min(together, apart), together <= apart}).cost;
@@ -93,7 +94,7 @@ class Bundler {
     Bundle& bundle = bundles.emplace_back(part.begin, part.size(), node.keys);
     bundle.picks.resize(node.keys + cpu::kKeyBlock);
     int32_t *const picks = bundle.picks.data(), *next = picks;
-    for (int64_t word = 0; word < words_; ++word) {
+    for (int64_t word = 0; word < set_words_; ++word) {
       for (uint64_t left = bits_of(part)[word]; left; left &= left - 1) {
         *next++ = word * 64 + std::countr_zero(left);
       }
@@ -117,7 +118,7 @@ class Bundler {
   }
 
   const at::TensorAccessor<const Index, 2> indices_;
-  const int64_t entry_, slots_, keys_, group_, words_;
+  const int64_t entry_, slots_, keys_, group_, set_words_;
   cpu::Range span_{};
   std::vector<uint64_t> bits_;  // For each node, the keys that any of its queries has chosen.
   std::vector<Node> nodes_;

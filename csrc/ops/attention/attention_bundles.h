@@ -22,14 +22,15 @@ struct Bundle {
 // Checks the dtype and the shape. The values are checked as they are read.
 void check_indices(const Tensor& indices, int64_t batch, int64_t queries);
 
-// Calls `body` with an entry of the batch and some of its bundles, until it has had them all. They
+// Calls `body` for each slab, which is some consecutive bundles of one entry of the batch. Bundles
 // depend on nothing but that entry's indices and the size of the problem. If `apart`, each has one
 // query.
 void for_each_slab(const Tensor& indices, const cpu::AttentionArgs& whole, bool apart,
                    c10::function_ref<void(int64_t, const std::vector<Bundle>&)> body);
 
 // In a bundle, a NaN or an infinity also reaches the queries that did not choose its key. So work
-// whose results have one is done again, apart. `result` has no gaps in its memory.
+// whose results have one is done again with one query to a bundle. `result` has no gaps in its
+// memory.
 bool is_finite(const Tensor& result);
 
 // The forward pass. `out` is [batch, heads, queries, size], and `top` and `total` may have no data.

@@ -1,4 +1,4 @@
-// Attention and its backward, as tasks that threads draw.
+// Attention and its backward, as jobs whose tasks are shared between threads.
 #pragma once
 
 #include <deque>
@@ -68,7 +68,8 @@ struct BackwardJob {
   std::atomic<int64_t> next = 0;
 };
 
-// What strips need that take turns to add to the gradients of each head's keys and values.
+// The gradients of each head's keys and values, when several threads share a head. Its strips add
+// to them in a fixed order, so that the result does not depend on the threads.
 class SharedSums {
  public:
   SharedSums(const cpu::AttentionArgs& args, at::ScalarType dtype)
@@ -77,14 +78,14 @@ class SharedSums {
     TORCH_CHECK(args.keys < cpu::kAllPassed, "key has too many tokens for a gradient: ", args.keys);
   }
 
-  // Begins a line of `strips` for each of `heads`. Those of the last line must have finished.
-  void line_up(int64_t heads, int64_t strips) {
+  // Starts a queue of `strips` for each of `heads`. The previous queue must have finished.
+  void start_queue(int64_t heads, int64_t strips) {
     passed_ = decltype(passed_)(heads * (1 + strips));
     std::fill_n(passed_.begin(), heads, cpu::kAllPassed);
     used_ = heads;
   }
 
-  // Gives the job's tasks the next places in the line. Its heads begin at this entry of the batch.
+  // Gives the job's tasks the next places in the queue. Its heads begin at this entry of the batch.
   void join(BackwardJob& job, int64_t entry) {
     job.grads.sums = sums[entry].mutable_data_ptr();
     job.grads.sum_keys = sums.size(2);
@@ -98,7 +99,7 @@ class SharedSums {
   int64_t used_ = 0;
 };
 
-// Threads call this together. Each moves on as soon as a job has no task left to draw.
+// All threads call this at once. Each moves on as soon as a job has no task left.
 template <class Jobs>
 void draw_from(Jobs& jobs) {
   for (auto& job : jobs) {
@@ -110,7 +111,7 @@ template <class Jobs>
 void run_all(Jobs& jobs) {
   int64_t tasks = 0;
   double cost = 0;
-  for (const auto& job : jobs) tasks += job.tasks, cost += job.args.cost();
+  for (auto& job : jobs) job.next = 0, tasks += job.tasks, cost += job.args.cost();
   if (tasks == 0) return;
   parallel_for(0, tasks, grain(std::min(cost / tasks, 1e9)),
                [&](int64_t, int64_t) { draw_from(jobs); });

@@ -1,4 +1,4 @@
-// The checked arguments of `attention`, and the parts that its work falls into.
+// The checked arguments of `attention`, and the independent parts of its work.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -6,6 +6,7 @@
 
 #include "cpu/attention/attention.h"
 #include "ops/attention/attention_scoring.h"
+#include "ops/shared/flushing.h"
 #include "ops/shared/offsets.h"
 
 namespace pypto_ops::attention {
@@ -57,7 +58,7 @@ inline void set_step_mask(cpu::AttentionArgs& args, const Tensor& mask, bool may
               "mask must be bool or have the dtype of x, got ", mask.scalar_type());
 }
 
-// What the forward leaves. Only backward needs `top` and `total`, so they may be undefined.
+// The forward's results. Only backward needs `top` and `total`, so they may be undefined.
 struct Results {
   Tensor out, top, total;
 };
@@ -165,6 +166,20 @@ struct Problem {
     return results;
   }
 
+  // Runs the forward pass under `run_flushing`. Keys that score 87 below the best have subnormal
+  // weights.
+  void run_forward(const Results& results, c10::function_ref<void()> body) const {
+    run_backward(Tensor(), {}, {results.out, results.top}, body);
+  }
+
+  // The same for the backward pass, which has more operands.
+  void run_backward(const Tensor& grad, const Results& kept, TensorRefs results,
+                    c10::function_ref<void()> body) const {
+    run_flushing({grad, query, key, value, args.scale, scoring.softcap(), Factor::term(mask),
+                  Factor::term(scoring.sinks()), Factor::term(kept.top), Factor::term(kept.total)},
+                 results, body);
+  }
+
   // Checks what a backward op was given. It must have all of the forward's results, or none.
   std::optional<Results> checked_results(const Tensor& grad, const OptionalTensor& out,
                                          const OptionalTensor& top,
@@ -198,6 +213,7 @@ struct Problem {
     TORCH_CHECK(args.keys == args.queries, "offsets need as many keys as queries, got ", args.keys,
                 " and ", args.queries);
     const Documents documents(offsets, args.batch, args.queries);
+    if (is_empty(args)) return;
     for (int64_t i = 0; i < documents.size(); ++i) {
       const Document document = documents[i];
       Part part{args, document.batch, document.begin};
@@ -208,8 +224,12 @@ struct Problem {
                      [](const Part& a, const Part& b) { return a.args.keys > b.args.keys; });
   }
 
+  static bool is_empty(const cpu::AttentionArgs& of) {
+    return std::min({of.batch, of.key_heads, of.group, of.queries, of.keys, of.value_size}) == 0;
+  }
+
   void add(Part part) {
-    if (part.heads() * part.rows() == 0 || part.args.keys == 0 || args.value_size == 0) return;
+    if (is_empty(part.args)) return;
     part.args.query = part.place(query);
     part.args.key = part.place(key);
     part.args.value = part.place(value);

@@ -34,6 +34,9 @@ class Scoring {
     args.softcap = softcap_;
   }
 
+  const Tensor& sinks() const { return sinks_; }
+  double softcap() const { return softcap_; }
+
  private:
   int64_t window_ = 0;
   Tensor sinks_;

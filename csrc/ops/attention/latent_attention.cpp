@@ -1,5 +1,5 @@
-// A product for each head takes the queries to the latents' space, where all heads share one key
-// and one value. Another takes attention's results back.
+// Weight absorption: a product for each head projects the queries into the latent space, where all
+// heads share one key and one value. Another projects attention's results back.
 #include "ops/attention/attention_bundles.h"
 #include "ops/attention/attention_problem.h"
 #include "ops/attention/paged_attention.h"
@@ -23,7 +23,7 @@ class Absorption {
     check_shape(rotary, name, with_last_size(latents, rope));
     TORCH_CHECK(plain_ >= 0, name, " has ", rope, " features, but query has only ", query.size(-1));
     check_head_size(rotary, name);
-    TORCH_CHECK(heads > 0, "query must have a head, got shape ", query.sizes());
+    TORCH_CHECK(heads > 0, "query must have at least one head, got shape ", query.sizes());
     check_dtype(weight, "weight", query.scalar_type());
     TORCH_CHECK(weight.dim() == 2 && weight.size(1) == rank && weight.size(0) % heads == 0 &&
                     weight.size(0) / heads >= plain_,
@@ -33,14 +33,16 @@ class Absorption {
     weight_ = as_dense_rows(weight);
   }
 
-  // Queries as AttentionArgs wants them for rotary keys.
-  Tensor absorb(const Tensor& query) const {
+  Tensor empty_absorbed(int64_t tokens) const {
+    return empty({tokens, heads, rank + rank % 2 + rope}, weight_.scalar_type());
+  }
+
+  // Writes the queries as AttentionArgs wants them for rotary keys.
+  void absorb(const Tensor& query, const Tensor& absorbed) const {
     const int64_t even = rank + rank % 2;
-    const Tensor wide = empty({query.size(0), heads, even + rope}, query.scalar_type());
-    if (even > rank || plain_ == 0) wide.zero_();
-    wide.slice(2, even).copy_(query.slice(2, plain_));
-    multiply(with_contiguous_rows(query), 0, true, wide, rank, plain_);
-    return wide;
+    if (even > rank || plain_ == 0) absorbed.zero_();
+    absorbed.slice(2, even).copy_(query.slice(2, plain_));
+    multiply(with_contiguous_rows(query), 0, true, absorbed, rank, plain_);
   }
 
   void restore(const Tensor& mixed, const Tensor& out) const {
@@ -76,7 +78,6 @@ class Absorption {
            .features = features,
            .depth = depth});
     }
-    const MayFlush flush({x, weight_});
     run_all_in_parallel(products);
   }
 
@@ -119,14 +120,15 @@ Tensor forward(const Tensor& query, const Tensor& given_latents, const Tensor& g
   if (out.numel() == 0) return out;
   if (maps.rank == 0) return out.zero_();
 
-  const Tensor wide = maps.absorb(query.transpose(1, 2).flatten(0, 1));
+  const Tensor absorbed = maps.empty_absorbed(batch * tokens);
   const Tensor mixed = empty({batch * tokens, maps.heads, maps.rank}, query.scalar_type());
   const auto by_entry = [&](const Tensor& rows) {
     return rows.unflatten(0, {batch, tokens}).transpose(1, 2);
   };
-  args.query = whole.place(by_entry(wide));
-  {
-    const MayFlush flush({wide, latents});
+  args.query = whole.place(by_entry(absorbed));
+  // The weight and the latents each enter twice, through the keys and through the values.
+  run_flushing({query, weight, weight, latents, latents, rotary, args.scale}, {out}, [&] {
+    maps.absorb(query.transpose(1, 2).flatten(0, 1), absorbed);
     if (indices) {
       attend_chosen(*indices, args, by_entry(mixed));
     } else {
@@ -134,8 +136,8 @@ Tensor forward(const Tensor& query, const Tensor& given_latents, const Tensor& g
       jobs.emplace_back(args, whole.place(by_entry(mixed)), splits_for(args), 0);
       run_and_merge(jobs);
     }
-  }
-  maps.restore(mixed, out.transpose(1, 2).flatten(0, 1));
+    maps.restore(mixed, out.transpose(1, 2).flatten(0, 1));
+  });
   return out;
 }
 
@@ -150,7 +152,7 @@ Tensor paged(const Tensor& query, const Tensor& latent_cache, const Tensor& rota
   const int64_t tokens = query.size(0), blocks = latent_cache.size(0), size = latent_cache.size(1);
   check_shape(latent_cache, "latent_cache", {blocks, size, 1, latent_cache.size(3)});
   check_head_size(latent_cache, "latent_cache");
-  TORCH_CHECK(blocks > 0 && size > 0, "latent_cache must have a slot, got shape ",
+  TORCH_CHECK(blocks > 0 && size > 0, "latent_cache must have at least one slot, got shape ",
               latent_cache.sizes());
   const Absorption maps(query, latent_cache, rotary_cache, weight, "rotary_cache");
   const paged_attention::Batch batch(block_table, lengths, query_starts.value_or(Tensor()), tokens);
@@ -159,21 +161,22 @@ Tensor paged(const Tensor& query, const Tensor& latent_cache, const Tensor& rota
 
   const Tensor latents = with_contiguous_rows(latent_cache);
   const Tensor rotary = with_contiguous_rows(rotary_cache);
-  const Tensor wide = maps.absorb(query);
+  const Tensor absorbed = maps.empty_absorbed(tokens);
   const Tensor mixed = empty({tokens, maps.heads, maps.rank}, query.scalar_type());
   if (batch.end() < tokens) mixed.slice(0, batch.end()).zero_();
-  auto sequences = batch.sequences(by_token(wide), by_token(mixed), maps.heads, latents, latents,
-                                   scale_for(scale, query.size(2)), {});
+  auto sequences = batch.sequences(by_token(absorbed), by_token(mixed), maps.heads, latents,
+                                   latents, scale_for(scale, query.size(2)), {});
   ForwardJobs jobs;
   for (auto& [args, own] : sequences) {
     maps.set_keys(args, paged_attention::blocks_of(rotary));
     jobs.emplace_back(args, own, splits_for(args), sequences.size() - 1);
   }
-  {
-    const MayFlush flush({wide, paged_attention::token_in_use(jobs, latents)});
+  const paged_attention::UsedCache used(jobs, latents), used_rotary(jobs, rotary);
+  run_flushing({query, weight, weight, used, used, used_rotary, scale.value_or(1)}, {out}, [&] {
+    maps.absorb(query, absorbed);
     run_and_merge(jobs);
-  }
-  maps.restore(mixed, out);
+    maps.restore(mixed, out);
+  });
   return out;
 }
 

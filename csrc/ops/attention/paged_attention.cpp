@@ -20,7 +20,7 @@ void check_caches(const Tensor& keys, const Tensor& values) {
   }
   check_shape(values, "value_cache", {keys.size(0), keys.size(1), keys.size(2), values.size(3)});
   TORCH_CHECK(keys.size(0) > 0 && keys.size(1) > 0 && keys.size(2) > 0,
-              "key_cache must have a slot and a head, got shape ", keys.sizes());
+              "key_cache must have at least one slot and one head, got shape ", keys.sizes());
 }
 
 void check_query(const Tensor& query, const Tensor& keys) {
@@ -129,13 +129,27 @@ attention::ForwardJobs Batch::jobs(cpu::Heads query, cpu::Heads out, int64_t hea
   return jobs;
 }
 
-Tensor token_in_use(const attention::ForwardJobs& jobs, const Tensor& cache) {
+UsedCache::UsedCache(const attention::ForwardJobs& jobs, const Tensor& cache)
+    : jobs_(jobs), cache_(cache) {
   for (const attention::ForwardJob& job : jobs) {
     const cpu::Range seen = job.args.seen();
     if (job.args.queries == 0 || seen.size() == 0) continue;
-    return cache[job.args.pages[seen.begin / cache.size(1)]][seen.begin % cache.size(1)];
+    token_ = cache[job.args.pages[seen.begin / cache.size(1)]][seen.begin % cache.size(1)];
+    return;
   }
-  return {};
+}
+
+std::vector<Tensor> UsedCache::operator()() const {
+  std::vector<Tensor> parts;
+  const int64_t size = cache_.size(1);
+  for (const attention::ForwardJob& job : jobs_) {
+    const cpu::Range seen = job.args.seen();
+    for (int64_t key = seen.begin; key < seen.end; key += size - key % size) {
+      const int64_t count = std::min(size - key % size, seen.end - key);
+      parts.push_back(cache_[job.args.pages[key / size]].narrow(0, key % size, count));
+    }
+  }
+  return parts;
 }
 
 Tensor forward(const Tensor& given_query, const Tensor& key_cache, const Tensor& value_cache,
@@ -153,8 +167,10 @@ Tensor forward(const Tensor& given_query, const Tensor& key_cache, const Tensor&
   auto jobs = batch.jobs(by_token(query), by_token(out), heads, keys, values, scale, scoring);
   if (out.numel() == 0) return out;
   if (batch.end() < tokens) out.slice(0, batch.end()).zero_();
-  const MayFlush flush({query, token_in_use(jobs, keys), token_in_use(jobs, values)});
-  attention::run_and_merge(jobs);
+  const UsedCache used_keys(jobs, keys), used_values(jobs, values);
+  run_flushing(
+      {query, used_keys, used_values, scale.value_or(1), scoring.softcap(), Factor::term(sinks)},
+      {out}, [&] { attention::run_and_merge(jobs); });
   return out;
 }
 
@@ -174,8 +190,9 @@ std::vector<int64_t> checked_places(const Tensor& slots, int64_t tokens, const T
   return places;
 }
 
-// Threads take heads, so of two tokens with one slot the later stays.
+// Threads split the heads, so if two tokens have the same slot, the later one wins.
 void write_rows(const CacheWriter& writer, const Tensor& rows) {
+  if (rows.numel() == 0) return;
   const int64_t size = rows.size(2);
   at::parallel_for(0, rows.size(1), grain(rows.size(0) * size),
                    [&](int64_t begin, int64_t end) { writer.write(by_token(rows), {begin, end}); });
@@ -196,6 +213,7 @@ void write(const Tensor& key_cache, const Tensor& value_cache, const Tensor& key
   };
   const Tensor keys = checked(key, "key", key_cache, "key_cache");
   const Tensor values = checked(value, "value", value_cache, "value_cache");
+  check_apart(value_cache, "value_cache", key_cache, "key_cache");
   const CacheWriter key_writer(key_cache, 2, checked_places(slots, tokens, key_cache));
   const CacheWriter value_writer(value_cache, 2, checked_places(slots, tokens, value_cache));
   write_rows(key_writer, keys);

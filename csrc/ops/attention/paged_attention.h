@@ -12,9 +12,20 @@ void check_caches(const Tensor& keys, const Tensor& values);
 cpu::Heads by_token(const Tensor& tensor);
 cpu::Heads blocks_of(const Tensor& cache);
 
-// One token that these jobs read, to stand for a cache in `MayFlush`. Most of a cache is unused,
-// and may hold anything.
-Tensor token_in_use(const attention::ForwardJobs& jobs, const Tensor& cache);
+// The part of a cache that some jobs read, as a factor for `run_flushing`. The rest of a cache may
+// hold anything.
+class UsedCache {
+ public:
+  UsedCache(const attention::ForwardJobs& jobs, const Tensor& cache);
+
+  operator Factor() const { return {token_, *this}; }
+  std::vector<Tensor> operator()() const;
+
+ private:
+  const attention::ForwardJobs& jobs_;
+  const Tensor& cache_;
+  Tensor token_;  // The first that is read.
+};
 
 // The sequences of a call.
 class Batch {

@@ -20,10 +20,12 @@ Problem checked(const Tensor& query, const Tensor& key, const Tensor& value, con
 
 Results attend(const Problem& problem, const Tensor& indices, bool for_backward) {
   const Results results = problem.empty_results(for_backward);
-  const MayFlush flush({problem.query, problem.key, problem.value});
-  for (const Part& all : problem.parts) {
-    attend_chosen(indices, all.args, results.out, all.place(results.top), all.place(results.total));
-  }
+  problem.run_forward(results, [&] {
+    for (const Part& all : problem.parts) {
+      attend_chosen(indices, all.args, results.out, all.place(results.top),
+                    all.place(results.total));
+    }
+  });
   return results;
 }
 
@@ -53,30 +55,31 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& given_grad, const Tens
 
   const Part& all = problem.parts[0];
   const int64_t heads = key.size(1), element = query.element_size(), wide = kept.top.element_size();
-  const MayFlush flush({grad, query, key, value, all.args.scale});
-  SharedSums shared(all.args, problem.sum_type());
-  const auto add_up = [&](int64_t entry, const std::vector<Bundle>& bundles) {
-    std::deque<BackwardJob> jobs;
-    int64_t all_strips = 0;
-    for (const Bundle& bundle : bundles) {
-      cpu::AttentionGradients grads = all.gradients(grad, kept, dq, kStripRows);
-      for (auto* each : {&grads.out, &grads.query}) *each = bundle.place(*each, entry, element);
-      for (auto* each : {&grads.top, &grads.total}) *each = bundle.place(*each, entry, wide);
-      const int64_t strips = at::divup(bundle.queries * all.args.group, kStripRows);
-      jobs.emplace_back(bundle.args(all.args, entry, element), grads, heads * strips);
-      all_strips += strips;
+  problem.run_backward(grad, kept, {dq, dk, dv}, [&] {
+    SharedSums shared(all.args, problem.sum_type());
+    const auto add_up = [&](int64_t entry, const std::vector<Bundle>& bundles) {
+      std::deque<BackwardJob> jobs;
+      int64_t all_strips = 0;
+      for (const Bundle& bundle : bundles) {
+        cpu::AttentionGradients grads = all.gradients(grad, kept, dq, kStripRows);
+        for (auto* each : {&grads.out, &grads.query}) *each = bundle.place(*each, entry, element);
+        for (auto* each : {&grads.top, &grads.total}) *each = bundle.place(*each, entry, wide);
+        const int64_t strips = at::divup(bundle.queries * all.args.group, kStripRows);
+        jobs.emplace_back(bundle.args(all.args, entry, element), grads, heads * strips);
+        all_strips += strips;
+      }
+      shared.start_queue(heads, all_strips);
+      for (BackwardJob& job : jobs) shared.join(job, entry);
+      run_all(jobs);
+    };
+    for_each_slab(indices, all.args, false, add_up);
+    if (!is_finite(dq) || !is_finite(shared.sums)) {
+      shared.sums.zero_();
+      for_each_slab(indices, all.args, true, add_up);
     }
-    shared.line_up(heads, all_strips);
-    for (BackwardJob& job : jobs) shared.join(job, entry);
-    run_all(jobs);
-  };
-  for_each_slab(indices, all.args, false, add_up);
-  if (!is_finite(dq) || !is_finite(shared.sums)) {
-    shared.sums.zero_();
-    for_each_slab(indices, all.args, true, add_up);
-  }
-  dk.copy_(shared.sums.slice(3, 0, key.size(3)));
-  dv.copy_(shared.sums.slice(3, key.size(3)));
+    dk.copy_(shared.sums.slice(3, 0, key.size(3)));
+    dv.copy_(shared.sums.slice(3, key.size(3)));
+  });
   return {dq, dk, dv};
 }
 

@@ -1,10 +1,10 @@
-// Scores a slab of queries at a time, and then picks each one's keys.
+// Scores a slab of queries at a time, and then picks each one's keys. Subnormal numbers are kept,
+// since the result is a ranking, in which no loss is too small to matter.
 #include "cpu/attention/top_keys.h"
 
 #include <numeric>
 
 #include "ops/attention/attention_problem.h"
-#include "ops/shared/flushing.h"
 #include "ops/shared/table.h"
 
 namespace pypto_ops::top_keys {
@@ -54,7 +54,9 @@ Tensor forward(const Tensor& given_query, const Tensor& given_key,
                const OptionalTensor& ends, int64_t count) {
   check_arguments(given_query, given_key, given_weights, starts, ends, count);
   const int64_t batch = given_query.size(0), queries = given_query.size(1);
-  const int64_t heads = given_query.size(2), size = given_query.size(3), keys = given_key.size(1);
+  const int64_t size = given_query.size(3), keys = given_key.size(1);
+  // Heads of size 0 add nothing to a score, but their weights may still be NaN.
+  const int64_t heads = size == 0 && !given_weights ? 0 : given_query.size(2);
   const Tensor out = empty({batch, queries, count}, at::kInt);
   if (out.numel() == 0) return out;
   const at::ScalarType wide = at::toOpMathType(given_query.scalar_type());
@@ -66,7 +68,6 @@ Tensor forward(const Tensor& given_query, const Tensor& given_key,
   const int64_t slab = std::min(queries, tile * at::divup(kSlabScores, tile * (keys + 1)));
   const Tensor room = empty({slab, keys}, wide);
   const Table scores(room), query_rows(query);
-  const MayFlush flush({query, key, weights});
   std::vector<cpu::KeyScoresArgs> tasks;
 
   // A query that may keep all its keys needs no scores.
@@ -104,7 +105,7 @@ Tensor forward(const Tensor& given_query, const Tensor& given_key,
         add_tasks(entry, {i, std::min(i + tile, last)}, first);
       }
       std::atomic<size_t> next = 0;
-      parallel_for(0, tasks.size(), 1, [&](int64_t, int64_t) {
+      at::parallel_for(0, tasks.size(), 1, [&](int64_t, int64_t) {
         for (size_t task; (task = next++) < tasks.size();) PYPTO_LOOP(score_keys)(tasks[task]);
       });
       at::parallel_for(first, last, grain(keys + count), [&](int64_t from, int64_t to) {

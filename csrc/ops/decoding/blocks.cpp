@@ -19,7 +19,7 @@ Call::Call(const Tensor& given, bool by_sequence, double eps, std::string_view s
   float_dtype(given, "x");
   TORCH_CHECK((by_sequence ? given.dim() == 3 : given.dim() >= 1) && given.size(-1) > 0,
               "x must have shape [", by_sequence ? "batch, tokens" : "...",
-              ", features], with a feature or more, got ", given.sizes());
+              ", features], with features >= 1, got ", given.sizes());
   x = given.contiguous();
   hidden = x.size(-1), rows = x.numel() / hidden;
   batch = by_sequence ? x.size(0) : 1, tokens = by_sequence ? x.size(1) : rows;
@@ -44,33 +44,26 @@ void Call::run(c10::function_ref<void(Member&)> body) {
   for (const auto& [state, dense] : copies_) state.copy_(dense);
 }
 
-Projection::Projection(const Call& call, const Operands& operands, const char* name, int64_t depth)
-    : prefix_(name) {
-  const std::string prefix = name;
-  const auto& [weight, scale, zero_point, bias, input_scale] = operands;
+LinearLayer checked_layer(const Call& call, const Operands& operands, const std::string& prefix,
+                          int64_t depth) {
+  const Tensor& weight = operands.weight;
+  const std::string name = prefix + "weight";
   const auto check_size = [&](bool fits) {
-    TORCH_CHECK(fits, prefix, "weight must have at least one row, of ", depth,
-                " features, got shape ", operands.weight.sizes());
+    TORCH_CHECK(fits, name, " must have at least one row, of ", depth, " features, got shape ",
+                weight.sizes());
   };
   check_size(weight.dim() == 2);
-  if (scale) {
-    quantized_.emplace(weight, *scale, zero_point, quantized_linear::bits_of(weight, depth),
-                       prefix);
-    if (call.quantize_input) quantized_->check_takes_int8_input();
-  } else {
-    check_dtype(weight, (prefix + "weight").c_str(), call.dtype);
-    TORCH_CHECK(!zero_point, prefix, "zero_point needs ", prefix, "scale");
-    plain_ = as_dense_rows(weight);
-  }
-  input_scale_ =
-      quantized_linear::checked_input_scale(input_scale, scale && call.quantize_input, prefix);
-  features_ = weight.size(0);
-  check_size(features_ > 0 && (scale ? quantized_->size : weight.size(1)) == depth);
-  if (bias) {
-    check_like(*bias, (prefix + "bias").c_str(), call.dtype, {features_});
-    bias_ = bias->contiguous();
-  }
+  return {
+      operands, name.c_str(), prefix, call.dtype, depth, call.quantize_input, [&](int64_t found) {
+        check_size(weight.size(0) > 0 && found == depth);
+      }};
 }
+
+Projection::Projection(const Call& call, const Operands& operands, const char* prefix,
+                       int64_t depth)
+    : prefix_(prefix),
+      layer_(checked_layer(call, operands, prefix, depth)),
+      features_(operands.weight.size(0)) {}
 
 void Projection::check_features(int64_t wanted) const {
   TORCH_CHECK(features_ == wanted, prefix_, "weight must have ", wanted, " rows, got ", features_);
@@ -78,16 +71,9 @@ void Projection::check_features(int64_t wanted) const {
 
 cpu::Product Projection::product(Call& call, const Table& x, const Table& out,
                                  cpu::Rows residual) const {
-  const cpu::Product product{
-      .x = x.rows,
-      .weight = quantized_ ? quantized_->described(false) : cpu::Weight{rows_of(plain_)},
-      .out = out.rows,
-      .rows = call.rows,
-      .features = features_,
-      .depth = x.width,
-      .quantize_x = call.quantize_input && quantized_,
-      .x_step = rows_of(input_scale_),
-      .epilogue = {.bias = rows_of(bias_), .residual = residual}};
+  cpu::Product product = layer_.product();
+  product.x = x.rows, product.out = out.rows, product.epilogue.residual = residual;
+  product.rows = call.rows, product.features = features_, product.depth = x.width;
   call.cost += cost_of(product);
   return product;
 }
@@ -111,12 +97,6 @@ void InputNorm::run(Member& member, Products next) const {
     const int64_t first = task * each;
     norm.forward({std::min(each, rows_ - first), out.width}, x_.from(first), {}, out.from(first));
   });
-}
-
-void check_like(const Tensor& tensor, const char* name, at::ScalarType dtype,
-                at::IntArrayRef shape) {
-  check_dtype(tensor, name, dtype);
-  check_shape(tensor, name, shape);
 }
 
 }  // namespace pypto_ops::blocks

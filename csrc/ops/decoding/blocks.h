@@ -6,8 +6,7 @@
 
 #include "ops/norms/rms_norm.h"
 #include "ops/pointwise/gating.h"
-#include "ops/products/quantized_linear.h"
-#include "ops/shared/operands.h"
+#include "ops/products/linear_layer.h"
 #include "ops/shared/table.h"
 #include "ops/shared/team.h"
 
@@ -70,7 +69,7 @@ struct Call {
   std::vector<std::pair<Tensor, Tensor>> copies_;
 };
 
-// A checked linear layer.
+// A block's linear layer.
 class Projection {
  public:
   // The arguments' names begin with `prefix`.
@@ -79,19 +78,16 @@ class Projection {
   int64_t features() const { return features_; }
   void check_features(int64_t wanted) const;
 
-  // What the layer adds to its input's factors, for `MayFlush`.
-  Factor factor() const { return quantized_ ? quantized_->scale : plain_; }
-
   cpu::Product product(Call& call, const Table& x, const Table& out, cpu::Rows residual = {}) const;
 
  private:
   const char* prefix_;
-  std::optional<quantized_linear::Stored> quantized_;
-  Tensor plain_, bias_, input_scale_;
+  LinearLayer layer_;
   int64_t features_;
 };
 
-// The norm with which a block begins. If the call's x holds streams, their mix needs none.
+// The norm with which a block begins. It does nothing if x holds residual streams, whose mix is
+// already normalised.
 class InputNorm {
  public:
   InputNorm(Call& call, const Table& x, const Tensor& weight, const char* name);
@@ -106,8 +102,5 @@ class InputNorm {
   const Table x_;
   const int64_t rows_;
 };
-
-void check_like(const Tensor& tensor, const char* name, at::ScalarType dtype,
-                at::IntArrayRef shape);
 
 }  // namespace pypto_ops::blocks

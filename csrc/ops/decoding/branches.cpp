@@ -24,7 +24,7 @@ void End::run(Member& member) const {
     const cpu::Rows x = x_.from(row), result = out.from(row);
     norm_->forward({1, x_.width}, result, {}, result);
     PYPTO_LOOP(add_rows)({1, x_.width}, x, result, scalar_ ? result : x);
-    if (scalar_) PYPTO_LOOP(moe_add_up)(x_.width, out.rows, &row, &*scalar_, 1, x);
+    if (scalar_) PYPTO_LOOP(moe_sum)(x_.width, out.rows, &row, &*scalar_, 1, x);
   });
 }
 
@@ -38,11 +38,9 @@ GatedInput::GatedInput(Call& call, const Table& x, const Tensor& input, const Op
   input_ = input.contiguous(), inner_ = call.table(gate_.features());
   products_ = {gate_.product(call, x, inner_),
                down_.product(call, inner_, end.out, end.residual.rows)};
-  flushes_ = MayFlush::would_allow({call.x, call.eps, gate_.factor(), input_});
 }
 
 void GatedInput::run(Member& member) const {
-  member.flushes = flushes_;
   member.expect(products_[0]);
   member.multiply(products_[0]);
   member.expect(products_[1]);

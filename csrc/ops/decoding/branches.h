@@ -6,7 +6,8 @@
 namespace pypto_ops::branches {
 
 // How a branch of a layer, such as its MLP, adds its result to the hidden states `x`. The branch's
-// last product gets `residual` and `out`. If the result has no norm, that product is all it takes.
+// last product gets `residual` and `out`. Without a norm on the result, that product does the
+// addition itself.
 class End {
  public:
   End(blocks::Call& call, const Table& x, const OptionalTensor& norm_weight, const char* name);
@@ -14,7 +15,7 @@ class End {
   // Multiplies the sum by this tensor of one element. Only for an end with a norm.
   void scale_by(const blocks::Call& call, const Tensor& scalar, const char* name);
 
-  // For after the product. It leaves flushing as it finds it.
+  // For after the product.
   void run(Member& member) const;
 
   Table residual, out;
@@ -40,7 +41,6 @@ class GatedInput {
   Tensor input_;
   Table inner_;
   std::array<cpu::Product, 2> products_;
-  bool flushes_;
 };
 
 }  // namespace pypto_ops::branches

@@ -54,7 +54,7 @@ struct Settings {
 // A layer from its norm to the result of attention.
 class Attention {
  public:
-  // `caches` is null for a layer that only reads those among its names.
+  // `caches` is null for a layer that shares another's KV cache, which it finds among its weights.
   Attention(Call& call, const Table& x, const Tensor& norm_weight, NamedWeights& named,
             const Tensor* caches, int64_t window, const Settings& at) {
     qkv_block::Weights weights{
@@ -220,7 +220,8 @@ class Layer {
     return ends_[which].emplace(call, x, named.optional(kPostNorms[which]), kPostNorms[which]);
   }
 
-  // Returns what a half's block reads. A mix of streams is left in `mixed`, if there is one.
+  // `which` is 0 for attention or the delta rule, and 1 for the MLP. Returns that branch's input. A
+  // mix of streams is left in `mixed`, if there is one.
   const Table& add_input(int which, Call& call, const Table& x, NamedWeights& named,
                          const Tensor& norm_weight, const Tensor* mixed = nullptr) {
     if (!has_streams_) return x;
@@ -232,7 +233,7 @@ class Layer {
     return streams_[which].emplace(call, x, named, norm_weight, kBranchNames[which], input).input;
   }
 
-  // Returns the residual of a half's last product, and where that product goes.
+  // Returns the residual of a branch's last product, and where that product goes.
   std::pair<Table, Table> add_result(int which, Call& call, const Table& x, NamedWeights& named) {
     if (has_streams_) return {Table(), streams_[which]->result};
     const branches::End& end = add_end(which, call, x, named);
@@ -311,6 +312,22 @@ class Written {
     std::ranges::sort(storages_);
   }
 
+  // Checks the next layer's caches. Paged layers may share theirs with other layers, since each can
+  // have its own slots.
+  void check_next_layer(size_t count, bool is_paged) {
+    Addresses own;
+    Addresses& taken = is_paged ? own : dense_;
+    for (const size_t end = checked_ + count; checked_ < end; ++checked_) {
+      const void* const address = caches[checked_].const_data_ptr();
+      for (const auto& [other_address, other] : taken) {
+        if (other_address != address) continue;
+        check_apart(caches[checked_], name_of(checked_).c_str(), caches[other],
+                    name_of(other).c_str());
+      }
+      taken.emplace_back(address, checked_);
+    }
+  }
+
   Tensor apart(Tensor input) const {
     if (!std::ranges::binary_search(storages_, storage_of(input))) return input;
     for (const Tensor& cache : caches) input = copy_if_overlapping(input, cache);
@@ -322,11 +339,17 @@ class Written {
   std::vector<Tensor> caches;
 
  private:
+  using Addresses = c10::SmallVector<std::pair<const void*, size_t>, 4>;
+
+  static std::string name_of(size_t index) { return c10::str("caches[", index, "]"); }
+
   static const void* storage_of(const Tensor& tensor) {
     return tensor.storage().unsafeGetStorageImpl();
   }
 
   std::vector<const void*> storages_;
+  Addresses dense_;  // Of the caches that are not paged, each with its index.
+  size_t checked_ = 0;
 };
 
 // How many of the caches belong to a layer with these names.
@@ -340,7 +363,7 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Tensor x = args.tensor();
   const c10::ArrayRef<c10::IValue> given_weights = args.list();
   const std::string_view names = args.text();
-  const Written written(args.list());
+  Written written(args.list());
   const auto input = [&] { return written.apart(args.optional()); };
   Settings at{.context = {input(), input(), input(), input(), input(), input(), input()}};
   at.scale = args.optional_real(), at.gated = args.flag();
@@ -355,11 +378,11 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::vector<Tensor> weights;
   weights.reserve(given_weights.size());
   for (const c10::IValue& each : given_weights) weights.push_back(written.apart(each.toTensor()));
-  std::vector<decltype(words_of(names))> by_layer;
+  std::vector<decltype(split_names(names))> by_layer;
   size_t count = 0, wanted = 0;
   for (size_t begin = 0, end; begin <= names.size(); begin = end + 1) {
     end = std::min(names.find(';', begin), names.size());
-    count += by_layer.emplace_back(words_of(names.substr(begin, end - begin))).size();
+    count += by_layer.emplace_back(split_names(names.substr(begin, end - begin))).size();
     wanted += caches_of(by_layer.back());
   }
   TORCH_CHECK(weights.size() == count, "weights must have a tensor for each of the ", count,
@@ -378,6 +401,7 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       const size_t writes = caches_of(own);
       const Tensor* const caches = writes ? std::exchange(left, left + writes) : nullptr;
       const int64_t window = windows ? (*windows)[layers.size()] : 0;
+      written.check_next_layer(writes, at.context.slots || std::ranges::count(own, "slots"));
       layers.emplace_back(call, out, NamedWeights(own, next), caches, window, at);
     } catch (const c10::Error& error) {
       TORCH_CHECK(false, "in layer ", layers.size(), ", ", error.msg());

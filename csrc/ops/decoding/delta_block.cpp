@@ -18,7 +18,7 @@ void check_state(const Call& call, const Tensor& state, bool keeps_history) {
   const auto fits = [&](int axis) { return 0 < shape[axis] && shape[axis] <= kLargestHead; };
   TORCH_CHECK(shape.size() == 4 && shape[0] == call.batch && shape[1] > 0 && fits(2) && fits(3),
               "state must have shape [", call.batch,
-              ", heads, key_size, value_size], with a head or more and sizes of 1 to ",
+              ", heads, key_size, value_size], with at least one head and sizes of 1 to ",
               kLargestHead, ", got ", shape);
   if (keeps_history) {
     check_shape(state, "state", {call.tokens + 1, shape[0], shape[1], shape[2], shape[3]});
@@ -88,7 +88,7 @@ Block::Block(Call& call, const Table& x, const Weights& weights, const Tensor& c
   for (Table* each : {&logs_, &biases_}) *each = call.work.table(1, heads, at::kDouble);
   mixed_ = call.table(channels), convolved_ = call.table(channels), gate_ = call.table(values);
   bs_ = call.table(heads), as_ = call.table(heads);
-  for (Table* each : {&decays_, &shares_}) *each = call.work.table(call.rows, heads, at::kDouble);
+  for (Table* each : {&decays_, &betas_}) *each = call.work.table(call.rows, heads, at::kDouble);
   const Table& normed = input_.out;
   products_ = {qkv_.product(call, normed, mixed_), z_.product(call, normed, gate_),
                b_.product(call, normed, bs_), a_.product(call, normed, as_)};
@@ -106,7 +106,7 @@ Block::Block(Call& call, const Table& x, const Weights& weights, const Tensor& c
             .k = heads_of(convolved_, tokens, key_size, keys),
             .v = heads_of(convolved_, tokens, value_size, 2 * keys),
             .g = heads_of(decays_, tokens, 1),
-            .beta = heads_of(shares_, tokens, 1),
+            .beta = heads_of(betas_, tokens, 1),
             .tokens = keeps_history ? 1 : tokens,
             .key_heads = key_heads,
             .value_heads = heads,
@@ -116,27 +116,25 @@ Block::Block(Call& call, const Table& x, const Weights& weights, const Tensor& c
   state_ = static_cast<char*>(call.dense_in_place(state).mutable_data_ptr());
   if (keeps_history) history_step_ = state.nbytes() / state.size(0);
   call.cost += 4.0 * call.rows * values * key_size;
-  flushes_ = MayFlush::would_allow({call.x, input_.norm.weight(), call.eps, qkv_.factor(),
-                                    z_.factor(), conv_weight_, weights.head_norm});
 }
 
 // The delta rule's g and beta. There is one for each head and token, so fp64 costs nothing.
 void Block::find_gates() const {
   constexpr double kLinearFrom = 20;  // As in torch's softplus.
   const int64_t heads = delta_.value_heads, count = conv_.batch * conv_.tokens * heads;
-  PYPTO_LOOP(widen_weight)(count, as_.rows, 0, decays_.rows);
-  PYPTO_LOOP(widen_weight)(count, bs_.rows, 0, shares_.rows);
-  PYPTO_LOOP(widen_weight)(heads, rows_of(a_log_), 0, logs_.rows);
-  PYPTO_LOOP(widen_weight)(heads, rows_of(dt_bias_), 0, biases_.rows);
+  PYPTO_LOOP(widen_row)(count, as_.rows, 0, decays_.rows);
+  PYPTO_LOOP(widen_row)(count, bs_.rows, 0, betas_.rows);
+  PYPTO_LOOP(widen_row)(heads, rows_of(a_log_), 0, logs_.rows);
+  PYPTO_LOOP(widen_row)(heads, rows_of(dt_bias_), 0, biases_.rows);
   double* const decays = reinterpret_cast<double*>(decays_.rows.data);
-  double* const shares = reinterpret_cast<double*>(shares_.rows.data);
+  double* const betas = reinterpret_cast<double*>(betas_.rows.data);
   const double* const logs = reinterpret_cast<double*>(logs_.rows.data);
   const double* const biases = reinterpret_cast<double*>(biases_.rows.data);
   for (int64_t i = 0; i < count; ++i) {
     const double step = decays[i] + biases[i % heads];
     const double softplus = step > kLinearFrom ? step : std::log1p(std::exp(step));
     decays[i] = -std::exp(logs[i % heads]) * softplus;
-    shares[i] = 1 / (1 + std::exp(-shares[i]));
+    betas[i] = 1 / (1 + std::exp(-betas[i]));
   }
 }
 
@@ -161,7 +159,6 @@ void Block::recur(int64_t sequence, int64_t head) const {
 
 void Block::run(Member& member, Products next) const {
   const int64_t tiles = at::divup(conv_.channels, cpu::kConvChannels), heads = delta_.value_heads;
-  member.flushes = flushes_;
   input_.run(member, products_);
   member.multiply(products_);
   member.share(conv_.batch * tiles + 1, [&](int64_t task) {
@@ -180,6 +177,7 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                   args.tensor(), args.tensor(),   args.tensor(),   args.tensor()};
   const Tensor conv_state = args.tensor(), state = args.tensor();
   Call call{x, true, args.real(), args.text(), args.flag()};
+  check_apart(state, "state", conv_state, "conv_state");
   // Only this is still read while a state is written.
   weights.conv = copy_if_overlapping(weights.conv, conv_state);
   Block block(call, call.x, weights, conv_state, state);

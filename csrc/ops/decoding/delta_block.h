@@ -36,7 +36,7 @@ class Block {
   std::optional<rms_norm::Norm> head_norm_;
   Tensor conv_weight_, a_log_, dt_bias_;
   Table mixed_, gate_, bs_, as_, convolved_;
-  Table logs_, biases_, decays_, shares_;  // In fp64.
+  Table logs_, biases_, decays_, betas_;  // In fp64.
   std::array<cpu::Product, 4> products_;
   std::array<int64_t, 2> offsets_;
   cpu::ConvInputs conv_;
@@ -44,7 +44,6 @@ class Block {
   cpu::DeltaInputs delta_;
   char* state_;
   int64_t history_step_ = 0;  // In bytes.
-  bool flushes_;
 };
 
 }  // namespace pypto_ops::delta_block

@@ -1,4 +1,4 @@
-// A layer's second half, where that is a mixture of experts. Only `decoder_layers` has it.
+// A mixture of experts in the place of a layer's MLP. Only `decoder_layers` has it.
 #pragma once
 
 #include "ops/decoding/mlp_block.h"
@@ -36,12 +36,11 @@ class Block {
   std::optional<moe::Stacks> stacks_;
   std::optional<mlp_block::Mlp> shared_;
   // `terms_` has a row for each pair, then a copy of each token, then its shared expert's result.
-  Table logits_, wide_logits_, wide_shares_, shares_, shared_logits_, terms_, both_;
+  Table logits_, wide_logits_, wide_weights_, weights_, shared_logits_, terms_, both_;
   c10::SmallVector<cpu::Product, 2> first_;
-  bool flushes_;
   // What routing decides.
   moe::Pairs pairs_;
-  std::vector<cpu::Product> widening_, narrowing_;
+  std::vector<cpu::Product> gate_up_products_, down_products_;
 };
 
 }  // namespace pypto_ops::experts_block

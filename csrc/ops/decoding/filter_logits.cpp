@@ -1,4 +1,4 @@
-// Top-k and top-p, with the very bits of transformers' warpers.
+// Top-k and top-p, bit for bit as transformers' warpers compute them.
 #include <ATen/Dispatch.h>
 #include <ATen/ops/_softmax.h>
 
@@ -48,10 +48,10 @@ class Row {
  private:
   static constexpr T kRemoved = -std::numeric_limits<T>::infinity();
 
-  // A subnormal share is too small to move the cut, so it is flushed. That is safe around an ATen
-  // op here, because ATen keeps the softmax of one row on this thread.
-  static Tensor shares_of(const Tensor& scores) {
-    const cpu::SubnormalsAsZero zero;
+  // A subnormal probability is too small to move the cut, so it is flushed. That is safe around an
+  // ATen op here, because ATen keeps the softmax of one row on this thread.
+  static Tensor softmax_of(const Tensor& scores) {
+    const cpu::FlushScope scope(cpu::Flush::results_and_operands);
     return at::_softmax(scores, 0, false);
   }
 
@@ -70,11 +70,11 @@ class Row {
     const int64_t padding = std::min(absent, absent % kMostLanes + kMostLanes);
     const Tensor padded = empty({padding + std::ssize(live)}, c10::CppTypeToScalarType<T>());
     std::ranges::copy(live, std::fill_n(padded.mutable_data_ptr<T>(), padding, kRemoved));
-    const Tensor shares = shares_of(padded);
-    const T* share = shares.const_data_ptr<T>() + padding;
+    const Tensor probabilities = softmax_of(padded);
+    const T* probability = probabilities.const_data_ptr<T>() + padding;
     int64_t count = 0;
     for (double sum = 0; count < std::ssize(live) - min_keep; ++count) {
-      if (!(T(sum += share[count]) <= limit)) break;
+      if (!(T(sum += probability[count]) <= limit)) break;
     }
     return count;
   }

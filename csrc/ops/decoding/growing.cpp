@@ -17,14 +17,14 @@ struct Buffer {
 
 std::mutex lock;
 auto& buffers = *new std::unordered_map<const c10::StorageImpl*, Buffer>;  // Kept until exit.
-size_t next_sweep = 0;
+size_t next_cleanup = 0;
 
 // `rows` are the first of a new buffer, and the only tensor that uses it.
 void adopt(const Tensor& rows) {
   const std::lock_guard guard(lock);
-  if (buffers.size() >= next_sweep) {
+  if (buffers.size() >= next_cleanup) {
     std::erase_if(buffers, [](const auto& each) { return each.second.storage.expired(); });
-    next_sweep = 2 * buffers.size() + 64;
+    next_cleanup = 2 * buffers.size() + 64;
   }
   const c10::Storage& storage = rows.storage();
   buffers.insert_or_assign(

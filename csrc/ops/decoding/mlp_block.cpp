@@ -16,12 +16,9 @@ Mlp::Mlp(Call& call, const InputNorm& input, const Weights& weights, const Table
   gates_ = call.table(gate_.features()), inner_ = call.table(gate_.features());
   products_ = {gate_.product(call, input.out, gates_), up_.product(call, input.out, inner_),
                down_.product(call, inner_, out, residual.rows)};
-  flushes_ =
-      MayFlush::would_allow({call.x, input.norm.weight(), call.eps, gate_.factor(), up_.factor()});
 }
 
 void Mlp::run(Member& member) const {
-  member.flushes = flushes_;
   member.multiply_both(products_[0], products_[1], [&](cpu::Range rows, cpu::Range features) {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const cpu::Rows up = inner_.from(row, features.begin);
@@ -33,7 +30,6 @@ void Mlp::run(Member& member) const {
 }
 
 void Mlp::run_with_norm(Member& member) const {
-  member.flushes = flushes_;
   input_.run(member, products_[0]);
   run(member);
 }

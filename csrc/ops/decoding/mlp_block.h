@@ -26,7 +26,6 @@ class Mlp {
   const blocks::Projection gate_, up_, down_;
   Table gates_, inner_;
   std::array<cpu::Product, 3> products_;
-  bool flushes_;
 };
 
 }  // namespace pypto_ops::mlp_block

@@ -5,14 +5,14 @@
 
 namespace pypto_ops::decoder_layers {
 
-// The words of `text`, which are separated by white space.
-inline c10::SmallVector<std::string_view, 32> words_of(std::string_view text) {
+// Splits `text` at white space.
+inline c10::SmallVector<std::string_view, 32> split_names(std::string_view text) {
   const auto is_space = [](char c) { return c == ' ' || ('\t' <= c && c <= '\r'); };
-  c10::SmallVector<std::string_view, 32> words;
+  c10::SmallVector<std::string_view, 32> names;
   for (auto end = text.begin();;) {
     const auto begin = std::find_if_not(end, text.end(), is_space);
-    if (begin == text.end()) return words;
-    words.emplace_back(begin, end = std::find_if(begin, text.end(), is_space));
+    if (begin == text.end()) return names;
+    names.emplace_back(begin, end = std::find_if(begin, text.end(), is_space));
   }
 }
 

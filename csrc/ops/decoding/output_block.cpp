@@ -36,12 +36,7 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   const Tensor addend = residual.contiguous(), dense_gate = gate ? gate->contiguous() : Tensor();
   const Block block(call, projection, call.x, gate ? dense_gate : Table(), addend, out);
-  const bool flushes =
-      MayFlush::would_allow({x, gate ? Factor::gate(*gate) : 1.0, projection.factor()});
-  call.run([&](Member& member) {
-    member.flushes = flushes;
-    block.run(member);
-  });
+  call.run([&](Member& member) { block.run(member); });
   stack->push_back(out);
 }
 

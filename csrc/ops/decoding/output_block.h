@@ -10,7 +10,6 @@ class Block {
   Block(blocks::Call& call, blocks::Projection projection, const Table& x, const Table& gate,
         const Table& residual, const Table& out);
 
-  // It leaves flushing as it finds it.
   void run(Member& member) const;
 
   const cpu::Product& product() const { return product_; }

@@ -60,18 +60,14 @@ Block::Block(Call& call, const Table& x, const Weights& weights, const Tensor& c
   heads = q_.features() / pitch;
   cos_ = cos.contiguous(), sin_ = sin.contiguous();
   queries_ = call.table(q_.features());
-  for (Table* each : {&keys_, &values_, &turned_keys_}) *each = call.table(width);
+  for (Table* each : {&keys_, &values_, &rotated_keys_}) *each = call.table(width);
   products_ = {q_.product(call, input_.out, queries_)};
   if (k_) products_.push_back(k_->product(call, input_.out, keys_));
   if (v_) products_.push_back(v_->product(call, input_.out, values_));
-  flushes_ =
-      MayFlush::would_allow({call.x, input_.norm.weight(), call.eps, q_.factor(),
-                             k_ ? k_->factor() : 1.0, v_ ? v_->factor() : 1.0, cos,
-                             q_norm_ ? q_norm_->weight() : 1.0, k_norm_ ? k_norm_->weight() : 1.0});
 }
 
-// Normalises a token's heads in place, and writes them rotated. Those of `from` may be further
-// apart.
+// Normalises a token's heads in place, and writes them rotated. In `from`, a gate may lie between
+// the heads.
 void Block::rotate(int64_t row, const Table& from, const std::optional<rms_norm::Norm>& norm,
                    const Table& to) const {
   const cpu::Extent extent{to.width / caches_.size, caches_.size};
@@ -89,18 +85,17 @@ void Block::write_caches() const {
   if (!v_) std::memcpy(values_.rows.data, keys_.rows.data, rows_ * keys_.rows.stride);
   const cpu::Rows values = values_.recut(size).rows;
   if (v_norm_) v_norm_->forward({rows_ * caches_.heads, size}, values, {}, values);
-  for (int64_t row = 0; row < rows_; ++row) rotate(row, keys_, k_norm_, turned_keys_);
-  caches_.keys.write({turned_keys_.rows.data, 0, size, keys_.width}, {0, caches_.heads});
+  for (int64_t row = 0; row < rows_; ++row) rotate(row, keys_, k_norm_, rotated_keys_);
+  caches_.keys.write({rotated_keys_.rows.data, 0, size, keys_.width}, {0, caches_.heads});
   caches_.values.write({values_.rows.data, 0, size, keys_.width}, {0, caches_.heads});
 }
 
 void Block::run(Member& member, Products next) const {
   const int64_t size = caches_.size;
-  member.flushes = flushes_;
   input_.run(member, products_);
   member.multiply(products_);
   member.expect(next);
-  // One task writes the caches, so of two tokens with one place the later stays.
+  // One task writes the caches, so if two tokens have the same slot, the later one wins.
   member.share(1 + rows_, [&](int64_t task) {
     if (task == 0) return k_ ? write_caches() : void();
     rotate(task - 1, queries_, q_norm_, query);
@@ -123,6 +118,7 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Call call{x, true, args.real(), args.text(), args.flag()};
 
   check_caches(call, key_cache, value_cache);
+  check_apart(value_cache, "value_cache", key_cache, "key_cache");
   const int64_t size = key_cache.size(3), last = key_cache.size(2) - call.tokens;
   TORCH_CHECK(0 <= position && position <= last, "position must be between 0 and ", last, ", got ",
               position);

@@ -50,9 +50,8 @@ class Block {
   std::optional<blocks::Projection> k_, v_;
   std::optional<rms_norm::Norm> q_norm_, k_norm_, v_norm_;
   Tensor cos_, sin_;
-  Table queries_, keys_, values_, turned_keys_;
+  Table queries_, keys_, values_, rotated_keys_;
   c10::SmallVector<cpu::Product, 3> products_;
-  bool flushes_;
 };
 
 }  // namespace pypto_ops::qkv_block

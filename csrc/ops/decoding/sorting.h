@@ -48,8 +48,8 @@ std::vector<int64_t> first_by_torch(std::span<const T> values, int64_t count) {
   return {order.const_data_ptr<int64_t>(), order.const_data_ptr<int64_t>() + count};
 }
 
-// Makes the moves of GCC's `std::sort`, which torch's Linux builds call, but only in the part that
-// holds the boundary. Gives up where that quicksort would turn to heapsort.
+// Repeats the swaps of GCC's `std::sort`, which torch's Linux builds call, but only in the part
+// that holds the boundary. Gives up where that quicksort would turn to heapsort.
 template <class T>
 std::optional<std::vector<int64_t>> first_by_partitions(std::span<const T> values, int64_t count) {
   struct Item {
@@ -104,7 +104,7 @@ bool torch_sorts_by_partitions() {
 }
 
 // The first `count` indices of `torch.sort(values)`, in any order. That sort is not stable, so
-// which of equal values are among them depends on its moves.
+// which of equal values are among them depends on its swaps.
 template <class T>
 std::vector<int64_t> first_indices(std::span<const T> values, int64_t count) {
   if (values.size() <= UINT32_MAX && torch_sorts_by_partitions<T>()) {

@@ -1,4 +1,4 @@
-// A half of one of `decoder_layers`' layers whose hidden states are residual streams.
+// The gated residual around one branch (attention or MLP) of a layer in `decoder_layers`.
 #pragma once
 
 #include "ops/decoding/named_weights.h"
@@ -7,7 +7,7 @@
 
 namespace pypto_ops::decoder_layers {
 
-// Those of the half's norm, and the prefixes of its gated residual's products.
+// The name of the branch's norm weight, and the prefixes of its gated residual's products.
 struct BranchNames {
   const char* norm;
   gated_residual::Names products;
@@ -33,8 +33,7 @@ class StreamBranch {
       : input(input),
         result(call.table(call.hidden)),
         bytes_(call.rows * result.rows.stride),
-        norm_(call.norm(norm_weight, names.norm, streams.width)),
-        flushes_(MayFlush::would_allow({call.x, norm_.weight(), norm_.eps()})) {
+        norm_(call.norm(norm_weight, names.norm, streams.width)) {
     const int64_t count = streams.width / call.hidden;
     const auto& [down, up, inject] = names.products;
     const gated_residual::Weights weights{named.operands(down), named.operands(up),
@@ -44,10 +43,7 @@ class StreamBranch {
   }
 
   // Writes `input`.
-  void begin(Member& member) const {
-    member.flushes = flushes_;
-    gates_->run(member);
-  }
+  void begin(Member& member) const { gates_->run(member); }
 
   // For a block that adds to its result.
   void clear(Member& member) const {
@@ -62,7 +58,6 @@ class StreamBranch {
  private:
   const int64_t bytes_;
   rms_norm::Norm norm_;
-  const bool flushes_;
   std::optional<gated_residual::Block> gates_;
 };
 

@@ -72,8 +72,17 @@ void for_each(int64_t count, int64_t cost, Body body) {
 class Pairs : public moe::Pairs {
  public:
   Pairs(const Given& given, int64_t count)
-      : moe::Pairs(all_of(moe::checked_experts(given.experts, count + given.expert_parallel)),
-                   given.experts.size(-1), count) {}
+      : Pairs(moe::checked_experts(given.experts, count + given.expert_parallel), count,
+              given.x.numel() == 0) {}
+
+  // The entries of a stack that belong to experts with a row.
+  std::vector<Tensor> used_entries(const Tensor& stack) const {
+    std::vector<Tensor> entries;
+    for (int64_t expert = 0; expert < stack.size(0); ++expert) {
+      if (rows_of(expert).size() > 0) entries.push_back(stack[expert]);
+    }
+    return entries;
+  }
 
   // One with a row for each pair, which lives as long as this.
   Table table(int64_t width, at::ScalarType dtype) { return work_.table(rows(), width, dtype); }
@@ -91,12 +100,12 @@ class Pairs : public moe::Pairs {
   void add_up(const Table& rows, const double* weights, const Table& out) const {
     for_each(size() / top_k(), top_k() * rows.width / 2, [&](int64_t token) {
       const int64_t first = token * top_k();
-      PYPTO_LOOP(moe_add_up)(rows.width, rows.from(0), places() + first,
-                             weights ? weights + first : nullptr, top_k(), out.from(token));
+      PYPTO_LOOP(moe_sum)(rows.width, rows.from(0), places() + first,
+                          weights ? weights + first : nullptr, top_k(), out.from(token));
     });
   }
 
-  void multiply(const Table& in, const moe::Stack& stack, const Table& out,
+  void multiply(const Table& in, const LinearLayer& stack, const Table& out,
                 bool backward = false) const {
     run_all_in_parallel(products(in, stack, out, backward));
   }
@@ -107,9 +116,9 @@ class Pairs : public moe::Pairs {
     std::iota(places.begin(), places.end(), 0);
     for_each(out.size(0), rows.width * at::divup(size(), out.size(0)), [&](int64_t expert) {
       const cpu::Range own = rows_of(expert);
-      PYPTO_LOOP(moe_add_up)(rows.width, rows.rows, places.data() + own.begin,
-                             weights ? weights + own.begin : nullptr, own.size(),
-                             Table(out).from(expert));
+      PYPTO_LOOP(moe_sum)(rows.width, rows.rows, places.data() + own.begin,
+                          weights ? weights + own.begin : nullptr, own.size(),
+                          Table(out).from(expert));
     });
   }
 
@@ -130,9 +139,10 @@ class Pairs : public moe::Pairs {
   }
 
  private:
-  static c10::ArrayRef<int64_t> all_of(const Tensor& dense) {
-    return {dense.const_data_ptr<int64_t>(), size_t(dense.numel())};
-  }
+  // An empty call has no pairs, and takes no memory for each expert.
+  Pairs(const Tensor& experts, int64_t count, bool is_empty)
+      : moe::Pairs({experts.const_data_ptr<int64_t>(), is_empty ? 0 : size_t(experts.numel())},
+                   experts.size(-1), is_empty ? 0 : count) {}
 
   Workspace work_;
 };
@@ -140,9 +150,9 @@ class Pairs : public moe::Pairs {
 // The work for each element of an activation, with an addition as 1.
 constexpr int64_t kCost = 3;
 
-// The first half of each pair's MLP, which both directions compute.
-struct Widened {
-  Widened(const Given& given, const moe::Stacks& stacks, const Gating& gating, Pairs& pairs)
+// The first half of each pair's MLP, which the forward and the backward both compute.
+struct GateAndUp {
+  GateAndUp(const Given& given, const moe::Stacks& stacks, const Gating& gating, Pairs& pairs)
       : rows(pairs.spread(given.x)) {
     const int64_t inner = stacks.inner;
     const at::ScalarType dtype = given.x.scalar_type();
@@ -150,7 +160,8 @@ struct Widened {
     stored = given.interleaved ? pairs.table(2 * inner, dtype) : both;
     if (inner > 0) pairs.multiply(rows, stacks.gate_up, stored);
     for_each(pairs.rows(), kCost * inner, [&](int64_t row) {
-      if (given.interleaved) PYPTO_LOOP(moe_unzip)(inner, stored.from(row), both.from(row), false);
+      if (given.interleaved)
+        PYPTO_LOOP(moe_deinterleave)(inner, stored.from(row), both.from(row), false);
       gating.forward(inner, both.from(row), both.from(row, inner), hidden.from(row));
     });
   }
@@ -160,6 +171,21 @@ struct Widened {
   Table rows, stored, both, hidden;
 };
 
+// `grad` is undefined in the forward pass.
+void run_flushing(const Tensor& grad, const Given& given, const moe::Stacks& stacks,
+                  const Pairs& pairs, TensorRefs results, c10::function_ref<void()> body) {
+  const auto used_gate_up = [&] { return pairs.used_entries(stacks.gate_up.factor()); };
+  const auto used_down = [&] { return pairs.used_entries(stacks.down.factor()); };
+  const Factor gate_up(stacks.gate_up.factor(), used_gate_up),
+      down(stacks.down.factor(), used_down);
+  // x and gate_up enter twice, through the gate and through up.
+  pypto_ops::run_flushing(
+      {grad, given.x, given.x, gate_up, gate_up, down, given.weights, given.gate_up.bias,
+       given.down.bias, Factor::term(given.gate_up.input_scale),
+       Factor::term(given.down.input_scale)},
+      results, body);
+}
+
 void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   blocks::Arguments args(op, *stack);
   const Given given(args, false);
@@ -168,71 +194,67 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Pairs pairs(given, stacks.count);
   const Tensor out = empty(given.x.sizes(), given.x.scalar_type());
   stack->push_back(out);
-  if (pairs.rows() == 0 || out.numel() == 0) return void(out.zero_());
+  if (pairs.rows() == 0) return void(out.zero_());
 
-  // x and gate_up enter twice, through the gate and through up.
-  const Factor widening = stacks.gate_up.factor();
-  const MayFlush flush({given.x, given.x, widening, widening, stacks.down.factor(), given.weights});
-  const Widened wide(given, stacks, gating, pairs);
-  pairs.multiply(wide.hidden, stacks.down, wide.rows);
-  const Tensor shares = rows::in_double(given.weights);
-  pairs.add_up(wide.rows, shares.const_data_ptr<double>(), out);
+  run_flushing(Tensor(), given, stacks, pairs, {out}, [&] {
+    const GateAndUp first(given, stacks, gating, pairs);
+    pairs.multiply(first.hidden, stacks.down, first.rows);
+    const Tensor weights = rows::in_double(given.weights);
+    pairs.add_up(first.rows, weights.const_data_ptr<double>(), out);
+  });
 }
 
 struct Gradients {
-  Tensor x, shares, gate_up, down, gate_up_bias, down_bias;
+  Tensor x, weights, gate_up, down, gate_up_bias, down_bias;
 };
 
 // Computes gate and up again, which costs less than the memory to keep them.
 void find_gradients(const Tensor& grad, const Given& given, const moe::Stacks& stacks,
                     const Gating& gating, Pairs& pairs, const Gradients& out) {
-  const Factor widening = stacks.gate_up.factor();
-  const MayFlush flush(
-      {grad, given.x, given.x, widening, widening, stacks.down.factor(), given.weights});
   const int64_t inner = stacks.inner, width = given.x.size(-1);
   const at::ScalarType dtype = grad.scalar_type();
-  const Widened wide(given, stacks, gating, pairs);
-  const Table grad_rows = pairs.spread(grad), pulled = pairs.table(inner, dtype);
+  const GateAndUp first(given, stacks, gating, pairs);
+  const Table grad_rows = pairs.spread(grad), grad_hidden = pairs.table(inner, dtype);
   const Table grad_both = pairs.table(2 * inner, dtype);
-  if (inner > 0) pairs.multiply(grad_rows, stacks.down, pulled, true);
-  // A weight's gradient is `grad` times its expert's result. `pulled` gives that without another
-  // product, unless the activations are rounded on the way.
-  const bool rounds = stacks.down.rounds_input();
-  if (rounds) pairs.multiply(wide.hidden, stacks.down, wide.rows);
+  if (inner > 0) pairs.multiply(grad_rows, stacks.down, grad_hidden, true);
+  // A routing weight's gradient is `grad` times its expert's result. `grad_hidden` gives that
+  // without another product, unless the activations are quantised on the way.
+  const bool rounds = stacks.down.quantizes_input();
+  if (rounds) pairs.multiply(first.hidden, stacks.down, first.rows);
 
   const Tensor by_pair = rows::in_double(given.weights);
-  std::vector<double> shares(pairs.rows());
+  std::vector<double> weights(pairs.rows());
   std::vector<int64_t> owners(pairs.rows());
   for (int64_t pair = 0; pair < pairs.size(); ++pair) {
     if (pairs.places()[pair] >= 0) owners[pairs.places()[pair]] = pair;
   }
-  const double* const share = by_pair.const_data_ptr<double>();
-  double* const grad_share = out.shares.mutable_data_ptr<double>();
+  const double* const weight = by_pair.const_data_ptr<double>();
+  double* const grad_weight = out.weights.mutable_data_ptr<double>();
   const auto dot = PYPTO_LOOP(moe_dot);
   for_each(pairs.rows(), 3 * kCost * inner, [&](int64_t row) {
     const int64_t pair = owners[row];
-    const Rows hidden = wide.hidden.from(row), bias = stacks.down.bias(pairs.expert_of(row));
-    grad_share[pair] = rounds ? dot(width, grad_rows.from(row), wide.rows.from(row))
-                              : dot(inner, hidden, pulled.from(row)) +
-                                    (bias.data ? dot(width, grad_rows.from(row), bias) : 0);
-    shares[row] = share[pair];
-    if (!given.frozen) PYPTO_LOOP(moe_weigh)(inner, share[pair], hidden);
-    PYPTO_LOOP(moe_weigh)(inner, share[pair], pulled.from(row));
-    gating.backward(inner, pulled.from(row), wide.both.from(row), wide.both.from(row, inner),
+    const Rows hidden = first.hidden.from(row), bias = stacks.down.bias(pairs.expert_of(row));
+    grad_weight[pair] = rounds ? dot(width, grad_rows.from(row), first.rows.from(row))
+                               : dot(inner, hidden, grad_hidden.from(row)) +
+                                     (bias.data ? dot(width, grad_rows.from(row), bias) : 0);
+    weights[row] = weight[pair];
+    if (!given.frozen) PYPTO_LOOP(moe_scale)(inner, weight[pair], hidden);
+    PYPTO_LOOP(moe_scale)(inner, weight[pair], grad_hidden.from(row));
+    gating.backward(inner, grad_hidden.from(row), first.both.from(row), first.both.from(row, inner),
                     grad_both.from(row), grad_both.from(row, inner));
     if (given.interleaved)
-      PYPTO_LOOP(moe_unzip)(inner, wide.stored.from(row), grad_both.from(row), true);
+      PYPTO_LOOP(moe_deinterleave)(inner, first.stored.from(row), grad_both.from(row), true);
   });
-  const Table grad_stored = given.interleaved ? wide.stored : grad_both;
+  const Table grad_stored = given.interleaved ? first.stored : grad_both;
   if (out.down_bias.defined()) {
     pairs.sums(grad_stored, nullptr, out.gate_up_bias);
-    pairs.sums(grad_rows, shares.data(), out.down_bias);
+    pairs.sums(grad_rows, weights.data(), out.down_bias);
   }
   if (inner == 0) return void(out.x.zero_());
-  pairs.outer_sums(grad_stored, wide.rows, out.gate_up);
-  pairs.outer_sums(grad_rows, wide.hidden, out.down);
-  pairs.multiply(grad_stored, stacks.gate_up, wide.rows, true);
-  pairs.add_up(wide.rows, nullptr, out.x);
+  pairs.outer_sums(grad_stored, first.rows, out.gate_up);
+  pairs.outer_sums(grad_rows, first.hidden, out.down);
+  pairs.multiply(grad_stored, stacks.gate_up, first.rows, true);
+  pairs.add_up(first.rows, nullptr, out.x);
 }
 
 template <bool OfBiases>
@@ -243,10 +265,10 @@ void backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const moe::Stacks stacks = given.checked_stacks();
   const Gating gating = given.checked_gating();
   const at::ScalarType dtype = given.x.scalar_type();
-  blocks::check_like(grad, "grad", dtype, given.x.sizes());
+  check_like(grad, "grad", dtype, given.x.sizes());
   TORCH_CHECK(given.frozen || !given.down.scale, "frozen must be True for quantised experts");
   Pairs pairs(given, stacks.count);
-  const bool is_empty = pairs.rows() == 0 || grad.numel() == 0;
+  const bool is_empty = pairs.rows() == 0;
   const auto make = is_empty ? zeros : empty;
   const auto like = [&](const Tensor& weight) {
     return make({given.frozen ? 0 : stacks.count, weight.size(1), weight.size(2)}, dtype);
@@ -257,8 +279,12 @@ void backward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     out.gate_up_bias = make({stacks.count, 2 * stacks.inner}, dtype);
     out.down_bias = make({stacks.count, grad.size(-1)}, dtype);
   }
-  if (!is_empty) find_gradients(grad, given, stacks, gating, pairs, out);
-  torch::jit::push(*stack, out.x, out.shares.to(given.weights.scalar_type()), out.gate_up,
+  if (!is_empty) {
+    run_flushing(grad, given, stacks, pairs,
+                 {out.x, out.weights, out.gate_up, out.down, out.gate_up_bias, out.down_bias},
+                 [&] { find_gradients(grad, given, stacks, gating, pairs, out); });
+  }
+  torch::jit::push(*stack, out.x, out.weights.to(given.weights.scalar_type()), out.gate_up,
                    out.down);
   if (OfBiases) torch::jit::push(*stack, out.gate_up_bias, out.down_bias);
 }

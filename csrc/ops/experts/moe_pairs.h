@@ -44,8 +44,8 @@ class Pairs {
     std::memcpy(to.from(places_[pair]).data, token, to.rows.stride);
   }
 
-  // Those that take each row through its own expert's layer, or `backward` through it.
-  std::vector<cpu::Product> products(const Table& in, const Stack& stack, const Table& out,
+  // The products that apply each row's own expert, or with `backward` give the row's gradient.
+  std::vector<cpu::Product> products(const Table& in, const LinearLayer& stack, const Table& out,
                                      bool backward = false) const {
     std::vector<cpu::Product> products;
     for (size_t expert = 0; expert + 1 < starts_.size(); ++expert) {

@@ -43,6 +43,11 @@ void check_groups(int64_t count, int64_t top_k, int64_t groups, int64_t top_grou
               "group_top must be 1 for groups of one expert, got ", group_top);
 }
 
+// The most that renormalising multiplies by. Only sigmoids can all be tiny.
+double largest_quotient(const cpu::Routing& routing) {
+  return routing.sigmoid && routing.renormalize ? 1 / cpu::kRoutingEps : 1;
+}
+
 std::tuple<Tensor, Tensor> forward(const Tensor& logits, int64_t top_k, std::string_view scoring,
                                    bool renormalize, const OptionalTensor& optional_bias,
                                    int64_t groups, int64_t top_groups, int64_t group_top) {
@@ -64,11 +69,14 @@ std::tuple<Tensor, Tensor> forward(const Tensor& logits, int64_t top_k, std::str
   const Tensor dense = as_dense_rows(logits);
   const cpu::Routing routing{rows_of(dense), count,  top_k,      scoring == "sigmoid",
                              renormalize,    groups, top_groups, group_top};
-  const MayFlush flush({routing.sigmoid ? Factor::gate(logits) : logits});
   int64_t* const chosen = experts.mutable_data_ptr<int64_t>();
-  parallel_for(0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {
-    PYPTO_LOOP(moe_route)(routing, rows_of(bias), begin, end, rows_of(weights), chosen);
-  });
+  run_flushing(
+      {Factor::term(logits), Factor::term(bias), largest_quotient(routing)}, {weights}, [&] {
+        parallel_for(
+            0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {
+              PYPTO_LOOP(moe_route)(routing, rows_of(bias), begin, end, rows_of(weights), chosen);
+            });
+      });
   return {weights, experts};
 }
 
@@ -86,10 +94,11 @@ Tensor backward(const Tensor& grad, const Tensor& logits, const Tensor& experts,
   const Tensor dense = as_dense_rows(logits), dense_grad = as_dense_rows(grad);
   const Tensor out = empty(logits.sizes(), logits.scalar_type());
   const cpu::Routing routing{rows_of(dense), count, top_k, scoring == "sigmoid", renormalize};
-  const MayFlush flush({grad, routing.sigmoid ? Factor::gate(logits) : logits});
-  parallel_for(0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {
-    PYPTO_LOOP(moe_route_backward)(routing, rows_of(dense_grad), chosen.const_data_ptr<int64_t>(),
-                                   begin, end, rows_of(out));
+  run_flushing({grad, Factor::term(logits), largest_quotient(routing)}, {out}, [&] {
+    parallel_for(0, logits.numel() / count, grain(kCost * count), [&](int64_t begin, int64_t end) {
+      PYPTO_LOOP(moe_route_backward)(routing, rows_of(dense_grad), chosen.const_data_ptr<int64_t>(),
+                                     begin, end, rows_of(out));
+    });
   });
   return out;
 }

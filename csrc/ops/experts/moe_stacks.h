@@ -1,40 +1,13 @@
-// The experts' matrices, plain or quantised, and what goes with them.
+// The experts' two stacks of matrices, plain or quantised.
 #pragma once
 
-#include "ops/products/quantized_linear.h"
-#include "ops/shared/operands.h"
+#include "ops/products/linear_layer.h"
 
 namespace pypto_ops::moe {
 
-// What errors call a stack's weight, and how the names of its other tensors begin.
+// What errors call a stack's weight, and the prefix of its other tensors' names.
 struct Names {
   const char *weight, *prefix;
-};
-
-// A checked linear layer for each expert. A plain one is used where it lies if its rows or its
-// columns are contiguous.
-class Stack {
- public:
-  Stack(const Operands& operands, Names names, at::ScalarType dtype, std::array<int64_t, 3> shape,
-        bool quantize_input);
-
-  // The product's weight, epilogue and rounding. `backward` gives the gradient of its input.
-  cpu::Product product(int64_t expert, bool backward) const;
-
-  // It has no data if there are no biases.
-  cpu::Rows bias(int64_t expert) const { return entry(bias_, expert); }
-
-  bool rounds_input() const { return rounds_; }
-
-  // What the stack adds to its input's factors, for `MayFlush`.
-  Factor factor() const { return quantized_ ? quantized_->scale : plain_; }
-
- private:
-  static cpu::Rows entry(const Tensor& tensor, int64_t expert);
-
-  std::optional<quantized_linear::Stored> quantized_;
-  Tensor plain_, bias_, input_scale_;
-  bool rounds_, transposed_ = false;  // `plain_` is the transpose of what was given.
 };
 
 struct Stacks {
@@ -42,7 +15,7 @@ struct Stacks {
          at::ScalarType dtype, int64_t hidden, bool quantize_input);
 
   int64_t inner, count;
-  Stack down, gate_up;
+  LinearLayer down, gate_up;
 };
 
 }  // namespace pypto_ops::moe

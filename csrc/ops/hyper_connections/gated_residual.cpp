@@ -96,14 +96,11 @@ void forward(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   rms_norm::Norm norm = call.norm(norm_weight, "norm_weight", call.hidden);
   norm.set_group_size(hidden);
   const Tensor mixed = empty(with_last_size(x, hidden), call.dtype);
-  const Tensor shares = empty(with_last_size(x, inject ? count : 0), call.dtype);
-  const Block block(call, call.x, count, norm, weights, {"down_", "up_", "inject_"}, mixed, shares);
-  const bool flushes = MayFlush::would_allow({x, norm.weight(), norm.eps()});
-  call.run([&](Member& member) {
-    member.flushes = flushes;
-    block.run(member);
-  });
-  torch::jit::push(*stack, mixed, shares);
+  const Tensor stream_weights = empty(with_last_size(x, inject ? count : 0), call.dtype);
+  const Block block(call, call.x, count, norm, weights, {"down_", "up_", "inject_"}, mixed,
+                    stream_weights);
+  call.run([&](Member& member) { block.run(member); });
+  torch::jit::push(*stack, mixed, stream_weights);
 }
 
 TORCH_LIBRARY_IMPL(pypto, CPU, m) {

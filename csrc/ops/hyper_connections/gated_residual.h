@@ -10,12 +10,12 @@ struct Weights {
   std::optional<Operands> inject;
 };
 
-// The arguments' names, or how they begin.
+// The prefixes of the arguments' names.
 struct Names {
   const char *down, *up, *inject;
 };
 
-// Mixes a token's streams into the input of a half of a layer.
+// Mixes a token's streams into the input of a layer's attention or MLP.
 class Block {
  public:
   // `norm` has a group for each of the `count` streams, and must outlive this. `weights` gets a
@@ -23,10 +23,10 @@ class Block {
   Block(blocks::Call& call, const Table& streams, int64_t count, const rms_norm::Norm& norm,
         const Weights& given, Names names, const Table& mixed, const Table& weights);
 
-  // `next` are the products that follow. It leaves flushing as it finds it.
+  // `next` are the products that follow.
   void run(Member& member, Products next = {}) const;
 
-  // Adds the half's result to the streams, by the weights that `run` has found.
+  // Adds that branch's result to the streams, by the weights that `run` has found.
   void inject(Member& member, const Table& result) const;
 
  private:

@@ -30,11 +30,11 @@ struct Streams {
     return shape;
   }
 
-  // Calls body(cpu::MhcRange) on runs of tokens, in parallel.
+  // Calls body(cpu::Range) on runs of tokens, in parallel.
   template <class Body>
   void for_tokens(Body body) const {
     parallel_for(0, tokens, grain(n * hidden),
-                 [&](int64_t begin, int64_t end) { body(cpu::MhcRange{begin, end}); });
+                 [&](int64_t begin, int64_t end) { body(cpu::Range{begin, end}); });
   }
 
   const at::ScalarType dtype, wide = dtype == at::kDouble ? at::kDouble : at::kFloat;

@@ -19,8 +19,9 @@ Tensor forward(const Tensor& x, const Tensor& streams, const Tensor& post, const
   const Inputs in(x, streams, post, comb);
   Tensor result = empty(streams.sizes(), in.s.dtype);
   void* const data = result.mutable_data_ptr();
-  const MayFlush flush({streams, comb});
-  in.s.for_tokens([&](cpu::MhcRange tokens) { PYPTO_LOOP(mhc_post)(in.args, data, tokens); });
+  run_flushing({streams, comb, x, post}, {result}, [&] {
+    in.s.for_tokens([&](cpu::Range tokens) { PYPTO_LOOP(mhc_post)(in.args, data, tokens); });
+  });
   return result;
 }
 
@@ -36,9 +37,9 @@ Gradients backward(const Tensor& grad, const Tensor& x, const Tensor& streams, c
                                 .streams = grad_streams.mutable_data_ptr(),
                                 .post = grad_post.mutable_data_ptr(),
                                 .comb = grad_comb.mutable_data_ptr()};
-  const MayFlush flush({grad, x, streams, post, comb});
-  s.for_tokens(
-      [&](cpu::MhcRange tokens) { PYPTO_LOOP(mhc_post_backward)(in.args, grads, tokens); });
+  run_flushing({grad, x, streams, post, comb}, {grad_x, grad_streams, grad_post, grad_comb}, [&] {
+    s.for_tokens([&](cpu::Range tokens) { PYPTO_LOOP(mhc_post_backward)(in.args, grads, tokens); });
+  });
   return {converted(grad_x, x.scalar_type()), grad_streams,
           converted(grad_post, post.scalar_type()), converted(grad_comb, comb.scalar_type())};
 }

@@ -3,12 +3,12 @@
 
 namespace pypto_ops::mhc::pre {
 
-// Calls body(cpu::MhcRange) in parallel on runs of whole groups out of `count` items.
+// Calls body(cpu::Range) in parallel on runs of whole groups out of `count` items.
 template <class Body>
 void for_groups(int64_t count, int64_t group, int64_t item_cost, Body body) {
   parallel_for(0, at::divup(count, group), grain(group * item_cost),
                [&](int64_t begin, int64_t end) {
-                 body(cpu::MhcRange{begin * group, std::min(end * group, count)});
+                 body(cpu::Range{begin * group, std::min(end * group, count)});
                });
 }
 
@@ -41,10 +41,10 @@ struct Inputs {
     const int64_t cost = s.n * s.hidden / 4;  // A multiply-add is cheap beside a load and a store.
     if (s.tokens / cpu::kMhcTokenGroup < rows / cpu::kMhcRowGroup) {
       for_groups(rows, cpu::kMhcRowGroup, s.tokens * cost,
-                 [&](cpu::MhcRange part) { loop(args, {0, s.tokens}, part); });
+                 [&](cpu::Range part) { loop(args, {0, s.tokens}, part); });
     } else {
       for_groups(s.tokens, cpu::kMhcTokenGroup, rows * cost,
-                 [&](cpu::MhcRange part) { loop(args, part, {0, rows}); });
+                 [&](cpu::Range part) { loop(args, part, {0, rows}); });
     }
   }
 
@@ -64,9 +64,12 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& streams, const Tensor& 
   const Tensor collapsed = empty(s.per_token({s.hidden}), s.dtype);
   const cpu::MhcPreResults results{post.mutable_data_ptr(), comb.mutable_data_ptr(),
                                    collapsed.mutable_data_ptr()};
-  const MayFlush flush({streams, eps, norm_eps});
-  in.project();
-  s.for_tokens([&](cpu::MhcRange tokens) { PYPTO_LOOP(mhc_gates)(in.args, results, tokens); });
+  run_flushing(
+      {streams, weight, scale, Factor::term(bias), 1 / eps, 1 / norm_eps}, {post, comb, collapsed},
+      [&] {
+        in.project();
+        s.for_tokens([&](cpu::Range tokens) { PYPTO_LOOP(mhc_gates)(in.args, results, tokens); });
+      });
   return {post, comb, collapsed};
 }
 
@@ -78,7 +81,7 @@ void project_backward(const Inputs& in, const cpu::MhcPreGrads& grads) {
   parallel_for(0, in.s.n * pieces, grain(cost), [&](int64_t begin, int64_t end) {
     for (int64_t piece = begin; piece < end; ++piece) {
       const int64_t first = piece % pieces * kChannels;
-      const cpu::MhcRange channels{first, std::min(first + kChannels, hidden)};
+      const cpu::Range channels{first, std::min(first + kChannels, hidden)};
       PYPTO_LOOP(mhc_project_backward)(in.args, grads, piece / pieces, channels);
     }
   });
@@ -108,12 +111,16 @@ Gradients backward(const Tensor& grad_post, const Tensor& grad_comb, const Tenso
                                .weight = grad_weight.mutable_data_ptr(),
                                .bias = grad_bias.mutable_data_ptr(),
                                .scale = grad_scale.mutable_data_ptr()};
-  const MayFlush flush({grad_collapsed, streams, weight, scale, eps, norm_eps});
-  in.project();
-  s.for_tokens(
-      [&](cpu::MhcRange tokens) { PYPTO_LOOP(mhc_gates_backward)(in.args, grads, tokens); });
-  project_backward(in, grads);
-  on_this_thread([&] { PYPTO_LOOP(mhc_affine_backward)(in.args, grads); });
+  run_flushing({grad_collapsed, grad_post, grad_comb, streams, weight, scale, Factor::term(bias),
+                1 / eps, 1 / norm_eps},
+               {grad_streams, grad_weight, grad_bias, grad_scale}, [&] {
+                 in.project();
+                 s.for_tokens([&](cpu::Range tokens) {
+                   PYPTO_LOOP(mhc_gates_backward)(in.args, grads, tokens);
+                 });
+                 project_backward(in, grads);
+                 on_this_thread([&] { PYPTO_LOOP(mhc_affine_backward)(in.args, grads); });
+               });
   return {grad_streams, converted(grad_weight, weight.scalar_type()),
           converted(grad_bias, bias.scalar_type()), converted(grad_scale, scale.scalar_type())};
 }

@@ -34,17 +34,18 @@ Tensor run(void (*loop)(const cpu::SinkhornArgs&), const Tensor& x, const Tensor
   const int64_t count = x.numel() / (n * n);
   const int64_t group = n > cpu::kSinkhornLargestGrouped ? 1 : cpu::kSinkhornGroup;
   const int64_t groups = (count + group - 1) / group;
-  const MayFlush flush({grad, eps});
-  parallel_for(0, groups, grain(group * n * n * num_iters), [&](int64_t begin, int64_t end) {
-    const int64_t offset = begin * group * n * n * x.element_size();
-    loop({.x = static_cast<const char*>(dense_x.const_data_ptr()) + offset,
-          .grad = static_cast<const char*>(dense_grad.const_data_ptr()) + offset,
-          .out = out_bytes + offset,
-          .count = std::min(end * group, count) - begin * group,
-          .n = n,
-          .num_iters = num_iters,
-          .eps = eps,
-          .dtype = dtype});
+  run_flushing({grad.is_same(x) ? Factor(1.0) : grad, Factor::term(x), 1 / eps}, {out}, [&] {
+    parallel_for(0, groups, grain(group * n * n * num_iters), [&](int64_t begin, int64_t end) {
+      const int64_t offset = begin * group * n * n * x.element_size();
+      loop({.x = static_cast<const char*>(dense_x.const_data_ptr()) + offset,
+            .grad = static_cast<const char*>(dense_grad.const_data_ptr()) + offset,
+            .out = out_bytes + offset,
+            .count = std::min(end * group, count) - begin * group,
+            .n = n,
+            .num_iters = num_iters,
+            .eps = eps,
+            .dtype = dtype});
+    });
   });
   return out;
 }

@@ -32,9 +32,10 @@ Tensor mix(const Tensor& streams, const Tensor& logits, int64_t count) {
   const int64_t hidden = check_mix(streams, logits, count);
   Tensor out = empty(with_last_size(streams, hidden), streams.scalar_type());
   const Walk walk({out, dense(streams), dense(logits)});
-  const MayFlush flush({streams, Factor::gate(logits)});
-  walk.visit_in_parallel(3 * count, [&](cpu::Extent extent, const Walk::Operands& at) {
-    PYPTO_LOOP(mix_streams)({extent.rows, count, hidden}, at[1], at[2], at[0]);
+  run_flushing({streams, Factor::term(logits)}, {out}, [&] {
+    walk.visit_in_parallel(3 * count, [&](cpu::Extent extent, const Walk::Operands& at) {
+      PYPTO_LOOP(mix_streams)({extent.rows, count, hidden}, at[1], at[2], at[0]);
+    });
   });
   return out;
 }
@@ -47,15 +48,16 @@ std::tuple<Tensor, Tensor> mix_backward(const Tensor& grad, const Tensor& stream
   const Tensor grad_streams = empty(streams.sizes(), streams.scalar_type());
   const Tensor grad_logits = empty(streams.sizes(), logits.scalar_type());
   const Walk walk({grad_streams, grad_logits, dense(grad), dense(streams), dense(logits)});
-  const MayFlush flush({grad, streams, Factor::gate(logits)});
-  walk.visit_in_parallel(4, [&](cpu::Extent extent, const Walk::Operands& at) {
-    PYPTO_LOOP(mix_streams_backward)({extent.rows, count, hidden}, at[2], at[3], at[4], at[0],
-                                     at[1]);
+  run_flushing({grad, streams, Factor::term(logits)}, {grad_streams, grad_logits}, [&] {
+    walk.visit_in_parallel(4, [&](cpu::Extent extent, const Walk::Operands& at) {
+      PYPTO_LOOP(mix_streams_backward)({extent.rows, count, hidden}, at[2], at[3], at[4], at[0],
+                                       at[1]);
+    });
   });
   return {grad_streams, grad_logits};
 }
 
-// `name` is that of `streams`, for which their gradient may stand.
+// The backward passes the streams' gradient as `streams`, under another `name`.
 cpu::StreamExtent check_injection(const Tensor& x, const Tensor& streams, const char* name,
                                   const Tensor& weights) {
   float_dtype(weights, "weights");
@@ -72,9 +74,11 @@ Tensor inject(const Tensor& x, const Tensor& streams, const Tensor& weights) {
   const cpu::StreamExtent each = check_injection(x, streams, "streams", weights);
   Tensor out = empty(streams.sizes(), streams.scalar_type());
   const Walk walk({out, dense(x), dense(streams), dense(weights)});
-  const MayFlush flush({streams});
-  walk.visit_in_parallel(1, [&](cpu::Extent extent, const Walk::Operands& at) {
-    PYPTO_LOOP(inject_streams)({extent.rows, each.count, each.hidden}, at[1], at[2], at[3], at[0]);
+  run_flushing({x, weights, Factor::term(streams)}, {out}, [&] {
+    walk.visit_in_parallel(1, [&](cpu::Extent extent, const Walk::Operands& at) {
+      PYPTO_LOOP(inject_streams)({extent.rows, each.count, each.hidden}, at[1], at[2], at[3],
+                                 at[0]);
+    });
   });
   return out;
 }
@@ -85,10 +89,11 @@ std::tuple<Tensor, Tensor> inject_backward(const Tensor& grad, const Tensor& x,
   const Tensor grad_x = empty(x.sizes(), x.scalar_type());
   const Tensor grad_weights = empty(weights.sizes(), weights.scalar_type());
   const Walk walk({grad_x, grad_weights, dense(grad), dense(x), dense(weights)});
-  const MayFlush flush({grad, x, weights});
-  walk.visit_in_parallel(2 * each.count, [&](cpu::Extent extent, const Walk::Operands& at) {
-    PYPTO_LOOP(inject_streams_backward)({extent.rows, each.count, each.hidden}, at[2], at[3], at[4],
-                                        at[0], at[1]);
+  run_flushing({grad, x, weights}, {grad_x, grad_weights}, [&] {
+    walk.visit_in_parallel(2 * each.count, [&](cpu::Extent extent, const Walk::Operands& at) {
+      PYPTO_LOOP(inject_streams_backward)({extent.rows, each.count, each.hidden}, at[2], at[3],
+                                          at[4], at[0], at[1]);
+    });
   });
   return {grad_x, grad_weights};
 }

@@ -1,4 +1,4 @@
-// What the ops on residual streams that lie side by side share.
+// Shared by the ops whose last axis holds several residual streams.
 #pragma once
 
 #include "ops/shared/common.h"

@@ -70,8 +70,8 @@ Tensor forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias
   const cpu::ConvInputs in = checked(x, weight, bias, silu);
   const Documents documents(offsets, in.batch, in.tokens);
   Tensor out = channels_innermost_like(x);
-  const MayFlush flush({x, weight});
-  run(cut_into(documents, in), {}, out);
+  run_flushing({x, weight, Factor::term(bias)}, {out},
+               [&] { run(cut_into(documents, in), {}, out); });
   return out;
 }
 
@@ -92,7 +92,6 @@ Tensor update(const Tensor& given_x, Tensor& state, const Tensor& given_weight,
   dense_state.mutable_data_ptr();  // A lazy clone must stop sharing its memory.
   Tensor out = channels_innermost_like(x);
   const Documents documents(std::nullopt, in.batch, in.tokens);
-  const MayFlush flush({x, weight});
   run(cut_into(documents, in), {.tokens = strided(dense_state, "state"), .size = size}, out);
   if (!dense_state.is_same(state)) state.copy_(dense_state);
   return out;
@@ -108,17 +107,19 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& grad, const Tensor& x,
   const Tensor dx = channels_innermost_like(x);
   const Tensor dweight = empty(weight.sizes(), weight.scalar_type());
   const Tensor dbias = empty({in.channels}, c10::promoteTypes(x.scalar_type(), at::kFloat));
+  if (x.numel() == 0) return {dx, dweight.zero_(), dbias.zero_()};
   const cpu::ConvGradients grads{.out = strided(grad, "grad"),
                                  .x = strided(dx, "x"),
                                  .weight = strided(dweight, "weight"),
                                  .bias = strided(dbias, "bias")};
-  const MayFlush flush({grad, x, weight});
-  const int64_t cost = in.batch * in.tokens * in.taps * cpu::kConvChannels;
-  parallel_for(0, channel_blocks(in), grain(cost), [&](int64_t begin, int64_t end) {
-    for (int64_t block = begin; block < end; ++block) {
-      PYPTO_LOOP(causal_conv1d_backward)(cut_into(documents, in), grads,
-                                         block * cpu::kConvChannels);
-    }
+  run_flushing({grad, x, weight, Factor::term(bias)}, {dx, dweight, dbias}, [&] {
+    const int64_t cost = in.batch * in.tokens * in.taps * cpu::kConvChannels;
+    parallel_for(0, channel_blocks(in), grain(cost), [&](int64_t begin, int64_t end) {
+      for (int64_t block = begin; block < end; ++block) {
+        PYPTO_LOOP(causal_conv1d_backward)(cut_into(documents, in), grads,
+                                           block * cpu::kConvChannels);
+      }
+    });
   });
   return {dx, dweight, dbias};
 }

@@ -72,8 +72,10 @@ std::tuple<Tensor, Tensor> forward(const Tensor& q, const Tensor& k, const Tenso
                                    const OptionalTensor& offsets) {
   const Call call(q, k, v, g, beta, initial_state, l2norm, offsets);
   Tensor out = empty(v.sizes(), v.scalar_type()), state = empty(call.state_shape, call.state_dtype);
-  const MayFlush flush({q, k, v, beta});  // A decaying state passes through the subnormals.
-  run(call.inputs, {.out = strided(out, "out"), .state = state.mutable_data_ptr()}, v.size(0));
+  // A decaying state passes through the subnormal numbers. k both reads the state and writes it.
+  run_flushing({v, q, k, k, beta, initial_state, Factor::term(g)}, {out, state}, [&] {
+    run(call.inputs, {.out = strided(out, "out"), .state = state.mutable_data_ptr()}, v.size(0));
+  });
   return {std::move(out), std::move(state)};
 }
 
@@ -100,10 +102,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> backward(
                                   .g = strided(dg, "g"),
                                   .beta = strided(dbeta, "beta"),
                                   .initial_state = dstate.mutable_data_ptr()};
-  const MayFlush flush({grad_out, q, k, v, beta});
-  parallel_for(0, k.size(0) * in.key_heads, grain(in.tokens * in.key_size * in.value_size),
-               [&](int64_t begin, int64_t end) {
-                 PYPTO_LOOP(gated_delta_rule_backward)(in, grads, begin, end);
+  run_flushing({grad_out, grad_state, q, k, k, v, beta, initial_state, Factor::term(g)},
+               {dq, dk, dv, dg, dbeta, dstate}, [&] {
+                 parallel_for(0, k.size(0) * in.key_heads,
+                              grain(in.tokens * in.key_size * in.value_size),
+                              [&](int64_t begin, int64_t end) {
+                                PYPTO_LOOP(gated_delta_rule_backward)(in, grads, begin, end);
+                              });
                });
   return {dq, dk, dv, dg, dbeta, dstate};
 }

@@ -6,28 +6,29 @@ constexpr int64_t statistics_size(bool has_details) {
   return has_details ? cpu::kIsArgmax + 1 : cpu::kEntropy;
 }
 
-// Fills the three results. With `keeps_logits`, the slopes by the logits follow that by the input.
-void tally(const Kept& kept, const Tensor& losses, const Tensor& statistics, const Tensor& slope,
-           bool keeps_logits) {
+// Fills the three results. With `keeps_logits`, each row of `slope` has the gradient with respect
+// to the logits after that with respect to the input.
+void compute_losses(const Kept& kept, const Tensor& losses, const Tensor& statistics,
+                    const Tensor& slope, bool keeps_logits) {
   const cpu::LossArgs& args = kept.args;
   const at::ScalarType wide = losses.scalar_type();
-  const int64_t hidden = slope.size(-1) - (keeps_logits ? args.words : 0);
+  const int64_t hidden = slope.size(-1) - (keeps_logits ? args.vocabulary : 0);
   const int64_t block = at::divup(args.tokens, at::divup(args.tokens, args.held_rows));
-  const std::vector<cpu::Range> ranges = share_words(args, block);
+  const std::vector<cpu::Range> ranges = split_vocabulary(args, block);
   const int64_t count = std::ssize(ranges);
-  const Tensor sums = empty({count, block + cpu::even_rows(args, block), hidden}, wide);
+  const Tensor sums = empty({count, block + cpu::smoothing_rows(args, block), hidden}, wide);
   const Tensor by_token = slope.view({losses.numel(), slope.size(-1)});
   const Tensor wide_slope = keeps_logits ? empty({block, hidden}, wide) : by_token;
   const cpu::LogitSlopes by_logits{
-      keeps_logits ? rows_of(by_token.narrow(1, hidden, args.words)) : cpu::Rows{},
+      keeps_logits ? rows_of(by_token.narrow(1, hidden, args.vocabulary)) : cpu::Rows{},
       kept.places.data()};
-  std::vector<cpu::Tally> tallies(count * block);
+  std::vector<cpu::SoftmaxState> states(count * block);
   std::vector<Tensor> tops;
   std::vector<cpu::LossPart> parts;
   for (int64_t i = 0; i < count; ++i) {
-    tops.push_back(
-        empty({block, keeps_logits ? at::divup(ranges[i].size(), cpu::kWordBlock) : 0}, wide));
-    parts.push_back({ranges[i], &tallies[i * block], hidden ? rows_of(sums[i]) : cpu::Rows{},
+    tops.push_back(empty(
+        {block, keeps_logits ? at::divup(ranges[i].size(), cpu::kVocabularyBlock) : 0}, wide));
+    parts.push_back({ranges[i], &states[i * block], hidden ? rows_of(sums[i]) : cpu::Rows{},
                      by_logits, rows_of(tops[i])});
   }
   const auto row_of = [](const Tensor& result, int64_t size, int64_t row) -> void* {
@@ -37,7 +38,7 @@ void tally(const Kept& kept, const Tensor& losses, const Tensor& statistics, con
   for (int64_t first = 0; first < args.tokens; first += block) {
     const cpu::Range tokens{first, std::min(args.tokens, first + block)};
     parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) PYPTO_LOOP(tally_words)(args, tokens, parts[i]);
+      for (int64_t i = begin; i < end; ++i) PYPTO_LOOP(softmax_part)(args, tokens, parts[i]);
     });
     parallel_for(
         0, tokens.size(), grain(count * args.hidden + slope.size(-1)),
@@ -76,14 +77,14 @@ std::tuple<Tensor, Tensor, Tensor> forward(const Tensor& input, const Tensor& we
   const Tensor slope =
       make(head.rows_of_size(slope_size), keeps_logits ? at::kBFloat16 : head.wide());
   if (kept.args.tokens > 0) {
-    const MayFlush flush({input, weight, head.inverse_cap(), scale});
-    tally(kept, losses, statistics, slope, keeps_logits);
+    run_flushing({input, weight, Factor::term(bias), softcap.value_or(1), scale}, {losses, slope},
+                 [&] { compute_losses(kept, losses, statistics, slope, keeps_logits); });
   }
   return {losses, statistics, slope};
 }
 
-// What a backward knows of the tokens that count.
-class Known {
+// The forward's statistics and the details' gradients, for the tokens that are not ignored.
+class SavedStatistics {
  public:
   static void check(const Head& head, const Tensor& statistics,
                     const OptionalTensor& grad_details) {
@@ -96,7 +97,7 @@ class Known {
     check_shape(*grad_details, "grad_details", head.rows_of_size(2));
   }
 
-  Known(const Kept& kept, const Tensor& statistics, const OptionalTensor& grad_details) {
+  SavedStatistics(const Kept& kept, const Tensor& statistics, const OptionalTensor& grad_details) {
     const auto column = [&](const Tensor& table, int64_t index) {
       columns_.push_back(kept.select(table.select(-1, index).reshape({-1})).contiguous());
       return columns_.back().const_data_ptr();
@@ -125,7 +126,7 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& statistics
   head.check();
   check_dtype(grad, "grad", head.wide());
   check_shape(grad, "grad", target.sizes());
-  Known::check(head, statistics, grad_details);
+  SavedStatistics::check(head, statistics, grad_details);
   if (logit_slope) {
     TORCH_CHECK(input.scalar_type() == at::kBFloat16 && !grad_details,
                 "logit_slope needs bf16 and no grad_details");
@@ -134,24 +135,29 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& statistics
   }
   const Kept kept(head);
   const cpu::LossArgs& args = kept.args;
-  const Tensor grad_weight = empty({frozen ? 0 : args.words, args.hidden}, input.scalar_type());
-  const Tensor grad_bias = empty({bias ? args.words : 0}, head.wide());
-  if (args.tokens == 0) return {grad_weight.zero_(), grad_bias.zero_().to(input.scalar_type())};
+  const Tensor grad_weight =
+      empty({frozen ? 0 : args.vocabulary, args.hidden}, input.scalar_type());
+  const Tensor grad_bias = empty({bias ? args.vocabulary : 0}, head.wide());
+  if (args.tokens == 0 || grad_weight.numel() + grad_bias.numel() == 0) {
+    return {grad_weight.zero_(), grad_bias.zero_().to(input.scalar_type())};
+  }
 
   const Tensor grads = kept.select(grad.reshape({-1})).contiguous();
   const Tensor by_logits =
-      logit_slope ? as_dense_rows(logit_slope->reshape({-1, args.words})) : Tensor();
-  const Known known(kept, statistics, grad_details);
+      logit_slope ? as_dense_rows(logit_slope->reshape({-1, args.vocabulary})) : Tensor();
+  const SavedStatistics known(kept, statistics, grad_details);
   cpu::LossGradients gradients = known.gradients;
   gradients.grad = grads.const_data_ptr();
   gradients.kept = {rows_of(by_logits), kept.places.data()};
   gradients.weight = grad_weight.numel() ? rows_of(grad_weight) : cpu::Rows{};
   gradients.bias = bias ? grad_bias.mutable_data_ptr() : nullptr;
-  const MayFlush flush({grads, input, head.inverse_cap(), scale});
-  const std::vector<cpu::Range> ranges = share_words(args, args.tokens);
-  parallel_for(0, std::ssize(ranges), 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) PYPTO_LOOP(word_gradients)(args, ranges[i], gradients);
-  });
+  const std::vector<cpu::Range> ranges = split_vocabulary(args, args.tokens);
+  const auto run = [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) PYPTO_LOOP(weight_gradients)(args, ranges[i], gradients);
+  };
+  run_flushing({grads, grad_details, input, weight, Factor::term(bias), Factor::term(statistics),
+                Factor::term(logit_slope), softcap.value_or(1), scale},
+               {grad_weight, grad_bias}, [&] { parallel_for(0, std::ssize(ranges), 1, run); });
   return {grad_weight, grad_bias.to(input.scalar_type())};
 }
 
@@ -161,15 +167,19 @@ Tensor details_backward(const Tensor& grad_details, const Tensor& statistics, co
                         double scale) {
   const Head head{input, weight, target, bias, ignore_index, label_smoothing, softcap, scale};
   head.check();
-  Known::check(head, statistics, grad_details);
+  SavedStatistics::check(head, statistics, grad_details);
   const Kept kept(head);
   const cpu::LossArgs& args = kept.args;
-  const Known known(kept, statistics, grad_details);
+  if (input.numel() == 0) return empty(input.sizes(), head.wide());
+  const SavedStatistics known(kept, statistics, grad_details);
   const Tensor rows = empty({args.tokens, args.hidden}, head.wide());
-  const MayFlush flush({grad_details, weight, head.inverse_cap(), scale});
-  parallel_for(0, args.tokens, grain(args.words * args.hidden), [&](int64_t begin, int64_t end) {
+  const auto run = [&](int64_t begin, int64_t end) {
     PYPTO_LOOP(token_gradients)(args, {begin, end}, known.gradients, rows_of(rows));
-  });
+  };
+  run_flushing({grad_details, input, weight, Factor::term(bias), Factor::term(statistics),
+                softcap.value_or(1), scale},
+               {rows},
+               [&] { parallel_for(0, args.tokens, grain(args.vocabulary * args.hidden), run); });
   return kept.spread(rows, target.numel()).view(input.sizes());
 }
 

@@ -20,21 +20,15 @@ struct Head {
 
   at::ScalarType wide() const { return c10::promoteTypes(input.scalar_type(), at::kFloat); }
 
-  // Logits are divided by the cap, so a huge one makes them subnormal.
-  Factor inverse_cap() const { return 1 / softcap.value_or(1); }
-
   // The shape of a result that has a row of this size for each token.
-  at::DimVector rows_of_size(int64_t size) const {
-    at::DimVector shape(input.sizes());
-    shape.back() = size;
-    return shape;
-  }
+  at::DimVector rows_of_size(int64_t size) const { return with_last_size(input, size); }
 
   void check() const {
     float_dtype(input, "input");
     check_dtype(weight, "weight", input.scalar_type());
     TORCH_CHECK(weight.dim() == 2 && weight.size(0) > 0,
-                "weight must have shape [words, hidden], with a word, got ", weight.sizes());
+                "weight must have shape [vocabulary, hidden], with at least one row, got ",
+                weight.sizes());
     TORCH_CHECK(input.dim() >= 1 && input.size(-1) == weight.size(1),
                 "input must have shape [..., ", weight.size(1), "] to match weight, got ",
                 input.sizes());
@@ -58,17 +52,19 @@ inline int64_t held_rows() {
   return std::clamp(8192 / at::get_num_threads(), 128, 1024);
 }
 
-// The operands, with only the tokens that count.
+// The operands, without the ignored tokens.
 class Kept {
  public:
   explicit Kept(const Head& head) {
     const Tensor all = head.target.contiguous();
     const int64_t* const targets = all.const_data_ptr<int64_t>();
-    const int64_t words = head.weight.size(0), hidden = head.weight.size(1), count = all.numel();
+    const int64_t vocabulary = head.weight.size(0), hidden = head.weight.size(1),
+                  count = all.numel();
     for (int64_t i = 0; i < count; ++i) {
       if (targets[i] == head.ignore_index) continue;
-      TORCH_CHECK(0 <= targets[i] && targets[i] < words, "target must be from 0 to ", words - 1,
-                  " or the ignore_index of ", head.ignore_index, ", got ", targets[i]);
+      TORCH_CHECK(0 <= targets[i] && targets[i] < vocabulary, "target must be from 0 to ",
+                  vocabulary - 1, " or the ignore_index of ", head.ignore_index, ", got ",
+                  targets[i]);
       places.push_back(i);
       target.push_back(targets[i]);
     }
@@ -81,7 +77,7 @@ class Kept {
             .bias = head.bias ? bias.const_data_ptr() : nullptr,
             .target = target.data(),
             .tokens = std::ssize(places),
-            .words = words,
+            .vocabulary = vocabulary,
             .hidden = hidden,
             .smoothing = head.label_smoothing,
             .softcap = head.softcap.value_or(0),
@@ -89,10 +85,10 @@ class Kept {
             .held_rows = held_rows()};
   }
 
-  // Their part of a tensor whose first axis has all the tokens.
+  // The kept tokens' part of a tensor whose first axis has all the tokens.
   Tensor select(const Tensor& all) const { return is_all ? all : all.index_select(0, index()); }
 
-  // Their rows among `count`, with zeros for the rest.
+  // The kept tokens' rows among `count`, with zeros for the rest.
   Tensor spread(const Tensor& rows, int64_t count) const {
     return is_all ? rows
                   : zeros({count, rows.size(1)}, rows.scalar_type()).index_copy_(0, index(), rows);
@@ -113,18 +109,18 @@ class Kept {
   Tensor input, weight, bias;
 };
 
-// Threads share the words in whole strips of the products.
-constexpr int64_t kWordStep = 64;
+// Threads share the vocabulary in whole strips of the products.
+constexpr int64_t kVocabularyStep = 64;
 
-// Cuts the words into a range for each thread that so many tokens are worth.
-inline std::vector<cpu::Range> share_words(const cpu::LossArgs& args, int64_t tokens) {
-  const int64_t steps = at::divup(args.words, kWordStep);
+// Cuts the vocabulary into a range for each thread. Few tokens get fewer threads.
+inline std::vector<cpu::Range> split_vocabulary(const cpu::LossArgs& args, int64_t tokens) {
+  const int64_t steps = at::divup(args.vocabulary, kVocabularyStep);
   const int64_t worth = steps / grain(tokens * args.hidden);
   const int64_t count = std::clamp<int64_t>(worth, 1, at::get_num_threads());
   std::vector<cpu::Range> ranges;
   for (int64_t i = 0; i < count; ++i) {
-    ranges.push_back(
-        {steps * i / count * kWordStep, std::min(args.words, steps * (i + 1) / count * kWordStep)});
+    ranges.push_back({steps * i / count * kVocabularyStep,
+                      std::min(args.vocabulary, steps * (i + 1) / count * kVocabularyStep)});
   }
   return ranges;
 }

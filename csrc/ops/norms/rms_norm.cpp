@@ -21,7 +21,7 @@ cpu::Rows from_column(cpu::Rows rows, int64_t column) {
 }
 
 Norm::Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char* weight_name,
-           double eps, std::string_view style, bool has_double_operand)
+           double eps, std::string_view style, bool has_double_operand, bool has_rows)
     : weight_(weight),
       width_(width),
       group_size_(width),
@@ -41,6 +41,7 @@ Norm::Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char
   if (casts_first) normed_dtype_ = c10::promoteTypes(dtype, weight_dtype);
   const bool in_double = has_double_operand || dtype == at::kDouble || weight_dtype == at::kDouble;
   wide_dtype_ = in_double ? at::kDouble : at::kFloat;
+  if (!has_rows) width = 0;
   scale_ = rows::Scratch({1, width}, wide_dtype_);
   loop_args_ = {.scale = scale_.rows(),
                 .eps = eps,
@@ -50,8 +51,8 @@ Norm::Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char
   if (weight.defined()) {
     const Tensor dense = with_dense_rows(weight, width);
     // Adding 1 would round a subnormal weight away in any case.
-    const cpu::SubnormalsAsZero zero(adds_one_);
-    PYPTO_LOOP(widen_weight)(width, rows_of(dense), adds_one_ ? 1 : 0, scale_.rows());
+    const cpu::FlushScope scope(adds_one_ ? cpu::Flush::results_and_operands : cpu::Flush::nothing);
+    PYPTO_LOOP(widen_row)(width, rows_of(dense), adds_one_ ? 1 : 0, scale_.rows());
   } else if (in_double) {
     std::fill_n(reinterpret_cast<double*>(scale_.rows().data), width, 1);
   } else {
@@ -119,7 +120,8 @@ Tensor Norm::backward(const Walk& walk, at::ScalarType scratch_dtype, Operands o
 Norm plain_norm(const Tensor& x, const OptionalTensor& weight, double eps, std::string_view style,
                 std::optional<int64_t> group_size = {}) {
   rows::check_rows(x, "x");
-  Norm norm(x.size(-1), x.scalar_type(), weight.value_or(Tensor()), "weight", eps, style);
+  Norm norm(x.size(-1), x.scalar_type(), weight.value_or(Tensor()), "weight", eps, style, false,
+            x.numel() > 0);
   if (group_size) norm.set_group_size(*group_size);
   return norm;
 }
@@ -129,9 +131,10 @@ Tensor forward(const Tensor& x, const OptionalTensor& weight, double eps, std::s
   const Norm norm = plain_norm(x, weight, eps, style, group_size);
   Tensor out = empty_rows(x, norm.normed_dtype());
   const Walk walk({out, with_dense_rows(x, x.size(-1))});
-  const MayFlush flush({x, norm.weight(), norm.eps()});
-  walk.visit_in_parallel(1, [&](cpu::Extent extent, const Walk::Operands& at) {
-    norm.forward(extent, at[1], {}, at[0]);
+  run_flushing({x, weight, 1 / eps}, {out}, [&] {
+    walk.visit_in_parallel(1, [&](cpu::Extent extent, const Walk::Operands& at) {
+      norm.forward(extent, at[1], {}, at[0]);
+    });
   });
   return out;
 }
@@ -147,8 +150,10 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& x,
   const auto operands = [](cpu::Extent, const Walk::Operands& at, cpu::Rows) {
     return cpu::NormGradients{.grad = at[1], .x = at[2], .grad_x = at[0]};
   };
-  const MayFlush flush({grad, x, norm.weight(), norm.eps()});
-  return {grad_x, norm.backward(walk, x.scalar_type(), operands)};
+  Tensor grad_weight;
+  run_flushing({grad, x, weight, 1 / eps}, {grad_x, grad_weight},
+               [&] { grad_weight = norm.backward(walk, x.scalar_type(), operands); });
+  return {grad_x, grad_weight};
 }
 
 at::ScalarType sum_dtype(const Tensor& x, const Tensor& residual) {
@@ -165,10 +170,11 @@ std::tuple<Tensor, Tensor> add_forward(const Tensor& x, const Tensor& residual,
   const Tensor out = empty_rows(sum, norm.normed_dtype());
   const int64_t width = x.size(-1);
   const Walk walk({out, sum, with_dense_rows(x, width), with_dense_rows(residual, width)});
-  const MayFlush flush({residual, norm.weight(), norm.eps()});
-  walk.visit_in_parallel(2, [&](cpu::Extent extent, const Walk::Operands& at) {
-    PYPTO_LOOP(add_rows)(extent, at[2], at[3], at[1]);
-    norm.forward(extent, at[1], {}, at[0]);
+  run_flushing({x, residual, weight, 1 / eps}, {out, sum}, [&] {
+    walk.visit_in_parallel(2, [&](cpu::Extent extent, const Walk::Operands& at) {
+      PYPTO_LOOP(add_rows)(extent, at[2], at[3], at[1]);
+      norm.forward(extent, at[1], {}, at[0]);
+    });
   });
   return {out, sum};
 }
@@ -188,8 +194,10 @@ std::tuple<Tensor, Tensor> add_backward(const Tensor& grad, const Tensor& grad_s
     PYPTO_LOOP(add_rows)(extent, at[3], at[4], sum);
     return cpu::NormGradients{.grad = at[1], .x = sum, .grad_x = at[0], .addend = at[2]};
   };
-  const MayFlush flush({grad, residual, norm.weight(), norm.eps()});
-  return {grad_x, norm.backward(walk, dtype, operands)};
+  Tensor grad_weight;
+  run_flushing({grad, x, residual, weight, Factor::term(grad_sum), 1 / eps}, {grad_x, grad_weight},
+               [&] { grad_weight = norm.backward(walk, dtype, operands); });
+  return {grad_x, grad_weight};
 }
 
 Norm gated_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, double eps,
@@ -208,9 +216,10 @@ Tensor gated_forward(const Tensor& x, const Tensor& gate, const Tensor& weight, 
   Tensor out = empty_rows(x, x.scalar_type());
   const int64_t width = x.size(-1);
   const Walk walk({out, with_dense_rows(x, width), with_dense_rows(gate, width)});
-  const MayFlush flush({x, Factor::gate(gate), norm.weight(), norm.eps()});
-  walk.visit_in_parallel(3, [&](cpu::Extent extent, const Walk::Operands& at) {
-    norm.forward(extent, at[1], at[2], at[0]);
+  run_flushing({x, gate, weight, 1 / eps}, {out}, [&] {
+    walk.visit_in_parallel(3, [&](cpu::Extent extent, const Walk::Operands& at) {
+      norm.forward(extent, at[1], at[2], at[0]);
+    });
   });
   return out;
 }
@@ -229,8 +238,10 @@ std::tuple<Tensor, Tensor, Tensor> gated_backward(const Tensor& grad, const Tens
     return cpu::NormGradients{
         .grad = at[2], .x = at[3], .grad_x = at[0], .gate = at[4], .grad_gate = at[1]};
   };
-  const MayFlush flush({grad, x, Factor::gate(gate), norm.weight(), norm.eps()});
-  return {grad_x, grad_gate, norm.backward(walk, x.scalar_type(), operands)};
+  Tensor grad_weight;
+  run_flushing({grad, x, gate, weight, 1 / eps}, {grad_x, grad_gate, grad_weight},
+               [&] { grad_weight = norm.backward(walk, x.scalar_type(), operands); });
+  return {grad_x, grad_gate, grad_weight};
 }
 
 TORCH_LIBRARY_IMPL(pypto, CPU, m) {

@@ -8,27 +8,27 @@
 
 namespace pypto_ops::rms_norm {
 
-// Of the function through which a gate acts. `name` is the argument's.
+// Checks a gate's activation function. `name` is that of the argument.
 void check_activation(std::string_view activation, const char* name);
 
 // Checks the arguments, and holds the weight in the form that the loops take.
 class Norm {
  public:
-  // `dtype` is that of the values to be normalised. An undefined weight means none.
+  // `dtype` is that of the values to be normalised. An undefined weight means none. A norm
+  // that will have no rows takes no memory, however wide it is.
   Norm(int64_t width, at::ScalarType dtype, const Tensor& weight, const char* weight_name,
-       double eps, std::string_view style, bool has_double_operand = false);
+       double eps, std::string_view style, bool has_double_operand = false, bool has_rows = true);
 
-  // Has each run of that many elements of a row normalised by itself. Not for a gated norm.
+  // Normalises each group of that many elements separately. Not for a gated norm.
   void set_group_size(int64_t size);
 
-  // Checks the name of the function through which a gate acts. The default is SiLU.
+  // Checks and sets the gate's activation function. The default is SiLU.
   void set_activation(std::string_view activation);
 
   at::ScalarType normed_dtype() const { return normed_dtype_; }
 
-  // What the norm adds to its input's factors, for `MayFlush`.
-  Factor eps() const { return loop_args_.eps; }
-  Factor weight() const { return adds_one_ ? Factor(1.0) : Factor(weight_); }
+  double eps() const { return loop_args_.eps; }
+  const Tensor& weight() const { return weight_; }
 
   void forward(cpu::Extent extent, cpu::Rows x, cpu::Rows gate, cpu::Rows out) const;
 

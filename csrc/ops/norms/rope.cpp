@@ -9,7 +9,7 @@ using rows::empty_rows;
 using rows::Walk;
 using rows::with_dense_rows;
 
-// cos and sin, checked against the tensor that they turn, with dense rows.
+// cos and sin, checked against the tensor that they rotate, with dense rows.
 struct Tables {
   Tables(const Tensor& x, const char* name, const Tensor& any_cos, const Tensor& any_sin,
          int64_t offset) {
@@ -37,17 +37,18 @@ struct Tables {
 };
 
 template <bool Transposed>
-Tensor turn(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved,
-            int64_t offset) {
+Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, bool interleaved,
+              int64_t offset) {
   const char* const name = Transposed ? "grad" : "x";
   rows::check_rows(x, name);
   const Tables tables(x, name, cos, sin, offset);
   Tensor out = empty_rows(x, c10::promoteTypes(x.scalar_type(), tables.dtype));
   const cpu::Rotation rotation{offset, tables.channels, interleaved, Transposed};
   const Walk walk({out, with_dense_rows(x, x.size(-1)), tables.cos, tables.sin});
-  const MayFlush flush({x, cos});
-  walk.visit_in_parallel(1, [&](cpu::Extent extent, const Walk::Operands& at) {
-    PYPTO_LOOP(rope)(rotation, extent, at[1], at[2], at[3], at[0]);
+  run_flushing({x, cos, sin}, {out}, [&] {
+    walk.visit_in_parallel(1, [&](cpu::Extent extent, const Walk::Operands& at) {
+      PYPTO_LOOP(rope)(rotation, extent, at[1], at[2], at[3], at[0]);
+    });
   });
   return out;
 }
@@ -68,12 +69,13 @@ class NormedHeads {
     Tensor out = empty_rows(x_, dtype_);
     const cpu::Rotation rotation{0, tables_.channels, false, false};
     const Walk walk({out, with_dense_rows(x_, width_), tables_.cos, tables_.sin});
-    const MayFlush flush({x_, norm_.weight(), norm_.eps(), tables_.cos});
-    walk.in_parallel(2, [&](int64_t begin, int64_t end) {
-      const rows::Scratch normed(walk.block(), norm_.normed_dtype());
-      walk.visit(begin, end, [&](cpu::Extent extent, const Walk::Operands& at) {
-        norm_.forward(extent, at[1], {}, normed.rows());
-        PYPTO_LOOP(rope)(rotation, extent, normed.rows(), at[2], at[3], at[0]);
+    run_flushing({x_, norm_.weight(), tables_.cos, tables_.sin, 1 / norm_.eps()}, {out}, [&] {
+      walk.in_parallel(2, [&](int64_t begin, int64_t end) {
+        const rows::Scratch normed(walk.block(), norm_.normed_dtype());
+        walk.visit(begin, end, [&](cpu::Extent extent, const Walk::Operands& at) {
+          norm_.forward(extent, at[1], {}, normed.rows());
+          PYPTO_LOOP(rope)(rotation, extent, normed.rows(), at[2], at[3], at[0]);
+        });
       });
     });
     return out;
@@ -89,12 +91,15 @@ class NormedHeads {
     const cpu::Rotation rotation{0, tables_.channels, false, true};
     const Walk walk({grad_x, with_dense_rows(grad, width_), with_dense_rows(x_, width_),
                      tables_.cos, tables_.sin});
-    const auto operands = [&](cpu::Extent extent, const Walk::Operands& at, cpu::Rows unturned) {
-      PYPTO_LOOP(rope)(rotation, extent, at[1], at[3], at[4], unturned);
-      return cpu::NormGradients{.grad = unturned, .x = at[2], .grad_x = at[0]};
+    const auto operands = [&](cpu::Extent extent, const Walk::Operands& at, cpu::Rows unrotated) {
+      PYPTO_LOOP(rope)(rotation, extent, at[1], at[3], at[4], unrotated);
+      return cpu::NormGradients{.grad = unrotated, .x = at[2], .grad_x = at[0]};
     };
-    const MayFlush flush({grad, x_, norm_.weight(), norm_.eps(), tables_.cos});
-    return {grad_x, norm_.backward(walk, dtype_, operands)};
+    Tensor grad_weight;
+    run_flushing({grad, x_, norm_.weight(), tables_.cos, tables_.sin, 1 / norm_.eps()},
+                 {grad_x, grad_weight},
+                 [&] { grad_weight = norm_.backward(walk, dtype_, operands); });
+    return {grad_x, grad_weight};
   }
 
  private:
@@ -129,8 +134,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> qk_backward(const Tensor& grad_q, con
 }
 
 TORCH_LIBRARY_IMPL(pypto, CPU, m) {
-  m.impl("rope", turn<false>);
-  m.impl("_rope_backward", turn<true>);
+  m.impl("rope", rotate<false>);
+  m.impl("_rope_backward", rotate<true>);
   m.impl("qk_norm_rope", qk_forward);
   m.impl("_qk_norm_rope_backward", qk_backward);
 }

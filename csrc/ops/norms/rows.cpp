@@ -50,7 +50,7 @@ Tensor with_dense_rows(const Tensor& operand, int64_t width) {
 
 Tensor in_double(const Tensor& tensor) {
   const Tensor dense = tensor.contiguous(), out = empty(tensor.sizes(), at::kDouble);
-  on_this_thread([&] { PYPTO_LOOP(widen_weight)(out.numel(), rows_of(dense), 0, rows_of(out)); });
+  on_this_thread([&] { PYPTO_LOOP(widen_row)(out.numel(), rows_of(dense), 0, rows_of(out)); });
   return out;
 }
 

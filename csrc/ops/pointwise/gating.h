@@ -8,7 +8,7 @@
 
 namespace pypto_ops {
 
-// `activation(gate) * up` on one row. GELU does not heed the limit.
+// `activation(gate) * up` on one row. GELU ignores the limit.
 class Gating {
  public:
   explicit Gating(std::string_view activation = "silu", double limit = INFINITY)

@@ -75,7 +75,7 @@ void run_block(const at::TensorIterator& iter, char** data, const int64_t* strid
       char* run[kMostOperands];
       for (int k = 0; k < operands; ++k) {
         run[k] = buffered[k] ? buffers[k] : operand(k).data;
-        // A broadcast operand comes round to the same address, and is gathered once.
+        // A broadcast operand repeats its address, and is gathered once.
         const bool repeats = held[k] == operand(k).data && (join_rows || columns <= column_step);
         if (k > 0 && buffered[k] && !repeats) {
           copy_block(buffer(k), operand(k), height, width, sizes[k]);

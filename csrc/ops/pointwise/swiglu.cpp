@@ -35,16 +35,17 @@ Tensor running_with(const Tensor& result, const Tensor& operand) {
 // `loop` is an activation's inner loop, and `option` its second argument.
 Tensor forward(const Tensor& gate, const Tensor& up, auto loop, auto option) {
   Tensor out = rows::empty_like(gate, check(gate, up));
-  const MayFlush flush({Factor::gate(gate), up});
-  // For one token, laying out a walk would be a good part of the call.
-  if (gate.numel() <= grain(kCost) && up.numel() == gate.numel() && gate.is_contiguous() &&
-      up.is_contiguous() && gate.numel() > 0) {
-    on_this_thread([&] { loop(gate.numel(), option, rows_of(gate), rows_of(up), rows_of(out)); });
-    return out;
-  }
-  const Walk walk({out, running_with(out, gate), running_with(out, up)}, /*elementwise=*/true);
-  walk.visit_in_parallel(kCost, [&](cpu::Extent run, const Walk::Operands& at) {
-    loop(run.rows, option, at[1], at[2], at[0]);
+  run_flushing({gate, up}, {out}, [&] {
+    // For one token, laying out a walk would be a good part of the call.
+    if (gate.numel() <= grain(kCost) && up.numel() == gate.numel() && gate.is_contiguous() &&
+        up.is_contiguous() && gate.numel() > 0) {
+      return on_this_thread(
+          [&] { loop(gate.numel(), option, rows_of(gate), rows_of(up), rows_of(out)); });
+    }
+    const Walk walk({out, running_with(out, gate), running_with(out, up)}, /*elementwise=*/true);
+    walk.visit_in_parallel(kCost, [&](cpu::Extent run, const Walk::Operands& at) {
+      loop(run.rows, option, at[1], at[2], at[0]);
+    });
   });
   return out;
 }
@@ -54,12 +55,13 @@ std::tuple<Tensor, Tensor> backward(const Tensor& grad, const Tensor& gate, cons
   rows::check_grad(grad, "grad", gate, check(gate, up));
   const Tensor grad_gate = rows::empty_like(gate, gate.scalar_type());
   const Tensor grad_up = rows::empty_like(gate, up.scalar_type());
-  const MayFlush flush({grad, Factor::gate(gate), up});
-  const Walk walk({grad_gate, grad_up, running_with(grad_gate, grad), running_with(grad_gate, gate),
-                   running_with(grad_gate, up)},
-                  /*elementwise=*/true);
-  walk.visit_in_parallel(kCost, [&](cpu::Extent run, const Walk::Operands& at) {
-    loop(run.rows, option, at[2], at[3], at[4], at[0], at[1]);
+  run_flushing({grad, gate, up}, {grad_gate, grad_up}, [&] {
+    const Walk walk({grad_gate, grad_up, running_with(grad_gate, grad),
+                     running_with(grad_gate, gate), running_with(grad_gate, up)},
+                    /*elementwise=*/true);
+    walk.visit_in_parallel(kCost, [&](cpu::Extent run, const Walk::Operands& at) {
+      loop(run.rows, option, at[2], at[3], at[4], at[0], at[1]);
+    });
   });
   return {grad_gate, grad_up};
 }

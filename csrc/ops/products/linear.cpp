@@ -4,7 +4,7 @@
 #include <ATen/ops/mm.h>
 
 #include "ops/products/products.h"
-#include "ops/shared/matrix_units.h"
+#include "ops/shared/processor.h"
 
 namespace pypto_ops::linear {
 
@@ -21,15 +21,16 @@ void multiply(const Tensor& out, const Tensor& x, const Tensor& weight, const Te
   const Tensor x_rows = x_transposed ? x.t() : as_dense_rows(x);
   const Tensor weight_rows = weight_transposed ? weight.t() : as_dense_rows(weight);
   const Tensor dense_bias = bias.defined() ? bias.contiguous() : bias;
-  const MayFlush flush({x, weight});
-  run_in_parallel({.x = rows_of(x_rows),
-                   .weight = {.rows = rows_of(weight_rows), .transposed = weight_transposed},
-                   .out = rows_of(out),
-                   .rows = out.numel() / weight.size(0),
-                   .features = weight.size(0),
-                   .depth = weight.size(1),
-                   .x_transposed = x_transposed,
-                   .epilogue = {.bias = rows_of(dense_bias)}});
+  run_flushing({x, weight, Factor::term(bias)}, {out}, [&] {
+    run_in_parallel({.x = rows_of(x_rows),
+                     .weight = {.rows = rows_of(weight_rows), .transposed = weight_transposed},
+                     .out = rows_of(out),
+                     .rows = out.numel() / weight.size(0),
+                     .features = weight.size(0),
+                     .depth = weight.size(1),
+                     .x_transposed = x_transposed,
+                     .epilogue = {.bias = rows_of(dense_bias)}});
+  });
 }
 
 void check(const Tensor& x, const Tensor& weight, const Tensor& bias) {

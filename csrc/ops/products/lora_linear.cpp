@@ -1,6 +1,7 @@
-// The adapter's term joins the base layer's sums in their epilogue, so each result is written once.
-// Whatever has the rank for an axis is kept wide, with a row for each of the rank's entries.
+// The adapter's term is added in the epilogue of the base layer's product, so each result is
+// written once. Intermediate matrices are [rank, columns], in fp32 or fp64.
 #include <cfloat>
+#include <cstring>
 
 #include "cpu/pointwise/masked_fill.h"
 #include "cpu/products/low_rank.h"
@@ -45,37 +46,46 @@ class Layer {
     if (bias) bias_ = bias->contiguous();
     kept_x = this->x = x.contiguous();
     if (keep) drop();
+    if (is_empty()) return;
     b_transposed = by_rank(features);
-    PYPTO_LOOP(transpose_wide)({features, rank}, rows_of(as_dense_rows(b)), rows_of(b_transposed));
+    PYPTO_LOOP(transpose_and_widen)({features, rank}, rows_of(as_dense_rows(b)),
+                                    rows_of(b_transposed));
   }
 
-  // Uninitialised, and with room for whole squares and for a register past each row.
+  // Whether x and the result both have no elements.
+  bool is_empty() const { return tokens == 0 || (size == 0 && features == 0); }
+
+  // The tensor that decides how large the base layer's weights are, for `run_flushing`.
+  const Tensor& factor() const { return quantized_ ? quantized_->scale : plain_; }
+
+  // An uninitialised [rank, columns], padded to whole squares and by a register past each row. That
+  // register is multiplied too, so it is zeroed: stale memory could underflow.
   Tensor by_rank(int64_t columns) const {
     const auto whole = [](int64_t count) { return at::divup(count, cpu::kSquare) * cpu::kSquare; };
     Tensor made = empty({whole(rank), whole(columns) + cpu::kSquare}, wide_);
+    const cpu::Rows rows = rows_of(made);
+    const int64_t used = columns * made.element_size();
+    for (int64_t row = 0; row < rank; ++row) {
+      std::memset(rows.data + row * rows.stride + used, 0, rows.stride - used);
+    }
     const std::array<int64_t, 2> shape{rank, columns}, strides{made.size(1), 1};
     made.unsafeGetTensorImpl()->set_sizes_and_strides(at::IntArrayRef(shape),
                                                       at::IntArrayRef(strides));
     return made;
   }
 
-  // `matrix` has a row for each token. Returns scaling * few matrix^T, or else few matrix.
+  // `matrix` has a row for each token. Returns `few matrix` if the sum is `over_tokens`, and
+  // otherwise `scaling * few matrix^T`.
   Tensor times(const Tensor& few, const Tensor& matrix, bool over_tokens) const {
     const Tensor out = by_rank(over_tokens ? matrix.size(-1) : tokens);
     if (out.numel() == 0 || few.size(1) == 0) return out.zero_();
-    double factor = over_tokens ? 1 : scaling_;
-    float narrow = factor;
-    const cpu::Rows scale = wide_ == at::kFloat
-                                ? cpu::Rows{reinterpret_cast<char*>(&narrow), 0, cpu::DType::f32}
-                                : cpu::Rows{reinterpret_cast<char*>(&factor), 0, cpu::DType::f64};
-    const MayFlush flush({few, matrix, factor});
     run_in_parallel({.x = rows_of(few),
                      .weight = {.rows = rows_of(matrix), .transposed = over_tokens},
                      .out = rows_of(out),
                      .rows = rank,
                      .features = out.size(1),
                      .depth = few.size(1),
-                     .epilogue = {.scale = scale}});
+                     .epilogue = {.scale = over_tokens ? 1 : scaling_}});
     return out;
   }
 
@@ -91,7 +101,6 @@ class Layer {
                          .depth = depth,
                          .quantize_x = quantize_input_ && !is_backward,
                          .epilogue = {.low_rank = term}};
-    const MayFlush flush({rows, quantized_ ? quantized_->scale : plain_});
     if (depth == 0 || (!quantized_ && linear::is_left_to_aten(rows, tokens))) {
       const Tensor weight = depth == 0    ? rows.new_empty({width, 0})
                             : is_backward ? plain_.t()
@@ -143,12 +152,17 @@ Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& a, const Ten
                const OptionalTensor& scale, const OptionalTensor& zero_point, int64_t bits,
                bool quantize_input) {
   const Layer layer(x, weight, a, b, bias, scaling, keep, scale, zero_point, bits, quantize_input);
-  const Tensor low = layer.times(as_dense_rows(a), layer.kept_x, false);
-  return layer.through_base(layer.x, false,
-                            {rows_of(low), rows_of(layer.b_transposed), {}, layer.rank});
+  if (layer.is_empty()) return empty(with_last_size(x, layer.features), x.scalar_type());
+  Tensor out;
+  run_flushing({x, layer.factor(), a, b, scaling, Factor::term(bias)}, {out}, [&] {
+    const Tensor low = layer.times(as_dense_rows(a), layer.kept_x, false);
+    out = layer.through_base(layer.x, false,
+                             {rows_of(low), rows_of(layer.b_transposed), {}, layer.rank});
+  });
+  return out;
 }
 
-// It finds the adapter's small activations again, so that the forward need return nothing more.
+// Recomputes the adapter's low-rank activations, so that the forward need not save them.
 std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& given, const Tensor& x,
                                             const Tensor& weight, const Tensor& a, const Tensor& b,
                                             const OptionalTensor& bias, double scaling,
@@ -158,15 +172,21 @@ std::tuple<Tensor, Tensor, Tensor> backward(const Tensor& given, const Tensor& x
   const Layer layer(x, weight, a, b, bias, scaling, keep, scale, zero_point, bits, quantize_input);
   check_dtype(given, "grad", x.scalar_type());
   check_shape(given, "grad", with_last_size(x, layer.features));
+  const Tensor grad_a = empty(a.sizes(), a.scalar_type()),
+               grad_b = empty(b.sizes(), b.scalar_type());
+  Tensor grad_x =
+      empty(with_last_size(x, with_input && layer.is_empty() ? layer.size : 0), x.scalar_type());
+  if (layer.is_empty()) return {grad_x, grad_a.zero_(), grad_b.zero_()};
+
   const Tensor grad = given.contiguous(), wide_a = layer.by_rank(layer.size).copy_(a);
-  const Tensor low = layer.times(wide_a, layer.kept_x, false);
-  const Tensor grad_low = layer.times(layer.b_transposed, grad, false);
-  const Tensor grad_a =
-      empty(a.sizes(), a.scalar_type()).copy_(layer.times(grad_low, layer.kept_x, true));
-  const Tensor grad_b = empty(b.sizes(), b.scalar_type()).copy_(layer.times(low, grad, true).t());
-  const cpu::LowRank term{rows_of(grad_low), rows_of(wide_a), rows_of(layer.dropped), layer.rank};
-  const Tensor grad_x = with_input ? layer.through_base(grad, true, term)
-                                   : empty(with_last_size(x, 0), x.scalar_type());
+  run_flushing({grad, x, layer.factor(), a, b, scaling}, {grad_x, grad_a, grad_b}, [&] {
+    const Tensor low = layer.times(wide_a, layer.kept_x, false);
+    const Tensor grad_low = layer.times(layer.b_transposed, grad, false);
+    grad_a.copy_(layer.times(grad_low, layer.kept_x, true));
+    grad_b.copy_(layer.times(low, grad, true).t());
+    const cpu::LowRank term{rows_of(grad_low), rows_of(wide_a), rows_of(layer.dropped), layer.rank};
+    if (with_input) grad_x = layer.through_base(grad, true, term);
+  });
   return {grad_x, grad_a, grad_b};
 }
 

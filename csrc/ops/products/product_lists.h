@@ -14,7 +14,7 @@ using PartBody = c10::function_ref<void(const cpu::Product&, cpu::Range rows, cp
 // Each thread takes the next share when it is free, so more shares than threads even out the load.
 constexpr int64_t kMostSharesPerThread = 4;
 
-// In multiplications, with the movement of the operands counted as some more.
+// In multiplications, plus an allowance for moving the operands through memory.
 double cost_of(Products products);
 
 // How many threads work of this cost is worth.

@@ -12,7 +12,8 @@ cpu::Range part_of(int64_t size, int64_t step, int64_t parts, int64_t index) {
 // Into how many parts to cut the rows, so that the slowest of `threads` finishes soonest. Each
 // converts its own rows of x and its own weights, which favours square parts.
 int64_t best_row_parts(const cpu::Product& product, int64_t threads) {
-  // That costs about as much as this many more rows, and features. Plain weights are only fetched.
+  // Converting costs about as much as this many more rows and features. Plain weights are only
+  // fetched.
   const bool is_plain = product.weight.format == cpu::Format::plain && !product.weight.transposed;
   const int64_t more_rows = is_plain ? 4 : 32, more_features = 32;
   const int64_t row_steps = at::divup(product.rows, cpu::kRowStep);
@@ -26,37 +27,6 @@ int64_t best_row_parts(const cpu::Product& product, int64_t threads) {
     if (cost(parts) < cost(best)) best = parts;
   }
   return best;
-}
-
-// Lets tests reach every part of the epilogue. `activation` is the index of a cpu::Activation.
-void product_into(const Tensor& out, const Tensor& x, const Tensor& weight,
-                  const OptionalTensor& scale, const OptionalTensor& bias, int64_t activation,
-                  const OptionalTensor& factor, const OptionalTensor& residual) {
-  const auto checked = [](const OptionalTensor& tensor, const char* name, at::IntArrayRef shape) {
-    if (!tensor) return cpu::Rows{};
-    float_dtype(*tensor, name);
-    check_shape(*tensor, name, shape);
-    TORCH_CHECK(tensor->is_cpu() && tensor->is_contiguous(), name,
-                " must be contiguous, on the CPU");
-    return rows_of(*tensor);
-  };
-  const int64_t rows = x.size(0), depth = x.size(1), features = weight.size(0);
-  check_dtype(weight, "weight", x.scalar_type());
-  run_in_parallel({.x = checked(x, "x", {rows, depth}),
-                   .weight = {.rows = checked(weight, "weight", {features, depth})},
-                   .out = checked(out, "out", {rows, features}),
-                   .rows = rows,
-                   .features = features,
-                   .depth = depth,
-                   .epilogue = {.scale = checked(scale, "scale", {rows, 1}),
-                                .bias = checked(bias, "bias", {features}),
-                                .activation = static_cast<cpu::Activation>(activation),
-                                .factor = checked(factor, "factor", {rows, features}),
-                                .residual = checked(residual, "residual", {rows, features})}});
-}
-
-TORCH_LIBRARY_FRAGMENT(_pypto_ops, m) {
-  m.def("product_into", product_into);
 }
 
 }  // namespace products

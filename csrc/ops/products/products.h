@@ -16,6 +16,7 @@ Tensor with_dense_rows(const Tensor& stack);
 // The rows of one matrix of such a stack. Any other tensor gives its `rows_of`.
 cpu::Rows matrix_of(const Tensor& stack, int64_t index);
 
+// Cuts the result into one rectangle for each thread, with no barrier between them.
 void run_in_parallel(const cpu::Product& product);
 
 }  // namespace pypto_ops

@@ -108,20 +108,22 @@ void check(const Tensor& x, const Stored& stored, const Tensor& bias, bool quant
   if (quantize_input) stored.check_takes_int8_input();
 }
 
-Tensor multiply(const Tensor& out, const Tensor& x, const cpu::Weight& weight, const Tensor& bias,
-                bool quantize_x, const Tensor& input_scale) {
+Tensor multiply(const Tensor& out, const Tensor& x, const Stored& stored, bool transposed,
+                const Tensor& bias, bool quantize_x, const Tensor& input_scale) {
   if (out.numel() == 0) return out;
   if (x.size(-1) == 0) return bias.defined() ? out.copy_(bias) : out.zero_();
   const Tensor x_rows = as_dense_rows(x), dense_bias = bias.defined() ? bias.contiguous() : bias;
-  run_in_parallel({.x = rows_of(x_rows),
-                   .weight = weight,
-                   .out = rows_of(out),
-                   .rows = out.numel() / out.size(-1),
-                   .features = out.size(-1),
-                   .depth = x.size(-1),
-                   .quantize_x = quantize_x,
-                   .x_step = rows_of(input_scale),
-                   .epilogue = {.bias = rows_of(dense_bias)}});
+  run_flushing({x, stored.scale, Factor::term(bias), Factor::term(input_scale)}, {out}, [&] {
+    run_in_parallel({.x = rows_of(x_rows),
+                     .weight = stored.described(transposed),
+                     .out = rows_of(out),
+                     .rows = out.numel() / out.size(-1),
+                     .features = out.size(-1),
+                     .depth = x.size(-1),
+                     .quantize_x = quantize_x,
+                     .x_scale = rows_of(input_scale),
+                     .epilogue = {.bias = rows_of(dense_bias)}});
+  });
   return out;
 }
 
@@ -133,8 +135,7 @@ Tensor forward(const Tensor& x, const Tensor& weight, const Tensor& scale,
   check(x, stored, bias, quantize_input);
   const Tensor input_scale = checked_input_scale(optional_input_scale, quantize_input);
   const Tensor out = empty(with_last_size(x, stored.features), x.scalar_type());
-  const MayFlush flush({x, scale});
-  return multiply(out, x, stored.described(false), bias, quantize_input, input_scale);
+  return multiply(out, x, stored, false, bias, quantize_input, input_scale);
 }
 
 Tensor backward(const Tensor& grad, const Tensor& weight, const Tensor& scale,
@@ -142,8 +143,7 @@ Tensor backward(const Tensor& grad, const Tensor& weight, const Tensor& scale,
   const Stored stored(weight, scale, zero_point, bits);
   check_rows(grad, "grad", stored.features);
   const Tensor out = empty(with_last_size(grad, stored.size), grad.scalar_type());
-  const MayFlush flush({grad, scale});
-  return multiply(out, grad, stored.described(true), {}, false, {});
+  return multiply(out, grad, stored, true, {}, false, {});
 }
 
 TORCH_LIBRARY_IMPL(pypto, CPU, m) {

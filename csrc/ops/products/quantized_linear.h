@@ -18,7 +18,7 @@ struct Stored {
   int64_t features, size;
 };
 
-// The width of the integers of a weight whose rows stand for `depth` numbers.
+// The bits per weight, given that each row holds `depth` weights.
 inline int64_t bits_of(const Tensor& weight, int64_t depth) {
   return weight.scalar_type() == at::kInt && weight.size(-1) * 8 == depth ? 4 : 8;
 }

@@ -32,6 +32,12 @@ void check_shape(const Tensor& tensor, const char* name, at::IntArrayRef shape) 
   TORCH_CHECK(tensor.sizes() == shape, name, " must have shape ", shape, ", got ", tensor.sizes());
 }
 
+void check_like(const Tensor& tensor, const char* name, at::ScalarType dtype,
+                at::IntArrayRef shape) {
+  check_dtype(tensor, name, dtype);
+  check_shape(tensor, name, shape);
+}
+
 void check_broadcasts_to(const Tensor& tensor, const char* name, at::IntArrayRef shape) {
   TORCH_CHECK(at::is_expandable_to(tensor.sizes(), shape), name, " of shape ", tensor.sizes(),
               " does not broadcast to ", shape);
@@ -40,6 +46,14 @@ void check_broadcasts_to(const Tensor& tensor, const char* name, at::IntArrayRef
 void check_writable(const Tensor& tensor, const char* name) {
   TORCH_CHECK(at::has_internal_overlap(tensor) != at::MemOverlap::Yes, name,
               " has elements that share a memory location; clone it before writing to it");
+}
+
+// Other overlaps pass: transformers' paged caches are overlapping views of one pool.
+void check_apart(const Tensor& tensor, const char* name, const Tensor& other,
+                 const char* other_name) {
+  TORCH_CHECK(tensor.numel() == 0 || other.numel() == 0 ||
+                  tensor.const_data_ptr() != other.const_data_ptr(),
+              name, " shares memory with ", other_name, ", but both are written");
 }
 
 double checked_limit(std::optional<double> limit) {

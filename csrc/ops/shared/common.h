@@ -30,10 +30,16 @@ cpu::DType float_dtype(const Tensor& tensor, const char* name);
 void check_dtype(const Tensor& tensor, const char* name, at::ScalarType dtype);
 void check_index_dtype(const Tensor& tensor, const char* name);
 void check_shape(const Tensor& tensor, const char* name, at::IntArrayRef shape);
+void check_like(const Tensor& tensor, const char* name, at::ScalarType dtype,
+                at::IntArrayRef shape);
 void check_broadcasts_to(const Tensor& tensor, const char* name, at::IntArrayRef shape);
 
 // Refuses an expanded tensor, whose elements share addresses.
 void check_writable(const Tensor& tensor, const char* name);
+
+// Refuses two written tensors that start at one address, as when one tensor is passed twice.
+void check_apart(const Tensor& tensor, const char* name, const Tensor& other,
+                 const char* other_name);
 
 // Checks the `limit` of a SwiGLU. No limit is an infinite one.
 double checked_limit(std::optional<double> limit);

@@ -1,4 +1,5 @@
-// The documents that `offsets` packs into a batch. The checks are worded as in _offsets.py.
+// The documents that `offsets` packs into a batch. The checks are worded as in
+// ops/shared/offsets.py.
 #pragma once
 
 #include "ops/shared/common.h"
@@ -54,7 +55,7 @@ class Documents {
   void check_row(const int64_t* bounds, int64_t tokens) const {
     TORCH_CHECK(bounds[0] == 0, "offsets must start at 0, got ", bounds[0]);
     for (int64_t i = 0; i < per_row_; ++i) {
-      TORCH_CHECK(bounds[i] <= bounds[i + 1], "offsets must never fall, got ", bounds[i + 1],
+      TORCH_CHECK(bounds[i] <= bounds[i + 1], "offsets must not decrease, got ", bounds[i + 1],
                   " after ", bounds[i]);
     }
     TORCH_CHECK(bounds[per_row_] == tokens, "offsets must end at the number of tokens, ", tokens,

@@ -7,7 +7,7 @@
 
 namespace pypto_ops {
 
-// Equally spaced rows of `width` elements. It does not own them.
+// A view of equally spaced rows of `width` elements.
 struct Table {
   Table() = default;
   // A contiguous tensor, with its last axis as the width.

@@ -8,9 +8,9 @@
 namespace pypto_ops {
 
 struct Team {
-  // Each counts on through the stages, in a cache line of its own.
+  // Arrivals at the barrier, over all stages. Each counter has a cache line of its own.
   alignas(64) std::atomic<uint64_t> arrivals = 0;
-  // The tasks that members have drawn beyond their first. Stages use the two in turn.
+  // The tasks that members have taken beyond their first. Stages alternate between the two.
   alignas(64) std::atomic<int64_t> drawn[2] = {};
   alignas(64) std::atomic<bool> has_failed = false;
   std::exception_ptr error;
@@ -19,7 +19,7 @@ struct Team {
 namespace team {
 
 // OpenMP's own barrier makes a system call each time, and a stage may last only a microsecond. So a
-// member spins, but gives way after this many turns, in case the one it waits for needs its core.
+// member spins, but yields after this many spins, in case the thread it waits for needs its core.
 constexpr int kSpins = 1 << 10;
 constexpr int64_t kLine = 64, kMostBytesAhead = 32 << 10;
 // A share of products costs at least this much, unless there are too few for the members. Each has
@@ -60,8 +60,8 @@ void Member::share(int64_t tasks, c10::function_ref<void(int64_t)> task) {
   wait();
   std::atomic<int64_t>& drawn = team_.drawn[stages_ % 2];
   if (auto& idle = team_.drawn[1 - stages_ % 2]; index_ == 0 && idle != 0) idle = 0;
-  const cpu::SubnormalsAsZero zero(flushes);
-  for (int64_t i = index_; i<tasks; i = tasks> count_ ? count_ + drawn++ : tasks) task(i);
+  const bool has_more = tasks > count_;
+  for (int64_t i = index_; i < tasks; i = has_more ? count_ + drawn++ : tasks) task(i);
 }
 
 void Member::together(c10::function_ref<void()> body) {
@@ -108,7 +108,7 @@ void Member::expect(Products products) {
 void run_as_team(double cost, c10::function_ref<void(Member&)> body) {
   const int wanted = at::in_parallel_region() ? 1 : threads_for(cost);
   Team team;
-  // A region of fewer threads would end the others, so those stay idle instead.
+  // OpenMP would destroy the threads that a smaller region leaves out, so they join and stay idle.
 #pragma omp parallel if (wanted > 1)
   if (const int index = omp_get_thread_num(); index < wanted) {
     try {

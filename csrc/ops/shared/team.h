@@ -1,11 +1,11 @@
-// Runs many short stages of work in one parallel region. Every member of a team runs the same code,
-// and each stage begins once all members have finished the one before it.
+// Runs many short stages of work in one parallel region. A team is its threads, and a member is one
+// of them. Every member runs the same code, and each stage begins once all members have finished
+// the one before it.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
 
 #include "ops/products/product_lists.h"
-#include "ops/shared/flushing.h"
 
 namespace pypto_ops {
 
@@ -28,11 +28,8 @@ class Member {
   void multiply_both(const cpu::Product& first, const cpu::Product& second,
                      c10::function_ref<void(cpu::Range rows, cpu::Range features)> finish);
 
-  // Announces the next products, whose weights this member then fetches whenever it must wait.
+  // Announces the next products, whose weights this member then prefetches while it waits.
   void expect(Products products);
-
-  // Whether the stages that follow take subnormal numbers for zero.
-  bool flushes = false;
 
  private:
   int64_t shares_of(Products products) const;

@@ -79,7 +79,7 @@ def _value_size(query: Tensor, latents: Tensor, rotary: Tensor, weight: Tensor, 
     check_shape(rotary, name, (*leading, rope))
     check(rope <= size, lambda: f"{name} has {rope} features, but query has only {size}")
     attention.check_head_size(rotary, name)
-    check(heads > 0, lambda: f"query must have a head, got shape {list(query.shape)}")
+    check(heads > 0, lambda: f"query must have at least one head, got shape {list(query.shape)}")
     check_dtype(weight, "weight", query.dtype)
 
     def message() -> str:
@@ -142,7 +142,7 @@ def _paged_fake(
     attention.check_head_size(latent_cache, "latent_cache")
     check(
         blocks * block_size > 0,
-        lambda: f"latent_cache must have a slot, got shape {list(latent_cache.shape)}",
+        lambda: f"latent_cache must have at least one slot, got shape {list(latent_cache.shape)}",
     )
     value_size = _value_size(query, latent_cache, rotary_cache, weight, "rotary_cache")
     paged_attention.check_sequences(query.shape[0], block_table, lengths, query_starts)

@@ -129,7 +129,9 @@ def check_caches(key_cache: Tensor, value_cache: Tensor) -> None:
     check_shape(value_cache, "value_cache", (*key_cache.shape[:3], value_cache.shape[3]))
     check(
         key_cache.shape[0] * key_cache.shape[1] * key_cache.shape[2] > 0,
-        lambda: f"key_cache must have a slot and a head, got shape {list(key_cache.shape)}",
+        lambda: (
+            f"key_cache must have at least one slot and one head, got shape {list(key_cache.shape)}"
+        ),
     )
 
 

@@ -127,7 +127,7 @@ def check_like(tensor: Tensor, name: str, dtype: torch.dtype, shape: Any) -> Non
 def check_input(x: Tensor, by_sequence: bool) -> None:
     def message() -> str:
         axes = "batch, tokens" if by_sequence else "..."
-        return f"x must have shape [{axes}, features], with a feature or more, got {list(x.shape)}"
+        return f"x must have shape [{axes}, features], with features >= 1, got {list(x.shape)}"
 
     check_float(x, "x")
     check(x.dim() == 3 if by_sequence else x.dim() >= 1, message)

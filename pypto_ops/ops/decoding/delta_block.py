@@ -74,8 +74,8 @@ def reference(
 def _check_state(x: Tensor, state: Tensor) -> None:
     def message() -> str:
         return (
-            f"state must have shape [{x.shape[0]}, heads, key_size, value_size], with a head or "
-            f"more and sizes of 1 to {LARGEST_HEAD}, got {list(state.shape)}"
+            f"state must have shape [{x.shape[0]}, heads, key_size, value_size], with at least "
+            f"one head and sizes of 1 to {LARGEST_HEAD}, got {list(state.shape)}"
         )
 
     check_dtype(state, "state", torch.promote_types(x.dtype, torch.float32))

@@ -76,7 +76,7 @@ def checked_inner(
     for stack, name, layout in zip(stacks, names, layouts, strict=True):
         if stack.weight.dim() != 3 or stack.weight.shape[0] == 0:
             raise RuntimeError(
-                f"{name} must have shape [experts, {layout}], with an expert, "
+                f"{name} must have shape [experts, {layout}], with at least one expert, "
                 f"got {list(stack.weight.shape)}"
             )
     check(

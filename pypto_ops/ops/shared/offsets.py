@@ -37,7 +37,7 @@ def _check_row(row: list[int], tokens: int) -> None:
         raise RuntimeError(f"offsets must start at 0, got {row[0]}")
     for begin, end in pairwise(row):
         if end < begin:
-            raise RuntimeError(f"offsets must never fall, got {end} after {begin}")
+            raise RuntimeError(f"offsets must not decrease, got {end} after {begin}")
     if row[-1] != tokens:
         raise RuntimeError(f"offsets must end at the number of tokens, {tokens}, got {row[-1]}")
 

@@ -198,15 +198,16 @@ def test_no_bit_depends_on_the_threads(
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1100), (20, 40)])
-def test_subnormal_weights_are_dropped_on_x86(isa, queries, keys):
+@pytest.mark.parametrize("size", [1, 1e30])
+def test_subnormal_weights_are_dropped_on_x86_unless_values_are_huge(isa, queries, keys, size):
     """They would stall the processor. The threads' own arithmetic must be left as it was."""
-    query, key, value = (tensor.fill_(1) for tensor in inputs(queries, keys))
-    value.zero_()
+    query, key, value = (torch.randn_like(tensor) / 8 for tensor in inputs(queries, keys))
     bias = torch.zeros(keys)
-    bias[keys // 2 :], value[:, :, keys // 2 :] = -95, 1e30
+    bias[keys // 2 :], value[:, :, :, 0] = -95, 0
+    value[:, :, keys // 2 :, 0] = size
     out, _, _, value_grad = result_and_gradients(attention, [query, key, value, bias], query)
-    dropped = not out.any() and not value_grad[:, :, keys // 2 :].any()
-    assert dropped == (platform.machine() == "x86_64")
+    dropped = not out[..., 0].any() and not value_grad[:, :, keys // 2 :].any()
+    assert dropped == (platform.machine() == "x86_64" and size == 1)
     assert (torch.full((1 << 17,), 1e-30) * 1e-10).all()
 
 

@@ -72,6 +72,14 @@ def test_a_mask_applies_inside_each_document(matrix_units, shape, additive):
     assert_as_sdpa(*inputs(2, 60, dtype=torch.bfloat16), mask, True, 0.2, offsets)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("mean", "sharpness"), [(30, 1), (0, 30)])
+def test_gradients_do_not_come_from_the_rounded_result(matrix_units, dtype, mean, sharpness):
+    """As a flash kernel's do, which ruins them if the values have a large mean."""
+    query, key, value, grad = inputs(1, 64, dtype=dtype)
+    assert_as_sdpa(query * sharpness, key, value + mean, grad, None, True, None, offsets_of([64]))
+
+
 def test_each_document_has_the_bits_of_a_call_of_its_own(matrix_units, with_threads):
     tensors, offsets = inputs(1, 340, dtype=torch.bfloat16), offsets_of([2, 300, 1, 37])
     run = partial(step, ops.attention, *tensors, None, True, None, offsets)

@@ -2,15 +2,12 @@
 
 import itertools
 import math
-from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 
-from pypto_ops.core.native import native
 from pypto_ops.ops.products._quantized import dequantize, input_steps
-from pypto_ops.testing.compare import assert_computes, same_bits
+from pypto_ops.testing.compare import same_bits
 
 linear = torch.ops.pypto.linear
 quantized_linear = torch.ops.pypto.quantized_linear
@@ -182,37 +179,6 @@ def test_blocks_for_matrix_units_and_their_remainders(matrix_units, depth):
             assert torch.equal(input_gradient(grad, *int4, bits), exact(grad, dense.t()))
             out = quantized_linear(x, int8, scale, None, None, 8, True)
             assert torch.equal(out, with_int8_input(x, int8, scale))
-
-
-ACTIVATIONS = [torch.clone, F.silu, F.gelu, partial(F.gelu, approximate="tanh")]
-
-
-@pytest.mark.parametrize("rows", [3, 40])
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_epilogue_in_whole_and_in_part(product_path, dtype, rows):
-    """The residual is the result's own memory, and the scale and factor have other dtypes."""
-    x, weight = (whole_numbers(size, 9, dtype=dtype) for size in (rows, 107))
-    parts = (
-        torch.rand(rows, 1) / 4,
-        torch.randn(107, dtype=dtype),
-        torch.randn(rows, 107, dtype=torch.float16),
-        torch.randn(rows, 107, dtype=dtype),
-    )
-    choices = [(index, range(4)) for index in range(4)] + [(0, [kept]) for kept in range(4)]
-    for activation, kept in [*choices, (1, [])]:
-        scale, bias, factor, residual = (parts[i] if i in kept else None for i in range(4))
-
-        def formula(x, weight, scale, bias, factor, residual, activate=ACTIVATIONS[activation]):
-            wide = torch.promote_types(x.dtype, torch.float32)
-            sums = x.to(wide) @ weight.to(wide).t() * (1 if scale is None else scale)
-            out = activate(sums if bias is None else sums + bias)
-            out = out * (1 if factor is None else factor) + (0 if residual is None else residual)
-            return [out.to(x.dtype)]
-
-        out = parts[3].clone()
-        in_place = None if residual is None else out
-        native.product_into(out, x, weight, scale, bias, activation, factor, in_place)
-        assert_computes([out], formula, (x, weight, scale, bias, factor, residual))
 
 
 @pytest.mark.parametrize("rows", [1, 10, 150, 270])

@@ -25,8 +25,8 @@ def bad_values(offsets):
     for message, place, value in [
         ("start at 0", 0, 1),
         ("start at 0", 0, -1),
-        ("never fall", 1, -1),
-        ("never fall", 1, 2**32),
+        ("not decrease", 1, -1),
+        ("not decrease", 1, 2**32),
         ("end at the number of tokens", -1, tokens + 1),
         ("end at the number of tokens", -1, tokens + 2**32),
     ]:

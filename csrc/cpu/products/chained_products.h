@@ -1,5 +1,5 @@
-// Two chained products with something between them: sums += f(rows columns^T) columns, for a block
-// of rows that is packed once and a long matrix of columns that goes by a block at a time.
+// Two chained products with a function between them: sums += f(rows columns^T) columns. The rows
+// are packed once, and the long matrix of columns is read a block at a time.
 #pragma once
 
 #include "cpu/products/floating.h"
@@ -8,11 +8,11 @@ namespace pypto_ops::cpu {
 namespace {
 
 template <class W>
-class Sweep {
+class ChainedProducts {
   using A = Sum<W>;
   using Element = std::conditional_t<std::is_same_v<W, BF16x2>, BF16, W>;
-  // A panel of the columns is packed in strips, and stays in the second-level cache. Everything
-  // else goes by it a group of rows at a time, in the order of memory.
+  // A panel of the columns is packed in strips, and stays in the second-level cache. The other
+  // operands are read a group of rows at a time, in memory order.
   static constexpr int64_t kStrip = kTileVectors * kLanes<W>, kGroup = 24, kAmxGroup = 128,
                            kPackedRows = 8;
   static constexpr int64_t kPanelWords = (512 << 10) / sizeof(W);
@@ -22,7 +22,7 @@ class Sweep {
   static constexpr int64_t kPanelDepth = kPanelWords / kColumns * kPerWord<W>;
 
   // `columns` has `count` rows of `depth` elements. There may be more sums than rows, or none.
-  Sweep(Rows columns, int64_t count, int64_t depth, int64_t most_rows, int64_t most_sums)
+  ChainedProducts(Rows columns, int64_t count, int64_t depth, int64_t most_rows, int64_t most_sums)
       : sums(most_sums, depth),
         columns(columns),
         depth(depth),
@@ -62,13 +62,14 @@ class Sweep {
     }
   }
 
-  // Sets a register of a row's factors. Those past the last column must be zeros.
+  // Sets a register of a row's factors, which are the results of f. Those past the last column must
+  // be zeros.
   PYPTO_INLINE void set_factors(int64_t row, int64_t column, Vec<A> values) const {
     store_natively(reinterpret_cast<Element*>(factors[row]) + column, values, kLanes<A>);
   }
 
   // sums += factors columns, or for `Write::assign`, the first such term.
-  void add_up(int64_t sum_count, Range block, Write write) const {
+  void accumulate(int64_t sum_count, Range block, Write write) const {
     const int64_t words = words_in<W>(block.size());
     for (int64_t k = 0; k < depth; k += kPanelDepth) {
       const int64_t width = std::min(kPanelDepth, depth - k);
@@ -106,7 +107,7 @@ class Sweep {
   void multiply(View<A> c, Write write, View<W> a, int64_t height, int64_t words, int64_t width,
                 Ahead ahead) const {
     for (int64_t j = 0; j < width; j += kStrip) {
-      multiply_block<W>(library_has_amx, c.from(0, j), write, plain(a), strip(j, words).read_only(),
+      multiply_block<W>(onednn_has_amx, c.from(0, j), write, plain(a), strip(j, words).read_only(),
                         height, words, std::min(kStrip, width - j), ahead);
     }
   }
@@ -120,7 +121,7 @@ class Sweep {
   }
 
   const Rows columns;
-  const int64_t depth, group = library_has_amx ? kAmxGroup : kGroup;
+  const int64_t depth, group = onednn_has_amx ? kAmxGroup : kGroup;
   const Scratch<A> scores;
   const Scratch<W> rows, factors, panel;
 };
