@@ -142,7 +142,7 @@ def test_opens_a_quantised_model_of_format_3(name, linear, calls, close, tmp_pat
     model.save_pretrained(tmp_path)
     assert b"experts.1.down_proj.weight_scale" in (tmp_path / "model.safetensors").read_bytes()
     pypto_ops.unpatch(model)
-    close(model.float()(tokens).logits, logits)
+    close(model(tokens).logits, logits)
 
 
 @pytest.mark.parametrize("release", ["first", "second"])
