@@ -58,6 +58,10 @@ GEMMA_3 = Model("Gemma-3-1B", 4, 1, 256, window=512)
 GPT_OSS = Model("gpt-oss", 64, 8, 64, window=128, has_sinks=True)
 
 
+# No window, no sinks and no soft cap.
+UNSCORED = None, None, None
+
+
 def plain(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -125,7 +129,7 @@ def backward(tokens: int, heads: int = 16, tested: bool = False) -> Case:
     return Case(
         f"attention backward bf16, {heads} heads, {tokens} tokens, causal",
         attention_backward.attention_backward,
-        lambda: (*backward_arguments(tokens, heads), None),
+        lambda: (*backward_arguments(tokens, heads), None, *UNSCORED),
         against=[] if tested else [OpByOp(plain_backward, at_most=1)],
         tested=tested,
     )
@@ -146,7 +150,8 @@ def vendors_backward() -> Case:
 
     def arguments() -> tuple[Any, ...]:
         grad, query, key, value, out = (by_token(8, 1024) for _ in range(5))
-        return grad, query, key, value, None, False, None, out, *tensor(2, 1, 8, 1024), None
+        kept = tensor(2, 1, 8, 1024)
+        return grad, query, key, value, None, False, None, out, *kept, None, *UNSCORED
 
     # ./README.md says how these were counted.
     against = [
@@ -175,7 +180,11 @@ def packed(each: Case, arguments: Callable[[int], Sequence[Any]], documents: int
     return Case(
         each.name.replace(f"{DOCUMENT} tokens", f"{documents} documents of {DOCUMENT}"),
         each.function,
-        lambda: (*arguments(documents * DOCUMENT), DOCUMENT * torch.arange(documents + 1)),
+        lambda: (
+            *arguments(documents * DOCUMENT),
+            DOCUMENT * torch.arange(documents + 1),
+            *UNSCORED,
+        ),
         against=[Separate(each, documents)],
     )
 

@@ -6,6 +6,7 @@ import torch
 
 from benchmarks.modelled.harness import Case, Copy, OpByOp, Published, Sweep, tensor
 from benchmarks.modelled.harness.case import Baseline
+from pypto_ops.core.op import OPS
 from pypto_ops.kernels.experts import moe_experts, moe_experts_backward, moe_route
 from pypto_ops.kernels.products import _tiles
 from pypto_ops.ops.decoding._blocks import Projection
@@ -13,6 +14,8 @@ from pypto_ops.ops.experts._experts import Mixture
 from pypto_ops.ops.experts.moe_route import backward_reference, reference
 
 BF16 = torch.bfloat16
+EXPERTS_OP = OPS[torch.ops.pypto.moe_experts.default]
+BACKWARD_OP = OPS[torch.ops.pypto._moe_experts_backward.default]
 # `select_experts_kernel` of PyPTO 0.2.0, with one group of experts, by the number of tokens.
 VENDOR = {1: 18_027, 32: 25_187, 1026: 346_264}
 # `moe_fusion_kernel` of the same release: a router and one W8A8 expert. Then the expert alone.
@@ -64,7 +67,7 @@ def forward(tokens: int, count: int, hidden: int, inner: int, tested: bool = Fal
     return Case(
         f"moe_experts bf16 [{tokens}, {hidden}], {count} experts of {inner}",
         moe_experts.moe_experts,
-        lambda: (*layer(tokens, count, hidden, inner), None, "silu"),
+        lambda: EXPERTS_OP.with_defaults(layer(tokens, count, hidden, inner)),
         against=[] if tested else [Copy()],
         tested=tested,
     )
@@ -96,7 +99,9 @@ def as_the_vendors(tokens: int) -> Case:
 BACKWARD = Case(
     "moe_experts backward bf16 [64, 2048], 4 experts of 768",
     moe_experts_backward.moe_experts_backward,
-    lambda: (tensor(64, 2048, dtype=BF16), *layer(64, 4), False, None, "silu"),
+    lambda: BACKWARD_OP.with_defaults(
+        (tensor(64, 2048, dtype=BF16), *layer(64, 4), False, None, "silu")
+    ),
     against=[Copy()],
 )
 EXPERTS = [forward(1, 8, 2048, 768), forward(128, 8, 2048, 768)]

@@ -203,9 +203,9 @@ def route(make):
 
 
 def loss(make):
-    sizes = {"words": 2 + make.width(20000), "hidden": make.width(1000)}
+    sizes = {"vocab": 2 + make.width(20000), "hidden": make.width(1000)}
     head = linear_cross_entropy.make_head(make, make.width(300), **sizes)
-    return *head, make.either(None, make(sizes["words"])), "sum", -100, make.either(0.0, 0.1)
+    return *head, make.either(None, make(sizes["vocab"])), "sum", -100, make.either(0.0, 0.1)
 
 
 def log_probs(make):

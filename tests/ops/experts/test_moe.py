@@ -134,7 +134,7 @@ def test_sizes_of_several_ragged_tiles_with_a_limit(device, tokens):
 
 
 def test_gelu(device):
-    args = *layer(2)[:6], "gelu_tanh"
+    args = EXPERTS.with_defaults((*layer(2)[:6], "gelu_tanh"))
     with pypto_ops.record() as calls:
         check_call(EXPERTS, args, device)
         assert_computes(*frozen_gradients(args, device))
