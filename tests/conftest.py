@@ -23,9 +23,23 @@ def runs_all(config):
     return config.getoption("--all") or has_hardware()
 
 
+def is_slow(item):
+    def has_values_of(mark):
+        return all(
+            item.callspec.params[name] in (values if isinstance(values, list) else [values])
+            for name, values in mark.kwargs.items()
+        )
+
+    return (
+        any(item.iter_markers("slow"))
+        or any(map(has_values_of, item.iter_markers("slow_when")))
+        or not all(map(has_values_of, item.iter_markers("slow_unless")))
+    )
+
+
 def pytest_collection_modifyitems(config, items):
     if not runs_all(config):
-        slow = {item for item in items if item.get_closest_marker("slow")}
+        slow = set(filter(is_slow, items))
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
 
@@ -77,7 +91,7 @@ def is_thorough(request):
 @pytest.fixture(scope="session")
 def npu_dtypes(is_thorough):
     """For the tests that launch every op. Each dtype compiles every kernel again."""
-    return KERNEL_DTYPES if is_thorough else (torch.float32, torch.bfloat16)
+    return KERNEL_DTYPES if is_thorough else (torch.float32,)
 
 
 @pytest.fixture(params=["cpu", "npu"])

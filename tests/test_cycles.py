@@ -9,8 +9,11 @@ from benchmarks.modelled.harness import Copy, OpByOp, records, report
 from pypto_ops.charges import AtenOp, Bill
 
 CASES = [(topic, case) for topic in records.topics() for case in records.case_file(topic).CASES]
+# No other quick test compiles the backward kernels of "rows" at a model's width.
+QUICK_TOPICS = ["axpy", "linear", "rows"]
 
 
+@pytest.mark.slow_unless(topic=QUICK_TOPICS)
 @pytest.mark.parametrize(
     ("topic", "case"),
     [pytest.param(topic, case, id=case.name) for topic, case in CASES if case.tested],

@@ -33,6 +33,7 @@ def test_a_row_pairs_the_rounds_and_leads_with_the_strongest_peer():
     )
 
 
+@pytest.mark.slow
 def test_kept_memory_needs_no_fresh_pages():
     program = """
 import resource
@@ -55,5 +56,6 @@ def temporaries():
     return {OURS: lambda: x.add_(1), "one": lambda: x + 1, "two": lambda: (x + 1) * 2}
 
 
+@pytest.mark.slow
 def test_peak_memory_counts_temporaries_and_not_inputs():
     assert peak_bytes(temporaries) == pytest.approx({OURS: 0, "one": 40e6, "two": 80e6}, abs=2e6)

@@ -84,6 +84,7 @@ def test_failing_callback_is_logged_and_breaks_no_import(tmp_path, monkeypatch, 
     assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError] * 2
 
 
+@pytest.mark.slow
 def test_torch_imports_and_compiles_when_every_hook_fails():
     result = python(
         "import sys, torch, pypto_ops\n"
@@ -98,6 +99,7 @@ def test_torch_imports_and_compiles_when_every_hook_fails():
     assert result.stderr.count("pypto_ops could not register with torch.") == 4
 
 
+@pytest.mark.slow
 def test_pypto_imports_without_a_writable_home(tmp_path):
     (tmp_path / "file").touch()  # Permissions would not stop root, but nobody can write below this.
     env = {**os.environ, "HOME": str(tmp_path / "file" / "home"), "TMPDIR": str(tmp_path)}
@@ -119,6 +121,7 @@ def test_the_hardware_path_does_not_import_the_simulator(package):
                 assert "sim" not in ".".join(names).split("."), f"{file}:{node.lineno}"
 
 
+@pytest.mark.slow_unless(level="WARNING")
 @pytest.mark.parametrize(
     ("program", "level"),
     [

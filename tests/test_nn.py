@@ -22,6 +22,7 @@ def test_the_example_learns_as_plain_pytorch_does(monkeypatch, capsys):
     assert ours[-1] < ours[0] / 2
 
 
+@pytest.mark.slow_when(device="npu")
 def test_results_and_gradients_are_those_of_plain_pytorch(device):
     def run(module, streams):
         result = module(streams.requires_grad_())

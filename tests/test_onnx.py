@@ -43,6 +43,7 @@ def results_and_writes(calls, *tensors):
     return outputs
 
 
+@pytest.mark.slow
 def test_every_op():
     """In one graph, since each export starts with a second's work."""
     calls = [(op, samples(op, torch.float32)[0]) for op in library_ops()]
@@ -58,6 +59,7 @@ def test_every_op():
     close(dict(zip(expected, actual, strict=True)), expected)
 
 
+@pytest.mark.slow
 def test_packed_sequences_take_any_length_and_any_offsets():
     def function(x, offsets):
         heads = ops.causal_conv1d(x.flatten(2).mT, x.new_ones(16, 3), None, True, offsets)

@@ -106,6 +106,8 @@ def first_sample(op, device="cpu"):
     return copy_to(samples(op, torch.float32)[0], device)
 
 
+@pytest.mark.slow_when(device="npu", op=ADD_ALL)
+@pytest.mark.slow_when(device="npu", op=[FUSED_BLEND, FROZEN_BLEND])
 @by_name([ADAMW, BLEND, FUSED_BLEND, FROZEN_BLEND, ADD_ALL])
 def test_the_contract(op, device):
     check_op(op, device)

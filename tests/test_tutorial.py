@@ -58,6 +58,7 @@ def test_the_page_quotes_the_example():
     assert OPS in EXAMPLE.read_text()
 
 
+@pytest.mark.slow
 def test_layer_norm_passes_the_contract_and_runs_in_bert(module, npu, capsys):
     if not is_simulated():
         pytest.skip("the page looks inside a kernel, which takes the simulated device")

@@ -561,6 +561,7 @@ def test_ignored_rules_are_neither_shown_nor_counted(tmp_path, capsys):
     assert "--ignore: invalid choice" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_our_kernels_pass_without_a_note(capsys):
     main(["check", str(ROOT / "kernels")])
     assert re.fullmatch(r"0 findings in \d+ files\n", capsys.readouterr().out)

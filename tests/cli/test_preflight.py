@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -65,6 +66,7 @@ def times(report, phase):
     return found
 
 
+@pytest.mark.slow
 def test_gives_the_time_of_a_token_and_a_step(preflight, capsys, monkeypatch):
     monkeypatch.setattr(workloads, "OTHER_DOCUMENTS", [])
     status, report = preflight(SMALL, "--train")
@@ -95,6 +97,7 @@ def test_the_manual_shows_the_sweeps_records():
     assert not pages.stale(preflight_models.texts()), "run scripts.preflight_models --table"
 
 
+@pytest.mark.slow
 def test_finds_the_launches_of_a_real_run(tmp_path):
     config = read_config(write_config(SMALL, tmp_path))
     chosen = workloads.workloads({"top_k": 5}, train=True)[:4]
@@ -163,7 +166,10 @@ def planted_in(packet, wrapper):
 
 def test_reports_every_planted_fault(preflight, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setitem(npu_wins.OPS, ("swiglu", False, False), [(None, None)])
+    # Only one op with a sound kernel runs beside the two faulty ones, so that little is compiled.
+    chosen = itertools.product(["rms_norm", "swiglu", "add_rms_norm"], [False], [False, True])
+    monkeypatch.setattr(npu_wins, "OPS", {key: [(None, None)] for key in chosen})
+    monkeypatch.setattr(npu_wins, "LAYERS", {})
     overrun, too_large = copying(8), copying(512)
     with (
         planted_in(torch.ops.pypto.rms_norm, overrun),
@@ -177,7 +183,7 @@ def test_reports_every_planted_fault(preflight, capsys, monkeypatch):
     assert DECODING in faults["rms_norm"]["phases"]
     decoding = uses(report, DECODING)
     assert decoding["rms_norm"]["modelled_cycles"] is None
-    assert decoding["decoder_layers"]["modelled_cycles"] > 0
+    assert decoding["add_rms_norm"]["modelled_cycles"] > 0
     out, err = capsys.readouterr()
     assert times(report, DECODING)["patched"]["modelled_microseconds"] is None
     assert "fault: op rms_norm, kernel planted\n  out-of-bounds" in out
@@ -229,10 +235,10 @@ def int8_by_torchao():
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: quantised(SMALL, "W8A8", "int-quantized"),
-        lambda: quantised(SMALL, "W8A16", "pack-quantized"),
+        pytest.param(lambda: quantised(SMALL, "W8A8", "int-quantized"), marks=pytest.mark.slow),
+        pytest.param(lambda: quantised(SMALL, "W8A16", "pack-quantized"), marks=pytest.mark.slow),
         lambda: quantised(SMALL, "W4A16", "pack-quantized"),
-        int8_by_torchao,
+        pytest.param(int8_by_torchao, marks=pytest.mark.slow),
     ],
     ids=["W8A8", "W8A16", "W4A16", "torchao"],
 )
@@ -272,6 +278,7 @@ def test_builds_quantised_experts_from_a_config(config, dtype, tmp_path):
         assert stock.model.layers[1].mlp.experts.down_proj.dtype == torch.bfloat16
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unchecked")
 def test_tells_why_patch_skips_a_scheme(preflight, capsys):
     _, report = preflight(quantised(SMALL, "W6A16", "pack-quantized"))

@@ -22,6 +22,7 @@ def report(tmp_path):
     return tmp_path / "report.json"
 
 
+@pytest.mark.slow
 def test_checks_times_and_reports_from_another_folder(report):
     argv = ["selftest", "--device", "cpu", "--ops", "swiglu", "--json", report.name]
     result = subprocess.run(

@@ -135,6 +135,7 @@ def test_cpu_policy_depends_on_gradients(fn, inference, training):
     assert (rewritten(fn, x), rewritten(fn, x.requires_grad_())) == (inference, training)
 
 
+@pytest.mark.slow
 def test_the_loss_trains_under_inductor_without_its_logits():
     x, weight = (torch.randn(n, 8, requires_grad=True) for n in (5, 77))
 
@@ -179,6 +180,7 @@ def test_unpatched_qwen3_runs_pypto_kernels(npu):
     assert [call for call in calls if call.fallback] == []
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_decoded_token_runs_on_blocks_under_inductor():
     model, tokens = (

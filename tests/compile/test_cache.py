@@ -35,6 +35,7 @@ run("inductor")
 """
 
 
+@pytest.mark.slow
 def test_changed_lowering_meets_no_stale_code(tmp_path):
     """The graph is one call, so Inductor has no C++ to compile."""
     package = shutil.copytree(Path(pypto_ops.__file__).parent, tmp_path / "pypto_ops")

@@ -191,6 +191,7 @@ def test_shapes_and_scalars_that_need_care():
     compile_and_compare(fn, *inputs())
 
 
+@pytest.mark.slow
 def test_dynamic_sizes_and_scalars():
     def fn(y, x, mask, alpha):
         return ops.masked_fill_(ops.axpy(-y, x, alpha), mask, y.shape[0]) + ops.axpy(-y, x, 2, mask)

@@ -10,6 +10,7 @@ from .programs import tiny
 from .tracing import Rewriting
 
 
+@pytest.mark.slow_when(family="Gemma2")
 @pytest.mark.parametrize(
     ("family", "count"), [("Qwen3", None), ("Qwen3", torch.tensor(7)), ("Gemma2", 7)]
 )
@@ -39,6 +40,7 @@ def compare_steps(model, new_cache):
     return found
 
 
+@pytest.mark.slow_unless(family="Qwen3")
 @pytest.mark.parametrize("family", ["Qwen3", "Llama"])
 def test_a_layer_is_four_calls(family):
     model = tiny(family).eval()
@@ -50,6 +52,7 @@ def test_a_layer_is_four_calls(family):
     assert found == [Counter([*layer, "rms_norm", "linear"])] * 2
 
 
+@pytest.mark.slow
 def test_qwen3_5():
     heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     sizes = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}

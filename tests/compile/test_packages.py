@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from pypto_ops.core.op import tensors_in, with_tensors
@@ -53,6 +54,7 @@ torch.save((torch._inductor.aoti_load_package(package)(*args), args), outputs)
 IMPORTS = ["import pypto_ops; pypto_ops.sim.enable()", "import pypto, pypto_ops"]
 
 
+@pytest.mark.slow
 def test_inf_and_nan_in_every_scalar_argument(tmp_path):
     calls = list(calls_with_inf_or_nan())
     assert {"masked_fill_gt_", "axpy", "attention"} <= {op.name for op, _ in calls}

@@ -80,11 +80,13 @@ def check(seed, backend, train):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=lambda text: source + text)
 
 
+@pytest.mark.slow_unless(seed=list(range(10)))
 @pytest.mark.parametrize("seed", range(40))
 def test_rewritten(seed):
     check(seed, Rewriting(autograd=True), train=seed % 2 == 1)
 
 
+@pytest.mark.slow_unless(seed=[100, 103])
 @pytest.mark.parametrize("seed", range(100, 108))
 def test_inductor(seed):
     check(seed, ("inductor", "pypto")[seed % 2], train=seed % 4 == 3)

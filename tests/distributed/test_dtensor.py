@@ -89,6 +89,7 @@ def assert_infers_under_any_sharding(mesh, op):
                 assert_whole(*pair)
 
 
+@pytest.mark.slow_when(name=["attention", "causal_conv1d_update"])
 @pytest.mark.parametrize("name", OPS)
 def test_results_and_gradients_under_any_sharding(mesh, name):
     op = OPS[name]

@@ -75,6 +75,7 @@ def fsdp(model, mesh):
     return model
 
 
+@pytest.mark.slow_when(family="qwen3_5")
 @either_order
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 @pytest.mark.parametrize(
@@ -87,6 +88,7 @@ def test_data_parallel(mesh, family, fused, wrapper, patch_first):
     assert_trains_alike(model, tiny(family), tokens, {*QWEN3_OPS, "add_rms_norm", fused})
 
 
+@pytest.mark.slow_unless(head=["in the root", "tied, apart"])
 @either_order
 @pytest.mark.parametrize("head", ["in the root", "apart", "with the norm", "tied", "tied, apart"])
 def test_fused_loss_under_fsdp2(mesh, head, patch_first):
@@ -107,6 +109,7 @@ def test_fused_loss_under_fsdp2(mesh, head, patch_first):
     assert_trains_alike(model, build(), tokens, {"linear_cross_entropy"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_lora", [False, True])
 def test_a_packed_batch_with_checkpointing_under_fsdp2(mesh, has_lora):
     def build():
@@ -168,6 +171,7 @@ def loaded(stock, **distribution):
     return model
 
 
+@pytest.mark.slow_unless(family="qwen3_moe")
 @pytest.mark.parametrize(
     ("family", "how", "on_load"),
     [("qwen3_moe", "auto", False), ("gpt_oss", "all_reduce", False), ("gpt_oss", "auto", True)],

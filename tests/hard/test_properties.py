@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
+from pypto_ops.core.native import native
 from pypto_ops.core.op import has_real_values, map_tensors, tensors_in
 from pypto_ops.testing.compare import assert_computes
 from pypto_ops.testing.contract import library_ops
@@ -57,6 +58,7 @@ def check_spoiled(op, args, device):
     assert_computes(results(op, *copy_to(args, device)), partial(results, op.reference), args)
 
 
+@pytest.mark.slow_unless(isa=native.isa())
 @every_op
 @seed(1)
 @quick(20)
@@ -65,6 +67,7 @@ def test_results(op, isa, data):
     check_call(op, draw_call(data, op, op.dtypes), "cpu")
 
 
+@pytest.mark.slow_unless(isa=native.isa())
 @every_op
 @seed(2)
 @quick(8)
@@ -73,6 +76,7 @@ def test_gradients(op, isa, data):
     check_backward(op, draw_call(data, op, KERNEL_DTYPES), "cpu")
 
 
+@pytest.mark.slow_unless(isa=native.isa())
 @every_op
 @seed(3)
 @quick(20)

@@ -24,6 +24,7 @@ def first_sample(op, dtype=torch.float32):
     return samples(op, dtype)[0]
 
 
+@pytest.mark.slow
 def test_huge_pointwise():
     x, mask = torch.zeros(HUGE, dtype=torch.uint8), torch.zeros(HUGE, dtype=torch.bool)
     mask[-1] = True
@@ -35,6 +36,7 @@ def test_huge_pointwise():
     assert x[:-1].max() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "call"),
     [
@@ -99,6 +101,7 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
+@pytest.mark.slow_unless(op=library_ops()[::4])
 @every_op
 def test_memory_stays_flat(op):
     args = first_sample(op)

@@ -95,6 +95,9 @@ def test_values_and_bounds(name, npu):
     check_call(*bound(FAULTS[name]), npu)
 
 
+@pytest.mark.slow_unless(
+    name=["pieces as large as their broadcast", "pairs with one lane left over"]
+)
 @pytest.mark.parametrize("name", BACKWARD_FAULTS)
 def test_gradients(name, npu):
     check_backward(*bound(BACKWARD_FAULTS[name]), npu)
@@ -106,11 +109,17 @@ def launched(op, args, npu):
     return calls
 
 
+@pytest.mark.slow_unless(name=["the most rounds", "the longest keys"])
 @pytest.mark.parametrize("name", LIMITS)
 def test_a_wrappers_limit_fits_a_card(name, npu, fits_a_card):
     fits_a_card(*launched(*bound(LIMITS[name]), npu))
 
 
+# The ops' own tests hold these kernels to a card's rules at a model's size.
+ELSEWHERE = "linear_cross_entropy", "linear_log_probs", "lora_linear", "decoder_layers"
+
+
+@pytest.mark.slow_when(op=[op for op in library_ops() if op.name in ELSEWHERE])
 @pytest.mark.parametrize("op", [op for op in library_ops() if op.npu], ids=lambda op: op.name)
 def test_a_models_size_fits_a_card(op, npu, fits_a_card):
     fits_a_card(*launched(op, workload(op)[0], npu))

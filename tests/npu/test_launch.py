@@ -58,6 +58,7 @@ def test_a_private_format_gives_the_plain_result(backend):
     assert "private format 29" in calls[0].fallback
 
 
+@pytest.mark.slow_when(error="ImportError")
 @pytest.mark.parametrize("error", ["ImportError", "OSError"])
 def test_cpu_ops_work_beside_a_broken_torch_npu(error, tmp_path):
     (tmp_path / "torch_npu.py").write_text(f"raise {error}('libhccl.so: cannot open')")

@@ -278,6 +278,7 @@ FORWARD_ONLY |= {"top_keys", "latent_attention", "paged_latent_attention"}
 DRAWN = sorted({*itertools.product(CALLS, SEEDS)} - {*KNOWN})
 
 
+@pytest.mark.slow_when(name="mhc_pre")
 @pytest.mark.parametrize(
     ("name", "seed"), [*KNOWN, *(pytest.param(*each, marks=pytest.mark.slow) for each in DRAWN)]
 )

@@ -23,6 +23,7 @@ def small_tiles():
         yield
 
 
+@pytest.mark.slow_unless(shape=[(9, 141), (3, 5, 70)])
 @pytest.mark.parametrize(
     ("shape", "other"),
     [
@@ -64,6 +65,7 @@ def test_threshold_rounds_as_in_aten(threshold, dtype, npu):
     )
 
 
+@pytest.mark.slow_unless(shape=(400, 4, 4))
 @pytest.mark.parametrize(
     "shape", [(400, 4, 4), (19, sinkhorn.MAX_SIZE, sinkhorn.MAX_SIZE), (3, 1, 1)]
 )
@@ -77,6 +79,7 @@ def test_sinkhorn_blocks_cover_the_batch(shape, npu):
     assert_close(grad_x.cpu(), backward_reference(grad, x, 3, 1e-6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 5, sinkhorn.MAX_SIZE - 1, sinkhorn.MAX_SIZE])
 def test_sinkhorn_fits_on_chip_up_to_its_limit(size, npu, fits_a_card):
     x = torch.empty(size, size, dtype=torch.bfloat16, device=npu)

@@ -16,12 +16,11 @@ from pypto_ops.testing.maker import LAYOUTS, copy_to, samples_for
 ops = torch.ops.pypto
 
 
-def launch_samples(op, dtype, device, trains_all):
+def launch_samples(op, dtype, device, only_the_first):
     first, *others = samples_for(op, dtype, device)
-    firsts = [first, *(map_tensors(layout, first) for layout in LAYOUTS)]
-    for args in *firsts, *others:
+    layouts = [map_tensors(layout, first) for layout in LAYOUTS]
+    for args in [first] if only_the_first else [first, *layouts, *others]:
         op(*copy_to(args, device))  # An op can take another path when no gradient is wanted.
-    for args in firsts + others if trains_all else firsts:
         moved = with_grad(copy_to(args, device))
         outputs = [t for t in pure(op, op, *moved) if t.requires_grad]
         if outputs:
@@ -31,16 +30,17 @@ def launch_samples(op, dtype, device, trains_all):
 
 
 @pytest.fixture(scope="module")
-def variants(npu, npu_dtypes, is_thorough):
+def variants(npu, npu_dtypes):
     """One call of each variant that the ops' samples launch, forward or backward. None is run.
 
-    Without `--all`, an op's later dtypes train only its first sample, as they do in the contract.
+    Without `--all`, bf16 gets only an op's first sample, as it does in test_contract.py.
     """
     with capture() as calls:
         for op in library_ops():
             for dtype in npu_dtypes:
                 if dtype in op.dtypes:
-                    launch_samples(op, dtype, npu, is_thorough or dtype == op.dtypes[0])
+                    launch_samples(op, dtype, npu, only_the_first=False)
+            launch_samples(op, torch.bfloat16, npu, only_the_first=True)
     return list({call.variant: call for call in calls}.values())
 
 

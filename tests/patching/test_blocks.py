@@ -38,6 +38,7 @@ def steps_of(model):
     return rows
 
 
+@pytest.mark.slow_unless(family=["llama", "qwen3", "qwen2_moe", "qwen3_5"])
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5_multimodal"])
 def test_a_token_is_one_call_and_nothing_else(family, pair, padded, runs, snapshots, close):
     stock, patched = pair(family)
@@ -54,6 +55,7 @@ def test_a_token_is_one_call_and_nothing_else(family, pair, padded, runs, snapsh
     assert (runs, len(snapshots)) == ([2] * 4, 2)
 
 
+@pytest.mark.slow_when(way=["assistant", "beams"])
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("way", ["16 rows", "beams", "assistant", "lookup"])
 def test_each_way_to_decode_is_one_call_a_step(way, family, pair, tiny, padded, runs, close):
@@ -76,6 +78,7 @@ def test_each_way_to_decode_is_one_call_a_step(way, family, pair, tiny, padded, 
     assert max(rows[1:]) > 1
 
 
+@pytest.mark.slow_when(family="mixtral")
 @pytest.mark.parametrize("family", ["mistral", "mixtral"])
 @pytest.mark.parametrize("window", [2, 12, 40])
 @pytest.mark.parametrize("way", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}], ids=str)

@@ -39,6 +39,7 @@ def models(pair):
     return make
 
 
+@pytest.mark.slow_when(name=["gemma", "gemma2"])
 @pytest.mark.parametrize("name", MODELS)
 def test_each_way_to_decode_past_the_window(name, models, padded, runs, close):
     stock, patched = models(name)
@@ -52,6 +53,7 @@ def test_each_way_to_decode_past_the_window(name, models, padded, runs, close):
         assert runs[starts[1] :] == MODELS[name][2] * (len(starts) - 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "each_step"),
     [("gemma2", [2]), ("gemma3", [2]), ("gemma4, keys as values", [4]), ("gpt_oss", [0.5, 0.5])],

@@ -69,6 +69,7 @@ def test_the_tail_after_the_last_boundary_is_a_document(pair, close):
     close(logits, alone(stock, (6, 5, 5)))
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("device", ["cpu", "npu"])
 def test_padding_at_position_zero_takes_no_state_a_token(
     device, request, pair, largest_allocation, close
@@ -158,6 +159,7 @@ def test_short_documents_are_not_padded_to_the_longest_nor_run_twice(pair, close
     assert sum(shape[0] * shape[1] for shape in shapes) <= 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fullgraph", [False, True])
 @torch.no_grad()
 def test_a_compiled_model_unpacks_between_graphs_or_raises(fullgraph, pair, close):
@@ -176,6 +178,7 @@ def test_a_compiled_model_unpacks_between_graphs_or_raises(fullgraph, pair, clos
     torch.compiler.reset()
 
 
+@pytest.mark.slow_when(by_config=False)
 @pytest.mark.parametrize("by_config", [True, False])
 @torch.no_grad()
 def test_attention_that_is_not_causal_stays_so(by_config, pair, close):

@@ -142,6 +142,7 @@ def test_eager_attention_is_left_alone(pair, seen):
     assert set(seen) == {"stock"}
 
 
+@pytest.mark.slow
 def test_on_the_npu(npu, pair, seen):
     stock, patched = pair(ops="attention", num_hidden_layers=1)
     with pypto_ops.record() as calls:

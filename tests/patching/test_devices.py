@@ -49,6 +49,7 @@ def only(monkeypatch, *ops, most=None):
     monkeypatch.setattr(npu_wins, "OPS", table)
 
 
+@pytest.mark.slow_when(family="deepseek_v4")
 @pytest.mark.parametrize(
     ("family", "large_ops"),
     [
@@ -99,6 +100,7 @@ def test_an_ops_size_is_the_manuals(family, op, size, npu, pair, tokens, monkeyp
             assert recorded(model, tokens.to(npu))[1] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 @torch.no_grad()
 def test_a_token_is_one_call_unasked(family, npu, pair, tokens, close):
@@ -110,6 +112,7 @@ def test_a_token_is_one_call_unasked(family, npu, pair, tokens, close):
     assert [(c.op, c.launches) for c in calls] == [("decoder_layers", 1), ("rms_norm", 1)]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_qwen4s_indexer_catches_up_after_one_call(npu, pair, padded, close):
     def continued(model, ids, mask):
@@ -160,6 +163,7 @@ def test_the_report_leaves_out_ops_that_never_win(npu, tiny):
     assert everything - default >= {"linear", "attention", "swiglu", "filter_logits"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -18,14 +18,15 @@ from .differential.verdicts import account, gaps, judge
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def seeds():
-    start, _, stop = os.environ.get("DIFFERENTIAL_SEEDS", "0:60").partition(":")
+def seeds(is_thorough):
+    default = "0:60" if is_thorough else "0:20"
+    start, _, stop = os.environ.get("DIFFERENTIAL_SEEDS", default).partition(":")
     return range(int(start), int(stop or int(start) + 1))
 
 
-def test_a_patched_model_gives_what_stock_gives():
+def test_a_patched_model_gives_what_stock_gives(is_thorough):
     failures, voids, counted = [], 0, []
-    for each in map(draw, seeds()):
+    for each in map(draw, seeds(is_thorough)):
         verdict = judge(each)
         voids += verdict.void is not None
         if each.counts and verdict.void is None:
@@ -33,7 +34,7 @@ def test_a_patched_model_gives_what_stock_gives():
         if verdict.faults:
             failures.append(account(each, verdict))
             print(failures[-1], flush=True)
-    total = len(seeds())
+    total = len(seeds(is_thorough))
     print(f"{total} draws, {voids} void, {len(failures)} failed")
     print(f"our ops ran in {sum(counted)} of the {len(counted)} draws that counted them")
     if failures:
@@ -52,6 +53,7 @@ def changes_stock(name, model, call, seed):
     return bool(gaps(edited.values, run(plain, False).values))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in EDITS if "neutral" not in EDITS[name].tags])
 def test_an_edit_changes_what_stock_gives(name):
     """An edit that did nothing would prove nothing."""

@@ -36,6 +36,7 @@ def test_only_that_instance_changes(tiny, logits, calls):
     assert (list(first.state_dict()), repr(first)) == (keys, description)
 
 
+@pytest.mark.slow_unless(family=["qwen3", "qwen3_5_moe"])
 def test_twice_equals_once_and_unpatch_restores_every_bit(family, tiny, logits, calls):
     model = tiny(family).to(torch.bfloat16)
     expected = logits(model)

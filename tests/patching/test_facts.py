@@ -98,6 +98,7 @@ CHANGES = {
 }  # fmt: skip
 
 
+@pytest.mark.slow_when(patched_first=False)
 @pytest.mark.parametrize("patched_first", [True, False], ids=["after", "before"])
 @pytest.mark.parametrize(("family", "op", "change"), CHANGES.values(), ids=CHANGES)
 def test_a_change_keeps_its_meaning(

@@ -41,6 +41,7 @@ def generate(model, inputs, **options):
     return result.sequences, result.logits
 
 
+@pytest.mark.slow_when(family=["qwen2", "qwen3_next", "qwen3_5_multimodal"])
 def test_uses_its_ops_and_reports_the_rest(family, tiny, tokens, calls):
     model = tiny(family)
     report = pypto_ops.patch(model)

@@ -38,6 +38,7 @@ def is_fused(tokens, calls):
     return run
 
 
+@pytest.mark.slow_when(family=["llama", "qwen3_5", "qwen3_5_multimodal"])
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -122,6 +123,7 @@ def test_in_bf16_it_is_as_close_to_fp32_as_stock(dtype, pair, tokens, step, is_f
         assert (ours[name] - value).norm() <= bound
 
 
+@pytest.mark.slow_when(patched_first=False)
 @pytest.mark.parametrize("patched_first", [True, False], ids=["before", "after"])
 @pytest.mark.parametrize(
     ("options", "why"),

@@ -221,6 +221,7 @@ def test_autocast(pair, decode, calls):
     assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v32"])
 def test_a_compiled_token_on_a_static_cache(family, pair, padded, close):
     graphs = []

@@ -45,6 +45,7 @@ class Layers(TorchDispatchMode):
         return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequences", [1, 2], ids=["alone", "padded"])
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 def test_a_few_layers_decode_in_one_launch(family, sequences, npu, pair, padded, close):

@@ -54,6 +54,7 @@ def doubled(module, args, out):
     return (2 * out[0], *out[1:]) if isinstance(out, tuple) else 2 * out
 
 
+@pytest.mark.slow_when(family="qwen3_5_moe")
 @pytest.mark.parametrize(
     ("family", "index"), [("qwen3", 0), ("qwen3", 2), ("qwen3_5_moe", 2), ("qwen3_5_moe", 3)]
 )
@@ -441,6 +442,7 @@ def test_threads_share_a_model(deep, tokens, runs, close):
     assert 5 in runs
 
 
+@pytest.mark.slow
 def test_compiled_code_takes_the_parts(deep, decode, check, tokens, runs, close):
     models = deep()
     steps = list(map(decode, models))

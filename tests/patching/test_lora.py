@@ -35,6 +35,9 @@ def step(tokens):
     return run
 
 
+@pytest.mark.slow_when(
+    patch_first=True, settings=[{"lora_dropout": 0.3}, {"use_rslora": True, "bias": "all"}]
+)
 @pytest.mark.parametrize("patch_first", [False, True])
 @pytest.mark.parametrize(
     "settings", [{}, {"lora_dropout": 0.3}, {"use_rslora": True, "bias": "all"}], ids=str

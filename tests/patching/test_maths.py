@@ -215,6 +215,7 @@ PROMISED = {
 }
 
 
+@pytest.mark.slow_unless(model_type=list(PROMISED)[::4])
 @pytest.mark.parametrize("model_type", PROMISED)
 def test_a_family_gets_its_ops_and_keeps_its_answers(model_type, sweep):
     outcome = sweep["compare"](*sweep["build"](model_type))
@@ -225,6 +226,7 @@ def test_a_family_gets_its_ops_and_keeps_its_answers(model_type, sweep):
     )
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_model_table(sweep):
     table = sweep["PAGE"].read_text().partition("|---|---|\n")[2]
     rows = [line.split("|")[1:3] for line in table.splitlines() if line.startswith("|")]

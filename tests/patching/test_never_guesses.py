@@ -58,6 +58,11 @@ BYPASSED = [
 CHANGES = [hook_output, hook_input, hook_gradient, wrap_forward, subclass]
 
 
+@pytest.mark.slow_when(
+    op=["swiglu", "qk_norm_rope", "linear"], change=[hook_input, hook_gradient, wrap_forward]
+)
+@pytest.mark.slow_when(patched_first=False, op=["swiglu", "qk_norm_rope", "linear"])
+@pytest.mark.slow_when(family="deepseek_v4")
 @pytest.mark.parametrize("patched_first", [False, True], ids=["before", "after"])
 @pytest.mark.parametrize(
     ("family", "path", "op", "change"),
@@ -269,6 +274,7 @@ def release(tmp_path, monkeypatch):
     return load
 
 
+@pytest.mark.slow_when(family="deepseek_v4")
 @pytest.mark.parametrize(
     ("family", "old", "new", "skipped"),
     [

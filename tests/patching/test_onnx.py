@@ -8,6 +8,7 @@ import transformers
 import pypto_ops
 
 
+@pytest.mark.slow_unless(family="qwen3")
 @pytest.mark.parametrize(
     ("family", "settings", "op"),
     [

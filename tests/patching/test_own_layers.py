@@ -92,6 +92,7 @@ def test_an_op_is_added_to_an_npus_defaults(npu, x):
         pypto_ops.patch(model, ["default", "rms_norm"])
 
 
+@pytest.mark.slow
 def test_the_compile_backend_finds_it_too(x):
     model = Block()
     compiled = torch.compile(model, backend="pypto", options={"rewrites": [OPS["last"]]})

@@ -43,6 +43,7 @@ def with_gradients(model, logits):
     return {"logits": logits} | {name: p.grad for name, p in model.named_parameters()}
 
 
+@pytest.mark.slow_unless(family=["qwen3", "qwen3_5", "mistral", "gpt_oss"])
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -171,6 +172,7 @@ def test_either_recurrent_op_is_enough(ops, pair, tokens, calls, close):
     assert set(calls(model, tokens)) == {ops}
 
 
+@pytest.mark.slow_unless(family="qwen3", attention="sdpa")
 @pytest.mark.parametrize(
     ("family", "attention"), [("qwen3_5", "sdpa"), ("qwen3", "sdpa"), ("qwen3", "eager")]
 )
@@ -285,6 +287,7 @@ def test_boundaries_must_be_tensors(name, pair, tokens):
         pair(ops="attention")[1](tokens[:1], **{name: [0, 9]})
 
 
+@pytest.mark.slow_when(family="qwen3_5")
 @pytest.mark.parametrize(
     ("family", "source", "settings"),
     [
@@ -303,6 +306,7 @@ def test_one_compiled_graph_serves_any_boundaries(family, source, settings, pair
     assert [has_square(graph) for graph in graphs] == [False]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_sliding_window_compiles_for_any_length(pair, compiler, close):
     backend, graphs = compiler
@@ -314,6 +318,7 @@ def test_a_sliding_window_compiles_for_any_length(pair, compiler, close):
     assert len(graphs) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_patched", [True, False])
 @torch.no_grad()
 def test_layers_that_are_compiled_by_themselves(is_patched, pair, compiler, close):

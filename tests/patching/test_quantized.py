@@ -390,6 +390,7 @@ def test_scales_are_not_trained(load, tokens, step):
     assert not [name for name in step(model, tokens) if "scale" in name]
 
 
+@pytest.mark.slow_unless(name="mixed")
 @pytest.mark.parametrize("name", MAIN)
 def test_compiles_whole(name, load, logits):
     model, graphs = load(name), []
@@ -437,6 +438,7 @@ def decoded(model, ops, tokens):
     return model.generate(tokens, **options).logits
 
 
+@pytest.mark.slow_unless(name=["mixed", "torchao", "W8A8", "static"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_token_is_one_call_on_the_integers(name, load, tokens, runs, close):
     model = load(name)
@@ -446,6 +448,7 @@ def test_a_token_is_one_call_on_the_integers(name, load, tokens, runs, close):
     assert runs == [2, 2]
 
 
+@pytest.mark.slow_unless(scheme="W4A16", family=["qwen3_5", "qwen2_moe"])
 @pytest.mark.parametrize("scheme", ["W4A16", "W8A16", "W8A8"])
 @pytest.mark.parametrize("family", ["mistral", "qwen3_5", "qwen2_moe", "qwen3_5_moe"])
 def test_a_token_of_other_families_is_one_call(family, scheme, tiny, tokens, runs, close):
@@ -456,6 +459,7 @@ def test_a_token_of_other_families_is_one_call(family, scheme, tiny, tokens, run
     assert runs == [2, 2]
 
 
+@pytest.mark.slow_unless(name=["mixed", "torchao-W8A8", "static"])
 @pytest.mark.parametrize("name", FORMATS)
 @torch.no_grad()
 def test_new_scales_reach_the_next_token(name, load, tokens, runs, close, snapshots):

@@ -234,6 +234,7 @@ def test_an_adapter_of_the_experts_themselves_is_refused(written, tiny, tmp_path
         PeftModel.from_pretrained(load(written("fp8")[0], [OP, LINEAR]), tmp_path / "adapter")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [slow("static"), "fp8"])
 def test_compiles_whole(name, written, logits):
     model, graphs = load(written(name)[0]), []

@@ -45,6 +45,7 @@ def skips(model):
     return {entry.op: entry.reason for entry in pypto_ops.report(model).skipped}
 
 
+@pytest.mark.slow_when(family=["qwen4_moe", "glm5_next"])
 @families
 def test_a_training_step_is_stocks(family, pair, padded, step, calls, close):
     stock, model = pair(family)
@@ -280,6 +281,7 @@ def test_autocast(family, pair, tokens, calls):
     assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
 
 
+@pytest.mark.slow
 @main_families
 def test_it_compiles_to_one_graph(family, pair, tokens, padded, close):
     graphs, row = [], tokens.flatten()[None]
@@ -310,6 +312,7 @@ def test_each_op_runs_without_the_other(op, pair, logits, calls, close):
     close(logits(model), logits(stock))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", ["deepseek_v32", pytest.param("glm5_next", marks=pytest.mark.slow)]
 )

@@ -32,6 +32,7 @@ def graphs():
     torch.compiler.reset()
 
 
+@pytest.mark.slow_unless(family="llama")
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "deepseek_v4"])
 def test_compiles_to_one_graph(family, pair, logits, calls, graphs, close):
     backend, seen = graphs
@@ -42,11 +43,13 @@ def test_compiles_to_one_graph(family, pair, logits, calls, graphs, close):
     assert seen == [set(calls(logits, patched))]
 
 
+@pytest.mark.slow
 def test_compiles_with_inductor(pair, logits, graphs, close):
     stock, patched = pair(num_hidden_layers=1)
     close(logits(torch.compile(patched, fullgraph=True), use_cache=False), logits(stock))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_trains_under_aot_autograd(checkpointing, pair, tokens, step, graphs, close):
     stock, patched = pair(num_hidden_layers=1)
@@ -105,6 +108,7 @@ class Logits(torch.nn.Module):
         return self.model(tokens, use_cache=False).logits
 
 
+@pytest.mark.slow
 def test_export_saves_and_loads_in_a_new_process(pair, tokens, logits, calls, tmp_path):
     any_length, shorter = [{1: torch.export.Dim.DYNAMIC}], tokens[:, :5].contiguous()
     one_layer = {"num_hidden_layers": 1}

@@ -82,6 +82,7 @@ def build(tiny, tmp_path):
     return trainer
 
 
+@pytest.mark.slow_when(settings=[{"lora": True}, {"lora": True, "beta": 0.1}])
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -136,6 +137,7 @@ def test_every_output_with_scales_caps_and_a_bias(family, tiny, score, calls, cl
     assert calls(score, model) == {HEAD: 2}
 
 
+@pytest.mark.slow
 def test_on_an_npu_the_head_is_a_default_and_a_small_adapter_is_not(npu, tiny, tokens, close):
     def adapted():
         torch.manual_seed(0)
@@ -216,6 +218,7 @@ def test_a_failed_strict_patch_leaves_both_models_stock(build):
     assert not pypto_ops.report(trainer).patched
 
 
+@pytest.mark.slow
 def test_the_head_compiles(tiny, score, close):
     stock, model = with_head(tiny()), with_head(tiny())
     pypto_ops.patch(model, "linear_log_probs")

@@ -47,6 +47,7 @@ def test_leaves_the_callers_cache_alone(tiny, tokens, clock):
     assert cache.get_seq_length() == 9
 
 
+@pytest.mark.slow
 def test_times_a_training_step_and_leaves_no_trace(tiny, tokens, clock):
     model = tiny(num_hidden_layers=1, attention_dropout=0.5).train()
     random_state = torch.get_rng_state()
@@ -56,6 +57,7 @@ def test_times_a_training_step_and_leaves_no_trace(tiny, tokens, clock):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.slow
 def test_times_generation(tiny, tokens, clock):
     pypto_ops.tune(tiny(num_hidden_layers=1), input_ids=tokens, max_new_tokens=2)
     assert "argmax" in clock.seen

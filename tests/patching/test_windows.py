@@ -125,6 +125,7 @@ def images():
     return types
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Gemma3", "Gemma4"])
 def test_a_multimodal_gemma_trains(name, step, close):
     stock, model, keyword = multimodal(name)
@@ -143,6 +144,7 @@ def test_a_multimodal_gemma_trains(name, step, close):
         close(gradients, step(stock, **inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Gemma3", "Gemma4"])
 @torch.no_grad()
 def test_a_multimodal_gemma_generates(name, close):
@@ -340,6 +342,7 @@ def test_a_function_that_was_replaced_is_called(name, pair, calls, close, monkey
         pypto_ops.patch(model, "attention")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("family", EAGER)
 def test_lora_with_checkpointing(family, reentrant, tiny, step, close):
@@ -378,6 +381,7 @@ def test_16_bits_are_as_close_to_fp32_as_stock(family, how, tokens, pair):
     assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "is_padded"), [("gemma2", True), ("gpt_oss", False)])
 def test_compiled_training(family, is_padded, pair, compiler, step, close):
     backend, graphs = compiler
@@ -389,6 +393,7 @@ def test_compiled_training(family, is_padded, pair, compiler, step, close):
     assert [has_square(graph) for graph in graphs] == [False]
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_compiled_prefill_serves_any_length(pair, compiler, close):
     backend, graphs = compiler
@@ -402,6 +407,7 @@ def test_compiled_prefill_serves_any_length(pair, compiler, close):
     assert not has_square(graphs[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [pytest.param("gemma3", marks=pytest.mark.slow), "gemma2"])
 @torch.no_grad()
 def test_a_compiled_prompt_continues_a_static_cache(family, pair, compiler, close):
@@ -430,6 +436,7 @@ def test_compiled_layers_with_shared_keys(kept, pair, compiler, close):
     assert set(map(has_square, graphs)) == {False}
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_compiling_with_symbolic_floats_ends(pair, compiler, close):
     """The compiler starts again when it finds floats that must be constants."""
@@ -444,6 +451,7 @@ def test_compiling_with_symbolic_floats_ends(pair, compiler, close):
     close(*(each(**batch(), use_cache=False).logits for each in (model, stock)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["model", "model.layers.0"])
 @torch.no_grad()
 def test_a_compiled_hook_may_write_to_the_mask(part, pair, compiler, close):
@@ -458,6 +466,7 @@ def test_a_compiled_hook_may_write_to_the_mask(part, pair, compiler, close):
     close(model(**batch()).logits, stock(**batch()).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_exported_program_attends_once(strict, pair, close):
     stock, model = pair("gemma2", "attention", num_hidden_layers=1, use_cache=False, **WINDOW)

@@ -194,6 +194,7 @@ def test_a_shallow_copy_is_its_own_module(load, calls):
     assert calls(other, x) == {"rms_norm": 1}
 
 
+@pytest.mark.slow
 def test_regional_compilation(load, tokens, close):
     graphs = []
 

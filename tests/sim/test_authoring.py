@@ -83,6 +83,7 @@ def show(tile, row):
     pypto.pass_verify_print("row ", row)
 
 
+@pytest.mark.slow
 def test_tiles_come_in_order_and_cut_to_what_is_valid(x, capsys):
     out = torch.empty_like(x)
     with sim.saved_tiles() as tiles:
@@ -99,6 +100,7 @@ def test_tiles_come_in_order_and_cut_to_what_is_valid(x, capsys):
     assert capsys.readouterr().out == "row 0\nrow 8\n"
 
 
+@pytest.mark.slow
 def test_a_tile_with_ragged_columns():
     @jit
     def flat(
@@ -119,6 +121,7 @@ def test_a_tile_with_ragged_columns():
     assert torch.equal(torch.cat(tiles["computed"], 1), x + 1)
 
 
+@pytest.mark.slow
 def test_looking_changes_no_code_and_does_not_run_a_launch_twice(x, capsys):
     def save(tile, row):
         pypto.pass_verify_save(tile, "twice")

@@ -6,6 +6,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 from pypto_ops.sim import _host_build
 
 SESSION = """
@@ -48,6 +50,7 @@ def test_a_session_prints_nothing_and_leaves_no_files(tmp_path):
     assert not list(tmp_path.glob("pypto_ops-*"))
 
 
+@pytest.mark.slow
 def test_two_processes_fill_the_cache_once(tmp_path):
     """The compiler is a script that writes half of its output, waits, and writes the rest."""
     compiler = tmp_path / "slow-compiler"

@@ -50,6 +50,7 @@ def test_run_writes_outputs_whatever_the_run_mode(mode, x):
     assert (x._version, out._version) == (0, 1)
 
 
+@pytest.mark.slow_when(engine="graph")
 @pytest.mark.parametrize("engine", ["code", "graph"])
 def test_run_in_place_at_an_offset(engine, x):
     expected = torch.cat([x[:2], 2 * x[2:9], x[9:]])
@@ -57,6 +58,7 @@ def test_run_in_place_at_an_offset(engine, x):
     assert torch.equal(x, expected)
 
 
+@pytest.mark.slow_when(engine="graph")
 @pytest.mark.parametrize("engine", ["code", "graph"])
 def test_run_takes_dtypes_and_shapes_from_its_arguments_and_ignores_autocast(engine):
     @pypto.frontend.jit
@@ -139,6 +141,7 @@ def test_threads_get_their_own_results(run, x):
     assert torch.equal(outs, torch.arange(8.0).view(8, 1, 1) * x * 2)
 
 
+@pytest.mark.slow
 def test_the_interpreter_takes_a_refused_kernel_only_when_it_is_chosen(x):
     kernel, out = make_kernel(rows=2048), torch.zeros_like(x)
     for engine in "code", None:
@@ -157,6 +160,7 @@ def in_tf32(part, factor):
     return pypto.matmul(part * factor, ones, pypto.DT_FP32, extend_params=mode)
 
 
+@pytest.mark.slow
 def test_the_interpreter_takes_an_instruction_that_the_code_engine_lacks_and_says_so():
     kernel, x, out = make_kernel(in_tf32, rows=16), torch.ones(16, WIDTH), torch.zeros(16, WIDTH)
     with pytest.raises(RuntimeError, match="SetMadTF32Mode"):
@@ -166,6 +170,7 @@ def test_the_interpreter_takes_an_instruction_that_the_code_engine_lacks_and_say
     assert (out == 2 * WIDTH).all()
 
 
+@pytest.mark.slow_when(engine="graph")
 @pytest.mark.parametrize(
     ("body", "rows", "engine", "outcome"),
     [
@@ -216,6 +221,7 @@ def test_the_interpreter_refuses_what_it_cannot_hold():
         sim.run(make_kernel(), x, x, engine="graph")
 
 
+@pytest.mark.slow_when(engine="graph")
 @pytest.mark.parametrize("engine", ["code", "graph"])
 def test_a_process_that_died_while_idle_is_started_again(engine, x, monkeypatch):
     monkeypatch.setattr(device_queue, "engine", engine)

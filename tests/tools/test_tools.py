@@ -34,6 +34,7 @@ def close(actual, expected):
     assert_close(actual, expected, rtol=1e-4, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_trl_sft(workspace):
     settings = {"max_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 0.1}
     settings |= {"optim": "sgd", "use_cpu": True, "bf16": False, "report_to": "none"}
@@ -97,6 +98,7 @@ def ask(server, port, request):
             connection.close()
 
 
+@pytest.mark.slow
 def test_transformers_serve(workspace, port, capfd):
     messages = workspace.chats[0][:1]
     request = {"model": "model", "messages": messages, "max_tokens": 6, "temperature": 0}

@@ -162,6 +162,7 @@ def test_any_scale_keeps_the_future_hidden(matrix_units, scale):
     assert_as_sdpa(*inputs(20, 20, dtype=torch.bfloat16), None, True, scale)
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("queries", [1, 9])
 def test_a_slice_of_a_cache_ignores_the_rest(device, queries):
     query, key, value = inputs(queries, 30, batch=2)
@@ -211,6 +212,7 @@ def test_subnormal_weights_are_dropped_on_x86_unless_values_are_huge(isa, querie
     assert (torch.full((1 << 17,), 1e-30) * 1e-10).all()
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
 def test_autocast_is_that_of_sdpa(device, low):
     query, key, value = (tensor.to(device) for tensor in inputs(3, 5, key_heads=4))
@@ -230,6 +232,7 @@ def test_agrees_with_transformers():
     torch.testing.assert_close(attention(*args, scale=0.3).transpose(1, 2), expected)
 
 
+@pytest.mark.slow_when(mask_shape=[(4, 1, 9)])
 @pytest.mark.parametrize(
     ("queries", "keys", "mask_shape", "is_causal"),
     [
@@ -264,12 +267,14 @@ def test_npu_decodes_a_window_of_a_cache_in_one_launch(npu, keys):
     torch.testing.assert_close(out.cpu(), sdpa(query, *used, mask))
 
 
+@pytest.mark.slow_unless(heads=14)
 @pytest.mark.parametrize(("heads", "key_heads"), [(2, 2), (14, 2), (32, 1)])
 def test_npu_decodes_groups_of_any_size(npu, heads, key_heads):
     args = *inputs(1, 3100, heads, key_heads), torch.randn(heads, 1, 3100)
     torch.testing.assert_close(attention(*(arg.to(npu) for arg in args)).cpu(), sdpa(*args))
 
 
+@pytest.mark.slow_when(sizes=(5, 7))
 @pytest.mark.parametrize(
     ("heads", "queries", "keys", "sizes"),
     [
@@ -288,6 +293,7 @@ def test_npu_reads_nothing_past_the_end_and_keeps_heads_apart(npu, heads, querie
     torch.testing.assert_close(out[:, heads // 2 :], sdpa(*args)[:, heads // 2 :])
 
 
+@pytest.mark.slow
 def test_npu_decodes_in_place_from_a_cache_with_room(npu):
     """Only a span that passes the end of the storage takes the task that stages it."""
     query, *caches = (each.to(npu) for each in inputs(1, 512, 18))
@@ -315,6 +321,7 @@ def test_npu_compiles_once_for_all_lengths_and_batches(npu, decoding):
     assert calls[0].variant == calls[1].variant
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "queries", "size", "value_size"),
     [

@@ -87,6 +87,7 @@ def test_a_bad_page_spoils_only_its_sequence(entry, length, npu):
     assert out[1].isnan().all()
 
 
+@pytest.mark.slow
 def test_the_parts_of_one_paged_cache_are_used_in_place(npu):
     def step(pages, query, weight, new, slots, *tables):
         caches = pages.split([32, 16], 3)

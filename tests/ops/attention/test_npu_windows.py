@@ -57,12 +57,14 @@ def test_a_window_across_blocks(npu, queries, keys, is_causal, window):
     assert_computes(ours, trained(reference, *options), args)
 
 
+@pytest.mark.slow
 def test_sinks_alone_for_near_and_far_queries(npu):
     args, options = inputs(2, 1030, 1030), (True, None, None, None)
     ours = on(npu, trained(ops.attention, *options), *args)
     assert_computes(ours, trained(reference, *options), args)
 
 
+@pytest.mark.slow
 def test_documents_have_windows_of_their_own(npu):
     args = inputs(2, 600, 600, torch.bfloat16)
     options = True, torch.tensor([[0, 0, 1, 560, 600], [0, 257, 258, 600, 600]]), 300

@@ -149,6 +149,7 @@ def test_npu_decodes_from_a_table_of_a_million_tokens(npu):
     torch.testing.assert_close(out.cpu(), ops.paged_attention(*args))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("block_size", "size"), [(16, 512), (7, 5)])
 def test_npu_fits_a_card_with_wide_and_odd_heads(npu, fits_a_card, block_size, size):
     _, paged = scattered([200, 3], block_size, size, torch.bfloat16)

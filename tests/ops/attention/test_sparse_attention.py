@@ -37,6 +37,7 @@ def case(queries, keys, slots, heads=(16, 2), dtype=torch.float32):
     return grad, query, key, value, every.where(ends <= slots, some)
 
 
+@pytest.mark.slow_when(sizes=[(20, 2500, 301, (15, 1)), (2, 9000, 2000, (4, 2))])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "sizes",
@@ -96,6 +97,7 @@ def test_an_index_out_of_range_is_refused(keys):
         ops.sparse_attention(query, key, key, indices)
 
 
+@pytest.mark.slow_when(dtype=torch.float64)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize(
     "sizes", [(90, 5, 2500, 300), (1, 200, 1100, 1), (700, 2, 2100, 64)], ids=str

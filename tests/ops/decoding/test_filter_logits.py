@@ -87,6 +87,7 @@ def test_ties(device):
     assert not any(call.fallback for call in calls)
 
 
+@pytest.mark.slow_unless(width=8256)
 @pytest.mark.parametrize("width", [8192, 8256, 16_384, 16_500, 24_600, 33_000])
 def test_ties_are_counted_across_tiles(npu, width):
     """Ties lie all along the row. ``min_keep`` decides the first cut, and ``top_p`` the second."""
@@ -100,6 +101,7 @@ def test_ties_are_counted_across_tiles(npu, width):
         assert torch.equal(result.sort().values, stock(logits, *settings).sort().values)
 
 
+@pytest.mark.slow_unless(width=QWEN)
 @pytest.mark.parametrize("width", [QWEN, pytest.param(QWEN_3_5, marks=pytest.mark.slow), GEMMA_3])
 def test_a_whole_vocabulary_on_the_npu(npu, width):
     logits = rows(width)[1:4]
@@ -113,6 +115,7 @@ def test_a_whole_vocabulary_on_the_npu(npu, width):
     assert demands(launches[0]).workspace <= 256 << 20
 
 
+@pytest.mark.slow
 def test_the_widest_row_fits_a_card_and_a_wider_one_is_declined(npu, fits_a_card):
     from pypto_ops.kernels.decoding import filter_logits as kernel
 

@@ -85,6 +85,15 @@ def bound(make, build, *sizes):
     return op, op.with_defaults(tuple(args))
 
 
+@pytest.mark.slow_unless(
+    name=[
+        "qkv, one token, ragged heads",
+        "qkv, several tiles of tokens, int8",
+        "output, one token on the cube cores",
+        "mlp, fp32 rows that end in half a block",
+        "mlp, one token, several tiles, int8",
+    ]
+)
 @pytest.mark.parametrize("name", ROUTES)
 def test_values_and_bounds(name, npu):
     dtype, *case = ROUTES[name]
@@ -137,6 +146,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow_unless(name="Qwen3-8B's qkv, two sequences, int8")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_large_model_fits_a_card(name, npu, fits_a_card):
     op, args = bound(unfilled, *MODELS[name])

@@ -185,6 +185,9 @@ def recorded(args, npu):
     return [(call.fallback, call.launches) for call in calls]
 
 
+@pytest.mark.slow_unless(
+    name=[name for name in ROUTES if name.startswith(("W4A16,", "causal", "delta rule"))]
+)
 @pytest.mark.parametrize("name", ROUTES)
 def test_values_and_bounds(name, npu):
     dtype, build, *sizes = ROUTES[name]
@@ -235,6 +238,7 @@ def test_caches_of_another_layout_are_written_through_a_copy(npu):
     assert recorded(args, npu) == [(None, 5)]
 
 
+@pytest.mark.slow
 def test_each_launch_takes_up_the_result_of_the_last(npu):
     assert recorded(stack(Maker(FP32), 8), npu) == [(None, 2)]
 
@@ -296,6 +300,7 @@ def test_the_workspace_holds_fp8_experts_beside_a_paged_cache(npu, fits_a_card):
     fits_a_card(launch)
 
 
+@pytest.mark.slow_unless(name="Gemma-3-1B")
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_model_fits_a_card_and_is_read_where_it_lies(name, npu, fits_a_card):
     model, options = LARGE[name]

@@ -84,6 +84,7 @@ def test_every_form_of_routing(isa, scoring, renormalize):
         check_backward(ROUTE, args, "cpu")
 
 
+@pytest.mark.slow_unless(scoring="softmax", renormalize=True)
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_a_real_router_fits_a_card(npu, fits_a_card, scoring, renormalize):
@@ -122,6 +123,7 @@ def test_one_expert_with_several_blocks_of_tokens(device):
     check_backward(EXPERTS, args, device)
 
 
+@pytest.mark.slow_when(device="npu", tokens=5)
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_sizes_of_several_ragged_tiles_with_a_limit(device, tokens):
     args = layer(tokens, dtype=torch.bfloat16, count=3, hidden=528, inner=272)
@@ -141,6 +143,7 @@ def test_gelu(device):
     assert not any(call.fallback for call in calls)
 
 
+@pytest.mark.slow_when(device="npu")
 def test_frozen_experts_get_no_gradient_memory(device, largest_allocation):
     x, experts, weights, *rest = copy_to(layer(3, count=20), device)
     out = EXPERTS(x.requires_grad_(), experts, weights, *rest)

@@ -62,6 +62,7 @@ def qwen4_moe(make, x):
     return samples.on_streams(make, layer, 2, 16)
 
 
+@pytest.mark.slow_when(device="npu")
 def test_a_layer_with_experts_on_streams(device):
     make = Maker(FP32)
     x = make(1, 2, 64)

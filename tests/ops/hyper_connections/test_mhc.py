@@ -47,6 +47,7 @@ def fallback_of(op, args, device):
     return calls[0].fallback
 
 
+@pytest.mark.slow_when(device="npu")
 def test_pre_is_deepseek_v4s(device):
     stock = DeepseekV4HyperConnection(DeepseekV4Config(hidden_size=24, hc_mult=4))
     streams, *parameters = pre_args(6, 4, 24)[:4]
@@ -55,12 +56,14 @@ def test_pre_is_deepseek_v4s(device):
     assert_close(on("cpu", mhc_pre(*on(device, [streams, *parameters]))), stock(streams))
 
 
+@pytest.mark.slow_when(device="npu")
 def test_post_sends_row_i_of_comb_from_stream_i(device):
     x, streams = torch.tensor([100.0, 200]), torch.tensor([[1.0, 2], [10, 20]])
     post, comb = torch.tensor([1.0, 2]), torch.tensor([[1.0, 3], [0, 1]])
     assert mhc_post(*on(device, [x, streams, post, comb])).tolist() == [[101, 202], [213, 426]]
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize(
     ("comb_bias", "expected"),
     [([100, 0, 0, 100], [[1, 0], [0, 1]]), ([0, -200, 0, -200], [[0.5, 0.5], [0.5, 0.5]])],
@@ -75,6 +78,7 @@ def test_saturated_gates_and_a_token_of_zeros(comb_bias, expected, device):
         assert_close(result.cpu(), torch.tensor(value, dtype=FP32), rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_bad_token_leaves_its_neighbours_alone(value, device):
     args = pre_args(5, 4, 40, BF16)
@@ -85,6 +89,7 @@ def test_a_bad_token_leaves_its_neighbours_alone(value, device):
         assert nan.all(1).tolist() == nan.any(1).tolist() == [False, False, True, False, False]
 
 
+@pytest.mark.slow_when(device="npu")
 def test_fp16_streams_whose_squares_overflow_fp16(device):
     streams, *rest = pre_args(3, 4, 40, FP16, FP16)
     check_call(PRE, (streams * 2000, *rest), device)
@@ -133,6 +138,7 @@ def test_a_tokens_gates_do_not_depend_on_its_batch(isa):
         assert torch.equal(alone[2], collapsed[token])
 
 
+@pytest.mark.slow_when(device="npu")
 def test_backward_saves_only_the_inputs(device):
     for op, args in (mhc_pre, pre_args(3, 4, 40)), (mhc_post, post_args(3, 4, 40)):
         tensors, saved = [arg.to(device).requires_grad_() for arg in args[:4]], []
@@ -141,6 +147,7 @@ def test_backward_saves_only_the_inputs(device):
         assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in tensors]
 
 
+@pytest.mark.slow_unless(dtype=BF16)
 @pytest.mark.parametrize(("shape", "dtype"), [((147, 4, 40), BF16), ((67, 3, 150), FP32)])
 def test_npu_tiles_cover_the_tensors(shape, dtype, npu):
     from pypto_ops.kernels.hyper_connections import _mhc, mhc_pre
@@ -153,11 +160,13 @@ def test_npu_tiles_cover_the_tensors(shape, dtype, npu):
         assert fallback_of(POST, post_args(*shape, dtype), npu) is None
 
 
+@pytest.mark.slow
 def test_npu_takes_a_decoding_step_of_deepseek_v4(npu):
     assert fallback_of(PRE, pre_args(1, 4, 4096, BF16, num_iters=20), npu) is None
     assert fallback_of(POST, post_args(1, 4, 4096, BF16), npu) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n", "hidden", "dtype"), [(4, 7168, BF16), (8, 1000, FP32)])
 def test_wide_and_many_streams_fit_on_chip(n, hidden, dtype, npu, fits_a_card):
     with capture() as calls:

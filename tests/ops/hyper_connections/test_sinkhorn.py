@@ -15,6 +15,7 @@ def of(rows, device):
     return sinkhorn(torch.tensor(rows, dtype=torch.float32, device=device)).cpu()
 
 
+@pytest.mark.slow_when(device="npu")
 def test_large_logits_give_the_identity(device):
     torch.testing.assert_close(of([[100, 0], [0, 100]], device), torch.eye(2), rtol=0, atol=3e-6)
 
@@ -62,6 +63,7 @@ def test_backward_saves_only_x(device):
     assert [t.data_ptr() for t in saved] == [x.data_ptr()]
 
 
+@pytest.mark.slow_when(device="npu", eps=[1e-30, 0.25])
 @pytest.mark.parametrize("eps", [0, 1e-30, 0.25])
 def test_each_eps_is_used(eps, device):
     args = (torch.randn(3, 4, 4), 2, eps)

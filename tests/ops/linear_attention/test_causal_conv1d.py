@@ -27,6 +27,7 @@ def inputs(batch, channels, tokens, taps=4, **options):
     return x, torch.randn(channels, taps, **options), torch.randn(channels, **options)
 
 
+@pytest.mark.slow_when(device="npu")
 def test_the_last_tap_multiplies_the_newest_token(device):
     x = torch.tensor([[[1.0, 2, 3, 4]]], device=device)
     weight = torch.tensor([[100.0, 10, 1]], device=device)
@@ -49,6 +50,7 @@ def test_equals_transformers(activation):
         assert torch.equal(ours, theirs)
 
 
+@pytest.mark.slow_when(device="npu")
 def test_updates_from_zeros_equal_one_call(device):
     x, weight, bias = inputs(2, 20, 9, device=device)
     state = x.new_zeros(2, 20, 3)
@@ -133,6 +135,7 @@ def test_x_may_be_a_view_of_the_state(device):
     assert_close((update(state[..., :1], state, weight), state), (expected, expected_state))
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize("state_dtype", [torch.float32, torch.float16])
 def test_state_of_another_dtype(tokens, state_dtype, device):
@@ -166,6 +169,7 @@ def test_npu_tiles_cover_the_tensor(npu):
         check_call(UPDATE, (x[..., :1], torch.randn(2, 40, 4), weight, bias, True), npu)
 
 
+@pytest.mark.slow_when(taps=MAX_TAPS)
 @pytest.mark.parametrize("taps", [4, MAX_TAPS])
 def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu, fits_a_card):
     with pypto_ops.record() as records, capture() as calls:
@@ -180,6 +184,7 @@ def test_a_model_needs_one_compile_for_prefill_and_one_for_decoding(taps, npu, f
     fits_a_card(decoding)
 
 
+@pytest.mark.slow_unless(channels=6144)
 @pytest.mark.parametrize(("channels", "taps"), [(6144, 4), (200, MAX_TAPS), (3, 1)])
 def test_packed_training_fits_a_card_and_needs_two_compiles(channels, taps, npu, fits_a_card):
     x, weight, _ = inputs(1, channels, 70, taps, dtype=torch.bfloat16)

@@ -38,6 +38,7 @@ def of_size_one(values, g, device):
     return out.cpu().flatten()
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("g", [-30, -1e30, -math.inf])
 @pytest.mark.parametrize("tokens", [1, 4, 65])
 def test_strong_decay_forgets_everything(tokens, g, device):
@@ -48,6 +49,7 @@ def test_no_decay_approaches_the_value(device):
     assert_close(of_size_one([1] * 4, 0, device), torch.tensor([0.5, 0.75, 0.875, 0.9375]))
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("reset", [-1e6, -math.inf])
 def test_weak_decay_after_a_reset_keeps_its_precision(reset, device):
     args = inputs(60)
@@ -63,6 +65,7 @@ def test_one_repeated_key_without_decay(device):
     assert_close([t.cpu() for t in delta_rule(*copy_to(args, device))], list(expected))
 
 
+@pytest.mark.slow_when(device="npu", beta=1.9)
 @pytest.mark.parametrize(
     ("beta", "dtype"), [(0.99, torch.float32), (1.9, torch.float32), (1.9, torch.bfloat16)]
 )
@@ -106,6 +109,7 @@ def test_state_is_carried_across_chunks_heads_and_rows(device):
     check_call(OP, inputs(260, batch=2, heads=(2, 4), sizes=(16, 12)), device)
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("tokens", [1, 3])
 def test_heads_wider_than_a_tile(tokens, device):
     check_both(inputs(tokens, sizes=(144, 160)), device)

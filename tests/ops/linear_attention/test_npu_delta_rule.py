@@ -44,11 +44,13 @@ def test_a_model_needs_one_compile_each_for_decoding_backward_and_prefill(npu, f
     fits_a_card(decoding, backward, prefill)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [pytest.param((256, 1024), marks=pytest.mark.slow), (512, 512)])
 def test_the_largest_heads_of_backward_fit_a_card(sizes, npu, fits_a_card):
     fits_a_card(*launches([inputs(1, 2, (1, 1), sizes)], npu))
 
 
+@pytest.mark.slow
 def test_larger_heads_run_only_the_forward_kernel(npu, fits_a_card):
     with pypto_ops.record() as records, capture() as calls:
         args = copy_to(inputs(1, 2, (1, 1), (LARGEST_HEAD, LARGEST_HEAD)), npu)
@@ -66,6 +68,7 @@ def test_bf16_inputs_are_multiplied_in_bf16(npu):
     assert sum(len(re.findall(r"^TMatmul", task, re.MULTILINE)) for task in narrow) >= 4
 
 
+@pytest.mark.slow
 def test_a_group_may_be_larger_than_a_step(npu, monkeypatch):
     monkeypatch.setattr(_delta_plan, "MOST_HEADS", 1)
     args = inputs(2, 9, (2, 4), (16, 16), [0, 4, 9])
@@ -73,6 +76,7 @@ def test_a_group_may_be_larger_than_a_step(npu, monkeypatch):
     check_backward(OP, args, npu)
 
 
+@pytest.mark.slow
 def test_keys_too_long_for_a_product_to_read_in_place(npu):
     with pypto_ops.record() as calls:
         check_call(OP, inputs(1, 2, (257, 257), (256, 1)), npu)

@@ -146,6 +146,7 @@ def test_ignored_tokens_cost_no_product_on_the_cpu(with_threads):
     assert sparse < dense / 4
 
 
+@pytest.mark.slow
 def test_ignored_tokens_cost_no_step_on_the_npu(npu):
     x, weight, target = make_head(Maker(FP32), 300)
     few = target.where(torch.arange(300) % 4 == 0, -100)
@@ -158,6 +159,7 @@ def test_ignored_tokens_cost_no_step_on_the_npu(npu):
     assert all(a < b for a, b in zip(steps(few), steps(target.abs() % 37), strict=True))
 
 
+@pytest.mark.slow_when(device="npu", dtype=FP16)
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_gradients_are_as_accurate_as_stocks(device, dtype):
     """Many blocks of tokens add to each row, and a loss scale lifts fp16's small numbers."""
@@ -171,6 +173,7 @@ def test_gradients_are_as_accurate_as_stocks(device, dtype):
         assert next(errors) <= next(errors)
 
 
+@pytest.mark.slow_when(device="npu")
 def test_a_loss_scale_rescues_fp16s_unlikely_logits(device):
     """Their probabilities near 1e-7 have no digits in fp16 until they are scaled."""
     x, weight, target = make_head(Maker(FP16), 4)
@@ -213,6 +216,7 @@ def test_a_target_out_of_range_is_refused_on_the_cpu_and_gives_nan_on_the_npu(np
     torch.testing.assert_close(actual, expected, equal_nan=True, check_device=False)
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("dtype", [FP32, BF16])
 def test_no_token_counts_under_a_large_bias(device, dtype):
     make = Maker(dtype)
@@ -221,6 +225,7 @@ def test_no_token_counts_under_a_large_bias(device, dtype):
     assert not any(each.any() for each in step(loss, *copy_to(args, device)))
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("options", [(-100, 0.1), (-100, 0.1, 3.0)])
 def test_logits_that_the_bias_forbids(device, options):
     """Whole blocks of them come first. One token's target is among them."""
@@ -243,6 +248,7 @@ def test_sharp_logits(device, scale):
     assert_steps_like_stock((x * scale, weight, target, None, "none"), device)
 
 
+@pytest.mark.slow_when(device="npu")
 def test_a_wide_cap_changes_nothing(device):
     assert_steps_like_stock((*make_head(Maker(FP32), 12), None, "none", -100, 0.0, 1e6), device)
 
@@ -307,6 +313,7 @@ def test_autocast_lowers_the_product_but_not_the_loss(device):
     assert all(torch.equal(a, b.float()) for a, b in zip(actual, expected, strict=True))
 
 
+@pytest.mark.slow
 def test_the_npus_longest_steps_with_a_ragged_second_one(npu):
     make = Maker(FP16)
     x, weight, target = make_head(make, 3100, vocab=2101, hidden=41)
@@ -327,6 +334,7 @@ def test_kept_logits_return_to_their_rows_in_several_parts(npu, monkeypatch):
     assert_steps_like_stock((*make_head(Maker(BF16), 200, vocab=380), None, "none"), npu)
 
 
+@pytest.mark.slow_when(device="npu")
 def test_a_real_vocabulary(device):
     assert_steps_like_stock(make_head(Maker(BF16), 4, vocab=151_936, hidden=8), device)
 
@@ -351,6 +359,7 @@ def launches_of_a_step(npu, tokens, hidden, vocab, smoothing=0.0):
     return calls
 
 
+@pytest.mark.slow_unless(launches=1)
 @pytest.mark.parametrize(("room", "launches"), [(1 << 29, 1), (0, 2)])
 def test_a_real_head_fits_a_card(npu, fits_a_card, monkeypatch, room, launches):
     monkeypatch.setattr(_token_losses, "MOST_KEPT_LOGITS", room)

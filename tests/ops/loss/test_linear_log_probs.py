@@ -58,6 +58,7 @@ def test_several_blocks_of_each_axis(product_path, dtype, used, tokens, vocab, h
     assert_steps_like_plain(used, (*head, make(vocab), -100, 0.7, 1.5, cap, True))
 
 
+@pytest.mark.slow_when(used=(0,))
 @pytest.mark.parametrize("used", [(0,), (0, 1, 3)])
 def test_several_blocks_of_each_axis_on_the_npu(npu, used):
     make = Maker(BF16)
@@ -84,10 +85,12 @@ def test_of_equal_logits_the_first_is_the_argmax(with_threads, threads):
     with_threads(threads, lambda: assert_the_first_of_equal_logits_is_the_argmax(600, 4000, 4))
 
 
+@pytest.mark.slow
 def test_of_equal_logits_the_first_is_the_argmax_on_the_npu(npu):
     assert_the_first_of_equal_logits_is_the_argmax(200, 380, 48, npu)
 
 
+@pytest.mark.slow_when(device="npu")
 def test_forbidden_logits_add_nothing_to_the_entropy(device):
     make = Maker(FP32)
     x, weight, target = make_head(make, 6, vocab=380)

@@ -64,6 +64,7 @@ def small_tiles():
         yield
 
 
+@pytest.mark.slow_unless(name=["add_rms_norm", "rope", "swiglu"])
 @pytest.mark.parametrize("name", NAMES)
 def test_rows_of_several_tiles(name, npu, small_tiles):
     op, args = call_of(name, torch.randn, 3, 1, 6, 40, 40)
@@ -118,6 +119,7 @@ def test_tokens_beyond_the_limit_fall_back(name, npu):
     assert all(f"more than {_rows.MAX_WIDTH}" in reason for reason in reasons)
 
 
+@pytest.mark.slow_unless(name="rms_norm", style="one_plus")
 @pytest.mark.parametrize(
     ("name", "style", "dtype"),
     [

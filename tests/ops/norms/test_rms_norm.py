@@ -26,6 +26,7 @@ def test_one_plus_adds_in_fp32(device):
     assert torch.equal(result.cpu(), torch.tensor([0.3672, 0.7344, 1.1016, 1.4688], dtype=BF16))
 
 
+@pytest.mark.slow_when(device="npu")
 def test_each_casting_order_is_kept(device):
     """The orders differ by an ulp in a quarter of the elements, which a tolerance would hide."""
     x, other, weight = torch.randn(8, 40).to(BF16), torch.randn(8, 40).to(BF16), torch.randn(40)
@@ -40,6 +41,7 @@ def test_each_casting_order_is_kept(device):
         assert (actual.cpu() != expected).sum() <= 2
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("dtypes", [(BF16, BF16, FP32), (FP32, FP16, BF16)], ids=str)
 def test_mixed_dtypes(dtypes, device):
     tensors = torch.randn(5, 24), torch.randn(5, 24), torch.randn(24)

@@ -16,6 +16,7 @@ def projection(batch, heads, tokens, width, **options):
     return torch.randn(batch, tokens, heads, width, **options).transpose(1, 2)
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize(
     ("channels", "options", "expected"),
     [
@@ -40,6 +41,7 @@ def test_each_batch_row_has_its_own_positions(device):
     assert torch.equal(ops.rope(x, cos, sin).cpu(), apart.cpu())
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_channels_outside_the_range_are_copied(interleaved, device):
     x = torch.randn(2, 12)
@@ -50,6 +52,7 @@ def test_channels_outside_the_range_are_copied(interleaved, device):
     assert result[:, 1].signbit().all()
 
 
+@pytest.mark.slow_when(device="npu")
 def test_fp32_tables_promote_bf16_heads(device):
     q, k = (projection(1, heads, 3, 16, dtype=torch.bfloat16) for heads in (2, 1))
     weights, tables = torch.randn(2, 16, dtype=torch.bfloat16), torch.randn(2, 3, 16)

@@ -40,6 +40,7 @@ def test_nan_and_infinity(limit, device):
     assert_close(result.cpu(), OP.reference(gate, up, limit), equal_nan=True)
 
 
+@pytest.mark.slow_when(device="npu")
 def test_mixed_dtypes(device):
     args = torch.randn(5, 24).bfloat16(), torch.randn(5, 24).half(), None
     check_call(OP, args, device)

@@ -57,6 +57,7 @@ def test_a_frozen_weight_keeps_no_activation():
     torch.testing.assert_close(x.grad, 2 * weight.sum(0).expand(3, 4))
 
 
+@pytest.mark.slow_when(device="npu")
 @pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_autocast_is_that_of_f_linear(device, low, dtype):

@@ -70,6 +70,7 @@ def test_the_backward_keeps_only_the_arguments():
     assert {each.data_ptr() for each in saved} == given
 
 
+@pytest.mark.slow
 def test_several_steps_and_tiles_on_the_npu(npu):
     """The adapter's gradients are carried to a ragged last step."""
     args = layer(BF16, 600, 1064, 275, 20)
@@ -79,6 +80,7 @@ def test_several_steps_and_tiles_on_the_npu(npu):
     assert_computes(actual, lambda *at: step(reference, *at), args)
 
 
+@pytest.mark.slow
 def test_an_input_without_a_gradient_on_the_npu(npu):
     args = layer(FP32, 5, 9, 5, 3, drops=False)
 

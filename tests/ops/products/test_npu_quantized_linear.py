@@ -15,7 +15,6 @@ from pypto_ops.testing.maker import copy_to
 
 linear, backward = torch.ops.pypto.quantized_linear, torch.ops.pypto._quantized_linear_backward
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-slow = pytest.mark.slow
 
 
 def on_our_kernel(op, args, npu):
@@ -40,15 +39,16 @@ def integers(features, groups, size, bits, packed):
     return weight, (2.0 ** torch.randint(-3, 0, scale.shape)).to(BF16), zero_point, bits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tokens", "dtype", "build", "sizes"),
     [
         pytest.param(260, FP16, fp8, [(300, 200), (3, 2)], id="short blocks"),
         pytest.param(20, BF16, integers, [12, 133, 8, 4, True], id="int4 groups of 8"),
-        pytest.param(20, BF16, fp8, [(24, 9000), (1, 1)], id="one scale, long rows", marks=slow),
-        pytest.param(2, FP32, fp8, [(12, 60), (4, 3)], id="blocks of 3 by 20", marks=slow),
-        pytest.param(2, BF16, fp8, [(20, 300), (20, 3)], id="a short group", marks=slow),
-        pytest.param(1, FP32, integers, [9, 900, 5, 8, False], id="int8 groups of 5", marks=slow),
+        pytest.param(20, BF16, fp8, [(24, 9000), (1, 1)], id="one scale, long rows"),
+        pytest.param(2, FP32, fp8, [(12, 60), (4, 3)], id="blocks of 3 by 20"),
+        pytest.param(2, BF16, fp8, [(20, 300), (20, 3)], id="a short group"),
+        pytest.param(1, FP32, integers, [9, 900, 5, 8, False], id="int8 groups of 5"),
     ],
 )
 def test_each_block_has_its_own_scale(npu, monkeypatch, tokens, dtype, build, sizes):
@@ -91,12 +91,13 @@ def unfilled_int4(features, size):
     return words, unfilled(features, size // 128), zeros, 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "features", "size"),
     [
         (unfilled_fp8, 7168, 18_432),
-        pytest.param(unfilled_fp8, 576, 7168, marks=slow),
-        pytest.param(unfilled_int4, 18_432, 7168, marks=slow),
+        (unfilled_fp8, 576, 7168),
+        (unfilled_int4, 18_432, 7168),
     ],
 )
 def test_a_large_weight_fits_a_card_and_is_read_where_it_lies(

@@ -75,11 +75,13 @@ def small_steps(monkeypatch):
         monkeypatch.setattr(f"pypto_ops.kernels.products.{name}", value)
 
 
+@pytest.mark.slow
 def test_several_tiles_tasks_and_steps_on_the_npu(npu, small_steps):
     assert_exact(3, (75, 3, 32), 4, True, True, torch.bfloat16, npu)
     assert_int8_exact(3, 200, 75, torch.bfloat16, npu)
 
 
+@pytest.mark.slow_unless(bits=4)
 @pytest.mark.parametrize(
     ("rows", "shape", "bits", "dtype"),
     [
@@ -92,6 +94,7 @@ def test_each_way_to_cut_a_weight_on_the_npu(npu, small_steps, rows, shape, bits
     assert_exact(rows, shape, bits, True, True, dtype, npu)
 
 
+@pytest.mark.slow
 def test_several_tiles_share_a_load_of_unpacked_zero_points(npu, small_steps):
     assert_exact(2, (16, 4, 32), 8, False, True, torch.bfloat16, npu)
 
