@@ -26,7 +26,7 @@ ROWS = {
 }
 # The ops that may do another's work.
 COVERS = {
-    "linear": {"linear_cross_entropy", "quantized_linear"},
+    "linear": {"linear_cross_entropy", "quantized_linear", "lora_linear"},
     "rms_norm": {"add_rms_norm", "qk_norm_rope", "gated_rms_norm", "mhc_pre"},
     "rope": {"qk_norm_rope"},
     "swiglu": {"moe_experts"},
@@ -91,6 +91,8 @@ def _out_of_reach(draw, stock):
         # These two leave some calls to stock code, and take the others of the same model.
         "attention": not (has_dropout and stock.is_training),
         "add_rms_norm": not (may_show_a_sum and stock.has_gradients),
+        # Operands are checked at each call, and a model may have only one layer with this op.
+        "qk_norm_rope": "weight_of_a_tensor_subclass" not in edits,
         "growing_cache": False,
         "blocks": "cache" in CALLS[draw.call].tags and is_cache_stocks,
         "filter_logits": draw.call == "sampled",
