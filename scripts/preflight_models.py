@@ -56,6 +56,8 @@ def quantised(config: Config, preset: str, stored_as: str) -> Config:
 _QWEN3_8B = _shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936)
 _QWEN3_30B = _shape("qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, **_experts(768))
 _GEMMA = {"sliding_window": 1024, "query_pre_attn_scalar": 168, "tie_word_embeddings": True}
+_V2_LITE = {"q_lora_rank": None, "first_k_dense_replace": 1}
+_V2_LITE |= {"num_experts_per_tok": 6, "moe_intermediate_size": 1408}
 MODELS = {
     "Qwen3-0.6B": _shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, tie_word_embeddings=True),
     "Qwen3-8B": _QWEN3_8B,
@@ -78,7 +80,11 @@ MODELS = {
     "Gemma-3-27B": _multimodal(
         "gemma3", _shape("gemma3_text", 62, 5376, 21504, 32, 16, 128, 262208, **_GEMMA)
     ),
+    "DeepSeek-V2-Lite": _shape("deepseek_v2", 27, 2048, 10944, 16, 16, **_V2_LITE),
     # These have the defaults of transformers' configs, which for the last are DeepSeek-V4-Flash's.
+    # Gemma 2 applies its soft cap only under eager attention.
+    "Gemma-2-2B": _shape("gemma2", tie_word_embeddings=True, attn_implementation="eager"),
+    "Gemma-4": _shape("gemma4_text", tie_word_embeddings=True),
     "Qwen4": _multimodal("qwen4", _shape("qwen4_text")),
     "DeepSeek-V3": _shape("deepseek_v3"),
     "DeepSeek-V3-W8A8": quantised(_shape("deepseek_v3"), "W8A8", "int-quantized"),
