@@ -142,6 +142,7 @@ def test_a_training_op_runs_only_under_autograd_and_its_result_may_be_overwritte
     for result in op(x), op(x).add_(1):
         torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], x.exp())
     assert calls == ["training", "training", "saved", "recomputed"]
+    assert torch.autograd.gradgradcheck(op, x.double())
 
 
 def test_a_decomposition_passes_the_contract():

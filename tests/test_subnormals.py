@@ -142,6 +142,14 @@ if ON_X86:
             1, lambda: meets_subnormals(ops.filter_logits, logits, 0.7, top_k, 0.9)
         )
 
+    def test_an_unused_gradient_of_the_state_does_not_cause_a_second_run(with_threads):
+        """It decays to nothing through a prompt whose tokens get no gradient."""
+        q, k, v, grad = torch.randn(4, 1, 256, 1, 16)
+        grad[:, :192] = 0
+        g, beta = torch.full((1, 256, 1), -1.0), torch.full((1, 256, 1), 0.5)
+        args = grad, torch.zeros(1, 1, 16, 16), q, k, v, g, beta, None, True, None
+        assert not with_threads(1, lambda: meets_subnormals(ops._gated_delta_rule_backward, *args))
+
     def test_every_thread_flushes_and_is_left_as_it_was(with_threads):
         gate, up = torch.linspace(-90, 1, 512).repeat(2048, 1), torch.full((2048, 512), 1e-3)
         # More threads than any other test asks for, so that some start inside the op.

@@ -160,7 +160,8 @@ def _function_for(op: Op) -> Any:
             )
         pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
         saved = [constant if tensor is None else tensor for tensor, constant in pairs]
-        if ctx.watch and ctx.watch.is_changed():
+        # A training op's results are detached, so a higher-order gradient cannot use them.
+        if op.training_op and (torch.is_grad_enabled() or (ctx.watch and ctx.watch.is_changed())):
             saved[-len(op.save_results) :] = [None] * len(op.save_results)
         needs = ctx.needs_input_grad[:-1]
         with torch._C._DisableAutocast():

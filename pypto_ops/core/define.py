@@ -67,8 +67,8 @@ def define_op(
         materialize_grads: if False, `backward` gets None, and not zeros, for an unused result.
         training_op: an op with the same arguments that returns this op's one result and then
             more tensors. Autograd runs it in this op's place, so that inference does not compute
-            the others. `save_results` then counts among its results, which arrive detached. If
-            the caller has modified the saved result in place, `backward` gets None for each.
+            the others. `save_results` then counts among its results. `backward` gets None for each
+            under `create_graph=True`, or if the caller has modified the saved result in place.
         decomposition: the op in terms of other ops. It runs above autograd on every device, so
             those ops give the kernels, the derivatives, the fake and the batching rules.
         read_on_host: names of the tensors that may stay on the CPU when the others are on a

@@ -110,3 +110,10 @@ def test_two_written_tensors_must_not_share_memory(name, device):
     with pytest.raises(RuntimeError, match="shares memory with"):
         op(*with_tensors(args, [views.get(id(t), t) for t in tensors_in(args)]))
     assert not memory.cpu().any()
+
+
+def test_a_copy_on_write_clone_counts_as_another_tensor():
+    keys, new = torch.zeros(2, 4, 1, 16), torch.ones(1, 1, 16)
+    values = torch._lazy_clone(keys)
+    torch.ops.pypto.write_paged_cache(keys, values, new, 3 * new, torch.tensor([1]))
+    assert (keys.sum(), values.sum()) == (16, 48)

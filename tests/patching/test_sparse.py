@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pypto_ops
+from pypto_ops.patching.transformers.attention import latent
 from pypto_ops.patching.transformers.attention.sparse import Chosen
 
 OPS = ["sparse_attention", "top_keys"]
@@ -336,6 +338,12 @@ def test_an_npu_gathers_the_latents_once_for_all_heads(family, npu, pair, padded
     close(found, step(stock, **padded), check_device=False)
     assert kv_heads == [1, 1]
     assert not any(call.fallback for call in trained)
+    # With a limit of five tokens' absorbed queries, each layer needs two calls.
+    config = model.config.get_text_config()
+    width = config.kv_lora_rank + config.qk_rope_head_dim
+    with mock.patch.object(latent, "MAX_ELEMENTS", 2 * 4 * 5 * width), Watch():
+        close(step(model, **inputs), step(stock, **padded), check_device=False)
+    assert kv_heads == [1] * 6
     with torch.no_grad(), pypto_ops.record() as served:
         close(model.eval()(**inputs).logits.cpu(), stock.eval()(**padded).logits)
     assert [call.op for call in served] == ["latent_attention"] * 2

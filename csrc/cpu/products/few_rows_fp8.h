@@ -8,11 +8,10 @@ namespace {
 
 constexpr int64_t kFp8Step = 4 * kLanes<float>;
 
-// A decoder holds one step of weights, divided by kFactor. `times` multiplies them by a step of x
-// that `read_x` has converted. fp8_lookup.cpp has another decoder.
+// A decoder holds one step of weights, divided by kFp8Factor. `times` multiplies them by a step of
+// x that `read_x` has converted. fp8_lookup.cpp has another decoder.
 struct Fp8ToFloats {
   using Word = float;
-  static constexpr float kFactor = kFp8Factor;
   static constexpr int64_t L = kLanes<float>;
 
   static void read_x(float* to, const Product& product, int64_t row) {
@@ -74,7 +73,7 @@ class Fp8Source {
     const int64_t each = divide_up(weight.group, kFp8Step);
     for (int64_t step = 0, group = 0; step < steps; step += each, ++group) {
       std::fill_n(scales[s] + step, std::min(each, steps - step),
-                  Decoder::kFactor * number_at<float>(weight.scales, block, group));
+                  kFp8Factor * number_at<float>(weight.scales, block, group));
     }
     block_ends[s] = (block + 1) * weight.block_rows;
   }

@@ -5,11 +5,13 @@
 namespace pypto_ops::cpu {
 namespace {
 
-// The bits of the bf16 that equals a positive FP8 code.
+// The bits of the bf16 that equals a positive FP8 code divided by kFp8Factor. That brings the codes
+// near real weights, so that a sum overflows or underflows about where it would with those.
+static_assert(kFp8Factor == 0x1p8f);
 constexpr uint16_t bf16_of(int code) {
   if (code == 127) return 0x7fc0;  // NaN
-  if (code >= 8) return (code << 4) + ((127 - 7) << 7);
-  return __builtin_bit_cast(uint32_t, code * 0x1p-9f) >> 16;
+  if (code >= 8) return (code << 4) + ((127 - 7 - 8) << 7);
+  return __builtin_bit_cast(uint32_t, code * 0x1p-9f / kFp8Factor) >> 16;
 }
 
 // Byte number Byte of the bf16 for each code, whose sign is ignored.
@@ -25,7 +27,6 @@ PYPTO_INLINE __m512i look_up_byte(__m512i codes) {
 
 struct Fp8ToBF16 {
   using Word = BF16x2;
-  static constexpr float kFactor = 1;
   static constexpr int64_t L = kLanes<float>;
 
   // Interleaving the weights' bytes leaves their even runs of eight in one register and their odd

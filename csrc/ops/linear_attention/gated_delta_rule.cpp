@@ -102,8 +102,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> backward(
                                   .g = strided(dg, "g"),
                                   .beta = strided(dbeta, "beta"),
                                   .initial_state = dstate.mutable_data_ptr()};
+  // Without an initial state, nobody reads dstate, which has often decayed to nothing.
+  const Tensor used_dstate = initial_state ? dstate : Tensor();
   run_flushing({grad_out, grad_state, q, k, k, v, beta, initial_state, Factor::term(g)},
-               {dq, dk, dv, dg, dbeta, dstate}, [&] {
+               {dq, dk, dv, dg, dbeta, used_dstate}, [&] {
                  parallel_for(0, k.size(0) * in.key_heads,
                               grain(in.tokens * in.key_size * in.value_size),
                               [&](int64_t begin, int64_t end) {

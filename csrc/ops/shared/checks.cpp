@@ -51,8 +51,9 @@ void check_writable(const Tensor& tensor, const char* name) {
 // Other overlaps pass: transformers' paged caches are overlapping views of one pool.
 void check_apart(const Tensor& tensor, const char* name, const Tensor& other,
                  const char* other_name) {
+  // The mutable pointer gives a copy-on-write clone its own memory.
   TORCH_CHECK(tensor.numel() == 0 || other.numel() == 0 ||
-                  tensor.const_data_ptr() != other.const_data_ptr(),
+                  tensor.mutable_data_ptr() != other.mutable_data_ptr(),
               name, " shares memory with ", other_name, ", but both are written");
 }
 

@@ -67,3 +67,9 @@ def test_a_static_scale_gives_the_levels_of_compressed_tensors(product_path, row
     args = x, torch.eye(250, dtype=torch.int8), torch.ones(250, 1), None, None, 8, True, step
     for function in linear, OPS[linear.default].reference:
         torch.testing.assert_close(function(*args), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_large_codes_with_a_small_scale_do_not_overflow(product_path, rows):
+    x, codes = torch.full((rows, 128), 2.0**119).bfloat16(), torch.full((4, 128), 448.0).to(FP8)
+    assert (linear(x, codes, torch.full((1, 1), 2.0**-20)) == 448 * 2.0**106).all()

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from pypto_ops import policy
 from pypto_ops.formulas.operands import PLAIN_TENSORS
 from pypto_ops.formulas.terms import Term
+from pypto_ops.npu.call import MAX_ELEMENTS
 from pypto_ops.patching import leaves
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.quantized.layers import quantised
@@ -111,7 +112,18 @@ def _sparse_on_latents(
     absorbed = torch.cat((query[..., :plain] @ maps[:, :plain], query[..., plain:]), 3)
     keys = torch.cat((given.latents, given.rotary), 3)
     scale = size**-0.5 if scale is None else scale
-    return ops.sparse_attention(absorbed, keys, given.latents, indices, scale) @ maps[:, plain:].mT
+
+    def attend(queries: Tensor, chosen: Tensor) -> Tensor:
+        return ops.sparse_attention(queries, keys, given.latents, chosen, scale)
+
+    # Absorbed queries are wide, so a long batch would have more elements than a launch takes.
+    step = max(MAX_ELEMENTS // (len(query) * heads * keys.shape[3]), 1)
+    if policy.holds(query.shape[2] > step):
+        parts = zip(absorbed.split(step, 2), indices.split(step, 1), strict=True)
+        mixed = torch.cat([attend(part, chosen) for part, chosen in parts], 2)
+    else:
+        mixed = attend(absorbed, indices)
+    return mixed @ maps[:, plain:].mT
 
 
 def _is_cheaper(
