@@ -204,6 +204,8 @@ def method_for(standing: Standing) -> FunctionType:
             stock = getattr(cls, name)
             if stock is not standing.last and not torch.compiler.is_compiling():
                 standing.notice(stock)
+                if PLAN not in self.__dict__:  # Then the new function has called this method.
+                    stock = standing.function()
         plan = self.__dict__.get(PLAN)
         if plan is None or plan.stock is not cls or name not in plan.methods:
             return stock(self, *args, **kwargs)

@@ -31,8 +31,8 @@ def _held(thing: object, module: nn.Module | None) -> Iterator[object]:
         yield from (*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values())
         yield from (thing.__globals__.get(name) for name in names if not source.is_library(thing))
         yield from (vars(module).get(name) for name in names if module is not None)
-        # The module's other methods. A `forward` in the code more likely belongs to a child.
-        methods = (name for name in names if name != "forward" and module is not None)
+        # The module's methods. `forward` more likely belongs to a child, except after `type(self)`.
+        methods = (n for n in names if (n != "forward" or "type" in names) and module is not None)
         yield from (inspect.getattr_static(type(module), name, None) for name in methods)
         if "super" in names and module is not None:
             yield from (getattr(base, thing.__name__, None) for base in type(module).__mro__[1:])

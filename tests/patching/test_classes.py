@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import pickle
+from types import MethodType
 from typing import ClassVar
 from unittest import mock
 
@@ -78,6 +79,29 @@ def test_a_wrapper_round_the_classs_method(reads, writes, pair, tokens, calls, c
     finally:
         Qwen3MLP.forward = original
     assert calls(generated, model, tokens) == before
+
+
+def test_a_wrapper_round_our_method_runs_once_in_an_unpatched_model(pair, logits, close):
+    stock, model = pair()
+    with mock.patch.object(Qwen3MLP, "forward", doubled(Qwen3MLP.forward)):
+        expected = logits(stock)
+    with mock.patch.object(Qwen3MLP, "forward", doubled(type(model.model.layers[0].mlp).forward)):
+        close([logits(stock), logits(model)], [expected] * 2)
+
+
+def test_the_report_follows_an_instances_forward_into_its_class(pair):
+    model = pair(ops="swiglu")[1]
+    for layer in model.model.layers:
+        layer.mlp.forward = MethodType(lambda self, x: type(self).forward(self, x), layer.mlp)
+    assert not pypto_ops.report(model).skipped
+
+
+def test_a_norm_with_a_scalar_weight_keeps_its_answers(tiny, tokens, close):
+    model = tiny("llama")
+    model.model.layers[0].input_layernorm.weight = torch.nn.Parameter(torch.tensor(0.5))
+    expected = generated(model, tokens)
+    assert pypto_ops.patch(model).patched
+    close(generated(model, tokens), expected)
 
 
 @pytest.mark.parametrize("name", ["forward", "extra_repr"])

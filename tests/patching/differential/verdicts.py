@@ -87,12 +87,14 @@ def _out_of_reach(draw, stock):
     edits = " ".join(step.edit for step in draw.steps)
     has_dropout = draw.model in ("bert", "gpt2") or "attention_dropout" in edits
     may_show_a_sum = "handwritten" in traits(draw.model) or "reloaded" in edits
+    has_odd_weight = "weight_of_a_tensor_subclass" in edits or "weight_that_broadcasts" in edits
     reaches = {
         # These two leave some calls to stock code, and take the others of the same model.
         "attention": not (has_dropout and stock.is_training),
         "add_rms_norm": not (may_show_a_sum and stock.has_gradients),
         # Operands are checked at each call, and a model may have only one layer with this op.
-        "qk_norm_rope": "weight_of_a_tensor_subclass" not in edits,
+        "qk_norm_rope": not has_odd_weight,
+        "gated_rms_norm": not has_odd_weight,
         "growing_cache": False,
         "blocks": "cache" in CALLS[draw.call].tags and is_cache_stocks,
         "filter_logits": draw.call == "sampled",

@@ -163,7 +163,7 @@ def _why_not_norms(layer: DecoderLayer, half: Half) -> str | None:
     """For the report, find out whether a call would decline the norms or the convolution."""
     try:
         norm = layer.attn_hyper_connection.hc_norm if half.gates else layer.input_layernorm
-        layer_operands.Collector(norm.weight).norms_and_taps(layer, half)
+        layer_operands.Collector(norm.weight.flatten()).norms_and_taps(layer, half)
     except layer_operands.Declined:
         return "decoder_layers does not take its eps, or a weight of its norms or its convolution"
     return None
