@@ -479,3 +479,10 @@ def test_an_exported_program_attends_once(strict, pair, close):
         == 1
     )
     close(program.module()(**batch(tokens=20)).logits, stock(**batch(tokens=20)).logits)
+
+
+def test_the_report_on_eager_attention_ignores_the_sdpa_entry(pair, logits, calls, monkeypatch):
+    model, table = pair("gpt_oss", "attention")[1], transformers.AttentionInterface._global_mapping
+    monkeypatch.setitem(table, "sdpa", functools.partial(table["sdpa"]))
+    assert calls(logits, model)["attention"]
+    assert not pypto_ops.report(model).skipped

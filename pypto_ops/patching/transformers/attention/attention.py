@@ -199,4 +199,8 @@ def _swap_lookup(copy: Copy, node: ast.expr, table: Term) -> ast.expr | None:
         return found
 
     copy.use(helper.uses, [*table.needs, *guards.entry(table.value, "sdpa"), *helper.facts])
+    if own and form is not None and hasattr(copy.module, "config"):
+        # For the report: eager attention runs on the op whatever has happened to the sdpa entry.
+        is_eager = Fact("self.config._attn_implementation != 'eager'", (), "it is not eager")
+        copy.use([OP], [*table.needs, is_eager, *check.facts])
     return ast.Call(source.expression(copy.refer(choose), node), [node], [])
