@@ -20,13 +20,13 @@ from pypto_ops.ops.shared.common import check, check_dtype, check_float, check_s
 from pypto_ops.ops.shared.workloads import HEAD, HEADS, TOKENS
 
 
-def _absorbed(query: Tensor, rope: int, weight: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+def absorbed(query: Tensor, rope: int, weight: Tensor, attend: Callable[..., Tensor]) -> Tensor:
     """Calls `attend` on the queries projected into the latent space. Heads are the second axis, as
     in `query`."""
     heads, plain = query.shape[1], query.shape[-1] - rope
     maps = weight.unflatten(0, (heads, -1))
-    absorbed = torch.einsum("bh...n,hnr->bh...r", query[..., :plain], maps[:, :plain])
-    mixed = attend(torch.cat([absorbed, query[..., plain:]], -1))
+    projected = torch.einsum("bh...n,hnr->bh...r", query[..., :plain], maps[:, :plain])
+    mixed = attend(torch.cat([projected, query[..., plain:]], -1))
     return torch.einsum("bh...r,hvr->bh...v", mixed, maps[:, plain:])
 
 
@@ -47,7 +47,7 @@ def reference(
         window = key.shape[2] + 1 if mask is None else None
         return dense.reference(wide, key, latents, mask, False, scale, window=window)
 
-    out = _absorbed(query, rotary_keys.shape[3], weight, attend)
+    out = absorbed(query, rotary_keys.shape[3], weight, attend)
     return out.transpose(1, 2).contiguous().transpose(1, 2)
 
 
@@ -67,7 +67,7 @@ def paged_reference(
     def attend(wide: Tensor) -> Tensor:
         return paged_attention.reference(wide, key_cache, latent_cache, *rest)
 
-    return _absorbed(query, rotary_cache.shape[3], weight, attend).contiguous()
+    return absorbed(query, rotary_cache.shape[3], weight, attend).contiguous()
 
 
 def _value_size(query: Tensor, latents: Tensor, rotary: Tensor, weight: Tensor, name: str) -> int:

@@ -18,6 +18,8 @@ from pypto_ops import policy
 from pypto_ops.formulas.operands import PLAIN_TENSORS
 from pypto_ops.formulas.terms import Term
 from pypto_ops.npu.call import MAX_ELEMENTS
+from pypto_ops.ops.attention._attention_reference import scale_or_default
+from pypto_ops.ops.attention.latent_attention import absorbed
 from pypto_ops.patching import leaves
 from pypto_ops.patching.guards import Fact
 from pypto_ops.patching.quantized.layers import quantised
@@ -107,23 +109,18 @@ def _sparse_on_latents(
     query: Tensor, given: Latents, weight: Tensor, indices: Tensor, scale: float | None
 ) -> Tensor:
     """Compute `latent_attention` on chosen keys with `sparse_attention`, which has a backward."""
-    (_, heads, _, size), rope = query.shape, given.rotary.shape[3]
-    maps, plain = weight.unflatten(0, (heads, -1)), size - rope
-    absorbed = torch.cat((query[..., :plain] @ maps[:, :plain], query[..., plain:]), 3)
-    keys = torch.cat((given.latents, given.rotary), 3)
-    scale = size**-0.5 if scale is None else scale
-
-    def attend(queries: Tensor, chosen: Tensor) -> Tensor:
-        return ops.sparse_attention(queries, keys, given.latents, chosen, scale)
-
+    keys, scale = torch.cat((given.latents, given.rotary), 3), scale_or_default(query, scale)
     # Absorbed queries are wide, so a long batch would have more elements than a launch takes.
-    step = max(MAX_ELEMENTS // (len(query) * heads * keys.shape[3]), 1)
-    if policy.holds(query.shape[2] > step):
-        parts = zip(absorbed.split(step, 2), indices.split(step, 1), strict=True)
-        mixed = torch.cat([attend(part, chosen) for part, chosen in parts], 2)
-    else:
-        mixed = attend(absorbed, indices)
-    return mixed @ maps[:, plain:].mT
+    step = max(MAX_ELEMENTS // (len(query) * query.shape[1] * keys.shape[3]), 1)
+
+    def attend(wide: Tensor) -> Tensor:
+        if not policy.holds(wide.shape[2] > step):
+            return ops.sparse_attention(wide, keys, given.latents, indices, scale)
+        parts = zip(wide.split(step, 2), indices.split(step, 1), strict=True)
+        mixed = [ops.sparse_attention(x, keys, given.latents, own, scale) for x, own in parts]
+        return torch.cat(mixed, 2)
+
+    return absorbed(query, given.rotary.shape[3], weight, attend)
 
 
 def _is_cheaper(
@@ -141,8 +138,8 @@ def _is_cheaper(
     # Expanding a quantised weight costs as much as `rank` keys, and transposing it no more.
     keys = keys if is_plain else keys - 2 * rank
     width = module.qk_nope_head_dim + module.v_head_dim
-    absorbed = queries * (rank * width + ours * (2 * rank + rope))
-    return policy.holds(absorbed < keys * rank * width + queries * stock * (width + rope))
+    flops = queries * (rank * width + ours * (2 * rank + rope))
+    return policy.holds(flops < keys * rank * width + queries * stock * (width + rope))
 
 
 def _absorbed(
